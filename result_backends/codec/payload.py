@@ -1,0 +1,177 @@
+"""A record's payload: its result, traceback and extra, under one line that says how to read them.
+
+``rb1 <serializer> <compression or -> <value|error> <length of the result>\\n<result><details>``
+
+Result and details are separate documents, so that an unreadable result hides nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from result_backends.codec import exceptions, formats, values
+from result_backends.errors import DecodeError, EncodeError, format_size, too_large
+
+VERSION = b"rb1"
+_WORTH_COMPRESSING = 256
+#: A failure above this size is abridged, so that every store can hold it.
+_LARGEST_FAILURE = 512 * 1024
+_TOO_DEEP = "it holds itself, or is nested too deeply (the limit is about 1,000 levels)"
+
+
+class Codec:
+    def __init__(
+        self,
+        serializer: str,
+        compression: str | None,
+        accept: Iterable[str],
+        limit: int,
+        pass_through: tuple[type[BaseException], ...] = (),
+    ) -> None:
+        self._name = serializer.encode()
+        self._dumps = formats.SERIALIZERS[serializer].dumps
+        self._compression = compression
+        self._accept = {serializer, *accept}
+        self._limit = limit
+        self._pass_through = pass_through
+        self._readers: dict[bytes, Callable[[bytes], Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec, (self._name.decode(), self._compression, self._accept, self._limit)
+
+    def extend(self, fallback: values.Fallback) -> None:
+        """Let an integration convert the types that the default serializer does not know."""
+        if self._name == b"msgpack":
+            self._dumps = partial(values.dumps, fallback=fallback)
+
+    def encode(self, task_id: str, result: Any, traceback: str | None, extra: Any) -> bytes:
+        if isinstance(result, BaseException):
+            kind = b"error"
+            head, details = self._dump_failure(task_id, result, traceback, extra)
+        else:
+            kind = b"value"
+            head = self._dump(task_id, "result", result)
+            details = self._dump_details(task_id, traceback, extra)
+        size = len(head) + len(details)
+        if size > self._limit:
+            raise too_large(
+                task_id,
+                size,
+                f"max_result_bytes is {format_size(self._limit)}. Raise it, or store a "
+                "reference to the data.",
+            )
+        if self._compression and size >= _WORTH_COMPRESSING:
+            body = formats.compress(self._compression, head + details)
+            if len(body) < size:
+                how = self._compression.encode()
+                return b"%b %b %b %b %d\n%b" % (VERSION, self._name, how, kind, len(head), body)
+        return b"%b %b - %b %d\n%b%b" % (VERSION, self._name, kind, len(head), head, details)
+
+    def storable(self, value: Any) -> bool:
+        try:
+            self._dump("", "", value)
+        except EncodeError:
+            return False
+        return True
+
+    def _dump(self, task_id: str, part: str, value: Any) -> bytes:
+        try:
+            data = self._dumps(value)
+            return data.encode() if isinstance(data, str) else data
+        except self._pass_through:
+            raise
+        except Exception as exc:
+            reason = _TOO_DEEP if isinstance(exc, RecursionError) else exceptions.printed(str, exc)
+            raise EncodeError(f"cannot encode the {part} of {task_id!r}: {reason}") from exc
+
+    def _dump_details(self, task_id: str, traceback: str | None, extra: Any) -> bytes:
+        if traceback is None and not extra:
+            return b""
+        return self._dump(task_id, "extra", [traceback, extra])
+
+    def _dump_failure(
+        self, task_id: str, exc: BaseException, traceback: str | None, extra: Any
+    ) -> tuple[bytes, bytes]:
+        room = min(self._limit, _LARGEST_FAILURE)
+        if extra and not self.storable([extra]):
+            extra = {
+                key: value if self.storable([[value]]) else exceptions.printed(repr, value)
+                for key, value in extra.items()
+            }
+        details = self._dump_details(task_id, traceback, extra)
+        try:
+            head = self._dump(task_id, "error", exceptions.describe(exc, self.storable))
+            if len(head) + len(details) <= room:
+                return head, details
+        except self._pass_through:
+            raise
+        except Exception:
+            pass  # whatever is odd about this exception, its name and message can be kept
+        characters = room // 32  # three texts, of up to 6 bytes a character
+        message = _abridge(exceptions.outline(exc)["message"], characters)
+        head = self._dump(task_id, "error", exceptions.outline(exc, message))
+        return head, self._dump_details(
+            task_id, traceback and _abridge(traceback, characters), extra
+        )
+
+    def result(self, task_id: str, payload: bytes) -> Any:
+        try:
+            loads, kind, length, body = self._open(payload)
+            value = loads(body[:length])
+            return value if kind == b"value" else exceptions.rebuild(value)
+        except self._pass_through:
+            raise
+        except Exception as exc:
+            raise _undecodable(task_id, "result", exc) from exc
+
+    def details(self, task_id: str, payload: bytes) -> tuple[str | None, dict[str, Any]]:
+        """The traceback and the extra."""
+        try:
+            line_end = payload.find(b"\n", 0, 100) + 1
+            if payload.endswith(b" - value %d\n" % (len(payload) - line_end), 0, line_end):
+                return None, {}
+            loads, _, length, body = self._open(payload)
+            traceback, extra = loads(body[length:]) if len(body) > length else (None, None)
+        except self._pass_through:
+            raise
+        except Exception as exc:
+            raise _undecodable(task_id, "traceback and extra", exc) from exc
+        return traceback, extra or {}
+
+    def _open(self, payload: bytes) -> tuple[Callable[[bytes], Any], bytes, int, bytes]:
+        line, _, body = payload.partition(b"\n")
+        fields = line.split(b" ", 5)
+        if fields[0] != VERSION or len(fields) != 5:
+            raise ValueError("it is damaged, or was written by a newer result_backends")
+        _, name, compression, kind, length = fields
+        loads = self._readers.get(name) or self._reader(name)
+        if compression != b"-":
+            body = formats.decompress(compression.decode(), body, self._limit)
+        return loads, kind, int(length), body
+
+    def _reader(self, stored_name: bytes) -> Callable[[bytes], Any]:
+        name = stored_name.decode()
+        serializer = formats.SERIALIZERS.get(name)
+        if serializer is None:
+            raise LookupError(f"its serializer {name!r} is unknown; call register_serializer()")
+        if not serializer.safe and name not in self._accept:
+            raise PermissionError(
+                f"it was written with {name}, which can run code. If you trust every writer, "
+                f"set accept=[{name!r}]"
+            )
+        self._readers[stored_name] = serializer.loads
+        return serializer.loads
+
+
+def _undecodable(task_id: str, part: str, exc: Exception) -> DecodeError:
+    reason = exceptions.printed(str, exc) or type(exc).__name__
+    return DecodeError(f"cannot decode the {part} of {task_id!r}: {reason}")
+
+
+def _abridge(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]} [{len(text) - 2 * half} characters cut] {text[len(text) - half :]}"

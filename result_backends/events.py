@@ -1,0 +1,58 @@
+"""What observers are told, and the observer that logs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+logger = logging.getLogger("result_backends")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """A retry, a give-up, or a finished call (whether it failed or not)."""
+
+    kind: Literal["retry", "give_up", "call"]
+    store: str
+    #: The name of the method that was called, such as ``"store_result"``.
+    operation: str
+    #: The number of the attempt that just ended, from 1.
+    attempt: int
+    #: Seconds since the call began.
+    duration: float
+    #: For a retry, the seconds until the next attempt.
+    delay: float | None = None
+    error: BaseException | None = field(default=None, repr=False)
+    #: The error as one line, without passwords.
+    cause: str | None = None
+    #: For a call, how many of its writes were refused.
+    refused: int = 0
+    #: For a call, how many of the records that it read came from each store.
+    sources: Mapping[str, int] = field(default_factory=dict)
+
+
+Observer = Callable[[Event], object]
+
+
+def log(event: Event) -> None:
+    if event.kind == "retry":
+        logger.warning(
+            "%s on %s: attempt %d failed, retrying in %.3f s: %s",
+            *(event.operation, event.store, event.attempt, event.delay, event.cause),
+        )
+    elif event.kind == "give_up":
+        # The caller gets the error, and decides how loud it should be.
+        logger.info(
+            "%s on %s: gave up after attempt %d: %s",
+            *(event.operation, event.store, event.attempt, event.cause),
+        )
+
+
+def emit(observers: Iterable[Observer], event: Event) -> None:
+    for observer in observers:
+        try:
+            observer(event)
+        except Exception:
+            logger.exception("an on_event observer failed")

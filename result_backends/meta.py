@@ -1,0 +1,216 @@
+"""What callers hand to a backend and get back from it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Final, Literal
+
+from result_backends.codec.payload import Codec
+from result_backends.errors import NotReady, RemoteError, TaskRevoked
+from result_backends.records import FAILURE, PENDING, READY_STATES, REVOKED, SUCCESS, Record
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class _Default(enum.Enum):
+    DEFAULT = "the backend's setting"
+
+
+DEFAULT: Final = _Default.DEFAULT
+Duration = float | timedelta | str
+Expires = Duration | None | Literal[_Default.DEFAULT]
+
+
+@dataclass(frozen=True)
+class Write:
+    """The arguments of one ``store_result``, for ``store_many``."""
+
+    task_id: str
+    result: Any
+    state: str
+    traceback: str | None = None
+    _: KW_ONLY
+    name: str | None = None
+    extra: Mapping[str, Any] | None = None
+    expires: Expires = DEFAULT
+    if_absent: bool = False
+    if_state: str | Iterable[str] | None = None
+
+
+class _RemoteTraceback(Exception):
+    """Shows the worker's traceback above the caller's."""
+
+
+def _moment(microseconds: int | None) -> datetime | None:
+    return None if microseconds is None else EPOCH + timedelta(microseconds=microseconds)
+
+
+class TaskMeta:
+    """A task's state as it was read. Read-only; times are aware UTC.
+
+    ``result``, ``traceback`` and ``extra`` are decoded on first use and may raise
+    ``DecodeError``; the other fields never do.
+    """
+
+    __slots__ = ("_codec", "_details", "_record", "_result", "_source", "_task_id")
+
+    _FIELDS = (
+        *("task_id", "status", "result", "traceback", "name", "extra", "created_at"),
+        *("started_at", "updated_at", "date_done", "expires_at", "exists", "ready", "source"),
+    )
+
+    def __init__(self, task_id: str, record: Record | None, codec: Codec, source: str) -> None:
+        self._task_id = task_id
+        self._record = record
+        self._codec = codec
+        self._source = source
+        self._result: Any = DEFAULT
+        self._details: tuple[str | None, dict[str, Any]] | None = None
+
+    @property
+    def task_id(self) -> str:
+        return self._task_id
+
+    @property
+    def status(self) -> str:
+        """The state. An unknown or expired id is PENDING."""
+        return self._record.state if self._record else PENDING
+
+    @property
+    def exists(self) -> bool:
+        """False for an unknown or expired id, True for one that is stored, even as PENDING."""
+        return self._record is not None
+
+    @property
+    def ready(self) -> bool:
+        """Whether the state is SUCCESS, FAILURE or REVOKED."""
+        return self.status in READY_STATES
+
+    @property
+    def result(self) -> Any:
+        """The stored value or exception."""
+        if self._result is DEFAULT:
+            record = self._record
+            self._result = record and self._codec.result(self._task_id, record.payload)
+        return self._result
+
+    @property
+    def traceback(self) -> str | None:
+        return self._read_details()[0]
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        return self._read_details()[1]
+
+    def _read_details(self) -> tuple[str | None, dict[str, Any]]:
+        if self._details is None:
+            record = self._record
+            self._details = (
+                self._codec.details(self._task_id, record.payload) if record else (None, {})
+            )
+        return self._details
+
+    @property
+    def name(self) -> str | None:
+        return self._record.name if self._record else None
+
+    @property
+    def created_at(self) -> datetime | None:
+        return _moment(self._record.created_at) if self._record else None
+
+    @property
+    def started_at(self) -> datetime | None:
+        """When STARTED was first stored."""
+        return _moment(self._record.started_at) if self._record else None
+
+    @property
+    def updated_at(self) -> datetime | None:
+        return _moment(self._record.updated_at) if self._record else None
+
+    @property
+    def date_done(self) -> datetime | None:
+        return self.updated_at if self.ready else None
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return _moment(self._record.expires_at) if self._record else None
+
+    @property
+    def source(self) -> str | None:
+        """The store that held the record, such as ``"redis"``."""
+        return (self._record.source or self._source) if self._record else None
+
+    def unwrap(self) -> Any:
+        """The task's value. Raises its error, ``TaskRevoked`` or ``NotReady`` if it has none."""
+        status = self.status
+        if status == SUCCESS:
+            return self.result
+        if status == REVOKED:
+            reason = f": {self.result}" if self.result else ""
+            raise TaskRevoked(f"task {self._task_id!r} was revoked{reason}")
+        if status != FAILURE:
+            where = f"is {status}" if self.exists else "is unknown or has expired"
+            raise NotReady(f"task {self._task_id!r} {where}")
+        error = self.result
+        if not isinstance(error, BaseException):
+            error = RemoteError(FAILURE, "" if error is None else str(error))
+        cause = _RemoteTraceback("\n" + self.traceback.rstrip()) if self.traceback else None
+        raise error.with_traceback(None) from cause
+
+    def to_dict(self) -> dict[str, Any]:
+        return {field: getattr(self, field) for field in self._FIELDS}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._FIELDS:
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._FIELDS
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self, key) if key in self else default
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self._task_id, self._record and self._record._replace(source=None)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal if they show the same write to the same id."""
+        return isinstance(other, TaskMeta) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskMeta, (self._task_id, self._record, self._codec, self._source)
+
+    def __repr__(self) -> str:
+        return f"<TaskMeta {self._task_id!r} {self.status!r}{'' if self.exists else ' (absent)'}>"
+
+
+@dataclass(frozen=True)
+class Page:
+    """One page of a listing. Pass ``next_cursor`` as ``cursor`` for the next; None at the end."""
+
+    items: list[TaskMeta]
+    next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class Health:
+    """The outcome of one round trip to a store."""
+
+    status: Literal["healthy", "degraded", "unhealthy"]
+    store: str
+    #: Seconds that the check took.
+    latency: float
+    cause: str | None = None
+    #: For a tiered backend, the hot and the durable tier's own reports.
+    tiers: tuple[Health, ...] = ()
+
+    def __bool__(self) -> bool:
+        """Whether reads and writes work."""
+        return self.status != "unhealthy"

@@ -1,0 +1,177 @@
+"""States, and the record as stores see it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+import time
+from typing import Any, NamedTuple
+from uuid import UUID
+
+PENDING = "PENDING"
+STARTED = "STARTED"
+RETRY = "RETRY"
+SUCCESS = "SUCCESS"
+FAILURE = "FAILURE"
+REVOKED = "REVOKED"
+READY_STATES = frozenset({SUCCESS, FAILURE, REVOKED})
+STATES = READY_STATES | {PENDING, STARTED, RETRY}
+#: What a stored value that is no record of ours reads as.
+UNREADABLE = "UNREADABLE"
+
+LONGEST_ID = 255
+LONGEST_STATE = 100
+
+
+class Record(NamedTuple):
+    """What a store keeps for one task. Times are microseconds since 1970 UTC."""
+
+    task_id: str
+    state: str
+    name: str | None
+    #: Result, traceback and extra. Opaque to a store.
+    payload: bytes
+    created_at: int
+    started_at: int | None
+    updated_at: int
+    #: For display. What ends a record is its ``Change.ttl``, on the store's clock.
+    expires_at: int | None
+    #: The tokens, 63-bit integers, of the write that created the record and of the last one.
+    first_token: int
+    token: int
+    #: The store that answered, where that is not the backend itself. Never stored.
+    source: str | None = None
+
+
+class Change(NamedTuple):
+    """One guarded write. A store must do, atomically, what ``apply`` does."""
+
+    #: The record to store where there is none.
+    record: Record
+    #: Seconds from now until the record ends, or None to keep it for ever.
+    ttl: float | None
+    #: Refuse if the stored record is in one of these states.
+    never: frozenset[str] = frozenset()
+    #: Refuse unless the stored record is in one of these states.
+    only: frozenset[str] | None = None
+    #: False: refuse if there is no record.
+    create: bool = True
+    #: Refuse unless the stored record's ``updated_at`` is below this.
+    before: int | None = None
+    #: Keep nothing of the stored record.
+    verbatim: bool = False
+
+    def apply(self, current: Record | None) -> Record | None:
+        """The record that replaces ``current`` (None if absent or expired), or None to refuse."""
+        new = self.record
+        if current is None:
+            return new if self.create else None
+        if (
+            current.state in self.never
+            or (self.only is not None and current.state not in self.only)
+            or (self.before is not None and current.updated_at >= self.before)
+        ):
+            return None
+        if self.verbatim:
+            return new
+        return new._replace(
+            name=new.name or current.name,
+            created_at=current.created_at,
+            started_at=current.started_at or new.started_at,
+            # Always forward, so that it orders the writes to one id whatever the writers' clocks.
+            updated_at=max(new.updated_at, current.updated_at + 1),
+            first_token=current.first_token,
+        )
+
+
+class Query(NamedTuple):
+    """A request for live records, in falling order of ``(created_at, task_id)``."""
+
+    limit: int
+    state: str | None = None
+    name: str | None = None
+    #: ``since <= created_at < until``
+    since: int | None = None
+    until: int | None = None
+    #: Only records whose ``(created_at, task_id)`` is below this.
+    below: tuple[int, str] | None = None
+
+    def matches(self, record: Record) -> bool:
+        return (
+            self.state in (None, record.state)
+            and self.name in (None, record.name)
+            and (self.since is None or record.created_at >= self.since)
+            and (self.until is None or record.created_at < self.until)
+            and (self.below is None or position(record) < self.below)
+        )
+
+
+def position(record: Record) -> tuple[int, str]:
+    return record.created_at, record.task_id
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+_tokens = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_tokens.seed)
+
+
+def new_record(
+    task_id: str, state: str, payload: bytes, ttl: float | None, name: str | None = None
+) -> Record:
+    moment = now()
+    # The pid tells apart the children of a server that forks without Python's hooks.
+    token = _tokens.getrandbits(63) ^ os.getpid()
+    started_at = moment if state == STARTED else None
+    expires_at = None if ttl is None else moment + round(ttl * 1e6)
+    return Record(
+        task_id, state, name, payload, moment, started_at, moment, expires_at, token, token
+    )
+
+
+def time_to_live(record: Record) -> float | None:
+    """Seconds until ``expires_at`` by this machine's clock; not positive if that has passed."""
+    return None if record.expires_at is None else (record.expires_at - now()) / 1e6
+
+
+# The library keeps records of its own beside the tasks'. Their ids are one character longer
+# than a task's can be, and their states start with the space that a task's state loses.
+
+
+def internal_id(kind: str, key: str) -> str:
+    digest = hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
+    return f"{kind}-{digest}".ljust(LONGEST_ID + 1, "-")
+
+
+def is_internal(state: str) -> bool:
+    return state.startswith(" ")
+
+
+def check_id(task_id: Any) -> str:
+    if type(task_id) is str and 0 < len(task_id) <= LONGEST_ID:
+        return task_id
+    if isinstance(task_id, UUID):
+        return str(task_id)
+    return check_text("a task id", task_id, LONGEST_ID)
+
+
+def check_state(state: Any) -> str:
+    """A standard state in any letter case, or a custom one as it is spelt."""
+    if type(state) is str and state in STATES:
+        return state
+    custom = check_text(
+        "a state", state.strip() if isinstance(state, str) else state, LONGEST_STATE
+    )
+    return custom.upper() if custom.upper() in STATES else custom
+
+
+def check_text(what: str, value: Any, longest: int) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} is a string, not {type(value).__name__}")
+    if not 0 < len(value) <= longest:
+        raise ValueError(f"{what} has 1 to {longest} characters, not {len(value)}")
+    return str.__str__(value)

@@ -1,0 +1,1 @@
+"""Backoff curves and the retry loop."""

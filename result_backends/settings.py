@@ -1,0 +1,189 @@
+"""A backend's settings, from keywords, a URL's query or Celery's names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from result_backends import parsing
+from result_backends.codec.formats import parse_compression, parse_serializer
+from result_backends.codec.payload import Codec
+from result_backends.errors import ConfigurationError
+from result_backends.events import Observer
+from result_backends.records import READY_STATES, check_state
+from result_backends.retry.backoff import Backoff, Exponential, Linear, parse_backoff
+from result_backends.urls import URL
+
+Reader = Callable[[Any], Any]
+
+_RETRY_POLICY = {"max_retries": 20, "interval_start": 0, "interval_step": 1, "interval_max": 1}
+_CELERY_NAMES = {
+    "result_expires": "expires",
+    "result_serializer": "serializer",
+    "result_compression": "compression",
+    "global_keyprefix": "namespace",
+}
+# Drivers' own parameters that look like misspellings of ours.
+_LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfile"})
+
+
+def _retry_policy(value: Any) -> dict[str, float]:
+    policy: dict[str, float] = dict(_RETRY_POLICY)
+    for name, item in parsing.mapping(value).items():
+        if name not in policy:
+            raise ValueError(
+                f"{name!r} is not one of {', '.join(policy)}.{parsing.suggestion(name, policy)}"
+            )
+        policy[name] = parsing.limit(item) if name == "max_retries" else parsing.duration(item)
+    return policy
+
+
+def _observers(value: Any) -> tuple[Observer, ...]:
+    observers = tuple(value) if isinstance(value, list | tuple) else (value,) if value else ()
+    if not all(map(callable, observers)):
+        raise ValueError(f"expected a function or a list of functions, got {value!r}")
+    return observers
+
+
+def _exception_classes(value: Any) -> tuple[type[BaseException], ...]:
+    classes = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise ValueError(f"expected exception classes, got {value!r}")
+    return classes
+
+
+def _namespace(value: Any) -> str:
+    name = parsing.text(value or "").strip()
+    if len(name) > 100 or not name.isprintable() or re.search("rb:(task|group)", name):
+        raise ValueError(
+            f"expected up to 100 printable characters without 'rb:task' or 'rb:group', got {name!r}"
+        )
+    return name
+
+
+def _optional(read: Reader) -> Reader:
+    return lambda value: None if value is None else read(value)
+
+
+def _setting(default: Any, read: Reader, *, secret: bool = False) -> Any:
+    return field(default_factory=lambda: read(default), metadata={"read": read}, repr=not secret)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked settings; docs/settings.md explains each."""
+
+    always_retry: bool = _setting(True, parsing.flag)
+    max_retries: float = _setting(math.inf, parsing.limit)
+    base_sleep_between_retries_ms: float = _setting(10, parsing.number)
+    max_sleep_between_retries_ms: float = _setting(10_000, parsing.number)
+    backoff: Backoff | None = _setting(None, _optional(parse_backoff))  # noqa: RUF009
+    retry_policy: Mapping[str, float] = _setting({}, _retry_policy)
+    call_timeout: float | None = _setting(30, parsing.optional_duration)
+    attempt_timeout: float = _setting(5, parsing.positive_duration)
+    on_event: tuple[Observer, ...] = _setting((), _observers)
+    pass_through: tuple[type[BaseException], ...] = _setting((), _exception_classes)
+    thread_safe: bool = _setting(True, parsing.flag)
+    expires: float | None = _setting(86_400, parsing.lifetime)
+    namespace: str = _setting("", _namespace)
+    serializer: str = _setting("msgpack", parse_serializer)
+    accept: frozenset[str] = _setting(
+        (), lambda value: frozenset(map(parse_serializer, parsing.words(value)))
+    )
+    compression: str | None = _setting(None, parse_compression)
+    max_result_bytes: int = _setting(64 * 2**20, parsing.size)
+    final_states: frozenset[str] = _setting(
+        READY_STATES, lambda value: frozenset(map(check_state, parsing.words(value)))
+    )
+    create_schema: bool = _setting(True, parsing.flag)
+    password: str | None = _setting(None, _optional(parsing.text), secret=True)
+    driver_options: Mapping[str, Any] = _setting({}, parsing.mapping, secret=True)
+    #: The settings that only this store has.
+    store: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def codec(self) -> Codec:
+        limit = self.max_result_bytes
+        return Codec(self.serializer, self.compression, self.accept, limit, self.pass_through)
+
+    def schedule(self) -> tuple[Backoff, float]:
+        """The backoff and the number of retries that ``always_retry`` selects."""
+        if self.always_retry:
+            base, most = self.base_sleep_between_retries_ms, self.max_sleep_between_retries_ms
+            return self.backoff or Exponential(base / 1000, most / 1000), self.max_retries
+        policy = self.retry_policy
+        linear = Linear(policy["interval_start"], policy["interval_step"], policy["interval_max"])
+        return linear, min(self.max_retries, policy["max_retries"])
+
+    def overridden(self, policy: Mapping[str, Any]) -> Settings:
+        """These settings with one call's own retry policy."""
+        return replace(self, **_read_all(policy, _POLICY_READERS))
+
+
+READERS: dict[str, Reader] = {f.name: f.metadata["read"] for f in fields(Settings) if f.metadata}
+_POLICY_READERS = {
+    name: read
+    for name, read in READERS.items()
+    if "retr" in name or name in ("backoff", "call_timeout")
+}
+
+
+def canonical(name: str) -> str:
+    name = str(name).strip().lower().replace("-", "_")
+    return _CELERY_NAMES.get(name, name).removeprefix("result_backend_")
+
+
+def _read_all(given: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[str, Any]:
+    values = {}
+    for spelling, value in given.items():
+        name = canonical(spelling)
+        if name not in readers:
+            hint = parsing.suggestion(name, readers) or f" Known: {', '.join(sorted(readers))}."
+            raise ConfigurationError(f"unknown setting {spelling!r}.{hint}")
+        try:
+            values[name] = readers[name](value)
+        except (TypeError, ValueError) as exc:
+            raise ConfigurationError(f"bad value for {name}: {exc}") from None
+    return values
+
+
+def split_query(url: URL, store_names: Iterable[str] = ()) -> tuple[dict[str, str], URL]:
+    """The settings in a URL's query, and the URL with what is left for the driver."""
+    known = {*READERS, *store_names}
+    ours, theirs = {}, []
+    for spelling, value in url.query:
+        name = canonical(spelling)
+        if name in known:
+            ours[name] = value
+        elif name not in _LOOKALIKES and (hint := parsing.suggestion(name, known, 0.8)):
+            raise ConfigurationError(f"unknown setting {spelling!r} in the URL.{hint}")
+        else:
+            theirs.append((spelling, value))
+    return ours, replace(url, query=tuple(theirs))
+
+
+def read_settings(given: Mapping[str, Any], store_readers: Mapping[str, Reader]) -> Settings:
+    """Check every value. Of two spellings of one setting, the later wins."""
+    values = _read_all(given, {**READERS, **store_readers})
+    store = {name: values.pop(name) for name in store_readers if name in values}
+    return Settings(**values, store=store)
+
+
+def from_celery_names(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in a mapping with Celery's names. Keys about other things are passed over."""
+    settings: dict[str, Any] = {}
+    for key, value in config.items():
+        name = str(key).lower()
+        if name == "result_backend_transport_options":
+            settings.update((canonical(option), item) for option, item in (value or {}).items())
+        elif name.startswith("result_backend_") or name in _CELERY_NAMES:
+            settings.setdefault(canonical(name), value)
+    return settings
+
+
+def overridden_by_query(settings: Mapping[str, Any], url: URL) -> dict[str, Any]:
+    """``settings`` without those that the URL's query gives too."""
+    in_query = {canonical(name) for name, _ in url.query}
+    return {name: value for name, value in settings.items() if name not in in_query}
