@@ -1,0 +1,54 @@
+"""Task states and results in Redis, MongoDB, SQL or Memcached, swapped by one URL."""
+
+from result_backends.aio.backend import AsyncBackend
+from result_backends.backend import Backend
+from result_backends.codec.formats import register_serializer
+from result_backends.codec.values import register_type
+from result_backends.errors import (
+    BackendError,
+    BackendGetMetaError,
+    BackendStoreError,
+    ConfigurationError,
+    DecodeError,
+    EncodeError,
+    NotReady,
+    RemoteError,
+    ResultTooLarge,
+    TaskRevoked,
+    TaskStuck,
+    UnsupportedOperation,
+    WaitTimeout,
+)
+from result_backends.events import Event
+from result_backends.meta import Health, Page, TaskMeta, Write
+from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
+
+__all__ = [
+    "AsyncBackend",
+    "Backend",
+    "BackendError",
+    "BackendGetMetaError",
+    "BackendStoreError",
+    "ConfigurationError",
+    "DecodeError",
+    "EncodeError",
+    "Event",
+    "Exponential",
+    "Health",
+    "Linear",
+    "NotReady",
+    "ObanBackoff",
+    "Page",
+    "Polynomial",
+    "RemoteError",
+    "ResultTooLarge",
+    "Schedule",
+    "TaskMeta",
+    "TaskRevoked",
+    "TaskStuck",
+    "UnsupportedOperation",
+    "WaitTimeout",
+    "Write",
+    "register_serializer",
+    "register_type",
+]

@@ -1,0 +1,1 @@
+"""asyncio on top of the synchronous stores."""

@@ -1,0 +1,197 @@
+"""The Memcached store, on pymemcache."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import re
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from result_backends import parsing
+from result_backends.backend import Backend
+from result_backends.errors import ConfigurationError, format_size, missing_driver, too_large
+from result_backends.process import PerProcess
+from result_backends.records import Change, Record, now
+from result_backends.stores.naming import key_prefix
+from result_backends.stores.packing import pack, unpack, utf8
+from result_backends.urls import URL
+
+try:
+    from pymemcache import Client, HashClient, PooledClient
+    from pymemcache.exceptions import MemcacheServerError, MemcacheUnexpectedCloseError
+except ModuleNotFoundError:
+    raise missing_driver("pymemcache", "memcached") from None
+
+__all__ = ["MemcachedBackend"]
+
+_PLAIN_KEY = re.compile(rb"[!-~]{1,200}").fullmatch
+#: Memcached reads a longer lifetime as a Unix time, which must fit 31 bits.
+_LONGEST_RELATIVE = 30 * 86400
+#: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
+_WORTH_A_TRY = 4096
+
+
+def _server_lifetime(ttl: float | None) -> int:
+    """Never shorter than ``ttl``, on a clock that ticks in whole seconds."""
+    if ttl is None:
+        return 0
+    seconds = math.ceil(ttl) + 1
+    if seconds <= _LONGEST_RELATIVE:
+        return seconds
+    moment = now() // 10**6 + seconds + 60
+    return moment if moment < 2**31 else 0
+
+
+def _wrap(record: Record, ttl: float | None) -> bytes:
+    """The exact end goes in front, since the server's own is coarse."""
+    return (0 if ttl is None else now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
+
+
+def _unwrap(task_id: str, value: bytes, moment: bytes) -> Record | None:
+    if value[:8] <= moment and not value.startswith(b"\0" * 8):
+        return None
+    return unpack(task_id, value[8:])
+
+
+class MemcachedBackend(Backend):
+    """``client`` is a ``PooledClient``, or a list with one for each server."""
+
+    store_name = "memcached"
+    connection_errors = (OSError, MemcacheUnexpectedCloseError)
+    # Each write is its own exchange, so each has its own attempt and a known outcome.
+    _write_batch = 1
+
+    def __init__(
+        self, url: str | URL | None = None, *, client: Any = None, **settings: Any
+    ) -> None:
+        super().__init__(url, **settings)
+        if self.url.username or self.url.password:
+            raise ConfigurationError("pymemcache cannot log in; remove the user and password")
+        self._options = self._driver_options(["socket_keepalive", "tls_context", "socket_module"])
+        self._given = [] if client is None else client if isinstance(client, list) else [client]
+        self._shareable = client is None
+        if any(isinstance(each, Client | HashClient) for each in self._given):
+            raise ConfigurationError(
+                "pass a PooledClient for each server. Client is not safe for threads, and "
+                "HashClient reports a dead server's keys as missing."
+            )
+        self._servers: list[Any] = [each.server for each in self._given] or [
+            (host, port or 11211) for host, port in self.url.hosts
+        ]
+        if not self._servers:
+            self._servers = [
+                "/" + self.url.path.lstrip("/") if self.url.path else ("localhost", 11211)
+            ]
+        self._seeds = [
+            (server if isinstance(server, str) else "{}:{}".format(*server)).encode()
+            for server in self._servers
+        ]
+        self._prefix = key_prefix(self.settings.namespace, "task")
+        self._pid = os.getpid()
+        self._clients = PerProcess(self._connect)
+
+    def _connect(self) -> list[Any]:
+        if self._given and os.getpid() != self._pid:
+            for client in self._given:
+                client.close()  # only this child's copies of the sockets
+        timeout = self.settings.attempt_timeout
+        return self._given or [
+            PooledClient(
+                server,
+                connect_timeout=timeout,
+                timeout=timeout,
+                no_delay=True,
+                default_noreply=False,
+                **self._options,
+            )
+            for server in self._servers
+        ]
+
+    def _close(self) -> None:
+        if not self._given:
+            for client in self._clients.pop() or ():
+                client.close()
+
+    def exception_safe_to_retry(self, exc: Exception) -> bool:
+        return self._is_connection_error(exc) or "too many open connections" in str(exc).lower()
+
+    def on_connection_error(self, exc: Exception) -> None:
+        # The pool has dropped the connection that failed. After a restart its idle ones are
+        # dead too, and each would cost an attempt.
+        for client in self._clients.get():
+            if pool := getattr(client, "client_pool", None):
+                for _ in pool.free:
+                    pool.destroy(pool.get())
+
+    def _key(self, task_id: str) -> bytes:
+        key = self._prefix + utf8(task_id)
+        return key if _PLAIN_KEY(key) else b"rb#" + hashlib.sha256(key).hexdigest().encode()
+
+    def _shard(self, task_id: str) -> int:
+        """Rendezvous hashing: the order of the servers does not matter, and no key ever moves."""
+        if len(self._seeds) == 1:
+            return 0
+        key = utf8(task_id)
+        scores = [
+            hashlib.blake2b(seed + b" " + key, digest_size=8).digest() for seed in self._seeds
+        ]
+        return scores.index(max(scores))
+
+    def _client(self, task_id: str) -> Any:
+        return self._clients.get()[self._shard(task_id)]
+
+    def _write(self, changes: Sequence[Change]) -> list[bool]:
+        return [self._swap(change) for change in changes]
+
+    def _swap(self, change: Change) -> bool:
+        task_id = change.record.task_id
+        client, key = self._client(task_id), self._key(task_id)
+        deadline = self._attempt_deadline()
+        guess_absent = change.create and len(change.record.payload) <= _WORTH_A_TRY
+        while True:
+            value, version = (None, None) if guess_absent else client.gets(key)
+            guess_absent = False
+            record = change.apply(_unwrap(task_id, value, now().to_bytes(8)) if value else None)
+            if record is None:
+                return False
+            data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
+            # Never set: when it is refused as too large, it deletes the old value.
+            try:
+                if version is None:
+                    if client.add(key, data, lifetime, noreply=False):
+                        return True
+                elif client.cas(key, data, version, lifetime, noreply=False):
+                    return True
+            except MemcacheServerError as exc:
+                if "too large" not in str(exc):
+                    raise
+                limit = format_size(parsing.number(client.stats("settings")[b"item_size_max"]))
+                raise too_large(
+                    task_id,
+                    len(data),
+                    f"this Memcached accepts {limit}. Set compression or use another store.",
+                ) from exc
+            if monotonic() > deadline:
+                raise TimeoutError(f"other writers kept changing {task_id!r}")
+
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        by_shard: dict[int, dict[bytes, str]] = {}
+        for task_id in task_ids:
+            by_shard.setdefault(self._shard(task_id), {})[self._key(task_id)] = task_id
+        records = []
+        for shard, keys in by_shard.items():
+            values = self._clients.get()[shard].get_many(keys)
+            moment = now().to_bytes(8)
+            records += [r for key, v in values.items() if (r := _unwrap(keys[key], v, moment))]
+        return records
+
+    def _delete(self, task_ids: Sequence[str]) -> None:
+        for task_id in task_ids:
+            self._client(task_id).delete(self._key(task_id), noreply=False)
+
+    def _ping(self) -> None:
+        for client in self._clients.get():
+            client.version()

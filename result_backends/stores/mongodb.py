@@ -1,0 +1,410 @@
+"""The MongoDB store, on pymongo."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from result_backends.backend import Backend
+from result_backends.errors import ConfigurationError, missing_driver, too_large
+from result_backends.events import logger
+from result_backends.process import PerProcess
+from result_backends.records import Change, Query, Record
+from result_backends.stores.naming import escape, table_name, unescape
+from result_backends.stores.packing import unreadable
+from result_backends.urls import URL
+
+try:
+    import pymongo
+    from pymongo import IndexModel, MongoClient, UpdateOne, WriteConcern, errors
+    from pymongo.common import VALIDATORS, validate
+except ModuleNotFoundError:
+    raise missing_driver("pymongo", "mongodb") from None
+
+__all__ = ["MongoBackend"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Document = dict[str, Any]
+
+_LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
+_DUPLICATE_KEY, _THROTTLED = 11000, 16500
+_TRANSIENT_CODES = frozenset(
+    {6, 7, 50, 64, 89, 91, 112, 134, 189, 262, 9001, 10058, 10107, 11600, 11602, 13435, 13436}
+    | {_THROTTLED}
+)
+_EXPIRY_INDEX = IndexModel("evict_at", expireAfterSeconds=0)
+_NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
+_TASK_INDEXES = [
+    _EXPIRY_INDEX,
+    IndexModel(_NEWEST_FIRST),
+    IndexModel([("state", 1), *_NEWEST_FIRST]),
+    IndexModel([("name", 1), *_NEWEST_FIRST], partialFilterExpression={"name": {"$exists": True}}),
+]
+
+
+class _Connection:
+    """One process's collections, and its reading of the server's clock."""
+
+    def __init__(self, client: MongoClient[Document], database: str, namespace: str) -> None:
+        self.client = client
+        self._read_at = self._wall_at = -1e9
+        self.indexed: set[str] = set()
+        hello = self._read_clock()
+        concern = client.write_concern
+        if not concern.acknowledged:
+            raise ConfigurationError("w=0 hides whether a write was refused; remove it")
+        if "w" not in concern.document and ("setName" in hello or hello.get("msg") == "isdbgrid"):
+            # So that an acknowledged write outlives a change of primary.
+            concern = WriteConcern(w="majority", **concern.document)
+        db = client.get_database(
+            database, write_concern=concern, read_preference=pymongo.ReadPreference.PRIMARY
+        )
+        self.tasks = db[table_name(namespace, "tasks")]
+        self.members = db[table_name(namespace, "members")]
+
+    def _read_clock(self) -> Mapping[str, Any]:
+        hello = self.client.admin.command("isMaster")
+        moment = hello["localTime"]
+        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+        self._read_at, self._wall_at = time.monotonic(), time.time()
+        self._clock: tuple[datetime, float] = moment, self._read_at
+        return hello
+
+    def now(self) -> datetime:
+        """The server's time. An upsert's filter cannot use $$NOW, so we carry it forward here."""
+        if time.monotonic() - self._read_at > 60 or abs(time.time() - self._wall_at) > 60:
+            self._read_clock()
+        moment, read_at = self._clock
+        return moment + timedelta(seconds=time.monotonic() - read_at)
+
+    def end(self, ttl: float | None) -> datetime | None:
+        return None if ttl is None else self.now() + timedelta(seconds=ttl)
+
+    def live(self) -> Document:
+        # The server removes expired documents only once a minute.
+        return {"evict_at": {"$not": {"$lte": self.now()}}}
+
+
+def _attempt(
+    method: Callable[Concatenate[MongoBackend, _Connection, P], T],
+) -> Callable[Concatenate[MongoBackend, P], T]:
+    """Give a primitive its connection, and one deadline for all its round trips."""
+
+    @wraps(method)
+    def primitive(self: MongoBackend, /, *args: P.args, **keywords: P.kwargs) -> T:
+        with pymongo.timeout(self.settings.attempt_timeout):
+            return method(self, self._connection.get(), *args, **keywords)
+
+    return primitive
+
+
+def _document(record: Record, evict_at: datetime | None) -> Document:
+    document = {
+        "state": escape(record.state),
+        "payload": record.payload,
+        "created_at": record.created_at,
+        "updated_at": record.updated_at,
+        "expires_at": record.expires_at,
+        "evict_at": evict_at,
+        "first_token": record.first_token,
+        "token": record.token,
+    }
+    if record.name:
+        document["name"] = escape(record.name)
+    if record.started_at:
+        document["started_at"] = record.started_at
+    return document
+
+
+def _record(document: Document) -> Record:
+    task_id, name = unescape(document["_id"]), document.get("name")
+    try:
+        return Record(
+            task_id,
+            unescape(document["state"]),
+            name and unescape(name),
+            document["payload"],
+            document["created_at"],
+            document.get("started_at"),
+            document["updated_at"],
+            document["expires_at"],
+            document["first_token"],
+            document["token"],
+        )
+    except (AttributeError, KeyError):
+        return unreadable(task_id)
+
+
+def _check_size(task_id: str, payload: bytes) -> None:
+    if len(payload) > _LARGEST_PAYLOAD:
+        limit = "MongoDB accepts 16 MiB. Set compression or use another store."
+        raise too_large(task_id, len(payload), limit)
+
+
+def _problems(exc: BaseException) -> list[Mapping[str, Any]]:
+    """The server's own error documents, each with a code and a message."""
+    if isinstance(exc, errors.BulkWriteError):
+        found = exc.details.get("writeErrors", []) + exc.details.get("writeConcernErrors", [])
+        return [problem for problem in found if problem.get("code") != _DUPLICATE_KEY]
+    return (
+        [{"code": exc.code, "errmsg": str(exc)}] if isinstance(exc, errors.OperationFailure) else []
+    )
+
+
+class MongoBackend(Backend):
+    """With a ready ``client``, the URL may still name the database: ``mongodb:///jobs``."""
+
+    store_name = "mongodb"
+    connection_errors = (errors.ConnectionFailure,)
+
+    def __init__(
+        self, url: str | URL | None = None, *, client: Any = None, **settings: Any
+    ) -> None:
+        super().__init__(url, **settings)
+        self._given = client
+        self._shareable = client is None
+        self._database = self.url.path.strip("/") or (
+            "results" if client is None else client.get_default_database("results").name
+        )
+        try:
+            for name, value in [*self.url.query, *self.settings.driver_options.items()]:
+                if name.lower() != "readpreferencetags":
+                    validate(name, value)
+        except (errors.ConfigurationError, OSError, TypeError, ValueError) as exc:
+            raise ConfigurationError(f"bad MongoDB option: {self._describe(exc)}") from None
+        self._client = PerProcess(self._make_client)
+        self._connection = PerProcess(
+            lambda: _Connection(self._client.get(), self._database, self.settings.namespace)
+        )
+
+    def _make_client(self) -> MongoClient[Document]:
+        if self._given is not None:
+            return self._given  # type: ignore[no-any-return]
+        url = replace(self.url, hosts=self.url.hosts or (("localhost", None),))
+        options: dict[str, Any] = {"retryReads": False, "retryWrites": False}
+        if "maxadaptiveretries" in VALIDATORS:
+            options["maxAdaptiveRetries"] = 0
+        if not any(name.lower() == "connecttimeoutms" for name, _ in url.query):
+            options["connectTimeoutMS"] = self.settings.attempt_timeout * 1000
+        uri = url.render(reveal=True, separator=",")
+        return MongoClient(uri, **{**options, **self.settings.driver_options})
+
+    def _close(self) -> None:
+        self._connection.pop()
+        if (client := self._client.pop()) is not None and self._given is None:
+            client.close()
+
+    def exception_safe_to_retry(self, exc: Exception) -> bool:
+        if isinstance(exc, errors.BulkWriteError):
+            return all(problem.get("code") in _TRANSIENT_CODES for problem in _problems(exc))
+        return isinstance(exc, errors.PyMongoError) and (
+            self._is_connection_error(exc)
+            or exc.timeout
+            or getattr(exc, "code", None) in _TRANSIENT_CODES
+            or exc.has_error_label("RetryableWriteError")
+            or exc.has_error_label("RetryableError")
+        )
+
+    def _is_connection_error(self, exc: Exception) -> bool:
+        return super()._is_connection_error(exc) and "CERTIFICATE_VERIFY_FAILED" not in str(exc)
+
+    def retry_after(self, exc: Exception) -> float | None:
+        """Cosmos DB's MongoDB API says how long it will throttle."""
+        hints = [
+            int(match[1]) / 1000
+            for problem in _problems(exc)
+            if problem.get("code") == _THROTTLED
+            and (match := re.search(r"RetryAfterMs=(\d+)", problem.get("errmsg", "")))
+        ]
+        return max(hints, default=None)
+
+    def _may_have_landed(self, exc: Exception) -> bool:
+        never_sent = errors.ServerSelectionTimeoutError, errors.WaitQueueTimeoutError
+        return not isinstance(exc, never_sent) and getattr(exc, "code", None) not in (13, 18)
+
+    def _index(self, db: _Connection, collection: Any, indexes: list[IndexModel]) -> None:
+        if collection.name not in db.indexed and self.settings.create_schema:
+            try:
+                collection.create_indexes(indexes)
+            except errors.OperationFailure as exc:
+                if self.exception_safe_to_retry(exc):
+                    raise
+                logger.warning(
+                    "could not create the indexes of %s, so expired records may stay and "
+                    "listings be slow: %s",
+                    *(collection.name, self._describe(exc)),
+                )
+            db.indexed.add(collection.name)
+
+    @_attempt
+    def _write(self, db: _Connection, changes: Sequence[Change]) -> list[bool]:
+        for change in changes:
+            _check_size(change.record.task_id, change.record.payload)
+        self._index(db, db.tasks, _TASK_INDEXES)
+        plain = [index for index, change in enumerate(changes) if change.create]
+        blocked = self._upsert(db, [changes[index] for index in plain])
+        landed = {index for place, index in enumerate(plain) if place not in blocked}
+        rest = [change for index, change in enumerate(changes) if index not in landed]
+        stored = {d["_id"]: d for d in self._find(db, [c.record.task_id for c in rest])}
+        return [
+            index in landed or self._swap(db, change, stored.get(escape(change.record.task_id)))
+            for index, change in enumerate(changes)
+        ]
+
+    def _upsert(self, db: _Connection, changes: Sequence[Change]) -> set[int]:
+        """The common case in one round trip. Returns the places of the changes that it left.
+
+        Where a document exists that the filter does not match, the upsert's insert meets a
+        duplicate key. That may be a refusal, an expired record, or a race of first writes.
+        """
+        updates = []
+        for change in changes:
+            record = change.record
+            fields = _document(record, db.end(change.ttl))
+            states: Document = {"$nin": [escape(state) for state in change.never]}
+            if change.only is not None or change.verbatim:
+                only = () if change.verbatim else change.only or ()
+                # Never one value alone, which the server would take for the insert's own state.
+                states["$in"] = [*map(escape, only), "", None]
+            before = min(record.updated_at, change.before or record.updated_at)
+            where = {"_id": escape(record.task_id), "state": states, "updated_at": {"$lt": before}}
+            update = {
+                "$setOnInsert": {name: fields.pop(name) for name in ("created_at", "first_token")},
+                "$set": fields,
+            }
+            if record.started_at:
+                update["$min"] = {"started_at": fields.pop("started_at")}
+            updates.append((where | db.live(), update))
+        try:
+            if len(updates) == 1:
+                db.tasks.update_one(*updates[0], upsert=True)
+            elif updates:
+                requests = [UpdateOne(where, update, upsert=True) for where, update in updates]
+                db.tasks.bulk_write(requests, ordered=False)
+        except errors.DuplicateKeyError:
+            return {0}
+        except errors.BulkWriteError as exc:
+            if _problems(exc):
+                raise
+            return {problem["index"] for problem in exc.details["writeErrors"]}
+        return set()
+
+    def _swap(self, db: _Connection, change: Change, old: Document | None) -> bool:
+        """Decide here, and write only if the document is still the one that was read."""
+        key = escape(change.record.task_id)
+        while True:
+            record = change.apply(_record(old) if old and _alive(old, db.now()) else None)
+            if record is None:
+                if old and old.get("token") == change.record.token:
+                    # Our own earlier attempt, which may not have reached a majority. A write
+                    # that changes nothing still waits for one.
+                    db.tasks.update_one({"_id": key}, {"$max": {"updated_at": 0}})
+                return False
+            new = {"_id": key, **_document(record, db.end(change.ttl))}
+            try:
+                if old is None:
+                    db.tasks.insert_one(new)
+                    return True
+                if db.tasks.replace_one({"_id": key, "token": old.get("token")}, new).matched_count:
+                    return True
+            except errors.DuplicateKeyError:
+                pass
+            old = db.tasks.find_one({"_id": key})
+
+    def _find(self, db: _Connection, task_ids: Sequence[str]) -> list[Document]:
+        if len(task_ids) == 1:
+            document = db.tasks.find_one({"_id": escape(task_ids[0])})
+            return [document] if document else []
+        keys = {"_id": {"$in": list(map(escape, task_ids))}}
+        return list(db.tasks.find(keys, batch_size=len(task_ids) + 1)) if task_ids else []
+
+    @_attempt
+    def _read(self, db: _Connection, task_ids: Sequence[str]) -> list[Record]:
+        documents = self._find(db, task_ids)
+        now = db.now()
+        return [_record(document) for document in documents if _alive(document, now)]
+
+    @_attempt
+    def _delete(self, db: _Connection, task_ids: Sequence[str]) -> None:
+        db.tasks.delete_many({"_id": {"$in": list(map(escape, task_ids))}})
+
+    @_attempt
+    def _list(self, db: _Connection, query: Query) -> list[Record]:
+        where = db.live()
+        for field, value in ("state", query.state), ("name", query.name):
+            if value is not None:
+                where[field] = escape(value)
+        span = {"$gte": query.since or 0}
+        if query.until is not None:
+            span["$lt"] = query.until
+        if query.below is not None:
+            created_at, task_id = query.below
+            span["$lte"] = created_at
+            where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
+        found = db.tasks.find({**where, "created_at": span}, sort=_NEWEST_FIRST, limit=query.limit)
+        return list(map(_record, found.batch_size(query.limit + 1)))
+
+    @_attempt
+    def _count(self, db: _Connection) -> dict[str, int]:
+        # All less the expired, so that the large count reads an index alone.
+        def tally(where: Document) -> dict[str, int]:
+            stages = [{"$match": where}, {"$group": {"_id": "$state", "n": {"$sum": 1}}}]
+            return {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
+
+        every, expired = tally({"state": {"$gte": ""}}), tally({"evict_at": {"$lte": db.now()}})
+        counts = {unescape(state): n - expired.get(state, 0) for state, n in every.items()}
+        return {state: n for state, n in counts.items() if n > 0}
+
+    @_attempt
+    def _purge(self, db: _Connection, limit: int) -> int:
+        expired = {"evict_at": {"$lte": db.now()}}
+        keys = [document["_id"] for document in db.tasks.find(expired, {"_id": 1}, limit=limit)]
+        return db.tasks.delete_many({"_id": {"$in": keys}, **expired}).deleted_count if keys else 0
+
+    @_attempt
+    def _count_expired(self, db: _Connection) -> int:
+        return db.tasks.count_documents({"evict_at": {"$lte": db.now()}})
+
+    @_attempt
+    def _group_add(
+        self, db: _Connection, group: str, member: str, payload: bytes, ttl: float | None
+    ) -> int:
+        self._index(db, db.members, [_EXPIRY_INDEX])
+        _check_size(member, payload)
+        end = db.end(ttl)
+        fields = {"payload": payload, "evict_at": end}
+        db.members.update_one({"_id": f"{group}:{member}"}, {"$setOnInsert": fields}, upsert=True)
+        # Without a transaction the tally cannot be exact, so it counts repeated reports too.
+        tally = db.members.find_one_and_update(
+            {"_id": group},
+            {"$inc": {"reports": 1}, "$set": {"evict_at": end}},
+            upsert=True,
+            return_document=True,
+        )
+        return int(tally["reports"]) if tally else 0
+
+    @_attempt
+    def _group_count(self, db: _Connection, group: str) -> int:
+        return db.members.count_documents({"_id": {"$gt": f"{group}:", "$lt": f"{group};"}})
+
+    @_attempt
+    def _group_read(self, db: _Connection, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
+        where = {"_id": {"$gt": cursor or f"{group}:", "$lt": f"{group};"}}
+        page = list(db.members.find(where, sort=[("_id", 1)], limit=1000, batch_size=1001))
+        members = {document["_id"].partition(":")[2]: document["payload"] for document in page}
+        return members, page[-1]["_id"] if len(page) == 1000 else None
+
+    @_attempt
+    def _group_drop(self, db: _Connection, group: str) -> None:
+        db.members.delete_many({"_id": {"$gte": group, "$lt": f"{group};"}})
+
+
+def _alive(document: Document, now: datetime) -> bool:
+    end = document.get("evict_at")
+    return end is None or (end > now.replace(tzinfo=UTC) if end.tzinfo else end > now)

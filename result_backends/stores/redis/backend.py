@@ -1,0 +1,232 @@
+"""The Redis store's primitives and errors."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib.resources import files
+from typing import Any, ClassVar
+
+from redis import exceptions
+
+from result_backends import parsing
+from result_backends.backend import Backend
+from result_backends.errors import ConfigurationError, too_large
+from result_backends.process import PerProcess
+from result_backends.records import Change, Record
+from result_backends.settings import Reader
+from result_backends.stores.naming import key_prefix
+from result_backends.stores.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
+from result_backends.stores.redis import options, topology
+from result_backends.stores.redis.push import Subscription
+from result_backends.urls import URL
+
+_LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
+# These mean that we are talking to the wrong server, or to none.
+_MISDIRECTED = (
+    exceptions.ReadOnlyError,
+    exceptions.AskError,
+    exceptions.ClusterDownError,
+    exceptions.RedisClusterException,
+)
+# Subclasses of ConnectionError, as the others that are transient are.
+_LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
+_PERMANENT = re.compile("CERTIFICATE_VERIFY_FAILED|AuthenticationError|Cluster mode is not enabled")
+_PASSING = re.compile(r"(BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED|LOADING)\b")
+
+
+class NotReplicated(exceptions.RedisError):
+    """Fewer replicas than ``wait_for_replicas`` confirmed a write in time."""
+
+
+class _Script:
+    def __init__(self, name: str) -> None:
+        self.source = files("result_backends.stores.redis").joinpath(name).read_bytes()
+        self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+_WRITE, _GROUP_ADD = _Script("write.lua"), _Script("group_add.lua")
+
+
+@lru_cache(256)
+def _guard(
+    never: frozenset[str],
+    only: frozenset[str] | None,
+    create: bool,
+    before: int | None,
+    verbatim: bool,
+) -> bytes:
+    states = never if only is None else only - never
+    flags = b"%d%d%d" % (create, verbatim, only is not None)
+    return b"\xff".join([flags + (before or 0).to_bytes(8), *map(utf8, states), b""])
+
+
+def _milliseconds(ttl: float | None) -> bytes:
+    return b"0" if ttl is None else b"%d" % max(1, math.ceil(ttl * 1000))
+
+
+class RedisBackend(Backend):
+    """``client`` is a ready ``Redis`` or ``RedisCluster``, whose pool and timeouts are used."""
+
+    store_name = "redis"
+    connection_errors = (exceptions.ConnectionError, exceptions.TimeoutError, *_MISDIRECTED)
+    _store_settings: ClassVar[dict[str, Reader]] = {
+        "master_name": parsing.text,
+        "min_other_sentinels": parsing.count,
+        "sentinel_kwargs": parsing.mapping,
+        "sentinel_password": parsing.text,
+        "wait_for_replicas": parsing.count,
+    }
+
+    def __init__(
+        self, url: str | URL | None = None, *, client: Any = None, **settings: Any
+    ) -> None:
+        super().__init__(url, **settings)
+        url, store, timeout = self.url, self.settings.store, self.settings.attempt_timeout
+        given = options.connection_options(url, self._driver_options(options.KNOWN), timeout)
+        if url.scheme == "sentinel" and "master_name" not in store:
+            raise ConfigurationError(
+                "a sentinel:// URL needs its master's name: ?master_name=mymaster"
+            )
+        if url.scheme.endswith("+cluster"):
+            if given["db"]:
+                raise ConfigurationError("Redis Cluster has database 0 alone; use a namespace")
+        elif len(url.hosts) > 1 and url.scheme != "sentinel":
+            raise ConfigurationError("for several Redis hosts use sentinel:// or redis+cluster://")
+        self._owned = self._shareable = client is None
+        self._servers = PerProcess(
+            lambda: topology.connect(url, given, store) if self._owned else topology.around(client)
+        )
+        self._prefix = key_prefix(self.settings.namespace, "task")
+        self._group_prefix = key_prefix(self.settings.namespace, "group")
+        self._replicas = store.get("wait_for_replicas", 0)
+        self._wait = ("WAIT", self._replicas, math.ceil(timeout * 500)) if self._replicas else None
+
+    def _close(self) -> None:
+        if (servers := self._servers.pop()) and self._owned:
+            servers.close()
+
+    def _is_connection_error(self, exc: Exception) -> bool:
+        return (
+            isinstance(exc, self.connection_errors)
+            and not any(isinstance(error, _LOGIN_ERRORS) for error in (exc, exc.__cause__))
+            and not _PERMANENT.search(str(exc))
+        )
+
+    def exception_safe_to_retry(self, exc: Exception) -> bool:
+        if isinstance(exc, exceptions.TryAgainError | NotReplicated):
+            return True
+        return self._is_connection_error(exc) or (
+            isinstance(exc, exceptions.ResponseError)
+            and any(_PASSING.match(str(text)) for text in (exc, getattr(exc, "status_code", "")))
+        )
+
+    def on_connection_error(self, exc: Exception) -> None:
+        if servers := self._servers.peek():
+            servers.reset()
+
+    def _may_have_landed(self, exc: Exception) -> bool:
+        rejected = isinstance(exc, (exceptions.ResponseError, *_LOGIN_ERRORS))
+        return not rejected and super()._may_have_landed(exc)
+
+    def _run_script(self, script: _Script, calls: Sequence[Sequence[Any]]) -> list[Any]:
+        """Each call is a number of keys, the keys, then the arguments."""
+        keys = [call[1] for call in calls]
+        try:
+            return self._change(keys, [(b"EVALSHA", script.digest, *call) for call in calls])
+        except exceptions.NoScriptError:
+            servers = self._servers.get()
+            if servers.one_keyspace:
+                return self._change(keys, [(b"EVAL", script.source, *call) for call in calls])
+            # Other nodes may have run their calls, so this attempt cannot simply start again.
+            for pool in servers.primaries():
+                topology.checked(topology.exchange(pool, [("SCRIPT", "LOAD", script.source)]))
+            raise exceptions.TryAgainError("a node had not loaded the script yet") from None
+
+    def _change(self, keys: Sequence[bytes], commands: Sequence[topology.Command]) -> list[Any]:
+        replies, confirmations = self._servers.get().send(keys, commands, self._wait)
+        if confirmations and min(confirmations) < self._replicas:
+            raise NotReplicated(f"{min(confirmations)} of {self._replicas} replicas have the write")
+        return replies
+
+    def _write(self, changes: Sequence[Change]) -> list[bool]:
+        keys: list[bytes] = []
+        arguments: list[bytes] = []
+        for change in changes:
+            record = change.record
+            if len(record.payload) > _LARGEST_PAYLOAD:
+                raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
+            keys.append(self._prefix + utf8(record.task_id))
+            arguments += pack(record), _milliseconds(change.ttl), _guard(*change[2:])
+        servers = self._servers.get()
+        # Channels are shared by all of a server's databases.
+        channel = b"%d:" % servers.database
+        calls = (
+            [(b"%d" % len(keys), *keys, channel, *arguments)]
+            if servers.one_keyspace
+            else [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
+        )
+        return [outcome == 49 for outcome in b"".join(self._run_script(_WRITE, calls))]
+
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        servers, prefix = self._servers.get(), self._prefix
+        keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
+        if servers.one_keyspace:
+            (values,), _ = servers.send(keys, [(b"MGET", *keys)])
+        else:
+            values, _ = servers.send(keys, [(b"GET", key) for key in keys])
+        return [unpack(i, value) for i, value in zip(task_ids, values, strict=True) if value]
+
+    def _delete(self, task_ids: Sequence[str]) -> None:
+        keys = [self._prefix + utf8(task_id) for task_id in task_ids]
+        self._change(keys, [(b"DEL", key) for key in keys])
+
+    def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
+        servers = self._servers.get()
+        pools = servers.primaries()
+        node, place = cursor or (0, b"0")
+        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"*"
+        ((place, keys),) = topology.checked(
+            topology.exchange(pools[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
+        )
+        commands = [(b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES) for key in keys]
+        heads = servers.send(keys, commands)[0] if keys else []
+        records = [
+            unpack(from_utf8(key[len(self._prefix) :]), head)
+            for key, head in zip(keys, heads, strict=True)
+            if head
+        ]
+        node += int(place) == 0
+        return records, (node, place) if node < len(pools) else None
+
+    def _subscribe(self) -> Subscription:
+        servers = self._servers.get()
+        return Subscription(servers.primaries()[0], b"%d:%b" % (servers.database, self._prefix))
+
+    def _ping(self) -> None:
+        servers = self._servers.get()
+        self._read(["result-backends-health"])
+        if not servers.one_keyspace:
+            for pool in servers.primaries():
+                topology.checked(topology.exchange(pool, [("PING",)]))
+
+    def _ask_group(self, command: str, group: str, *arguments: Any) -> Any:
+        key = self._group_prefix + utf8(group)
+        return self._servers.get().send([key], [(command, key, *arguments)])[0][0]
+
+    def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
+        call = 1, self._group_prefix + utf8(group), utf8(member), payload, _milliseconds(ttl)
+        return int(self._run_script(_GROUP_ADD, [call])[0])
+
+    def _group_count(self, group: str) -> int:
+        return int(self._ask_group("HLEN", group))
+
+    def _group_read(self, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
+        cursor, flat = self._ask_group("HSCAN", group, cursor or 0, "COUNT", 1000)
+        return dict(zip(map(from_utf8, flat[::2]), flat[1::2], strict=True)), int(cursor) or None
+
+    def _group_drop(self, group: str) -> None:
+        self._ask_group("UNLINK", group)

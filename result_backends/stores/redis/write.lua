@@ -1,0 +1,75 @@
+-- Guarded writes: Change.apply, on the values that packing.py lays out.
+-- ARGV[1] goes in front of a key to make its channel. Each key then has three arguments:
+--   the packed record;
+--   its lifetime in milliseconds, or 0;
+--   its guard: create, verbatim and allow-list flags (0 or 1), `before` in 8 bytes (or zeros),
+--   and the allowed or forbidden states, each between two bytes of 255.
+-- Returns one character a key: 1 if it was written, 0 if refused.
+
+local sub, byte = string.sub, string.byte
+local NONE = '\0\0\0\0\0\0\0\0'
+
+local function number(text, at)
+  local a, b, c, d, e, f, g, h = byte(text, at, at + 7)
+  return ((((((a * 256 + b) * 256 + c) * 256 + d) * 256 + e) * 256 + f) * 256 + g) * 256 + h
+end
+
+local function bytes(value)
+  local text = ''
+  for _ = 1, 8 do
+    text = string.char(value % 256) .. text
+    value = math.floor(value / 256)
+  end
+  return text
+end
+
+-- The places where the state and the name end.
+local function ends(value)
+  local a, b, c, d = byte(value, 50, 53)
+  local state_end = 53 + a * 256 + b
+  return state_end, state_end + c * 256 + d
+end
+
+local function apply(old, new, guard)
+  if #old < 53 or byte(old) ~= 1 then
+    return byte(guard, 1) == 49 and new
+  end
+  local state_end, name_end = ends(old)
+  local listed = string.find(guard, '\255' .. sub(old, 54, state_end) .. '\255', 12, true) ~= nil
+  local updated, before = number(old, 18), number(guard, 4)
+  if listed ~= (byte(guard, 3) == 49) or (before > 0 and updated >= before) then
+    return false
+  end
+  if byte(guard, 2) == 49 then
+    return new
+  end
+  local new_state_end, new_name_end = ends(new)
+  local named = new_name_end > new_state_end
+  return sub(old, 1, 9)
+    .. sub(sub(old, 10, 17) == NONE and new or old, 10, 17)
+    .. (number(new, 18) > updated and sub(new, 18, 25) or bytes(updated + 1))
+    .. sub(new, 26, 33)
+    .. sub(old, 34, 41)
+    .. sub(new, 42, 51)
+    .. sub(named and new or old, 52, 53)
+    .. sub(new, 54, new_name_end)
+    .. (named and '' or sub(old, state_end + 1, name_end))
+    .. sub(new, new_name_end + 1)
+end
+
+local outcomes = {}
+for i, key in ipairs(KEYS) do
+  local lifetime = ARGV[3 * i]
+  local value = apply(redis.call('GETRANGE', key, '0', '1499'), ARGV[3 * i - 1], ARGV[3 * i + 1])
+  if value then
+    if lifetime == '0' then
+      redis.call('SET', key, value)
+    else
+      redis.call('SET', key, value, 'PX', lifetime)
+    end
+    -- pcall, since a user who may not publish may still write. Waiters poll too.
+    redis.pcall('PUBLISH', ARGV[1] .. key, '')
+  end
+  outcomes[i] = value and '1' or '0'
+end
+return table.concat(outcomes)

@@ -1,0 +1,270 @@
+"""The SQL store's primitives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from time import monotonic
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from result_backends.backend import Backend
+from result_backends.errors import ConfigurationError, format_size, too_large
+from result_backends.events import logger
+from result_backends.process import PerProcess
+from result_backends.records import Change, Query, Record
+from result_backends.stores.naming import escape, unescape
+from result_backends.stores.sql.database import Database, unsent
+from result_backends.stores.sql.mysql import MySQL
+from result_backends.stores.sql.postgresql import PostgreSQL
+from result_backends.stores.sql.sqlite import SQLite
+from result_backends.stores.sql.statements import Statement, Statements
+from result_backends.urls import URL
+
+T = TypeVar("T")
+
+_DATABASES: dict[str, type[Database]] = {
+    "sqlite": SQLite,
+    "postgresql": PostgreSQL,
+    "mysql": MySQL,
+    "mariadb": MySQL,
+}
+#: Writers remove this many expired rows every so many seconds; sooner while there are more.
+_PURGE_ROWS, _PURGE_EVERY, _PURGE_AGAIN = 500, 10.0, 0.05
+_GROUP_PAGE = 1000
+_new = tuple.__new__
+
+
+def _text(value: str | bytes) -> str:
+    return unescape(value if isinstance(value, str) else value.decode())
+
+
+def _records(rows: Sequence[Sequence[Any]]) -> list[Record]:
+    return [
+        _new(
+            Record,
+            (_text(task_id), _text(state), name and _text(name), bytes(payload), *numbers, None),
+        )
+        for task_id, state, name, payload, *numbers in rows
+    ]
+
+
+@lru_cache(256)
+def _guard(never: frozenset[str], only: frozenset[str] | None) -> dict[str, str]:
+    states = never if only is None else only - never
+    return {f"s{index}": escape(state) for index, state in enumerate(states)}
+
+
+def _microseconds(ttl: float | None) -> int | None:
+    return None if ttl is None else round(ttl * 1e6)
+
+
+def _driver_error(exc: BaseException) -> BaseException:
+    return getattr(exc, "orig", None) or exc
+
+
+class SQLBackend(Backend):
+    """``engine`` is a ready synchronous SQLAlchemy engine, whose pool and timeouts are used."""
+
+    store_name = "sql"
+    _read_batch = 1024
+    _write_batch = 100
+
+    def __init__(
+        self, url: str | URL | None = None, *, engine: sa.Engine | None = None, **settings: Any
+    ) -> None:
+        super().__init__(url, **settings)
+        if not (engine is None or isinstance(engine, sa.Engine)):
+            raise ConfigurationError(f"engine is a synchronous Engine, not {type(engine).__name__}")
+        name = self.url.scheme.partition("+")[0] if engine is None else engine.dialect.name
+        if name not in _DATABASES:
+            raise ConfigurationError(f"SQLBackend needs a URL or engine of {', '.join(_DATABASES)}")
+        self.store_name = name
+        if engine is not None:
+            given = engine.url
+            hosts = ((given.host, given.port),) if given.host else ()
+            self.url = URL(name, given.username, given.password, hosts, given.database or "")
+        self._database = _DATABASES[name](self.url, self.settings, engine)
+        self._shareable = engine is None and self._database.shareable
+        self._pid = os.getpid()
+        self._engine = PerProcess(self._open)
+        self._sql = Statements(self.settings.namespace, (engine or self._engine.get()).dialect)
+        self._purge_at = 0.0
+
+    def _open(self) -> sa.Engine:
+        engine = self._database.given
+        if engine is None:
+            return self._database.open()
+        if os.getpid() != self._pid:
+            engine.dispose(close=False)
+        return engine
+
+    def _close(self) -> None:
+        if engine := self._engine.peek():
+            self._database.close(engine)
+
+    def _is_connection_error(self, exc: Exception) -> bool:
+        return self._database.is_connection_error(_driver_error(exc))
+
+    def exception_safe_to_retry(self, exc: Exception) -> bool:
+        return (
+            isinstance(exc, sa.exc.TimeoutError)  # the pool is exhausted
+            or self._is_connection_error(exc)
+            or self._database.is_transient(_driver_error(exc))
+        )
+
+    def on_connection_error(self, exc: Exception) -> None:
+        # The connection that failed is gone. The idle ones are likely dead too, and each would
+        # cost an attempt.
+        if not unsent(exc):
+            self._close()
+
+    def _may_have_landed(self, exc: Exception) -> bool:
+        return not unsent(exc) and self._is_connection_error(exc)
+
+    def _use(self, work: Callable[..., T], *args: Any) -> T:
+        """Call ``work(cursor, *args)``, creating the tables if it finds none."""
+        database, engine = self._database, self._engine.get()
+        try:
+            return database.use(engine, work, *args)
+        except Exception as exc:
+            if not database.is_missing_table(exc):
+                raise
+            if not self.settings.create_schema:
+                raise ConfigurationError(
+                    f"{self.as_uri()} has no table {self._sql.tasks.name}. Check the URL and the "
+                    "namespace, or use it once with create_schema on."
+                ) from exc
+        database.use(engine, self._create_schema)
+        return database.use(engine, work, *args)
+
+    def _create_schema(self, cursor: Any) -> None:
+        statements = filter(None, [self._database.schema_lock, *self._sql.schema()])
+        self._database.atomically(cursor, lambda: [cursor.execute(text) for text in statements])
+
+    def _rows(self, statement: Statement, **values: Any) -> list[Any]:
+        return self._use(lambda cursor: list(statement.run(cursor, values).fetchall()))
+
+    def _write(self, changes: Sequence[Change]) -> list[bool]:
+        accepted = self._use(self._write_all, changes)
+        if monotonic() >= self._purge_at:
+            self._tidy()
+        return accepted
+
+    def _write_all(self, cursor: Any, changes: Sequence[Change]) -> list[bool]:
+        for change in changes:
+            self._check_size(cursor, change.record.task_id, change.record.payload)
+        if len(changes) == 1:
+            return [self._write_one(cursor, changes[0])]
+        # In the order of their ids, so that two batches cannot deadlock.
+        ordered = sorted(changes, key=lambda change: change.record.task_id)
+        accepted = self._database.atomically(
+            cursor, lambda: {c.record.task_id: self._write_one(cursor, c) for c in ordered}
+        )
+        return [accepted[change.record.task_id] for change in changes]
+
+    def _check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
+        if len(payload) > 16_384 and len(payload) > (
+            most := self._database.largest_payload(cursor)
+        ):
+            mend = ", or raise max_allowed_packet" if isinstance(self._database, MySQL) else ""
+            limit = f"this database accepts {format_size(most)}. Set compression{mend}."
+            raise too_large(task_id, len(payload), limit)
+
+    def _write_one(self, cursor: Any, change: Change) -> bool:
+        record, ttl, never, only, create, before, verbatim = change
+        states = _guard(never, only)
+        values = {
+            "new_task_id": escape(record.task_id),
+            "new_state": escape(record.state),
+            "new_name": record.name and escape(record.name),
+            "new_payload": record.payload,
+            "new_created_at": record.created_at,
+            "new_started_at": record.started_at,
+            "new_updated_at": record.updated_at,
+            "new_expires_at": record.expires_at,
+            "new_first_token": record.first_token,
+            "new_token": record.token,
+            "ttl": _microseconds(ttl),
+            "before": before,
+            **states,
+        }
+        shape = create, only is not None, len(states), before is not None, verbatim
+        return self._database.accepted(self._sql.write(*shape).run(cursor, values), create)
+
+    def _tidy(self) -> None:
+        """Remove some expired rows. The write before it has landed, so nothing here may fail it."""
+        self._purge_at = monotonic() + _PURGE_EVERY
+        try:
+            if max(self._use(self._purge_both, _PURGE_ROWS)) == _PURGE_ROWS:
+                self._purge_at = monotonic() + _PURGE_AGAIN
+        except self.settings.pass_through:
+            raise
+        except Exception as exc:
+            logger.info("could not remove expired rows: %s", self._describe(exc))
+
+    def _purge_both(self, cursor: Any, limit: int) -> list[int]:
+        statements = self._sql.purge(False), self._sql.purge(True)
+        return [statement.run(cursor, {"most": limit}).rowcount for statement in statements]
+
+    def _purge(self, limit: int) -> int:
+        return self._use(self._purge_both, limit)[0]
+
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        length, keys = self._sql.keys(list(map(escape, task_ids)))
+        statement = self._sql.read(length)
+        return _records(self._use(lambda cursor: statement.run(cursor, keys).fetchall()))
+
+    def _delete(self, task_ids: Sequence[str]) -> None:
+        length, keys = self._sql.keys(list(map(escape, task_ids)))
+        self._use(self._sql.delete(length).run, keys)
+
+    def _list(self, query: Query) -> list[Record]:
+        latest, below = min(
+            query.below or (2**62, ""), (2**62 if query.until is None else query.until, "")
+        )
+        return _records(
+            self._rows(
+                self._sql.page(query.state is not None, query.name is not None),
+                since=query.since or 0,
+                latest=latest,
+                below=escape(below),
+                state=query.state and escape(query.state),
+                name=query.name and escape(query.name),
+                most=query.limit,
+            )
+        )
+
+    def _count(self) -> dict[str, int]:
+        # All less the expired, so that the large count reads an index alone.
+        every, expired = (dict(self._rows(self._sql.count(flag))) for flag in (False, True))
+        counts = {_text(state): n - expired.get(state, 0) for state, n in every.items()}
+        return {state: n for state, n in counts.items() if n > 0}
+
+    def _count_expired(self) -> int:
+        return sum(n for _, n in self._rows(self._sql.count(True)))
+
+    def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
+        values = {"group_key": group, "member": member, "data": payload, "nothing": b""}
+
+        def add(cursor: Any) -> int:
+            self._check_size(cursor, member, payload)
+            self._sql.group_add().run(cursor, {**values, "ttl": _microseconds(ttl)})
+            return sum(row[0] for row in self._sql.group_tally().run(cursor, values).fetchall())
+
+        return self._use(add)
+
+    def _group_count(self, group: str) -> int:
+        return int(self._rows(self._sql.group_count(), group_key=group)[0][0])
+
+    def _group_read(self, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
+        rows = self._rows(
+            self._sql.group_read(), group_key=group, after=cursor or "", most=_GROUP_PAGE
+        )
+        members = {_text(member): bytes(payload) for member, payload in rows}
+        return members, _text(rows[-1][0]) if len(rows) == _GROUP_PAGE else None
+
+    def _group_drop(self, group: str) -> None:
+        self._use(self._sql.group_drop().run, {"group_key": group})

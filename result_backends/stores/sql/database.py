@@ -1,0 +1,160 @@
+"""What all databases share: an engine, and borrowing its connections."""
+
+from __future__ import annotations
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from result_backends.errors import ConfigurationError, missing_driver
+from result_backends.settings import Settings
+from result_backends.urls import URL
+
+T = TypeVar("T")
+
+
+def unsent(exc: BaseException) -> bool:
+    """Whether the error came while connecting, before any statement was sent."""
+    return getattr(exc, "_while_connecting", False)
+
+
+class Database(ABC):
+    """One database's ways: how to connect, what its errors mean, where its SQL differs."""
+
+    name: str
+    #: The drivers to choose from where the URL names none, as SQLAlchemy's name and module.
+    drivers: Sequence[tuple[str, str]]
+    shareable = True
+    begin = "BEGIN"
+    #: Makes processes that meet an empty database take turns.
+    schema_lock: str | None = None
+
+    def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
+        self.settings = settings
+        self.given = engine
+        if engine is None:
+            self._url = self.engine_url(url)
+            self._check_driver()
+
+    def engine_url(self, url: URL) -> sa.URL:
+        if len(url.hosts) > 1:
+            raise ConfigurationError(f"a {self.name} URL names one host")
+        host, port = url.hosts[0] if url.hosts else (None, None)
+        query: dict[str, list[str]] = {}
+        for name, value in url.query:
+            query.setdefault(name, []).append(value)
+        scheme = url.scheme if "+" in url.scheme else f"{url.scheme}+{self._default_driver()}"
+        return sa.URL.create(
+            scheme,
+            *(url.username, url.password, host, port, url.path or None),
+            {name: values[0] if len(values) == 1 else values for name, values in query.items()},
+        )
+
+    def _default_driver(self) -> str:
+        installed = (name for name, module in self.drivers if importlib.util.find_spec(module))
+        return next(installed, self.drivers[0][0])
+
+    def _check_driver(self) -> None:
+        driver = self._url.get_driver_name()
+        try:
+            dialect: Any = self._url.get_dialect()
+            if driver not in dict(self.drivers) or dialect.is_async:
+                raise sa.exc.NoSuchModuleError
+            dialect.import_dbapi()
+        except sa.exc.NoSuchModuleError:
+            raise ConfigurationError(
+                f"{driver!r} is not a supported {self.name} driver. Use "
+                f"{' or '.join(dict(self.drivers))}, or leave it out; AsyncBackend uses those too."
+            ) from None
+        except ImportError as exc:
+            if driver == self.drivers[0][0]:
+                raise missing_driver(exc.name or driver, self.name) from None
+            raise ConfigurationError(
+                f"the driver {driver!r} is not installed. Install it, or leave it out of the URL."
+            ) from None
+
+    def open(self) -> sa.Engine:
+        """This process's engine. Does no I/O."""
+        options = dict(self.settings.driver_options)
+        options["isolation_level"] = "AUTOCOMMIT"
+        defaults: dict[str, Any] = {"pool_reset_on_return": None}
+        if "poolclass" not in options:
+            defaults |= {"poolclass": sa.QueuePool, "pool_size": 10, "max_overflow": 10}
+            # Half, so that a wait for a connection leaves time to use it.
+            defaults |= {"pool_timeout": self.settings.attempt_timeout / 2, "pool_use_lifo": True}
+        arguments = {k: v for k, v in self.connect_arguments().items() if k not in self._url.query}
+        options["connect_args"] = arguments | options.get("connect_args", {})
+        try:
+            engine = sa.create_engine(self._url, **{**defaults, **options})
+        except (TypeError, ValueError, sa.exc.ArgumentError) as exc:
+            raise ConfigurationError(f"bad option for the {self.name} engine: {exc}") from None
+        self.prepare(engine)
+        return engine
+
+    @abstractmethod
+    def connect_arguments(self) -> dict[str, Any]: ...
+
+    def prepare(self, engine: sa.Engine) -> None:  # noqa: B027
+        """Set up an engine of our own."""
+
+    def use(self, engine: sa.Engine, work: Callable[..., T], *args: Any) -> T:
+        """Call ``work(cursor, *args)`` on a pooled connection."""
+        try:
+            connection = engine.raw_connection()
+        except Exception as exc:
+            exc._while_connecting = True  # type: ignore[attr-defined]
+            raise
+        try:
+            self.borrowed(connection)
+            driver: Any = connection.dbapi_connection
+            cursor = driver.cursor()
+            result = work(cursor, *args)
+            cursor.close()
+            if self.given is not None:
+                driver.commit()
+            return result
+        except BaseException:
+            # It may be mid-reply, in a failed transaction, or on a server that has stepped down.
+            connection.invalidate()
+            raise
+        finally:
+            self.returned()
+            connection.close()
+
+    def borrowed(self, connection: Any) -> None:  # noqa: B027
+        pass
+
+    def returned(self) -> None:  # noqa: B027
+        pass
+
+    def atomically(self, cursor: Any, work: Callable[[], T]) -> T:
+        """Run ``work`` in one transaction, which on an error ends with the connection."""
+        if self.given is not None:
+            return work()  # already in the driver's own transaction
+        cursor.execute(self.begin)
+        result = work()
+        cursor.execute("COMMIT")
+        return result
+
+    def accepted(self, cursor: Any, upsert: bool) -> bool:
+        return bool(cursor.rowcount == 1)
+
+    def largest_payload(self, cursor: Any) -> int:
+        return 1_000_000_000 - 10_000
+
+    def close(self, engine: sa.Engine) -> None:
+        if self.given is None:
+            engine.dispose()
+
+    def is_connection_error(self, exc: BaseException) -> bool:
+        return False
+
+    @abstractmethod
+    def is_transient(self, exc: BaseException) -> bool:
+        """Whether an error on a working connection will pass."""
+
+    @abstractmethod
+    def is_missing_table(self, exc: BaseException) -> bool: ...

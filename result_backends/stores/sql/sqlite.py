@@ -1,0 +1,125 @@
+"""SQLite: a file in WAL mode, synced at every commit."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sqlite3
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from result_backends.errors import ConfigurationError
+from result_backends.stores.sql.database import Database
+from result_backends.urls import URL
+
+T = TypeVar("T")
+
+
+class _ForkGate:
+    """Closes every SQLite connection before a fork.
+
+    SQLite tracks a file's locks once per process. A child that inherits an open connection
+    believes that it holds the parent's locks, even on new connections, so the parent can later
+    delete the WAL from under it, with the child's acknowledged writes.
+    """
+
+    def __init__(self) -> None:
+        self.engines: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.users: set[object] = set()
+
+    def before_fork(self) -> None:
+        self.lock.acquire()
+        deadline = time.monotonic() + 10
+        while self.users and time.monotonic() < deadline:
+            time.sleep(0.001)
+        for engine in self.engines:
+            engine.dispose()
+
+    def after_fork(self) -> None:
+        self.lock.release()
+
+
+_gate = _ForkGate()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_gate.before_fork, after_in_parent=_gate.after_fork, after_in_child=_gate.reset
+    )
+
+
+def _remove(folder: str, pid: int) -> None:
+    if os.getpid() == pid:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class SQLite(Database):
+    name = "sqlite"
+    drivers = (("pysqlite", "sqlite3"),)
+    begin = "BEGIN IMMEDIATE"
+
+    def engine_url(self, url: URL) -> sa.URL:
+        if url.hosts or url.username:
+            raise ConfigurationError(
+                "a SQLite URL has three slashes before a relative path, and four before an "
+                "absolute one: sqlite:///results.db"
+            )
+        if url.path in ("", ":memory:"):
+            # SQLite's own memory databases are one for each connection.
+            folder = tempfile.mkdtemp(prefix="result-backends-")
+            weakref.finalize(self, _remove, folder, os.getpid())
+            self._path = Path(folder, "results.db")
+            self.shareable = False
+        else:
+            self._path = Path(url.path).expanduser().absolute()
+        mode = "rwc" if self.settings.create_schema else "rw"
+        engine_url = super().engine_url(url).set(database=self._path.as_uri())
+        return engine_url.update_query_dict({"mode": mode, **dict(url.query), "uri": "true"})
+
+    def connect_arguments(self) -> dict[str, Any]:
+        return {"timeout": self.settings.attempt_timeout, "check_same_thread": False}
+
+    def prepare(self, engine: sa.Engine) -> None:
+        sa.event.listen(engine, "connect", self._on_connect)
+        with _gate.lock:
+            _gate.engines.add(engine)
+
+    def _on_connect(self, connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA synchronous=FULL")
+        if self.settings.create_schema:
+            connection.execute("PRAGMA journal_mode=WAL")
+
+    def use(self, engine: sa.Engine, work: Callable[..., T], *args: Any) -> T:
+        user = object()
+        try:
+            with _gate.lock:
+                _gate.users.add(user)
+            return super().use(engine, work, *args)
+        except sqlite3.OperationalError as exc:
+            if self.given is None and _code(exc) == sqlite3.SQLITE_CANTOPEN:
+                if not self._path.parent.is_dir():
+                    exc.args = (f"{exc}: there is no folder {self._path.parent}",)
+                elif not self._path.exists() and not self.settings.create_schema:
+                    exc.args = (f"{exc}: there is no file {self._path}",)
+            raise
+        finally:
+            _gate.users.discard(user)
+
+    def is_transient(self, exc: BaseException) -> bool:
+        return _code(exc) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+
+    def is_missing_table(self, exc: BaseException) -> bool:
+        return isinstance(exc, sqlite3.OperationalError) and "no such table" in str(exc)
+
+
+def _code(exc: BaseException) -> int:
+    return int(getattr(exc, "sqlite_errorcode", 0)) & 255

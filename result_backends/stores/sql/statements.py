@@ -1,0 +1,265 @@
+"""Every statement, built with SQLAlchemy Core and compiled once for the driver.
+
+Running the compiled text on a pooled connection skips SQLAlchemy's work for each execution, which
+costs as much as the round trip.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+
+import sqlalchemy as sa
+
+from result_backends.stores.sql.schema import tables
+
+_NOW = {
+    "postgresql": "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)",
+    "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)",
+    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+}
+#: In the order of Record's fields.
+FIELDS = (
+    *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
+    *("expires_at", "first_token", "token"),
+)
+_ONE: Any = sa.literal_column("1")
+_EMPTY: Any = sa.literal_column("''")
+
+
+class Statement:
+    __slots__ = ("_order", "text")
+
+    def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
+        compiled = clause.compile(dialect=dialect)
+        self.text: str = compiled.string
+        self._order: list[str] | None = compiled.positiontup
+
+    def run(self, cursor: Any, values: Mapping[str, Any]) -> Any:
+        order = self._order
+        cursor.execute(self.text, values if order is None else [values[name] for name in order])
+        return cursor
+
+
+def _compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
+    @wraps(build)
+    def statement(self: Statements, *shape: Any) -> Statement:
+        try:
+            return self._cache[build, shape]
+        except KeyError:
+            found = self._cache[build, shape] = Statement(build(self, *shape), self._dialect)
+            return found
+
+    return statement
+
+
+def _value(name: str, column: Any = None) -> Any:
+    return sa.bindparam(name, None, type_=sa.BigInteger if column is None else column.type)
+
+
+def _series(name: str, length: int, column: Any) -> list[Any]:
+    return [_value(f"{name}{index}", column) for index in range(length)]
+
+
+class Statements:
+    def __init__(self, namespace: str, dialect: sa.Dialect) -> None:
+        self._dialect = dialect
+        self._cache: dict[Any, Statement] = {}
+        self._family = "mysql" if dialect.name == "mariadb" else dialect.name
+        self._mysql = self._family == "mysql"
+        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
+        self._now: Any = sa.literal_column(_NOW[self._family], sa.BigInteger)
+        self.tasks, self.members = tables(namespace)
+        c = self.tasks.c
+        self._expired = c.evict_at <= self._now
+        self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
+        self._select = sa.select(*(c[field] for field in FIELDS)).where(self._live)
+
+    def schema(self) -> list[str]:
+        """Statements that create whatever is missing."""
+
+        def text(ddl: Any) -> str:
+            return str(ddl.compile(dialect=self._dialect)).strip()
+
+        statements = []
+        for table in self.tasks, self.members:
+            create = text(sa.schema.CreateTable(table, if_not_exists=True))
+            indexes = sorted(table.indexes, key=lambda index: str(index.name))
+            if self._mysql:
+                # MySQL has neither CREATE INDEX IF NOT EXISTS nor transactions around DDL.
+                inline = (f", INDEX {i.name} ({', '.join(i.columns.keys())})" for i in indexes)
+                statements.append(f"{create[:-1]}{''.join(inline)}) ENGINE=InnoDB")
+            else:
+                statements.append(create)
+                statements += [text(sa.schema.CreateIndex(i, if_not_exists=True)) for i in indexes]
+        return statements
+
+    def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
+        """The shape and the values of ``_among``."""
+        if len(task_ids) > 1 and self._family == "postgresql":
+            return 0, {"keys": task_ids}
+        # Padded to a power of two, so that few statements serve every length.
+        length = 1 << (len(task_ids) - 1).bit_length()
+        padded = task_ids + task_ids[:1] * (length - len(task_ids))
+        return length, {f"k{index}": task_id for index, task_id in enumerate(padded)}
+
+    def _among(self, column: Any, length: int) -> Any:
+        if length == 0:
+            return column == sa.any_(sa.bindparam("keys", None, type_=sa.ARRAY(sa.Text)))
+        keys = _series("k", length, column)
+        return column == keys[0] if length == 1 else column.in_(keys)
+
+    @_compiled
+    def read(self, length: int) -> Any:
+        return self._select.where(self._among(self.tasks.c.task_id, length))
+
+    @_compiled
+    def delete(self, length: int) -> Any:
+        return sa.delete(self.tasks).where(self._among(self.tasks.c.task_id, length))
+
+    @_compiled
+    def write(self, create: bool, allow: bool, states: int, before: bool, verbatim: bool) -> Any:
+        """``Change.apply``. ``allow`` says whether the states are the allowed or the forbidden."""
+        c = self.tasks.c
+        listed = c.state.in_(_series("s", states, c.state)) if states else _ONE != _ONE
+        guard = listed if allow else sa.not_(listed)
+        if before:
+            guard = sa.and_(guard, c.updated_at < _value("before"))
+        given = {field: _value(f"new_{field}", c[field]) for field in FIELDS}
+        given["evict_at"] = self._now + _value("ttl")
+        if not create:
+            where = c.task_id == given["task_id"], self._live, guard
+            return sa.update(self.tasks).where(*where).values(self._merged(given, verbatim))
+        insert = self._insert(self.tasks).values(given).inline()
+        new = insert.inserted if self._mysql else insert.excluded
+        merged = self._merged(new, verbatim)
+        if not verbatim:
+            for field in "name", "created_at", "started_at", "updated_at", "first_token":
+                merged[field] = sa.case(
+                    (self._expired, new[field]), else_=merged.get(field, c[field])
+                )
+        guard = sa.or_(self._expired, guard)
+        if not self._mysql:
+            return insert.on_conflict_do_update(
+                index_elements=[c.task_id], set_=merged, where=guard
+            )
+        # MySQL applies assignments in order and later ones see earlier ones. So the columns that
+        # the guard reads go last, and follow the token instead. Its row count cannot tell an
+        # insert from a refusal, so a refusal signals through LAST_INSERT_ID.
+        last = ["updated_at"] * before + ["state", "evict_at"]
+        refused = c.token + sa.func.last_insert_id(_ONE) - _ONE
+        return insert.on_duplicate_key_update(
+            [
+                *(
+                    (f, sa.case((guard, merged[f]), else_=c[f]))
+                    for f in merged
+                    if f not in [*last, "token"]
+                ),
+                ("token", sa.case((guard, new.token), else_=refused)),
+                *((f, sa.case((c.token == new.token, merged[f]), else_=c[f])) for f in last),
+            ]
+        )
+
+    def _merged(self, new: Any, verbatim: bool) -> dict[str, Any]:
+        merged: dict[str, Any] = {field: new[field] for field in (*FIELDS[1:], "evict_at")}
+        if not verbatim:
+            c = self.tasks.c
+            greatest = sa.func.max if self._family == "sqlite" else sa.func.greatest
+            merged["name"] = sa.func.coalesce(new["name"], c.name)
+            merged["started_at"] = sa.func.coalesce(c.started_at, new["started_at"])
+            merged["updated_at"] = greatest(new["updated_at"], c.updated_at + _ONE)
+            del merged["created_at"], merged["first_token"]
+        return merged
+
+    def _limited(self, select: Any) -> Any:
+        # Not limit(), for which SQLite's compiler adds a parameter of its own.
+        return select.suffix_with(sa.text("LIMIT :most").bindparams(_value("most")))
+
+    @_compiled
+    def page(self, state: bool, name: bool) -> Any:
+        c = self.tasks.c
+        select = self._select.where(
+            c.created_at >= _value("since"),
+            c.created_at <= _value("latest"),
+            sa.or_(c.created_at < _value("latest"), c.task_id < _value("below", c.task_id)),
+            *([c.state == _value("state", c.state)] if state else []),
+            *([c.name == _value("name", c.name)] if name else []),
+        )
+        return self._limited(select.order_by(c.created_at.desc(), c.task_id.desc()))
+
+    @_compiled
+    def count(self, expired: bool) -> Any:
+        state = self.tasks.c.state
+        if not expired:
+            return sa.select(state, sa.func.count()).group_by(state)
+        # Grouping by an expression keeps SQLite on the index of evict_at.
+        state = sa.func.coalesce(state, state)
+        return sa.select(state, sa.func.count()).where(self._expired).group_by(state)
+
+    @_compiled
+    def purge(self, members: bool) -> Any:
+        table = self.members if members else self.tasks
+        expired = table.c.evict_at <= self._now
+        if self._mysql:
+            where = expired.compile(dialect=self._dialect)
+            text = f"DELETE FROM {table.name} WHERE {where} ORDER BY evict_at LIMIT :most"
+            return sa.text(text).bindparams(_value("most"))
+        row: Any = sa.literal_column("rowid" if self._family == "sqlite" else "ctid")
+        some = self._limited(
+            sa.select(row).where(expired).order_by(table.c.evict_at).correlate(None)
+        )
+        if self._family == "sqlite":
+            return sa.delete(table).where(row.in_(some))
+        # Skipping locked rows means that a purge never waits for a writer, nor deadlocks one.
+        some = some.suffix_with("FOR UPDATE SKIP LOCKED")
+        return sa.delete(table).where(row == sa.any_(sa.func.array(some.scalar_subquery())))
+
+    def _in_group(self) -> Any:
+        return self.members.c.group_id == _value("group_key", self.members.c.group_id)
+
+    @_compiled
+    def group_add(self) -> Any:
+        """The member's row and the tally's, together. Both count every report."""
+        c = self.members.c
+        shared = {
+            "group_id": _value("group_key", c.group_id),
+            "reports": _ONE,
+            "evict_at": self._now + _value("ttl"),
+        }
+        insert = self._insert(self.members).values(
+            [
+                {
+                    **shared,
+                    "member_id": _value("member", c.member_id),
+                    "payload": _value("data", c.payload),
+                },
+                {**shared, "member_id": _EMPTY, "payload": _value("nothing", c.payload)},
+            ]
+        )
+        changes = {"reports": c.reports + _ONE, "evict_at": shared["evict_at"]}
+        if self._mysql:
+            return insert.on_duplicate_key_update(changes)
+        return insert.on_conflict_do_update(index_elements=[c.group_id, c.member_id], set_=changes)
+
+    @_compiled
+    def group_tally(self) -> Any:
+        c = self.members.c
+        return sa.select(c.reports).where(self._in_group(), c.member_id == _EMPTY)
+
+    @_compiled
+    def group_count(self) -> Any:
+        return sa.select(sa.func.count()).where(self._in_group(), self.members.c.member_id > _EMPTY)
+
+    @_compiled
+    def group_read(self) -> Any:
+        c = self.members.c
+        after = c.member_id > _value("after", c.member_id)
+        return self._limited(
+            sa.select(c.member_id, c.payload).where(self._in_group(), after).order_by(c.member_id)
+        )
+
+    @_compiled
+    def group_drop(self) -> Any:
+        return sa.delete(self.members).where(self._in_group())
