@@ -1,0 +1,20 @@
+"""Fakes, failure injection and the contract suite."""
+
+from typing import TYPE_CHECKING, Any
+
+from result_backends.testing.fakes import FAKES, fake_backend
+from result_backends.testing.faults import Failures, inject_failures
+
+if TYPE_CHECKING:
+    from result_backends.testing.contract import BackendContract
+
+__all__ = ["FAKES", "BackendContract", "Failures", "fake_backend", "inject_failures"]
+
+
+def __getattr__(name: str) -> Any:
+    # Only the contract needs pytest.
+    if name == "BackendContract":
+        from result_backends.testing.contract import BackendContract
+
+        return BackendContract
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

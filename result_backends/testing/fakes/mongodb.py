@@ -1,0 +1,82 @@
+"""mongomock, with what the store needs and it lacks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from types import SimpleNamespace
+from typing import Any
+
+import mongomock
+from pymongo import WriteConcern
+from pymongo.errors import BulkWriteError, DuplicateKeyError
+
+
+class _Found(list[Any]):
+    def batch_size(self, size: int) -> _Found:
+        return self
+
+
+class _Collection:
+    """Makes each operation atomic, and adds bulk updates.
+
+    It has no TTL index: mongomock's acts at once, which would hide the reads of expired
+    documents that a real server allows for up to a minute.
+    """
+
+    def __init__(self, collection: Any, lock: threading.RLock) -> None:
+        self._collection = collection
+        self._lock = lock
+        self.name = collection.name
+
+    def __getattr__(self, name: str) -> Any:
+        def locked(*args: Any, **keywords: Any) -> Any:
+            with self._lock:
+                result = getattr(self._collection, name)(*args, **keywords)
+                return _Found(result) if isinstance(result, Iterator) else result
+
+        return locked
+
+    def create_indexes(self, indexes: Any) -> None:
+        pass
+
+    def bulk_write(self, requests: Iterable[Any], ordered: bool) -> None:
+        errors = []
+        for index, request in enumerate(requests):
+            try:
+                self.update_one(request._filter, request._doc, upsert=request._upsert)
+            except DuplicateKeyError as exc:
+                errors.append({"index": index, "code": exc.code, "errmsg": str(exc)})
+                if ordered:
+                    break
+        if errors:
+            raise BulkWriteError({"writeErrors": errors})
+
+
+class _Database:
+    def __init__(self, database: Any, lock: threading.RLock) -> None:
+        self._database = database
+        self._lock = lock
+        self.name = database.name
+
+    def __getitem__(self, name: str) -> _Collection:
+        return _Collection(self._database[name], self._lock)
+
+
+class _Client:
+    write_concern = WriteConcern()
+    admin = SimpleNamespace(command=lambda name: {"localTime": datetime.now(UTC)})
+
+    def __init__(self) -> None:
+        self._client: Any = mongomock.MongoClient()
+        self._lock = threading.RLock()
+
+    def get_database(self, name: str, **options: Any) -> _Database:
+        return _Database(self._client[name], self._lock)
+
+    get_default_database = get_database
+
+
+def client() -> _Client:
+    return _Client()

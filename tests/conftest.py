@@ -1,0 +1,87 @@
+import os
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from result_backends import Backend
+from tests.servers import SERVERS, NotInstalled
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+#: Every store that several processes can share.
+STORES = ["sqlite", *SERVERS]
+
+
+def started(stack, server):
+    """Start a server. One that is not installed is a skip, but a failure in CI."""
+    try:
+        return stack.enter_context(server)
+    except NotInstalled as exc:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(exc))
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    """``shared_server(name)``: the run's one server of that kind. Do not break it."""
+    running = {}
+    with ExitStack() as stack:
+
+        def get(name):
+            if name not in running:
+                running[name] = started(stack, SERVERS[name]())
+            return running[name]
+
+        yield get
+
+
+@pytest.fixture
+def own_server():
+    """``own_server(Redis(...))``: a server for this test alone."""
+    with ExitStack() as stack:
+        yield lambda server: started(stack, server)
+
+
+@pytest.fixture
+def url_of(shared_server, tmp_path):
+    """``url_of(store)``: the URL of an empty namespace on a real server."""
+
+    def url(store):
+        base = f"sqlite:///{tmp_path}/r.db" if store == "sqlite" else shared_server(store).url()
+        return f"{base}?namespace=t{uuid.uuid4().hex[:12]}"
+
+    return url
+
+
+@pytest.fixture(params=STORES)
+def store(request):
+    return request.param
+
+
+@pytest.fixture
+def url(store, url_of):
+    return url_of(store)
+
+
+@pytest.fixture
+def opened():
+    """``Backend.from_url`` that closes its backends after the test."""
+    with ExitStack() as stack:
+        yield lambda url, **options: stack.enter_context(Backend.from_url(url, **options))
+
+
+@pytest.fixture
+def backend(url, opened):
+    return opened(url)
