@@ -22,6 +22,7 @@ from result_backends.errors import (
 from result_backends.events import Event
 from result_backends.meta import Health, Page, TaskMeta, Write
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
+from result_backends.stores.tiered import TieredBackend
 
 __all__ = [
     "AsyncBackend",
@@ -46,6 +47,7 @@ __all__ = [
     "TaskMeta",
     "TaskRevoked",
     "TaskStuck",
+    "TieredBackend",
     "UnsupportedOperation",
     "WaitTimeout",
     "Write",

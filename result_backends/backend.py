@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import traceback as tracebacks
 from collections.abc import Generator, Iterable, Mapping
 from datetime import datetime
@@ -16,7 +17,7 @@ from result_backends.meta import DEFAULT, Duration, Expires, Health, Page, TaskM
 from result_backends.operations import Operations, check_ids
 from result_backends.process import PerProcess
 from result_backends.records import FAILURE, RETRY, REVOKED, STARTED, SUCCESS, Change, check_id
-from result_backends.schemes import store_class
+from result_backends.schemes import TIERED, store_class
 from result_backends.settings import from_celery_names, overridden_by_query
 from result_backends.watcher import Watcher
 
@@ -206,7 +207,7 @@ class Backend(Operations):
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """One round trip without retries. Reports a fault instead of raising it."""
-        return upkeep.health(self, timeout)
+        return upkeep.check_health(self, timeout)()
 
     def close(self) -> None:
         """End any waits and close this process's connections. A later call reconnects."""
@@ -233,7 +234,10 @@ class Backend(Operations):
 
 
 def _open(tiers: list[urls.URL], settings: Mapping[str, Any]) -> Backend:
-    if len(tiers) > 1:
-        raise ConfigurationError(f"the URL names {len(tiers)} stores; name one")
-    backend: Backend = store_class(tiers[0].scheme)(tiers[0], **settings)
+    if len(tiers) > 2:
+        raise ConfigurationError(f"the URL names {len(tiers)} stores; the most is hot;durable")
+    if len(tiers) == 2:
+        backend: Backend = pkgutil.resolve_name(TIERED)._from_urls(*tiers, settings)
+    else:
+        backend = store_class(tiers[0].scheme)(tiers[0], **settings)
     return backend

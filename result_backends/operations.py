@@ -107,11 +107,15 @@ class Operations(Store):
             return accepted
         # An earlier attempt may have landed and lost its reply, and so be what refused this one.
         records = [change.record for change in changes]
-        stored = self._attempt_read(
+        stored = self._read_for_certain(
             [record.task_id for record, ok in zip(records, accepted, strict=True) if not ok]
         )
-        tokens = {token for r in stored.values() for token in (r.first_token, r.token)}
+        tokens = {token for r in stored for token in (r.first_token, r.token)}
         return [ok or record.token in tokens for record, ok in zip(records, accepted, strict=True)]
+
+    def _read_for_certain(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        """``_read``, past any cache."""
+        return self._read(task_ids)
 
     def _attempt_read(self, task_ids: Sequence[str]) -> dict[str, Record]:
         return {record.task_id: record for record in self._read(task_ids)}

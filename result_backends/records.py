@@ -143,8 +143,11 @@ def time_to_live(record: Record) -> float | None:
 
 
 def internal_id(kind: str, key: str) -> str:
-    digest = hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
-    return f"{kind}-{digest}".ljust(LONGEST_ID + 1, "-")
+    return f"{kind}-{digest(key)}".ljust(LONGEST_ID + 1, "-")
+
+
+def digest(key: str) -> str:
+    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 def is_internal(state: str) -> bool:

@@ -6,7 +6,7 @@ import base64
 import heapq
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta
 from itertools import islice
@@ -199,31 +199,45 @@ def purge_expired(backend: Operations) -> int:
     return total
 
 
-def health(backend: Operations, timeout: Duration) -> Health:
-    """Ping on another thread, so that even a silent server is reported in time."""
+def check_health(backend: Operations, timeout: Duration) -> Callable[[], Health]:
+    """Start a ping, on another thread so that a silent server is reported in time.
+
+    Returns a function that waits for the report.
+    """
     seconds = parsing.positive_duration(timeout)
-    cause: Future[str | None] = Future()
+    started = monotonic()
+    outcome: Future[Health] = Future()
+
+    def report(cause: str | None) -> Health:
+        latency = monotonic() - started
+        return Health("unhealthy" if cause else "healthy", backend.store_name, latency, cause)
 
     def ping() -> None:
         try:
-            try:
-                backend._ping()
-            except Exception as exc:
-                # A pooled connection that died while idle says nothing about the server.
-                if not (backend._is_connection_error(exc) and backend._may_have_landed(exc)):
-                    raise
-                backend.on_connection_error(exc)
-                backend._ping()
+            _ping_afresh(backend)
         except Exception as exc:
-            cause.set_result(backend._describe(exc))
+            outcome.set_result(report(backend._describe(exc)))
         else:
-            cause.set_result(None)
+            outcome.set_result(report(None))
 
-    started = monotonic()
+    def result() -> Health:
+        try:
+            return outcome.result(max(0.0, started + seconds - monotonic()))
+        except TimeoutError:
+            return report(f"no answer within {seconds:g} s")
+
     spawn("health", ping)
+    return result
+
+
+def _ping_afresh(backend: Operations) -> None:
     try:
-        problem = cause.result(seconds)
-    except TimeoutError:
-        problem = f"no answer within {seconds:g} s"
-    latency = monotonic() - started
-    return Health("unhealthy" if problem else "healthy", backend.store_name, latency, problem)
+        backend._ping()
+    except Exception as exc:
+        if not backend._is_connection_error(exc):
+            raise
+        backend.on_connection_error(exc)
+        if not backend._may_have_landed(exc):
+            raise
+        # It failed on an open connection, which may merely have died while idle.
+        backend._ping()

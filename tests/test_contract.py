@@ -1,5 +1,6 @@
 import pytest
 
+from result_backends import TieredBackend
 from result_backends.testing import FAKES, BackendContract, fake_backend
 
 
@@ -12,3 +13,11 @@ class TestFakes(BackendContract):
     def backend(self, request):
         with fake_backend(request.param) as backend:
             yield backend
+
+
+class TestTiers(BackendContract):
+    @pytest.fixture(params=["redis;mongodb", "memcached;postgresql", "sqlite;redis"])
+    def backend(self, request, url_of, opened):
+        backend = opened(";".join(map(url_of, request.param.split(";"))))
+        assert isinstance(backend, TieredBackend)
+        return backend

@@ -165,8 +165,8 @@ class Statements:
     def _merged(self, new: Any, verbatim: bool) -> dict[str, Any]:
         merged: dict[str, Any] = {field: new[field] for field in (*FIELDS[1:], "evict_at")}
         if not verbatim:
-            c = self.tasks.c
-            greatest = sa.func.max if self._family == "sqlite" else sa.func.greatest
+            c: Any = self.tasks.c
+            greatest: Any = sa.func.max if self._family == "sqlite" else sa.func.greatest
             merged["name"] = sa.func.coalesce(new["name"], c.name)
             merged["started_at"] = sa.func.coalesce(c.started_at, new["started_at"])
             merged["updated_at"] = greatest(new["updated_at"], c.updated_at + _ONE)

@@ -1,0 +1,1 @@
+"""Adapters for task systems, one module or package each."""
