@@ -20,7 +20,6 @@ from result_backends.records import (
     check_id,
     check_state,
     check_text,
-    is_internal,
     new_record,
 )
 from result_backends.retry.loop import retry_over_time
@@ -34,7 +33,11 @@ def check_ids(task_ids: Iterable[str]) -> list[str]:
     """The distinct ids, in order."""
     if isinstance(task_ids, str | bytes):
         raise TypeError("expected a list of task ids, not one string; wrap it in a list")
-    return list(dict.fromkeys(map(check_id, task_ids)))
+    ids = list(task_ids)
+    # The same test as check_id's, without a Python call for each id.
+    if set(map(type, ids)) != {str} or not all(ids) or max(map(len, ids)) > LONGEST_ID:
+        ids = list(map(check_id, ids))
+    return list(dict.fromkeys(ids))
 
 
 def check_states(states: str | Iterable[str]) -> frozenset[str]:
@@ -177,13 +180,11 @@ class Operations(Store):
             call.finished(sources=Counter(record.source or self.store_name for record in records))
 
     def _meta(self, task_id: str, record: Record | None) -> TaskMeta:
-        if record is not None and is_internal(record.state):
-            record = None
         return TaskMeta(task_id, record, self._codec, self.store_name)
 
     def _metas(self, task_ids: Iterable[str], found: Mapping[str, Record]) -> dict[str, TaskMeta]:
-        meta, get = self._meta, found.get
-        return {task_id: meta(task_id, get(task_id)) for task_id in task_ids}
+        codec, source, get = self._codec, self.store_name, found.get
+        return {task_id: TaskMeta(task_id, get(task_id), codec, source) for task_id in task_ids}
 
     def _attempt_deadline(self) -> float:
         """For a primitive that takes several round trips: when, on ``monotonic``, to stop."""

@@ -36,6 +36,8 @@ class Codec:
         self._accept = {serializer, *accept}
         self._limit = limit
         self._pass_through = pass_through
+        #: The first lines of the commonest kind of payload, already read, with their lengths.
+        self._plain: dict[bytes, int] = {}
         self._readers: dict[bytes, Callable[[bytes], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,6 +120,9 @@ class Codec:
 
     def result(self, task_id: str, payload: bytes) -> Any:
         try:
+            line, _, body = payload.partition(b"\n")
+            if length := self._plain.get(line):
+                return values.loads(body[:length])
             loads, kind, length, body = self._open(payload)
             value = loads(body[:length])
             return value if kind == b"value" else exceptions.rebuild(value)
@@ -149,6 +154,8 @@ class Codec:
         loads = self._readers.get(name) or self._reader(name)
         if compression != b"-":
             body = formats.decompress(compression.decode(), body, self._limit)
+        elif (name, kind) == (b"msgpack", b"value") and len(self._plain) < 4096:
+            self._plain[line] = int(length)
         return loads, kind, int(length), body
 
     def _reader(self, stored_name: bytes) -> Callable[[bytes], Any]:

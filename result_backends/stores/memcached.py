@@ -32,6 +32,7 @@ _PLAIN_KEY = re.compile(rb"[!-~]{1,200}").fullmatch
 _LONGEST_RELATIVE = 30 * 86400
 #: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
 _WORTH_A_TRY = 4096
+_FOR_EVER = bytes(8)
 
 
 def _server_lifetime(ttl: float | None) -> int:
@@ -51,9 +52,7 @@ def _wrap(record: Record, ttl: float | None) -> bytes:
 
 
 def _unwrap(task_id: str, value: bytes, moment: bytes) -> Record | None:
-    if value[:8] <= moment and not value.startswith(b"\0" * 8):
-        return None
-    return unpack(task_id, value[8:])
+    return None if _FOR_EVER < value[:8] <= moment else unpack(task_id, value[8:])
 
 
 class MemcachedBackend(Backend):
@@ -127,7 +126,7 @@ class MemcachedBackend(Backend):
                     pool.destroy(pool.get())
 
     def _key(self, task_id: str) -> bytes:
-        key = self._prefix + utf8(task_id)
+        key = self._prefix + task_id.encode("utf-8", "surrogatepass")
         return key if _PLAIN_KEY(key) else b"rb#" + hashlib.sha256(key).hexdigest().encode()
 
     def _shard(self, task_id: str) -> int:
@@ -178,15 +177,11 @@ class MemcachedBackend(Backend):
                 raise TimeoutError(f"other writers kept changing {task_id!r}")
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        by_shard: dict[int, dict[bytes, str]] = {}
-        for task_id in task_ids:
-            by_shard.setdefault(self._shard(task_id), {})[self._key(task_id)] = task_id
-        records = []
-        for shard, keys in by_shard.items():
-            values = self._clients.get()[shard].get_many(keys)
-            moment = now().to_bytes(8)
-            records += [r for key, v in values.items() if (r := _unwrap(keys[key], v, moment))]
-        return records
+        # A batch never spans shards.
+        keys = dict(zip(map(self._key, task_ids), task_ids, strict=True))
+        values = self._client(task_ids[0]).get_many(keys)
+        moment = now().to_bytes(8)
+        return [record for key, v in values.items() if (record := _unwrap(keys[key], v, moment))]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:

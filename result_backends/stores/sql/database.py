@@ -103,7 +103,7 @@ class Database(ABC):
     def use(self, engine: sa.Engine, work: Callable[..., T], *args: Any) -> T:
         """Call ``work(cursor, *args)`` on a pooled connection."""
         try:
-            connection = engine.raw_connection()
+            connection = self.check_out(engine)
         except Exception as exc:
             exc._while_connecting = True  # type: ignore[attr-defined]
             raise
@@ -122,7 +122,13 @@ class Database(ABC):
             raise
         finally:
             self.returned()
-            connection.close()
+            self.check_in(connection)
+
+    def check_out(self, engine: sa.Engine) -> Any:
+        return engine.raw_connection()
+
+    def check_in(self, connection: Any) -> None:
+        connection.close()
 
     def borrowed(self, connection: Any) -> None:  # noqa: B027
         pass

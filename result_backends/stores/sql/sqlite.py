@@ -10,12 +10,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from result_backends.errors import ConfigurationError
+from result_backends.settings import Settings
 from result_backends.stores.sql.database import Database
 from result_backends.urls import URL
 
@@ -31,7 +33,9 @@ class _ForkGate:
     """
 
     def __init__(self) -> None:
-        self.engines: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
+        self.engines: weakref.WeakKeyDictionary[sa.Engine, weakref.ref[SQLite]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.reset()
 
     def reset(self) -> None:
@@ -43,8 +47,9 @@ class _ForkGate:
         deadline = time.monotonic() + 10
         while self.users and time.monotonic() < deadline:
             time.sleep(0.001)
-        for engine in self.engines:
-            engine.dispose()
+        for engine, reference in list(self.engines.items()):
+            if database := reference():
+                database.close(engine)
 
     def after_fork(self) -> None:
         self.lock.release()
@@ -66,6 +71,31 @@ class SQLite(Database):
     name = "sqlite"
     drivers = (("pysqlite", "sqlite3"),)
     begin = "BEGIN IMMEDIATE"
+
+    def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
+        super().__init__(url, settings, engine)
+        # One connection stays out of the pool, since a file has no connections that go stale and
+        # a trip through the pool costs more than a read.
+        self._spare: list[Any] = []
+        self._keeps_spare = engine is None and not settings.driver_options
+
+    def check_out(self, engine: sa.Engine) -> Any:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return super().check_out(engine)
+
+    def check_in(self, connection: Any) -> None:
+        if self._keeps_spare and not self._spare and connection.is_valid:
+            self._spare.append(connection)
+        else:
+            super().check_in(connection)
+
+    def close(self, engine: sa.Engine) -> None:
+        with suppress(IndexError):
+            while True:
+                self._spare.pop().close()
+        super().close(engine)
 
     def engine_url(self, url: URL) -> sa.URL:
         if url.hosts or url.username:
@@ -91,7 +121,7 @@ class SQLite(Database):
     def prepare(self, engine: sa.Engine) -> None:
         sa.event.listen(engine, "connect", self._on_connect)
         with _gate.lock:
-            _gate.engines.add(engine)
+            _gate.engines[engine] = weakref.ref(self)
 
     def _on_connect(self, connection: sqlite3.Connection, _: object) -> None:
         connection.execute("PRAGMA synchronous=FULL")

@@ -191,7 +191,7 @@ class Statements:
 
     @_compiled
     def count(self, expired: bool) -> Any:
-        state = self.tasks.c.state
+        state: Any = self.tasks.c.state
         if not expired:
             return sa.select(state, sa.func.count()).group_by(state)
         # Grouping by an expression keeps SQLite on the index of evict_at.
