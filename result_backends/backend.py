@@ -41,7 +41,7 @@ def format_traceback(exc: object, given: str | None) -> str | None:
     return given
 
 
-def _tiers(url: str | None) -> list[urls.URL]:
+def tiers_of(url: str | None) -> list[urls.URL]:
     if url is None:
         url = os.environ.get(URL_VARIABLE, "").strip() or DEFAULT_URL
     return urls.parse_tiers(url)
@@ -64,7 +64,7 @@ class Backend(Operations):
 
         With no URL: ``$RESULT_BACKEND_URL``, or else ``sqlite:///results.db``.
         """
-        return _open(_tiers(url), settings)
+        return open_tiers(tiers_of(url), settings)
 
     @staticmethod
     def from_config(config: Mapping[str, Any], **settings: Any) -> Backend:
@@ -72,8 +72,8 @@ class Backend(Operations):
 
         The query of its ``result_backend`` URL wins over the mapping, and keywords over both.
         """
-        tiers = _tiers(config.get("result_backend", config.get("RESULT_BACKEND")))
-        return _open(
+        tiers = tiers_of(config.get("result_backend", config.get("RESULT_BACKEND")))
+        return open_tiers(
             tiers, {**overridden_by_query(from_celery_names(config), tiers[-1]), **settings}
         )
 
@@ -233,7 +233,7 @@ class Backend(Operations):
         return f"<{type(self).__name__} {self.as_uri()}>"
 
 
-def _open(tiers: list[urls.URL], settings: Mapping[str, Any]) -> Backend:
+def open_tiers(tiers: list[urls.URL], settings: Mapping[str, Any]) -> Backend:
     if len(tiers) > 2:
         raise ConfigurationError(f"the URL names {len(tiers)} stores; the most is hot;durable")
     if len(tiers) == 2:

@@ -146,6 +146,20 @@ def _parse_parameter(pair: str) -> tuple[str, str]:
     return name, value
 
 
+def masked(text: str) -> str:
+    """Any URL without its passwords. Of one that does not parse, only the scheme is shown."""
+    try:
+        return ";".join(url.render() for url in parse_tiers(text))
+    except ConfigurationError:
+        scheme = re.match(rf"\s*(?:rb\+)?({_SCHEME}://)", text)
+        return (scheme[1] if scheme else "") + MASK
+
+
+def passwords_in(text: str) -> list[str]:
+    """Whatever looks like a password in a URL that need not be one of ours."""
+    return [unquote(found) for found in re.findall(r"://[^:/@]*:([^@]+)@", text)]
+
+
 def redact(text: str, secrets: list[str]) -> str:
     """``text`` without any of the secrets, plain or percent-encoded."""
     for secret in sorted(secrets, key=len, reverse=True):

@@ -8,7 +8,6 @@ Result and details are separate documents, so that an unreadable result hides no
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from result_backends.codec import exceptions, formats, values
@@ -33,7 +32,7 @@ class Codec:
         self._name = serializer.encode()
         self._dumps = formats.SERIALIZERS[serializer].dumps
         self._compression = compression
-        self._accept = {serializer, *accept}
+        self.accept = {serializer, *accept}
         self._limit = limit
         self._pass_through = pass_through
         #: The first lines of the commonest kind of payload, already read, with their lengths.
@@ -41,12 +40,15 @@ class Codec:
         self._readers: dict[bytes, Callable[[bytes], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Codec, (self._name.decode(), self._compression, self._accept, self._limit)
+        return Codec, (self._name.decode(), self._compression, self.accept, self._limit)
 
-    def extend(self, fallback: values.Fallback) -> None:
-        """Let an integration convert the types that the default serializer does not know."""
-        if self._name == b"msgpack":
-            self._dumps = partial(values.dumps, fallback=fallback)
+    def substitute(
+        self, name: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]
+    ) -> None:
+        """Let an integration write and read a format with its own functions."""
+        self._readers[name.encode()] = loads
+        if self._name == name.encode():
+            self._dumps = dumps
 
     def encode(self, task_id: str, result: Any, traceback: str | None, extra: Any) -> bytes:
         if isinstance(result, BaseException):
@@ -163,7 +165,7 @@ class Codec:
         serializer = formats.SERIALIZERS.get(name)
         if serializer is None:
             raise LookupError(f"its serializer {name!r} is unknown; call register_serializer()")
-        if not serializer.safe and name not in self._accept:
+        if not serializer.safe and name not in self.accept:
             raise PermissionError(
                 f"it was written with {name}, which can run code. If you trust every writer, "
                 f"set accept=[{name!r}]"

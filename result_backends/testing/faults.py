@@ -40,11 +40,12 @@ def inject_failures(
     backend: Backend | AsyncBackend,
     times: int | None = 1,
     *,
+    after: int = 0,
     error: Exception | None = None,
     on: Literal["write", "read", "delete", "upkeep"] | None = None,
     lose_reply: bool = False,
 ) -> Iterator[Failures]:
-    """Fail the next ``times`` attempts (None: all of them), of one kind or of any.
+    """Let ``after`` attempts pass, then fail ``times`` (None: all), of one kind or of any.
 
     The default error is transient; the store judges any other as it would a real one. With
     ``lose_reply`` the attempt takes effect before it fails. Sleeps are recorded and skipped,
@@ -61,7 +62,7 @@ def inject_failures(
                 return primitive(*args)
             with lock:
                 seen.attempts += 1
-                fails = times is None or seen.failed < times
+                fails = seen.attempts > after and (times is None or seen.failed < times)
                 seen.failed += fails
             inside.attempt = True
             try:

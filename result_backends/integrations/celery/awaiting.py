@@ -1,0 +1,95 @@
+"""Awaiting Celery's results."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from celery import states
+from celery.result import ResultSet
+
+from result_backends.aio.waiting import readings
+from result_backends.errors import ConfigurationError, WaitTimeout
+from result_backends.integrations.celery.backend import CeleryBackend
+from result_backends.integrations.celery.joining import Meta, leaves
+from result_backends.integrations.celery.translation import (
+    celery_meta,
+    raise_if_failed,
+    translating,
+)
+from result_backends.waiting import Wait
+
+_OLD_BACKEND_EVERY = 0.5
+
+
+async def get_async(result: Any, timeout: float | None = None, *, propagate: bool = True) -> Any:
+    """``result.get()`` for asyncio. Takes an ``AsyncResult``, a ``ResultSet`` or a group's."""
+    wanted = [leaf for leaf in leaves(result) if not (leaf._cache or leaf.ignored)]
+    if wanted:
+        # A chain's last task never runs if an earlier one fails.
+        earlier = _earlier(result) if propagate else []
+        await _fill(wanted, earlier, timeout, propagate)
+    return _value(result, propagate)
+
+
+def _earlier(result: Any) -> list[Any]:
+    found: list[Any] = []
+    while (result := getattr(result, "parent", None)) is not None:
+        found += leaves(result)
+    return found
+
+
+def _value(node: Any, propagate: bool) -> Any:
+    if isinstance(node, ResultSet):
+        return [_value(child, propagate) for child in node.results]
+    if node.ignored:
+        return None
+    if propagate:
+        raise_if_failed(node._cache)
+    return node.maybe_throw(propagate=propagate)
+
+
+async def _fill(
+    wanted: list[Any], earlier: list[Any], timeout: float | None, propagate: bool
+) -> None:
+    backend = wanted[0].backend
+    if not isinstance(backend, CeleryBackend):
+        raise ConfigurationError("get_async needs a result_backend that starts with rb+")
+    nodes: dict[str, list[Any]] = {}
+    for node in wanted + earlier:
+        nodes.setdefault(str(node.id), []).append(node)
+    left = {str(node.id) for node in wanted}
+    with translating:
+        async with aclosing(_ready_metas(backend, list(nodes), timeout)) as metas:
+            async for meta in metas:
+                for node in nodes[meta["task_id"]]:
+                    node._maybe_set_cache(meta)
+                    if propagate and meta["status"] in states.PROPAGATE_STATES:
+                        _value(node, propagate)
+                left.discard(meta["task_id"])
+                if not left:
+                    return
+
+
+async def _ready_metas(
+    backend: CeleryBackend, task_ids: list[str], timeout: float | None
+) -> AsyncGenerator[Meta, None]:
+    store, old, clock = backend.store, backend._old, asyncio.get_running_loop().time
+    deadline, left = clock() + (timeout or 0), dict.fromkeys(task_ids)
+    while left:
+        remaining = None if timeout is None else deadline - clock()
+        last_round = old is None or (remaining is not None and remaining <= _OLD_BACKEND_EVERY)
+        wait = Wait(store, list(left), remaining if last_round else _OLD_BACKEND_EVERY, False)
+        try:
+            async with aclosing(readings(store, wait)) as metas:
+                async for meta in metas:
+                    del left[meta.task_id]
+                    yield celery_meta(meta)
+        except WaitTimeout:
+            for found in await asyncio.to_thread(list, old.ready(list(left))) if old else ():
+                del left[found["task_id"]]
+                yield found
+            if last_round and left:
+                raise

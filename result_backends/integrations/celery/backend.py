@@ -1,0 +1,263 @@
+"""The class that Celery loads for ``rb+`` URLs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from celery import signals, states
+from celery.backends.base import BaseBackend
+from celery.exceptions import ImproperlyConfigured
+from celery.result import ResultBase, result_from_tuple
+
+from result_backends import urls
+from result_backends.backend import Backend
+from result_backends.calls import Call
+from result_backends.codec.exceptions import printed
+from result_backends.errors import ConfigurationError, EncodeError
+from result_backends.groups import SavedGroups
+from result_backends.integrations.celery.chords import Chord
+from result_backends.integrations.celery.config import setup_for
+from result_backends.integrations.celery.joining import Joining, Meta
+from result_backends.integrations.celery.migration import OldBackend
+from result_backends.integrations.celery.translation import celery_meta, translating
+from result_backends.meta import DEFAULT
+from result_backends.records import LONGEST_ID, check_id
+
+#: The retry settings of the call in progress, where Celery has asked for fewer retries.
+_bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
+#: The backend and the id of the task that this thread is about to send.
+_sending: ContextVar[tuple[CeleryBackend, str] | None] = ContextVar("sending", default=None)
+# What Celery puts in a meta, and a record holds in its own fields.
+_RECORD_FIELDS = ("status", "result", "traceback", "date_done", "name")
+
+
+def _task_id(task_id: Any) -> str:
+    if task_id is None:
+        raise ValueError("there is no task id; was the task called directly, and not sent?")
+    return check_id(task_id.decode() if isinstance(task_id, bytes) else str(task_id))
+
+
+def _as_lists(value: Any) -> Any:
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
+
+
+class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
+    """Celery's result backend on any of our stores. ``store`` is the plain ``Backend``."""
+
+    supports_autoexpire = True
+    supports_result_compression = True
+    supports_failure_expires = True
+
+    store: Backend
+
+    def __init__(self, app: Any, url: str | None = None, **kwargs: Any) -> None:
+        self._promised = {}
+        try:
+            self._setup = setup = setup_for(app, url)
+            self.store = setup.store
+            self._old = (
+                OldBackend(app, setup.migrate_from, self.store) if setup.migrate_from else None
+            )
+        except ConfigurationError as exc:
+            raise ImproperlyConfigured(f"result_backend: {exc}") from None
+        super().__init__(app, url=url, **kwargs)
+        self._saved = SavedGroups(self.store)
+        self._has_groups = "groups" in self.store.capabilities
+        if setup.record_pending:
+            signals.before_task_publish.connect(_record_pending, dispatch_uid=__name__)
+
+    def prepare_compression(self, compression: Any) -> None:
+        """The store compresses."""
+
+    def __reduce__(self, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__reduce__(args, {**(kwargs or {}), "url": self.url})
+
+    def as_uri(self, include_password: bool = False) -> str:
+        if self.url is None:
+            return f"rb+{self.store.as_uri()}"
+        return "rb+" + (self.url if include_password else urls.masked(self.url))
+
+    def _ensure_retryable(
+        self,
+        func: Callable[..., Any],
+        *args: Any,
+        fallback_exc: Any = None,
+        fallback_msg: Any = None,
+        max_retries: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The store retries. A limit comes from the worker's main process, which must not block."""
+        if max_retries is None:
+            return func(*args, **kwargs)
+        settings = self.store.settings
+        timeout = min(settings.attempt_timeout, settings.call_timeout or settings.attempt_timeout)
+        retries = min(max_retries, settings.max_retries)
+        token = _bounded.set({"max_retries": retries, "call_timeout": timeout})
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _bounded.reset(token)
+
+    # Tasks.
+
+    def store_result(
+        self,
+        task_id: Any,
+        result: Any,
+        state: str | None,
+        traceback: str | None = None,
+        request: Any = None,
+        max_retries: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        write = (
+            _task_id(task_id),
+            self._storable(result),
+            state or states.STARTED,
+            traceback,
+            request,
+        )
+        with translating:
+            accepted = self._ensure_retryable(self._write, *write, max_retries=max_retries)
+        if accepted and self._old:
+            self._old.mirror("store_result", task_id, result, state, traceback, request=request)
+        return result
+
+    def _storable(self, result: Any) -> Any:
+        if not isinstance(result, ResultBase) or self.serializer == "pickle":
+            return result
+        return _as_lists(result.as_tuple())  # the form that Celery's own backends give back
+
+    def _write(self, task_id: str, result: Any, state: str, traceback: Any, request: Any) -> bool:
+        store, setup = self.store, self._setup
+        name = getattr(request, "task", None)
+        name = name[:LONGEST_ID] if isinstance(name, str) else None
+        # Not told the state, so that it spends no time on a date_done.
+        meta = self._get_result_meta(None, states.STARTED, None, request)
+        extra = {key: value for key, value in meta.items() if key not in _RECORD_FIELDS}
+        if not extra["children"]:
+            del extra["children"]
+        if self._has_groups and getattr(request, "chord", None):
+            extra["in_chord"] = True
+        expires = setup.failure_expires if state == states.FAILURE else DEFAULT
+        policy = _bounded.get() or (setup.final_policy if state in states.READY_STATES else None)
+
+        def write() -> bool:
+            text = None if traceback is None else str(traceback)
+            change = store._prepare(task_id, result, state, text, name, extra, expires)
+            if change.record.state != state.strip():
+                # To Celery, "success" is a custom state like any other.
+                record = change.record._replace(state=state.strip(), started_at=None)
+                change = change._replace(record=record)
+            return store._commit_one(change, Call(store, "store_result", policy))
+
+        try:
+            return write()
+        except EncodeError:
+            if "args" not in extra:
+                raise
+        # The fault may lie with what result_extended adds, which must not cost the result.
+        for key, value in extra.items():
+            if key in ("args", "kwargs") or not store._codec.storable([[value]]):
+                extra[key] = printed(repr, value)[:1024]
+        return write()
+
+    def _get_task_meta_for(self, task_id: Any) -> Meta:
+        store, task_id = self.store, _task_id(task_id)
+        with translating:
+            record = store._fetch_one(task_id, Call(store, "get_task_meta", _bounded.get()))
+            meta = celery_meta(store._meta(task_id, record))
+            if _bounded.get() and self._owes_its_chord(meta):
+                # The main process is asking whether a child that died had finished. It would take
+                # SUCCESS for a yes, and the chord would never hear of the task again.
+                return {**meta, "status": states.STARTED}
+        return self._old.merged(meta) if self._old else meta
+
+    def _owes_its_chord(self, meta: Meta) -> bool:
+        in_chord = meta["status"] == states.SUCCESS and meta.get("in_chord") and "group_id" in meta
+        return bool(in_chord) and self._chord(meta["group_id"]).group.awaits(meta["task_id"])
+
+    def meta_from_decoded(self, meta: Meta) -> Meta:
+        return meta
+
+    def task_result_exists(self, task_id: Any) -> bool:
+        meta = self._get_task_meta_for(task_id)
+        return meta["status"] != states.PENDING or "date_done" in meta  # a stored PENDING
+
+    def _forget(self, task_id: Any) -> None:
+        if self._old:
+            self._old.call("forget", task_id)
+        with translating:
+            self.store.forget(_task_id(task_id))
+
+    def cleanup(self) -> None:
+        with translating:
+            self.store.purge_expired()
+
+    def on_task_call(self, producer: Any, task_id: Any) -> dict[str, Any]:
+        if self._setup.record_pending:
+            _sending.set((self, task_id))  # its name comes with the signal that follows
+        return {}
+
+    # Saved groups.
+
+    def _save_group(self, group_id: Any, result: Any) -> Any:
+        with translating:
+            self._saved.save(str(group_id), result.as_tuple())
+        if self._old:
+            self._old.mirror("save_group", group_id, result)
+        return result
+
+    def _restore_group(self, group_id: Any) -> Meta | None:
+        with translating:
+            saved = self._saved.load(str(group_id))
+        if saved is None and self._old and (old := self._old.call("restore_group", group_id)):
+            saved = old.as_tuple()
+        return None if saved is None else {"result": result_from_tuple(saved, self.app)}
+
+    def _delete_group(self, group_id: Any) -> None:
+        if self._old:
+            self._old.call("delete_group", group_id)
+        with translating:
+            self._saved.delete(str(group_id))
+
+    # Chords. A store without groups leaves them to Celery's polling task.
+
+    def _chord(self, group_id: Any) -> Chord:
+        return Chord(self, self._setup, str(group_id), _bounded.get() or self._setup.final_policy)
+
+    def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
+        if not self._has_groups:
+            super().apply_chord(header_result_args, body, **kwargs)
+            return
+        with translating:
+            self._chord(header_result_args[0]).begin(header_result_args)
+
+    def set_chord_size(self, group_id: Any, chord_size: int) -> None:
+        if self._has_groups:
+            with translating:
+                self._chord(group_id).group.set_size(chord_size)
+
+    def add_to_chord(self, chord_id: Any, result: Any) -> None:
+        if not self._has_groups:
+            raise NotImplementedError(f"add_to_chord cannot work on {self.store.store_name}")
+        with translating:
+            self._chord(chord_id).group.grow(str(result.id))
+
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
+        if self._has_groups and request.id and request.group:
+            with translating:
+                self._chord(request.group).report(request, state, self._storable(result))
+
+
+def _record_pending(sender: str, properties: Mapping[str, Any], **_: Any) -> None:
+    sending = _sending.get()
+    _sending.set(None)
+    if sending and sending[1] == properties.get("correlation_id"):
+        backend, task_id = sending
+        name = sender[:LONGEST_ID]
+        backend.store.store_result(
+            _task_id(task_id), None, states.PENDING, name=name, if_absent=True
+        )

@@ -1,0 +1,103 @@
+"""Chords, on groups."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from celery import states
+from celery.canvas import maybe_signature
+from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
+from celery.result import ResultSet, allow_join_result, result_from_tuple
+
+from result_backends import records
+from result_backends.events import logger
+from result_backends.groups import Group
+from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.translation import celery_result
+from result_backends.process import spawn
+
+
+class _Member(NamedTuple):
+    #: The place in the header, then the time, which orders the members that were added later.
+    order: tuple[float, int]
+    task_id: str
+    state: str
+    value: Any
+
+
+class Chord:
+    def __init__(
+        self, backend: Any, setup: Setup, group_id: str, policy: Mapping[str, Any] | None
+    ) -> None:
+        self._backend = backend
+        self._codec = setup.store._codec
+        self._id = group_id
+        self.group = Group(setup.store, group_id, policy, setup.chord_expires)
+
+    def begin(self, header_args: Any) -> None:
+        self.group.reopen()
+        # A header that is a generator must not be run ahead, and is taken as flat.
+        results = header_args[1]
+        if type(results) in (list, tuple) and any(isinstance(r, ResultSet) for r in results):
+            shape = self._backend.app.GroupResult(*header_args).as_tuple()
+            self.group.set_note(self._codec.encode(self._id, shape, None, None))
+
+    def report(self, request: Any, state: str, result: Any) -> None:
+        index = getattr(request, "group_index", None)
+        about = {"id": request.id, "state": state, "index": index, "at": records.now()}
+        payload = self._codec.encode(request.id, result, None, about)
+        # These come from the worker's main process, which must not wait out a dead child's lease.
+        child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
+        self._report(request, payload, patient=not (child_died or state == states.REVOKED))
+        if child_died and self.group.awaits(request.id):
+            spawn("chord", partial(self._report, request, payload, patient=True))
+
+    def _report(self, request: Any, payload: bytes, patient: bool) -> None:
+        if claim := self.group.report(request.id, payload, patient=patient):
+            with claim:
+                self._finish(request.chord, claim.payloads(), self.group.note())
+
+    def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:
+        callback = maybe_signature(chord, app=self._backend.app)
+        stage = "Join"
+        try:
+            values = self._values(payloads, shape)
+            stage = "Callback"
+            # Celery 5.7 retries reaching the broker here; earlier versions only the publishing.
+            getattr(self._backend.app.amqp, "_retry_publish", operator.call)(callback.delay, values)
+        except Exception as exc:
+            logger.exception("chord %r raised: %r", self._id, exc)
+            error = exc if isinstance(exc, ChordError) else ChordError(f"{stage} error: {exc!r}")
+            self._backend.chord_error_from_stack(callback, error)
+
+    def _values(self, payloads: list[bytes], shape: bytes | None) -> list[Any]:
+        members = sorted(map(self._member, payloads), key=lambda member: member.order)
+        for member in members:
+            if member.state in states.PROPAGATE_STATES:
+                error = ChordError(f"Dependency {member.task_id} raised {member.value!r}")
+                raise error from (member.value if isinstance(member.value, Exception) else None)
+        values = {member.task_id: member.value for member in members}
+        if shape is None:
+            return list(values.values())
+        header = result_from_tuple(self._codec.result(self._id, shape), self._backend.app)
+        nested = list(self._nest(header, values))
+        return nested + list(values.values())  # what is left came from add_to_chord
+
+    def _nest(self, header: Any, values: dict[str, Any]) -> Iterator[Any]:
+        for node in header.results:
+            if isinstance(node, ResultSet):
+                yield list(self._nest(node, values))
+            elif node.id in values:
+                yield values.pop(node.id)
+            else:
+                with allow_join_result():
+                    yield node.get(timeout=self._backend.app.conf.result_chord_join_timeout)
+
+    def _member(self, payload: bytes) -> _Member:
+        _, about = self._codec.details(self._id, payload)
+        value = celery_result(about["state"], self._codec.result(about["id"], payload))
+        index = float("inf") if about["index"] is None else about["index"]
+        return _Member((index, about["at"]), about["id"], about["state"], value)

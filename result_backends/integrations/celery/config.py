@@ -1,0 +1,136 @@
+"""From an app's configuration to a ``Backend``. Only what the user set overrides our defaults."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from celery.exceptions import SoftTimeLimitExceeded
+
+from result_backends import parsing, urls
+from result_backends.backend import Backend, open_tiers, tiers_of
+from result_backends.errors import ConfigurationError
+from result_backends.integrations.celery import drivers, serializers
+from result_backends.meta import DEFAULT, Expires
+from result_backends.records import SUCCESS
+from result_backends.retry.backoff import Exponential
+from result_backends.schemes import store_class
+from result_backends.settings import READERS, canonical, overridden_by_query
+
+_OWN_OPTIONS = ("migrate_from", "record_pending")
+# Often found among the transport options, and of no use to us.
+_IGNORED_OPTIONS = {"visibility_timeout", "result_chord_ordered", "additional_connection_errors"}
+_SENTINEL_OPTIONS = {"master_name", "sentinel_kwargs", "sentinel_password", "min_other_sentinels"}
+_SAME_MEANING = (
+    *("result_backend_always_retry", "result_backend_max_retries", "result_expires"),
+    "result_backend_base_sleep_between_retries_ms",
+    "result_backend_max_sleep_between_retries_ms",
+)
+_READ = (
+    *_SAME_MEANING,
+    *("result_backend_transport_options", "result_serializer", "result_compression"),
+    *("result_accept_content", "accept_content", "result_failure_expires", "result_chord_expires"),
+    *drivers.SETTINGS,
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    store: Backend
+    #: Overrides the retry settings for writes of a ready state, and for chords.
+    final_policy: Mapping[str, Any] | None
+    failure_expires: Expires
+    chord_expires: Expires
+    migrate_from: str | None
+    record_pending: bool
+
+
+_setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()
+
+
+def setup_for(app: Any, url: str | None) -> Setup:
+    """Celery makes a backend for each thread or greenlet; they all get the same store."""
+    given = _set_by_user(app.conf)
+    key = repr((url, given))
+    known = _setups.setdefault(app, {})
+    return known.get(key) or known.setdefault(key, _build(given, url))
+
+
+def _set_by_user(conf: Any) -> dict[str, Any]:
+    """The settings that the user set, under their current names, whatever names were used."""
+    conf.finalize()
+    # The last of the maps is Celery's own defaults.
+    own = type(conf)({}, conf.maps[:-1], conf._keys, conf.prefix)
+    return {name: conf.get(name) for name in _READ if name in own}
+
+
+def _build(given: Mapping[str, Any], url: str | None) -> Setup:
+    tiers = tiers_of(url)
+    options = _transport_options(given.get("result_backend_transport_options") or {}, tiers)
+    own = {name: options.pop(name, None) for name in _OWN_OPTIONS}
+    settings: dict[str, Any] = {"final_states": [SUCCESS], **serializers.settings(given)}
+    settings |= {canonical(name): given[name] for name in _SAME_MEANING if name in given}
+    tiers, from_drivers = drivers.apply(given, tiers)
+    settings |= options
+    settings["driver_options"] = from_drivers | dict(options.get("driver_options") or {})
+    extra = READERS["pass_through"](settings.get("pass_through", ()))
+    settings["pass_through"] = (SoftTimeLimitExceeded, *extra)
+    settings = overridden_by_query(settings, tiers[-1])
+    store = open_tiers(tiers, settings)
+    serializers.adapt(store._codec, given)
+
+    chosen = {*settings, *(canonical(name) for name, _ in tiers[-1].query)}
+    _follow_celerys_curves(store, chosen)
+    patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
+    return Setup(
+        store,
+        {"call_timeout": None} if patient else None,
+        _read("result_failure_expires", given, parsing.lifetime, DEFAULT),
+        _read("result_chord_expires", given, parsing.lifetime, DEFAULT),
+        _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),
+        _read("record_pending", own, parsing.flag, False),
+    )
+
+
+def _read(name: str, given: Mapping[str, Any], read: Callable[[Any], Any], default: Any) -> Any:
+    try:
+        return default if given.get(name) is None else read(given[name])
+    except ValueError as exc:
+        raise ConfigurationError(f"bad value for {name}: {exc}") from None
+
+
+def _transport_options(given: Mapping[str, Any], tiers: list[urls.URL]) -> dict[str, Any]:
+    known = {*READERS, *_OWN_OPTIONS}
+    known.update(name for tier in tiers for name in store_class(tier.scheme)._store_settings)
+    options = {}
+    for spelling, value in given.items():
+        name = canonical(spelling)
+        if name in known:
+            options[name] = value
+        elif name in _IGNORED_OPTIONS | _SENTINEL_OPTIONS:
+            continue
+        elif hint := parsing.suggestion(name, {*known, "global_keyprefix"}, 0.8):
+            raise ConfigurationError(f"unknown transport option {spelling!r}.{hint}")
+        else:
+            # It may have been copied from the broker's options, and must not stop a switch.
+            warnings.warn(f"the result backend ignores transport option {spelling!r}", stacklevel=2)
+    if isinstance(policy := options.get("retry_policy"), Mapping) and "timeout" in policy:
+        options["retry_policy"] = {k: v for k, v in policy.items() if k != "timeout"}
+        options.setdefault("call_timeout", policy["timeout"])
+    return options
+
+
+def _follow_celerys_curves(store: Backend, chosen: set[str]) -> None:
+    settings = store.settings
+    if settings.backoff is not None:
+        return
+    if "retry_policy" in chosen and "always_retry" not in chosen:
+        backoff, retries = replace(settings, always_retry=False).schedule()
+        store.settings = replace(settings, backoff=backoff, max_retries=retries)
+    else:
+        # Celery's starts one doubling later than ours; the same settings must not give up sooner.
+        base, most = settings.base_sleep_between_retries_ms, settings.max_sleep_between_retries_ms
+        store.settings = replace(settings, backoff=Exponential(base / 500, most / 1000))

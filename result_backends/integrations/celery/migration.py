@@ -1,0 +1,99 @@
+"""``migrate_from``: running beside processes that still use one of Celery's own backends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from celery import exceptions, states
+from celery.app.backends import by_url
+from kombu.exceptions import EncodeError
+
+from result_backends import urls
+from result_backends.backend import Backend
+from result_backends.errors import ConfigurationError
+from result_backends.events import logger
+from result_backends.process import PerProcess
+
+
+class OldBackend:
+    def __init__(self, app: Any, url: str, store: Backend) -> None:
+        if url.lower().startswith(("rb+", "rpc:")):
+            raise ConfigurationError(
+                "migrate_from takes the URL of one of Celery's own stores. rpc:// keeps nothing "
+                "to read; between two rb+ stores, use result-backends copy."
+            )
+        try:
+            cls, rest = by_url(url, app.loader)
+        except (ImportError, exceptions.ImproperlyConfigured):
+            raise ConfigurationError("migrate_from is not a URL that Celery knows") from None
+        self._open = partial(cls, app=app, url=rest)
+        self._store = store
+        self._secrets = urls.passwords_in(url)
+        self._threads = PerProcess(threading.local)
+
+    @property
+    def _backend(self) -> Any:
+        """One for each thread, since Celery's are not all safe to share."""
+        local = self._threads.get()
+        if not hasattr(local, "backend"):
+            local.backend = self._open()
+        return local.backend
+
+    def _describe(self, exc: Exception) -> str:
+        return urls.redact(self._store._describe(exc), self._secrets)
+
+    def call(self, method: str, *args: Any, **keywords: Any) -> Any:
+        try:
+            return getattr(self._backend, method)(*args, **keywords)
+        except (exceptions.SoftTimeLimitExceeded, EncodeError):
+            raise
+        except Exception as exc:
+            raise exceptions.BackendError(f"migrate_from failed: {self._describe(exc)}") from exc
+
+    def mirror(self, method: str, *args: Any, **keywords: Any) -> None:
+        """Repeat a write that we hold. Its failure must not fail the task."""
+        try:
+            try:
+                self.call(method, *args, **keywords)
+            except EncodeError as exc:
+                if method != "store_result" or args[2] != states.SUCCESS:
+                    raise
+                # As the task would have ended there, so that nobody waits for ever.
+                self.call(method, args[0], EncodeError(str(exc)), states.FAILURE)
+        except (exceptions.BackendError, EncodeError) as exc:
+            logger.error("could not mirror %r: %s", args[0], self._describe(exc))
+
+    def _read(self, task_id: str) -> dict[str, Any]:
+        try:
+            return {**self.call("get_task_meta", task_id, cache=False), "task_id": task_id}
+        except exceptions.BackendError as exc:
+            raise exceptions.BackendGetMetaError(str(exc), task_id=task_id) from exc.__cause__
+
+    def merged(self, ours: dict[str, Any]) -> dict[str, Any]:
+        """Our meta, or the old backend's if an old worker has taken the task further."""
+        status = ours["status"]
+        if status in self._store.settings.final_states:
+            return ours
+        try:
+            old = self._read(ours["task_id"])
+        except exceptions.BackendGetMetaError:
+            if status == states.PENDING:
+                raise
+            return ours
+        return old if _progress(old["status"]) > _progress(status) else ours
+
+    def ready(self, task_ids: Iterable[str]) -> Iterator[dict[str, Any]]:
+        """For a wait, which an outage of the old backend must not end."""
+        try:
+            for task_id in task_ids:
+                if (meta := self._read(task_id))["status"] in states.READY_STATES:
+                    yield meta
+        except exceptions.BackendGetMetaError as exc:
+            logger.warning("%s", exc)
+
+
+def _progress(status: str) -> int:
+    return sum([status != states.PENDING, status in states.READY_STATES, status == states.SUCCESS])

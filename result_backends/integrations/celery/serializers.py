@@ -1,0 +1,78 @@
+"""Celery's ``result_serializer``, ``result_accept_content`` and ``result_compression``."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from kombu import serialization
+from kombu.utils import json as kombu_json
+
+from result_backends.codec import values
+from result_backends.codec.formats import parse_compression, register_serializer
+from result_backends.codec.payload import Codec
+from result_backends.errors import ConfigurationError
+
+_OURS = ("json", "msgpack", "pickle")
+
+
+class _KombuJSON(NamedTuple):
+    """A value of a type that was registered with kombu."""
+
+    text: str
+
+
+values.register_type(_KombuJSON, "kombu-json", lambda value: value.text, kombu_json.loads)
+
+
+def _as_kombu_would(value: Any) -> Any:
+    """Whatever a task could return on Celery's own backends, it can return on ours."""
+    simpler = kombu_json.JSONEncoder().default(value)
+    tagged = isinstance(simpler, dict) and simpler.keys() == {"__type__", "__value__"}
+    return _KombuJSON(kombu_json.dumps(simpler)) if tagged else simpler
+
+
+def _bridge(name: str) -> str:
+    """Our name for one of kombu's serializers."""
+    if name in _OURS:
+        return name
+    if name not in serialization.registry._encoders:
+        raise ConfigurationError(f"result_serializer {name!r} is not registered with kombu")
+    content_type, encoding, _ = serialization.registry._encoders[name]
+    ours = f"celery.{name.lower().replace('/', '.')}"[:40]
+    register_serializer(
+        ours,
+        lambda value: serialization.dumps(value, serializer=name)[2],
+        lambda data: serialization.loads(data, content_type, encoding, accept={content_type}),
+        safe=False,
+    )
+    return ours
+
+
+def _accepted(given: Mapping[str, Any]) -> list[str]:
+    listed = given.get("result_accept_content") or given.get("accept_content") or ()
+    registry = serialization.registry
+    names = (registry.type_to_name.get(entry, entry) for entry in listed)
+    return [_bridge(name) for name in names if name in registry._encoders]
+
+
+def settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"accept": _accepted(given)}
+    if serializer := given.get("result_serializer"):
+        found["serializer"] = _bridge(serializer)
+    if compression := given.get("result_compression"):
+        try:
+            found["compression"] = parse_compression(compression)
+        except ValueError:
+            warnings.warn(f"result_compression {compression!r}: using zlib instead", stacklevel=2)
+            found["compression"] = "zlib"
+    return found
+
+
+def adapt(codec: Codec, given: Mapping[str, Any]) -> None:
+    codec.substitute("msgpack", partial(values.dumps, fallback=_as_kombu_would), values.loads)
+    codec.substitute("json", kombu_json.dumps, kombu_json.loads)
+    if given.get("result_accept_content"):
+        codec.accept = set(_accepted(given))  # even the serializer that we write may be left out

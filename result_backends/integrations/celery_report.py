@@ -1,0 +1,49 @@
+"""Keeping passwords out of ``celery report``.
+
+That command never loads the result backend, but the ``celery`` program does load plugin
+commands. So this module is one, and stays light because every ``celery`` command imports it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+from celery.app import utils
+
+from result_backends import urls
+
+
+def _mask_reports() -> None:
+    """Celery prints ``migrate_from`` whole, and before 5.7 a URL's second password too."""
+    hidden = utils.HIDDEN_SETTINGS
+    utils.HIDDEN_SETTINGS = re.compile(f"{hidden.pattern}|MIGRATE.FROM", hidden.flags)
+    for name in "sanitize_url", "maybe_sanitize_url":
+        if hasattr(utils, name):
+            setattr(utils, name, _ours_first(getattr(utils, name)))
+
+
+def _ours_first(sanitize: Callable[..., Any]) -> Callable[..., Any]:
+    def either(url: Any, *args: Any, **keywords: Any) -> Any:
+        if isinstance(url, str) and url.strip().lower().startswith("rb+"):
+            return "rb+" + urls.masked(url)
+        return sanitize(url, *args, **keywords)
+
+    return either
+
+
+@click.command("result-backend")
+@click.pass_context
+def command(ctx: click.Context) -> None:
+    """Check the app's rb+ result backend."""
+    backend = ctx.obj.app.backend
+    if not backend.as_uri().startswith("rb+"):
+        raise click.ClickException("this app's result_backend does not start with rb+")
+    health = backend.store.health()
+    click.echo(f"{backend.as_uri()}: {health.status}{f' ({health.cause})' if health.cause else ''}")
+    ctx.exit(0 if health else 1)
+
+
+_mask_reports()

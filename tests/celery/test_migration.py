@@ -1,0 +1,75 @@
+"""A rolling deploy: old and new workers and clients, side by side."""
+
+import asyncio
+import uuid
+
+import pytest
+from celery import exceptions, group
+
+from result_backends.integrations.celery import get_async
+from result_backends.testing.contract.helpers import PATIENCE
+from tests.celery.tasks import make_app
+from tests.celery.workers import broker_config, worker
+from tests.servers import free_port
+
+
+@pytest.fixture(params=["redis", "sqlite"])
+def configs(request, shared_server, tmp_path):
+    redis = shared_server("redis")
+    old_url = redis.url() if request.param == "redis" else f"db+sqlite:///{tmp_path}/old.db"
+    old = {**broker_config(redis), "result_backend": old_url}
+    options = {"migrate_from": old_url, "record_pending": True}
+    new = {
+        "result_backend": f"rb+sqlite:///{tmp_path}/new.db",
+        "result_backend_transport_options": options,
+    }
+    return old, old | new
+
+
+def test_new_clients_read_what_old_workers_store(configs):
+    old, new = configs
+    with worker(old, "solo"):
+        app = make_app(**new)
+        add = app.signature("add", args=[1, 2])
+        assert add.delay().get(PATIENCE, interval=0.05) == 3
+        assert group([add, add], app=app).delay().get(PATIENCE, interval=0.05) == [3, 3]
+        assert asyncio.run(get_async(add.delay(), PATIENCE)) == 3
+        with pytest.raises(KeyError):
+            app.signature("fail").delay().get(PATIENCE, interval=0.05)
+
+
+def test_old_clients_read_what_new_workers_store(configs):
+    old, new = configs
+    with worker(new, "solo") as ours:
+        app = make_app(**old)
+        result = app.signature("add", args=[1, 2]).delay()
+        assert result.get(PATIENCE, interval=0.05) == 3
+        assert ours.backend.store.get_task_meta(result.id).result == 3
+        with pytest.raises(KeyError):
+            app.signature("fail").delay().get(PATIENCE, interval=0.05)
+
+
+def test_the_further_state_wins_and_forget_reaches_both(configs):
+    old, new = (make_app(**config) for config in configs)
+    task_id, group_id = str(uuid.uuid4()), str(uuid.uuid4())
+    new.backend.mark_as_retry(task_id, KeyError())
+    old.backend.mark_as_done(task_id, 1)
+    old.GroupResult(group_id, [old.AsyncResult(task_id)]).save()
+    assert new.AsyncResult(task_id).state == "SUCCESS"
+    assert new.GroupResult.restore(group_id, app=new).get(0) == [1]
+    new.AsyncResult(task_id).forget()
+    assert (new.backend.get_state(task_id), old.backend.get_state(task_id)) == (
+        "PENDING",
+        "PENDING",
+    )
+
+
+def test_a_dead_old_backend_fails_only_what_needs_it(configured, caplog):
+    dead = f"db+postgresql+psycopg://u:hush-hush@127.0.0.1:{free_port()}/old"
+    backend = configured(options={"migrate_from": dead}, result_backend_max_retries=0)
+    backend.mark_as_done("ours", 1)
+    assert backend.get_result("ours") == 1
+    assert "could not mirror 'ours'" in caplog.text
+    with pytest.raises(exceptions.BackendGetMetaError, match="migrate_from") as raised:
+        backend.get_state("perhaps theirs")
+    assert "hush-hush" not in caplog.text + str(raised.value)
