@@ -18,6 +18,7 @@ _HOST = re.compile(r"(?:\[([0-9A-Fa-f:.%\w]+)\]|([^\s:@\[\]]*))(?::([0-9]*))?")
 _SECRET_PARAMETER = re.compile(
     r"pass(word|wd|phrase)|pwd|secret|token|^pass$|^(account|api)?_?key$"
 )
+_OFTEN_NO_USER = ("redis", "sentinel", "cosmos")
 _ALIASES = {
     "postgres": "postgresql",
     "memcache": "memcached",
@@ -46,8 +47,11 @@ class URL:
     path: str = ""
     query: tuple[tuple[str, str], ...] = field(default=())
 
-    def render(self, *, reveal: bool = False, separator: str = ";") -> str:
+    def render(self, *, reveal: bool = False, separator: str = "") -> str:
+        separator = separator or ("," if self.scheme.startswith("mongodb") else ";")
         user = quote(self.username or "", safe="")
+        if user and not (self.password or reveal) and self.scheme.startswith(_OFTEN_NO_USER):
+            user = MASK  # likely a password whose colon was left out
         if self.password:
             user += ":" + (quote(self.password, safe="") if reveal else MASK)
         hosts = separator.join(
