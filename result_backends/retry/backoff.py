@@ -13,10 +13,18 @@ from result_backends import parsing
 from result_backends.errors import ConfigurationError
 
 Backoff = Callable[[int], float]
+Seconds = float | timedelta | str
 
 # Workers that seed the global generator alike, or inherit it, must still spread out.
 _random = random.SystemRandom()
 _LARGEST_EXPONENT = 100
+#: By a field's annotation.
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "float": parsing.duration,
+    "float | None": lambda value: None if value is None else parsing.duration(value),
+    "int": parsing.count,
+    "bool": parsing.flag,
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +33,7 @@ class Curve(ABC):
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            read = {"float": parsing.duration, "int": parsing.count}.get(str(field.type))
-            if read:
+            if read := _READERS.get(str(field.type)):
                 object.__setattr__(self, field.name, self._read(field.name, read))
 
     def _read(self, name: str, read: Callable[[Any], Any]) -> Any:
@@ -41,7 +48,10 @@ class Curve(ABC):
     def bounds(self, retry: int) -> tuple[float, float]:
         """The least and the greatest delay, in seconds, after failure number ``retry``."""
         if retry < 1:
-            raise ValueError(f"retries are counted from 1, got {retry}")
+            raise ValueError(
+                f"failures are counted from 1, got {retry}. "
+                "In a Celery task, pass self.request.retries + 1."
+            )
         return self._bounds(retry)
 
     @abstractmethod
@@ -50,27 +60,32 @@ class Curve(ABC):
 
 @dataclass(frozen=True)
 class Exponential(Curve):
-    """Up to ``min(maximum, base * 2**(n-1))`` seconds; exactly that without ``jitter``."""
+    """Up to ``min(maximum, base * 2**(n-1))`` seconds; exactly that without ``jitter``.
+
+    ``maximum`` defaults to 1,000 times ``base``.
+    """
 
     base: float = 0.01
-    maximum: float = 10.0
+    maximum: float | None = None
     jitter: bool = True
 
     def _bounds(self, retry: int) -> tuple[float, float]:
-        top = min(self.maximum, self.base * 2.0 ** min(retry - 1, _LARGEST_EXPONENT))
+        maximum = 1000 * self.base if self.maximum is None else self.maximum
+        top = min(maximum, self.base * 2.0 ** min(retry - 1, _LARGEST_EXPONENT))
         return 0.0 if self.jitter else top, top
 
 
 @dataclass(frozen=True)
 class Linear(Curve):
-    """``start`` seconds, then ``step`` more each time, up to ``maximum``."""
+    """``start`` seconds, then ``step`` more each time, up to ``maximum`` (default: 30 steps)."""
 
     start: float = 0.0
     step: float = 1.0
-    maximum: float = 30.0
+    maximum: float | None = None
 
     def _bounds(self, retry: int) -> tuple[float, float]:
-        delay = min(self.maximum, self.start + self.step * (retry - 1))
+        maximum = self.start + 30 * self.step if self.maximum is None else self.maximum
+        delay = min(maximum, self.start + self.step * (retry - 1))
         return delay, delay
 
 
@@ -80,7 +95,7 @@ class Schedule(Curve):
 
     delays: tuple[float, ...]
 
-    def __init__(self, delays: Iterable[float | timedelta | str]) -> None:
+    def __init__(self, delays: Iterable[Seconds]) -> None:
         object.__setattr__(self, "delays", delays)
         object.__setattr__(self, "delays", self._read("delays", _durations))
 

@@ -1,0 +1,1 @@
+"""Retry policies, curves, tracking, and the Dramatiq and Taskiq backends."""
