@@ -22,7 +22,9 @@ from result_backends.errors import (
 from result_backends.events import Event
 from result_backends.meta import Health, Page, TaskMeta, Write
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
+from result_backends.retry.policy import RetryPolicy
 from result_backends.stores.tiered import TieredBackend
+from result_backends.tracking import RunningTask, Tracker, current_task
 
 __all__ = [
     "AsyncBackend",
@@ -43,14 +45,18 @@ __all__ = [
     "Polynomial",
     "RemoteError",
     "ResultTooLarge",
+    "RetryPolicy",
+    "RunningTask",
     "Schedule",
     "TaskMeta",
     "TaskRevoked",
     "TaskStuck",
     "TieredBackend",
+    "Tracker",
     "UnsupportedOperation",
     "WaitTimeout",
     "Write",
+    "current_task",
     "register_serializer",
     "register_type",
 ]

@@ -1,1 +1,1 @@
-"""Backoff curves and the retry loop."""
+"""Backoff curves, the retry loop, and the policy that offers it to jobs."""
