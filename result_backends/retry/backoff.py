@@ -159,6 +159,8 @@ def parse_backoff(value: Any) -> Backoff:
     """A backoff from a callable, a curve's class or name, or a list of delays."""
     if isinstance(value, type) and value in CURVES.values():
         value = value()
+    if hasattr(value, "call_async"):  # callable too, but as a decorator
+        raise ValueError("expected a curve such as Schedule([1, 5]), not a RetryPolicy")
     if callable(value) and not isinstance(value, type):
         backoff: Backoff = value
         return backoff

@@ -11,6 +11,7 @@ from result_backends import (
     Linear,
     ObanBackoff,
     Polynomial,
+    RetryPolicy,
     Schedule,
 )
 from result_backends.retry import backoff
@@ -89,6 +90,7 @@ def test_delays_may_be_text_or_timedeltas():
         (lambda: Schedule([1, -1]), "not negative"),
         (lambda: Exponential(jitter=0.5), "Exponential jitter: expected true or false"),
         (lambda: Linear(maximum="soon"), "Linear maximum"),
+        (lambda: Backend.from_url("memory://", backoff=RetryPolicy()), "not a RetryPolicy"),
         (lambda: ObanBackoff(2.5), "whole number"),
         (lambda: Backend.from_url("memory://?backoff=obann"), "Did you mean 'oban'"),
     ],
