@@ -72,7 +72,10 @@ class Backend(Operations):
 
         The query of its ``result_backend`` URL wins over the mapping, and keywords over both.
         """
-        tiers = tiers_of(config.get("result_backend", config.get("RESULT_BACKEND")))
+        if not isinstance(config, Mapping):
+            raise ConfigurationError("from_config takes a mapping; for a URL use from_url")
+        config = {str(key).lower().removeprefix("celery_"): item for key, item in config.items()}
+        tiers = tiers_of(config.get("result_backend"))
         return open_tiers(
             tiers, {**overridden_by_query(from_celery_names(config), tiers[-1]), **settings}
         )

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
-from result_backends import events
+from result_backends import events, parsing
 from result_backends.errors import BackendError, BackendStoreError
 from result_backends.retry.loop import Attempts
 from result_backends.store import Store
@@ -52,7 +52,7 @@ class Call(Attempts):
         if not (safe if self.settings.always_retry else broken):
             return None
         backoff, self.max_retries = self.settings.schedule()
-        return max(backoff(self.failures), store.retry_after(exc) or 0.0)
+        return max(parsing.duration(backoff(self.failures)), store.retry_after(exc) or 0.0)
 
     def wraps(self, exc: BaseException) -> bool:
         """Whether ``exc`` is the driver's, as opposed to ours or one that must pass through."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final, Literal
@@ -167,6 +167,12 @@ class TaskMeta:
         if key not in self._FIELDS:
             raise KeyError(key)
         return getattr(self, key)
+
+    def keys(self) -> tuple[str, ...]:
+        return self._FIELDS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._FIELDS)
 
     def __contains__(self, key: object) -> bool:
         return key in self._FIELDS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -45,6 +46,8 @@ def _observers(value: Any) -> tuple[Observer, ...]:
     observers = tuple(value) if isinstance(value, list | tuple) else (value,) if value else ()
     if not all(map(callable, observers)):
         raise ValueError(f"expected a function or a list of functions, got {value!r}")
+    if any(map(inspect.iscoroutinefunction, observers)):
+        raise ValueError("observers are called on any thread and never awaited; use a plain def")
     return observers
 
 
@@ -174,8 +177,7 @@ def read_settings(given: Mapping[str, Any], store_readers: Mapping[str, Reader])
 def from_celery_names(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a mapping with Celery's names. Keys about other things are passed over."""
     settings: dict[str, Any] = {}
-    for key, value in config.items():
-        name = str(key).lower()
+    for name, value in config.items():
         if name == "result_backend_transport_options":
             settings.update((canonical(option), item) for option, item in (value or {}).items())
         elif name.startswith("result_backend_") or name in _CELERY_NAMES:

@@ -44,14 +44,18 @@ class Wait:
             raise ValueError(f"bad value for timeout: {exc}") from None
         now = monotonic()
         self._deadline = now + (self._timeout or 0)
-        self._grace = max(self._deadline, now + (_FIRST_LOOK if self._timeout else _ONLY_LOOK))
         self._backend = backend
         self.task_ids = task_ids
         self.pending = set(task_ids)
-        self._unseen = set(task_ids) if self._grace > self._deadline else None
         self._tokens: dict[str, int | None] | None = {} if follow else None
         self._last_error: Exception | None = None
         self.post: Callable[[News], None]
+
+    def begin(self) -> None:
+        """On the first iteration, which may come long after the call."""
+        look = _FIRST_LOOK if self._timeout else _ONLY_LOOK
+        self._grace = max(self._deadline, monotonic() + look)
+        self._unseen = set(self.task_ids) if self._grace > self._deadline else None
 
     def see(self, task_id: str, record: Record | None) -> bool:
         self._last_error = None

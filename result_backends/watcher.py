@@ -39,14 +39,18 @@ _POLICY = {"always_retry": True, "max_retries": None, "call_timeout": None, "bac
 
 
 class Waiter(Protocol):
-    """Its methods run on the watcher's thread, and must be quick."""
+    """Its methods but ``begin`` run on the watcher's thread, and must be quick."""
 
     task_ids: Sequence[str]
+
+    def begin(self) -> None: ...
 
     def see(self, task_id: str, record: Record | None) -> bool:
         """Take one reading. Returns whether it has done with that id."""
 
     def trouble(self, error: Exception, fatal: bool) -> None: ...
+
+    def time_left(self) -> float | None: ...
 
 
 class _Watched:
@@ -73,6 +77,7 @@ class Watcher:
         self._closed = False
 
     def add(self, waiter: Waiter) -> None:
+        waiter.begin()
         with self._lock:
             self._inbox.put(partial(self._add, waiter))
             if self._thread is None:
@@ -161,7 +166,9 @@ class Watcher:
         if not watched.waiters:
             return
         # Intervals are powers of two on one grid, so that ids of any age fall due together.
-        steps = max(1.0, (now - watched.since) / _READS_PER_AGE / _FASTEST)
+        # They shrink again before a deadline, so that a result that came in time is seen.
+        left = min(waiter.time_left() or math.inf for waiter in watched.waiters)
+        steps = max(1.0, min((now - watched.since) / _READS_PER_AGE, left / 2) / _FASTEST)
         interval = min(_SLOWEST, _FASTEST * 2 ** int(math.log2(steps)))
         self._schedule(task_id, (now // interval + 1) * interval)
         if self._pushes and not watched.subscribed:

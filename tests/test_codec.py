@@ -9,6 +9,7 @@ import zlib
 from collections import Counter, OrderedDict, namedtuple
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
+from http import HTTPStatus
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -136,6 +137,8 @@ def test_a_registered_type_comes_back_and_fails_only_its_reader(monkeypatch):
     register_type(Invoice, "invoice", lambda invoice: (invoice.total,), lambda row: Invoice(*row))
     backend.mark_as_done("t", {"all": [Invoice(3)]}, extra={"user": 1})
     assert backend.get_task_meta("t").result == {"all": [Invoice(3)]}
+    with pytest.raises(ConfigurationError, match="already names Invoice"):
+        register_type(complex, "invoice", str, complex)
     values._decoders.clear()
     meta = backend.get_task_meta("t")
     assert (meta.status, meta.extra) == ("SUCCESS", {"user": 1})
@@ -232,6 +235,11 @@ def test_an_exception_comes_back_without_its_constructor(error, attributes, seri
     assert Slotted.constructed == before
 
 
+def test_an_argument_that_comes_back_as_its_base_type_keeps_the_class():
+    again = through(KeyError(HTTPStatus.OK))
+    assert (type(again), str(again)) == (KeyError, "<HTTPStatus.OK: 200>")
+
+
 def test_an_exception_group_keeps_its_members():
     again = through(
         ExceptionGroup("two", [KeyError("a"), ExceptionGroup("one", [OSError(1, "b")])])
@@ -266,7 +274,7 @@ def test_meta_is_frozen_and_reads_like_a_dict(result_backend):
     result_backend.mark_as_done("t", [1], name="n")
     meta = result_backend.get_task_meta("t")
     assert (meta["status"], meta.get("result"), meta.get("nothing", 5)) == ("SUCCESS", [1], 5)
-    assert meta.to_dict()["name"] == "n"
+    assert meta.to_dict()["name"] == dict(meta)["name"] == "n"
     assert pickle.loads(pickle.dumps(meta)).to_dict() == meta.to_dict()
     with pytest.raises(AttributeError):
         meta.status = "FAILURE"

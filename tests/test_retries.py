@@ -1,5 +1,6 @@
 import logging
 import pickle
+from datetime import timedelta
 
 import pytest
 
@@ -76,7 +77,7 @@ def test_without_always_retry_only_connection_errors_follow_retry_policy():
 
 
 def test_the_servers_hint_wins_over_a_shorter_backoff():
-    backend = Picky(backoff=lambda retry: retry, max_retries=3)
+    backend = Picky(backoff=lambda retry: timedelta(seconds=retry), max_retries=3)
     assert give_up(backend, error=Busy(1.5))[1].sleeps == [1.5, 2, 3]
     assert backend.dropped == 0
 

@@ -1,3 +1,4 @@
+import asyncio
 import pickle
 import subprocess
 import sys
@@ -93,6 +94,7 @@ def test_with_no_url_the_environment_then_a_file(monkeypatch, tmp_path):
         ("memory://", {"backoff": "linar"}, "Did you mean 'linear'"),
         ("memory://", {"retry_policy": {"interval_stp": 1}}, "Did you mean 'interval_step'"),
         ("memory://", {"on_event": "log"}, "a function"),
+        ("memory://", {"on_event": asyncio.sleep}, "never awaited"),
     ],
 )
 def test_a_mistake_is_named_with_its_mend(url, settings, message):
@@ -120,6 +122,7 @@ def test_settings_from_a_mapping_with_celerys_names():
     settings = Backend.from_config(config).settings
     assert (settings.max_retries, settings.always_retry) == (2, False)
     assert (settings.expires, settings.namespace) == (60, "shop")
+    assert Backend.from_config({"CELERY_RESULT_BACKEND": "memory://"}).store_name == "memory"
     with pytest.raises(ConfigurationError, match="Did you mean 'always_retry'"):
         Backend.from_config({**config, "result_backend_allways_retry": True})
 

@@ -117,6 +117,24 @@ def test_polling_slows_with_age(result_backend):
     assert seen.attempts < 70  # it would be 500 at the first interval
 
 
+def test_polling_quickens_again_before_a_deadline(result_backend, monkeypatch):
+    monkeypatch.setattr(watcher, "_READS_PER_AGE", 1e-12)  # so that age alone would never poll
+    monkeypatch.setattr(watcher, "_SLOWEST", 1e6)
+    with inject_failures(result_backend, 0, on="read") as seen, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(result_backend.wait, "t", 3)
+        eventually(lambda: seen.attempts >= 2)
+        result_backend.mark_as_done("t", 1)
+        assert waiting.result().result == 1
+
+
+def test_an_iterator_that_starts_after_its_timeout_still_looks_once(result_backend):
+    result_backend.mark_as_done("t", 1)
+    results = result_backend.as_completed(["t"], 0.01)
+    with pytest.raises(WaitTimeout):
+        result_backend.wait("other", 0.3)
+    assert next(results).result == 1
+
+
 def test_fifty_threads_wait_on_one_backend(backend):
     def job(n):
         if n < 50:

@@ -87,6 +87,9 @@ def describe(exc: BaseException, storable: Callable[[Any], bool], depth: int = 0
         (name, getattr(exc, name)) for name in _slots(type(exc)) if hasattr(exc, name)
     )
     data["args"] = [field(value) for value in exc.args]
+    if any(type(value) not in (str, int, float, type(None)) for value in exc.args):
+        alone = len(exc.args) == 1 and not isinstance(exc, KeyError)
+        data["reprs"] = [printed(str if alone else repr, value) for value in exc.args]
     if arguments is not exc.args:
         data["init"] = [field(value) for value in arguments]
     fields = {name: field(value) for name, value in attributes.items() if isinstance(name, str)}
@@ -97,6 +100,9 @@ def describe(exc: BaseException, storable: Callable[[Any], bool], depth: int = 0
 def rebuild(data: dict[str, Any]) -> Exception:
     try:
         exc = _instantiate(data)
+        if exc is not None and printed(str, exc) != data["message"] and "reprs" in data:
+            # An argument came back as its base type, or a set in another order.
+            exc.args = tuple(map(_Repr, data["reprs"]))
         if exc is not None and printed(str, exc) == data["message"]:
             return exc
     except Exception:

@@ -8,6 +8,7 @@ Result and details are separate documents, so that an unreadable result hides no
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from result_backends.codec import exceptions, formats, values
@@ -41,6 +42,10 @@ class Codec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec, (self._name.decode(), self._compression, self.accept, self._limit)
+
+    def extend(self, fallback: values.Fallback) -> None:
+        """Let an integration convert the types that the default serializer does not know."""
+        self.substitute("msgpack", partial(values.dumps, fallback=fallback), values.loads)
 
     def substitute(
         self, name: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]

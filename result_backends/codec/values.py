@@ -55,7 +55,12 @@ def register_type(
         raise ConfigurationError("register_type takes a class, then the name to store it under")
     if not (callable(encode) and callable(decode)):
         raise ConfigurationError(f"register_type needs two functions for {name!r}")
-    _encoders[cls] = ExtType(_REGISTERED, name.encode()), encode
+    tag = ExtType(_REGISTERED, name.encode())
+    for other, (taken, _) in _encoders.items():
+        # By name, so that a reloaded module may register its class again.
+        if taken == tag and repr(other) != repr(cls):
+            raise ConfigurationError(f"{name!r} already names {other.__qualname__}")
+    _encoders[cls] = tag, encode
     _decoders[name] = decode
 
 
@@ -91,8 +96,10 @@ def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
         with suppress(TypeError):
             # Tagged, because msgpack asks about each value once and this one may need more.
             return [ExtType(_CONTAINER, b"="), fallback(value)]
+    kind = type(value)
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     raise TypeError(
-        f"a {type(value).__qualname__} is not storable. Convert it, teach it to "
+        f"a {name} is not storable. Convert it, teach it to "
         "register_type(), or choose another serializer"
     )
 

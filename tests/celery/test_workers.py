@@ -87,6 +87,8 @@ def test_an_unstorable_result_ends_as_a_readable_failure(app):
 def test_a_failed_chain_ends_the_wait_for_its_tail(app):
     with pytest.raises(KeyError):
         chain(fail.s(), echo.s(), echo.s()).delay().get(PATIENCE)
+    with pytest.raises(KeyError):
+        chain(fail.s(), group(echo.s(), echo.s())).delay().get(PATIENCE, interval=0.05)
 
 
 def test_groups_join_save_and_restore_with_nesting(app):
@@ -147,8 +149,11 @@ def test_a_chord_calls_back_with_every_value_in_order(app):
 def test_a_failing_member_fails_the_chord_and_calls_its_errback(app):
     note = key()
     body = echo.s().on_error(tasks.note_error.s(note))
-    with pytest.raises((exceptions.ChordError, KeyError), match="boom"):
-        chord([echo.s(1), fail.s()], body).delay().get(PATIENCE)
+    result = chord([echo.s(1), fail.s()], body).delay()
+    with pytest.raises(KeyError, match="boom"):
+        result.get(PATIENCE)
+    with pytest.raises(exceptions.ChordError, match="boom"):
+        app.AsyncResult(result.id).get(PATIENCE)
     assert app.backend.store.wait(note, PATIENCE).result.startswith("ChordError")
 
 

@@ -13,7 +13,7 @@ from celery.result import ResultSet
 from result_backends.aio.waiting import readings
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
-from result_backends.integrations.celery.joining import Meta, leaves
+from result_backends.integrations.celery.joining import Meta, earlier, leaves
 from result_backends.integrations.celery.translation import (
     celery_meta,
     raise_if_failed,
@@ -29,16 +29,8 @@ async def get_async(result: Any, timeout: float | None = None, *, propagate: boo
     wanted = [leaf for leaf in leaves(result) if not (leaf._cache or leaf.ignored)]
     if wanted:
         # A chain's last task never runs if an earlier one fails.
-        earlier = _earlier(result) if propagate else []
-        await _fill(wanted, earlier, timeout, propagate)
+        await _fill(wanted, earlier(result) if propagate else [], timeout, propagate)
     return _value(result, propagate)
-
-
-def _earlier(result: Any) -> list[Any]:
-    found: list[Any] = []
-    while (result := getattr(result, "parent", None)) is not None:
-        found += leaves(result)
-    return found
 
 
 def _value(node: Any, propagate: bool) -> Any:
@@ -52,13 +44,13 @@ def _value(node: Any, propagate: bool) -> Any:
 
 
 async def _fill(
-    wanted: list[Any], earlier: list[Any], timeout: float | None, propagate: bool
+    wanted: list[Any], before: list[Any], timeout: float | None, propagate: bool
 ) -> None:
     backend = wanted[0].backend
     if not isinstance(backend, CeleryBackend):
         raise ConfigurationError("get_async needs a result_backend that starts with rb+")
     nodes: dict[str, list[Any]] = {}
-    for node in wanted + earlier:
+    for node in wanted + before:
         nodes.setdefault(str(node.id), []).append(node)
     left = {str(node.id) for node in wanted}
     with translating:

@@ -36,6 +36,14 @@ def leaves(node: Any) -> Iterator[Any]:
         yield node
 
 
+def earlier(result: Any) -> list[Any]:
+    """The tasks that come before this one in its chain, the nearest first."""
+    found: list[Any] = []
+    while (result := getattr(result, "parent", None)) is not None:
+        found += leaves(result)
+    return found
+
+
 class Joining:
     """The methods through which ``AsyncResult`` and ``ResultSet`` wait."""
 
@@ -108,7 +116,9 @@ class Joining:
     ) -> Any:
         meta = self.wait_for(result.id, **options)
         result._maybe_set_cache(meta)
-        if propagate:
+        if propagate and meta["status"] in states.PROPAGATE_STATES:
+            if on_interval := options.get("on_interval"):
+                on_interval()  # raises the error of a parent, which explains this one
             raise_if_failed(meta)
         return result.maybe_throw(propagate=propagate, callback=callback)
 
@@ -132,7 +142,15 @@ class Joining:
                     yield leaf.id, leaf._cache
             elif task_id in direct or not leaf.ignored:
                 awaited.setdefault(task_id, []).append(leaf)
-        for meta in self._ready_metas(awaited, timeout, interval, on_message, on_interval):
+
+        def tick() -> None:
+            # A group at the end of a failed chain is never sent, and nothing marks its members.
+            for node in reversed(earlier(result)):
+                node.maybe_throw()
+            if on_interval:
+                on_interval()
+
+        for meta in self._ready_metas(awaited, timeout, interval, on_message, tick):
             for leaf in awaited[meta["task_id"]]:
                 leaf._maybe_set_cache(meta)
             if meta["task_id"] in direct:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from kombu import serialization
@@ -72,7 +71,7 @@ def settings(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def adapt(codec: Codec, given: Mapping[str, Any]) -> None:
-    codec.substitute("msgpack", partial(values.dumps, fallback=_as_kombu_would), values.loads)
+    codec.extend(_as_kombu_would)
     codec.substitute("json", kombu_json.dumps, kombu_json.loads)
     if given.get("result_accept_content"):
         codec.accept = set(_accepted(given))  # even the serializer that we write may be left out
