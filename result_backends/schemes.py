@@ -21,6 +21,7 @@ _STORES = {
         ("redis rediss redis+socket redis+cluster rediss+cluster sentinel", "redis:RedisBackend"),
         ("mongodb mongodb+srv", "mongodb:MongoBackend"),
         ("memcached", "memcached:MemcachedBackend"),
+        ("cosmos", "cosmos:CosmosBackend"),
     ]
     for scheme in schemes.split()
 }

@@ -1,0 +1,253 @@
+"""Which of Cosmos DB's errors are transient, and the primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import Any, ClassVar
+
+from azure.core import MatchConditions
+from azure.core.exceptions import IncompleteReadError, ServiceRequestError, ServiceResponseError
+from azure.cosmos import ContainerProxy, CosmosClient
+from azure.cosmos.exceptions import CosmosClientTimeoutError, CosmosHttpResponseError
+
+from result_backends import parsing
+from result_backends.backend import Backend
+from result_backends.errors import ResultTooLarge, too_large
+from result_backends.process import PerProcess
+from result_backends.records import Change, Query, Record, position
+from result_backends.settings import Reader
+from result_backends.stores.cosmos import account, items, transport
+from result_backends.stores.cosmos.items import Item
+from result_backends.stores.naming import escape, table_name, unescape
+from result_backends.urls import URL
+
+_TRANSIENT = frozenset({408, 410, 429, 449, 503})
+# With a substatus: the write region has moved; the region is gone; this replica lags.
+_TRANSIENT_PAIRS = frozenset({(403, 3), (403, 1008), (404, 1002)})
+_TURNED_AWAY = frozenset({400, 401, 403, 404, 413, 429, 449})
+# A 404 with a substatus is about the container or the replica, not the item.
+_MISSING = (404, 0)
+_LOST_RACE = frozenset({409, 412})
+_NO_ETAG = '"00000000-0000-0000-0000-000000000000"'
+_LIVE = "(NOT IS_DEFINED(c.evict_at) OR c.evict_at > @now)"
+#: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
+_WORTH_A_TRY = 4096
+
+
+def _status(exc: BaseException) -> tuple[int | None, int]:
+    if isinstance(exc, CosmosHttpResponseError):
+        return exc.status_code, exc.sub_status or 0
+    return None, 0
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except CosmosHttpResponseError as exc:
+        if _status(exc) != _MISSING:
+            raise
+
+
+def _get(container: ContainerProxy, key: str) -> Item | None:
+    with _unless_missing():
+        return container.read_item(key, partition_key=key)
+    return None
+
+
+def _put(container: ContainerProxy, item: dict[str, Any], etag: str | None) -> bool:
+    """Create the item, or replace that version of it. False if another writer came first."""
+    try:
+        if etag is None:
+            container.create_item(item)
+        else:
+            unchanged = MatchConditions.IfNotModified
+            container.replace_item(item["id"], item, etag=etag, match_condition=unchanged)
+    except CosmosHttpResponseError as exc:
+        if exc.status_code in _LOST_RACE or (etag and _status(exc) == _MISSING):
+            return False
+        raise
+    return True
+
+
+def _select(container: ContainerProxy, sql: str, page: int = 1000, **values: Any) -> Iterable[Any]:
+    values["now"] = items.milliseconds()
+    parameters: list[dict[str, object]] = [
+        {"name": f"@{name}", "value": value} for name, value in values.items() if f"@{name}" in sql
+    ]
+    return container.query_items(
+        sql, parameters=parameters, enable_cross_partition_query=True, max_item_count=page
+    )
+
+
+def _too_large(record: Record) -> ResultTooLarge:
+    limit = "Cosmos DB accepts just under 1.5 MiB. Set compression or use another store."
+    return too_large(record.task_id, len(record.payload), limit)
+
+
+class CosmosBackend(Backend):
+    """With a ready ``client``, the URL may still name the database: ``cosmos:///jobs``."""
+
+    store_name = "cosmos"
+    connection_errors = (
+        ServiceRequestError,
+        ServiceResponseError,
+        IncompleteReadError,
+        CosmosClientTimeoutError,
+        TimeoutError,
+    )
+    _store_settings: ClassVar[Mapping[str, Reader]] = {
+        "retry_forbidden": parsing.flag,
+        "tls": parsing.flag,
+    }
+    # Small, so that a throttled attempt has little to repeat.
+    _read_batch = 100
+    _write_batch = 1
+
+    def __init__(
+        self, url: str | URL | None = None, *, client: CosmosClient | None = None, **settings: Any
+    ) -> None:
+        super().__init__(url, **settings)
+        self._shareable = client is None
+        database = account.database_name(self.url)
+        name = table_name(self.settings.namespace, "tasks")
+        options = self._driver_options(account.OPTIONS if client is None else ())
+        tls = self.settings.store.get("tls", True)
+        arguments = {} if client else account.client_arguments(self.url, tls, options)
+        self._client = PerProcess(lambda: account.connect(arguments, self.settings.attempt_timeout))
+        self._container = PerProcess(
+            lambda: account.open_container(
+                client or self._client.get(), database, name, self.settings.create_schema
+            )
+        )
+
+    def _close(self) -> None:
+        self._container.pop()
+        if client := self._client.pop():
+            client.close()
+
+    def exception_safe_to_retry(self, exc: Exception) -> bool:
+        status = _status(exc)
+        return (
+            self._is_connection_error(exc)
+            or status[0] in _TRANSIENT
+            or status in _TRANSIENT_PAIRS
+            or (status[0] == 403 and self.settings.store.get("retry_forbidden", False))
+        )
+
+    def _is_connection_error(self, exc: Exception) -> bool:
+        return "CERTIFICATE_VERIFY_FAILED" not in str(exc) and super()._is_connection_error(exc)
+
+    def retry_after(self, exc: Exception) -> float | None:
+        if isinstance(exc, CosmosHttpResponseError):
+            with suppress(ValueError):
+                return parsing.number(exc.headers.get("x-ms-retry-after-ms")) / 1000
+        return None
+
+    def _may_have_landed(self, exc: Exception) -> bool:
+        # The class alone does not tell: a reply that stalls half way is a ServiceRequestError too.
+        never_sent = isinstance(exc, ServiceRequestError) and "Failed to establish" in str(exc)
+        return not never_sent and _status(exc)[0] not in _TURNED_AWAY
+
+    def _describe(self, exc: BaseException) -> str:
+        # The SDK leaves the status out of its message when the reply has one of its own.
+        status, _ = _status(exc)
+        return (f"status {status}, " if status else "") + super()._describe(exc)
+
+    @contextmanager
+    def _attempt(self) -> Iterator[ContainerProxy]:
+        with transport.attempt(self._attempt_deadline()):
+            yield self._container.get()
+
+    def _write(self, changes: Sequence[Change]) -> list[bool]:
+        accepted = []
+        for change in changes:
+            if len(change.record.payload) > items.LARGEST_PAYLOAD:
+                raise _too_large(change.record)
+            try:
+                with self._attempt() as container:
+                    accepted.append(self._swap(container, change))
+            except CosmosHttpResponseError as exc:
+                if exc.status_code == 413:
+                    raise _too_large(change.record) from exc
+                raise
+        return accepted
+
+    def _swap(self, container: ContainerProxy, change: Change) -> bool:
+        task_id, deadline = change.record.task_id, self._attempt_deadline()
+        key = items.item_id(task_id)
+        # A read may come from a replica that lags, and a refusal must not rest on it. So start
+        # with a write, if need be one that cannot succeed: its answer brings a session token
+        # that holds the next read to the present.
+        if not change.create or len(change.record.payload) > _WORTH_A_TRY:
+            _put(container, {"id": key}, _NO_ETAG)
+        elif _put(container, items.to_item(change.record, change.ttl), None):
+            return True
+        while True:
+            old = _get(container, key)
+            record = change.apply(
+                items.to_record(old, task_id) if old and items.alive(old) else None
+            )
+            if record is None:
+                return False
+            if _put(container, items.to_item(record, change.ttl), old["_etag"] if old else None):
+                return True
+            if monotonic() > deadline:
+                raise TimeoutError(f"lost every race to write {task_id!r}")
+
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        ids = {items.item_id(task_id): task_id for task_id in task_ids}
+        with self._attempt() as container:
+            if len(ids) == 1:
+                found = [_get(container, *ids)]
+            else:
+                sql = "SELECT * FROM c WHERE ARRAY_CONTAINS(@ids, c.id)"
+                found = list(_select(container, sql, ids=list(ids)))
+        return [items.to_record(i, ids[i["id"]]) for i in found if i and items.alive(i)]
+
+    def _delete(self, task_ids: Sequence[str]) -> None:
+        with self._attempt() as container:
+            for key in map(items.item_id, task_ids):
+                with _unless_missing():
+                    container.delete_item(key, partition_key=key)
+
+    def _list(self, query: Query) -> list[Record]:
+        values = {
+            "state": query.state and escape(query.state),
+            "name": query.name and escape(query.name),
+            "since": query.since or 0,
+            "until": query.until,
+            "last": query.below and query.below[0],
+        }
+        tests = {
+            "state": "c.state =",
+            "name": "c.name =",
+            "since": "c.created_at >=",
+            "until": "c.created_at <",
+            "last": "c.created_at <=",
+        }
+        where = [f"{tests[name]} @{name}" for name, value in values.items() if value is not None]
+        sql = f"SELECT * FROM c WHERE {' AND '.join([*where, _LIVE])} ORDER BY c.created_at DESC"
+        # Equal times are put in order here, which spares every write a composite index.
+        records: list[Record] = []
+        with self._attempt() as container:
+            for item in _select(container, sql, query.limit + 2, **values):
+                if len(records) >= query.limit and item["created_at"] < records[-1].created_at:
+                    break
+                record = items.to_record(item, item["id"])._replace(created_at=item["created_at"])
+                if query.matches(record):
+                    records.append(record)
+        return sorted(records, key=position, reverse=True)[: query.limit]
+
+    def _count(self) -> dict[str, int]:
+        # The SDK cannot GROUP BY across partitions, so step through the index of states.
+        following = "SELECT TOP 1 VALUE c.state FROM c WHERE c.state > @state ORDER BY c.state"
+        tally = f"SELECT VALUE COUNT(1) FROM c WHERE c.state = @state AND {_LIVE}"
+        counts, state = {}, ""
+        with self._attempt() as container:
+            while state := next(iter(_select(container, following, state=state)), ""):
+                if count := sum(_select(container, tally, state=state)):
+                    counts[unescape(state)] = count
+        return counts
