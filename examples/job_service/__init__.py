@@ -1,0 +1,1 @@
+"""A job service on FastAPI and Celery. See README.md."""
