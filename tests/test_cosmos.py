@@ -14,6 +14,7 @@ from urllib.parse import quote
 import pytest
 from azure.core.pipeline.transport import HttpRequest
 from azure.cosmos import CosmosClient, PartitionKey
+from celery import chord
 
 from result_backends import (
     Backend,
@@ -28,6 +29,7 @@ from result_backends.records import Change, Record
 from result_backends.stores.cosmos import CosmosBackend, account, items, transport
 from result_backends.testing import BackendContract
 from result_backends.testing.contract.helpers import together
+from tests.celery.workers import broker_config, worker
 from tests.conftest import started
 from tests.cosmos_server import KEY, Cosmos, Proxy
 from tests.servers import free_port
@@ -60,6 +62,20 @@ def url(server, proxy):
 
 class TestContract(BackendContract):
     """Takes ``backend`` from conftest.py, on the URL above."""
+
+
+def test_celery_runs_a_chord_on_it(url, shared_server):
+    config = {**broker_config(shared_server("redis")), "result_backend": f"rb+{url}"}
+    with worker(config) as app:
+        header = [app.signature("add", args=[n, n]) for n in range(3)]
+        assert chord(header, app.signature("echo"), app=app).delay().get(timeout=90) == [0, 2, 4]
+
+
+def test_it_serves_as_a_durable_tier(url, url_of, opened):
+    assert opened(url).mark_as_done("t", 1)
+    backend = opened(f"{url_of('sqlite')};{url}&retry_forbidden=true")
+    assert [backend.get_task_meta("t").source for _ in range(2)] == ["cosmos", "sqlite"]
+    assert not backend.mark_as_started("t")
 
 
 @pytest.fixture
