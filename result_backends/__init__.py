@@ -1,4 +1,4 @@
-"""Task states and results in Redis, MongoDB, SQL or Memcached, swapped by one URL."""
+"""Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB, swapped by one URL."""
 
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend
