@@ -8,6 +8,13 @@ class TestRealServers(BackendContract):
     """Takes ``backend`` from conftest.py: SQLite and each real server."""
 
 
+class TestPsycopg2(BackendContract):
+    @pytest.fixture
+    def backend(self, url_of, opened):
+        pytest.importorskip("psycopg2")
+        return opened(url_of("postgresql").replace("postgresql:", "postgresql+psycopg2:"))
+
+
 class TestFakes(BackendContract):
     @pytest.fixture(params=FAKES)
     def backend(self, request):

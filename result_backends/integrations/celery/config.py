@@ -64,7 +64,7 @@ def _set_by_user(conf: Any) -> dict[str, Any]:
     conf.finalize()
     # The last of the maps is Celery's own defaults.
     own = type(conf)({}, conf.maps[:-1], conf._keys, conf.prefix)
-    return {name: conf.get(name) for name in _READ if name in own}
+    return {name: conf.get(name) for name in _READ if own.get(name, DEFAULT) is not DEFAULT}
 
 
 def _build(given: Mapping[str, Any], url: str | None) -> Setup:
