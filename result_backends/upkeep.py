@@ -5,14 +5,18 @@ from __future__ import annotations
 import base64
 import heapq
 import json
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import UTC, datetime, timedelta
 from itertools import islice
+from operator import methodcaller
 from time import monotonic
+from typing import TypeVar
 
 from result_backends import parsing
+from result_backends.batches import read_batches
 from result_backends.calls import Call
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.meta import EPOCH, Duration, Health, Page
@@ -32,11 +36,13 @@ from result_backends.records import (
     position,
 )
 
+B = TypeVar("B", bound=Operations)
+
 _STEP = 500
 
 
 def walk(backend: Operations, operation: str, query: Query) -> Iterator[Record]:
-    """Every match, ``query.limit`` at a time: newest first if indexed, else unordered and bare."""
+    """Every match, a page at a time: newest first if indexed, else unordered and bare."""
     if not backend._overrides("_list"):
         cursor = None
         while True:
@@ -49,15 +55,24 @@ def walk(backend: Operations, operation: str, query: Query) -> Iterator[Record]:
         yield from page
         if len(page) < query.limit:
             return
-        query = query._replace(below=position(page[-1]))
+        # A caller who wants more than a small page is passing over many records.
+        limit = max(query.limit, min(4 * query.limit, _STEP))
+        query = query._replace(limit=limit, below=position(page[-1]))
 
 
 def with_payloads(backend: Operations, operation: str, records: list[Record]) -> list[Record]:
     """Records from ``walk``, whole. Any that have gone since a scan saw them are left out."""
     if backend._overrides("_list"):
         return records
-    found = backend._fetch([record.task_id for record in records], Call(backend, operation))
-    return [found[record.task_id] for record in records if record.task_id in found]
+    task_ids = list(dict.fromkeys(record.task_id for record in records))
+
+    def read(batch: Sequence[str]) -> dict[str, Record]:
+        return {record.task_id: record for record in backend._read_for_certain(batch)}
+
+    found: dict[str, Record] = {}
+    for batch in read_batches(backend, task_ids):
+        found |= backend._run(operation, read, batch)
+    return [found[task_id] for task_id in task_ids if task_id in found]
 
 
 def _newest(records: Iterable[Record], limit: int) -> list[Record]:
@@ -145,7 +160,7 @@ def find_stuck(
 ) -> Iterator[list[Record]]:
     """Batches of whole records in one of ``states`` that have not been updated for that long."""
     try:
-        cutoff = now() - round(parsing.duration(older_than) * 1e6)
+        cutoff = round(max(0, now() - parsing.duration(older_than) * 1e6))
     except ValueError as exc:
         raise ValueError(f"bad value for older_than: {exc}") from None
     wanted = check_states(states)
@@ -181,6 +196,8 @@ def _failure(backend: Operations, record: Record) -> Change:
         extra = None
     # It lives as long as its writer meant it to, whatever the sweeper's own setting.
     ttl = None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
+    if ttl is not None and ttl <= 0:  # an earlier writer's clock was ahead
+        ttl = backend.settings.expires
     payload = backend._codec.encode(record.task_id, error, None, extra)
     return Change(
         new_record(record.task_id, FAILURE, payload, ttl),
@@ -194,17 +211,25 @@ def _failure(backend: Operations, record: Record) -> Change:
 
 def purge_expired(backend: Operations) -> int:
     total = 0
-    while removed := backend._run("purge_expired", backend._purge, _STEP):
+    while True:
+        removed = backend._run("purge_expired", backend._purge, _STEP)
         total += removed
-    return total
+        # Not until none is found: in a busy store, more have always just expired.
+        if removed < _STEP:
+            return total
 
 
-def check_health(backend: Operations, timeout: Duration) -> Callable[[], Health]:
+def check_health(
+    backend: B, timeout: Duration, trial: Callable[[B], object] = methodcaller("_ping")
+) -> Callable[[], Health]:
     """Start a ping, on another thread so that a silent server is reported in time.
 
     Returns a function that waits for the report.
     """
-    seconds = parsing.positive_duration(timeout)
+    try:
+        seconds = min(parsing.positive_duration(timeout), threading.TIMEOUT_MAX / 2)
+    except ValueError as exc:
+        raise ValueError(f"bad value for timeout: {exc}") from None
     started = monotonic()
     outcome: Future[Health] = Future()
 
@@ -214,7 +239,7 @@ def check_health(backend: Operations, timeout: Duration) -> Callable[[], Health]
 
     def ping() -> None:
         try:
-            _ping_afresh(backend)
+            _try_afresh(backend, trial)
         except Exception as exc:
             outcome.set_result(report(backend._describe(exc)))
         else:
@@ -230,9 +255,9 @@ def check_health(backend: Operations, timeout: Duration) -> Callable[[], Health]
     return result
 
 
-def _ping_afresh(backend: Operations) -> None:
+def _try_afresh(backend: B, trial: Callable[[B], object]) -> None:
     try:
-        backend._ping()
+        trial(backend)
     except Exception as exc:
         if not backend._is_connection_error(exc):
             raise
@@ -240,4 +265,4 @@ def _ping_afresh(backend: Operations) -> None:
         if not backend._may_have_landed(exc):
             raise
         # It failed on an open connection, which may merely have died while idle.
-        backend._ping()
+        trial(backend)

@@ -22,6 +22,7 @@ from result_backends.records import (
     Change,
     Query,
     Record,
+    internal_id,
     new_record,
     time_to_live,
 )
@@ -37,6 +38,8 @@ _BRIEF = 3.0
 #: Seconds that a forgotten id takes no copies. A copy is dropped once it is half this old.
 _TOMBSTONE = 10.0
 _FORGOTTEN = " forgotten"
+#: Marks an error of the hot tier's. Only forget lets one out.
+_FROM_HOT = "_from_hot_tier"
 #: Seconds between looks at a hot tier that has failed.
 _PROBE_EVERY = 1.0
 #: In a URL, a hot tier's own defaults; callers should never wait long for a cache.
@@ -49,6 +52,16 @@ _CONNECTION_SETTINGS = {
     "namespace",
     "password",
 }
+
+
+def _tombstone(record_id: str) -> Change:
+    return Change(new_record(record_id, _FORGOTTEN, b"", _TOMBSTONE), _TOMBSTONE, verbatim=True)
+
+
+def _try_out(hot: Backend) -> None:
+    """A hot tier that is full or read-only answers a ping, and yet takes no copies."""
+    hot._ping()
+    hot._write([_tombstone(internal_id("probe", ""))])
 
 
 class _Breaker:
@@ -74,7 +87,9 @@ class _Breaker:
 
     def _probe(self) -> None:
         try:
-            if self._hot.health(2 * self._hot.settings.attempt_timeout):
+            if upkeep.check_health(self._hot, 3 * self._hot.settings.attempt_timeout, _try_out)():
+                # A server that was paused has only now applied the copies that we gave up on.
+                self.stale_until = monotonic() + _BRIEF
                 self._probe_at = None
                 logger.info("the hot tier answers again")
             else:
@@ -95,7 +110,9 @@ class TieredBackend(Backend):
     def __init__(self, hot: Backend, durable: Backend, **settings: Any) -> None:
         if not (isinstance(hot, Backend) and isinstance(durable, Backend)):
             raise ConfigurationError("TieredBackend takes two backends; for URLs use from_url")
-        if hot is durable or (hot._shareable and _place(hot) == _place(durable)):
+        if isinstance(hot, TieredBackend) or isinstance(durable, TieredBackend):
+            raise ConfigurationError("a tier cannot itself have tiers; the most is hot;durable")
+        if same_store(hot, durable):
             raise ConfigurationError("the hot and the durable tier are the same store")
         names = set(map(canonical, settings))
         if misplaced := names & _CONNECTION_SETTINGS:
@@ -130,7 +147,10 @@ class TieredBackend(Backend):
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Degraded if only the hot tier fails, since reads and writes still work."""
-        checks = upkeep.check_health(self.hot, timeout), upkeep.check_health(self, timeout)
+        checks = (
+            upkeep.check_health(self.hot, timeout, _try_out),
+            upkeep.check_health(self, timeout),
+        )
         hot, durable = (check() for check in checks)
         tiers = hot, replace(durable, store=self.durable.store_name)
         report = partial(
@@ -190,7 +210,7 @@ class TieredBackend(Backend):
 
     def _copy(self, records: Iterable[Record], read_at: float) -> bool:
         """Copy records to the hot tier, over older ones only. Returns whether it was reached."""
-        changes = [change for record in records if (change := self._copy_of(record))]
+        changes = [change for record in records if (change := self._copy_of(record, read_at))]
         try:
             for indexes in write_batches(self.hot, changes):
                 if monotonic() - read_at > _TOMBSTONE / 2:
@@ -210,11 +230,12 @@ class TieredBackend(Backend):
             return False
         return True
 
-    def _copy_of(self, record: Record) -> Change | None:
+    def _copy_of(self, record: Record, read_at: float) -> Change | None:
         if len(record.task_id) > LONGEST_ID or record.state == UNREADABLE:
             return None
         final = record.state in self.settings.final_states
-        limits = self.hot.settings.expires, time_to_live(record), None if final else _BRIEF
+        fresh = None if final else read_at + _BRIEF - monotonic()
+        limits = self.hot.settings.expires, time_to_live(record), fresh
         ttl = min((limit for limit in limits if limit is not None), default=None)
         # One that is about to end must still displace the copy before it.
         ttl = None if ttl is None else max(ttl, 0.001)
@@ -229,12 +250,13 @@ class TieredBackend(Backend):
         self._bury(task_ids)
 
     def _bury(self, task_ids: Sequence[str]) -> None:
-        changes = [
-            Change(new_record(task_id, _FORGOTTEN, b"", _TOMBSTONE), _TOMBSTONE, verbatim=True)
-            for task_id in _of_tasks(task_ids)
-        ]
-        for indexes in write_batches(self.hot, changes):
-            self.hot._write([changes[index] for index in indexes])
+        changes = list(map(_tombstone, _of_tasks(task_ids)))
+        try:
+            for indexes in write_batches(self.hot, changes):
+                self.hot._write([changes[index] for index in indexes])
+        except Exception as exc:
+            vars(exc)[_FROM_HOT] = True
+            raise
 
     def _overrides(self, hook: str) -> bool:
         if hook == "_subscribe":
@@ -251,26 +273,30 @@ class TieredBackend(Backend):
     def _secrets(self) -> list[str]:
         return self.hot._secrets() + self.durable._secrets()
 
-    # A hot tier's errors come only from forget.
+    # Each tier judges its own errors; one driver's rules misread another's.
+
+    def _origin(self, exc: BaseException) -> Backend:
+        return self.hot if _FROM_HOT in vars(exc) else self.durable
+
+    def _describe(self, exc: BaseException) -> str:
+        return ("hot tier: " if self._origin(exc) is self.hot else "") + super()._describe(exc)
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
-        return any(tier.exception_safe_to_retry(exc) for tier in (self.durable, self.hot))
+        return self._origin(exc).exception_safe_to_retry(exc)
 
     def _is_connection_error(self, exc: Exception) -> bool:
-        return any(tier._is_connection_error(exc) for tier in (self.durable, self.hot))
+        return self._origin(exc)._is_connection_error(exc)
 
     def on_connection_error(self, exc: Exception) -> None:
-        for tier in self.durable, self.hot:
-            if tier._is_connection_error(exc):
-                tier.on_connection_error(exc)
-
-    # The rest is the durable tier's.
+        self._origin(exc).on_connection_error(exc)
 
     def retry_after(self, exc: Exception) -> float | None:
-        return self.durable.retry_after(exc)
+        return self._origin(exc).retry_after(exc)
 
     def _may_have_landed(self, exc: Exception) -> bool:
-        return self.durable._may_have_landed(exc)
+        return self._origin(exc)._may_have_landed(exc)
+
+    # The rest is the durable tier's.
 
     def _shard(self, task_id: str) -> Hashable:
         return self.durable._shard(task_id)
@@ -311,10 +337,14 @@ def _of_tasks(task_ids: Iterable[str]) -> list[str]:
     return [task_id for task_id in task_ids if len(task_id) <= LONGEST_ID]
 
 
-def _place(tier: Backend) -> tuple[Any, ...]:
-    url = tier.url
-    return (
-        (url.scheme, url.hosts, url.path, tier.settings.namespace)
-        if tier._given_url
-        else (id(tier),)
-    )
+def same_store(one: Backend, other: Backend) -> bool:
+    """Whether two backends plainly hold the same records. Two spellings of a host may pass."""
+    return one is other or _place(one) == _place(other)
+
+
+def _place(backend: Backend) -> object:
+    url = backend.url
+    named = backend._shareable or (url.scheme == "memory" and (url.hosts or url.path))
+    if backend._given_url is None or not named:
+        return id(backend)
+    return url.scheme, url.hosts, url.path, backend.settings.namespace
