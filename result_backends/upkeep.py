@@ -39,6 +39,7 @@ from result_backends.records import (
 B = TypeVar("B", bound=Operations)
 
 _STEP = 500
+_LONGEST_REST = 0.1
 
 
 def walk(backend: Operations, operation: str, query: Query) -> Iterator[Record]:
@@ -105,7 +106,7 @@ def list_tasks(
         name=None if name is None else check_text("a name", name, LONGEST_ID),
         since=_microseconds("since", since),
         until=_microseconds("until", until),
-        below=_read_cursor(cursor) if cursor else None,
+        below=read_cursor(cursor) if cursor else None,
     )
 
     def wanted(record: Record) -> bool:
@@ -137,7 +138,7 @@ def _write_cursor(record: Record) -> str:
     return base64.urlsafe_b64encode(json.dumps(position(record)).encode()).decode().rstrip("=")
 
 
-def _read_cursor(cursor: str) -> tuple[int, str]:
+def read_cursor(cursor: str) -> tuple[int, str]:
     try:
         created_at, task_id = json.loads(base64.urlsafe_b64decode(cursor.strip() + "=="))
         if type(created_at) is int and abs(created_at) < 2**63 and isinstance(task_id, str):
@@ -155,6 +156,13 @@ def count_by_state(backend: Operations) -> dict[str, int]:
     return {state: counts[state] for state in sorted(counts) if not is_internal(state)}
 
 
+def check_unfinished(states: str | Iterable[str]) -> frozenset[str]:
+    wanted = check_states(states)
+    if ready := wanted & READY_STATES:
+        raise ValueError(f"a task in {min(ready)} has finished, so it cannot be stuck")
+    return wanted
+
+
 def find_stuck(
     backend: Operations, older_than: Duration, states: str | Iterable[str]
 ) -> Iterator[list[Record]]:
@@ -163,9 +171,7 @@ def find_stuck(
         cutoff = round(max(0, now() - parsing.duration(older_than) * 1e6))
     except ValueError as exc:
         raise ValueError(f"bad value for older_than: {exc}") from None
-    wanted = check_states(states)
-    if ready := wanted & READY_STATES:
-        raise ValueError(f"a task in {min(ready)} has finished, so it cannot be stuck")
+    wanted = check_unfinished(states)
 
     def stuck(record: Record) -> bool:
         return record.state in wanted and record.updated_at < cutoff
@@ -212,11 +218,14 @@ def _failure(backend: Operations, record: Record) -> Change:
 def purge_expired(backend: Operations) -> int:
     total = 0
     while True:
+        started = monotonic()
         removed = backend._run("purge_expired", backend._purge, _STEP)
         total += removed
         # Not until none is found: in a busy store, more have always just expired.
         if removed < _STEP:
             return total
+        # SQLite's writers poll for its one lock, and never find it free between tight batches.
+        backend._sleep(min(monotonic() - started, _LONGEST_REST))
 
 
 def check_health(
