@@ -1,26 +1,62 @@
-"""The command group, and turning errors into one line."""
+"""The command group."""
 
 from __future__ import annotations
 
+import io
+import logging
+import sys
 from typing import Any
 
 import click
 
+from result_backends.cli.backoff import backoff
+from result_backends.cli.copy import copy
 from result_backends.cli.demo import demo
-from result_backends.errors import BackendError
+from result_backends.cli.exits import one_line_errors
+from result_backends.cli.listing import list_tasks
+from result_backends.cli.stats import stats
+from result_backends.cli.tasks import forget, get, wait
+from result_backends.cli.upkeep import health, purge, sweep
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Hand the command any --url or --json that comes before its name."""
+        at = 0
+        while at < len(args) and args[at].partition("=")[0] in ("--url", "--json"):
+            at += 2 if args[at] == "--url" else 1
+        with one_line_errors():
+            if args and at >= len(args):
+                ctx.fail("Missing command.")
+            return super().parse_args(ctx, args[at : at + 1] + args[:at] + args[at + 1 :] or ["-h"])
+
     def invoke(self, ctx: click.Context) -> Any:
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        # Without a handler Python prints each retry, ahead of the one line that matters.
+        root, silence = logging.getLogger(), logging.NullHandler()
+        root.addHandler(silence)
         try:
-            return super().invoke(ctx)
-        except BackendError as exc:
-            raise click.ClickException(str(exc)) from None
+            with one_line_errors():
+                return super().invoke(ctx)
+        finally:
+            root.removeHandler(silence)
 
 
 @click.group(
-    cls=_Commands, commands=[demo], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[get, wait, list_tasks, stats, forget, sweep, purge, health, copy, backoff, demo],
+    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
+    epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "
+    "failed or was revoked, 5 timed out, 6 degraded.",
 )
 @click.version_option(package_name="result-backends")
 def main() -> None:
-    """Task states and results in Redis, MongoDB, SQL or Memcached."""
+    """Task states and results in Redis, MongoDB, SQL or Memcached.
+
+    The store is --url, or $RESULT_BACKEND_URL, or else sqlite:///results.db.
+    """

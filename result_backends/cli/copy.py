@@ -1,0 +1,79 @@
+"""``copy``: one store's records into another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import click
+from rich import progress
+from rich.console import Console
+
+from result_backends.backend import Backend
+from result_backends.cli import options, output
+from result_backends.cli.exits import Exit, Failure
+from result_backends.copying import Tally, copy_records
+from result_backends.stores.tiered import TieredBackend, same_store
+
+#: Without a terminal, progress is a line for every so many tasks.
+_LINE_EVERY = 10_000
+
+
+def _durable(backend: Backend) -> Backend:
+    """A hot tier fills as it is read; the whole history does not belong in it."""
+    return backend.durable if isinstance(backend, TieredBackend) else backend
+
+
+def _show_progress(steps: Iterator[None], tally: Tally, total: int) -> None:
+    console = Console(stderr=True)
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    if console.is_interactive:
+        with progress.Progress("Copying", *columns, console=console, transient=True) as bar:
+            task = bar.add_task("", total=total)
+            for _ in steps:
+                bar.update(task, completed=tally.seen, total=max(total, tally.seen))
+        return
+    lines = 0
+    for _ in steps:
+        if tally.seen // _LINE_EVERY > lines:
+            lines = tally.seen // _LINE_EVERY
+            output.note(f"{tally.seen:,} of {max(total, tally.seen):,} tasks")
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@options.json_option
+def copy(src: str, dst: str, as_json: bool) -> None:
+    """Copy every record from one store to another.
+
+    SRC and DST are URLs. Times and expiry are kept. SRC is only read, and a final or newer record
+    in DST stays, so it is safe to run again and while both are in use.
+    """
+    source = _durable(options.open_for_long_steps(src))
+    destination = _durable(options.open_for_long_steps(dst, create_schema=True))
+    if same_store(source, destination):
+        raise click.UsageError("SRC and DST are the same store.")
+    if not destination._shareable:
+        raise click.UsageError("DST would end with this command; name a server or a file.")
+    # In this order, so that nothing is created for a source that cannot be read.
+    total = sum(options.check(source).count_by_state().values())
+    tally = Tally()
+    _show_progress(copy_records(source, options.check(destination), tally), tally, total)
+    if as_json:
+        output.say_json(asdict(tally))
+    else:
+        others = {
+            "already there": tally.unchanged,
+            "kept as final or newer in the destination": tally.kept,
+            "failed": len(tally.failed),
+        }
+        rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
+        own = f" and {output.counted(tally.internal, 'internal record')}" if tally.internal else ""
+        output.say(f"Copied {output.counted(tally.copied, 'task')}{own}{rest}.")
+        for task_id, reason in tally.failed.items():
+            output.say(f"{task_id}: {reason}")
+    if tally.failed:
+        raise Failure(
+            f"could not copy {output.counted(len(tally.failed), 'task')}", Exit.STORE_FAILED
+        )

@@ -1,0 +1,113 @@
+"""The options that commands share, and opening the store that they name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import click
+
+from result_backends import parsing
+from result_backends.backend import Backend
+from result_backends.cli.exits import Exit, Failure
+from result_backends.cli.output import note
+from result_backends.meta import EPOCH
+from result_backends.records import STATES, check_id, check_state
+from result_backends.upkeep import check_health
+
+#: Seconds that a dead server can hold up a command.
+PATIENCE = 3.0
+#: Seconds for one step of a long command, such as counting a large table.
+_LONG_STEP = 60.0
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """A value that ``read`` checks, which raises ValueError."""
+
+    def __init__(self, name: str, read: Callable[[Any], Any]) -> None:
+        self.name = name
+        self._read = read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._read(value)
+        except ValueError as exc:
+            self.fail(f"{exc}.", param, ctx)
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parsing.number(parsing.duration(text))
+    except ValueError:
+        raise ValueError(f"expected a duration such as 90s, 30m or 1h30m, got {text!r}") from None
+
+
+def _time(text: str) -> datetime:
+    text = text.strip().lower().removesuffix("ago").strip()
+    try:
+        return datetime.fromisoformat(text.upper())
+    except ValueError:
+        pass
+    try:
+        now = datetime.now(UTC)
+        return now - timedelta(seconds=min(_seconds(text), (now - EPOCH).total_seconds()))
+    except ValueError:
+        raise ValueError(
+            f"expected an age such as 30m, or a time such as 2026-03-01T12:00, got {text!r}"
+        ) from None
+
+
+def read_states(text: str) -> list[str]:
+    return [check_state(state) for state in parsing.words(text) or [""]]
+
+
+DURATION = Parsed("duration", _seconds)
+TIME = Parsed("when", _time)
+STATE_LIST = Parsed("states", read_states)
+
+url_option = click.option(
+    "--url", metavar="URL", help="The store. Default: $RESULT_BACKEND_URL, or sqlite:///results.db."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Report, and change nothing.")
+ids_argument = click.argument(
+    "task_ids", metavar="ID...", nargs=-1, required=True, type=Parsed("id", check_id)
+)
+
+
+def open_store(url: str | None, **settings: Any) -> Backend:
+    """A backend that creates nothing and gives up soon, unless the URL's query says otherwise."""
+    defaults = {"create_schema": False, "attempt_timeout": PATIENCE, "call_timeout": 1, **settings}
+    backend = Backend.from_config(
+        {"result_backend": url, "result_backend_transport_options": defaults}
+    )
+    return click.get_current_context().with_resource(backend)
+
+
+def open_for_long_steps(url: str | None, **settings: Any) -> Backend:
+    """A backend with time for large queries. ``check`` it first, or a dead server gets that too."""
+    return open_store(url, attempt_timeout=_LONG_STEP, call_timeout=_LONG_STEP / 2, **settings)
+
+
+def check(backend: Backend) -> Backend:
+    timeout = backend.settings.attempt_timeout
+    # Not health(), which also waits for a hot tier.
+    report = check_health(backend, PATIENCE if timeout == _LONG_STEP else timeout)()
+    if not report:
+        raise Failure(f"cannot use {backend.as_uri()}: {report.cause}", Exit.STORE_FAILED)
+    return backend
+
+
+def stored_spellings(backend: Backend, given: Sequence[Sequence[str]]) -> list[str]:
+    """The states of a repeated option. A custom one stands for each stored spelling of it."""
+    states = {state for group in given for state in group}
+    custom = sorted(states - STATES)
+    stored = backend.count_by_state() if custom else {}
+    for state in custom:
+        spellings = [each for each in stored if each.casefold() == state.casefold()]
+        states.update(spellings)
+        if not spellings:
+            known = {each.lower() for each in [*STATES, *stored]}
+            note(f"No task is in the state {state!r}.{parsing.suggestion(state, known)}")
+    return sorted(states)

@@ -1,0 +1,71 @@
+"""``stats``: counts, success rate, run times and stuck tasks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import click
+
+from result_backends import upkeep
+from result_backends.backend import Backend
+from result_backends.cli import options, output
+from result_backends.cli.values import run_time
+from result_backends.records import FAILURE, STARTED, SUCCESS
+
+_SAMPLE = 1000
+
+
+def _run_times(backend: Backend) -> dict[str, Any] | None:
+    newest = backend.list_tasks(state=SUCCESS, limit=_SAMPLE).items
+    times = sorted(seconds for seconds in map(run_time, newest) if seconds is not None)
+    if not times:
+        return None
+    shares = {"median": 0.5, "p95": 0.95, "max": 1}
+    ranked = {name: times[math.ceil(share * len(times)) - 1] for name, share in shares.items()}
+    return {"tasks": len(times), **ranked}
+
+
+@click.command()
+@click.option(
+    "--stuck-after",
+    type=options.DURATION,
+    default="30m",
+    show_default=True,
+    help="A STARTED task is stuck after this long without an update.",
+)
+@options.url_option
+@options.json_option
+def stats(stuck_after: float, url: str | None, as_json: bool) -> None:
+    """Show counts, success rate, run time and stuck tasks."""
+    backend = options.check(options.open_for_long_steps(url))
+    counts = backend.count_by_state()
+    total, successes = sum(counts.values()), counts.get(SUCCESS, 0)
+    ended = successes + counts.get(FAILURE, 0)
+    rate = successes / ended if ended else None
+    times = _run_times(backend) if successes else None
+    stuck = sum(map(len, upkeep.find_stuck(backend, stuck_after, STARTED)))
+    if as_json:
+        output.say_json(
+            {
+                "total": total,
+                "counts": counts,
+                "success_rate": rate,
+                "run_time": times,
+                "stuck": stuck,
+                "stuck_after": stuck_after,
+            }
+        )
+        return
+    rows: list[list[output.Cell]] = [[output.coloured(s), f"{n:,}"] for s, n in counts.items()]
+    output.table(["state", "tasks"], [*rows, ["total", f"{total:,}"]], right=["tasks"])
+    output.say()
+    success, spread = "-", "- (no successful task was stored as STARTED)"
+    if ended:
+        # Rounded down, so that 100% means no failure.
+        success = f"{1000 * successes // ended / 10:g}% ({successes:,} of {ended:,})"
+    if times:
+        spread = ", ".join(f"{k} {output.span(times[k])}" for k in ("median", "p95", "max"))
+        spread += f" ({output.counted(times['tasks'], 'task')})"
+    idle = f"{stuck:,} (STARTED, with no update for {output.span(stuck_after)})"
+    output.fields([("success rate", success), ("run time", spread), ("stuck", idle)])

@@ -1,0 +1,104 @@
+"""``get``, ``wait`` and ``forget``: tasks by their ids."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import click
+
+from result_backends.cli import output
+from result_backends.cli.exits import Exit, Failure
+from result_backends.cli.options import DURATION, ids_argument, json_option, open_store, url_option
+from result_backends.cli.values import decoded, jsonable, run_time, shown
+from result_backends.meta import TaskMeta
+from result_backends.records import SUCCESS
+
+
+def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
+    """Print each task as it comes. One that cannot be decoded is an error once all are out."""
+    seen: list[TaskMeta] = []
+    problem = None
+    for meta in metas:
+        task = decoded(meta)
+        problem = problem or task["decode_error"]
+        if as_json:
+            output.say_json(jsonable(task))
+        elif meta.exists:
+            if any(earlier.exists for earlier in seen):
+                output.say()
+            took, result = run_time(meta), task["result"]
+            silent = result is None and (meta.status != SUCCESS or task["decode_error"])
+            output.fields(
+                [
+                    ("id", meta.task_id),
+                    ("state", output.coloured(meta.status)),
+                    ("name", meta.name or ""),
+                    ("created", output.moment(meta.created_at)),
+                    ("started", output.moment(meta.started_at)),
+                    ("finished" if meta.ready else "updated", output.moment(meta.updated_at)),
+                    ("run time", "" if took is None else output.span(took)),
+                    ("expires", output.moment(meta.expires_at) or "never"),
+                    ("source", meta.source or ""),
+                    ("extra", shown(task["extra"]) if task["extra"] else ""),
+                    ("result", "" if silent else shown(result)),
+                ]
+            )
+            for line in task["traceback"].rstrip().split("\n") if task["traceback"] else ():
+                output.say("  " + line.removesuffix("\r").expandtabs(4))
+        seen.append(meta)
+    if problem:
+        raise Failure(problem, Exit.STORE_FAILED)
+    return seen
+
+
+def _named(task_ids: list[str]) -> str:
+    more = f" and {len(task_ids) - 3:,} more" if len(task_ids) > 3 else ""
+    return ", ".join(map(repr, task_ids[:3])) + more
+
+
+def _insist_on_known(metas: Iterable[TaskMeta]) -> None:
+    if unknown := [meta.task_id for meta in metas if not meta.exists]:
+        raise Failure(f"unknown or expired: {_named(unknown)}", Exit.UNKNOWN_TASK)
+
+
+@click.command()
+@ids_argument
+@url_option
+@json_option
+def get(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
+    """Show tasks' states and results."""
+    _insist_on_known(_show(open_store(url).get_many(task_ids).values(), as_json))
+
+
+@click.command()
+@ids_argument
+@click.option("--timeout", type=DURATION, help="For all the tasks, such as 30s. Default: none.")
+@url_option
+@json_option
+def wait(task_ids: tuple[str, ...], timeout: float | None, url: str | None, as_json: bool) -> None:
+    """Wait for tasks, and show each as it finishes."""
+    backend = open_store(url)
+    # A wait outlasts any outage, and so would outlast a mistyped URL.
+    unknown = [meta.task_id for meta in backend.get_many(task_ids).values() if not meta.exists]
+    if unknown and timeout is None:
+        output.note(f"Waiting for what is not stored yet: {_named(unknown)}")
+    metas = _show(backend.as_completed(task_ids, timeout), as_json)
+    if failed := [meta.task_id for meta in metas if meta.status != SUCCESS]:
+        raise Failure(f"did not succeed: {_named(failed)}", Exit.TASK_FAILED)
+
+
+@click.command()
+@ids_argument
+@url_option
+@json_option
+def forget(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
+    """Delete tasks, finished or not."""
+    backend = open_store(url)
+    metas = backend.get_many(task_ids).values()
+    for meta in metas:
+        backend.forget(meta.task_id)
+        if as_json:
+            output.say_json({"task_id": meta.task_id, "existed": meta.exists})
+        elif meta.exists:
+            output.say(f"Forgot {meta.task_id} ({meta.status}).")
+    _insist_on_known(metas)

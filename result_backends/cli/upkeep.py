@@ -1,0 +1,102 @@
+"""``sweep``, ``purge`` and ``health``: looking after a store."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+import click
+
+from result_backends import upkeep
+from result_backends.cli import options, output
+from result_backends.cli.exits import Exit, Failure
+from result_backends.records import STARTED
+
+
+def _unfinished(text: str) -> list[str]:
+    return sorted(upkeep.check_unfinished(options.read_states(text)))
+
+
+@click.command()
+@click.option(
+    "--older-than",
+    type=options.DURATION,
+    required=True,
+    help="How long without an update, such as 30m.",
+)
+@click.option(
+    "--state",
+    "states",
+    type=options.Parsed("states", _unfinished),
+    multiple=True,
+    default=[STARTED],
+    show_default=True,
+    help="The states to look in.",
+)
+@options.dry_run_option
+@options.url_option
+@options.json_option
+def sweep(
+    older_than: float, states: tuple[list[str], ...], dry_run: bool, url: str | None, as_json: bool
+) -> None:
+    """Fail tasks that are stuck, and print their ids."""
+    backend = options.check(options.open_for_long_steps(url))
+    wanted = options.stored_spellings(backend, states)
+    if dry_run:
+        batches = upkeep.find_stuck(backend, older_than, wanted)
+        task_ids = list({record.task_id: None for batch in batches for record in batch})
+    else:
+        task_ids = backend.fail_stuck(older_than, wanted)
+    if as_json:
+        output.say_json({"dry_run": dry_run, "task_ids": task_ids})
+        return
+    for task_id in task_ids:
+        output.say(task_id)
+    tasks = output.counted(len(task_ids), "task")
+    verb = "Would fail" if dry_run else "Failed"
+    output.note(f"{verb} {tasks} with no update for {output.span(older_than)}.")
+
+
+@click.command()
+@options.dry_run_option
+@options.url_option
+@options.json_option
+def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
+    """Remove expired records that the store still holds."""
+    backend = options.check(options.open_for_long_steps(url))
+    count = backend._run("purge", backend._count_expired) if dry_run else backend.purge_expired()
+    if as_json:
+        output.say_json({"dry_run": dry_run, "expired": count})
+    else:
+        verb = "Would remove" if dry_run else "Removed"
+        output.say(f"{verb} {output.counted(count, 'expired record')}.")
+
+
+@click.command()
+@click.option(
+    "--timeout",
+    type=options.DURATION,
+    default=f"{options.PATIENCE:g}s",
+    show_default=True,
+    help="How long to wait for an answer.",
+)
+@options.url_option
+@options.json_option
+def health(timeout: float, url: str | None, as_json: bool) -> None:
+    """Check that the store answers, and each of its tiers."""
+    if not timeout:
+        raise click.BadParameter("expected more than 0 seconds.", param_hint="'--timeout'")
+    # A little less, so that a driver that knows the cause has time to give it.
+    backend = options.open_store(url, attempt_timeout=0.9 * min(timeout, 3600))
+    report = backend.health(timeout)
+    if as_json:
+        output.say_json({"url": backend.as_uri(), **asdict(report)})
+    else:
+        labels = ["", "hot: ", "durable: "]
+        rows: list[list[output.Cell]] = [
+            [label + part.store, output.coloured(part.status), output.span(part.latency)]
+            for label, part in zip(labels, [report, *report.tiers], strict=False)
+        ]
+        output.table(["store", "status", "latency"], rows, right=["latency"])
+    if report.cause:
+        code = Exit.DEGRADED if report else Exit.STORE_FAILED
+        raise Failure(f"{backend.as_uri()} is {report.status}: {report.cause}", code)

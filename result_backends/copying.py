@@ -1,0 +1,84 @@
+"""Copying one store's records to another, as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from result_backends import upkeep
+from result_backends.calls import Call
+from result_backends.errors import ResultTooLarge
+from result_backends.operations import Operations
+from result_backends.records import UNREADABLE, Change, Query, Record, is_internal, time_to_live
+
+_BATCH = 500
+#: A group's size and claim mean nothing without its members, which stores do not list. A
+#: tombstone means nothing outside its hot tier.
+_LEFT_BEHIND = frozenset({" size", " claimed", " confirmed", " forgotten"})
+
+
+@dataclass
+class Tally:
+    """What became of the source's records."""
+
+    copied: int = 0
+    #: The destination had the very same write.
+    unchanged: int = 0
+    #: The destination had a final or a newer record, which stays.
+    kept: int = 0
+    #: The library's own records that were copied, such as saved groups. Not counted above.
+    internal: int = 0
+    #: Why each of these ids could not be copied.
+    failed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def seen(self) -> int:
+        return self.copied + self.unchanged + self.kept + len(self.failed)
+
+
+def copy_records(source: Operations, destination: Operations, tally: Tally) -> Iterator[None]:
+    """Copy every live record, undecoded, and yield after each batch.
+
+    The source is only read, and each write is guarded, so both may be in use and it may be rerun.
+    """
+    records = upkeep.walk(source, "copy", Query(_BATCH))
+    wanted = (record for record in records if record.state not in _LEFT_BEHIND)
+    while batch := list(islice(wanted, _BATCH)):
+        _copy_batch(upkeep.with_payloads(source, "copy", batch), destination, tally)
+        yield
+
+
+def _copy_batch(records: list[Record], destination: Operations, tally: Tally) -> None:
+    there = destination._fetch([record.task_id for record in records], Call(destination, "copy"))
+    changes = []
+    for record in records:
+        ttl, old = time_to_live(record), there.get(record.task_id)
+        if record.state == UNREADABLE:
+            tally.failed[record.task_id] = "it is damaged, or no record of this library"
+        elif old is not None and old.token == record.token:
+            tally.unchanged += not is_internal(record.state)
+        elif ttl is None or ttl > 0:
+            final = destination.settings.final_states
+            changes.append(Change(record, ttl, final, before=record.updated_at, verbatim=True))
+    _commit(changes, destination, tally)
+
+
+def _commit(changes: list[Change], destination: Operations, tally: Tally) -> None:
+    try:
+        outcomes = destination._commit(changes, Call(destination, "copy"))
+    except ResultTooLarge as exc:
+        if len(changes) == 1:
+            tally.failed[changes[0].record.task_id] = str(exc)
+            return
+        # One record has failed its batch. Batches before that one have landed.
+        outcomes = exc.outcomes
+    for change, accepted in zip(changes, outcomes, strict=True):
+        if accepted is None:
+            _commit([change], destination, tally)
+        elif is_internal(change.record.state):
+            tally.internal += accepted
+        elif accepted:
+            tally.copied += 1
+        else:
+            tally.kept += 1
