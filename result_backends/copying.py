@@ -13,9 +13,9 @@ from result_backends.operations import Operations
 from result_backends.records import UNREADABLE, Change, Query, Record, is_internal, time_to_live
 
 _BATCH = 500
-#: A group's size and claim mean nothing without its members, which stores do not list. A
-#: tombstone means nothing outside its hot tier.
-_LEFT_BEHIND = frozenset({" size", " claimed", " confirmed", " forgotten"})
+#: The one internal record that stands alone. A chord's size and claim mean nothing without its
+#: members, which stores do not list.
+_SAVED_GROUP = " saved"
 
 
 @dataclass
@@ -27,8 +27,8 @@ class Tally:
     unchanged: int = 0
     #: The destination had a final or a newer record, which stays.
     kept: int = 0
-    #: The library's own records that were copied, such as saved groups. Not counted above.
-    internal: int = 0
+    #: Saved groups that were copied. The counts above are of tasks alone.
+    groups: int = 0
     #: Why each of these ids could not be copied.
     failed: dict[str, str] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ def copy_records(source: Operations, destination: Operations, tally: Tally) -> I
     The source is only read, and each write is guarded, so both may be in use and it may be rerun.
     """
     records = upkeep.walk(source, "copy", Query(_BATCH))
-    wanted = (record for record in records if record.state not in _LEFT_BEHIND)
+    wanted = (r for r in records if r.state == _SAVED_GROUP or not is_internal(r.state))
     while batch := list(islice(wanted, _BATCH)):
         _copy_batch(upkeep.with_payloads(source, "copy", batch), destination, tally)
         yield
@@ -77,7 +77,7 @@ def _commit(changes: list[Change], destination: Operations, tally: Tally) -> Non
         if accepted is None:
             _commit([change], destination, tally)
         elif is_internal(change.record.state):
-            tally.internal += accepted
+            tally.groups += accepted
         elif accepted:
             tally.copied += 1
         else:

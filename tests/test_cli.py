@@ -299,14 +299,15 @@ def test_a_dead_server_is_one_line_and_no_long_wait(store, silent):
         if silent:
             listener.listen(50)
         url = SERVERS[store]().url(listener.getsockname()[1])
-        processes = [start(*command, "--url", url) for command in READING]
+        # One for each way in which a command opens its store.
+        processes = [start(*each, "--url", url) for each in (["wait", "t"], ["list"], ["health"])]
         try:
             # The library's own default would go on for 30 s.
             errors = [process.communicate(timeout=25)[1] for process in processes]
         finally:
             for process in processes:
                 process.kill()
-    assert [process.returncode for process in processes] == [1] * len(READING)
+    assert [process.returncode for process in processes] == [1, 1, 1]
     for error in errors:
         assert re.fullmatch(r"Error: .*127\.0\.0\.1.*\n", error)
         assert PASSWORD not in error

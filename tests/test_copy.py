@@ -3,16 +3,15 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Write, copying
-from result_backends.calls import Call
 from result_backends.cli import copy as command
-from result_backends.groups import Group
-from result_backends.records import Change, internal_id, new_record, now
+from result_backends.groups import Group, SavedGroups
+from result_backends.records import now
 from result_backends.testing.contract.helpers import expired
 from result_backends.testing.contract.records import IDS
 from tests import bulk
 from tests.commands import on_terminal, run, run_json
 
-NOTHING = {"copied": 0, "unchanged": 0, "kept": 0, "internal": 0, "failed": {}}
+NOTHING = {"copied": 0, "unchanged": 0, "kept": 0, "groups": 0, "failed": {}}
 
 
 @pytest.fixture
@@ -104,15 +103,15 @@ def test_a_damaged_record_is_named_and_not_copied(pair, shared_server):
 @pytest.mark.parametrize("stores", ["sqlite>redis", "redis>mariadb"])
 def test_saved_groups_are_copied_and_open_chords_are_not(pair, stores):
     source, destination, copy = pair(stores)
-    saved = new_record(internal_id("saved", "g"), " saved", b"members", None)
-    source._commit_one(Change(saved, None), Call(source, "save"))
+    SavedGroups(source).save("g", ["a", "b"])
     for name in "claimed", "confirmed":
         Group(source, name).set_size(1)
         claim = Group(source, name).report("member", b"")
     with claim:
         pass
-    assert copy() == {**NOTHING, "internal": 1}
-    assert list(destination._read([saved.task_id])) == [saved]
+    assert copy() == {**NOTHING, "groups": 1}
+    assert SavedGroups(destination).load("g") == ["a", "b"]
+    assert not Group(destination, "confirmed").confirmed()
 
 
 def test_tiers_are_copied_past_their_hot_tier(url_of, opened):

@@ -161,6 +161,7 @@ def test_a_silent_hot_tier_holds_up_one_call(redis, behind, front):
             assert not backend.get_task_meta(f"t{n}").exists
             assert backend.mark_as_done(f"t{n}", n)
             assert seen(backend, f"t{n}") == ("SUCCESS", n, "mongodb")
+        assert backend.wait("t9", 20).result == 9
     asked = [call.args[0][0] for call in read.call_args_list]
     assert [task_id for task_id in asked if task_id.startswith("t")] == ["t0"]
 

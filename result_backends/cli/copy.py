@@ -69,7 +69,7 @@ def copy(src: str, dst: str, as_json: bool) -> None:
             "failed": len(tally.failed),
         }
         rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
-        own = f" and {output.counted(tally.internal, 'internal record')}" if tally.internal else ""
+        own = f" and {output.counted(tally.groups, 'saved group')}" if tally.groups else ""
         output.say(f"Copied {output.counted(tally.copied, 'task')}{own}{rest}.")
         for task_id, reason in tally.failed.items():
             output.say(f"{task_id}: {reason}")
