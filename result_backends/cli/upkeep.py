@@ -86,7 +86,7 @@ def health(timeout: float, url: str | None, as_json: bool) -> None:
     if not timeout:
         raise click.BadParameter("expected more than 0 seconds.", param_hint="'--timeout'")
     # A little less, so that a driver that knows the cause has time to give it.
-    backend = options.open_store(url, attempt_timeout=0.9 * min(timeout, 3600))
+    backend = options.open_store(url, attempt_timeout=0.8 * min(timeout, 3600))
     report = backend.health(timeout)
     if as_json:
         output.say_json({"url": backend.as_uri(), **asdict(report)})
