@@ -31,18 +31,20 @@ class OpenRedis(Redis):
         return f"redis://127.0.0.1:{self.port}/0"
 
 
+def _without_skips(source: str) -> str:
+    """Many tests skip themselves unless the backend is Celery's Redis, or of its base class."""
+    by_url = r"result_backend\.startswith\((\('redis', 'rpc'\)|.redis.)\)"
+    source = re.sub(by_url, "result_backend.startswith(('redis', 'rb+'))", source)
+    return source.replace("isinstance(manager.app.backend, BaseKeyValueStoreBackend)", "True")
+
+
 def main(source: str, store: str, *arguments: str) -> int:
     with ExitStack() as stack:
         copy = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         shutil.copytree(Path(source, "t"), copy / "t")
         shutil.copy(Path(source, "pyproject.toml"), copy)
         for name in FILES:
-            # Many tests skip themselves unless the URL starts with "redis".
-            check = r"result_backend\.startswith\((\('redis', 'rpc'\)|.redis.)\)"
-            text = re.sub(
-                check, "result_backend.startswith(('redis', 'rb+'))", (copy / name).read_text()
-            )
-            (copy / name).write_text(text)
+            (copy / name).write_text(_without_skips((copy / name).read_text()))
         redis = stack.enter_context(OpenRedis())
         server = stack.enter_context(PostgreSQL()) if store == "postgresql" else redis
         environment = os.environ | {
@@ -59,6 +61,7 @@ def main(source: str, store: str, *arguments: str) -> int:
             "-p",
             "celery.contrib.pytest",
             *FILES,
+            "--log-level=INFO",  # two tests read the worker's log
             *arguments,
         ]
         return subprocess.run(command, cwd=copy, env=environment).returncode

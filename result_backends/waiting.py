@@ -110,9 +110,9 @@ class Wait:
 
 
 def run(
-    wait: Wait, watcher: Callable[[], Watcher], tick: float | None = None
+    wait: Wait, watcher: Callable[[], Watcher], next_tick: Callable[[], float] | None = None
 ) -> Generator[TaskMeta | None, None, None]:
-    """Block for a wait's readings. With ``tick``, also yield None after that long without one."""
+    """Block for a wait's readings. Also yield None once the time that ``next_tick`` gives comes."""
     if not wait.pending:
         return
     inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
@@ -122,6 +122,7 @@ def run(
         serving.add(wait)
         while wait.pending:
             left = wait.time_left()
+            tick = max(0.0, next_tick() - monotonic()) if next_tick else None
             pause = min((t for t in (left, tick) if t is not None), default=None)
             try:
                 news = inbox.get(timeout=pause)

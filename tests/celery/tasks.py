@@ -36,6 +36,17 @@ def fail(*args):
     raise KeyError("boom")
 
 
+class Quota(Exception):
+    def __init__(self, user, limit):
+        super().__init__(f"{user} is over {limit}")
+        self.limit = limit
+
+
+@shared_task(name="over_quota")
+def over_quota():
+    raise Quota("ann", 3)
+
+
 @shared_task(name="unstorable")
 def unstorable(size=None):
     return "x" * size if size else object()

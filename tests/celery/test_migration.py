@@ -2,11 +2,13 @@
 
 import asyncio
 import uuid
+from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 from celery import exceptions, group
 
-from result_backends.integrations.celery import get_async
+from result_backends.integrations.celery import awaiting, get_async, migration
 from result_backends.testing.contract.helpers import PATIENCE
 from tests.celery.tasks import make_app
 from tests.celery.workers import broker_config, worker
@@ -73,3 +75,52 @@ def test_a_dead_old_backend_fails_only_what_needs_it(configured, caplog):
     with pytest.raises(exceptions.BackendGetMetaError, match="migrate_from") as raised:
         backend.get_state("perhaps theirs")
     assert "hush-hush" not in caplog.text + str(raised.value)
+
+
+@pytest.fixture
+def old_url(tmp_path):
+    return f"db+sqlite:///{tmp_path}/old.db"
+
+
+def test_a_result_that_the_old_backend_holds_comes_at_once(configured, old_url, monkeypatch):
+    make_app(result_backend=old_url).backend.mark_as_done("t", 1)
+    app = configured(options={"migrate_from": old_url}).app
+    monkeypatch.setattr(awaiting, "_OLD_BACKEND_EVERY", 3600)
+
+    async def both():
+        get = asyncio.to_thread(app.AsyncResult("t").get, PATIENCE, interval=3600)
+        waits = asyncio.gather(get, get_async(app.AsyncResult("t")))
+        return await asyncio.wait_for(waits, PATIENCE / 2)
+
+    assert asyncio.run(both()) == [1, 1]
+
+
+def test_a_success_on_either_side_beats_a_failure_on_the_other(configured, old_url):
+    backend = configured(options={"migrate_from": old_url}, result_serializer="json")
+    old = make_app(result_backend=old_url).backend
+    backend.mark_as_failure("rerun", KeyError())
+    old.mark_as_done("rerun", 1)
+    assert asyncio.run(get_async(backend.app.AsyncResult("rerun"), PATIENCE)) == 1
+    old.mark_as_failure("ours", KeyError())
+    backend.store.mark_as_done("ours", 2)
+    assert [meta["result"] for meta in backend._old.ready(["ours"])] == [2]
+
+
+def test_waits_leave_a_slow_old_backend_alone_for_a_while(configured, old_url):
+    old = configured(options={"migrate_from": old_url})._old
+    error = exceptions.BackendGetMetaError(task_id="t")
+    with (
+        patch.object(old, "_read", side_effect=error) as read,
+        patch.object(migration, "monotonic", lambda: 30 * read.call_count),
+    ):
+        assert [*old.ready(["t"]), *old.ready(["t"])] == []
+    assert read.call_count == 1
+
+
+def test_beat_goes_on_cleaning_up_the_old_backend(configured, old_url):
+    backend = configured(options={"migrate_from": old_url})
+    assert not backend.supports_autoexpire
+    make_app(result_backend=old_url).backend.mark_as_done("t", 1)
+    backend._old._backend.expires = timedelta(days=-1)
+    backend.cleanup()
+    assert backend.get_state("t") == "PENDING"

@@ -1,6 +1,7 @@
 """Celery's settings and errors, without a worker."""
 
 import ast
+import asyncio
 import pickle
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from kombu.serialization import register
 from kombu.utils.json import register_type
 
 from result_backends import Backend, RemoteError
+from result_backends.integrations.celery import CeleryBackend, get_async
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import together
 from tests.celery.tasks import echo
@@ -300,3 +302,56 @@ app.backend.mark_as_done("t", 7)
 print(fired.get(timeout=20), len(app.backend._promised))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "7 0\n"
+
+
+def test_under_gevent_only_a_callback_keeps_a_wait_going():
+    script = """
+from gevent import monkey; monkey.patch_all()
+import contextlib, gc, queue
+from celery import Celery, exceptions
+from result_backends.testing.contract.helpers import eventually
+app, fired = Celery(backend="rb+memory://"), queue.Queue()
+with contextlib.suppress(exceptions.TimeoutError):
+    app.AsyncResult("unknown").get(0.01)
+kept = app.GroupResult("kept", [app.AsyncResult("t")])
+kept.then(lambda _: fired.put("group"))
+dropped = app.GroupResult("dropped", [app.AsyncResult("expired"), app.AsyncResult("t")])
+dropped[1].then(lambda _: fired.put("member"))
+del dropped
+eventually(lambda: gc.collect() >= 0 and len(app.backend._promised) == 2)
+app.backend.mark_as_done("t", 7)
+print(*sorted(fired.get(timeout=20) for _ in range(2)))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert output == "group member\n"
+
+
+def test_an_id_may_be_bytes(configured):
+    backend = configured()
+    backend.mark_as_done("t", 1)
+    app = backend.app
+    assert app.AsyncResult(b"t").get(0) == asyncio.run(get_async(app.AsyncResult(b"t"), 0)) == 1
+    assert app.GroupResult("g", [app.AsyncResult(b"t")]).get(0) == [1]
+
+
+def test_a_backend_built_by_hand_honours_its_arguments(configured):
+    backend = CeleryBackend(configured().app, url="rb+memory://", expires=10, serializer="json")
+    for each in backend, pickle.loads(pickle.dumps(backend)):
+        assert (each.store.settings.expires, each.store.settings.serializer) == (10, "json")
+        assert each.as_uri(include_password=True) == "rb+memory://"
+
+
+def test_a_group_after_a_failed_task_honours_propagate(configured):
+    app = configured().app
+    app.backend.mark_as_failure("first", KeyError())
+    members = [app.AsyncResult("a"), app.AsyncResult("b")]
+    tail = app.GroupResult("g", members, parent=app.AsyncResult("first"))
+    a, b = tail.get(5, propagate=False)
+    assert type(a) is type(b) is KeyError
+
+
+def test_a_group_after_a_task_keeps_its_timeout_in_an_outage(configured):
+    app = configured().app
+    tail = app.GroupResult("g", [app.AsyncResult("a")], parent=app.AsyncResult("first"))
+    with inject_failures(app.backend.store, None), pytest.raises(exceptions.TimeoutError):
+        tail.get(0.2, interval=0.01)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from celery import chain, chord, exceptions, group
 from celery.result import ResultSet
+from celery.utils.serialization import UnpickleableExceptionWrapper
 from kombu.exceptions import EncodeError
 
 from result_backends import Backend
@@ -49,6 +50,12 @@ def test_a_failure_raises_with_its_traceback(app):
         result.get(PATIENCE)
     assert 'raise KeyError("boom")' in result.traceback
     assert isinstance(app.AsyncResult(result.id).get(PATIENCE, propagate=False), KeyError)
+
+
+def test_celerys_stand_in_for_an_unpicklable_exception_arrives_whole(app):
+    with pytest.raises(UnpickleableExceptionWrapper, match="ann is over 3") as raised:
+        tasks.over_quota.delay().get(PATIENCE)
+    assert raised.value.exc_cls_name == "Quota"
 
 
 def test_retries_and_time_limits(app):

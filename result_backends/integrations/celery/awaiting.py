@@ -14,8 +14,10 @@ from result_backends.aio.waiting import readings
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
 from result_backends.integrations.celery.joining import Meta, earlier, leaves
+from result_backends.integrations.celery.migration import FIRST_LOOK
 from result_backends.integrations.celery.translation import (
     celery_meta,
+    our_id,
     raise_if_failed,
     translating,
 )
@@ -51,8 +53,8 @@ async def _fill(
         raise ConfigurationError("get_async needs a result_backend that starts with rb+")
     nodes: dict[str, list[Any]] = {}
     for node in wanted + before:
-        nodes.setdefault(str(node.id), []).append(node)
-    left = {str(node.id) for node in wanted}
+        nodes.setdefault(our_id(node.id), []).append(node)
+    left = {our_id(node.id) for node in wanted}
     with translating:
         async with aclosing(_ready_metas(backend, list(nodes), timeout)) as metas:
             async for meta in metas:
@@ -70,15 +72,20 @@ async def _ready_metas(
 ) -> AsyncGenerator[Meta, None]:
     store, old, clock = backend.store, backend._old, asyncio.get_running_loop().time
     deadline, left = clock() + (timeout or 0), dict.fromkeys(task_ids)
+    pause = FIRST_LOOK
     while left:
         remaining = None if timeout is None else deadline - clock()
-        last_round = old is None or (remaining is not None and remaining <= _OLD_BACKEND_EVERY)
-        wait = Wait(store, list(left), remaining if last_round else _OLD_BACKEND_EVERY, False)
+        last_round = old is None or (remaining is not None and remaining <= pause)
+        wait = Wait(store, list(left), remaining if last_round else pause, False)
+        pause = _OLD_BACKEND_EVERY
         try:
             async with aclosing(readings(store, wait)) as metas:
                 async for meta in metas:
                     del left[meta.task_id]
-                    yield celery_meta(meta)
+                    ours = celery_meta(meta)
+                    if old and meta.status != states.SUCCESS:
+                        ours = await asyncio.to_thread(old.merged, ours)
+                    yield ours
         except WaitTimeout:
             for found in await asyncio.to_thread(list, old.ready(list(left))) if old else ():
                 del left[found["task_id"]]

@@ -21,9 +21,13 @@ from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import setup_for
 from result_backends.integrations.celery.joining import Joining, Meta
 from result_backends.integrations.celery.migration import OldBackend
-from result_backends.integrations.celery.translation import celery_meta, translating
+from result_backends.integrations.celery.translation import (
+    celery_meta,
+    our_id,
+    translating,
+)
 from result_backends.meta import DEFAULT
-from result_backends.records import LONGEST_ID, check_id
+from result_backends.records import LONGEST_ID
 
 #: The retry settings of the call in progress, where Celery has asked for fewer retries.
 _bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
@@ -31,12 +35,12 @@ _bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=N
 _sending: ContextVar[tuple[CeleryBackend, str] | None] = ContextVar("sending", default=None)
 # What Celery puts in a meta, and a record holds in its own fields.
 _RECORD_FIELDS = ("status", "result", "traceback", "date_done", "name")
-
-
-def _task_id(task_id: Any) -> str:
-    if task_id is None:
-        raise ValueError("there is no task id; was the task called directly, and not sent?")
-    return check_id(task_id.decode() if isinstance(task_id, bytes) else str(task_id))
+# Arguments of Celery's backends, and the settings that they stand for.
+_ARGUMENTS = {
+    "expires": "result_expires",
+    "serializer": "result_serializer",
+    "accept": "result_accept_content",
+}
 
 
 def _as_lists(value: Any) -> Any:
@@ -54,8 +58,12 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
 
     def __init__(self, app: Any, url: str | None = None, **kwargs: Any) -> None:
         self._promised = {}
+        # As for a task's own backend, which is built by hand.
+        url = url and url.removeprefix("rb+")
+        self._overrides = {n: kwargs[n] for n in _ARGUMENTS if kwargs.get(n) is not None}
+        overrides = {_ARGUMENTS[name]: value for name, value in self._overrides.items()}
         try:
-            self._setup = setup = setup_for(app, url)
+            self._setup = setup = setup_for(app, url, overrides)
             self.store = setup.store
             self._old = (
                 OldBackend(app, setup.migrate_from, self.store) if setup.migrate_from else None
@@ -63,6 +71,9 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         except ConfigurationError as exc:
             raise ImproperlyConfigured(f"result_backend: {exc}") from None
         super().__init__(app, url=url, **kwargs)
+        if self._old:
+            # Or beat would stop calling cleanup, which is all that expires some old backends.
+            self.supports_autoexpire = self._old.expires_by_itself
         self._saved = SavedGroups(self.store)
         self._has_groups = "groups" in self.store.capabilities
         if setup.record_pending:
@@ -72,7 +83,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         """The store compresses."""
 
     def __reduce__(self, args: Any = (), kwargs: Any = None) -> Any:
-        return super().__reduce__(args, {**(kwargs or {}), "url": self.url})
+        return super().__reduce__(args, {**self._overrides, **(kwargs or {}), "url": self.url})
 
     def as_uri(self, include_password: bool = False) -> str:
         if self.url is None:
@@ -113,7 +124,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         **kwargs: Any,
     ) -> Any:
         write = (
-            _task_id(task_id),
+            our_id(task_id),
             self._storable(result),
             state or states.STARTED,
             traceback,
@@ -165,7 +176,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         return write()
 
     def _get_task_meta_for(self, task_id: Any) -> Meta:
-        store, task_id = self.store, _task_id(task_id)
+        store, task_id = self.store, our_id(task_id)
         with translating:
             record = store._fetch_one(task_id, Call(store, "get_task_meta", _bounded.get()))
             meta = celery_meta(store._meta(task_id, record))
@@ -190,11 +201,13 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         if self._old:
             self._old.call("forget", task_id)
         with translating:
-            self.store.forget(_task_id(task_id))
+            self.store.forget(our_id(task_id))
 
     def cleanup(self) -> None:
         with translating:
             self.store.purge_expired()
+        if self._old:
+            self._old.call("cleanup")
 
     def on_task_call(self, producer: Any, task_id: Any) -> dict[str, Any]:
         if self._setup.record_pending:
@@ -258,6 +271,4 @@ def _record_pending(sender: str, properties: Mapping[str, Any], **_: Any) -> Non
     if sending and sending[1] == properties.get("correlation_id"):
         backend, task_id = sending
         name = sender[:LONGEST_ID]
-        backend.store.store_result(
-            _task_id(task_id), None, states.PENDING, name=name, if_absent=True
-        )
+        backend.store.store_result(our_id(task_id), None, states.PENDING, name=name, if_absent=True)

@@ -51,9 +51,9 @@ class Setup:
 _setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()
 
 
-def setup_for(app: Any, url: str | None) -> Setup:
+def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
     """Celery makes a backend for each thread or greenlet; they all get the same store."""
-    given = _set_by_user(app.conf)
+    given = {**_set_by_user(app.conf), **overrides}
     key = repr((url, given))
     known = _setups.setdefault(app, {})
     return known.get(key) or known.setdefault(key, _build(given, url))

@@ -11,18 +11,21 @@ from typing import Any
 from celery import states
 from celery.result import ResultSet
 from kombu.utils.compat import detect_environment
+from vine import barrier
 
 from result_backends import waiting
 from result_backends.backend import Backend
 from result_backends.errors import WaitTimeout
-from result_backends.integrations.celery.migration import OldBackend
+from result_backends.integrations.celery.migration import FIRST_LOOK, OldBackend
 from result_backends.integrations.celery.translation import (
     celery_meta,
+    our_id,
     raise_if_failed,
     translating,
 )
 from result_backends.operations import check_ids
 from result_backends.process import spawn
+from result_backends.records import Record
 
 Meta = dict[str, Any]
 Hook = Callable[..., object] | None
@@ -44,6 +47,34 @@ def earlier(result: Any) -> list[Any]:
     return found
 
 
+class _Promised(waiting.Wait):
+    """The wait behind ``then``. It ends with its result, which it keeps alive for a callback."""
+
+    def __init__(self, store: Backend, result: Any) -> None:
+        super().__init__(store, [our_id(result.id)], None, False)
+        self.held: Any = None
+        target = weakref.ref(result)
+
+        def fulfil(news: waiting.News) -> None:
+            if isinstance(news, tuple) and (alive := target()) is not None:
+                meta = celery_meta(store._meta(*news))
+                spawn("then", lambda: alive._maybe_set_cache(meta))
+
+        self.post = fulfil
+
+    def see(self, task_id: str, record: Record | None) -> bool:
+        if self.held is not None and all(map(_is_a_sets, self.held.on_ready.listeners)):
+            self.held = None  # a set keeps its own members alive
+        return super().see(task_id, record)
+
+
+def _is_a_sets(listener: Any) -> bool:
+    """Whether this is the barrier that every ``ResultSet`` hangs on its members."""
+    return isinstance(listener, barrier) and all(
+        getattr(then, "weak", False) for then in listener.p.listeners
+    )
+
+
 class Joining:
     """The methods through which ``AsyncResult`` and ``ResultSet`` wait."""
 
@@ -52,7 +83,7 @@ class Joining:
 
     store: Backend
     _old: OldBackend | None
-    _promised: dict[int, waiting.Wait]
+    _promised: dict[int, _Promised]
     _ensure_not_eager: Callable[[], None]
 
     def _ready_metas(
@@ -64,7 +95,7 @@ class Joining:
         on_interval: Hook = None,
     ) -> Generator[Meta, None, None]:
         self._ensure_not_eager()
-        wait = waiting.Wait(self.store, check_ids(map(str, task_ids)), timeout, bool(on_message))
+        wait = waiting.Wait(self.store, check_ids(map(our_id, task_ids)), timeout, bool(on_message))
         left = set(wait.task_ids)
         tick = max(0.01, 0.5 if interval is None else interval)
         with translating:
@@ -82,18 +113,19 @@ class Joining:
         self, wait: waiting.Wait, left: set[str], tick: float, on_interval: Hook
     ) -> Iterator[Meta]:
         """Our readings, and every ``tick`` the old backend's."""
-        old, due = self._old, monotonic() + tick
+        old = self._old
+        due = monotonic() + (min(tick, FIRST_LOOK) if old else tick)
         try:
-            with closing(waiting.run(wait, self.store._watcher.get, tick)) as readings:
+            with closing(waiting.run(wait, self.store._watcher.get, lambda: due)) as readings:
                 for reading in readings:
                     if reading is not None:
                         yield old.merged(celery_meta(reading)) if old else celery_meta(reading)
                     if reading is None or monotonic() >= due:
-                        due = monotonic() + tick
                         if old:
                             yield from old.ready(list(left))
                         if on_interval:
                             on_interval()
+                        due = monotonic() + tick
         except WaitTimeout:
             if old:
                 yield from old.ready(list(left))
@@ -114,7 +146,11 @@ class Joining:
     def wait_for_pending(
         self, result: Any, callback: Hook = None, propagate: bool = True, **options: Any
     ) -> Any:
-        meta = self.wait_for(result.id, **options)
+        try:
+            meta = self.wait_for(result.id, **options)
+        finally:
+            if result.on_ready.listeners == [None]:
+                self.remove_pending_result(result)  # get() added it, and no then() needs it
         result._maybe_set_cache(meta)
         if propagate and meta["status"] in states.PROPAGATE_STATES:
             if on_interval := options.get("on_interval"):
@@ -131,34 +167,49 @@ class Joining:
         on_message: Hook = None,
         on_interval: Hook = None,
     ) -> Iterator[tuple[str, Any]]:
-        direct = {
-            str(node.id): node.id for node in result.results if not isinstance(node, ResultSet)
-        }
+        direct = {our_id(n.id): n.id for n in result.results if not isinstance(n, ResultSet)}
         awaited: dict[str, list[Any]] = {}
         for leaf in leaves(result):
-            task_id = str(leaf.id)
+            task_id = our_id(leaf.id)
             if leaf._cache:
                 if task_id in direct:
                     yield leaf.id, leaf._cache
             elif task_id in direct or not leaf.ignored:
                 awaited.setdefault(task_id, []).append(leaf)
 
-        def tick() -> None:
-            # A group at the end of a failed chain is never sent, and nothing marks its members.
-            for node in reversed(earlier(result)):
-                node.maybe_throw()
-            if on_interval:
-                on_interval()
+        def tell(meta: Meta) -> None:
+            if on_message and meta["task_id"] in awaited:
+                on_message(meta)
 
-        for meta in self._ready_metas(awaited, timeout, interval, on_message, tick):
-            for leaf in awaited[meta["task_id"]]:
-                leaf._maybe_set_cache(meta)
-            if meta["task_id"] in direct:
-                yield direct[meta["task_id"]], meta
+        before = earlier(result) if awaited else []
+        task_ids = [*awaited, *(node.id for node in before)]
+        metas = self._ready_metas(task_ids, timeout, interval, on_message and tell, on_interval)
+        with closing(metas):
+            for meta in self._until_settled(metas, set(awaited), before):
+                for leaf in awaited[meta["task_id"]]:
+                    leaf._maybe_set_cache(meta)
+                if meta["task_id"] in direct:
+                    yield direct[meta["task_id"]], meta
         # Last, when all is cached: Celery waits for these lists with no timeout.
         yield from (
             (node.id, node.results) for node in result.results if isinstance(node, ResultSet)
         )
+
+    def _until_settled(
+        self, metas: Iterator[Meta], left: set[str], before: list[Any]
+    ) -> Iterator[Meta]:
+        """A group at the end of a failed chain is never sent, so its members share that failure."""
+        while left:
+            meta = next(metas)
+            if meta["task_id"] in left:
+                left.remove(meta["task_id"])
+                yield meta
+            elif meta["status"] in states.PROPAGATE_STATES:
+                failed = (n._cache for n in reversed(before) if n.state in states.PROPAGATE_STATES)
+                cause, ready = next(failed, meta), dict(self.get_many(left, max_iterations=1))
+                shared = {key: cause[key] for key in ("status", "result", "traceback")}
+                yield from (ready.get(task_id, {**shared, "task_id": task_id}) for task_id in left)
+                return
 
     def get_many(
         self,
@@ -174,7 +225,7 @@ class Joining:
         metas: Iterable[Meta]
         if max_iterations:
             with translating:
-                metas = map(celery_meta, self.store.get_many(map(str, task_ids)).values())
+                metas = map(celery_meta, self.store.get_many(map(our_id, task_ids)).values())
             metas = map(self._old.merged, metas) if self._old else metas
         else:
             metas = self._ready_metas(task_ids, timeout, interval, on_message, on_interval)
@@ -182,23 +233,13 @@ class Joining:
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
         """Under gevent, as on Celery's Redis backend, ``then`` fires without anyone waiting."""
-        if (
-            detect_environment() != "default"
-            and not result._cache
-            and id(result) not in self._promised
-        ):
-            target: Callable[[], Any] = weakref.ref(result) if weak else lambda: result
-            wait = self._promised[id(result)] = waiting.Wait(
-                self.store, [str(result.id)], None, False
-            )
-
-            def fulfil(news: waiting.News) -> None:
-                if isinstance(news, tuple) and (alive := target()) is not None:
-                    meta = celery_meta(self.store._meta(*news))
-                    spawn("then", lambda: alive._maybe_set_cache(meta))
-
-            wait.post = fulfil
-            self.store._watcher.get().add(wait)
+        if detect_environment() != "default" and not result._cache:
+            known = self._promised.get(id(result))
+            promised = self._promised[id(result)] = known or _Promised(self.store, result)
+            if not weak:
+                promised.held = result
+            if not known:
+                self.store._watcher.get().add(promised)
         return result
 
     def remove_pending_result(self, result: Any) -> Any:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from celery import exceptions, states
@@ -13,9 +15,14 @@ from kombu.exceptions import EncodeError
 
 from result_backends import urls
 from result_backends.backend import Backend
-from result_backends.errors import ConfigurationError
+from result_backends.calls import Call
+from result_backends.errors import BackendError, ConfigurationError
 from result_backends.events import logger
+from result_backends.integrations.celery.translation import celery_meta
 from result_backends.process import PerProcess
+
+#: How long a wait gives our own store before it first looks at the old backend.
+FIRST_LOOK = 0.02
 
 
 class OldBackend:
@@ -30,6 +37,8 @@ class OldBackend:
         except (ImportError, exceptions.ImproperlyConfigured):
             raise ConfigurationError("migrate_from is not a URL that Celery knows") from None
         self._open = partial(cls, app=app, url=rest)
+        self.expires_by_itself: bool = cls.supports_autoexpire
+        self._resume_at = 0.0
         self._store = store
         self._secrets = urls.passwords_in(url)
         self._threads = PerProcess(threading.local)
@@ -87,12 +96,29 @@ class OldBackend:
 
     def ready(self, task_ids: Iterable[str]) -> Iterator[dict[str, Any]]:
         """For a wait, which an outage of the old backend must not end."""
-        try:
-            for task_id in task_ids:
-                if (meta := self._read(task_id))["status"] in states.READY_STATES:
-                    yield meta
-        except exceptions.BackendGetMetaError as exc:
-            logger.warning("%s", exc)
+        for task_id in task_ids:
+            if (began := monotonic()) < self._resume_at:
+                return
+            try:
+                meta = self._read(task_id)
+            except exceptions.BackendGetMetaError as exc:
+                logger.warning("%s", exc)
+                # One that is slow to fail would hold up every wait, for our own results too.
+                self._resume_at = monotonic() + (monotonic() - began)
+                return
+            if meta["status"] == states.SUCCESS:
+                yield meta
+            elif meta["status"] in states.READY_STATES:
+                yield self._unless_ours_is_ready(meta)
+
+    def _unless_ours_is_ready(self, old: dict[str, Any]) -> dict[str, Any]:
+        """A failure there may be the mirror of a success that it could not encode."""
+        store, task_id = self._store, old["task_id"]
+        with suppress(BackendError):
+            record = store._fetch_one(task_id, Call(store, "get_task_meta", {"max_retries": 0}))
+            if (ours := store._meta(task_id, record)).ready:
+                return celery_meta(ours)
+        return old
 
 
 def _progress(status: str) -> int:

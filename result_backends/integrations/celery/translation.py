@@ -19,6 +19,14 @@ from result_backends.errors import (
     WaitTimeout,
 )
 from result_backends.meta import TaskMeta
+from result_backends.records import check_id
+
+
+def our_id(task_id: Any) -> str:
+    """Celery takes bytes and UUIDs for ids too."""
+    if task_id is None:
+        raise ValueError("there is no task id; was the task called directly, and not sent?")
+    return check_id(task_id.decode() if isinstance(task_id, bytes) else str(task_id))
 
 
 def celery_error(error: BackendError) -> Exception:
