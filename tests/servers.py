@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PASSWORD = "s3cr3t-Pw"
@@ -30,6 +30,19 @@ def program(*names):
     raise NotInstalled(f"{names[0]} is not installed; {_HINT}")
 
 
+def eventually(condition, timeout=90):
+    """The first true value of ``condition()``, which may raise until then."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with suppress(Exception):
+            if value := condition():
+                return value
+        time.sleep(0.02)
+    value = condition()
+    assert value, f"still not so after {timeout} s"
+    return value
+
+
 _given_out = set()
 
 
@@ -42,6 +55,13 @@ def free_port():
             if port not in _given_out:
                 _given_out.add(port)
                 return port
+
+
+def _running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
 
 
 class Server:
@@ -128,8 +148,29 @@ class Server:
         """kill -9."""
         if self.process and self.process.poll() is None:
             self.process.send_signal(signal.SIGSTOP)  # so that it starts no more children
+            children = self._pids()[1:]
             self.signal(signal.SIGKILL)
             self.process.wait()
+            # PostgreSQL will not start again while a child holds its shared memory.
+            eventually(lambda: not any(map(_running, children)))
+
+    @contextmanager
+    def killed(self):
+        """kill -9, and a restart at the end of the block."""
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)  # so that it starts no more children
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
 
     def stop(self):
         self.kill()

@@ -1,0 +1,54 @@
+"""Through a fault shorter than call_timeout, no call raises and nothing is lost."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from result_backends import Write
+from tests.faults.load import Load
+from tests.faults.sites import having
+from tests.servers import eventually
+
+pytestmark = pytest.mark.slow
+
+FAULTS = "killed", "paused", "resetting", "silent", "read_only", "full", "locked"
+
+
+@pytest.mark.parametrize(("store", "fault"), having(*FAULTS))
+def test_calls_ride_out_the_fault(site, fault, front, connect, retries):
+    with Load(connect(site.url(), front)) as load, getattr(site, fault)():
+        retries.felt(3)
+    if site.durable or fault != "killed":
+        assert load.violations(dirty_reads=site.dirty_reads and fault == "killed") == []
+    else:
+        assert [step for step in load.history if step.error and step.kind != "wait"] == []
+
+
+@pytest.mark.parametrize(("store", "fault"), having("refusing", "silent"))
+def test_first_call_waits_for_the_server(site, fault, front, connect, retries):
+    backend = connect(site.url(), front)
+    with ThreadPoolExecutor() as pool:
+        with getattr(site, fault)():
+            written = pool.submit(backend.mark_as_done, "t", 1)
+            retries.felt()
+        assert written.result() is True
+    assert backend.get_task_meta("t").result == 1
+
+
+@pytest.mark.parametrize("store", ["postgresql", "mariadb"])
+def test_batch_that_loses_a_deadlock_is_retried(site, front, connect, retries):
+    backend = connect(site.url(), front, attempt_timeout=30)
+    backend.store_many([Write(task_id, None, "STARTED") for task_id in "abcdefgh"])
+    with ThreadPoolExecutor() as pool, site.session() as run:
+        # PostgreSQL ends the session that looks first, and MariaDB the one that has changed least.
+        if site.server.name == "postgresql":
+            run("SET deadlock_timeout = '1h'")
+        while not any("deadlock" in cause.lower() for cause in retries.causes):
+            run("BEGIN")
+            run(f"UPDATE {site.table} SET updated_at = updated_at + 1 WHERE task_id > 'a'")
+            written = pool.submit(backend.store_many, [Write(i, 1, "RETRY") for i in "ab"])
+            eventually(site.waiting_sessions)
+            run(site.lock_row("a"))
+            run("ROLLBACK")
+            assert written.result() == [True, True]
+    assert [meta.status for meta in backend.get_many(["a", "b"]).values()] == ["RETRY", "RETRY"]
