@@ -111,7 +111,7 @@ class Proxy:
         await asyncio.sleep(0)  # a transport closes its socket on the loop's next turn
 
     async def _deafen(self):
-        # asyncio leaks a connection that it has accepted but not yet set up when it stops listening.
+        # asyncio would leak a connection that it has accepted but not yet set up.
         self._loop.remove_reader(self._listener.sockets[0])
         await asyncio.sleep(0.01)
         self._listener.close()

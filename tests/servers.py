@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PASSWORD = "s3cr3t-Pw"
+SENTINEL_PASSWORD = "s3nt1nel-Pw"
 _HINT = "see docs/development.md"
 
 
@@ -91,6 +92,12 @@ class Server:
     def url(self, port=None):
         """Its URL, or that of a proxy in front of it."""
         raise NotImplementedError
+
+    def write(self, name, text):
+        """A file in its folder that it may change."""
+        (self.folder / name).write_text(text + "\n")
+        if self._account:
+            shutil.chown(self.folder / name, **self._account)
 
     def run(self, *command):
         done = subprocess.run(
@@ -195,10 +202,10 @@ class Redis(Server):
         where = ["--bind", "127.0.0.1", "--port", self.port]
         return [program("redis-server"), *where, "--save", "", "--requirepass", PASSWORD]
 
-    def client(self):
+    def client(self, **options):
         import redis
 
-        return redis.Redis.from_url(self.url(), protocol=2)
+        return redis.Redis.from_url(self.url(), protocol=2, **options)
 
     def answers(self):
         with self.client() as client:
@@ -206,6 +213,34 @@ class Redis(Server):
 
     def url(self, port=None):
         return f"redis://:{PASSWORD}@127.0.0.1:{port or self.port}/0"
+
+
+class Sentinel(Redis):
+    """Watches ``master`` under the name ``results``."""
+
+    name = "sentinel"
+
+    def __init__(self, master, *arguments):
+        super().__init__(*arguments)
+        self._master = master
+
+    def initialise(self):
+        lines = [
+            f"requirepass {SENTINEL_PASSWORD}",
+            f"sentinel monitor results 127.0.0.1 {self._master.port} 2",
+            f"sentinel auth-pass results {PASSWORD}",
+            "sentinel down-after-milliseconds results 1500",
+            "sentinel failover-timeout results 4000",
+            "sentinel parallel-syncs results 2",
+        ]
+        self.write("sentinel.conf", "\n".join(lines))
+
+    def command(self):
+        where = ["--bind", "127.0.0.1", "--port", self.port]
+        return [program("redis-server"), "sentinel.conf", "--sentinel", *where]
+
+    def url(self, port=None):
+        return f"redis://:{SENTINEL_PASSWORD}@127.0.0.1:{port or self.port}"
 
 
 class Memcached(Server):
@@ -270,6 +305,32 @@ class PostgreSQL(Server):
 
     def url(self, port=None):
         return f"postgresql://tester:{PASSWORD}@127.0.0.1:{port or self.port}/postgres"
+
+
+class PgBouncer(Server):
+    """In transaction mode, with few enough sessions that its clients must share them."""
+
+    name = "pgbouncer"
+    client, answers, url = PostgreSQL.client, PostgreSQL.answers, PostgreSQL.url
+
+    def __init__(self, postgresql):
+        super().__init__()
+        self._postgresql = postgresql
+
+    def initialise(self):
+        self.write("users.txt", f'"tester" "{PASSWORD}"')
+        lines = [
+            "[databases]",
+            f"postgres = host=127.0.0.1 port={self._postgresql.port}",
+            "[pgbouncer]",
+            *("listen_addr = 127.0.0.1", f"listen_port = {self.port}", "unix_socket_dir ="),
+            *("auth_type = scram-sha-256", "auth_file = users.txt"),
+            *("pool_mode = transaction", "default_pool_size = 2", "server_login_retry = 1"),
+        ]
+        self.write("pgbouncer.ini", "\n".join(lines))
+
+    def command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]
 
 
 class MariaDB(Server):

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
-from result_backends.aio.merging import Lane, Request, Threads
+from result_backends.aio.merging import Lane, Request, Shards, Threads
 from result_backends.aio.waiting import readings
 from result_backends.backend import Backend, WriteOptions, format_traceback
 from result_backends.calls import Call, Overdue
@@ -35,7 +35,7 @@ class AsyncBackend:
             raise TypeError("AsyncBackend takes a Backend; for a URL use AsyncBackend.from_url")
         #: The synchronous backend underneath, which shares its connections.
         self.sync = backend
-        self._threads = PerProcess(partial(Threads, backend))
+        self._threads = PerProcess(partial(Shards, backend))
 
     @classmethod
     def from_url(cls, url: str | None = None, **settings: Any) -> Self:
@@ -66,20 +66,19 @@ class AsyncBackend:
         else:
             await asyncio.sleep(seconds)
 
-    async def _retry_alone(self, request: Request, call: Call, alone: Callable[[], Any]) -> Any:
+    async def _retry_alone(
+        self, threads: Threads, request: Request, call: Call, alone: Callable[[], Any]
+    ) -> Any:
         """Carry on with a request whose first attempt failed."""
-        first = request.error
-        if request.merged and isinstance(first, Exception):
-            call.in_doubt = True  # a store may get part of the way through a batch
-            if not self.sync.exception_safe_to_retry(first):
-                first = None  # it may have been another caller's fault
+        first = None if request.blameless else request.error
+        call.in_doubt = request.merged  # a store may get part of the way through a batch
 
         async def attempt() -> Any:
             nonlocal first
             error, first = first, None
             if error is not None:
                 raise error
-            return await self._threads.get().run(alone, call)
+            return await threads.run(alone, call)
 
         return await retry_over_time_async(attempt, (), call, self._sleep)
 
@@ -95,7 +94,7 @@ class AsyncBackend:
     async def _whole(self, method: Callable[..., T], *args: Any, **keywords: Any) -> T:
         call = Call(self.sync, method.__name__)
         try:
-            result: T = await self._threads.get().run(
+            result: T = await self._threads.get().common.run(
                 partial(method, *args, **keywords), call, whole=True
             )
         except Overdue as exc:
@@ -117,8 +116,9 @@ class AsyncBackend:
         if_state: str | Iterable[str] | None = None,
     ) -> bool:
         call = Call(self.sync, "store_result")
+        threads = self._threads.get().of(task_id)
         request = await self._join(
-            self._threads.get().writes,
+            threads.writes,
             (task_id, result, state, traceback, name, extra, expires, if_absent, if_state),
         )
         accepted: bool = request.value
@@ -127,7 +127,7 @@ class AsyncBackend:
                 raise request.error  # bad input
             alone = partial(self.sync._attempt_write, [request.item], call)
             try:
-                (accepted,) = await self._retry_alone(request, call, alone)
+                (accepted,) = await self._retry_alone(threads, request, call, alone)
             except Exception as exc:
                 raise call.failure(exc, BackendStoreError, str(task_id), state)  # noqa: B904
         call.finished(refused=int(not accepted))
@@ -136,12 +136,13 @@ class AsyncBackend:
     async def get_task_meta(self, task_id: str) -> TaskMeta:
         backend, task_id = self.sync, check_id(task_id)
         call = Call(backend, "get_task_meta")
-        request = await self._join(self._threads.get().reads, task_id)
+        threads = self._threads.get().of(task_id)
+        request = await self._join(threads.reads, task_id)
         record = request.value
         if request.error is not None:
             alone = partial(backend._attempt_read, [task_id])
             try:
-                record = (await self._retry_alone(request, call, alone)).get(task_id)
+                record = (await self._retry_alone(threads, request, call, alone)).get(task_id)
             except Exception as exc:
                 raise call.failure(exc, BackendGetMetaError, task_id)  # noqa: B904
         backend._finish_read(call, [record] if record else [])

@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
 from result_backends import parsing
@@ -15,13 +14,19 @@ from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, missing_driver, too_large
 from result_backends.process import PerProcess
 from result_backends.records import Change, Record, now
+from result_backends.stores import deadline
 from result_backends.stores.naming import key_prefix
 from result_backends.stores.packing import pack, unpack, utf8
+from result_backends.stores.unsent import mark_unsent, unsent
 from result_backends.urls import URL
 
 try:
     from pymemcache import Client, HashClient, PooledClient
-    from pymemcache.exceptions import MemcacheServerError, MemcacheUnexpectedCloseError
+    from pymemcache.exceptions import (
+        MemcacheServerError,
+        MemcacheUnexpectedCloseError,
+        MemcacheUnknownCommandError,
+    )
 except ModuleNotFoundError:
     raise missing_driver("pymemcache", "memcached") from None
 
@@ -55,11 +60,26 @@ def _unwrap(task_id: str, value: bytes, moment: bytes) -> Record | None:
     return None if _FOR_EVER < value[:8] <= moment else unpack(task_id, value[8:])
 
 
+class _TimedClient(Client):  # type: ignore[misc]
+    def _connect(self) -> None:
+        try:
+            deadline.connect_in_time(super()._connect, lambda _: self.close())
+        except Exception as exc:
+            mark_unsent(exc)
+            raise
+        self.sock: Any = deadline.TimedSocket(self.sock)
+
+
+class _TimedPool(PooledClient):  # type: ignore[misc]
+    client_class = _TimedClient
+
+
 class MemcachedBackend(Backend):
     """``client`` is a ``PooledClient``, or a list with one for each server."""
 
     store_name = "memcached"
-    connection_errors = (OSError, MemcacheUnexpectedCloseError)
+    # A full server says "ERROR Too many open connections", of which pymemcache reads one word.
+    connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
     # Each write is its own exchange, so each has its own attempt and a known outcome.
     _write_batch = 1
 
@@ -98,7 +118,7 @@ class MemcachedBackend(Backend):
                 client.close()  # only this child's copies of the sockets
         timeout = self.settings.attempt_timeout
         return self._given or [
-            PooledClient(
+            _TimedPool(
                 server,
                 connect_timeout=timeout,
                 timeout=timeout,
@@ -115,7 +135,19 @@ class MemcachedBackend(Backend):
                 client.close()
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
-        return self._is_connection_error(exc) or "too many open connections" in str(exc).lower()
+        return self._is_connection_error(exc)
+
+    def _is_connection_error(self, exc: Exception) -> bool:
+        return super()._is_connection_error(exc) and "CERTIFICATE_VERIFY_FAILED" not in str(exc)
+
+    def _may_have_landed(self, exc: Exception) -> bool:
+        rejected = isinstance(exc, MemcacheUnknownCommandError)
+        return not (unsent(exc) or rejected) and super()._may_have_landed(exc)
+
+    def _describe(self, exc: BaseException) -> str:
+        if isinstance(exc, MemcacheUnknownCommandError):
+            return "the server answered ERROR, as it does when it has too many connections"
+        return super()._describe(exc)
 
     def on_connection_error(self, exc: Exception) -> None:
         # The pool has dropped the connection that failed. After a restart its idle ones are
@@ -139,7 +171,9 @@ class MemcachedBackend(Backend):
         ]
         return scores.index(max(scores))
 
-    def _client(self, task_id: str) -> Any:
+    def _begin(self, task_id: str) -> Any:
+        """Start an attempt, and return the client for this id."""
+        deadline.start(self.settings.attempt_timeout)
         return self._clients.get()[self._shard(task_id)]
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
@@ -147,8 +181,7 @@ class MemcachedBackend(Backend):
 
     def _swap(self, change: Change) -> bool:
         task_id = change.record.task_id
-        client, key = self._client(task_id), self._key(task_id)
-        deadline = self._attempt_deadline()
+        client, key = self._begin(task_id), self._key(task_id)
         guess_absent = change.create and len(change.record.payload) <= _WORTH_A_TRY
         while True:
             value, version = (None, None) if guess_absent else client.gets(key)
@@ -173,20 +206,21 @@ class MemcachedBackend(Backend):
                     len(data),
                     f"this Memcached accepts {limit}. Set compression or use another store.",
                 ) from exc
-            if monotonic() > deadline:
+            if deadline.left() < 0:
                 raise TimeoutError(f"other writers kept changing {task_id!r}")
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         # A batch never spans shards.
         keys = dict(zip(map(self._key, task_ids), task_ids, strict=True))
-        values = self._client(task_ids[0]).get_many(keys)
+        values = self._begin(task_ids[0]).get_many(keys)
         moment = now().to_bytes(8)
         return [record for key, v in values.items() if (record := _unwrap(keys[key], v, moment))]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
-            self._client(task_id).delete(self._key(task_id), noreply=False)
+            self._begin(task_id).delete(self._key(task_id), noreply=False)
 
     def _ping(self) -> None:
+        deadline.start(self.settings.attempt_timeout)
         for client in self._clients.get():
             client.version()

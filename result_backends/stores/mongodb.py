@@ -38,6 +38,8 @@ _TRANSIENT_CODES = frozenset(
     {6, 7, 50, 64, 89, 91, 112, 134, 189, 262, 9001, 10058, 10107, 11600, 11602, 13435, 13436}
     | {_THROTTLED}
 )
+# Not allowed, wrong password, not the primary: said of a whole command, before it runs.
+_REJECTIONS = frozenset({13, 18, 10107, 13435})
 _EXPIRY_INDEX = IndexModel("evict_at", expireAfterSeconds=0)
 _NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
 _TASK_INDEXES = [
@@ -99,7 +101,7 @@ def _attempt(
     @wraps(method)
     def primitive(self: MongoBackend, /, *args: P.args, **keywords: P.kwargs) -> T:
         with pymongo.timeout(self.settings.attempt_timeout):
-            return method(self, self._connection.get(), *args, **keywords)
+            return method(self, self._connect(), *args, **keywords)
 
     return primitive
 
@@ -179,9 +181,14 @@ class MongoBackend(Backend):
         except (errors.ConfigurationError, OSError, TypeError, ValueError) as exc:
             raise ConfigurationError(f"bad MongoDB option: {self._describe(exc)}") from None
         self._client = PerProcess(self._make_client)
-        self._connection = PerProcess(
-            lambda: _Connection(self._client.get(), self._database, self.settings.namespace)
-        )
+        self._connection: PerProcess[list[_Connection]] = PerProcess(list)
+
+    def _connect(self) -> _Connection:
+        # Under no lock, or threads would wait out each other's attempts on a silent server.
+        made = self._connection.get()
+        if not made:
+            made.append(_Connection(self._client.get(), self._database, self.settings.namespace))
+        return made[0]
 
     def _make_client(self) -> MongoClient[Document]:
         if self._given is not None:
@@ -198,7 +205,9 @@ class MongoBackend(Backend):
     def _close(self) -> None:
         self._connection.pop()
         if (client := self._client.pop()) is not None and self._given is None:
-            client.close()
+            # It says goodbye to the server, which may be silent.
+            with pymongo.timeout(min(1.0, self.settings.attempt_timeout)):
+                client.close()
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         if isinstance(exc, errors.BulkWriteError):
@@ -226,7 +235,12 @@ class MongoBackend(Backend):
 
     def _may_have_landed(self, exc: Exception) -> bool:
         never_sent = errors.ServerSelectionTimeoutError, errors.WaitQueueTimeoutError
-        return not isinstance(exc, never_sent) and getattr(exc, "code", None) not in (13, 18)
+        details = getattr(exc, "details", None)
+        return not isinstance(exc, never_sent) and not (
+            isinstance(details, Mapping)
+            and details.get("code") in _REJECTIONS
+            and details.get("ok") == 0
+        )
 
     def _index(self, db: _Connection, collection: Any, indexes: list[IndexModel]) -> None:
         if collection.name not in db.indexed and self.settings.create_schema:
@@ -301,7 +315,7 @@ class MongoBackend(Backend):
         while True:
             record = change.apply(_record(old) if old and _alive(old, db.now()) else None)
             if record is None:
-                if old and old.get("token") == change.record.token:
+                if old and change.record.token in (old.get("token"), old.get("first_token")):
                     # Our own earlier attempt, which may not have reached a majority. A write
                     # that changes nothing still waits for one.
                     db.tasks.update_one({"_id": key}, {"$max": {"updated_at": 0}})

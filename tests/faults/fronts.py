@@ -11,6 +11,7 @@ class Awaited:
     """Runs an ``AsyncBackend``'s calls on one loop, where those of many threads are merged."""
 
     def __init__(self, backend):
+        self.sync = backend
         self._backend = AsyncBackend(backend)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

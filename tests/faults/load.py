@@ -134,8 +134,9 @@ class Load:
     def history(self):
         return [step for client in self._clients for step in client.history]
 
-    def violations(self, **options):
-        return judge(self._backend, self.history, **options)
+    def violations(self, others=(), **options):
+        """``others`` is the history of any other load on the same records."""
+        return judge(self._backend, [*self.history, *others], **options)
 
 
 class Retries:

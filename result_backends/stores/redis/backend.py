@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from importlib.resources import files
 from typing import Any, ClassVar
 
 from redis import exceptions
@@ -18,10 +16,16 @@ from result_backends.errors import ConfigurationError, too_large
 from result_backends.process import PerProcess
 from result_backends.records import Change, Record
 from result_backends.settings import Reader
+from result_backends.stores import deadline
 from result_backends.stores.naming import key_prefix
 from result_backends.stores.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
 from result_backends.stores.redis import options, topology
+from result_backends.stores.redis.connections import LOGIN_ERRORS, checked, exchange
 from result_backends.stores.redis.push import Subscription
+from result_backends.stores.redis.replicas import NotReplicated, Replicas
+from result_backends.stores.redis.scripts import GROUP_ADD, WRITE, Script
+from result_backends.stores.redis.topology import Servers
+from result_backends.stores.unsent import unsent
 from result_backends.urls import URL
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
@@ -31,24 +35,10 @@ _MISDIRECTED = (
     exceptions.AskError,
     exceptions.ClusterDownError,
     exceptions.RedisClusterException,
+    NotReplicated,  # as on a master that has been replaced and does not know it
 )
-# Subclasses of ConnectionError, as the others that are transient are.
-_LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
-_PERMANENT = re.compile("CERTIFICATE_VERIFY_FAILED|AuthenticationError|Cluster mode is not enabled")
+_PERMANENT = re.compile("CERTIFICATE_VERIFY_FAILED|CERTIFICATE_REQUIRED|UNKNOWN_CA")
 _PASSING = re.compile(r"(BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED|LOADING)\b")
-
-
-class NotReplicated(exceptions.RedisError):
-    """Fewer replicas than ``wait_for_replicas`` confirmed a write in time."""
-
-
-class _Script:
-    def __init__(self, name: str) -> None:
-        self.source = files("result_backends.stores.redis").joinpath(name).read_bytes()
-        self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
-
-
-_WRITE, _GROUP_ADD = _Script("write.lua"), _Script("group_add.lua")
 
 
 @lru_cache(256)
@@ -102,8 +92,13 @@ class RedisBackend(Backend):
         )
         self._prefix = key_prefix(self.settings.namespace, "task")
         self._group_prefix = key_prefix(self.settings.namespace, "group")
-        self._replicas = store.get("wait_for_replicas", 0)
-        self._wait = ("WAIT", self._replicas, math.ceil(timeout * 500)) if self._replicas else None
+        wanted = store.get("wait_for_replicas")
+        self._replicas = Replicas(wanted) if wanted else None
+
+    def _begin(self) -> Servers:
+        """Start an attempt."""
+        deadline.start(self.settings.attempt_timeout)
+        return self._servers.get()
 
     def _close(self) -> None:
         if (servers := self._servers.pop()) and self._owned:
@@ -112,12 +107,12 @@ class RedisBackend(Backend):
     def _is_connection_error(self, exc: Exception) -> bool:
         return (
             isinstance(exc, self.connection_errors)
-            and not any(isinstance(error, _LOGIN_ERRORS) for error in (exc, exc.__cause__))
+            and not any(isinstance(error, LOGIN_ERRORS) for error in (exc, exc.__cause__))
             and not _PERMANENT.search(str(exc))
         )
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
-        if isinstance(exc, exceptions.TryAgainError | NotReplicated):
+        if isinstance(exc, exceptions.TryAgainError):
             return True
         return self._is_connection_error(exc) or (
             isinstance(exc, exceptions.ResponseError)
@@ -129,28 +124,29 @@ class RedisBackend(Backend):
             servers.reset()
 
     def _may_have_landed(self, exc: Exception) -> bool:
-        rejected = isinstance(exc, (exceptions.ResponseError, *_LOGIN_ERRORS))
-        return not rejected and super()._may_have_landed(exc)
+        # Under Sentinel, redis-py turns READONLY into a ConnectionError.
+        demoted = "master is now a slave" in str(exc) and self._replicas is None
+        rejected = isinstance(exc, (exceptions.ResponseError, *LOGIN_ERRORS))
+        return not (unsent(exc) or rejected or demoted)
 
-    def _run_script(self, script: _Script, calls: Sequence[Sequence[Any]]) -> list[Any]:
+    def _run_script(
+        self, servers: Servers, script: Script, calls: Sequence[Sequence[Any]]
+    ) -> list[Any]:
         """Each call is a number of keys, the keys, then the arguments."""
         keys = [call[1] for call in calls]
+        commands = [(b"EVALSHA", script.digest, *call) for call in calls]
+        replies = servers.send(keys, commands, self._replicas)
         try:
-            return self._change(keys, [(b"EVALSHA", script.digest, *call) for call in calls])
+            return checked(replies)
         except exceptions.NoScriptError:
-            servers = self._servers.get()
-            if servers.one_keyspace:
-                return self._change(keys, [(b"EVAL", script.source, *call) for call in calls])
-            # Other nodes may have run their calls, so this attempt cannot simply start again.
-            for pool in servers.primaries():
-                topology.checked(topology.exchange(pool, [("SCRIPT", "LOAD", script.source)]))
-            raise exceptions.TryAgainError("a node had not loaded the script yet") from None
-
-    def _change(self, keys: Sequence[bytes], commands: Sequence[topology.Command]) -> list[Any]:
-        replies, confirmations = self._servers.get().send(keys, commands, self._wait)
-        if confirmations and min(confirmations) < self._replicas:
-            raise NotReplicated(f"{min(confirmations)} of {self._replicas} replicas have the write")
-        return replies
+            pass
+        # Only the nodes that lacked the script have yet to run their calls.
+        rest = [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]
+        commands = [(b"EVAL", script.source, *calls[index]) for index in rest]
+        again = servers.send([keys[index] for index in rest], commands, self._replicas)
+        for index, reply in zip(rest, again, strict=True):
+            replies[index] = reply
+        return checked(replies)
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         keys: list[bytes] = []
@@ -161,7 +157,7 @@ class RedisBackend(Backend):
                 raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
             keys.append(self._prefix + utf8(record.task_id))
             arguments += pack(record), _milliseconds(change.ttl), _guard(*change[2:])
-        servers = self._servers.get()
+        servers = self._begin()
         # Channels are shared by all of a server's databases.
         channel = b"%d:" % servers.database
         calls = (
@@ -169,31 +165,33 @@ class RedisBackend(Backend):
             if servers.one_keyspace
             else [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
         )
-        return [outcome == 49 for outcome in b"".join(self._run_script(_WRITE, calls))]
+        return [outcome == 49 for outcome in b"".join(self._run_script(servers, WRITE, calls))]
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        servers, prefix = self._servers.get(), self._prefix
+        servers, prefix = self._begin(), self._prefix
         keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
         if servers.one_keyspace:
-            (values,), _ = servers.send(keys, [(b"MGET", *keys)])
+            (values,) = checked(servers.send(keys, [(b"MGET", *keys)]))
         else:
-            values, _ = servers.send(keys, [(b"GET", key) for key in keys])
+            values = checked(servers.send(keys, [(b"GET", key) for key in keys]))
         return [unpack(i, value) for i, value in zip(task_ids, values, strict=True) if value]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         keys = [self._prefix + utf8(task_id) for task_id in task_ids]
-        self._change(keys, [(b"DEL", key) for key in keys])
+        checked(self._begin().send(keys, [(b"DEL", key) for key in keys], self._replicas))
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
-        servers = self._servers.get()
+        servers = self._begin()
         pools = servers.primaries()
         node, place = cursor or (0, b"0")
+        if node >= len(pools):  # the cluster has shrunk
+            return [], None
         pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"*"
-        ((place, keys),) = topology.checked(
-            topology.exchange(pools[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
+        ((place, keys),) = checked(
+            exchange(pools[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
         )
         commands = [(b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES) for key in keys]
-        heads = servers.send(keys, commands)[0] if keys else []
+        heads = checked(servers.send(keys, commands)) if keys else []
         records = [
             unpack(from_utf8(key[len(self._prefix) :]), head)
             for key, head in zip(keys, heads, strict=True)
@@ -203,23 +201,24 @@ class RedisBackend(Backend):
         return records, (node, place) if node < len(pools) else None
 
     def _subscribe(self) -> Subscription:
-        servers = self._servers.get()
-        return Subscription(servers.primaries()[0], b"%d:%b" % (servers.database, self._prefix))
+        servers = self._begin()
+        channels = b"%d:%b" % (servers.database, self._prefix)
+        return Subscription(servers.primaries()[0], channels, self.settings.attempt_timeout)
 
     def _ping(self) -> None:
         servers = self._servers.get()
         self._read(["result-backends-health"])
         if not servers.one_keyspace:
             for pool in servers.primaries():
-                topology.checked(topology.exchange(pool, [("PING",)]))
+                checked(exchange(pool, [("PING",)]))
 
     def _ask_group(self, command: str, group: str, *arguments: Any) -> Any:
         key = self._group_prefix + utf8(group)
-        return self._servers.get().send([key], [(command, key, *arguments)])[0][0]
+        return checked(self._begin().send([key], [(command, key, *arguments)]))[0]
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         call = 1, self._group_prefix + utf8(group), utf8(member), payload, _milliseconds(ttl)
-        return int(self._run_script(_GROUP_ADD, [call])[0])
+        return int(self._run_script(self._begin(), GROUP_ADD, [call])[0])
 
     def _group_count(self, group: str) -> int:
         return int(self._ask_group("HLEN", group))

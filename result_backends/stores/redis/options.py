@@ -49,7 +49,8 @@ def connection_options(url: URL, given: Mapping[str, Any], timeout: float) -> di
     """Keywords for a connection, without its address. ``ssl`` says whether it uses TLS."""
     options: dict[str, Any] = {
         "socket_timeout": timeout,
-        "socket_connect_timeout": timeout,
+        # Half, so that a host's second address is tried when its first is silent.
+        "socket_connect_timeout": timeout / 2,
         "username": url.username,
         "password": url.password,
         "db": "0" if url.scheme == "redis+socket" else url.path.strip("/ ") or "0",
@@ -70,6 +71,8 @@ def connection_options(url: URL, given: Mapping[str, Any], timeout: float) -> di
             what = "the Redis database number" if name == "db" else name
             raise ConfigurationError(f"bad value for {what}: {exc}") from None
     options["ssl"] = url.scheme.startswith("rediss") or bool(options.get("ssl"))
+    if options["ssl"] and url.scheme == "redis+socket":
+        raise ConfigurationError("a Unix socket has no TLS; remove ssl, or use rediss://")
     if options["ssl"]:
         verify = options.setdefault("ssl_cert_reqs", ssl.CERT_REQUIRED) != ssl.CERT_NONE
         options["ssl_check_hostname"] = verify and options.get("ssl_check_hostname", True)

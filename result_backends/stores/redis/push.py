@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 from redis import ConnectionPool
 
+from result_backends.stores import deadline
 from result_backends.stores.packing import from_utf8, utf8
 
 _MOST_AT_ONCE = 1000
 
 
 class Subscription:
-    def __init__(self, pool: ConnectionPool, prefix: bytes) -> None:
+    def __init__(self, pool: ConnectionPool, prefix: bytes, timeout: float) -> None:
+        self._timeout = timeout
         self._pool = pool
         self._prefix = prefix
         self._connection = pool.get_connection()
@@ -24,11 +26,13 @@ class Subscription:
         self._send("UNSUBSCRIBE", task_ids)
 
     def _send(self, command: str, task_ids: Sequence[str]) -> None:
+        deadline.start(self._timeout)
         for start in range(0, len(task_ids), _MOST_AT_ONCE):
             channels = [self._prefix + utf8(i) for i in task_ids[start : start + _MOST_AT_ONCE]]
             self._connection.send_command(command, *channels, check_health=False)
 
     def poll(self, timeout: float) -> list[str]:
+        deadline.start(timeout + self._timeout)
         task_ids: list[str] = []
         while len(task_ids) < _MOST_AT_ONCE and self._connection.can_read(timeout):
             reply = self._connection.read_response(disable_decoding=True, push_request=True)

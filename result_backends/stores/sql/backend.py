@@ -15,12 +15,14 @@ from result_backends.errors import ConfigurationError, format_size, too_large
 from result_backends.events import logger
 from result_backends.process import PerProcess
 from result_backends.records import Change, Query, Record
+from result_backends.stores import deadline
 from result_backends.stores.naming import escape, unescape
-from result_backends.stores.sql.database import Database, unsent
+from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.mysql import MySQL
 from result_backends.stores.sql.postgresql import PostgreSQL
 from result_backends.stores.sql.sqlite import SQLite
 from result_backends.stores.sql.statements import Statement, Statements
+from result_backends.stores.unsent import unsent
 from result_backends.urls import URL
 
 T = TypeVar("T")
@@ -106,7 +108,8 @@ class SQLBackend(Backend):
             self._database.close(engine)
 
     def _is_connection_error(self, exc: Exception) -> bool:
-        return self._database.is_connection_error(_driver_error(exc))
+        never_connected = unsent(exc) and isinstance(exc, TimeoutError)
+        return never_connected or self._database.is_connection_error(_driver_error(exc))
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         return (
@@ -122,10 +125,12 @@ class SQLBackend(Backend):
             self._close()
 
     def _may_have_landed(self, exc: Exception) -> bool:
-        return not unsent(exc) and self._is_connection_error(exc)
+        rejected = unsent(exc) or self._database.is_read_only(_driver_error(exc))
+        return not rejected and self._is_connection_error(exc)
 
     def _use(self, work: Callable[..., T], *args: Any) -> T:
-        """Call ``work(cursor, *args)``, creating the tables if it finds none."""
+        """One attempt at ``work(cursor, *args)``, creating the tables if it finds none."""
+        deadline.start(self.settings.attempt_timeout)
         database, engine = self._database, self._engine.get()
         try:
             return database.use(engine, work, *args)
@@ -149,7 +154,8 @@ class SQLBackend(Backend):
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         accepted = self._use(self._write_all, changes)
-        if monotonic() >= self._purge_at:
+        # In what is left of the attempt, if that is nearly all of it.
+        if monotonic() >= self._purge_at and deadline.left() > 0.75 * self.settings.attempt_timeout:
             self._tidy()
         return accepted
 
@@ -198,7 +204,8 @@ class SQLBackend(Backend):
         """Remove some expired rows. The write before it has landed, so nothing here may fail it."""
         self._purge_at = monotonic() + _PURGE_EVERY
         try:
-            if max(self._use(self._purge_both, _PURGE_ROWS)) == _PURGE_ROWS:
+            removed = self._database.use(self._engine.get(), self._purge_both, _PURGE_ROWS)
+            if max(removed) == _PURGE_ROWS:
                 self._purge_at = monotonic() + _PURGE_AGAIN
         except self.settings.pass_through:
             raise
@@ -239,7 +246,8 @@ class SQLBackend(Backend):
 
     def _count(self) -> dict[str, int]:
         # All less the expired, so that the large count reads an index alone.
-        every, expired = (dict(self._rows(self._sql.count(flag))) for flag in (False, True))
+        statements = self._sql.count(False), self._sql.count(True)
+        every, expired = self._use(lambda c: [dict(s.run(c, {}).fetchall()) for s in statements])
         counts = {_text(state): n - expired.get(state, 0) for state, n in every.items()}
         return {state: n for state, n in counts.items() if n > 0}
 

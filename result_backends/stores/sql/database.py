@@ -11,14 +11,10 @@ import sqlalchemy as sa
 
 from result_backends.errors import ConfigurationError, missing_driver
 from result_backends.settings import Settings
+from result_backends.stores.unsent import mark_unsent
 from result_backends.urls import URL
 
 T = TypeVar("T")
-
-
-def unsent(exc: BaseException) -> bool:
-    """Whether the error came while connecting, before any statement was sent."""
-    return getattr(exc, "_while_connecting", False)
 
 
 class Database(ABC):
@@ -105,7 +101,7 @@ class Database(ABC):
         try:
             connection = self.check_out(engine)
         except Exception as exc:
-            exc._while_connecting = True  # type: ignore[attr-defined]
+            mark_unsent(exc)
             raise
         try:
             self.borrowed(connection)
@@ -156,6 +152,10 @@ class Database(ABC):
             engine.dispose()
 
     def is_connection_error(self, exc: BaseException) -> bool:
+        return False
+
+    def is_read_only(self, exc: BaseException) -> bool:
+        """Whether a server that has stepped down turned the statement away."""
         return False
 
     @abstractmethod

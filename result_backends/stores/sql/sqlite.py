@@ -116,7 +116,8 @@ class SQLite(Database):
         return engine_url.update_query_dict({"mode": mode, **dict(url.query), "uri": "true"})
 
     def connect_arguments(self) -> dict[str, Any]:
-        return {"timeout": self.settings.attempt_timeout, "check_same_thread": False}
+        # The wait for a connection may have taken the other half.
+        return {"timeout": self.settings.attempt_timeout / 2, "check_same_thread": False}
 
     def prepare(self, engine: sa.Engine) -> None:
         sa.event.listen(engine, "connect", self._on_connect)

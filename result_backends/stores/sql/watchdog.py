@@ -1,7 +1,8 @@
 """Ends attempts on a server that has gone silent.
 
 libpq has no read timeout: once connected, it waits for ever whatever statement_timeout and
-keepalives say. Shutting the socket down from another thread ends the wait at once.
+keepalives say. PyMySQL's starts again with every byte. Shutting the socket down from another
+thread ends either wait at once.
 """
 
 from __future__ import annotations

@@ -1,0 +1,15 @@
+"""The Lua scripts beside this file."""
+
+from __future__ import annotations
+
+import hashlib
+from importlib.resources import files
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        self.source = files("result_backends.stores.redis").joinpath(name).read_bytes()
+        self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+WRITE, GROUP_ADD, TOUCH = Script("write.lua"), Script("group_add.lua"), Script("touch.lua")

@@ -1,0 +1,36 @@
+"""What every kind of cluster must do. A test module gives these a ``group`` fixture."""
+
+from typing import ClassVar
+
+import pytest
+
+from result_backends.testing import BackendContract
+from tests.clusters.groups import namespaced
+from tests.faults.load import Load
+
+
+class Contract(BackendContract):
+    @pytest.fixture
+    def backend(self, group, opened):
+        return opened(namespaced(group.url()), **group.settings)
+
+
+class Failover:
+    #: The settings under which a failover loses nothing.
+    safe: ClassVar = {}
+
+    @pytest.mark.parametrize("fault", ["killed", "paused"])
+    def test_failover_under_load_loses_nothing(self, group, fault, connect, retries):
+        url, settings = namespaced(group.url()), {**group.settings, **self.safe}
+        with (
+            Load(connect(url, "sync", **settings), name="s") as blocking,
+            Load(connect(url, "async", **settings), name="a") as awaited,
+            group.failed_over(fault),
+        ):
+            self.during(blocking, awaited)
+        assert retries.causes
+        assert blocking.violations(awaited.history, dirty_reads=True) == []
+
+    def during(self, *loads):
+        for load in loads:
+            load.progress()

@@ -1,0 +1,13 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.conftest import started
+from tests.faults.fixtures import connect, front, retries  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def start():
+    """``start(server)``: a server or a group of them, until this module's tests are over."""
+    with ExitStack() as stack:
+        yield lambda server: started(stack, server)

@@ -1,0 +1,137 @@
+from typing import ClassVar
+
+import pytest
+import redis
+from redis.crc import key_slot
+
+from result_backends import BackendStoreError, Write
+from result_backends.groups import Group
+from result_backends.stores.redis import RedisBackend
+from tests.clusters import common
+from tests.clusters.groups import RedisCluster, ask, namespaced
+from tests.faults.timing import HASTY, on_time, timed
+from tests.proxy import Proxy
+from tests.servers import PASSWORD, eventually
+
+pytestmark = pytest.mark.slow
+
+IDS = [f"t{n}" for n in range(300)]
+
+
+@pytest.fixture(scope="module")
+def group(start):
+    return start(RedisCluster())
+
+
+class TestContract(common.Contract):
+    pass
+
+
+def test_bulk_calls_waits_and_listing_span_the_nodes(group, connect):
+    backend = connect(namespaced(group.url(seeds=group.nodes[-1:])))
+    assert all(backend.store_many(Write(task_id, task_id, "SUCCESS") for task_id in IDS))
+    pattern = f"{backend.settings.namespace}:*"
+    assert all(ask(node, "KEYS", pattern) for node in group.primaries())
+    assert [meta.result for meta in backend.get_many(IDS).values()] == IDS
+    assert sorted(meta.result for meta in backend.as_completed(IDS, 60)) == sorted(IDS)
+    assert sorted(meta.task_id for meta in backend.list_tasks(limit=500).items) == sorted(IDS)
+    assert backend.count_by_state() == {"SUCCESS": len(IDS)}
+
+
+def test_push_comes_from_every_node(group, connect):
+    backend, heard = connect(namespaced(group.url())), []
+    subscription = backend._subscribe()
+
+    def hear(times):
+        heard.extend(subscription.poll(0.1))
+        return sorted(heard) == sorted(IDS * times)
+
+    subscription.add(IDS)
+    eventually(lambda: hear(1))
+    backend.store_many(Write(task_id, None, "SUCCESS") for task_id in IDS)
+    eventually(lambda: hear(2))
+    subscription.close()
+
+
+def test_first_use_of_a_script_needs_no_retry(group, connect):
+    backend = connect(namespaced(group.url()), max_retries=0, attempt_timeout=30)
+    backend.mark_as_done("loads-it-on-one-node")
+    ask(group.primary(), "SCRIPT", "FLUSH")
+    assert all(backend.store_many(Write(i, None, "SUCCESS", if_absent=True) for i in IDS))
+    assert Group(backend, "g").report("a", b"") is None
+
+
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_slot_on_the_move_needs_no_retry(group, replicas, connect):
+    settings = {"max_retries": 0, "attempt_timeout": 30, "wait_for_replicas": replicas}
+    backend = connect(group.url(), namespace=f"{{moving{replicas}}}", **settings)
+    slot = key_slot(b"moving%d" % replicas)
+    source = group.owner(slot)
+    target = next(node for node in group.primaries() if node is not source)
+    source_id, target_id = (ask(node, "CLUSTER", "MYID") for node in (source, target))
+    backend.mark_as_done("old", "old")
+    ask(target, "CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+    ask(source, "CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+
+    def check(new):
+        writes = [Write("old", "late", "FAILURE"), Write(new, new, "SUCCESS")]
+        assert backend.store_many(writes) == [False, True]
+        assert [meta.result for meta in backend.get_many(["old", new]).values()] == ["old", new]
+
+    check("before the key moves")
+    keys = ask(source, "CLUSTER", "GETKEYSINSLOT", slot, 10)
+    ask(source, "MIGRATE", "127.0.0.1", target.port, "", 0, 30_000, "AUTH", PASSWORD, "KEYS", *keys)
+    check("after the key has moved")
+    for node in target, source:
+        ask(node, "CLUSTER", "SETSLOT", slot, "NODE", target_id)
+    check("after the slot has moved")
+    eventually(group.whole)
+
+
+def test_ready_client_is_used(group):
+    with redis.RedisCluster("127.0.0.1", group.nodes[0].port, password=PASSWORD) as client:
+        backend = RedisBackend(client=client, namespace="ready")
+        assert all(backend.store_many(Write(task_id, task_id, "SUCCESS") for task_id in IDS))
+        assert [meta.result for meta in backend.get_many(IDS).values()] == IDS
+
+
+def test_wrong_password_is_one_attempt(group, connect):
+    with pytest.raises(BackendStoreError, match="password") as raised:
+        connect(group.url("wr0ng-Pw"), attempt_timeout=30).mark_as_done("t")
+    error = raised.value
+    assert (error.attempts, error.transient, error.outcome_unknown) == (1, False, False)
+    assert "-Pw" not in str(error)
+
+
+def test_server_that_is_no_cluster_is_one_attempt(shared_server, connect):
+    url = shared_server("redis").url().replace("redis://", "redis+cluster://")
+    with pytest.raises(BackendStoreError, match=r"cluster support disabled.*1 attempt"):
+        connect(url, attempt_timeout=30).mark_as_done("t")
+
+
+def test_silent_seeds_share_one_attempt(group, connect):
+    with Proxy(group.nodes[0].port) as proxy, proxy.silent():
+        silent = f"redis+cluster://:{PASSWORD}@" + f"127.0.0.1:{proxy.port};" * 8
+
+        def run():
+            error, seconds = timed(connect(silent, **HASTY).mark_as_done, "t")
+            assert (error.transient, error.outcome_unknown) == (True, False)
+            return seconds
+
+        on_time(run)
+        assert connect(namespaced(f"{silent}127.0.0.1:{group.nodes[0].port}")).mark_as_done("t")
+
+
+class TestFailover(common.Failover):
+    safe: ClassVar = {"wait_for_replicas": 1}
+
+    def during(self, *loads):
+        """The new primary has no replica to wait for until the old one is back."""
+
+    def test_calls_go_on_while_the_only_seed_is_dead(self, group, connect):
+        eventually(group.whole)
+        backend = connect(namespaced(group.url(seeds=[group.primary()])))
+        assert backend.mark_as_started("first")
+        with group.failed_over("killed"):
+            assert all(backend.store_many(Write(task_id, 1, "SUCCESS") for task_id in IDS))
+            assert backend.count_by_state()["SUCCESS"] == len(IDS)
