@@ -71,9 +71,10 @@ def test_unconfirmed_write_has_an_unknown_outcome(pair, connect):
 
 def test_write_on_a_master_that_steps_down_has_an_unknown_outcome(own_server, pair, connect):
     lone = own_server(Redis())
+    connect(lone.url()).mark_as_done("loads the script")
     backend = connect(lone.url(), wait_for_replicas=1, attempt_timeout=60, max_retries=0)
     with ThreadPoolExecutor() as pool:
         written = pool.submit(backend.mark_as_done, "t")
-        eventually(lambda: ask(lone, "DBSIZE") and "blocked_clients:1" in ask(lone, "INFO"))
+        eventually(lambda: ask(lone, "DBSIZE") == 2 and "blocked_clients:1" in ask(lone, "INFO"))
         ask(lone, "REPLICAOF", "127.0.0.1", pair[0].port)
         assert (written.exception().transient, written.exception().outcome_unknown) == (True, True)

@@ -36,6 +36,16 @@ def test_first_call_waits_for_the_server(site, fault, front, connect, retries):
 
 
 @pytest.mark.parametrize("store", ["postgresql", "mariadb"])
+def test_login_that_outlasts_an_attempt_serves_a_later_one(site, connect, retries):
+    backend = connect(site.url())
+    backend.mark_as_started("t")
+    backend.close()
+    with site.proxy.delaying(0.3):  # a login is four replies or more
+        assert backend.get_task_meta("t").status == "STARTED"
+    assert retries.causes
+
+
+@pytest.mark.parametrize("store", ["postgresql", "mariadb"])
 def test_batch_that_loses_a_deadlock_is_retried(site, front, connect, retries):
     backend = connect(site.url(), front, attempt_timeout=30)
     backend.store_many([Write(task_id, None, "STARTED") for task_id in "abcdefgh"])

@@ -6,14 +6,17 @@ import os
 import socket
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from result_backends.process import PerProcess
+from result_backends.settings import Settings
 from result_backends.stores import deadline
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.watchdog import Watchdog
+from result_backends.urls import URL
 
 T = TypeVar("T")
 
@@ -32,7 +35,19 @@ class _Duplicate(socket.socket):
         self.close()
 
 
+def _close_all(connections: list[Any]) -> None:
+    with suppress(IndexError):
+        while True:
+            connections.pop().close()
+
+
 class Networked(Database):
+    def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
+        super().__init__(url, settings, engine)
+        # Connections that came too late for their own attempt serve a later one. Otherwise a
+        # server or a client under strain would get ever more logins, and no work done.
+        self._late: PerProcess[list[Any]] = PerProcess(list)
+
     @abstractmethod
     def socket_number(self, connection: Any) -> int | None:
         """The descriptor under a driver's connection, if the driver shows it."""
@@ -46,9 +61,17 @@ class Networked(Database):
 
     def _connect(self, dialect: Any, record: Any, args: Any, keywords: Any) -> Any:
         """Connect ourselves, to be guarding before SQLAlchemy's first queries."""
-        connection = deadline.connect_in_time(
-            lambda: dialect.connect(*args, **keywords), lambda late: late.close()
-        )
+        late = self._late.get()
+
+        def keep(connection: Any) -> None:
+            late.append(connection)
+            if late is not self._late.peek():
+                _close_all(late)
+
+        try:
+            connection = late.pop()
+        except IndexError:
+            connection = deadline.connect_in_time(lambda: dialect.connect(*args, **keywords), keep)
         record.info.pop("duplicate", None)
         try:
             self._guard(connection, record.info)
@@ -79,6 +102,10 @@ class Networked(Database):
             raise
         finally:
             self.returned()  # also if no connection was had
+
+    def close(self, engine: sa.Engine) -> None:
+        _close_all(self._late.pop() or [])
+        super().close(engine)
 
     def borrowed(self, connection: Any) -> None:
         self._guard(connection.dbapi_connection, connection.info)
