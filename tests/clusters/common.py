@@ -5,6 +5,7 @@ from typing import ClassVar
 import pytest
 
 from result_backends.testing import BackendContract
+from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
 from tests.faults.load import Load
 
@@ -30,6 +31,13 @@ class Failover:
             self.during(blocking, awaited)
         assert retries.causes
         assert blocking.violations(awaited.history, dirty_reads=True) == []
+
+    def test_chords_call_back_once_through_a_failover(self, group, shared_server):
+        def fail_over():
+            with group.failed_over("killed") as old:
+                assert group.primary() is not old
+
+        check_chords(shared_server("redis"), group.url(), group.settings | self.safe, fail_over)
 
     def during(self, *loads):
         for load in loads:

@@ -55,7 +55,7 @@ class ServerGroup(ExitStack):
         old = self.primary()
         with getattr(old, fault)():
             eventually(lambda: self.replaced(old))
-            yield
+            yield old
         eventually(self.whole)
 
 
@@ -193,7 +193,8 @@ class ReplicaSet(ServerGroup):
 
     def primary(self, without=None):
         others = (node for node in self.nodes if node is not without)
-        return next(n for n in others if self.command(n, "hello")["isWritablePrimary"])
+        living = (node for node in others if node.process.poll() is None)
+        return next(n for n in living if self.command(n, "hello")["isWritablePrimary"])
 
     def replaced(self, old):
         return self.primary(without=old)

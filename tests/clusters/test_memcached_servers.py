@@ -5,6 +5,7 @@ import pytest
 
 from result_backends import AsyncBackend, BackendGetMetaError, BackendStoreError, Write
 from tests.clusters import common
+from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
 from tests.faults.load import Load
 from tests.faults.timing import timed
@@ -78,6 +79,16 @@ def test_awaited_calls_do_not_queue_behind_a_silent_server(group, spread, connec
         return await stuck
 
     assert [meta.result for meta in asyncio.run(both())[: len(silent)]] == silent
+
+
+def test_chords_finish_through_a_pause(group, spread, shared_server, connect):
+    url, silent, _ = spread
+
+    def pause():
+        with group.nodes[0].paused(), pytest.raises(BackendGetMetaError):
+            connect(url, max_retries=1).get_task_meta(silent[0])
+
+    check_chords(shared_server("redis"), group.url(), {}, pause)
 
 
 def test_paused_server_under_load_loses_nothing(group, front, connect, retries):

@@ -4,6 +4,7 @@ import pytest
 
 from result_backends import BackendStoreError, Write
 from tests.clusters import common
+from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
 from tests.faults.load import Load
 from tests.faults.sites import PostgreSQLSite
@@ -32,6 +33,15 @@ def test_fault_under_load_loses_nothing(group, part, fault, connect, retries):
         with getattr(getattr(group, part), fault)():
             retries.felt(3)
     assert load.violations() == []
+
+
+def test_chords_call_back_once_through_restarts(group, shared_server):
+    def restart():
+        for part in group.server, group.bouncer:
+            part.kill()
+            part.start()
+
+    check_chords(shared_server("redis"), group.url(), {}, restart)
 
 
 def test_shared_sessions_are_left_as_they_were(group, connect):
