@@ -35,7 +35,7 @@ FAULTS = {
 #: Each writer has a write due every PACE seconds. The fault lasts from BEFORE to BEFORE + OUTAGE.
 WRITERS, WRITES, PACE, BEFORE, OUTAGE = 4, 50, 0.1, 1.0, 3.0
 #: When a call is counted as never ending.
-CUT_OFF = 60
+CUT_OFF = 45
 
 
 def in_background(job: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -113,16 +113,18 @@ def ending(call: Future[tuple[Any, float]]) -> str:
     if not call.done():
         return f"blocked at {CUT_OFF} s"
     outcome, seconds = call.result()
-    return f"{type(outcome).__name__}, {seconds:.2f} s"
+    what = f"`{type(outcome).__name__}`" if isinstance(outcome, Exception) else "stored"
+    return f"{what}, {seconds:.2f} s"
 
 
-def endless_silence(site: Any) -> list[str]:
+def silence(seconds: float, site: Any) -> list[str]:
     with ExitStack() as stack:
         ready = [warm(open_one()) for open_one in contestants(stack, site.url())]
         with site.silent():
             calls = [in_background(timed, write, rival) for rival in ready]
-            wait(calls, CUT_OFF)
-            return list(map(ending, calls))
+            wait(calls, seconds)
+        wait(calls, CUT_OFF - seconds)
+        return list(map(ending, calls))
 
 
 def wrong_password(site: Any) -> list[str]:
@@ -132,8 +134,16 @@ def wrong_password(site: Any) -> list[str]:
             before = site.proxy.connections
             call = in_background(timed, lambda open_one=open_one: write(open_one()))
             wait([call], CUT_OFF)
-            cells.append(f"{ending(call)}, {site.proxy.connections - before} connections")
+            count = site.proxy.connections - before
+            cells.append(f"{ending(call)}, {count} connection{'s' * (count != 1)}")
     return cells
+
+
+LONG_FAULTS: dict[str, Callable[[Any], list[str]]] = {
+    "silent for 25 s": partial(silence, 25),
+    "silent for good": partial(silence, CUT_OFF),
+    "wrong password": wrong_password,
+}
 
 
 def main(stores: list[str]) -> None:
@@ -149,7 +159,7 @@ def main(stores: list[str]) -> None:
                         short.append([store, label, *short_outage(site, fault)])
                         print(*short[-1], sep=" | ", file=sys.stderr)
         # Last, since what Celery leaves running would disturb the rest. They mostly wait.
-        for label, meet in ("silent for good", endless_silence), ("wrong password", wrong_password):
+        for label, meet in LONG_FAULTS.items():
             with ExitStack() as stack, ThreadPoolExecutor(len(stores)) as pool:
                 places = {store: stack.enter_context(sites.site(store)) for store in stores}
                 if meet is wrong_password:

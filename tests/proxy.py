@@ -61,6 +61,11 @@ class Proxy:
         """Reset every open connection."""
         self._do(self._reset())
 
+    def forget(self):
+        """Pass nothing more on any open connection, as a firewall that has lost its state."""
+        for link in list(self._links):
+            link.dead = True
+
     @contextmanager
     def refusing(self):
         """Reset every connection, and refuse new ones."""

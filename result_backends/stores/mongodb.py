@@ -197,8 +197,14 @@ class MongoBackend(Backend):
         options: dict[str, Any] = {"retryReads": False, "retryWrites": False}
         if "maxadaptiveretries" in VALIDATORS:
             options["maxAdaptiveRetries"] = 0
-        if not any(name.lower() == "connecttimeoutms" for name, _ in url.query):
-            options["connectTimeoutMS"] = self.settings.attempt_timeout * 1000
+        # Only a heartbeat drops a pool gone silent, or finds a server again that sent an error.
+        # At the driver's 10 s, that would take a third of a call's time.
+        timing = {
+            "connectTimeoutMS": self.settings.attempt_timeout * 1000,
+            "heartbeatFrequencyMS": 2000,
+        }
+        given = {name.lower() for name in [*dict(url.query), *self.settings.driver_options]}
+        options |= {name: value for name, value in timing.items() if name.lower() not in given}
         uri = url.render(reveal=True, separator=",")
         return MongoClient(uri, **{**options, **self.settings.driver_options})
 

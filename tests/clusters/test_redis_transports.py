@@ -72,6 +72,15 @@ def test_verification_can_be_turned_off(server, spelling, connect):
     assert connect(namespaced(server.tls_url(f"ssl_cert_reqs={spelling}"))).mark_as_done("t")
 
 
+def test_client_certificate_is_sent_and_its_lack_is_permanent(own_server, connect):
+    strict = own_server(SecureRedis("--tls-auth-clients", "yes", "--tls-ca-cert-file", "cert.pem"))
+    own = f"&ssl_certfile={strict.folder}/cert.pem&ssl_keyfile={strict.folder}/key.pem"
+    assert connect(strict.tls_url() + own).mark_as_done("t")
+    with pytest.raises(BackendStoreError, match="CERTIFICATE_REQUIRED") as raised:
+        connect(strict.tls_url()).mark_as_done("t")
+    assert not raised.value.transient
+
+
 def test_tls_never_falls_back_to_plain_text(server, connect):
     backend = connect(server.tls_url(port=server.port), max_retries=0)
     with pytest.raises(BackendStoreError):

@@ -9,14 +9,12 @@ from result_backends import Write
 from tests.faults.history import FINAL, Step, violations
 from tests.servers import eventually
 
-#: Far longer than any fault here, so that only a wait that hangs meets it.
-_PATIENCE = 100
-
 
 class Client:
     """Round n ends the task ``shared-n``, as every other client does, and one of its own."""
 
-    def __init__(self, backend, name, seed):
+    def __init__(self, backend, name, seed, patience):
+        self._patience = patience
         self.history = []
         self.rounds = 0
         self._backend = backend
@@ -30,7 +28,7 @@ class Client:
             self._round(f"shared-{self.rounds}", f"{self._name}-{self.rounds}")
             self.rounds += 1
         for thread in self._waits:
-            thread.join(_PATIENCE)
+            thread.join(self._patience + 5)
 
     def _round(self, shared, own):
         chance = self._random
@@ -80,7 +78,7 @@ class Client:
         self._see("read", task_ids, call)
 
     def _wait(self, task_id):
-        self._see("wait", [task_id], lambda: [self._backend.wait(task_id, _PATIENCE)])
+        self._see("wait", [task_id], lambda: [self._backend.wait(task_id, self._patience)])
 
     def _see(self, kind, task_ids, call):
         for step, meta in self._record(kind, task_ids, call):
@@ -95,11 +93,14 @@ def judge(backend, history, **options):
 
 
 class Load:
-    """Clients on threads. The block begins and ends with every one of them making progress."""
+    """Clients on threads. The block begins and ends with every one of them making progress.
 
-    def __init__(self, backend, clients=3, name="c", seed=0):
+    ``patience`` is each wait's timeout: far longer than any fault, so that only a hang meets it.
+    """
+
+    def __init__(self, backend, clients=3, name="c", seed=0, patience=100):
         self._backend = backend
-        self._clients = [Client(backend, f"{name}{n}", seed) for n in range(clients)]
+        self._clients = [Client(backend, f"{name}{n}", seed, patience) for n in range(clients)]
         self._stopped = threading.Event()
         self._threads = [
             threading.Thread(target=client.run, args=[self._stopped], daemon=True)

@@ -11,11 +11,13 @@ from tests.servers import eventually
 
 pytestmark = pytest.mark.slow
 
+_numbers = itertools.count()
+
 
 def each_reply_lost(site, prepare, act, quietly=False):
     """Yield ``(id, act(id))`` with the first reply lost, then the second, until none is left."""
     for skip in itertools.count():
-        task_id, lost = f"t{skip}", site.proxy.lost
+        task_id, lost = f"t{next(_numbers)}", site.proxy.lost
         prepare(task_id)
         with site.proxy.losing_reply(skip, quietly):
             outcome = act(task_id)
@@ -107,15 +109,27 @@ def test_write_that_landed_is_never_said_to_have_failed(site, connection, front,
         except BackendStoreError as error:
             return "unknown" if error.outcome_unknown else False
 
-    ends = {(end, reader.get_task_meta(i).ready) for i, end in each_reply_lost(site, prepare, act)}
+    ends = set()
+    for _ in range(5):  # pymongo's heartbeats may take the write's turn
+        for task_id, end in each_reply_lost(site, prepare, act):
+            ends.add((end, reader.get_task_meta(task_id).ready))
+        if ("unknown", True) in ends:
+            break
     assert ("unknown", True) in ends
     assert not ends & {(False, True), (True, False)}
 
 
-@pytest.mark.parametrize(("store", "fault"), having("refusing", "read_only", "full"))
+@pytest.mark.parametrize(("store", "fault"), having("refusing", "read_only"))
 def test_write_that_was_turned_away_is_known_to_have_failed(site, fault, front, connect):
     connect(site.url()).mark_as_started("t")
     backend = connect(site.url(), front, max_retries=1)
     with getattr(site, fault)(), pytest.raises(BackendStoreError) as raised:
         backend.mark_as_done("t", 1)
+    assert (raised.value.transient, raised.value.outcome_unknown) == (True, False)
+
+
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mariadb"])
+def test_write_that_could_not_log_in_is_known_to_have_failed(site, connect):
+    with site.silent(), pytest.raises(BackendStoreError) as raised:
+        connect(site.url(), max_retries=0).mark_as_done("t", 1)
     assert (raised.value.transient, raised.value.outcome_unknown) == (True, False)

@@ -6,7 +6,7 @@ import pytest
 
 from result_backends import Write
 from tests.faults.load import Load
-from tests.faults.sites import having
+from tests.faults.sites import SERVED, having
 from tests.servers import eventually
 
 pytestmark = pytest.mark.slow
@@ -16,12 +16,14 @@ FAULTS = "killed", "paused", "resetting", "silent", "read_only", "full", "locked
 
 @pytest.mark.parametrize(("store", "fault"), having(*FAULTS))
 def test_calls_ride_out_the_fault(site, fault, front, connect, retries):
-    with Load(connect(site.url(), front)) as load, getattr(site, fault)():
+    forgets = fault == "killed" and not site.durable
+    backend = connect(site.url(), front)
+    with Load(backend, patience=3 if forgets else 100) as load, getattr(site, fault)():
         retries.felt(3)
-    if site.durable or fault != "killed":
-        assert load.violations(dirty_reads=site.dirty_reads and fault == "killed") == []
+    if forgets:  # so a wait may well be for a result that has gone
+        assert [s for s in load.history if s.error and "WaitTimeout" not in s.error] == []
     else:
-        assert [step for step in load.history if step.error and step.kind != "wait"] == []
+        assert load.violations(dirty_reads=site.dirty_reads and fault == "killed") == []
 
 
 @pytest.mark.parametrize(("store", "fault"), having("refusing", "silent"))
@@ -33,6 +35,20 @@ def test_first_call_waits_for_the_server(site, fault, front, connect, retries):
             retries.felt()
         assert written.result() is True
     assert backend.get_task_meta("t").result == 1
+
+
+@pytest.mark.parametrize("store", SERVED)
+def test_dead_idle_connections_do_not_cost_an_attempt_each(site, connect, retries):
+    backend = connect(site.url())
+    backend.mark_as_done("t", 1)
+    with ThreadPoolExecutor(10) as pool, site.proxy.delaying(0.1):
+        list(pool.map(backend.get_task_meta, "t" * 60))
+    assert site.proxy.connections >= 8
+    site.proxy.forget()
+    retries.causes.clear()
+    assert backend.get_task_meta("t").result == 1
+    # pymongo drops its pool only once its own heartbeat has failed.
+    assert 1 <= len(retries.causes) <= (6 if site.server.name == "mongodb" else 3)
 
 
 @pytest.mark.parametrize("store", ["postgresql", "mariadb"])
