@@ -360,6 +360,7 @@ class MariaDB(Server):
         import pymysql
 
         login = {"user": "admin", "password": PASSWORD, "database": "results"}
+        login["ssl_disabled"] = True  # or every connection loads the system's certificates
         return pymysql.connect(host="127.0.0.1", port=self.port, autocommit=True, **login)
 
     def answers(self):

@@ -69,6 +69,7 @@ class Site:
     def full(self):
         """Take every connection that the server allows, those of the backend included."""
         with ExitStack() as held:
+            self._fill(held)
             with self.proxy.refusing():
                 eventually(lambda: self._fill(held))
             yield
@@ -88,7 +89,7 @@ class Site:
 class RedisSite(Site):
     @staticmethod
     def make_server():
-        return Redis("--appendonly", "yes", "--appendfsync", "always", "--maxclients", 40)
+        return Redis("--appendonly", "yes", "--appendfsync", "always", "--maxclients", 64)
 
     def _occupy(self):
         client = self.server.client()
@@ -122,7 +123,7 @@ class MongoSite(Site):
 
     @staticmethod
     def make_server():
-        return MongoDB("--maxConns", 40, "--setParameter", "enableTestCommands=1")
+        return MongoDB("--maxConns", 90, "--setParameter", "enableTestCommands=1")
 
     def with_wrong_password(self):
         with self.server.client() as admin:
@@ -170,7 +171,7 @@ class MemcachedSite(Site):
 
     @staticmethod
     def make_server():
-        return Memcached("-c", 48, "-t", 1)
+        return Memcached("-c", 72, "-t", 1)
 
     def _occupy(self):
         return _admitted(self.server.port)
@@ -216,7 +217,7 @@ class PostgreSQLSite(SQLSite):
 
     @staticmethod
     def make_server():
-        return PostgreSQL("-c", "max_connections=30", "-c", "deadlock_timeout=200ms")
+        return PostgreSQL("-c", "max_connections=40", "-c", "deadlock_timeout=200ms")
 
     @contextmanager
     def read_only(self):
@@ -244,7 +245,7 @@ class MariaDBSite(SQLSite):
 
     @staticmethod
     def make_server():
-        return MariaDB("--max-connections=30")
+        return MariaDB("--max-connections=40")
 
     def read_only(self):
         return self._between(["SET GLOBAL read_only = 1"], ["SET GLOBAL read_only = 0"])
