@@ -101,7 +101,7 @@ def _attempt(
     @wraps(method)
     def primitive(self: MongoBackend, /, *args: P.args, **keywords: P.kwargs) -> T:
         with pymongo.timeout(self.settings.attempt_timeout):
-            return method(self, self._connect(), *args, **keywords)
+            return method(self, self._connection.get(), *args, **keywords)
 
     return primitive
 
@@ -181,14 +181,9 @@ class MongoBackend(Backend):
         except (errors.ConfigurationError, OSError, TypeError, ValueError) as exc:
             raise ConfigurationError(f"bad MongoDB option: {self._describe(exc)}") from None
         self._client = PerProcess(self._make_client)
-        self._connection: PerProcess[list[_Connection]] = PerProcess(list)
-
-    def _connect(self) -> _Connection:
-        # Under no lock, or threads would wait out each other's attempts on a silent server.
-        made = self._connection.get()
-        if not made:
-            made.append(_Connection(self._client.get(), self._database, self.settings.namespace))
-        return made[0]
+        self._connection = PerProcess(
+            lambda: _Connection(self._client.get(), self._database, self.settings.namespace)
+        )
 
     def _make_client(self) -> MongoClient[Document]:
         if self._given is not None:
