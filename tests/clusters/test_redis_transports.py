@@ -77,8 +77,8 @@ def test_client_certificate_is_sent_and_its_lack_is_permanent(own_server, connec
     own = f"&ssl_certfile={strict.folder}/cert.pem&ssl_keyfile={strict.folder}/key.pem"
     assert connect(strict.tls_url() + own).mark_as_done("t")
     with pytest.raises(BackendStoreError, match="CERTIFICATE_REQUIRED") as raised:
-        connect(strict.tls_url()).mark_as_done("t")
-    assert not raised.value.transient
+        connect(strict.tls_url(), attempt_timeout=30).mark_as_done("t")
+    assert (raised.value.attempts, raised.value.transient) == (1, False)
 
 
 def test_tls_never_falls_back_to_plain_text(server, connect):

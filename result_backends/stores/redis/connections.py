@@ -6,6 +6,7 @@ client may have on, and its decoding of replies.
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -23,10 +24,21 @@ Command = Sequence[Any]
 LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 
 
+class _SecureSocket(deadline.TimedSocket):
+    def sendall(self, data: bytes) -> None:
+        try:
+            super().sendall(data)
+        except (ssl.SSLEOFError, ConnectionError):
+            # In TLS 1.3 a server turns our certificate down after the handshake. Reading raises
+            # its reason, which tells that from a passing reset.
+            self.recv(1)
+            raise
+
+
 def _timed(base: Any) -> Any:
     def connect(self: Any) -> deadline.TimedSocket:
         made = deadline.connect_in_time(lambda: base._connect(self), lambda late: late.close())
-        return deadline.TimedSocket(made)
+        return (_SecureSocket if isinstance(self, SSLConnection) else deadline.TimedSocket)(made)
 
     return type(base.__name__, (base,), {"_connect": connect})
 
