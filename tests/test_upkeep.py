@@ -12,6 +12,7 @@ import pytest
 from result_backends import Backend, UnsupportedOperation, Write, records
 from result_backends.groups import Group
 from result_backends.stores.sql.statements import Statement
+from result_backends.testing.contract.records import IDS
 from tests import bulk
 
 INDEXED = ["sqlite", "postgresql", "mariadb", "mongodb"]
@@ -92,6 +93,35 @@ def examined(backend, job):
 @pytest.fixture(params=INDEXED)
 def indexed(request, url_of, opened):
     return opened(url_of(request.param), attempt_timeout=60)
+
+
+def test_a_page_examines_about_a_page_of_rows(indexed):
+    bulk.fill(indexed, RECORDS)
+    cases = {
+        **bulk.FILTERS,
+        "unknown name": {"name": "none"},
+        "both": {"state": "SUCCESS", "name": "usual"},
+    }
+    costs = {}
+    for label, filters in cases.items():
+        for top in RECORDS + 1, RECORDS // 4:
+            wanted = [
+                bulk.task_id(n)
+                for n in range(top - 1, top - 600, -1)
+                if filters.get("state") in (None, "SUCCESS" if n % 50 else "FAILURE")
+                and filters.get("name") in (None, "rare" if n % 50 == 1 else "usual")
+            ]
+
+            def page(cursor=bulk.cursor_at(top), filters=filters, wanted=wanted[:10]):  # noqa: B008
+                items = indexed.list_tasks(limit=10, cursor=cursor, **filters).items
+                assert [meta.task_id for meta in items] == wanted
+
+            for _ in range(12):  # enough for PostgreSQL to settle on a prepared plan
+                page()
+            costs[label, top] = examined(indexed, page)
+    assert {case: rows for case, rows in costs.items() if rows > 100} == {}
+    # The measure does see a full pass.
+    assert examined(indexed, indexed.count_by_state) > RECORDS / 10
 
 
 def test_a_narrow_span_of_time_examines_only_that_span(indexed):
@@ -182,6 +212,15 @@ def test_extreme_bounds_match_nothing(indexed):
     assert indexed.fail_stuck(1e300) == []
     assert indexed.list_tasks(since=datetime.max).items == []
     assert indexed.list_tasks(until=datetime.min).items == []
+
+
+def test_any_name_finds_its_own_tasks_alone(indexed):
+    names = [*IDS, "plumless", "buckeroo"]  # the last two share a CRC
+    for n, name in enumerate(names):
+        indexed.mark_as_started(f"t{n}", name="before")
+        indexed.mark_as_done(f"t{n}", n, name=name)
+    for n, name in enumerate(names):
+        assert [meta.result for meta in indexed.list_tasks(name=name).items] == [n]
 
 
 @pytest.mark.parametrize("store", ["memcached"])

@@ -367,12 +367,15 @@ class MongoBackend(Backend):
 
     @_attempt
     def _count(self, db: _Connection) -> dict[str, int]:
-        # All less the expired, so that the large count reads an index alone.
-        def tally(where: Document) -> dict[str, int]:
-            stages = [{"$match": where}, {"$group": {"_id": "$state", "n": {"$sum": 1}}}]
-            return {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
-
-        every, expired = tally({"state": {"$gte": ""}}), tally({"evict_at": {"$lte": db.now()}})
+        # All less the expired, so that the large counts read an index alone. One count for each
+        # state, because $group is many times slower for each record.
+        states = db.tasks.distinct("state", {"state": {"$gte": ""}})
+        every = {state: db.tasks.count_documents({"state": state}) for state in states}
+        stages: list[Document] = [
+            {"$match": {"evict_at": {"$lte": db.now()}}},
+            {"$group": {"_id": "$state", "n": {"$sum": 1}}},
+        ]
+        expired = {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
         counts = {unescape(state): n - expired.get(state, 0) for state, n in every.items()}
         return {state: n for state, n in counts.items() if n > 0}
 

@@ -150,7 +150,10 @@ class SQLBackend(Backend):
         self._database.atomically(cursor, lambda: [cursor.execute(text) for text in statements])
 
     def _rows(self, statement: Statement, **values: Any) -> list[Any]:
-        return self._use(lambda cursor: list(statement.run(cursor, values).fetchall()))
+        # Planned for these values. PostgreSQL's one plan for all would read the whole table to
+        # find a rare name.
+        options = {"prepare": False} if self._engine.get().driver == "psycopg" else {}
+        return self._use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         accepted = self._use(self._write_all, changes)

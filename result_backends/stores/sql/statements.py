@@ -25,6 +25,9 @@ FIELDS = (
     *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
     *("expires_at", "first_token", "token"),
 )
+#: What MySQL indexes in place of the name. A name, a time and an id would pass its 3,072 bytes for
+#: a key, and a page would then sort every task of that name.
+_NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
 _ONE: Any = sa.literal_column("1")
 _EMPTY: Any = sa.literal_column("''")
 
@@ -37,9 +40,10 @@ class Statement:
         self.text: str = compiled.string
         self._order: list[str] | None = compiled.positiontup
 
-    def run(self, cursor: Any, values: Mapping[str, Any]) -> Any:
+    def run(self, cursor: Any, values: Mapping[str, Any], **options: Any) -> Any:
         order = self._order
-        cursor.execute(self.text, values if order is None else [values[name] for name in order])
+        given = values if order is None else [values[name] for name in order]
+        cursor.execute(self.text, given, **options)
         return cursor
 
 
@@ -89,7 +93,10 @@ class Statements:
             indexes = sorted(table.indexes, key=lambda index: str(index.name))
             if self._mysql:
                 # MySQL has neither CREATE INDEX IF NOT EXISTS nor transactions around DDL.
-                inline = (f", INDEX {i.name} ({', '.join(i.columns.keys())})" for i in indexes)
+                inline = [f", {_NAME_CRC}"] if table is self.tasks else []
+                for index in indexes:
+                    keys = ["name_crc" if c.key == "name" else c.key for c in index.columns]
+                    inline.append(f", INDEX {index.name} ({', '.join(keys)})")
                 statements.append(f"{create[:-1]}{''.join(inline)}) ENGINE=InnoDB")
             else:
                 statements.append(create)
@@ -187,6 +194,15 @@ class Statements:
             *([c.state == _value("state", c.state)] if state else []),
             *([c.name == _value("name", c.name)] if name else []),
         )
+        if self._mysql:
+            # Left to choose, MariaDB reaches a deep page of a common value from the very top.
+            kinds = ["state"] * state + ["name"] * name or ["created"]
+            indexes = ", ".join(f"ix_{kind}_{self.tasks.name}" for kind in kinds)
+            select = select.with_hint(self.tasks, f"FORCE INDEX ({indexes})")
+            if name:
+                select = select.where(
+                    sa.column("name_crc") == sa.func.crc32(_value("name", c.name))
+                )
         return self._limited(select.order_by(c.created_at.desc(), c.task_id.desc()))
 
     @_compiled
