@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import pickle
 import threading
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -205,5 +206,6 @@ def test_one_instance_serves_successive_loops_threads_and_forks(backend):
         return (await waiting).result == (await front.get_task_meta(name)).result == name
 
     assert [asyncio.run(use(f"run {n}")) for n in range(2)] == [True] * 2
+    assert pickle.loads(pickle.dumps(front)).as_uri() == front.as_uri()
     assert in_processes(2, lambda n: asyncio.run(use(f"child {n}"))) == [True] * 2
     assert together(3, lambda n: asyncio.run(use(f"thread {n}"))) == [True] * 3

@@ -67,7 +67,7 @@ def test_round_trips(store, backend, monkeypatch):
         with counting(store) as calls:
             call()
         counts.append(len(calls))
-    expected = {"mongodb": [1, 1, 2, 1, 1], "memcached": [1, 3, 2, 1, 1]}
+    expected = {"mongodb": [1, 1, 2, 1, 1], "memcached": [1, 2, 2, 1, 1]}
     assert counts == expected.get(store, [1] * 5)
 
 

@@ -59,6 +59,8 @@ def test_with_no_url_the_environment_then_a_file(monkeypatch, tmp_path):
         monkeypatch.chdir("/")
         assert list(tmp_path.iterdir()) == []
         backend.mark_as_done("t")
+        with pickle.loads(pickle.dumps(backend)) as elsewhere:
+            assert elsewhere.get_task_meta("t").exists
     assert [path.name for path in tmp_path.iterdir()] == ["results.db"]
 
 
@@ -185,7 +187,7 @@ def test_a_raw_password_works_or_gets_a_hint_and_never_shows(template, password)
 def test_a_missing_driver_names_its_extra(module, url, extra):
     script = f"""
 import sys, result_backends
-sys.modules[{module!r}] = None
+sys.modules[{module!r}] = sys.modules["psycopg2"] = None
 result_backends.Backend.from_url({url!r})
 """
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

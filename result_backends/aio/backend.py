@@ -246,5 +246,8 @@ class AsyncBackend:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.sync,)
+
     def __repr__(self) -> str:
         return f"<AsyncBackend {self.as_uri()}>"

@@ -6,7 +6,9 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from result_backends import parsing
@@ -21,7 +23,7 @@ from result_backends.stores.unsent import mark_unsent, unsent
 from result_backends.urls import URL
 
 try:
-    from pymemcache import Client, HashClient, PooledClient
+    from pymemcache import Client, HashClient
     from pymemcache.exceptions import (
         MemcacheServerError,
         MemcacheUnexpectedCloseError,
@@ -37,6 +39,7 @@ _PLAIN_KEY = re.compile(rb"[!-~]{1,200}").fullmatch
 _LONGEST_RELATIVE = 30 * 86400
 #: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
 _WORTH_A_TRY = 4096
+_MOST_UNFINISHED = 4096
 _FOR_EVER = bytes(8)
 
 
@@ -70,8 +73,37 @@ class _TimedClient(Client):  # type: ignore[misc]
         self.sock: Any = deadline.TimedSocket(self.sock)
 
 
-class _TimedPool(PooledClient):  # type: ignore[misc]
-    client_class = _TimedClient
+def _lent(method: str) -> Callable[..., Any]:
+    def call(pool: _Pool, *args: Any, **keywords: Any) -> Any:
+        try:
+            client = pool.idle.pop()
+        except IndexError:
+            client = pool.open()
+        try:
+            result = getattr(client, method)(*args, **keywords)
+        except BaseException:
+            client.close()
+            raise
+        pool.idle.append(client)
+        return result
+
+    return call
+
+
+class _Pool:
+    """One server's connections. ``PooledClient`` does the same, for a sixth of a read's time."""
+
+    def __init__(self, open_client: Callable[[], _TimedClient]) -> None:
+        self.open = open_client
+        self.idle: list[_TimedClient] = []
+
+    add, cas, gets, get_many = map(_lent, ["add", "cas", "gets", "get_many"])
+    delete, stats, version = map(_lent, ["delete", "stats", "version"])
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self.idle.pop().close()
 
 
 class MemcachedBackend(Backend):
@@ -109,6 +141,8 @@ class MemcachedBackend(Backend):
             for server in self._servers
         ]
         self._prefix = key_prefix(self.settings.namespace, "task")
+        #: Keys that we have written and expect to write again. Only a hint that they exist.
+        self._unfinished: dict[bytes, bool] = {}
         self._pid = os.getpid()
         self._clients = PerProcess(self._connect)
 
@@ -117,21 +151,17 @@ class MemcachedBackend(Backend):
             for client in self._given:
                 client.close()  # only this child's copies of the sockets
         timeout = self.settings.attempt_timeout
-        return self._given or [
-            _TimedPool(
-                server,
-                connect_timeout=timeout,
-                timeout=timeout,
-                no_delay=True,
-                default_noreply=False,
-                **self._options,
-            )
-            for server in self._servers
-        ]
+        options = {
+            "connect_timeout": timeout,
+            "timeout": timeout,
+            "no_delay": True,
+            **self._options,
+        }
+        return self._given or [_Pool(partial(_TimedClient, s, **options)) for s in self._servers]
 
     def _close(self) -> None:
         if not self._given:
-            for client in self._clients.pop() or ():
+            for client in self._clients.peek() or ():
                 client.close()
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
@@ -152,14 +182,15 @@ class MemcachedBackend(Backend):
     def on_connection_error(self, exc: Exception) -> None:
         # The pool has dropped the connection that failed. After a restart its idle ones are
         # dead too, and each would cost an attempt.
-        for client in self._clients.get():
-            if pool := getattr(client, "client_pool", None):
-                for _ in pool.free:
-                    pool.destroy(pool.get())
+        self._close()
 
     def _key(self, task_id: str) -> bytes:
         key = self._prefix + task_id.encode("utf-8", "surrogatepass")
         return key if _PLAIN_KEY(key) else b"rb#" + hashlib.sha256(key).hexdigest().encode()
+
+    def _overrides(self, hook: str) -> bool:
+        # With one server there is nothing to ask about each id.
+        return super()._overrides(hook) and (hook != "_shard" or len(self._seeds) > 1)
 
     def _shard(self, task_id: str) -> int:
         """Rendezvous hashing: the order of the servers does not matter, and no key ever moves."""
@@ -182,7 +213,12 @@ class MemcachedBackend(Backend):
     def _swap(self, change: Change) -> bool:
         task_id = change.record.task_id
         client, key = self._begin(task_id), self._key(task_id)
-        guess_absent = change.create and len(change.record.payload) <= _WORTH_A_TRY
+        small = len(change.record.payload) <= _WORTH_A_TRY
+        guess_absent = not self._unfinished.pop(key, False) and change.create and small
+        if change.record.state not in change.never:
+            if len(self._unfinished) >= _MOST_UNFINISHED:
+                self._unfinished.clear()
+            self._unfinished[key] = True
         while True:
             value, version = (None, None) if guess_absent else client.gets(key)
             guess_absent = False

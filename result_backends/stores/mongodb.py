@@ -42,8 +42,7 @@ _TRANSIENT_CODES = frozenset(
 _REJECTIONS = frozenset({13, 18, 10107, 13435})
 _EXPIRY_INDEX = IndexModel("evict_at", expireAfterSeconds=0)
 _NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
-_TASK_INDEXES = [
-    _EXPIRY_INDEX,
+_LISTING_INDEXES = [
     IndexModel(_NEWEST_FIRST),
     IndexModel([("state", 1), *_NEWEST_FIRST]),
     IndexModel([("name", 1), *_NEWEST_FIRST], partialFilterExpression={"name": {"$exists": True}}),
@@ -245,23 +244,26 @@ class MongoBackend(Backend):
 
     def _index(self, db: _Connection, collection: Any, indexes: list[IndexModel]) -> None:
         if collection.name not in db.indexed and self.settings.create_schema:
-            try:
-                collection.create_indexes(indexes)
-            except errors.OperationFailure as exc:
-                if self.exception_safe_to_retry(exc):
-                    raise
-                logger.warning(
-                    "could not create the indexes of %s, so expired records may stay and "
-                    "listings be slow: %s",
-                    *(collection.name, self._describe(exc)),
-                )
+            # Apart, since a server that only imitates MongoDB may refuse the one kind.
+            for wanted, cost in (
+                ([_EXPIRY_INDEX], "expired records stay"),
+                (indexes, "listing is slow"),
+            ):
+                try:
+                    if wanted:
+                        collection.create_indexes(wanted)
+                except errors.OperationFailure as exc:
+                    if self.exception_safe_to_retry(exc):
+                        raise
+                    reason = self._describe(exc)
+                    logger.warning("could not index %s, so %s: %s", collection.name, cost, reason)
             db.indexed.add(collection.name)
 
     @_attempt
     def _write(self, db: _Connection, changes: Sequence[Change]) -> list[bool]:
         for change in changes:
             _check_size(change.record.task_id, change.record.payload)
-        self._index(db, db.tasks, _TASK_INDEXES)
+        self._index(db, db.tasks, _LISTING_INDEXES)
         plain = [index for index, change in enumerate(changes) if change.create]
         blocked = self._upsert(db, [changes[index] for index in plain])
         landed = {index for place, index in enumerate(plain) if place not in blocked}
@@ -393,7 +395,7 @@ class MongoBackend(Backend):
     def _group_add(
         self, db: _Connection, group: str, member: str, payload: bytes, ttl: float | None
     ) -> int:
-        self._index(db, db.members, [_EXPIRY_INDEX])
+        self._index(db, db.members, [])
         _check_size(member, payload)
         end = db.end(ttl)
         fields = {"payload": payload, "evict_at": end}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -94,6 +95,14 @@ class SQLBackend(Backend):
         self._engine = PerProcess(self._open)
         self._sql = Statements(self.settings.namespace, (engine or self._engine.get()).dialect)
         self._purge_at = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reduced = super().__reduce__()
+        if not isinstance(self._database, SQLite) or self._given_url is None:
+            return reduced
+        # The other process may have another working folder.
+        url = replace(self._given_url, path=str(self._database._path))
+        return partial(type(self), url, **self._given_settings), ()
 
     def _open(self) -> sa.Engine:
         engine = self._database.given
