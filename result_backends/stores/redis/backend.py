@@ -20,7 +20,7 @@ from result_backends.stores import deadline
 from result_backends.stores.naming import key_prefix
 from result_backends.stores.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
 from result_backends.stores.redis import options, topology
-from result_backends.stores.redis.connections import LOGIN_ERRORS, checked, exchange
+from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
 from result_backends.stores.redis.scripts import GROUP_ADD, WRITE, Script
@@ -129,6 +129,10 @@ class RedisBackend(Backend):
         rejected = isinstance(exc, (exceptions.ResponseError, *LOGIN_ERRORS))
         return not (unsent(exc) or rejected or demoted)
 
+    def _change(self, keys: Sequence[bytes], commands: Sequence[Command]) -> None:
+        """One attempt at commands that replicas must have."""
+        checked(self._begin().send(keys, commands, self._replicas))
+
     def _run_script(
         self, servers: Servers, script: Script, calls: Sequence[Sequence[Any]]
     ) -> list[Any]:
@@ -178,7 +182,7 @@ class RedisBackend(Backend):
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         keys = [self._prefix + utf8(task_id) for task_id in task_ids]
-        checked(self._begin().send(keys, [(b"DEL", key) for key in keys], self._replicas))
+        self._change(keys, [(b"DEL", key) for key in keys])
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         servers = self._begin()
