@@ -84,6 +84,7 @@ class Group(_Records):
         self._size_id = internal_id("size", group_id)
         self._claim_id = internal_id("claim", group_id)
         self._note_id = internal_id("note", group_id)
+        self._owner_id = internal_id("owner", group_id)
         expires = backend.settings.expires
         self._ttl = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
 
@@ -95,7 +96,8 @@ class Group(_Records):
         """Let a group that has been confirmed run again, under the same id."""
         if self.confirmed():
             self._drop_members()  # any late duplicates from the run before
-            self._step(self._backend._delete, [self._size_id, self._note_id, self._claim_id])
+            ids = [self._size_id, self._note_id, self._owner_id, self._claim_id]
+            self._step(self._backend._delete, ids)
 
     def set_size(self, size: int) -> None:
         """Members may report before this, but for one: only a report claims the group."""
@@ -121,7 +123,7 @@ class Group(_Records):
         """
         member = digest(member_id)
         at_most = self._step(self._backend._group_add, self._members, member, payload, self._ttl)
-        if not self._is_full(at_most):
+        if not (self._is_full(at_most) and self._owns(member)):
             return None
         deadline = monotonic() + 6 * LEASE
         while (claim := self._claim(member)) is None and patient and monotonic() < deadline:
@@ -156,6 +158,13 @@ class Group(_Records):
         return reported >= size and reported >= size + self._step(
             self._backend._group_count, self._additions
         )
+
+    def _owns(self, member: str) -> bool:
+        """Only the first member to ask may ever claim, since a lease also lapses in an outage."""
+        if self._put(self._owner_id, _NOTE, member.encode(), self._ttl, only=frozenset()):
+            return True
+        owner = self._get(self._owner_id)
+        return owner is not None and owner.payload == member.encode()
 
     def _claim(self, member: str) -> Claim | None:
         won = self._put(self._claim_id, _CLAIMED, member.encode(), LEASE, only=frozenset())

@@ -104,3 +104,14 @@ def test_a_report_costs_the_same_however_many_came_before(configured, url, sent)
         for index in range(50):
             report(backend, index)
     assert seen.attempts == 50 * 3  # the result, the member, the size
+
+
+def test_a_lease_that_lapses_in_an_outage_passes_to_no_other_member(configured, url):
+    backend = configured(url).store
+    group = groups.Group(backend, "g")
+    group.set_size(2)
+    assert group.report("b", b"b") is None  # its reply is lost, so it will report again
+    assert group.report("a", b"a") is not None
+    backend._delete([group._claim_id])  # as when no renewal gets through
+    assert group.report("b", b"b") is None
+    assert group.report("a", b"a") is not None
