@@ -53,6 +53,7 @@ def main(source: str, store: str, *arguments: str) -> int:
             "REDIS_HOST": "127.0.0.1",
             "REDIS_PORT": str(redis.port),
             "C_FORCE_ROOT": "1",
+            "WORKER_LOGLEVEL": "INFO",  # two tests read the worker's log
         }
         command = [
             sys.executable,
@@ -61,7 +62,6 @@ def main(source: str, store: str, *arguments: str) -> int:
             "-p",
             "celery.contrib.pytest",
             *FILES,
-            "--log-level=INFO",  # two tests read the worker's log
             *arguments,
         ]
         return subprocess.run(command, cwd=copy, env=environment).returncode

@@ -79,7 +79,7 @@ def spawn():
 
 @shared_task(name="replaced", bind=True)
 def replaced(self, kind):
-    parts = add.s(1, 1), add.s(2, 2)
+    parts = add.s(1, 1).set(countdown=0.2), add.s(2, 2)  # the first finishes last
     return self.replace(
         {"task": parts[0], "group": group(parts), "chord": chord(parts, echo.s())}[kind]
     )

@@ -46,6 +46,18 @@ def test_repeated_reports_count_once(configured, url, sent, expires):
     assert len(backend.store.list_tasks().items) == 3
 
 
+def test_an_inner_chord_whose_members_share_an_index_keeps_its_order(configured, url, sent):
+    backend = configured(url)
+    results = [backend.app.AsyncResult(f"m{n}") for n in range(3)]
+    backend.apply_chord(("g", results), echo.s().set(group_index=7))
+    backend.set_chord_size("g", 3)
+    for n in 2, 0, 1:
+        backend.mark_as_done(
+            f"m{n}", n, Context(id=f"m{n}", group="g", group_index=7, chord=echo.s())
+        )
+    assert sent == [[0, 1, 2]]
+
+
 def test_members_that_finish_at_once_call_back_once(configured, url, sent):
     backend = configured(url)
     backend.set_chord_size("g", 100)

@@ -174,7 +174,9 @@ def test_generator_and_nested_headers(native):
 
 def test_members_can_be_replaced_and_added(native):
     header = [tasks.replaced.s(kind) for kind in ("task", "group", "chord")] + [tasks.extend.s()]
-    assert chord(header, echo.s()).delay().get(PATIENCE) == [2, [2, 4], [2, 4], "adder", "added"]
+    values = chord(header, echo.s()).delay().get(PATIENCE)
+    assert values[:3] == [2, [2, 4], [2, 4]]
+    assert sorted(values[3:]) == ["added", "adder"]  # Celery gives the two one index
 
 
 def test_a_revoked_member_fails_the_chord(native):

@@ -246,7 +246,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
             super().apply_chord(header_result_args, body, **kwargs)
             return
         with translating:
-            self._chord(header_result_args[0]).begin(header_result_args)
+            self._chord(header_result_args[0]).begin(header_result_args, body)
 
     def set_chord_size(self, group_id: Any, chord_size: int) -> None:
         if self._has_groups:

@@ -37,11 +37,15 @@ class Chord:
         self._id = group_id
         self.group = Group(setup.store, group_id, policy, setup.chord_expires)
 
-    def begin(self, header_args: Any) -> None:
+    def begin(self, header_args: Any, body: Any) -> None:
         self.group.reopen()
         # A header that is a generator must not be run ahead, and is taken as flat.
         results = header_args[1]
-        if type(results) in (list, tuple) and any(isinstance(r, ResultSet) for r in results):
+        if type(results) not in (list, tuple):
+            return
+        # Celery 5.5 gives all members of an inner chord that chord's own index in the outer one.
+        is_inner = body.options.get("group_index") is not None
+        if is_inner or any(isinstance(result, ResultSet) for result in results):
             shape = self._backend.app.GroupResult(*header_args).as_tuple()
             self.group.set_note(self._codec.encode(self._id, shape, None, None))
 
