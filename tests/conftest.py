@@ -9,6 +9,7 @@ from result_backends import Backend
 from tests.servers import SERVERS, NotInstalled
 
 pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("tests.clusters.chords", "tests.clusters.common")
 
 settings.register_profile(
     "seeded",

@@ -83,3 +83,14 @@ class TestFailover(common.Failover):
             eventually(lambda: group.replaced(old) and group.whole())
         # Readers may be answered by the old master until Sentinel tells it.
         assert [v for v in load.violations() if v[0] != "a final state changed"] == []
+
+    def test_a_sentinel_amid_its_failover_leads_to_the_new_master(self, group, connect):
+        """Until the other replicas follow, its own entry for the master has the old address."""
+        eventually(group.whole)
+        old, leader = group.primary(), group.sentinels[0]
+        backend = connect(namespaced(group.url().split(";")[0]), **group.settings)
+        eventually(lambda: ask(leader, "SENTINEL", "FAILOVER", "results"))
+        eventually(lambda: group.replaced(old))
+        assert backend.mark_as_done("t")
+        new = connect(group.primary().url()[:-1] + "1", namespace=backend.settings.namespace)
+        assert new.get_task_meta("t").status == "SUCCESS"

@@ -33,13 +33,16 @@ class Sentinels:
         return ask_any(self.pools, next(self._turns), lambda pool: self._ask(pool, name))
 
     def _ask(self, pool: ConnectionPool, name: str) -> Address:
+        questions = [("SENTINEL", "MASTER", name), ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)]
         try:
-            (flat,) = checked(exchange(pool, [("SENTINEL", "MASTER", name)]))
+            flat, (host, port) = checked(exchange(pool, questions))
         except ResponseError as exc:
             raise ResponseError(f"asking a sentinel for the master {name!r}: {exc}") from exc
         master = flat if isinstance(flat, dict) else dict(zip(flat[::2], flat[1::2], strict=True))
-        if b"_down" in master[b"flags"]:
+        # Until a failover is over, the first answer is about the old master, which may be up.
+        promoted = (host, port) != (master[b"ip"], master[b"port"])
+        if b"_down" in master[b"flags"] and not promoted:
             raise TryAgainError(f"the sentinels say that the master {name!r} is down")
         if int(master[b"num-other-sentinels"]) < self._others:
             raise TryAgainError(f"a sentinel knows fewer than {self._others} others")
-        return master[b"ip"].decode(), int(master[b"port"])
+        return host.decode(), int(port)
