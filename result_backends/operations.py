@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from time import monotonic
 from typing import Any, TypeVar
 
 from result_backends import parsing
@@ -185,7 +184,3 @@ class Operations(Store):
     def _metas(self, task_ids: Iterable[str], found: Mapping[str, Record]) -> dict[str, TaskMeta]:
         codec, source, get = self._codec, self.store_name, found.get
         return {task_id: TaskMeta(task_id, get(task_id), codec, source) for task_id in task_ids}
-
-    def _attempt_deadline(self) -> float:
-        """For a primitive that takes several round trips: when, on ``monotonic``, to stop."""
-        return monotonic() + self.settings.attempt_timeout

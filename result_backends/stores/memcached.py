@@ -91,7 +91,7 @@ def _lent(method: str) -> Callable[..., Any]:
 
 
 class _Pool:
-    """One server's connections. ``PooledClient`` does the same, for a sixth of a read's time."""
+    """One server's connections. ``PooledClient`` does the same, but slows every read."""
 
     def __init__(self, open_client: Callable[[], _TimedClient]) -> None:
         self.open = open_client

@@ -158,7 +158,7 @@ class CosmosBackend(Backend):
 
     @contextmanager
     def _attempt(self) -> Iterator[ContainerProxy]:
-        with transport.attempt(self._attempt_deadline()):
+        with transport.attempt(monotonic() + self.settings.attempt_timeout):
             yield self._container.get()
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
@@ -176,7 +176,7 @@ class CosmosBackend(Backend):
         return accepted
 
     def _swap(self, container: ContainerProxy, change: Change) -> bool:
-        task_id, deadline = change.record.task_id, self._attempt_deadline()
+        task_id, deadline = change.record.task_id, monotonic() + self.settings.attempt_timeout
         key = items.item_id(task_id)
         # A read may come from a replica that lags, and a refusal must not rest on it. So start
         # with a write, if need be one that cannot succeed: its answer brings a session token
