@@ -72,6 +72,9 @@ class _TimedClient(Client):  # type: ignore[misc]
             raise
         self.sock: Any = deadline.TimedSocket(self.sock)
 
+    def check_key(self, key: bytes, key_prefix: bytes) -> bytes:
+        return key_prefix + key  # the store makes only keys that are valid
+
 
 def _lent(method: str) -> Callable[..., Any]:
     def call(pool: _Pool, *args: Any, **keywords: Any) -> Any:
