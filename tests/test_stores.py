@@ -1,5 +1,6 @@
 """What each real server does beyond the contract: round trips, logins, schemas and limits."""
 
+import itertools
 import os
 import sqlite3
 import traceback
@@ -69,6 +70,36 @@ def test_round_trips(store, backend, monkeypatch):
         counts.append(len(calls))
     expected = {"mongodb": [1, 1, 2, 1, 1], "memcached": [1, 2, 2, 1, 1]}
     assert counts == expected.get(store, [1] * 5)
+
+
+@pytest.mark.parametrize("store", ["mongodb"])
+def test_a_run_of_new_ids_costs_the_next_old_one_a_round_trip(store, backend):
+    new_ids = map(str, itertools.count())
+
+    def after_a_run(call):
+        for task_id in itertools.islice(new_ids, 20):
+            with counting(store) as calls:
+                assert backend.mark_as_done(task_id, 1, name="new")
+            assert len(calls) == 1
+        meta = backend.get_task_meta(task_id)
+        assert (meta.status, meta.result, meta.name) == ("SUCCESS", 1, "new")
+        with counting(store) as calls:
+            return call(), len(calls)
+
+    backend.mark_as_started("t", name="old")
+    backend.mark_as_done("brief", expires=0.05)
+    expired(backend, "brief")
+    assert after_a_run(lambda: backend.mark_as_done("t", 2)) == (True, 2)
+    assert after_a_run(lambda: backend.mark_as_done("t", 3)) == (False, 3)
+    assert after_a_run(lambda: backend.mark_as_done("none", if_state="STARTED")) == (False, 1)
+    assert after_a_run(lambda: backend.mark_as_started("brief"))[0]
+    meta = backend.get_task_meta("t")
+    assert (meta.result, meta.name) == (2, "old")
+    with counting(store) as calls:
+        for n in range(20):
+            assert backend.mark_as_started(f"t{n}")
+            assert backend.mark_as_done(f"t{n}")
+    assert len(calls) == 40
 
 
 @pytest.mark.parametrize("store", ["redis", "mongodb"])

@@ -34,6 +34,8 @@ Document = dict[str, Any]
 
 _LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
 _DUPLICATE_KEY, _THROTTLED = 11000, 16500
+#: After this many writes in a row to new ids, the next is expected to have one too.
+_A_RUN_OF_NEW_IDS = 16
 _TRANSIENT_CODES = frozenset(
     {6, 7, 50, 64, 89, 91, 112, 134, 189, 262, 9001, 10058, 10107, 11600, 11602, 13435, 13436}
     | {_THROTTLED}
@@ -56,6 +58,7 @@ class _Connection:
         self.client = client
         self._read_at = self._wall_at = -1e9
         self.indexed: set[str] = set()
+        self.new_ids_in_a_row = 0
         hello = self._read_clock()
         concern = client.write_concern
         if not concern.acknowledged:
@@ -121,6 +124,10 @@ def _document(record: Record, evict_at: datetime | None) -> Document:
     if record.started_at:
         document["started_at"] = record.started_at
     return document
+
+
+def _whole(record: Record, evict_at: datetime | None) -> Document:
+    return {"_id": escape(record.task_id), **_document(record, evict_at)}
 
 
 def _record(document: Document) -> Record:
@@ -264,6 +271,8 @@ class MongoBackend(Backend):
         for change in changes:
             _check_size(change.record.task_id, change.record.payload)
         self._index(db, db.tasks, _LISTING_INDEXES)
+        if len(changes) == 1 and self._insert(db, changes[0]):
+            return [True]
         plain = [index for index, change in enumerate(changes) if change.create]
         blocked = self._upsert(db, [changes[index] for index in plain])
         landed = {index for place, index in enumerate(plain) if place not in blocked}
@@ -273,6 +282,18 @@ class MongoBackend(Backend):
             index in landed or self._swap(db, change, stored.get(escape(change.record.task_id)))
             for index, change in enumerate(changes)
         ]
+
+    def _insert(self, db: _Connection, change: Change) -> bool:
+        """Quicker than an upsert, for a writer that stores each task once. False: try that."""
+        record = change.record
+        if not change.create or db.new_ids_in_a_row < _A_RUN_OF_NEW_IDS:
+            return False
+        try:
+            db.tasks.insert_one(_whole(record, db.end(change.ttl)))
+        except errors.DuplicateKeyError:
+            db.new_ids_in_a_row = 0
+            return False
+        return True
 
     def _upsert(self, db: _Connection, changes: Sequence[Change]) -> set[int]:
         """The common case in one round trip. Returns the places of the changes that it left.
@@ -300,7 +321,9 @@ class MongoBackend(Backend):
             updates.append((where | db.live(), update))
         try:
             if len(updates) == 1:
-                db.tasks.update_one(*updates[0], upsert=True)
+                run, db.new_ids_in_a_row = db.new_ids_in_a_row, 0
+                if not db.tasks.update_one(*updates[0], upsert=True).matched_count:
+                    db.new_ids_in_a_row = run + 1
             elif updates:
                 requests = [UpdateOne(where, update, upsert=True) for where, update in updates]
                 db.tasks.bulk_write(requests, ordered=False)
@@ -323,7 +346,7 @@ class MongoBackend(Backend):
                     # that changes nothing still waits for one.
                     db.tasks.update_one({"_id": key}, {"$max": {"updated_at": 0}})
                 return False
-            new = {"_id": key, **_document(record, db.end(change.ttl))}
+            new = _whole(record, db.end(change.ttl))
             try:
                 if old is None:
                     db.tasks.insert_one(new)
