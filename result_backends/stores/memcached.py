@@ -239,7 +239,7 @@ class MemcachedBackend(Backend):
             except MemcacheServerError as exc:
                 if "too large" not in str(exc):
                     raise
-                limit = format_size(parsing.number(client.stats("settings")[b"item_size_max"]))
+                limit = format_size(parsing.number(client.stats(b"settings")[b"item_size_max"]))
                 raise too_large(
                     task_id,
                     len(data),

@@ -53,7 +53,7 @@ class _Client:
         with self._lock:
             return self._items.pop(key, None) is not None
 
-    def stats(self, which: str) -> dict[bytes, int]:
+    def stats(self, which: bytes) -> dict[bytes, int]:
         return {b"item_size_max": _ITEM_SIZE}
 
     def version(self) -> bytes:
