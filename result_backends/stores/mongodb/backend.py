@@ -1,38 +1,37 @@
-"""The MongoDB store, on pymongo."""
+"""The MongoDB store's primitives and errors."""
 
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import pymongo
+from pymongo import IndexModel, MongoClient, UpdateOne, errors
+from pymongo.common import VALIDATORS, validate
+
 from result_backends.backend import Backend
-from result_backends.errors import ConfigurationError, missing_driver, too_large
+from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.process import PerProcess
 from result_backends.records import Change, Query, Record
-from result_backends.stores.naming import escape, table_name, unescape
-from result_backends.stores.packing import unreadable
+from result_backends.stores.mongodb.connection import Connection
+from result_backends.stores.mongodb.documents import (
+    Document,
+    alive,
+    check_size,
+    to_document,
+    to_fields,
+    to_record,
+)
+from result_backends.stores.naming import escape, unescape
 from result_backends.urls import URL
-
-try:
-    import pymongo
-    from pymongo import IndexModel, MongoClient, UpdateOne, WriteConcern, errors
-    from pymongo.common import VALIDATORS, validate
-except ModuleNotFoundError:
-    raise missing_driver("pymongo", "mongodb") from None
-
-__all__ = ["MongoBackend"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Document = dict[str, Any]
 
-_LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
 _DUPLICATE_KEY, _THROTTLED = 11000, 16500
 #: After this many writes in a row to new ids, the next is expected to have one too.
 _A_RUN_OF_NEW_IDS = 16
@@ -51,52 +50,8 @@ _LISTING_INDEXES = [
 ]
 
 
-class _Connection:
-    """One process's collections, and its reading of the server's clock."""
-
-    def __init__(self, client: MongoClient[Document], database: str, namespace: str) -> None:
-        self.client = client
-        self._read_at = self._wall_at = -1e9
-        self.indexed: set[str] = set()
-        self.new_ids_in_a_row = 0
-        hello = self._read_clock()
-        concern = client.write_concern
-        if not concern.acknowledged:
-            raise ConfigurationError("w=0 hides whether a write was refused; remove it")
-        if "w" not in concern.document and ("setName" in hello or hello.get("msg") == "isdbgrid"):
-            # So that an acknowledged write outlives a change of primary.
-            concern = WriteConcern(w="majority", **concern.document)
-        db = client.get_database(
-            database, write_concern=concern, read_preference=pymongo.ReadPreference.PRIMARY
-        )
-        self.tasks = db[table_name(namespace, "tasks")]
-        self.members = db[table_name(namespace, "members")]
-
-    def _read_clock(self) -> Mapping[str, Any]:
-        hello = self.client.admin.command("isMaster")
-        moment = hello["localTime"]
-        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
-        self._read_at, self._wall_at = time.monotonic(), time.time()
-        self._clock: tuple[datetime, float] = moment, self._read_at
-        return hello
-
-    def now(self) -> datetime:
-        """The server's time. An upsert's filter cannot use $$NOW, so we carry it forward here."""
-        if time.monotonic() - self._read_at > 60 or abs(time.time() - self._wall_at) > 60:
-            self._read_clock()
-        moment, read_at = self._clock
-        return moment + timedelta(seconds=time.monotonic() - read_at)
-
-    def end(self, ttl: float | None) -> datetime | None:
-        return None if ttl is None else self.now() + timedelta(seconds=ttl)
-
-    def live(self) -> Document:
-        # The server removes expired documents only once a minute.
-        return {"evict_at": {"$not": {"$lte": self.now()}}}
-
-
 def _attempt(
-    method: Callable[Concatenate[MongoBackend, _Connection, P], T],
+    method: Callable[Concatenate[MongoBackend, Connection, P], T],
 ) -> Callable[Concatenate[MongoBackend, P], T]:
     """Give a primitive its connection, and one deadline for all its round trips."""
 
@@ -106,53 +61,6 @@ def _attempt(
             return method(self, self._connection.get(), *args, **keywords)
 
     return primitive
-
-
-def _document(record: Record, evict_at: datetime | None) -> Document:
-    document = {
-        "state": escape(record.state),
-        "payload": record.payload,
-        "created_at": record.created_at,
-        "updated_at": record.updated_at,
-        "expires_at": record.expires_at,
-        "evict_at": evict_at,
-        "first_token": record.first_token,
-        "token": record.token,
-    }
-    if record.name:
-        document["name"] = escape(record.name)
-    if record.started_at:
-        document["started_at"] = record.started_at
-    return document
-
-
-def _whole(record: Record, evict_at: datetime | None) -> Document:
-    return {"_id": escape(record.task_id), **_document(record, evict_at)}
-
-
-def _record(document: Document) -> Record:
-    task_id, name = unescape(document["_id"]), document.get("name")
-    try:
-        return Record(
-            task_id,
-            unescape(document["state"]),
-            name and unescape(name),
-            document["payload"],
-            document["created_at"],
-            document.get("started_at"),
-            document["updated_at"],
-            document["expires_at"],
-            document["first_token"],
-            document["token"],
-        )
-    except (AttributeError, KeyError):
-        return unreadable(task_id)
-
-
-def _check_size(task_id: str, payload: bytes) -> None:
-    if len(payload) > _LARGEST_PAYLOAD:
-        limit = "MongoDB accepts 16 MiB. Set compression or use another store."
-        raise too_large(task_id, len(payload), limit)
 
 
 def _problems(exc: BaseException) -> list[Mapping[str, Any]]:
@@ -188,7 +96,7 @@ class MongoBackend(Backend):
             raise ConfigurationError(f"bad MongoDB option: {self._describe(exc)}") from None
         self._client = PerProcess(self._make_client)
         self._connection = PerProcess(
-            lambda: _Connection(self._client.get(), self._database, self.settings.namespace)
+            lambda: Connection(self._client.get(), self._database, self.settings.namespace)
         )
 
     def _make_client(self) -> MongoClient[Document]:
@@ -249,7 +157,7 @@ class MongoBackend(Backend):
             and details.get("ok") == 0
         )
 
-    def _index(self, db: _Connection, collection: Any, indexes: list[IndexModel]) -> None:
+    def _index(self, db: Connection, collection: Any, indexes: list[IndexModel]) -> None:
         if collection.name not in db.indexed and self.settings.create_schema:
             # Apart, since a server that only imitates MongoDB may refuse the one kind.
             for wanted, cost in (
@@ -267,9 +175,9 @@ class MongoBackend(Backend):
             db.indexed.add(collection.name)
 
     @_attempt
-    def _write(self, db: _Connection, changes: Sequence[Change]) -> list[bool]:
+    def _write(self, db: Connection, changes: Sequence[Change]) -> list[bool]:
         for change in changes:
-            _check_size(change.record.task_id, change.record.payload)
+            check_size(change.record.task_id, change.record.payload)
         self._index(db, db.tasks, _LISTING_INDEXES)
         if len(changes) == 1 and self._insert(db, changes[0]):
             return [True]
@@ -283,19 +191,19 @@ class MongoBackend(Backend):
             for index, change in enumerate(changes)
         ]
 
-    def _insert(self, db: _Connection, change: Change) -> bool:
+    def _insert(self, db: Connection, change: Change) -> bool:
         """Quicker than an upsert, for a writer that stores each task once. False: try that."""
         record = change.record
         if not change.create or db.new_ids_in_a_row < _A_RUN_OF_NEW_IDS:
             return False
         try:
-            db.tasks.insert_one(_whole(record, db.end(change.ttl)))
+            db.tasks.insert_one(to_document(record, db.end(change.ttl)))
         except errors.DuplicateKeyError:
             db.new_ids_in_a_row = 0
             return False
         return True
 
-    def _upsert(self, db: _Connection, changes: Sequence[Change]) -> set[int]:
+    def _upsert(self, db: Connection, changes: Sequence[Change]) -> set[int]:
         """The common case in one round trip. Returns the places of the changes that it left.
 
         Where a document exists that the filter does not match, the upsert's insert meets a
@@ -304,7 +212,7 @@ class MongoBackend(Backend):
         updates = []
         for change in changes:
             record = change.record
-            fields = _document(record, db.end(change.ttl))
+            fields = to_fields(record, db.end(change.ttl))
             states: Document = {"$nin": [escape(state) for state in change.never]}
             if change.only is not None or change.verbatim:
                 only = () if change.verbatim else change.only or ()
@@ -335,18 +243,18 @@ class MongoBackend(Backend):
             return {problem["index"] for problem in exc.details["writeErrors"]}
         return set()
 
-    def _swap(self, db: _Connection, change: Change, old: Document | None) -> bool:
+    def _swap(self, db: Connection, change: Change, old: Document | None) -> bool:
         """Decide here, and write only if the document is still the one that was read."""
         key = escape(change.record.task_id)
         while True:
-            record = change.apply(_record(old) if old and _alive(old, db.now()) else None)
+            record = change.apply(to_record(old) if old and alive(old, db.now()) else None)
             if record is None:
                 if old and change.record.token in (old.get("token"), old.get("first_token")):
                     # Our own earlier attempt, which may not have reached a majority. A write
                     # that changes nothing still waits for one.
                     db.tasks.update_one({"_id": key}, {"$max": {"updated_at": 0}})
                 return False
-            new = _whole(record, db.end(change.ttl))
+            new = to_document(record, db.end(change.ttl))
             try:
                 if old is None:
                     db.tasks.insert_one(new)
@@ -357,7 +265,7 @@ class MongoBackend(Backend):
                 pass
             old = db.tasks.find_one({"_id": key})
 
-    def _find(self, db: _Connection, task_ids: Sequence[str]) -> list[Document]:
+    def _find(self, db: Connection, task_ids: Sequence[str]) -> list[Document]:
         if len(task_ids) == 1:
             document = db.tasks.find_one({"_id": escape(task_ids[0])})
             return [document] if document else []
@@ -365,17 +273,17 @@ class MongoBackend(Backend):
         return list(db.tasks.find(keys, batch_size=len(task_ids) + 1)) if task_ids else []
 
     @_attempt
-    def _read(self, db: _Connection, task_ids: Sequence[str]) -> list[Record]:
+    def _read(self, db: Connection, task_ids: Sequence[str]) -> list[Record]:
         documents = self._find(db, task_ids)
         now = db.now()
-        return [_record(document) for document in documents if _alive(document, now)]
+        return [to_record(document) for document in documents if alive(document, now)]
 
     @_attempt
-    def _delete(self, db: _Connection, task_ids: Sequence[str]) -> None:
+    def _delete(self, db: Connection, task_ids: Sequence[str]) -> None:
         db.tasks.delete_many({"_id": {"$in": list(map(escape, task_ids))}})
 
     @_attempt
-    def _list(self, db: _Connection, query: Query) -> list[Record]:
+    def _list(self, db: Connection, query: Query) -> list[Record]:
         where = db.live()
         for field, value in ("state", query.state), ("name", query.name):
             if value is not None:
@@ -388,10 +296,10 @@ class MongoBackend(Backend):
             span["$lte"] = created_at
             where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
         found = db.tasks.find({**where, "created_at": span}, sort=_NEWEST_FIRST, limit=query.limit)
-        return list(map(_record, found.batch_size(query.limit + 1)))
+        return list(map(to_record, found.batch_size(query.limit + 1)))
 
     @_attempt
-    def _count(self, db: _Connection) -> dict[str, int]:
+    def _count(self, db: Connection) -> dict[str, int]:
         # All less the expired, so that the large counts read an index alone. One count for each
         # state, because $group is many times slower for each record.
         states = db.tasks.distinct("state", {"state": {"$gte": ""}})
@@ -405,21 +313,21 @@ class MongoBackend(Backend):
         return {state: n for state, n in counts.items() if n > 0}
 
     @_attempt
-    def _purge(self, db: _Connection, limit: int) -> int:
+    def _purge(self, db: Connection, limit: int) -> int:
         expired = {"evict_at": {"$lte": db.now()}}
         keys = [document["_id"] for document in db.tasks.find(expired, {"_id": 1}, limit=limit)]
         return db.tasks.delete_many({"_id": {"$in": keys}, **expired}).deleted_count if keys else 0
 
     @_attempt
-    def _count_expired(self, db: _Connection) -> int:
+    def _count_expired(self, db: Connection) -> int:
         return db.tasks.count_documents({"evict_at": {"$lte": db.now()}})
 
     @_attempt
     def _group_add(
-        self, db: _Connection, group: str, member: str, payload: bytes, ttl: float | None
+        self, db: Connection, group: str, member: str, payload: bytes, ttl: float | None
     ) -> int:
         self._index(db, db.members, [])
-        _check_size(member, payload)
+        check_size(member, payload)
         end = db.end(ttl)
         fields = {"payload": payload, "evict_at": end}
         db.members.update_one({"_id": f"{group}:{member}"}, {"$setOnInsert": fields}, upsert=True)
@@ -433,21 +341,16 @@ class MongoBackend(Backend):
         return int(tally["reports"]) if tally else 0
 
     @_attempt
-    def _group_count(self, db: _Connection, group: str) -> int:
+    def _group_count(self, db: Connection, group: str) -> int:
         return db.members.count_documents({"_id": {"$gt": f"{group}:", "$lt": f"{group};"}})
 
     @_attempt
-    def _group_read(self, db: _Connection, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
+    def _group_read(self, db: Connection, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
         where = {"_id": {"$gt": cursor or f"{group}:", "$lt": f"{group};"}}
         page = list(db.members.find(where, sort=[("_id", 1)], limit=1000, batch_size=1001))
         members = {document["_id"].partition(":")[2]: document["payload"] for document in page}
         return members, page[-1]["_id"] if len(page) == 1000 else None
 
     @_attempt
-    def _group_drop(self, db: _Connection, group: str) -> None:
+    def _group_drop(self, db: Connection, group: str) -> None:
         db.members.delete_many({"_id": {"$gte": group, "$lt": f"{group};"}})
-
-
-def _alive(document: Document, now: datetime) -> bool:
-    end = document.get("evict_at")
-    return end is None or (end > now.replace(tzinfo=UTC) if end.tzinfo else end > now)

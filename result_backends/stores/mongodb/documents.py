@@ -1,0 +1,67 @@
+"""Records as MongoDB's documents."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any
+
+from result_backends.errors import too_large
+from result_backends.records import Record
+from result_backends.stores.naming import escape, unescape
+from result_backends.stores.packing import unreadable
+
+Document = dict[str, Any]
+
+_LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
+
+
+def to_fields(record: Record, evict_at: datetime | None) -> Document:
+    document = {
+        "state": escape(record.state),
+        "payload": record.payload,
+        "created_at": record.created_at,
+        "updated_at": record.updated_at,
+        "expires_at": record.expires_at,
+        "evict_at": evict_at,
+        "first_token": record.first_token,
+        "token": record.token,
+    }
+    if record.name:
+        document["name"] = escape(record.name)
+    if record.started_at:
+        document["started_at"] = record.started_at
+    return document
+
+
+def to_document(record: Record, evict_at: datetime | None) -> Document:
+    return {"_id": escape(record.task_id), **to_fields(record, evict_at)}
+
+
+def to_record(document: Document) -> Record:
+    task_id, name = unescape(document["_id"]), document.get("name")
+    try:
+        return Record(
+            task_id,
+            unescape(document["state"]),
+            name and unescape(name),
+            document["payload"],
+            document["created_at"],
+            document.get("started_at"),
+            document["updated_at"],
+            document["expires_at"],
+            document["first_token"],
+            document["token"],
+        )
+    except (AttributeError, KeyError):
+        return unreadable(task_id)
+
+
+def check_size(task_id: str, payload: bytes) -> None:
+    if len(payload) > _LARGEST_PAYLOAD:
+        limit = "MongoDB accepts 16 MiB. Set compression or use another store."
+        raise too_large(task_id, len(payload), limit)
+
+
+def alive(document: Document, now: datetime) -> bool:
+    end = document.get("evict_at")
+    return end is None or (end > now.replace(tzinfo=UTC) if end.tzinfo else end > now)
