@@ -10,6 +10,7 @@ from time import monotonic
 
 from result_backends import parsing
 from result_backends.errors import WaitTimeout
+from result_backends.inbox import Inbox
 from result_backends.meta import Duration, TaskMeta
 from result_backends.operations import Operations
 from result_backends.records import READY_STATES, UNREADABLE, Record
@@ -115,7 +116,7 @@ def run(
     """Block for a wait's readings. Also yield None once the time that ``next_tick`` gives comes."""
     if not wait.pending:
         return
-    inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+    inbox: Inbox[News] = Inbox()
     wait.post = inbox.put
     serving = watcher()
     try:

@@ -20,6 +20,7 @@ from result_backends.batches import read_batches
 from result_backends.calls import Call
 from result_backends.errors import BackendError, BackendGetMetaError
 from result_backends.events import logger
+from result_backends.inbox import Inbox
 from result_backends.operations import Operations
 from result_backends.process import spawn
 from result_backends.records import Record
@@ -66,7 +67,7 @@ class _Watched:
 class Watcher:
     def __init__(self, backend: Operations) -> None:
         self._backend = backend
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox: Inbox[Callable[[], None]] = Inbox()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._watched: dict[str, _Watched] = {}
@@ -110,7 +111,7 @@ class Watcher:
                 self._listener = None
             self._outages.clear()
             with self._lock:
-                if self._inbox.empty():
+                if not self._inbox:
                     self._thread = None
                     return
 
@@ -118,11 +119,11 @@ class Watcher:
         """Take the post, then read what is due. Returns whether to carry on."""
         pause = min(self._due) - monotonic() if self._due else _LINGER
         try:
-            self._inbox.get(timeout=max(0.0, pause))()
+            self._inbox.get(pause)()
         except queue.Empty:
             if not self._watched:
                 return False
-        for _ in range(self._inbox.qsize()):
+        for _ in range(len(self._inbox)):
             self._inbox.get()()
         if self._closed:
             self._abort(self._watched, BackendError("the backend was closed during the wait"))
