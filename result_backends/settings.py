@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import math
 import re
@@ -14,7 +15,7 @@ from result_backends.codec.formats import parse_compression, parse_serializer
 from result_backends.codec.payload import Codec
 from result_backends.errors import ConfigurationError
 from result_backends.events import Observer
-from result_backends.records import READY_STATES, check_state
+from result_backends.records import READY_STATES, STATES, check_state
 from result_backends.retry.backoff import Backoff, Exponential, Linear, parse_backoff
 from result_backends.urls import URL
 
@@ -67,6 +68,22 @@ def _namespace(value: Any) -> str:
     return name
 
 
+def _final_states(value: Any) -> frozenset[str]:
+    """Any string is a state, so a slip here would turn the guard off without a word."""
+    states: set[str] = set()
+    for word in parsing.words(value):
+        pieces = {piece.upper() for piece in re.findall(r"\w+", word)}
+        states |= pieces if pieces and pieces <= STATES else {check_state(word)}
+    missing = [state.lower() for state in READY_STATES - states]
+    for custom in sorted(states - STATES):
+        for close in difflib.get_close_matches(custom.lower(), missing, 1, 0.75):
+            raise ValueError(
+                f"{custom!r} is no standard state. Did you mean {close.upper()!r}? "
+                "If it is a state of your own, list both."
+            )
+    return frozenset(states)
+
+
 def _optional(read: Reader) -> Reader:
     return lambda value: None if value is None else read(value)
 
@@ -98,9 +115,7 @@ class Settings:
     )
     compression: str | None = _setting(None, parse_compression)
     max_result_bytes: int = _setting(64 * 2**20, parsing.size)
-    final_states: frozenset[str] = _setting(
-        READY_STATES, lambda value: frozenset(map(check_state, parsing.words(value)))
-    )
+    final_states: frozenset[str] = _setting(READY_STATES, _final_states)
     create_schema: bool = _setting(True, parsing.flag)
     password: str | None = _setting(None, _optional(parsing.text), secret=True)
     driver_options: Mapping[str, Any] = _setting({}, parsing.mapping, secret=True)

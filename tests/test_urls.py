@@ -112,6 +112,23 @@ def test_settings_from_the_query_and_keywords():
     assert Backend.from_url("memory://", backoff=Linear).settings.backoff == Linear()
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["SUCCESS FAILURE", "success;failure", "[SUCCESS,FAILURE]", "['SUCCESS', 'FAILURE']"],
+)
+def test_final_states_in_other_usual_spellings(text):
+    backend = Backend.from_url(f"memory://?final_states={quote(text)}")
+    assert backend.settings.final_states == {"SUCCESS", "FAILURE"}
+
+
+def test_a_misspelt_final_state_does_not_turn_the_guard_off():
+    for slip, meant in ("SUCESS", "SUCCESS"), ("failed", "FAILURE"), ("REVOKE", "REVOKED"):
+        with pytest.raises(ConfigurationError, match=f"Did you mean '{meant}'"):
+            Backend.from_url("memory://", final_states=[slip])
+    own = {"FAILED", "FAILURE", "Timed out"}
+    assert Backend.from_url("memory://", final_states=own).settings.final_states == own
+
+
 def test_settings_from_a_mapping_with_celerys_names():
     config = {
         "result_backend": "rb+memory://?max_retries=2",
