@@ -12,13 +12,14 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 from result_backends import upkeep, urls, waiting
 from result_backends.calls import Call
+from result_backends.celery_names import from_celery_names
 from result_backends.errors import ConfigurationError
 from result_backends.meta import DEFAULT, Duration, Expires, Health, Page, TaskMeta, Write
 from result_backends.operations import Operations, check_ids
 from result_backends.process import PerProcess
 from result_backends.records import FAILURE, RETRY, REVOKED, STARTED, SUCCESS, Change, check_id
 from result_backends.schemes import TIERED, store_class
-from result_backends.settings import from_celery_names, overridden_by_query
+from result_backends.settings import overridden_by_query
 from result_backends.watcher import Watcher
 
 URL_VARIABLE = "RESULT_BACKEND_URL"
@@ -75,10 +76,9 @@ class Backend(Operations):
         if not isinstance(config, Mapping):
             raise ConfigurationError("from_config takes a mapping; for a URL use from_url")
         config = {str(key).lower().removeprefix("celery_"): item for key, item in config.items()}
-        tiers = tiers_of(config.get("result_backend"))
-        return open_tiers(
-            tiers, {**overridden_by_query(from_celery_names(config), tiers[-1]), **settings}
-        )
+        tiers = tiers_of(config.get("result_backend") or config.get("result_backend_url"))
+        given = overridden_by_query(from_celery_names(config, tiers), tiers[-1])
+        return open_tiers(tiers, {**given, **settings})
 
     def store_result(
         self,

@@ -22,7 +22,8 @@ from result_backends.urls import URL
 Reader = Callable[[Any], Any]
 
 _RETRY_POLICY = {"max_retries": 20, "interval_start": 0, "interval_step": 1, "interval_max": 1}
-_CELERY_NAMES = {
+#: Celery's names that are not just ours with a prefix.
+RENAMED = {
     "result_expires": "expires",
     "result_serializer": "serializer",
     "result_compression": "compression",
@@ -150,7 +151,7 @@ _POLICY_READERS = {
 
 def canonical(name: str) -> str:
     name = str(name).strip().lower().replace("-", "_")
-    return _CELERY_NAMES.get(name, name).removeprefix("result_backend_")
+    return RENAMED.get(name, name).removeprefix("result_backend_")
 
 
 def _read_all(given: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[str, Any]:
@@ -187,17 +188,6 @@ def read_settings(given: Mapping[str, Any], store_readers: Mapping[str, Reader])
     values = _read_all(given, {**READERS, **store_readers})
     store = {name: values.pop(name) for name in store_readers if name in values}
     return Settings(**values, store=store)
-
-
-def from_celery_names(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in a mapping with Celery's names. Keys about other things are passed over."""
-    settings: dict[str, Any] = {}
-    for name, value in config.items():
-        if name == "result_backend_transport_options":
-            settings.update((canonical(option), item) for option, item in (value or {}).items())
-        elif name.startswith("result_backend_") or name in _CELERY_NAMES:
-            settings.setdefault(canonical(name), value)
-    return settings
 
 
 def overridden_by_query(settings: Mapping[str, Any], url: URL) -> dict[str, Any]:

@@ -146,6 +146,16 @@ def test_settings_from_a_mapping_with_celerys_names():
         Backend.from_config({**config, "result_backend_allways_retry": True})
 
 
+def test_a_celery_apps_transport_options_serve_a_plain_backend():
+    options = {"visibility_timeout": 60, "record_pending": True, "retry_policy": {"timeout": 5}}
+    config = {"RESULT_BACKEND_URL": "memory://", "result_backend_transport_options": options}
+    backend = Backend.from_config(config)
+    assert (backend.store_name, backend.settings.call_timeout) == ("memory", 5)
+    assert Backend.from_config({**config, "result_backend": "sqlite://"}).store_name == "sqlite"
+    with pytest.raises(ConfigurationError, match="Did you mean 'global_keyprefix'"):
+        Backend.from_config({**config, "result_backend_transport_options": {"global_keyprefx": ""}})
+
+
 def test_the_rest_of_the_query_goes_to_the_driver(shared_server, opened):
     server = shared_server("postgresql")
     opened(f"{server.url()}?expires=5&application_name=mine").get_task_meta("t")

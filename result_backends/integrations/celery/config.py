@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,20 +9,16 @@ from weakref import WeakKeyDictionary
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from result_backends import parsing, urls
+from result_backends import parsing
 from result_backends.backend import Backend, open_tiers, tiers_of
+from result_backends.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.celery import drivers, serializers
 from result_backends.meta import DEFAULT, Expires
 from result_backends.records import SUCCESS
 from result_backends.retry.backoff import Exponential
-from result_backends.schemes import store_class
 from result_backends.settings import READERS, canonical, overridden_by_query
 
-_OWN_OPTIONS = ("migrate_from", "record_pending")
-# Often found among the transport options, and of no use to us.
-_IGNORED_OPTIONS = {"visibility_timeout", "result_chord_ordered", "additional_connection_errors"}
-_SENTINEL_OPTIONS = {"master_name", "sentinel_kwargs", "sentinel_password", "min_other_sentinels"}
 _SAME_MEANING = (
     *("result_backend_always_retry", "result_backend_max_retries", "result_expires"),
     "result_backend_base_sleep_between_retries_ms",
@@ -69,8 +64,8 @@ def _set_by_user(conf: Any) -> dict[str, Any]:
 
 def _build(given: Mapping[str, Any], url: str | None) -> Setup:
     tiers = tiers_of(url)
-    options = _transport_options(given.get("result_backend_transport_options") or {}, tiers)
-    own = {name: options.pop(name, None) for name in _OWN_OPTIONS}
+    options = transport_options(given.get("result_backend_transport_options") or {}, tiers)
+    own = {name: options.pop(name, None) for name in ADAPTER_OPTIONS}
     settings: dict[str, Any] = {"final_states": [SUCCESS], **serializers.settings(given)}
     settings |= {canonical(name): given[name] for name in _SAME_MEANING if name in given}
     tiers, from_drivers = drivers.apply(given, tiers)
@@ -100,27 +95,6 @@ def _read(name: str, given: Mapping[str, Any], read: Callable[[Any], Any], defau
         return default if given.get(name) is None else read(given[name])
     except ValueError as exc:
         raise ConfigurationError(f"bad value for {name}: {exc}") from None
-
-
-def _transport_options(given: Mapping[str, Any], tiers: list[urls.URL]) -> dict[str, Any]:
-    known = {*READERS, *_OWN_OPTIONS}
-    known.update(name for tier in tiers for name in store_class(tier.scheme)._store_settings)
-    options = {}
-    for spelling, value in given.items():
-        name = canonical(spelling)
-        if name in known:
-            options[name] = value
-        elif name in _IGNORED_OPTIONS | _SENTINEL_OPTIONS:
-            continue
-        elif hint := parsing.suggestion(name, {*known, "global_keyprefix"}, 0.8):
-            raise ConfigurationError(f"unknown transport option {spelling!r}.{hint}")
-        else:
-            # It may have been copied from the broker's options, and must not stop a switch.
-            warnings.warn(f"the result backend ignores transport option {spelling!r}", stacklevel=2)
-    if isinstance(policy := options.get("retry_policy"), Mapping) and "timeout" in policy:
-        options["retry_policy"] = {k: v for k, v in policy.items() if k != "timeout"}
-        options.setdefault("call_timeout", policy["timeout"])
-    return options
 
 
 def _follow_celerys_curves(store: Backend, chosen: set[str]) -> None:
