@@ -76,7 +76,7 @@ class Backend(Operations):
         if not isinstance(config, Mapping):
             raise ConfigurationError("from_config takes a mapping; for a URL use from_url")
         config = {str(key).lower().removeprefix("celery_"): item for key, item in config.items()}
-        tiers = tiers_of(config.get("result_backend") or config.get("result_backend_url"))
+        tiers = tiers_of(config.get("result_backend", config.get("result_backend_url")))
         given = overridden_by_query(from_celery_names(config, tiers), tiers[-1])
         return open_tiers(tiers, {**given, **settings})
 
