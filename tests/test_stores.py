@@ -192,6 +192,11 @@ def test_a_user_who_may_not_create_tables(store, url, opened, shared_server):
     assert opened(limited).mark_as_done("t")
 
 
+def test_an_unknown_option_is_a_configuration_error(url, opened):
+    with pytest.raises(ConfigurationError, match="ttl"):
+        opened(f"{url}{'&' if '?' in url else '?'}ttl=5").mark_as_done("t")
+
+
 def test_sqlite_paths_that_cannot_work(tmp_path, opened):
     (tmp_path / "text.db").write_text("not a database " * 100)
     for path, settings, reason in [

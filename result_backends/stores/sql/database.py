@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,9 @@ from result_backends.stores.unsent import mark_unsent
 from result_backends.urls import URL
 
 T = TypeVar("T")
+
+#: A driver looks at its options only when it connects.
+_UNKNOWN_OPTION = re.compile("""(?:invalid connection option|keyword argument) ["'](.*?)["']""")
 
 
 class Database(ABC):
@@ -102,6 +106,10 @@ class Database(ABC):
             connection = self.check_out(engine)
         except Exception as exc:
             mark_unsent(exc)
+            if unknown := _UNKNOWN_OPTION.search(str(exc)):
+                raise ConfigurationError(
+                    f"the {self.name} store has no option {unknown[1]!r}."
+                ) from exc
             raise
         try:
             self.borrowed(connection)

@@ -16,12 +16,19 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from result_backends import parsing
 from result_backends.errors import ConfigurationError
-from result_backends.settings import Settings
+from result_backends.settings import READERS, Settings
 from result_backends.stores.sql.database import Database
 from result_backends.urls import URL
 
 T = TypeVar("T")
+
+#: What sqlite3 and SQLite itself read from a URL. They pass over anything else in silence.
+_PARAMETERS = (
+    *("cache", "cached_statements", "check_same_thread", "detect_types", "immutable"),
+    *("isolation_level", "mode", "modeof", "nolock", "psow", "timeout", "uri", "vfs"),
+)
 
 
 class _ForkGate:
@@ -103,6 +110,10 @@ class SQLite(Database):
                 "a SQLite URL has three slashes before a relative path, and four before an "
                 "absolute one: sqlite:///results.db"
             )
+        for name, _ in url.query:
+            if name not in _PARAMETERS:
+                hint = parsing.suggestion(name, [*READERS, *_PARAMETERS])
+                raise ConfigurationError(f"the sqlite store has no option {name!r}.{hint}")
         if url.path in ("", ":memory:"):
             # SQLite's own memory databases are one for each connection.
             folder = tempfile.mkdtemp(prefix="result-backends-")
