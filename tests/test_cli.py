@@ -387,6 +387,11 @@ def test_backoff_takes_a_curves_parameters():
         assert (last["attempt"], last["total_least"], last["total_greatest"]) == (3, least, 6)
 
 
+def test_backoff_takes_its_words_in_one_argument():
+    delays = run_json("backoff", "linear start=1s step=2 minutes", "--retries", 2)["delays"]
+    assert [row["least"] for row in delays] == [1, 121]
+
+
 @pytest.mark.parametrize(
     ("seconds", "text"),
     [(0, "0s"), (0.01, "10ms"), (0.9999, "1s"), (59.99, "1m"), (3599.9, "1h"), (90061, "1d01h")],

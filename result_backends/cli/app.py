@@ -56,7 +56,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="result-backends")
 def main() -> None:
-    """Task states and results in Redis, MongoDB, SQL or Memcached.
+    """Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB.
 
     The store is --url, or $RESULT_BACKEND_URL, or else sqlite:///results.db.
     """

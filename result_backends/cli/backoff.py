@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import fields, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from result_backends.cli import options, output
 from result_backends.retry.backoff import Curve, Schedule, parse_backoff
 
 
-def _curve(words: tuple[str, ...]) -> Curve:
+def _curve(words: list[str]) -> Curve:
     name = " ".join(word for word in words if "=" not in word).strip()
     if name.lower().startswith("schedule"):
         name = name[len("schedule") :]
@@ -51,7 +52,7 @@ def backoff(words: tuple[str, ...], retries: int | None, as_json: bool) -> None:
     result-backends backoff exponential base=1s maximum=5m
     """
     try:
-        curve = _curve(words)
+        curve = _curve([part for word in words for part in re.split(r"\s+(?=[\w-]+=)", word)])
     except ValueError as exc:
         message = str(exc) if str(exc).endswith(("?", ".")) else f"{exc}."
         raise click.BadParameter(message, param_hint="NAME") from None

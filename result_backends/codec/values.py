@@ -99,7 +99,7 @@ def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
     kind = type(value)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     raise TypeError(
-        f"a {name} is not storable. Convert it, teach it to "
+        f"the type {name} is not storable. Convert it, teach it to "
         "register_type(), or choose another serializer"
     )
 
