@@ -139,7 +139,10 @@ class Store(ABC):
         """Drop whatever is broken, so that the next attempt starts afresh."""
 
     def _is_connection_error(self, exc: Exception) -> bool:
-        return isinstance(exc, self.connection_errors)
+        # Drivers raise a bad certificate as a connection error, but it will not pass.
+        return isinstance(exc, self.connection_errors) and "CERTIFICATE_VERIFY_FAILED" not in str(
+            exc
+        )
 
     def _may_have_landed(self, exc: Exception) -> bool:
         """False only where a write that failed with ``exc`` certainly changed nothing."""

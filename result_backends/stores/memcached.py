@@ -170,9 +170,6 @@ class MemcachedBackend(Backend):
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         return self._is_connection_error(exc)
 
-    def _is_connection_error(self, exc: Exception) -> bool:
-        return super()._is_connection_error(exc) and "CERTIFICATE_VERIFY_FAILED" not in str(exc)
-
     def _may_have_landed(self, exc: Exception) -> bool:
         rejected = isinstance(exc, MemcacheUnknownCommandError)
         return not (unsent(exc) or rejected) and super()._may_have_landed(exc)

@@ -137,9 +137,6 @@ class CosmosBackend(Backend):
             or (status[0] == 403 and self.settings.store.get("retry_forbidden", False))
         )
 
-    def _is_connection_error(self, exc: Exception) -> bool:
-        return "CERTIFICATE_VERIFY_FAILED" not in str(exc) and super()._is_connection_error(exc)
-
     def retry_after(self, exc: Exception) -> float | None:
         if isinstance(exc, CosmosHttpResponseError):
             with suppress(ValueError):

@@ -135,9 +135,6 @@ class MongoBackend(Backend):
             or exc.has_error_label("RetryableError")
         )
 
-    def _is_connection_error(self, exc: Exception) -> bool:
-        return super()._is_connection_error(exc) and "CERTIFICATE_VERIFY_FAILED" not in str(exc)
-
     def retry_after(self, exc: Exception) -> float | None:
         """Cosmos DB's MongoDB API says how long it will throttle."""
         hints = [
