@@ -197,6 +197,16 @@ def test_an_unknown_option_is_a_configuration_error(url, opened):
         opened(f"{url}{'&' if '?' in url else '?'}ttl=5").mark_as_done("t")
 
 
+def test_one_members_bad_certificate_does_not_end_retries_in_an_election(opened):
+    from pymongo.errors import ServerSelectionTimeoutError
+
+    error = ServerSelectionTimeoutError(
+        "No primary available for writes, Timeout: 5s, "
+        "Topology Description: <CERTIFICATE_VERIFY_FAILED>"
+    )
+    assert opened("mongodb://127.0.0.1:1").exception_safe_to_retry(error)
+
+
 def test_sqlite_paths_that_cannot_work(tmp_path, opened):
     (tmp_path / "text.db").write_text("not a database " * 100)
     for path, settings, reason in [

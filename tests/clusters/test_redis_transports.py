@@ -1,5 +1,7 @@
 """Redis over TLS and over a Unix socket."""
 
+import ssl
+
 import pytest
 
 from result_backends import BackendStoreError, ConfigurationError
@@ -70,6 +72,17 @@ def test_certificate_is_verified_by_default(server, wrong, connect):
 @pytest.mark.parametrize("spelling", ["none", "CERT_NONE"])
 def test_verification_can_be_turned_off(server, spelling, connect):
     assert connect(namespaced(server.tls_url(f"ssl_cert_reqs={spelling}"))).mark_as_done("t")
+
+
+@pytest.mark.parametrize("url", ["mongodb://{}/?tls=true", "memcached://{}", "cosmos://:a2V5@{}"])
+def test_a_bad_certificate_is_permanent_on_other_stores_too(server, url, opened):
+    """The handshake fails before the protocol matters, so Redis's port serves them all."""
+    options = {"tls_context": ssl.create_default_context()} if "memcached" in url else {}
+    # 127.1 is 127.0.0.1, which spelt in full makes the Cosmos SDK skip verification.
+    backend = opened(url.format(f"127.1:{server.tls_port}"), driver_options=options)
+    with pytest.raises(BackendStoreError, match="CERTIFICATE_VERIFY_FAILED") as raised:
+        backend.mark_as_done("t")
+    assert (raised.value.attempts, raised.value.transient) == (1, False)
 
 
 def test_client_certificate_is_sent_and_its_lack_is_permanent(own_server, connect):

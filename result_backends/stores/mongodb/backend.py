@@ -127,6 +127,10 @@ class MongoBackend(Backend):
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         if isinstance(exc, errors.BulkWriteError):
             return all(problem.get("code") in _TRANSIENT_CODES for problem in _problems(exc))
+        if isinstance(exc, errors.ServerSelectionTimeoutError):
+            # The reason alone. What follows describes every member, and one member's bad
+            # certificate must not end the retries during an election.
+            return "CERTIFICATE_VERIFY_FAILED" not in str(exc).partition(", Timeout: ")[0]
         return isinstance(exc, errors.PyMongoError) and (
             self._is_connection_error(exc)
             or exc.timeout
