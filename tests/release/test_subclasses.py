@@ -1,0 +1,84 @@
+"""Subclasses of the built-in stores that override the documented hooks."""
+
+import asyncio
+
+from result_backends import AsyncBackend, Backend, TieredBackend, Write
+
+
+class Flaky(Exception):
+    pass
+
+
+def overriding(base):
+    class Subclass(base):
+        calls, faults = [], []
+
+        def _write(self, changes):
+            self.calls.append("write")
+            if self.faults:
+                raise self.faults.pop()
+            return super()._write(changes)
+
+        def _read(self, task_ids):
+            self.calls.append("read")
+            return super()._read(task_ids)
+
+        def _delete(self, task_ids):
+            self.calls.append("delete")
+            super()._delete(task_ids)
+
+        def _close(self):
+            self.calls.append("close")
+            super()._close()
+
+        def _sleep(self, seconds):
+            self.calls.append(f"sleep {seconds:g}")
+
+        def ensure(self, fun, args=(), **policy):
+            self.calls.append("ensure")
+            return super().ensure(fun, args, **policy)
+
+        def exception_safe_to_retry(self, exc):
+            return isinstance(exc, Flaky) or super().exception_safe_to_retry(exc)
+
+        def retry_after(self, exc):
+            return 9 if isinstance(exc, Flaky) else super().retry_after(exc)
+
+    return Subclass
+
+
+def check_hooks(backend):
+    def calls_of(call):
+        backend.calls.clear()
+        call()
+        return list(backend.calls)
+
+    front = AsyncBackend(backend)
+    with backend:
+        for write in (
+            lambda: backend.mark_as_done("a", 1),
+            lambda: backend.store_many([Write("b", 2, "SUCCESS")]),
+        ):
+            backend.faults.append(Flaky())
+            assert calls_of(write) == ["ensure", "write", "sleep 9", "write"]
+        backend.faults.append(Flaky())
+        awaited = calls_of(lambda: asyncio.run(front.mark_as_done("c", 3)))
+        assert awaited[-3:] == ["write", "sleep 9", "write"]
+        assert calls_of(lambda: backend.get_task_meta("a")) == ["ensure", "read"]
+        assert [meta.result for meta in backend.get_many(["a", "b", "c"]).values()] == [1, 2, 3]
+        assert "read" in calls_of(lambda: backend.wait("a", 20))
+        assert calls_of(lambda: backend.forget("a")) == ["ensure", "delete"]
+        assert not backend.get_task_meta("a").exists
+    assert backend.calls[-1] == "close"
+
+
+def test_a_subclass_of_each_store(url):
+    check_hooks(overriding(type(Backend.from_url(url)))(url))
+
+
+def test_a_subclass_of_the_memory_store():
+    check_hooks(overriding(type(Backend.from_url("memory://")))())
+
+
+def test_a_subclass_of_tiers(url_of, opened):
+    check_hooks(overriding(TieredBackend)(opened("memory://"), opened(url_of("sqlite"))))
