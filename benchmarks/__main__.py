@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from benchmarks import celery_tasks, report, stores, waking
-from tests.servers import SERVERS, Redis
+from tests.support.servers import SERVERS, Redis
 
 NAMES = {name.lower(): name for name in ("Redis", "MongoDB", "PostgreSQL", "SQLite", "Memcached")}
 

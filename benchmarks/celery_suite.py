@@ -16,7 +16,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.servers import PostgreSQL, Redis
+from tests.support.servers import PostgreSQL, Redis
 
 FILES = ["t/integration/test_tasks.py", "t/integration/test_canvas.py"]
 

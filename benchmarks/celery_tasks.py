@@ -14,9 +14,9 @@ from celery.app.task import Context
 from benchmarks.measure import interleaved
 from benchmarks.rivals import stock_url
 from benchmarks.stores import new_ids
-from tests.celery.tasks import app, make_app
-from tests.celery.workers import broker_config, worker
-from tests.servers import Redis
+from tests.support.celery_tasks import app, make_app
+from tests.support.celery_workers import broker_config, worker
+from tests.support.servers import Redis
 
 __all__ = ["app"]  # for the workers, which load this module
 

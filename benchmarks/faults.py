@@ -21,8 +21,8 @@ from typing import Any
 from benchmarks import rivals
 from benchmarks.measure import VALUE, table
 from result_backends import Backend
-from tests.faults.sites import SERVED, Sites
-from tests.faults.timing import timed
+from tests.support.sites import SERVED, Sites
+from tests.support.timing import timed
 
 FAULTS = {
     "killed": "kill -9 and restart",

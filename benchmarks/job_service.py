@@ -15,8 +15,8 @@ from pathlib import Path
 
 from benchmarks.measure import table
 from result_backends import Backend
-from tests.job_service import Service
-from tests.servers import MongoDB, Redis
+from tests.support.job_service import Service
+from tests.support.servers import MongoDB, Redis
 
 CLIENTS = 4
 #: One job in this many has a bad cell, and must fail.

@@ -17,8 +17,8 @@ from functools import partial
 
 from benchmarks.measure import interleaved, table
 from result_backends import Backend
-from tests import bulk
-from tests.servers import SERVERS, MongoDB, Redis
+from tests.support import bulk
+from tests.support.servers import SERVERS, MongoDB, Redis
 
 INDEXED = ["sqlite", "postgresql", "mariadb", "mongodb"]
 SMALL = 10_000

@@ -6,7 +6,9 @@ pytest examples/custom_store.py
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import pytest
@@ -16,13 +18,21 @@ from result_backends.stores import Change, Record, pack, unpack
 from result_backends.testing import BackendContract
 
 
+class Server:
+    """Stands for whatever holds your data."""
+
+    def __init__(self) -> None:
+        self.namespaces: dict[str, dict[str, tuple[bytes, float]]] = defaultdict(dict)
+        self.lock = threading.Lock()  # on a real one: a transaction, a script, or compare-and-swap
+
+
 class DictBackend(Backend):
     store_name = "dict"
 
-    def __init__(self, url: str | None = None, **settings: Any) -> None:
-        super().__init__(url, **settings)
-        self.values: dict[str, tuple[bytes, float]] = {}
-        self.lock = threading.Lock()  # on a server: a transaction, a script, or compare-and-swap
+    def __init__(self, server: Server, **settings: Any) -> None:
+        super().__init__(None, **settings)
+        self.values = server.namespaces[self.settings.namespace]
+        self.lock = server.lock
 
     def live(self, task_id: str) -> Record | None:
         data, end = self.values.get(task_id, (b"", 0.0))
@@ -52,5 +62,9 @@ class DictBackend(Backend):
 
 class TestDictBackend(BackendContract):
     @pytest.fixture
-    def backend(self) -> DictBackend:
-        return DictBackend()
+    def another_backend(self) -> Callable[..., DictBackend]:
+        return partial(DictBackend, Server())
+
+    @pytest.fixture
+    def backend(self, another_backend: Callable[..., DictBackend]) -> DictBackend:
+        return another_backend()

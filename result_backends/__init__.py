@@ -21,12 +21,22 @@ from result_backends.errors import (
 )
 from result_backends.events import Event
 from result_backends.meta import Health, Page, TaskMeta, Write
+from result_backends.records import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
 from result_backends.retry.policy import RetryPolicy
 from result_backends.stores.tiered import TieredBackend
 from result_backends.tracking import RunningTask, Tracker, current_task
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "FAILURE",
+    "PENDING",
+    "READY_STATES",
+    "RETRY",
+    "REVOKED",
+    "STARTED",
+    "SUCCESS",
     "AsyncBackend",
     "Backend",
     "BackendError",
@@ -56,6 +66,7 @@ __all__ = [
     "UnsupportedOperation",
     "WaitTimeout",
     "Write",
+    "__version__",
     "current_task",
     "register_serializer",
     "register_type",

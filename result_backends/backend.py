@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
-import os
-import pkgutil
-import traceback as tracebacks
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
-from result_backends import upkeep, urls, waiting
-from result_backends.calls import Call
-from result_backends.celery_names import from_celery_names
+from result_backends import urls
+from result_backends._config.celery_names import from_celery_names
+from result_backends._config.opening import open_tiers, tiers_of
+from result_backends._core.engine import Engine
+from result_backends._core.health import start_check
+from result_backends._core.hook_store import HookStore, implemented_capabilities
+from result_backends._core.hooks import Hooks
+from result_backends._services import listing, upkeep, waiting
+from result_backends._services.watcher import Watcher
+from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
 from result_backends.meta import DEFAULT, Duration, Expires, Health, Page, TaskMeta, Write
-from result_backends.operations import Operations, check_ids
-from result_backends.process import PerProcess
-from result_backends.records import FAILURE, RETRY, REVOKED, STARTED, SUCCESS, Change, check_id
-from result_backends.schemes import TIERED, store_class
-from result_backends.settings import overridden_by_query
-from result_backends.watcher import Watcher
+from result_backends.records import (
+    FAILURE,
+    RETRY,
+    REVOKED,
+    STARTED,
+    SUCCESS,
+    TaskId,
+    check_id,
+    check_ids,
+)
+from result_backends.settings import (
+    BackendOptions,
+    OpenOptions,
+    overridden_by_query,
+    read_settings,
+    split_query,
+)
 
-URL_VARIABLE = "RESULT_BACKEND_URL"
-DEFAULT_URL = "sqlite:///results.db"
+B = TypeVar("B", bound="Backend")
 
 
 class WriteOptions(TypedDict, total=False):
@@ -36,53 +51,68 @@ class WriteOptions(TypedDict, total=False):
     if_state: str | Iterable[str] | None
 
 
-def format_traceback(exc: object, given: str | None) -> str | None:
-    if given is None and isinstance(exc, BaseException) and exc.__traceback__ is not None:
-        return "".join(tracebacks.format_exception(exc))
-    return given
-
-
-def tiers_of(url: str | None) -> list[urls.URL]:
-    if url is None:
-        url = os.environ.get(URL_VARIABLE, "").strip() or DEFAULT_URL
-    return urls.parse_tiers(url)
-
-
-class Backend(Operations):
+class Backend(Hooks):
     """Keeps the state and result of tasks. Safe for threads and fork.
 
     Open one with ``Backend.from_url``. To add a store, subclass this and implement ``_write``,
     ``_read`` and ``_delete``.
+
+    Every call retries transient faults for up to ``call_timeout``, and then raises a
+    ``BackendError``. A bad argument is a plain ``TypeError`` or ``ValueError``.
     """
 
-    def __init__(self, url: str | urls.URL | None = None, **settings: Any) -> None:
-        super().__init__(url, **settings)
-        self._watcher = PerProcess(partial(Watcher, self))
+    # Attributes here and in the built-in stores start with two underscores, so that a subclass
+    # may use any private name but a hook's.
 
-    @staticmethod
-    def from_url(url: str | None = None, **settings: Any) -> Backend:
-        """The backend that ``url`` names. Does no I/O. Keywords win over the URL's query.
+    def __init__(
+        self, url: str | urls.URL | None = None, **settings: Unpack[BackendOptions]
+    ) -> None:
+        self.__given_url = None if url is None else urls.parse(url)
+        self.__given_settings = settings
+        from_query, rest = split_query(
+            self.__given_url or urls.URL(self.store_name), self._store_settings
+        )
+        checked = read_settings({**from_query, **settings}, self._store_settings)
+        self.url = replace(rest, password=checked.password or rest.password)
+        hooks = HookStore(self, from_url=url is not None)
+        self.__engine__ = Engine(hooks, hooks, checked)
 
-        With no URL: ``$RESULT_BACKEND_URL``, or else ``sqlite:///results.db``.
+    @classmethod
+    def from_url(cls, url: str | None = None, **settings: Unpack[OpenOptions]) -> Backend:
+        """Open the backend that ``url`` names. Does no I/O. Keywords win over the URL's query.
+
+        With no URL it is ``$RESULT_BACKEND_URL``, or else ``sqlite:///results.db``. Called on a
+        subclass of the URL's store, it returns an instance of that subclass.
+
+        Raises ``ConfigurationError`` for a bad URL or setting, or a missing driver.
         """
-        return open_tiers(tiers_of(url), settings)
+        return cast("Backend", open_tiers(tiers_of(url), settings, cls))
 
-    @staticmethod
-    def from_config(config: Mapping[str, Any], **settings: Any) -> Backend:
-        """The backend that a mapping with Celery's names describes.
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], **settings: Unpack[OpenOptions]) -> Backend:
+        """``from_url``, for a mapping with Celery's names, such as ``result_backend``.
 
-        The query of its ``result_backend`` URL wins over the mapping, and keywords over both.
+        The query of that URL wins over the mapping, and keywords over both.
         """
         if not isinstance(config, Mapping):
             raise ConfigurationError("from_config takes a mapping; for a URL use from_url")
         config = {str(key).lower().removeprefix("celery_"): item for key, item in config.items()}
         tiers = tiers_of(config.get("result_backend", config.get("result_backend_url")))
         given = overridden_by_query(from_celery_names(config, tiers), tiers[-1])
-        return open_tiers(tiers, {**given, **settings})
+        return cast("Backend", open_tiers(tiers, {**given, **settings}, cls))
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        """Which of ``"listing"``, ``"push"`` and ``"groups"`` this store has."""
+        return implemented_capabilities(self)
+
+    def as_uri(self) -> str:
+        """The URL, without its password."""
+        return (self.__given_url or self.url).render()
 
     def store_result(
         self,
-        task_id: str,
+        task_id: TaskId,
         result: Any,
         state: str,
         traceback: str | None = None,
@@ -93,94 +123,141 @@ class Backend(Operations):
         if_absent: bool = False,
         if_state: str | Iterable[str] | None = None,
     ) -> bool:
-        """One atomic write. Returns False if it was refused.
+        """Store a task's state and result in one atomic write. A final state is never replaced.
 
-        A write is refused over a final state, with ``if_absent`` over any record, and with
-        ``if_state`` unless the task's status is that state or one of those states.
+        Args:
+            task_id: 1 to 255 characters, or a UUID.
+            result: A value or an exception.
+            state: A standard state in any letter case, or one of your own.
+            traceback: Text to keep with a failure.
+            name: What kind of task it is. It is kept until a write gives another.
+            extra: Any further facts. They replace those of the write before.
+            expires: How long the record lives, in place of the setting. None is for ever.
+            if_absent: Write only if there is no record.
+            if_state: Write only over this state, or one of these. No record counts as PENDING.
+
+        Returns:
+            False if the write was refused.
+
+        Raises:
+            EncodeError: The value cannot be stored. The old record is as it was.
+            BackendStoreError: The store failed, and retries did not help.
         """
-        change = self._prepare(
+        engine = self.__engine__
+        change = engine.prepare(
             task_id, result, state, traceback, name, extra, expires, if_absent, if_state
         )
-        return self._commit_one(change, Call(self, "store_result"))
+        return engine.write(change, "store_result")
 
     def mark_as_started(
-        self, task_id: str, result: Any = None, **options: Unpack[WriteOptions]
+        self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
     ) -> bool:
+        """Store STARTED, with any progress as ``result``. The rest is as in ``store_result``."""
         return self.store_result(task_id, result, STARTED, **options)
 
     def mark_as_done(
-        self, task_id: str, result: Any = None, **options: Unpack[WriteOptions]
+        self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
     ) -> bool:
+        """Store SUCCESS, with the task's value. The rest is as in ``store_result``."""
         return self.store_result(task_id, result, SUCCESS, **options)
 
     def mark_as_failure(
-        self, task_id: str, exc: Any, traceback: str | None = None, **options: Unpack[WriteOptions]
+        self,
+        task_id: TaskId,
+        exc: Any,
+        traceback: str | None = None,
+        **options: Unpack[WriteOptions],
     ) -> bool:
-        """Store FAILURE. The traceback defaults to the exception's own."""
+        """Store FAILURE, with the task's error. The rest is as in ``store_result``.
+
+        The traceback defaults to the exception's own.
+        """
         return self.store_result(task_id, exc, FAILURE, format_traceback(exc, traceback), **options)
 
     def mark_as_retry(
         self,
-        task_id: str,
+        task_id: TaskId,
         exc: Any = None,
         traceback: str | None = None,
         **options: Unpack[WriteOptions],
     ) -> bool:
+        """Store RETRY, with the error of the last try. The rest is as in ``mark_as_failure``."""
         return self.store_result(task_id, exc, RETRY, format_traceback(exc, traceback), **options)
 
     def mark_as_revoked(
-        self, task_id: str, reason: str | None = None, **options: Unpack[WriteOptions]
+        self, task_id: TaskId, reason: str | None = None, **options: Unpack[WriteOptions]
     ) -> bool:
+        """Store REVOKED, with ``reason`` as its result. The rest is as in ``store_result``."""
         return self.store_result(task_id, reason, REVOKED, **options)
 
     def store_many(self, writes: Iterable[Write]) -> list[bool]:
-        """Many writes, each atomic by itself; those to one id apply in order.
+        """Apply many writes, in batches. Each is atomic, and those to one id apply in order.
 
-        All are encoded before any is sent. An error from the store carries ``outcomes``.
+        Returns:
+            For each write, False if it was refused.
+
+        Raises:
+            EncodeError: A value cannot be stored. All are encoded before any is sent.
+            BackendStoreError: The store failed. The error's ``outcomes`` say how far it came.
         """
-        return self._commit(list(map(self._prepare_write, writes)), Call(self, "store_many"))
+        engine = self.__engine__
+        changes = []
+        for write in writes:
+            if not isinstance(write, Write):
+                raise TypeError(f"store_many takes Write objects, not {type(write).__name__}")
+            changes.append(engine.prepare(**vars(write)))
+        return engine.write_many(changes, "store_many")
 
-    def _prepare_write(self, write: Write) -> Change:
-        if not isinstance(write, Write):
-            raise TypeError(f"store_many takes Write objects, not {type(write).__name__}")
-        return self._prepare(**vars(write))
+    def get_task_meta(self, task_id: TaskId) -> TaskMeta:
+        """Read a task's state. An unknown or expired id is PENDING, with ``exists`` False.
 
-    def get_task_meta(self, task_id: str) -> TaskMeta:
-        """The task's state. An unknown or expired id is PENDING, with ``exists`` False."""
-        task_id = check_id(task_id)
-        return self._meta(task_id, self._fetch_one(task_id, Call(self, "get_task_meta")))
+        Raises ``BackendGetMetaError`` if the store fails.
+        """
+        engine, task_id = self.__engine__, check_id(task_id)
+        return engine.meta(task_id, engine.read(task_id, "get_task_meta"))
 
-    def get_many(self, task_ids: Iterable[str]) -> dict[str, TaskMeta]:
-        """A meta for every id, in the order given."""
-        ids = check_ids(task_ids)
-        return self._metas(ids, self._fetch(ids, Call(self, "get_many")))
+    def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:
+        """Read many tasks, in batches. Returns a meta for every id, in the order given.
 
-    def forget(self, task_id: str) -> None:
+        Raises ``BackendGetMetaError`` if the store fails. Its ``outcomes`` hold what was read.
+        """
+        engine, ids = self.__engine__, check_ids(task_ids)
+        return engine.metas(ids, engine.read_many(ids, "get_many"))
+
+    def forget(self, task_id: TaskId) -> None:
         """Delete the record, final or not, so that the id can be used again."""
-        self._run("forget", self._delete, [check_id(task_id)])
+        engine = self.__engine__
+        engine.run("forget", engine.store.delete, [check_id(task_id)])
 
-    def wait(self, task_id: str, timeout: Duration | None = None) -> TaskMeta:
-        """Block until the task is ready, or raise ``WaitTimeout``."""
+    def wait(self, task_id: TaskId, timeout: Duration | None = None) -> TaskMeta:
+        """Block until the task is ready, and return its meta. An outage does not end the wait.
+
+        Raises:
+            WaitTimeout: ``timeout`` has passed. None means no limit.
+            BackendGetMetaError: The store's fault is permanent, such as a wrong password.
+        """
         (meta,) = self.as_completed([task_id], timeout)
         return meta
 
     def as_completed(
-        self, task_ids: Iterable[str], timeout: Duration | None = None
+        self, task_ids: Iterable[TaskId], timeout: Duration | None = None
     ) -> Generator[TaskMeta, None, None]:
-        """Each distinct task once it is ready. ``timeout`` is for all of them, from this call."""
-        return self._readings(check_ids(task_ids), timeout, follow=False)
+        """Yield each distinct task once it is ready. Raises as ``wait`` does.
+
+        ``timeout`` is for all of them, and counts from this call.
+        """
+        wait = waiting.Wait(self.__engine__, check_ids(task_ids), timeout, follow=False)
+        return waiting.readings(wait)
 
     def watch(
-        self, task_id: str, timeout: Duration | None = None
+        self, task_id: TaskId, timeout: Duration | None = None
     ) -> Generator[TaskMeta, None, None]:
-        """Each change that is seen, up to the ready state. Quick changes may be missed."""
-        return self._readings([check_id(task_id)], timeout, follow=True)
+        """Yield each change that is seen, up to the ready state. Raises as ``wait`` does.
 
-    def _readings(
-        self, task_ids: list[str], timeout: Duration | None, follow: bool
-    ) -> Generator[TaskMeta, None, None]:
-        wait = waiting.Wait(self, task_ids, timeout, follow)
-        return cast("Generator[TaskMeta, None, None]", waiting.run(wait, self._watcher.get))
+        Of two changes in quick succession, the first may be missed.
+        """
+        wait = waiting.Wait(self.__engine__, [check_id(task_id)], timeout, follow=True)
+        return waiting.readings(wait)
 
     def list_tasks(
         self,
@@ -192,31 +269,48 @@ class Backend(Operations):
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page:
-        """Tasks with ``since <= created_at < until``, newest first. A naive time is UTC."""
-        return upkeep.list_tasks(self, state, name, since, until, limit, cursor)
+        """Return a page of tasks, newest first.
+
+        Args:
+            state: Only this state, or these.
+            name: Only tasks with exactly this name.
+            since: Only tasks created at or after this time. A naive time is UTC.
+            until: Only tasks created before this time.
+            limit: The most on a page, up to 10,000.
+            cursor: The ``next_cursor`` of the page before.
+
+        Raises:
+            UnsupportedOperation: The store cannot list its records.
+        """
+        return listing.list_tasks(self.__engine__, state, name, since, until, limit, cursor)
 
     def count_by_state(self) -> dict[str, int]:
-        return upkeep.count_by_state(self)
+        """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
+        return listing.count_by_state(self.__engine__)
 
     def fail_stuck(
         self, older_than: Duration, states: str | Iterable[str] = (STARTED,)
     ) -> list[str]:
-        """Fail tasks not updated for that long, each only if still unchanged. Returns their ids."""
-        return upkeep.fail_stuck(self, older_than, states)
+        """Fail the tasks in ``states`` that have had no update for ``older_than``.
+
+        Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids. Raises
+        ``UnsupportedOperation`` as ``list_tasks`` does.
+        """
+        return upkeep.fail_stuck(self.__engine__, older_than, states)
 
     def purge_expired(self) -> int:
         """Remove expired records that the store still holds, in batches. Returns how many."""
-        return upkeep.purge_expired(self)
+        return upkeep.purge_expired(self.__engine__)
 
     def health(self, timeout: Duration = 2.0) -> Health:
-        """One round trip without retries. Reports a fault instead of raising it."""
-        return upkeep.check_health(self, timeout)()
+        """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
+        return start_check(self.__engine__.store, timeout)()
 
     def close(self) -> None:
         """End any waits and close this process's connections. A later call reconnects."""
-        if watcher := self._watcher.pop():
+        if watcher := self.__engine__.service(Watcher).pop():
             watcher.close()
-        self._close()
+        self.__engine__.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -225,22 +319,24 @@ class Backend(Operations):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._given_url is None or not self._shareable:
+        if self.__given_url is None or not self.__engine__.store.traits.shareable:
             raise TypeError(
                 f"{self!r} cannot be sent to another process. Open it from the URL of a server "
                 "or a file."
             )
-        return partial(type(self), self._given_url, **self._given_settings), ()
+        return partial(type(self), self.__given_url, **self.__given_settings), ()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.as_uri()}>"
 
 
-def open_tiers(tiers: list[urls.URL], settings: Mapping[str, Any]) -> Backend:
-    if len(tiers) > 2:
-        raise ConfigurationError(f"the URL names {len(tiers)} stores; the most is hot;durable")
-    if len(tiers) == 2:
-        backend: Backend = pkgutil.resolve_name(TIERED)._from_urls(*tiers, settings)
-    else:
-        backend = store_class(tiers[0].scheme)(tiers[0], **settings)
-    return backend
+def engine_of(backend: Backend) -> Engine:
+    """For the library's own adapters and commands."""
+    return backend.__engine__
+
+
+def with_engine(backend: B, engine: Engine) -> B:
+    """A twin of ``backend`` whose calls go through a view of its engine."""
+    twin = object.__new__(type(backend))
+    vars(twin).update(vars(backend), __engine__=engine)
+    return twin

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import enum
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Final, Literal
 
+from result_backends.codec.jsonable import jsonable
 from result_backends.codec.payload import Codec
-from result_backends.errors import NotReady, RemoteError, TaskRevoked
-from result_backends.records import FAILURE, PENDING, READY_STATES, REVOKED, SUCCESS, Record
+from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevoked
+from result_backends.records import FAILURE, PENDING, READY_STATES, REVOKED, SUCCESS, Record, TaskId
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -28,7 +30,7 @@ Expires = Duration | None | Literal[_Default.DEFAULT]
 class Write:
     """The arguments of one ``store_result``, for ``store_many``."""
 
-    task_id: str
+    task_id: TaskId
     result: Any
     state: str
     traceback: str | None = None
@@ -72,6 +74,7 @@ class TaskMeta:
 
     @property
     def task_id(self) -> str:
+        """The id that was asked for."""
         return self._task_id
 
     @property
@@ -99,10 +102,12 @@ class TaskMeta:
 
     @property
     def traceback(self) -> str | None:
+        """The traceback that was stored with the last write, if any."""
         return self._read_details()[0]
 
     @property
     def extra(self) -> dict[str, Any]:
+        """The ``extra`` of the last write."""
         return self._read_details()[1]
 
     def _read_details(self) -> tuple[str | None, dict[str, Any]]:
@@ -115,10 +120,12 @@ class TaskMeta:
 
     @property
     def name(self) -> str | None:
+        """The last name that any write gave."""
         return self._record.name if self._record else None
 
     @property
     def created_at(self) -> datetime | None:
+        """When the record was first written."""
         return _moment(self._record.created_at) if self._record else None
 
     @property
@@ -128,14 +135,17 @@ class TaskMeta:
 
     @property
     def updated_at(self) -> datetime | None:
+        """When the record was last written."""
         return _moment(self._record.updated_at) if self._record else None
 
     @property
     def date_done(self) -> datetime | None:
+        """When the task became ready, or None if it has not."""
         return self.updated_at if self.ready else None
 
     @property
     def expires_at(self) -> datetime | None:
+        """When the record ends, or None if it is kept for ever."""
         return _moment(self._record.expires_at) if self._record else None
 
     @property
@@ -161,7 +171,16 @@ class TaskMeta:
         raise error.with_traceback(None) from cause
 
     def to_dict(self) -> dict[str, Any]:
+        """Every field by its name. Raises ``DecodeError`` if one cannot be decoded."""
         return {field: getattr(self, field) for field in self._FIELDS}
+
+    def to_json(self) -> str:
+        """Every field, as the text of one JSON object. This works for any record.
+
+        Times become ISO 8601, bytes base64, and an exception its ``type``, ``module`` and
+        ``message``. What cannot be decoded is null, and ``decode_error`` says why.
+        """
+        return json.dumps(jsonable(decoded(self)), allow_nan=False)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._FIELDS:
@@ -169,6 +188,7 @@ class TaskMeta:
         return getattr(self, key)
 
     def keys(self) -> tuple[str, ...]:
+        """The names of the fields."""
         return self._FIELDS
 
     def __iter__(self) -> Iterator[str]:
@@ -178,6 +198,7 @@ class TaskMeta:
         return key in self._FIELDS
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The field of that name, or ``default`` if there is no such field."""
         return getattr(self, key) if key in self else default
 
     def _identity(self) -> tuple[Any, ...]:
@@ -195,6 +216,18 @@ class TaskMeta:
 
     def __repr__(self) -> str:
         return f"<TaskMeta {self._task_id!r} {self.status!r}{'' if self.exists else ' (absent)'}>"
+
+
+def decoded(meta: TaskMeta) -> dict[str, Any]:
+    """``to_dict``. What this process cannot decode is None, and ``decode_error`` says why."""
+    fields: dict[str, Any] = {}
+    problem = None
+    for name in meta:
+        try:
+            fields[name] = meta[name]
+        except DecodeError as exc:
+            fields[name], problem = None, problem or str(exc)
+    return {**fields, "decode_error": problem}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import hashlib
 import os
 import random
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -19,6 +20,8 @@ READY_STATES = frozenset({SUCCESS, FAILURE, REVOKED})
 STATES = READY_STATES | {PENDING, STARTED, RETRY}
 #: What a stored value that is no record of ours reads as.
 UNREADABLE = "UNREADABLE"
+
+TaskId = str | UUID
 
 LONGEST_ID = 255
 LONGEST_STATE = 100
@@ -98,6 +101,7 @@ class Query(NamedTuple):
     below: tuple[int, str] | None = None
 
     def matches(self, record: Record) -> bool:
+        """Whether the record passes every filter."""
         return (
             self.state in (None, record.state)
             and self.name in (None, record.name)
@@ -128,9 +132,8 @@ def new_record(
     token = _tokens.getrandbits(63) ^ os.getpid()
     started_at = moment if state == STARTED else None
     expires_at = None if ttl is None else moment + round(ttl * 1e6)
-    return Record(
-        task_id, state, name, payload, moment, started_at, moment, expires_at, token, token
-    )
+    fields = task_id, state, name, payload, moment, started_at, moment, expires_at, token, token
+    return tuple.__new__(Record, (*fields, None))  # quicker than Record(), on every write
 
 
 def time_to_live(record: Record) -> float | None:
@@ -138,8 +141,13 @@ def time_to_live(record: Record) -> float | None:
     return None if record.expires_at is None else (record.expires_at - now()) / 1e6
 
 
-# The library keeps records of its own beside the tasks'. Their ids are one character longer
-# than a task's can be, and their states start with the space that a task's state loses.
+# The library keeps records of its own beside the tasks'. No task can be mistaken for one: their
+# ids are longer than a task's may be, and their states start with a space, which a task's cannot.
+
+#: Their ``created_at``, which puts them after every task in an index, where no listing goes.
+INTERNAL_CREATED_AT = 0
+#: A saved group is the one such record that is of any use by itself, and so worth copying.
+SAVED_GROUP = " saved"
 
 
 def internal_id(kind: str, key: str) -> str:
@@ -154,12 +162,32 @@ def is_internal(state: str) -> bool:
     return state.startswith(" ")
 
 
+def is_internal_id(record_id: str) -> bool:
+    return len(record_id) > LONGEST_ID
+
+
+def is_chord_id(record_id: str) -> bool:
+    """Whether this is one of the library's own records that neither a listing nor a copy wants."""
+    return is_internal_id(record_id) and not record_id.startswith("saved-")
+
+
 def check_id(task_id: Any) -> str:
     if type(task_id) is str and 0 < len(task_id) <= LONGEST_ID:
         return task_id
     if isinstance(task_id, UUID):
         return str(task_id)
     return check_text("a task id", task_id, LONGEST_ID)
+
+
+def check_ids(task_ids: Iterable[Any]) -> list[str]:
+    """The distinct ids, in order."""
+    if isinstance(task_ids, str | bytes):
+        raise TypeError("expected a list of task ids, not one string; wrap it in a list")
+    ids = list(task_ids)
+    # The same test as check_id's, without a Python call for each id.
+    if set(map(type, ids)) != {str} or not all(ids) or max(map(len, ids)) > LONGEST_ID:
+        ids = list(map(check_id, ids))
+    return list(dict.fromkeys(ids))
 
 
 def check_state(state: Any) -> str:
@@ -170,6 +198,10 @@ def check_state(state: Any) -> str:
         "a state", state.strip() if isinstance(state, str) else state, LONGEST_STATE
     )
     return custom.upper() if custom.upper() in STATES else custom
+
+
+def check_states(states: str | Iterable[str]) -> frozenset[str]:
+    return frozenset(map(check_state, [states] if isinstance(states, str) else states))
 
 
 def check_text(what: str, value: Any, longest: int) -> str:

@@ -6,15 +6,16 @@ import difflib
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypedDict
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.codec.formats import parse_compression, parse_serializer
 from result_backends.codec.payload import Codec
 from result_backends.errors import ConfigurationError
 from result_backends.events import Observer
+from result_backends.meta import Duration
 from result_backends.records import READY_STATES, STATES, check_state
 from result_backends.retry.backoff import Backoff, Exponential, Linear, parse_backoff
 from result_backends.urls import URL
@@ -93,6 +94,57 @@ def _setting(default: Any, read: Reader, *, secret: bool = False) -> Any:
     return field(default_factory=lambda: read(default), metadata={"read": read}, repr=not secret)
 
 
+class RetryOptions(TypedDict, total=False):
+    """The settings that one call may override."""
+
+    always_retry: bool
+    max_retries: float | None
+    base_sleep_between_retries_ms: float
+    max_sleep_between_retries_ms: float
+    backoff: Backoff | Duration | Iterable[Duration] | None
+    retry_policy: Mapping[str, Duration | None]
+    call_timeout: Duration | None
+
+
+class BackendOptions(RetryOptions, total=False):
+    """The settings of every store, as keywords."""
+
+    attempt_timeout: Duration
+    on_event: Observer | Sequence[Observer] | None
+    pass_through: type[BaseException] | Sequence[type[BaseException]]
+    thread_safe: bool
+    expires: Duration | None
+    namespace: str | None
+    serializer: str
+    accept: str | Iterable[str]
+    compression: str | bool | None
+    max_result_bytes: int | str
+    final_states: str | Iterable[str]
+    create_schema: bool
+    password: str | None
+    driver_options: Mapping[str, Any]
+
+
+class RedisOptions(BackendOptions, total=False):
+    master_name: str
+    min_other_sentinels: int
+    sentinel_kwargs: Mapping[str, Any]
+    sentinel_password: str
+    wait_for_replicas: int
+
+
+class CosmosOptions(BackendOptions, total=False):
+    retry_forbidden: bool
+    tls: bool
+
+
+class OpenOptions(RedisOptions, CosmosOptions, total=False):
+    """The keywords of ``from_url``, which may open any store."""
+
+    client: Any
+    engine: Any
+
+
 @dataclass(frozen=True)
 class Settings:
     """Checked settings; docs/settings.md explains each."""
@@ -142,11 +194,7 @@ class Settings:
 
 
 READERS: dict[str, Reader] = {f.name: f.metadata["read"] for f in fields(Settings) if f.metadata}
-_POLICY_READERS = {
-    name: read
-    for name, read in READERS.items()
-    if "retr" in name or name in ("backoff", "call_timeout")
-}
+_POLICY_READERS = {name: READERS[name] for name in RetryOptions.__annotations__}
 
 
 def canonical(name: str) -> str:

@@ -13,31 +13,19 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from typing import Any, ParamSpec
 
+from result_backends._kit import Recorder, answer, run_now, sync_of
 from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, WriteOptions
-from result_backends.errors import BackendError, BackendStoreError, EncodeError
+from result_backends.backend import Backend, engine_of
+from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError, DecodeError
 from result_backends.events import logger
 from result_backends.meta import TaskMeta
-from result_backends.records import LONGEST_ID, PENDING, check_id
-from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
+from result_backends.records import LONGEST_ID, PENDING, RETRY, STARTED, TaskId, check_id
+from result_backends.retry.policy import RetryPolicy, Tries, is_async, name_of, settled
 
 P = ParamSpec("P")
 
 _INTERRUPTIONS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit)
 _current: ContextVar[RunningTask] = ContextVar("result_backends.task")
-
-
-@contextmanager
-def best_effort() -> Iterator[None]:
-    """For news of a running task: an outage may lose it, but must not fail the task."""
-    try:
-        yield
-    except BackendStoreError as exc:
-        logger.warning("%s; the task goes on", exc)
-
-
-class _AlreadyFinal(Exception):
-    """Ends a run whose id someone else has settled."""
 
 
 class Tracker:
@@ -51,59 +39,65 @@ class Tracker:
             raise TypeError("Tracker takes a backend; for a URL pass Backend.from_url(url)")
         if not isinstance(policy, RetryPolicy | None):
             raise TypeError(f"a policy is a RetryPolicy, not {type(policy).__name__}")
-        self._aio = backend if isinstance(backend, AsyncBackend) else AsyncBackend(backend)
+        #: Where the tasks are recorded.
+        self.backend = backend
         self._policy = policy or RetryPolicy(1)
 
     def run(
-        self, task_id: str, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+        self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> TaskMeta:
         """Run ``fun`` on this thread, unless the id is final. Returns the task's record.
 
         The function's own error is recorded, not raised. A coroutine function gets a new loop.
+        Raises ``BackendStoreError`` if the start or the outcome cannot be recorded.
         """
         if is_async(fun):
             if _on_a_loop():
                 raise TypeError("this thread runs an event loop; await run_async instead")
             return asyncio.run(self.run_async(task_id, fun, *args, **kwargs))
-        return RunningTask(self, task_id, fun)._run(partial(fun, *args, **kwargs))
+        run = _Run(self, task_id, fun, self._policy, blocking=True)
+        return run_now(run.perform(partial(fun, *args, **kwargs)))
 
     async def run_async(
-        self, task_id: str, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+        self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> TaskMeta:
         """``run``, on the caller's loop. A plain function gets a thread."""
-        task = RunningTask(self, task_id, fun)
+        run = _Run(self, task_id, fun, self._policy, blocking=False)
         call = partial(fun, *args, **kwargs)
 
         async def on_a_thread() -> object:
             return await settled(await asyncio.to_thread(call))
 
-        return await task._run_async(call if is_async(fun) else on_a_thread)
+        return await run.perform(call if is_async(fun) else on_a_thread)
 
     def submit(
         self,
         executor: Executor,
-        task_id: str,
+        task_id: TaskId,
         fun: Callable[P, object],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Future[TaskMeta]:
-        """Record PENDING, then ``run`` in a pool. What the pool loses or cancels is recorded."""
+        """Record PENDING, then ``run`` in a pool. What the pool loses or cancels is recorded.
+
+        Returns the pool's future for the task's record.
+        """
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"submit takes an executor first, not {type(executor).__name__}")
-        backend, task = self._aio.sync, RunningTask(self, task_id, fun)
-        queued = backend.store_result(task_id, None, PENDING, name=task._name, if_absent=True)
+        run = _Run(self, task_id, fun, self._policy, blocking=True)
+        queued = run.queue()
         try:
             future = executor.submit(partial(self.run, task_id, fun, *args, **kwargs))
         except Exception:
             if queued:
-                backend.forget(task_id)
+                sync_of(self.backend).forget(task_id)
             raise
-        future.add_done_callback(task._left_the_pool)
+        future.add_done_callback(run.record_if_lost)
         return future
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (pickle.dumps(self._aio.sync), self._policy)
+        return _revive, (pickle.dumps(sync_of(self.backend)), self._policy)
 
 
 def _revive(backend: bytes, policy: RetryPolicy) -> Tracker:
@@ -111,9 +105,10 @@ def _revive(backend: bytes, policy: RetryPolicy) -> Tracker:
 
 
 @lru_cache(maxsize=32)
-def _reopen(backend: bytes) -> AsyncBackend:
+def _reopen(backend: bytes) -> Backend:
     """A pool unpickles its tracker for every job; they should share their connections."""
-    return AsyncBackend(pickle.loads(backend))
+    reopened: Backend = pickle.loads(backend)
+    return reopened
 
 
 def _on_a_loop() -> bool:
@@ -123,153 +118,160 @@ def _on_a_loop() -> bool:
 
 
 def current_task() -> RunningTask:
-    """The task that a ``Tracker`` is running in this thread or coroutine."""
+    """The task that a ``Tracker`` is running in this thread or coroutine.
+
+    Raises ``RuntimeError`` outside one. In a test, use ``testing.fake_task``.
+    """
     try:
         return _current.get()
     except LookupError:
-        raise RuntimeError("current_task() works only in a function that a Tracker runs") from None
+        raise RuntimeError(
+            "current_task() works only in a function that a Tracker runs, or under "
+            "result_backends.testing.fake_task()"
+        ) from None
+
+
+@contextmanager
+def as_current(task: RunningTask) -> Iterator[None]:
+    token = _current.set(task)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 class RunningTask:
     """What a tracked function knows of its own run. Get it from ``current_task()``."""
 
-    def __init__(self, tracker: Tracker, task_id: str, fun: Callable[..., object]) -> None:
+    def __init__(self, tracker: Tracker, task_id: TaskId, fun: Callable[..., object]) -> None:
         self.task_id = check_id(task_id)
-        self._aio = tracker._aio
-        self._backend = tracker._aio.sync
-        self._tries = Tries(tracker._policy, fun)
-        self._name = self._tries.name[-LONGEST_ID:]
         #: The number of this try, from 1.
         self.attempt = 1
+        given = tracker.backend
+        self._backend = sync_of(given)
+        self._awaited = given if isinstance(given, AsyncBackend) else AsyncBackend(given)
+        self._name = name_of(fun)[-LONGEST_ID:]
+        #: What every write of this run carries.
+        self._extra: dict[str, Any] = {}
+        self._expires = self._backend.settings.expires
 
     def progress(self, value: Any) -> bool:
-        """Store ``value`` as the STARTED task's result. False means stop: the id is final."""
-        with best_effort():
-            return self._backend.mark_as_started(self.task_id, value, **self._options())
-        return True
+        """Store ``value`` as the STARTED task's result. False means stop: the id is final.
+
+        Progress that cannot be stored is dropped with a warning.
+        """
+        return run_now(self._recorder(self._backend).progress(value))
 
     async def progress_async(self, value: Any) -> bool:
-        with best_effort():
-            return await self._aio.mark_as_started(self.task_id, value, **self._options())
-        return True
+        """``progress``, for a coroutine."""
+        return await self._recorder(self._awaited).progress(value)
 
-    def _options(self) -> WriteOptions:
-        return {"name": self._name, "extra": {"attempt": self.attempt}}
-
-    def _retry_options(self, delay: float) -> WriteOptions:
-        due = datetime.now(UTC) + timedelta(seconds=delay)
-        expires = self._backend.settings.expires
-        return {
-            "name": self._name,
+    def _recorder(self, backend: Backend | AsyncBackend, delay: float | None = None) -> Recorder:
+        """``delay`` is for a RETRY: the seconds until the next try, which the record outlives."""
+        extra, expires = {**self._extra, "attempt": self.attempt}, self._expires
+        if delay is not None:
             # As text, which every serializer can hold.
-            "extra": {"attempt": self.attempt, "next_attempt_at": due.isoformat()},
-            "expires": expires and expires + delay,
-        }
+            extra["next_attempt_at"] = (datetime.now(UTC) + timedelta(seconds=delay)).isoformat()
+            expires = expires and expires + delay
+        return Recorder(backend, self.task_id, name=self._name, extra=extra, expires=expires)
 
-    @contextmanager
-    def _as_current(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
 
-    def _run(self, call: Callable[[], object]) -> TaskMeta:
-        backend, task_id = self._backend, self.task_id
-        self._tries.check_blocking()
+class _AlreadyFinal(Exception):
+    """Ends a run whose id someone else has made final."""
+
+
+class _Run(RunningTask):
+    """The tracker's side of a task. If it is ``blocking``, its coroutines never suspend."""
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        task_id: TaskId,
+        fun: Callable[..., object],
+        policy: RetryPolicy,
+        blocking: bool,
+    ) -> None:
+        super().__init__(tracker, task_id, fun)
+        self._tries: Tries = policy.tries_of(fun)
+        self._blocking = blocking
+        self._front = self._backend if blocking else self._awaited
+
+    async def perform(self, call: Callable[[], Any]) -> TaskMeta:
+        if self._blocking:
+            self._tries.check_blocking()
         try:
-            if backend.mark_as_started(task_id, **self._options()):
-                with self._as_current():
-                    self._finish(call)
+            await self._inherit()
+            if await self._recorder(self._front).started():
+                with as_current(self):
+                    await self._try_and_record(call)
         except _INTERRUPTIONS as exc:
             with suppress(BackendError):
-                backend.mark_as_revoked(task_id, _reason(exc), **self._options())
+                await self._recorder(self._front).revoked(f"stopped by {type(exc).__name__}")
             raise
-        return backend.get_task_meta(task_id)
+        return await answer(self._front.get_task_meta(self.task_id))
 
-    def _finish(self, call: Callable[[], object]) -> None:
+    async def _inherit(self) -> None:
+        """Keep the ``extra`` of whoever queued the task, and its lifetime if that is longer."""
         try:
-            value = self._tries.run(call, self._pause)
+            meta: TaskMeta = await answer(self._front.get_task_meta(self.task_id))
+        except BackendGetMetaError as exc:
+            error = BackendStoreError(self.task_id, STARTED, str(exc))
+            error.attempts, error.transient = exc.attempts, exc.transient
+            raise error from exc.__cause__
+        if meta.updated_at is None:
+            return
+        if meta.expires_at is None:
+            self._expires = None
+        elif self._expires and meta.status != RETRY:  # a RETRY's includes its delay
+            self._expires = max(self._expires, (meta.expires_at - meta.updated_at).total_seconds())
+        storable = engine_of(self._backend).codec.storable
+        with suppress(DecodeError):
+            self._extra = {key: item for key, item in meta.extra.items() if storable([{key: item}])}
+        self._extra.pop("next_attempt_at", None)
+
+    async def _try_and_record(self, call: Callable[[], Any]) -> None:
+        try:
+            if self._blocking:
+                value = self._tries.run(call, lambda delay: run_now(self._pause(delay)))
+            else:
+                value = await self._tries.run_async(call, self._pause)
         except _AlreadyFinal:
             return
         except Exception as exc:
-            self._backend.mark_as_failure(self.task_id, exc, **self._options())
+            await self._recorder(self._front).failed(exc)
         else:
-            store_value(self._backend, self.task_id, value, self._options())
+            await self._recorder(self._front).succeeded(value)
 
-    def _pause(self, delay: float) -> None:
+    async def _pause(self, delay: float) -> None:
         wake_at = time.monotonic() + delay
-        with best_effort():
-            options = self._retry_options(delay)
-            _go_on(self._backend.mark_as_retry(self.task_id, self._tries.error, **options))
-        time.sleep(max(0.0, wake_at - time.monotonic()))
+        if not await self._recorder(self._front, delay).progress(self._tries.error, RETRY):
+            raise _AlreadyFinal
+        sleep = time.sleep if self._blocking else asyncio.sleep
+        await answer(sleep(max(0.0, wake_at - time.monotonic())))
         self.attempt += 1
-        _go_on(self.progress(None))
+        if not await self._recorder(self._front).progress():
+            raise _AlreadyFinal
 
-    async def _run_async(self, call: Callable[[], Any]) -> TaskMeta:
-        aio, task_id = self._aio, self.task_id
+    def queue(self) -> bool:
+        return run_now(Recorder(self._backend, self.task_id, name=self._name).queued())
+
+    def record_if_lost(self, future: Future[TaskMeta]) -> None:
+        """Record a job that its pool cancelled, could not pickle, or lost with its process."""
+        error = None if future.cancelled() else future.exception()
         try:
-            if await aio.mark_as_started(task_id, **self._options()):
-                with self._as_current():
-                    await self._finish_async(call)
-        except _INTERRUPTIONS as exc:
-            with suppress(BackendError):
-                await aio.mark_as_revoked(task_id, _reason(exc), **self._options())
-            raise
-        return await aio.get_task_meta(task_id)
-
-    async def _finish_async(self, call: Callable[[], Any]) -> None:
-        try:
-            value = await self._tries.run_async(call, self._pause_async)
-        except _AlreadyFinal:
-            return
-        except Exception as exc:
-            await self._aio.mark_as_failure(self.task_id, exc, **self._options())
-        else:
-            await store_value_async(self._aio, self.task_id, value, self._options())
-
-    async def _pause_async(self, delay: float) -> None:
-        wake_at = time.monotonic() + delay
-        with best_effort():
-            options = self._retry_options(delay)
-            _go_on(await self._aio.mark_as_retry(self.task_id, self._tries.error, **options))
-        await asyncio.sleep(wake_at - time.monotonic())
-        self.attempt += 1
-        _go_on(await self.progress_async(None))
-
-    def _left_the_pool(self, future: Future[TaskMeta]) -> None:
-        try:
-            if future.cancelled():
-                self._backend.mark_as_revoked(self.task_id, "cancelled", if_state=PENDING)
-            elif isinstance(error := future.exception(), BackendError):
+            if isinstance(error, BackendError):
                 raise error
-            elif isinstance(error, Exception):  # its process died, or it could not be pickled
-                self._backend.mark_as_failure(self.task_id, error)
+            if future.cancelled() or isinstance(error, Exception):
+                run_now(self._inherit())
+                # A cancelled duplicate must not end the original, which may have started.
+                only = PENDING if future.cancelled() else None
+                record = Recorder(
+                    self._backend,
+                    self.task_id,
+                    extra=self._extra,
+                    expires=self._expires,
+                    if_state=only,
+                )
+                run_now(record.revoked("cancelled") if error is None else record.failed(error))
         except BackendError as exc:
             logger.error("%s", exc)  # nobody may ever look at the future
-
-
-def _go_on(accepted: bool) -> None:
-    if not accepted:
-        raise _AlreadyFinal
-
-
-def _reason(exc: BaseException) -> str:
-    return f"stopped by {type(exc).__name__}"
-
-
-def store_value(backend: Backend, task_id: str, value: Any, options: WriteOptions) -> None:
-    """Store SUCCESS, or FAILURE if the value cannot be stored, so that waiters learn why."""
-    try:
-        backend.mark_as_done(task_id, value, **options)
-    except EncodeError as exc:
-        backend.mark_as_failure(task_id, exc, **options)
-
-
-async def store_value_async(
-    backend: AsyncBackend, task_id: str, value: Any, options: WriteOptions
-) -> None:
-    try:
-        await backend.mark_as_done(task_id, value, **options)
-    except EncodeError as exc:
-        await backend.mark_as_failure(task_id, exc, **options)

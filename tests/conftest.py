@@ -1,4 +1,3 @@
-import os
 import uuid
 from contextlib import ExitStack
 
@@ -6,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from result_backends import Backend
-from tests.servers import SERVERS, NotInstalled
+from tests.support.servers import SERVERS, STORES, started
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.clusters.chords", "tests.clusters.common")
@@ -19,19 +18,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-#: Every store that several processes can share.
-STORES = ["sqlite", *SERVERS]
-
-
-def started(stack, server):
-    """Start a server. One that is not installed is a skip, but a failure in CI."""
-    try:
-        return stack.enter_context(server)
-    except NotInstalled as exc:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(exc))
 
 
 @pytest.fixture(scope="session")

@@ -8,23 +8,31 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
-from result_backends.aio.merging import Lane, Request, Shards, Threads
+from result_backends._core.calls import Call
+from result_backends._services.waiting import Wait
+from result_backends.aio.dispatch import Dispatcher
 from result_backends.aio.waiting import readings
-from result_backends.backend import Backend, WriteOptions, format_traceback
-from result_backends.calls import Call, Overdue
-from result_backends.errors import BackendGetMetaError, BackendStoreError
+from result_backends.backend import Backend, WriteOptions, engine_of
+from result_backends.codec.tracebacks import format_traceback
 from result_backends.meta import DEFAULT, Duration, Expires, Health, Page, TaskMeta, Write
-from result_backends.operations import check_ids
-from result_backends.process import PerProcess
-from result_backends.records import FAILURE, RETRY, REVOKED, STARTED, SUCCESS, Change, check_id
+from result_backends.records import (
+    FAILURE,
+    RETRY,
+    REVOKED,
+    STARTED,
+    SUCCESS,
+    TaskId,
+    check_id,
+    check_ids,
+)
 from result_backends.retry.loop import retry_over_time_async
-from result_backends.waiting import Wait
+from result_backends.settings import OpenOptions, RetryOptions
 
 T = TypeVar("T")
 
 
 class AsyncBackend:
-    """An asyncio front on a ``Backend``, tied to no event loop.
+    """An asyncio front on a ``Backend``, with the same results and errors. Tied to no event loop.
 
     Reads and writes that are pending together travel in one batch. A cancelled write is dropped
     if it has not been sent, and may land if it has.
@@ -35,76 +43,60 @@ class AsyncBackend:
             raise TypeError("AsyncBackend takes a Backend; for a URL use AsyncBackend.from_url")
         #: The synchronous backend underneath, which shares its connections.
         self.sync = backend
-        self._threads = PerProcess(partial(Shards, backend))
+        self.__engine = engine_of(backend)
+        self.__dispatcher = self.__engine.service(Dispatcher)
 
     @classmethod
-    def from_url(cls, url: str | None = None, **settings: Any) -> Self:
+    def from_url(cls, url: str | None = None, **settings: Unpack[OpenOptions]) -> Self:
+        """Open the backend that ``url`` names. Does no I/O. Keywords win over the URL's query.
+
+        With no URL it is ``$RESULT_BACKEND_URL``, or else ``sqlite:///results.db``. Raises
+        ``ConfigurationError`` for a bad URL or setting, or a missing driver.
+        """
         return cls(Backend.from_url(url, **settings))
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], **settings: Any) -> Self:
+    def from_config(cls, config: Mapping[str, Any], **settings: Unpack[OpenOptions]) -> Self:
+        """``from_url``, for a mapping with Celery's names, such as ``result_backend``."""
         return cls(Backend.from_config(config, **settings))
 
     @property
     def capabilities(self) -> frozenset[str]:
+        """Which of ``"listing"``, ``"push"`` and ``"groups"`` this store has."""
         return self.sync.capabilities
 
     def as_uri(self) -> str:
+        """The URL, without its password."""
         return self.sync.as_uri()
 
     async def ensure(
-        self, fun: Callable[..., Awaitable[T]], args: Sequence[Any] = (), **policy: Any
+        self,
+        fun: Callable[..., Awaitable[T]],
+        args: Sequence[Any] = (),
+        **policy: Unpack[RetryOptions],
     ) -> T:
-        """Await ``fun(*args)`` under this backend's retry settings."""
-        return await retry_over_time_async(
-            fun, args, Call(self.sync, "ensure", policy), self._sleep
-        )
+        """Await ``fun(*args)``, and retry it on the errors that this store calls transient.
+
+        ``policy`` overrides any retry setting, such as ``max_retries``, for this call. Returns
+        what ``fun`` returns. On giving up, raises the function's own error.
+        """
+        engine = self.__engine.using(policy=policy)
+        call = Call(engine.store, engine.settings, "ensure")
+        return await retry_over_time_async(fun, args, call, self._sleep)
 
     async def _sleep(self, seconds: float) -> None:
-        if self.sync._overrides("_sleep"):
-            await asyncio.to_thread(self.sync._sleep, seconds)
+        if sleep := self.__engine.hooks.own_sleep():
+            await asyncio.to_thread(sleep, seconds)
         else:
             await asyncio.sleep(seconds)
 
-    async def _retry_alone(
-        self, threads: Threads, request: Request, call: Call, alone: Callable[[], Any]
-    ) -> Any:
-        """Carry on with a request whose first attempt failed."""
-        first = None if request.blameless else request.error
-        call.in_doubt = request.merged  # a store may get part of the way through a batch
-
-        async def attempt() -> Any:
-            nonlocal first
-            error, first = first, None
-            if error is not None:
-                raise error
-            return await threads.run(alone, call)
-
-        return await retry_over_time_async(attempt, (), call, self._sleep)
-
-    async def _join(self, lane: Lane, item: Any) -> Request:
-        request = Request(item)
-        lane.submit(request)
-        try:
-            await request.future
-        except Overdue as exc:
-            request.error = exc
-        return request
-
-    async def _whole(self, method: Callable[..., T], *args: Any, **keywords: Any) -> T:
-        call = Call(self.sync, method.__name__)
-        try:
-            result: T = await self._threads.get().common.run(
-                partial(method, *args, **keywords), call, whole=True
-            )
-        except Overdue as exc:
-            call.next_delay(exc)
-            raise call.failure(exc) from exc
-        return result
+    async def __on_a_thread(self, method: Callable[..., T], *args: Any, **keywords: Any) -> T:
+        call = partial(method, *args, **keywords)
+        return await self.__dispatcher.get().whole(self.__engine, call)
 
     async def store_result(
         self,
-        task_id: str,
+        task_id: TaskId,
         result: Any,
         state: str,
         traceback: str | None = None,
@@ -115,92 +107,127 @@ class AsyncBackend:
         if_absent: bool = False,
         if_state: str | Iterable[str] | None = None,
     ) -> bool:
-        call = Call(self.sync, "store_result")
-        threads = self._threads.get().of(task_id)
-        request = await self._join(
-            threads.writes,
-            (task_id, result, state, traceback, name, extra, expires, if_absent, if_state),
-        )
-        accepted: bool = request.value
-        if request.error is not None:
-            if not (isinstance(request.item, Change) or isinstance(request.error, Overdue)):
-                raise request.error  # bad input
-            alone = partial(self.sync._attempt_write, [request.item], call)
-            try:
-                (accepted,) = await self._retry_alone(threads, request, call, alone)
-            except Exception as exc:
-                raise call.failure(exc, BackendStoreError, str(task_id), state)  # noqa: B904
-        call.finished(refused=int(not accepted))
-        return accepted
+        """Store a task's state and result in one atomic write. A final state is never replaced.
 
-    async def get_task_meta(self, task_id: str) -> TaskMeta:
-        backend, task_id = self.sync, check_id(task_id)
-        call = Call(backend, "get_task_meta")
-        threads = self._threads.get().of(task_id)
-        request = await self._join(threads.reads, task_id)
-        record = request.value
-        if request.error is not None:
-            alone = partial(backend._attempt_read, [task_id])
-            try:
-                record = (await self._retry_alone(threads, request, call, alone)).get(task_id)
-            except Exception as exc:
-                raise call.failure(exc, BackendGetMetaError, task_id)  # noqa: B904
-        backend._finish_read(call, [record] if record else [])
-        return backend._meta(task_id, record)
+        The arguments are those of ``Backend.store_result``. They are encoded on another thread,
+        so leave them unchanged until this returns.
+
+        Returns:
+            False if the write was refused.
+
+        Raises:
+            EncodeError: The value cannot be stored. The old record is as it was.
+            BackendStoreError: The store failed, and retries did not help.
+        """
+        engine = self.__engine
+        arguments = result, state, traceback, name, extra, expires, if_absent, if_state
+        if engine.hooks.own_ensure():  # a subclass's own retry loop blocks
+            return await self.__on_a_thread(
+                lambda: engine.write(engine.prepare(task_id, *arguments), "store_result")
+            )
+        return await self.__dispatcher.get().write(engine, task_id, arguments, self._sleep)
 
     async def mark_as_started(
-        self, task_id: str, result: Any = None, **options: Unpack[WriteOptions]
+        self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
     ) -> bool:
+        """Store STARTED, with any progress as ``result``. The rest is as in ``store_result``."""
         return await self.store_result(task_id, result, STARTED, **options)
 
     async def mark_as_done(
-        self, task_id: str, result: Any = None, **options: Unpack[WriteOptions]
+        self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
     ) -> bool:
+        """Store SUCCESS, with the task's value. The rest is as in ``store_result``."""
         return await self.store_result(task_id, result, SUCCESS, **options)
 
     async def mark_as_failure(
-        self, task_id: str, exc: Any, traceback: str | None = None, **options: Unpack[WriteOptions]
+        self,
+        task_id: TaskId,
+        exc: Any,
+        traceback: str | None = None,
+        **options: Unpack[WriteOptions],
     ) -> bool:
+        """Store FAILURE, with the task's error. The rest is as in ``store_result``.
+
+        The traceback defaults to the exception's own.
+        """
         traceback = format_traceback(exc, traceback)
         return await self.store_result(task_id, exc, FAILURE, traceback, **options)
 
     async def mark_as_retry(
         self,
-        task_id: str,
+        task_id: TaskId,
         exc: Any = None,
         traceback: str | None = None,
         **options: Unpack[WriteOptions],
     ) -> bool:
+        """Store RETRY, with the error of the last try. The rest is as in ``mark_as_failure``."""
         traceback = format_traceback(exc, traceback)
         return await self.store_result(task_id, exc, RETRY, traceback, **options)
 
     async def mark_as_revoked(
-        self, task_id: str, reason: str | None = None, **options: Unpack[WriteOptions]
+        self, task_id: TaskId, reason: str | None = None, **options: Unpack[WriteOptions]
     ) -> bool:
+        """Store REVOKED, with ``reason`` as its result. The rest is as in ``store_result``."""
         return await self.store_result(task_id, reason, REVOKED, **options)
 
     async def store_many(self, writes: Iterable[Write]) -> list[bool]:
-        return await self._whole(self.sync.store_many, list(writes))
+        """Apply many writes, in batches. Returns for each one False if it was refused.
 
-    async def get_many(self, task_ids: Iterable[str]) -> dict[str, TaskMeta]:
-        return await self._whole(self.sync.get_many, check_ids(task_ids))
+        Raises ``EncodeError`` before any is sent, or a ``BackendStoreError`` whose ``outcomes``
+        say how far it came.
+        """
+        return await self.__on_a_thread(self.sync.store_many, list(writes))
 
-    async def forget(self, task_id: str) -> None:
-        await self._whole(self.sync.forget, task_id)
+    async def get_task_meta(self, task_id: TaskId) -> TaskMeta:
+        """Read a task's state. An unknown or expired id is PENDING, with ``exists`` False.
 
-    async def wait(self, task_id: str, timeout: Duration | None = None) -> TaskMeta:
+        Raises ``BackendGetMetaError`` if the store fails.
+        """
+        engine, task_id = self.__engine, check_id(task_id)
+        if engine.hooks.own_ensure():
+            record = await self.__on_a_thread(engine.read, task_id, "get_task_meta")
+        else:
+            record = await self.__dispatcher.get().read(engine, task_id, self._sleep)
+        return engine.meta(task_id, record)
+
+    async def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:
+        """Read many tasks, in batches. Returns a meta for every id, in the order given.
+
+        Raises ``BackendGetMetaError`` if the store fails. Its ``outcomes`` hold what was read.
+        """
+        return await self.__on_a_thread(self.sync.get_many, check_ids(task_ids))
+
+    async def forget(self, task_id: TaskId) -> None:
+        """Delete the record, final or not, so that the id can be used again."""
+        await self.__on_a_thread(self.sync.forget, task_id)
+
+    async def wait(self, task_id: TaskId, timeout: Duration | None = None) -> TaskMeta:
+        """Return the task's meta once it is ready. An outage does not end the wait.
+
+        Raises:
+            WaitTimeout: ``timeout`` has passed. None means no limit.
+            BackendGetMetaError: The store's fault is permanent, such as a wrong password.
+        """
         (meta,) = [meta async for meta in self.as_completed([task_id], timeout)]
         return meta
 
     def as_completed(
-        self, task_ids: Iterable[str], timeout: Duration | None = None
+        self, task_ids: Iterable[TaskId], timeout: Duration | None = None
     ) -> AsyncGenerator[TaskMeta, None]:
-        return readings(self.sync, Wait(self.sync, check_ids(task_ids), timeout, follow=False))
+        """For ``async for``: each distinct task once it is ready. Raises as ``wait`` does.
+
+        ``timeout`` is for all of them, and counts from this call.
+        """
+        return readings(Wait(self.__engine, check_ids(task_ids), timeout, follow=False))
 
     def watch(
-        self, task_id: str, timeout: Duration | None = None
+        self, task_id: TaskId, timeout: Duration | None = None
     ) -> AsyncGenerator[TaskMeta, None]:
-        return readings(self.sync, Wait(self.sync, [check_id(task_id)], timeout, follow=True))
+        """For ``async for``: each change that is seen, up to the ready state.
+
+        Of two changes in quick succession, the first may be missed. Raises as ``wait`` does.
+        """
+        return readings(Wait(self.__engine, [check_id(task_id)], timeout, follow=True))
 
     async def list_tasks(
         self,
@@ -212,7 +239,12 @@ class AsyncBackend:
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page:
-        return await self._whole(
+        """Return up to ``limit`` tasks with ``since <= created_at < until``, newest first.
+
+        ``state`` and ``name`` filter them, and ``cursor`` is the ``next_cursor`` of the page
+        before. Raises ``UnsupportedOperation`` if the store cannot list its records.
+        """
+        return await self.__on_a_thread(
             self.sync.list_tasks,
             state=state,
             name=name,
@@ -223,21 +255,29 @@ class AsyncBackend:
         )
 
     async def count_by_state(self) -> dict[str, int]:
-        return await self._whole(self.sync.count_by_state)
+        """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
+        return await self.__on_a_thread(self.sync.count_by_state)
 
     async def fail_stuck(
         self, older_than: Duration, states: str | Iterable[str] = (STARTED,)
     ) -> list[str]:
-        return await self._whole(self.sync.fail_stuck, older_than, states)
+        """Fail the tasks in ``states`` that have had no update for ``older_than``.
+
+        Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids.
+        """
+        return await self.__on_a_thread(self.sync.fail_stuck, older_than, states)
 
     async def purge_expired(self) -> int:
-        return await self._whole(self.sync.purge_expired)
+        """Remove expired records that the store still holds, in batches. Returns how many."""
+        return await self.__on_a_thread(self.sync.purge_expired)
 
     async def health(self, timeout: Duration = 2.0) -> Health:
-        # Not on our own workers, which an outage may have filled.
+        """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
+        # Not on our own threads, which an outage may have filled.
         return await asyncio.to_thread(self.sync.health, timeout)
 
     async def close(self) -> None:
+        """End any waits and close this process's connections. A later call reconnects."""
         await asyncio.to_thread(self.sync.close)
 
     async def __aenter__(self) -> Self:

@@ -5,31 +5,31 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator
 
-from result_backends.aio.merging import post
-from result_backends.backend import Backend
+from result_backends._services.waiting import News, Wait
+from result_backends._services.watcher import Watcher
+from result_backends.aio.threads import post
 from result_backends.meta import TaskMeta
-from result_backends.waiting import News, Wait
 
 
 class _Mailbox:
     """A queue from the watcher's thread to one task; a tenth the size of an ``asyncio.Queue``."""
 
-    __slots__ = ("_loop", "_ringing", "_sleeper", "news")
+    __slots__ = ("_loop", "_sleeper", "_wake_posted", "news")
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._sleeper: asyncio.Future[None] | None = None
-        self._ringing = False
+        self._wake_posted = False
         self.news: list[News] = []
 
     def put(self, news: News) -> None:
         self.news.append(news)
-        if not self._ringing:
-            self._ringing = True
-            post(self._loop, self._ring)
+        if not self._wake_posted:
+            self._wake_posted = True
+            post(self._loop, self._wake)
 
-    def _ring(self) -> None:
-        self._ringing = False
+    def _wake(self) -> None:
+        self._wake_posted = False
         if self._sleeper is not None and not self._sleeper.done():
             self._sleeper.set_result(None)
 
@@ -40,7 +40,7 @@ class _Mailbox:
 
     async def sleep(self, timeout: float | None) -> None:
         self._sleeper = self._loop.create_future()
-        timer = None if timeout is None else self._loop.call_later(timeout, self._ring)
+        timer = None if timeout is None else self._loop.call_later(timeout, self._wake)
         try:
             await self._sleeper
         finally:
@@ -48,12 +48,12 @@ class _Mailbox:
                 timer.cancel()
 
 
-async def readings(backend: Backend, wait: Wait) -> AsyncGenerator[TaskMeta, None]:
+async def readings(wait: Wait) -> AsyncGenerator[TaskMeta, None]:
     if not wait.pending:
         return
     mailbox = _Mailbox()
     wait.post = mailbox.put
-    watcher = backend._watcher.get()
+    watcher = wait.engine.service(Watcher).get()
     try:
         watcher.add(wait)
         while wait.pending:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.cli import options, output
 from result_backends.retry.backoff import Curve, Schedule, parse_backoff
 

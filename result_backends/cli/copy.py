@@ -9,11 +9,11 @@ import click
 from rich import progress
 from rich.console import Console
 
-from result_backends.backend import Backend
+from result_backends._services.copying import Tally, copy_records
+from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
-from result_backends.copying import Tally, copy_records
-from result_backends.stores.tiered import TieredBackend, same_store
+from result_backends.stores.tiered import TieredBackend
 
 #: Without a terminal, progress is a line for every so many tasks.
 _LINE_EVERY = 10_000
@@ -52,14 +52,16 @@ def copy(src: str, dst: str, as_json: bool) -> None:
     """
     source = _durable(options.open_for_long_steps(src))
     destination = _durable(options.open_for_long_steps(dst, create_schema=True))
-    if same_store(source, destination):
+    origin, target = engine_of(source), engine_of(destination)
+    if origin.store.traits.place == target.store.traits.place:
         raise click.UsageError("SRC and DST are the same store.")
-    if not destination._shareable:
+    if not target.store.traits.shareable:
         raise click.UsageError("DST would end with this command; name a server or a file.")
     # In this order, so that nothing is created for a source that cannot be read.
     total = sum(options.check(source).count_by_state().values())
+    options.check(destination)
     tally = Tally()
-    _show_progress(copy_records(source, options.check(destination), tally), tally, total)
+    _show_progress(copy_records(origin, target, tally), tally, total)
     if as_json:
         output.say_json(asdict(tally))
     else:

@@ -45,7 +45,7 @@ def one_line_errors() -> Iterator[None]:
         command = exc.ctx.command_path if exc.ctx else "result-backends"
         raise Failure(f"{message} See '{command} --help'.", Exit.USAGE) from None
     except ConfigurationError as exc:
-        # One that a server's answer led to, such as a missing table, is not the caller's typing.
+        # If a server's answer caused it, such as a missing table, it is not a usage error.
         raise Failure(str(exc), Exit.STORE_FAILED if exc.__cause__ else Exit.USAGE) from None
     except WaitTimeout as exc:
         raise Failure(str(exc), Exit.TIMED_OUT) from None

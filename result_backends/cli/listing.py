@@ -7,14 +7,15 @@ from functools import partial
 
 import click
 
-from result_backends import upkeep
+from result_backends._services.listing import read_cursor
 from result_backends.cli import options, output
-from result_backends.cli.values import decoded, jsonable, run_time, shown
-from result_backends.meta import TaskMeta
+from result_backends.cli.values import run_time, shown
+from result_backends.codec.jsonable import jsonable
+from result_backends.meta import TaskMeta, decoded
 from result_backends.records import LONGEST_ID, check_text
 
 _NAME = options.Parsed("name", partial(check_text, "a name", longest=LONGEST_ID))
-_CURSOR = options.Parsed("cursor", lambda text: text and upkeep.read_cursor(text) and text)
+_CURSOR = options.Parsed("cursor", lambda text: text and read_cursor(text) and text)
 
 
 def _row(meta: TaskMeta) -> list[output.Cell]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from result_backends import parsing
-from result_backends.backend import Backend
+from result_backends._config import parsing
+from result_backends._core.health import start_check
+from result_backends.backend import Backend, engine_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.meta import EPOCH
 from result_backends.records import STATES, check_id, check_state
-from result_backends.upkeep import check_health
 
 #: Seconds that a dead server can hold up a command.
 PATIENCE = 3.0
@@ -93,7 +93,7 @@ def open_for_long_steps(url: str | None, **settings: Any) -> Backend:
 def check(backend: Backend) -> Backend:
     timeout = backend.settings.attempt_timeout
     # Not health(), which also waits for a hot tier.
-    report = check_health(backend, PATIENCE if timeout == _LONG_STEP else timeout)()
+    report = start_check(engine_of(backend).store, PATIENCE if timeout == _LONG_STEP else timeout)()
     if not report:
         raise Failure(f"cannot use {backend.as_uri()}: {report.cause}", Exit.STORE_FAILED)
     return backend

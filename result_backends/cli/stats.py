@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from result_backends import upkeep
-from result_backends.backend import Backend
+from result_backends._services import upkeep
+from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.values import run_time
 from result_backends.records import FAILURE, STARTED, SUCCESS
@@ -44,7 +44,7 @@ def stats(stuck_after: float, url: str | None, as_json: bool) -> None:
     ended = successes + counts.get(FAILURE, 0)
     rate = successes / ended if ended else None
     times = _run_times(backend) if successes else None
-    stuck = sum(map(len, upkeep.find_stuck(backend, stuck_after, STARTED)))
+    stuck = sum(map(len, upkeep.find_stuck(engine_of(backend), stuck_after, STARTED)))
     if as_json:
         output.say_json(
             {

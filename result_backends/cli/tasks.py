@@ -9,8 +9,8 @@ import click
 from result_backends.cli import output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.options import DURATION, ids_argument, json_option, open_store, url_option
-from result_backends.cli.values import decoded, jsonable, run_time, shown
-from result_backends.meta import TaskMeta
+from result_backends.cli.values import run_time, shown
+from result_backends.meta import TaskMeta, decoded
 from result_backends.records import SUCCESS
 
 
@@ -22,7 +22,7 @@ def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
         task = decoded(meta)
         problem = problem or task["decode_error"]
         if as_json:
-            output.say_json(jsonable(task))
+            click.echo(meta.to_json())
         elif meta.exists:
             if any(earlier.exists for earlier in seen):
                 output.say()
@@ -56,7 +56,7 @@ def _named(task_ids: list[str]) -> str:
     return ", ".join(map(repr, task_ids[:3])) + more
 
 
-def _insist_on_known(metas: Iterable[TaskMeta]) -> None:
+def _fail_if_unknown(metas: Iterable[TaskMeta]) -> None:
     if unknown := [meta.task_id for meta in metas if not meta.exists]:
         raise Failure(f"unknown or expired: {_named(unknown)}", Exit.UNKNOWN_TASK)
 
@@ -67,7 +67,7 @@ def _insist_on_known(metas: Iterable[TaskMeta]) -> None:
 @json_option
 def get(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
     """Show tasks' states and results."""
-    _insist_on_known(_show(open_store(url).get_many(task_ids).values(), as_json))
+    _fail_if_unknown(_show(open_store(url).get_many(task_ids).values(), as_json))
 
 
 @click.command()
@@ -78,7 +78,7 @@ def get(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
 def wait(task_ids: tuple[str, ...], timeout: float | None, url: str | None, as_json: bool) -> None:
     """Wait for tasks, and show each as it finishes."""
     backend = open_store(url)
-    # A wait outlasts any outage, and so would outlast a mistyped URL.
+    # Read first, because a wait would take a mistyped URL for an outage and never end.
     unknown = [meta.task_id for meta in backend.get_many(task_ids).values() if not meta.exists]
     if unknown and timeout is None:
         output.note(f"Waiting for what is not stored yet: {_named(unknown)}")
@@ -101,4 +101,4 @@ def forget(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
             output.say_json({"task_id": meta.task_id, "existed": meta.exists})
         elif meta.exists:
             output.say(f"Forgot {meta.task_id} ({meta.status}).")
-    _insist_on_known(metas)
+    _fail_if_unknown(metas)

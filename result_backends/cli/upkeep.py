@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 import click
 
-from result_backends import upkeep
+from result_backends._services import upkeep
+from result_backends.backend import engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.records import STARTED
@@ -42,7 +43,7 @@ def sweep(
     backend = options.check(options.open_for_long_steps(url))
     wanted = options.stored_spellings(backend, states)
     if dry_run:
-        batches = upkeep.find_stuck(backend, older_than, wanted)
+        batches = upkeep.find_stuck(engine_of(backend), older_than, wanted)
         task_ids = list({record.task_id: None for batch in batches for record in batch})
     else:
         task_ids = backend.fail_stuck(older_than, wanted)
@@ -63,7 +64,8 @@ def sweep(
 def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
     """Remove expired records that the store still holds."""
     backend = options.check(options.open_for_long_steps(url))
-    count = backend._run("purge", backend._count_expired) if dry_run else backend.purge_expired()
+    engine = engine_of(backend)
+    count = engine.run("purge", engine.store.count_expired) if dry_run else backend.purge_expired()
     if as_json:
         output.say_json({"dry_run": dry_run, "expired": count})
     else:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.codec import values
 from result_backends.errors import ConfigurationError, format_size
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
-from result_backends.backend import Backend, WriteOptions
+from result_backends._kit import Recorder, error_of, open_backend, run_now
+from result_backends.backend import Backend
 from result_backends.errors import RemoteError, WaitTimeout, missing_driver
-from result_backends.integrations.adapting import error_of, open_backend
 from result_backends.meta import DEFAULT
-from result_backends.tracking import store_value
+from result_backends.settings import OpenOptions
 
 try:
     from dramatiq import Message
@@ -27,26 +27,42 @@ class DramatiqBackend(ResultBackend):
     Takes a URL and settings, as ``Backend.from_url`` does, or an open backend.
     """
 
-    def __init__(self, url: str | Backend | None = None, **settings: Any) -> None:
+    def __init__(self, url: str | Backend | None = None, **settings: Unpack[OpenOptions]) -> None:
         #: The store underneath, for listings, health and the rest.
         self.backend = open_backend(url, settings)
         super().__init__(namespace=self.backend.settings.namespace)
 
     def build_message_key(self, message: Message[Any] | str) -> str:
+        """The task id of a message, which is its message id."""
         return getattr(message, "message_id", message)  # type: ignore[arg-type]
 
     def store_result(self, message: Message[Any], result: Any, ttl: int) -> None:
+        """Record SUCCESS, or FAILURE if ``result`` cannot be stored. ``ttl`` is in milliseconds."""
         # After message.fail() Dramatiq stores a result and then a failure, which must win.
         if not getattr(message, "failed", False):
-            store_value(self.backend, message.message_id, result, _options(message, ttl))
+            run_now(self._recorder(message, ttl).succeeded(result))
 
     def store_exception(self, message: Message[Any], exception: Exception, ttl: int) -> None:
-        self.backend.mark_as_failure(message.message_id, exception, **_options(message, ttl))
+        """Record FAILURE, with the traceback. ``ttl`` is in milliseconds."""
+        run_now(self._recorder(message, ttl).failed(exception))
+
+    def _recorder(self, message: Message[Any], ttl: int) -> Recorder:
+        return Recorder(
+            self.backend,
+            message.message_id,
+            name=message.actor_name,
+            extra={"queue": message.queue_name},
+            # Dramatiq passes this very object only where nobody has set result_ttl.
+            expires=DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000,
+        )
 
     def get_result(
         self, message: Message[Any] | str, *, block: bool = False, timeout: int | None = None
     ) -> Any:
-        """The result of a message, or of a message id. ``timeout`` is in milliseconds."""
+        """The result of a message, or of a message id. ``timeout`` is in milliseconds.
+
+        Raises Dramatiq's ``ResultMissing``, ``ResultTimeout`` or ``ResultFailure``.
+        """
         task_id = self.build_message_key(message)
         if block:
             seconds = (DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
@@ -61,15 +77,6 @@ class DramatiqBackend(ResultBackend):
         if (error := error_of(meta)) is not None:
             raise _failure(error) from error
         return meta.result
-
-
-def _options(message: Message[Any], ttl: int) -> WriteOptions:
-    return {
-        "name": message.actor_name,
-        "extra": {"queue": message.queue_name},
-        # Dramatiq passes this very object only where nobody has set result_ttl.
-        "expires": DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000,
-    }
 
 
 def _failure(error: Exception) -> ResultFailure:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
+from result_backends._kit import Recorder, error_of, open_backend
 from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, WriteOptions
+from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.errors import BackendGetMetaError, DecodeError, missing_driver
-from result_backends.integrations.adapting import error_of, open_backend
 from result_backends.meta import TaskMeta
 from result_backends.records import PENDING, RETRY, STARTED
-from result_backends.tracking import best_effort, store_value_async
+from result_backends.settings import OpenOptions
 
 try:
     from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -32,17 +32,26 @@ class TaskiqBackend(AsyncResultBackend[T]):
     Takes a URL and settings, as ``Backend.from_url`` does, or an open backend.
     """
 
-    def __init__(self, url: str | Backend | AsyncBackend | None = None, **settings: Any) -> None:
+    def __init__(
+        self, url: str | Backend | AsyncBackend | None = None, **settings: Unpack[OpenOptions]
+    ) -> None:
         #: The store underneath, for waiting, listings, health and the rest.
         self.backend = AsyncBackend(open_backend(url, settings))
-        self.backend.sync._codec.extend(_as_data)
         self._owns_backend = not isinstance(url, Backend | AsyncBackend)
+        backend = self.backend.sync
+        engine, codec = engine_of(backend), backend.settings.codec()
+        codec.extend(_as_data)
+        if self._owns_backend:
+            engine.codec = codec
+        self._writer = AsyncBackend(with_engine(backend, engine.using(codec=codec)))
 
     async def shutdown(self) -> None:
+        """Close the backend, unless it was passed in open."""
         if self._owns_backend:
             await self.backend.close()
 
     async def set_result(self, task_id: str, result: TaskiqResult[T]) -> None:
+        """Record the outcome. A value that cannot be stored becomes a FAILURE."""
         extra: dict[str, Any] = {"execution_time": result.execution_time, "labels": result.labels}
         if result.log is not None:
             extra["log"] = result.log
@@ -50,16 +59,18 @@ class TaskiqBackend(AsyncResultBackend[T]):
         with suppress(BackendGetMetaError, DecodeError):
             if progress := _progress(await self.backend.get_task_meta(task_id)):
                 extra["progress"] = progress
-        options: WriteOptions = {"extra": extra}
+        record = Recorder(self._writer, task_id, extra=extra)
         if result.is_err:
-            await self.backend.mark_as_failure(task_id, result.error, **options)
+            await record.failed(result.error)
         else:
-            await store_value_async(self.backend, task_id, result.return_value, options)
+            await record.succeeded(result.return_value)
 
     async def is_result_ready(self, task_id: str) -> bool:
+        """Whether the task has an outcome."""
         return (await self.backend.get_task_meta(task_id)).ready
 
     async def get_result(self, task_id: str, with_logs: bool = False) -> TaskiqResult[T]:
+        """The task's outcome. Raises Taskiq's ``ResultGetError`` if it has none yet."""
         meta = await self.backend.get_task_meta(task_id)
         error = error_of(meta)
         if not meta.ready:
@@ -76,16 +87,12 @@ class TaskiqBackend(AsyncResultBackend[T]):
     async def set_progress(self, task_id: str, progress: TaskProgress[Any]) -> None:
         """Progress that calls itself SUCCESS or FAILURE is no result, and never replaces one."""
         state = progress.state.value if isinstance(progress.state, TaskState) else progress.state
-        with best_effort():
-            await self.backend.store_result(
-                task_id,
-                progress.meta,
-                RETRY if state == RETRY else STARTED,
-                extra={"progress_state": state},
-                if_state=(PENDING, STARTED, RETRY),
-            )
+        extra, unfinished = {"progress_state": state}, (PENDING, STARTED, RETRY)
+        record = Recorder(self._writer, task_id, extra=extra, if_state=unfinished)
+        await record.progress(progress.meta, RETRY if state == RETRY else STARTED)
 
     async def get_progress(self, task_id: str) -> TaskProgress[Any] | None:
+        """The last progress, also after the task has finished, or None."""
         progress = _progress(await self.backend.get_task_meta(task_id))
         if progress is None:
             return None
@@ -97,10 +104,10 @@ class TrackStarted(TaskiqMiddleware):
     """Records STARTED and the task's name, of which Taskiq tells a result backend nothing."""
 
     async def pre_execute(self, message: TaskiqMessage) -> TaskiqMessage:
+        """Record the start. If the store is down, the task runs all the same."""
         results = self.broker.result_backend
         if isinstance(results, TaskiqBackend):
-            with best_effort():
-                await results.backend.mark_as_started(message.task_id, name=message.task_name)
+            await Recorder(results.backend, message.task_id, name=message.task_name).progress()
         return message
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
 
 Backoff = Callable[[int], float]
@@ -159,7 +159,7 @@ def parse_backoff(value: Any) -> Backoff:
     """A backoff from a callable, a curve's class or name, or a list of delays."""
     if isinstance(value, type) and value in CURVES.values():
         value = value()
-    if hasattr(value, "call_async"):  # callable too, but as a decorator
+    if hasattr(value, "call_async"):  # a RetryPolicy, which would pass for a function below
         raise ValueError("expected a curve such as Schedule([1, 5]), not a RetryPolicy")
     if callable(value) and not isinstance(value, type):
         backoff: Backoff = value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
@@ -14,13 +15,13 @@ class Attempts(ABC):
     """The course of one call: counts its failures and decides what follows each."""
 
     failures = 0
+    #: The limits, which ``pause`` may set as late as the first failure.
+    max_retries: float = math.inf
+    timeout: float | None = None
+    #: When the call began, by ``monotonic``.
+    started: float
     _wake_at = 0.0
-    _last = False
-
-    def __init__(self, max_retries: float, timeout: float | None) -> None:
-        self.max_retries = max_retries
-        self.timeout = timeout
-        self.started = monotonic()
+    _out_of_time = False
 
     @abstractmethod
     def pause(self, exc: Exception) -> float | None:
@@ -34,20 +35,20 @@ class Attempts(ABC):
         """Count a failure. Returns the seconds until the next attempt, or None to give up."""
         self.failures += 1
         delay = self.pause(exc)
-        if self.failures > self.max_retries or self._last:
+        if self.failures > self.max_retries or self._out_of_time:
             delay = None
         if delay is not None and self.timeout is not None:
             left = self.started + self.timeout - monotonic()
             if delay >= left:
                 # Cut the last sleep to fit, so that the whole budget is used.
-                self._last = True
+                self._out_of_time = True
                 delay = left if left > 0 else None
         self.report(exc, delay)
         self._wake_at = monotonic() + (delay or 0)
         return delay
 
     def woke(self) -> None:
-        """Charge a sleep in full even if it was skipped, so that tests run out of time too."""
+        """Count a sleep against the timeout even if a test has skipped it."""
         self.started -= max(0.0, self._wake_at - monotonic())
 
 

@@ -8,9 +8,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from time import monotonic
 from typing import Any, ParamSpec, TypeVar, cast
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.retry.backoff import Backoff, Exponential, Seconds, parse_backoff
@@ -56,14 +57,14 @@ class RetryPolicy:
         self._failed = failed
 
     def call(self, fun: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call ``fun`` until it returns or the policy gives up."""
-        return Tries(self, fun).run(partial(fun, *args, **kwargs), time.sleep)
+        """Return what ``fun`` returns, retrying it. On giving up, raise its last error."""
+        return self.tries_of(fun).run(partial(fun, *args, **kwargs), time.sleep)
 
     async def call_async(
         self, fun: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """``call`` for a function that returns an awaitable. Cancelling ends it at once."""
-        return await Tries(self, fun).run_async(partial(fun, *args, **kwargs), asyncio.sleep)
+        return await self.tries_of(fun).run_async(partial(fun, *args, **kwargs), asyncio.sleep)
 
     def __call__(self, fun: Callable[P, T]) -> Callable[P, T]:
         """Decorate a function or a coroutine function."""
@@ -77,6 +78,15 @@ class RetryPolicy:
 
         return cast("Callable[P, T]", wraps(fun)(awaited if is_async(fun) else blocking))
 
+    def tries_of(self, fun: Callable[..., object]) -> Tries:
+        """The state of one run of ``fun``, for ``Tracker``, which does its own sleeping."""
+        return Tries(fun, self._tries - 1, self._budget, self._delay_after, self._failed)
+
+    def _delay_after(self, exc: Exception, failures: int) -> float | None:
+        if _matches(self._retry_on, exc) and not _matches(self._give_up_on, exc):
+            return parsing.duration(self._backoff(failures))
+        return None
+
     def __repr__(self) -> str:
         return f"<RetryPolicy tries={self._tries} backoff={self._backoff} budget={self._budget}>"
 
@@ -87,20 +97,26 @@ class Tries(Attempts):
     #: The failure that the coming sleep follows.
     error: Exception | None = None
 
-    def __init__(self, policy: RetryPolicy, fun: Callable[..., object]) -> None:
+    def __init__(
+        self,
+        fun: Callable[..., object],
+        max_retries: float,
+        budget: float | None,
+        delay_after: Callable[[Exception, int], float | None],
+        failed: Callable[[Exception], object] | None,
+    ) -> None:
         check_function(fun)
-        super().__init__(policy._tries - 1, policy._budget)
-        self._policy = policy
+        self.max_retries, self.timeout, self.started = max_retries, budget, monotonic()
+        self._delay_after = delay_after
+        self._failed = failed
         self._gave_up = False
         self.name = name_of(fun)
 
     def pause(self, exc: Exception) -> float | None:
         if self.failures > self.max_retries:
-            return None  # a backoff need have no entry for the last failure
-        policy = self._policy
-        with self._contained("retry_on, give_up_on or backoff"):
-            if _matches(policy._retry_on, exc) and not _matches(policy._give_up_on, exc):
-                return parsing.duration(policy._backoff(self.failures))
+            return None  # a user's backoff may have no delay for the last failure
+        with self._logging_errors_of("retry_on, give_up_on or backoff"):
+            return self._delay_after(exc, self.failures)
         return None
 
     def report(self, exc: Exception, delay: float | None) -> None:
@@ -114,7 +130,7 @@ class Tries(Attempts):
             )
 
     def check_blocking(self) -> None:
-        if is_async(self._policy._failed):
+        if is_async(self._failed):
             raise TypeError(f"the failed hook is a coroutine function, but {self.name} is not")
 
     def run(self, attempt: Callable[[], T], sleep: Callable[[float], object]) -> T:
@@ -122,8 +138,8 @@ class Tries(Attempts):
         try:
             result = retry_over_time(attempt, (), self, sleep)
         except Exception as exc:
-            with self._contained("the failed hook"):
-                self._tell(exc)
+            with self._logging_errors_of("the failed hook"):
+                self._call_failed_hook(exc)
             raise
         if inspect.iscoroutine(result):
             result.close()
@@ -139,16 +155,16 @@ class Tries(Attempts):
         try:
             return await retry_over_time_async(lambda: settled(attempt()), (), self, sleep)
         except Exception as exc:
-            with self._contained("the failed hook"):
-                await settled(self._tell(exc))
+            with self._logging_errors_of("the failed hook"):
+                await settled(self._call_failed_hook(exc))
             raise
 
-    def _tell(self, exc: Exception) -> object:
-        failed = self._policy._failed
+    def _call_failed_hook(self, exc: Exception) -> object:
+        failed = self._failed
         return failed(exc) if failed is not None and self._gave_up else None
 
     @contextmanager
-    def _contained(self, part: str) -> Iterator[None]:
+    def _logging_errors_of(self, part: str) -> Iterator[None]:
         """A fault in the policy's own functions must not hide the error that they were given."""
         try:
             yield

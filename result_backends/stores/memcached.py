@@ -9,17 +9,20 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
-from result_backends import parsing
+from result_backends._config import parsing
+from result_backends._core.describing import error_text
+from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, missing_driver, too_large
-from result_backends.process import PerProcess
 from result_backends.records import Change, Record, now
-from result_backends.stores import deadline
-from result_backends.stores.naming import key_prefix
-from result_backends.stores.packing import pack, unpack, utf8
-from result_backends.stores.unsent import mark_unsent, unsent
+from result_backends.settings import BackendOptions
+from result_backends.stores._shared import deadline
+from result_backends.stores._shared.naming import key_prefix
+from result_backends.stores._shared.options import driver_options
+from result_backends.stores._shared.packing import pack, unpack, utf8
+from result_backends.stores._shared.unsent import mark_unsent, unsent
 from result_backends.urls import URL
 
 try:
@@ -38,7 +41,7 @@ _PLAIN_KEY = re.compile(rb"[!-~]{1,200}").fullmatch
 #: Memcached reads a longer lifetime as a Unix time, which must fit 31 bits.
 _LONGEST_RELATIVE = 30 * 86400
 #: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
-_WORTH_A_TRY = 4096
+_LARGEST_BLIND_ADD = 4096
 _MOST_UNFINISHED = 4096
 _FOR_EVER = bytes(8)
 
@@ -63,6 +66,11 @@ def _unwrap(task_id: str, value: bytes, moment: bytes) -> Record | None:
     return None if _FOR_EVER < value[:8] <= moment else unpack(task_id, value[8:])
 
 
+@error_text.register(MemcacheUnknownCommandError)
+def _explain_error_reply(error: Exception) -> str:
+    return "the server answered ERROR, as it does when it has too many connections"
+
+
 class _TimedClient(Client):  # type: ignore[misc]
     def _connect(self) -> None:
         try:
@@ -76,7 +84,7 @@ class _TimedClient(Client):  # type: ignore[misc]
         return key_prefix + key  # the store makes only keys that are valid
 
 
-def _lent(method: str) -> Callable[..., Any]:
+def _on_a_connection(method: str) -> Callable[..., Any]:
     def call(pool: _Pool, *args: Any, **keywords: Any) -> Any:
         try:
             client = pool.idle.pop()
@@ -100,8 +108,8 @@ class _Pool:
         self.open = open_client
         self.idle: list[_TimedClient] = []
 
-    add, cas, gets, get_many = map(_lent, ["add", "cas", "gets", "get_many"])
-    delete, stats, version = map(_lent, ["delete", "stats", "version"])
+    add, cas, gets, get_many = map(_on_a_connection, ["add", "cas", "gets", "get_many"])
+    delete, stats, version = map(_on_a_connection, ["delete", "stats", "version"])
 
     def close(self) -> None:
         with suppress(IndexError):
@@ -119,106 +127,99 @@ class MemcachedBackend(Backend):
     _write_batch = 1
 
     def __init__(
-        self, url: str | URL | None = None, *, client: Any = None, **settings: Any
+        self,
+        url: str | URL | None = None,
+        *,
+        client: Any = None,
+        **settings: Unpack[BackendOptions],
     ) -> None:
         super().__init__(url, **settings)
         if self.url.username or self.url.password:
             raise ConfigurationError("pymemcache cannot log in; remove the user and password")
-        self._options = self._driver_options(["socket_keepalive", "tls_context", "socket_module"])
-        self._given = [] if client is None else client if isinstance(client, list) else [client]
+        self.__options = driver_options(self, ["socket_keepalive", "tls_context", "socket_module"])
+        self.__given = [] if client is None else client if isinstance(client, list) else [client]
         self._shareable = client is None
-        if any(isinstance(each, Client | HashClient) for each in self._given):
+        if any(isinstance(each, Client | HashClient) for each in self.__given):
             raise ConfigurationError(
                 "pass a PooledClient for each server. Client is not safe for threads, and "
                 "HashClient reports a dead server's keys as missing."
             )
-        self._servers: list[Any] = [each.server for each in self._given] or [
+        self.__servers: list[Any] = [each.server for each in self.__given] or [
             (host, port or 11211) for host, port in self.url.hosts
         ]
-        if not self._servers:
-            self._servers = [
+        if not self.__servers:
+            self.__servers = [
                 "/" + self.url.path.lstrip("/") if self.url.path else ("localhost", 11211)
             ]
-        self._seeds = [
+        self.__server_names = [
             (server if isinstance(server, str) else "{}:{}".format(*server)).encode()
-            for server in self._servers
+            for server in self.__servers
         ]
-        self._prefix = key_prefix(self.settings.namespace, "task")
+        self.__prefix = key_prefix(self.settings.namespace, "task")
         #: Keys that we have written and expect to write again. Only a hint that they exist.
-        self._unfinished: dict[bytes, bool] = {}
-        self._pid = os.getpid()
-        self._clients = PerProcess(self._connect)
+        self.__unfinished: dict[bytes, bool] = {}
+        self.__pid = os.getpid()
+        self.__clients = PerProcess(self.__connect)
 
-    def _connect(self) -> list[Any]:
-        if self._given and os.getpid() != self._pid:
-            for client in self._given:
+    def __connect(self) -> list[Any]:
+        if self.__given and os.getpid() != self.__pid:
+            for client in self.__given:
                 client.close()  # only this child's copies of the sockets
         timeout = self.settings.attempt_timeout
         options = {
             "connect_timeout": timeout,
             "timeout": timeout,
             "no_delay": True,
-            **self._options,
+            **self.__options,
         }
-        return self._given or [_Pool(partial(_TimedClient, s, **options)) for s in self._servers]
+        return self.__given or [_Pool(partial(_TimedClient, s, **options)) for s in self.__servers]
 
     def _close(self) -> None:
-        if not self._given:
-            for client in self._clients.peek() or ():
+        if not self.__given:
+            for client in self.__clients.peek() or ():
                 client.close()
-
-    def exception_safe_to_retry(self, exc: Exception) -> bool:
-        return self._is_connection_error(exc)
 
     def _may_have_landed(self, exc: Exception) -> bool:
         rejected = isinstance(exc, MemcacheUnknownCommandError)
         return not (unsent(exc) or rejected) and super()._may_have_landed(exc)
-
-    def _describe(self, exc: BaseException) -> str:
-        if isinstance(exc, MemcacheUnknownCommandError):
-            return "the server answered ERROR, as it does when it has too many connections"
-        return super()._describe(exc)
 
     def on_connection_error(self, exc: Exception) -> None:
         # The pool has dropped the connection that failed. After a restart its idle ones are
         # dead too, and each would cost an attempt.
         self._close()
 
-    def _key(self, task_id: str) -> bytes:
-        key = self._prefix + task_id.encode("utf-8", "surrogatepass")
+    def __key(self, task_id: str) -> bytes:
+        key = self.__prefix + task_id.encode("utf-8", "surrogatepass")
         return key if _PLAIN_KEY(key) else b"rb#" + hashlib.sha256(key).hexdigest().encode()
 
-    def _overrides(self, hook: str) -> bool:
-        # With one server there is nothing to ask about each id.
-        return super()._overrides(hook) and (hook != "_shard" or len(self._seeds) > 1)
-
-    def _shard(self, task_id: str) -> int:
+    def _shard(self, task_id: str) -> int | None:
         """Rendezvous hashing: the order of the servers does not matter, and no key ever moves."""
-        if len(self._seeds) == 1:
-            return 0
+        if len(self.__server_names) == 1:
+            return None
         key = utf8(task_id)
         scores = [
-            hashlib.blake2b(seed + b" " + key, digest_size=8).digest() for seed in self._seeds
+            hashlib.blake2b(seed + b" " + key, digest_size=8).digest()
+            for seed in self.__server_names
         ]
         return scores.index(max(scores))
 
-    def _begin(self, task_id: str) -> Any:
+    def __begin(self, task_id: str) -> Any:
         """Start an attempt, and return the client for this id."""
         deadline.start(self.settings.attempt_timeout)
-        return self._clients.get()[self._shard(task_id)]
+        return self.__clients.get()[self._shard(task_id) or 0]
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        return [self._swap(change) for change in changes]
+        return [self.__swap(change) for change in changes]
 
-    def _swap(self, change: Change) -> bool:
+    def __swap(self, change: Change) -> bool:
         task_id = change.record.task_id
-        client, key = self._begin(task_id), self._key(task_id)
-        small = len(change.record.payload) <= _WORTH_A_TRY
-        guess_absent = not self._unfinished.pop(key, False) and change.create and small
+        client, key = self.__begin(task_id), self.__key(task_id)
+        small = len(change.record.payload) <= _LARGEST_BLIND_ADD
+        guess_absent = not self.__unfinished.pop(key, False) and change.create and small
         if change.record.state not in change.never:
-            if len(self._unfinished) >= _MOST_UNFINISHED:
-                self._unfinished.clear()
-            self._unfinished[key] = True
+            if len(self.__unfinished) >= _MOST_UNFINISHED:
+                self.__unfinished.clear()
+            self.__unfinished[key] = True
         while True:
             value, version = (None, None) if guess_absent else client.gets(key)
             guess_absent = False
@@ -226,7 +227,7 @@ class MemcachedBackend(Backend):
             if record is None:
                 return False
             data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
-            # Never set: when it is refused as too large, it deletes the old value.
+            # Memcached's set is not used, because one that is too large deletes the old value.
             try:
                 if version is None:
                     if client.add(key, data, lifetime, noreply=False):
@@ -247,16 +248,16 @@ class MemcachedBackend(Backend):
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         # A batch never spans shards.
-        keys = dict(zip(map(self._key, task_ids), task_ids, strict=True))
-        values = self._begin(task_ids[0]).get_many(keys)
+        keys = dict(zip(map(self.__key, task_ids), task_ids, strict=True))
+        values = self.__begin(task_ids[0]).get_many(keys)
         moment = now().to_bytes(8)
         return [record for key, v in values.items() if (record := _unwrap(keys[key], v, moment))]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
-            self._begin(task_id).delete(self._key(task_id), noreply=False)
+            self.__begin(task_id).delete(self.__key(task_id), noreply=False)
 
     def _ping(self) -> None:
         deadline.start(self.settings.attempt_timeout)
-        for client in self._clients.get():
+        for client in self.__clients.get():
             client.version()

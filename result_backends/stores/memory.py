@@ -8,10 +8,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from time import monotonic
-from typing import Any
+from typing import Any, Unpack
 
 from result_backends.backend import Backend
 from result_backends.records import Change, Record
+from result_backends.settings import BackendOptions
+from result_backends.stores._shared.options import driver_options
 from result_backends.urls import URL
 
 __all__ = ["MemoryBackend"]
@@ -24,14 +26,14 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _Shelf:
+class _Tables:
     def __init__(self) -> None:
         self.records: dict[str, tuple[Record, float]] = {}
         self.groups: dict[str, tuple[dict[str, bytes], float]] = {}
         self.writes_until_purge = 1000
 
 
-_named: dict[tuple[Any, ...], _Shelf] = {}
+_named: dict[tuple[Any, ...], _Tables] = {}
 
 
 def _end(ttl: float | None) -> float:
@@ -44,81 +46,81 @@ class MemoryBackend(Backend):
     store_name = "memory"
     _shareable = False
 
-    def __init__(self, url: str | URL | None = None, **settings: Any) -> None:
+    def __init__(self, url: str | URL | None = None, **settings: Unpack[BackendOptions]) -> None:
         super().__init__(url, **settings)
-        self._driver_options(())
-        self._shelf = _Shelf()
+        driver_options(self, ())
+        self.__tables = _Tables()
         if self.url.hosts or self.url.path:
             name = self.url.hosts, self.url.path, self.settings.namespace
-            self._shelf = _named.setdefault(name, self._shelf)
+            self.__tables = _named.setdefault(name, self.__tables)
 
-    def _live(self, task_id: str) -> Record | None:
-        record, end = self._shelf.records.get(task_id) or (None, 0.0)
+    def __live(self, task_id: str) -> Record | None:
+        record, end = self.__tables.records.get(task_id) or (None, 0.0)
         return record if end > monotonic() else None
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        shelf, accepted = self._shelf, []
+        tables, accepted = self.__tables, []
         with _lock:
             for change in changes:
-                record = change.apply(self._live(change.record.task_id))
+                record = change.apply(self.__live(change.record.task_id))
                 if record is not None:
-                    shelf.records[record.task_id] = record, _end(change.ttl)
+                    tables.records[record.task_id] = record, _end(change.ttl)
                 accepted.append(record is not None)
-            shelf.writes_until_purge -= len(changes)
-            if shelf.writes_until_purge <= 0:
-                self._purge(len(shelf.records))
-                shelf.writes_until_purge = max(1000, len(shelf.records))
+            tables.writes_until_purge -= len(changes)
+            if tables.writes_until_purge <= 0:
+                self._purge(len(tables.records))
+                tables.writes_until_purge = max(1000, len(tables.records))
         return accepted
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        return [record for task_id in task_ids if (record := self._live(task_id))]
+        return [record for task_id in task_ids if (record := self.__live(task_id))]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         with _lock:
             for task_id in task_ids:
-                self._shelf.records.pop(task_id, None)
+                self.__tables.records.pop(task_id, None)
 
     def _scan(self, cursor: Any) -> tuple[list[Record], None]:
         with _lock:
             return [
-                record for task_id in self._shelf.records if (record := self._live(task_id))
+                record for task_id in self.__tables.records if (record := self.__live(task_id))
             ], None
 
-    def _expired(self, table: Mapping[str, tuple[Any, float]], limit: int | None) -> list[str]:
+    def __expired(self, table: Mapping[str, tuple[Any, float]], limit: int | None) -> list[str]:
         now = monotonic()
         with _lock:
             return list(islice((key for key, (_, end) in table.items() if end <= now), limit))
 
     def _purge(self, limit: int) -> int:
-        shelf = self._shelf
+        tables = self.__tables
         with _lock:
-            for group in self._expired(shelf.groups, None):
-                del shelf.groups[group]
-            task_ids = self._expired(shelf.records, limit)
+            for group in self.__expired(tables.groups, None):
+                del tables.groups[group]
+            task_ids = self.__expired(tables.records, limit)
             for task_id in task_ids:
-                del shelf.records[task_id]
+                del tables.records[task_id]
         return len(task_ids)
 
     def _count_expired(self) -> int:
-        return len(self._expired(self._shelf.records, None))
+        return len(self.__expired(self.__tables.records, None))
 
-    def _members(self, group: str) -> dict[str, bytes]:
-        return self._shelf.groups.get(group, ({}, 0.0))[0]
+    def __members(self, group: str) -> dict[str, bytes]:
+        return self.__tables.groups.get(group, ({}, 0.0))[0]
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         with _lock:
-            members = self._members(group)
+            members = self.__members(group)
             members.setdefault(member, payload)
-            self._shelf.groups[group] = members, _end(ttl)
+            self.__tables.groups[group] = members, _end(ttl)
             return len(members)
 
     def _group_count(self, group: str) -> int:
-        return len(self._members(group))
+        return len(self.__members(group))
 
     def _group_read(self, group: str, cursor: Any) -> tuple[dict[str, bytes], None]:
         with _lock:
-            return dict(self._members(group)), None
+            return dict(self.__members(group)), None
 
     def _group_drop(self, group: str) -> None:
         with _lock:
-            self._shelf.groups.pop(group, None)
+            self.__tables.groups.pop(group, None)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from unittest.mock import patch
 
+from result_backends._core.store import Fault
+from result_backends._kit import sync_of
 from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend
+from result_backends.backend import Backend, engine_of
 
-_PRIMITIVES = {
-    "write": ["_write", "_group_add"],
-    "read": ["_read", "_group_count", "_group_read"],
-    "delete": ["_delete", "_group_drop"],
-    "upkeep": ["_scan", "_list", "_count", "_purge", "_ping"],
+#: The store's methods that each value of ``on`` covers.
+_METHODS = {
+    "write": ["write", "group_add"],
+    "read": ["read", "group_count", "group_read"],
+    "delete": ["delete", "group_drop"],
+    "upkeep": ["scan", "list", "count", "purge", "ping"],
 }
 
 
@@ -51,14 +54,15 @@ def inject_failures(
     ``lose_reply`` the attempt takes effect before it fails. Sleeps are recorded and skipped,
     but count against ``call_timeout``.
     """
-    if on is not None and on not in _PRIMITIVES:
-        raise ValueError(f"on is one of {', '.join(_PRIMITIVES)}, not {on!r}")
-    target = backend.sync if isinstance(backend, AsyncBackend) else backend
+    if on is not None and on not in _METHODS:
+        raise ValueError(f"on is one of {', '.join(_METHODS)}, not {on!r}")
+    engine = engine_of(sync_of(backend))
+    store = engine.store
     seen, lock, inside = Failures(), threading.Lock(), threading.local()
 
     def failing(primitive: Callable[..., Any]) -> Callable[..., Any]:
         def attempt(*args: Any) -> Any:
-            if getattr(inside, "attempt", False):  # one primitive built on another
+            if getattr(inside, "attempt", False):  # a hook is using its own backend
                 return primitive(*args)
             with lock:
                 seen.attempts += 1
@@ -75,19 +79,15 @@ def inject_failures(
 
         return attempt
 
-    def accepting(judge: Callable[[Exception], bool]) -> Callable[[Exception], bool]:
-        return lambda exc: isinstance(exc, InjectedFault) or judge(exc)
+    def classify(exc: Exception, real: Callable[[Exception], Fault] = store.classify) -> Fault:
+        return Fault(True, True, True) if isinstance(exc, InjectedFault) else real(exc)
 
-    names = _PRIMITIVES[on] if on else [name for group in _PRIMITIVES.values() for name in group]
-    changes: dict[str, Any] = {
-        name: failing(getattr(target, name))
-        for name in names
-        if name == "_ping" or target._overrides(name)
-    }
-    for judge in "exception_safe_to_retry", "_is_connection_error", "_may_have_landed":
-        changes[judge] = accepting(getattr(target, judge))
-    changes["_sleep"] = seen.sleeps.append
-    with ExitStack() as patches:
-        for name, replacement in changes.items():
-            patches.enter_context(patch.object(target, name, replacement))
+    names = _METHODS[on] if on else [name for group in _METHODS.values() for name in group]
+    if store.traits.listing is None:
+        names = [name for name in names if name != "scan"]  # it must go on saying so
+    changes: dict[str, Any] = {name: failing(getattr(store, name)) for name in names}
+    with (
+        patch.multiple(store, classify=classify, **changes),
+        patch.object(engine.hooks, "own_sleep", lambda: seen.sleeps.append),
+    ):
         yield seen

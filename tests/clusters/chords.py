@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from celery import chord
 
-from tests.celery.workers import broker_config, worker
 from tests.clusters.groups import namespaced
-from tests.faults.fronts import PATIENT
-from tests.servers import eventually
+from tests.support.celery_workers import broker_config, worker
+from tests.support.fronts import PATIENT
+from tests.support.servers import eventually
 
 _MEMBERS = 5
 

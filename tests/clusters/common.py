@@ -1,5 +1,6 @@
 """What every kind of cluster must do. A test module gives these a ``group`` fixture."""
 
+from functools import partial
 from typing import ClassVar
 
 import pytest
@@ -7,13 +8,17 @@ import pytest
 from result_backends.testing import BackendContract
 from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
-from tests.faults.load import Load
+from tests.support.load import Load
 
 
 class Contract(BackendContract):
     @pytest.fixture
-    def backend(self, group, opened):
-        return opened(namespaced(group.url()), **group.settings)
+    def another_backend(self, group, opened):
+        return partial(opened, namespaced(group.url()), **group.settings)
+
+    @pytest.fixture
+    def backend(self, another_backend):
+        return another_backend()
 
 
 class Failover:

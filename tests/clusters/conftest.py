@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.conftest import started
-from tests.faults.fixtures import connect, front, retries  # noqa: F401
+from tests.support.fault_fixtures import connect, front, retries  # noqa: F401
+from tests.support.servers import started
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import uuid
 from contextlib import ExitStack, contextmanager
 
-from tests.servers import (
+from tests.support.servers import (
     PASSWORD,
     SENTINEL_PASSWORD,
     MongoDB,

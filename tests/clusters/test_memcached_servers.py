@@ -7,9 +7,9 @@ from result_backends import AsyncBackend, BackendGetMetaError, BackendStoreError
 from tests.clusters import common
 from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
-from tests.faults.load import Load
-from tests.faults.timing import timed
-from tests.servers import Memcached
+from tests.support.load import Load
+from tests.support.servers import Memcached
+from tests.support.timing import timed
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ from result_backends import BackendStoreError, Write
 from tests.clusters import common
 from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
-from tests.faults.load import Load
-from tests.faults.sites import PostgreSQLSite
-from tests.proxy import Proxy
-from tests.servers import PASSWORD, PgBouncer, PostgreSQL, eventually
+from tests.support.load import Load
+from tests.support.proxy import Proxy
+from tests.support.servers import PASSWORD, PgBouncer, PostgreSQL, eventually
+from tests.support.sites import PostgreSQLSite
 
 pytestmark = pytest.mark.slow
 

@@ -5,13 +5,14 @@ import redis
 from redis.crc import key_slot
 
 from result_backends import BackendStoreError, Write
-from result_backends.groups import Group
+from result_backends._services.groups import Group
+from result_backends.backend import engine_of
 from result_backends.stores.redis import RedisBackend
 from tests.clusters import common
 from tests.clusters.groups import RedisCluster, ask, namespaced
-from tests.faults.timing import HASTY, on_time, timed
-from tests.proxy import Proxy
-from tests.servers import PASSWORD, eventually
+from tests.support.proxy import Proxy
+from tests.support.servers import PASSWORD, eventually
+from tests.support.timing import HASTY, on_time, timed
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,7 @@ def test_first_use_of_a_script_needs_no_retry(group, connect):
     backend.mark_as_done("loads-it-on-one-node")
     ask(group.primary(), "SCRIPT", "FLUSH")
     assert all(backend.store_many(Write(i, None, "SUCCESS", if_absent=True) for i in IDS))
-    assert Group(backend, "g").report("a", b"") is None
+    assert Group(engine_of(backend), "g").report("a", b"") is None
 
 
 @pytest.mark.parametrize("replicas", [0, 1])

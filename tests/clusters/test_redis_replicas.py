@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from result_backends import BackendStoreError
-from result_backends.groups import Group
+from result_backends._services.groups import Group
+from result_backends.backend import engine_of
 from tests.clusters.groups import REPLICATING, ask, namespaced
-from tests.servers import Redis, eventually
+from tests.support.servers import Redis, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +25,7 @@ def pair(start):
 CHANGES = {
     "write": lambda backend: backend.mark_as_done("t", 1),
     "forget": lambda backend: backend.forget("t") is None,
-    "member": lambda backend: Group(backend, "g").report("a", b"") is None,
+    "member": lambda backend: Group(engine_of(backend), "g").report("a", b"") is None,
 }
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from result_backends import BackendStoreError, ConfigurationError
 from tests.clusters.groups import namespaced
-from tests.faults.load import Load
-from tests.faults.timing import HASTY, on_time, timed
-from tests.proxy import Proxy
-from tests.servers import PASSWORD, Redis, eventually, free_port, program
+from tests.support.load import Load
+from tests.support.proxy import Proxy
+from tests.support.servers import PASSWORD, Redis, eventually, free_port, program
+from tests.support.timing import HASTY, on_time, timed
 
 pytestmark = pytest.mark.slow
 

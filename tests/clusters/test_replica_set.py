@@ -6,8 +6,8 @@ import pytest
 from result_backends import BackendStoreError, Write
 from tests.clusters import common
 from tests.clusters.groups import ReplicaSet, namespaced
-from tests.faults.load import Load
-from tests.servers import eventually
+from tests.support.load import Load
+from tests.support.servers import eventually
 
 pytestmark = pytest.mark.slow
 

@@ -5,10 +5,10 @@ import pytest
 from result_backends import BackendGetMetaError, BackendStoreError
 from tests.clusters import common
 from tests.clusters.groups import SentinelGroup, ask, namespaced
-from tests.faults.load import Load
-from tests.faults.timing import HASTY, on_time, timed
-from tests.proxy import Proxy
-from tests.servers import PASSWORD, SENTINEL_PASSWORD, eventually
+from tests.support.load import Load
+from tests.support.proxy import Proxy
+from tests.support.servers import PASSWORD, SENTINEL_PASSWORD, eventually
+from tests.support.timing import HASTY, on_time, timed
 
 pytestmark = pytest.mark.slow
 

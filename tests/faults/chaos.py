@@ -5,9 +5,9 @@ import random
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.faults.fronts import FRONTS, open_front
-from tests.faults.load import Load, Retries
-from tests.servers import eventually
+from tests.support.fronts import FRONTS, open_front
+from tests.support.load import Load, Retries
+from tests.support.servers import eventually
 
 _FAULTS = "killed", "paused", "resetting", "silent", "refusing", "read_only", "locked"
 _PROCESSES = 3

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.conftest import started
-from tests.faults.fixtures import connect, front, retries  # noqa: F401
-from tests.faults.sites import Sites
+from tests.support.fault_fixtures import connect, front, retries  # noqa: F401
+from tests.support.servers import started
+from tests.support.sites import Sites
 
 
 @pytest.fixture(scope="session")

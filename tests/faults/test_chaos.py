@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.faults import chaos
-from tests.faults.load import judge
+from tests.support.load import judge
 
 pytestmark = pytest.mark.slow
 

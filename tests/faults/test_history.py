@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.faults.history import Step, violations
+from tests.support.history import Step, violations
 
 A, B, NOTHING = ("SUCCESS", "a"), ("FAILURE", "b"), ("PENDING", None)
 

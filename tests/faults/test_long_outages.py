@@ -11,9 +11,9 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
-from tests.faults.sites import SERVED, having
-from tests.faults.timing import HASTY, on_time, timed
-from tests.servers import PASSWORD, eventually
+from tests.support.servers import PASSWORD, eventually
+from tests.support.sites import SERVED, having
+from tests.support.timing import HASTY, on_time, timed
 
 pytestmark = pytest.mark.slow
 

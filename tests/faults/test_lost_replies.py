@@ -5,9 +5,10 @@ import itertools
 import pytest
 
 from result_backends import BackendStoreError, Write
-from result_backends.groups import Group
-from tests.faults.sites import SERVED, having
-from tests.servers import eventually
+from result_backends._services.groups import Group
+from result_backends.backend import engine_of
+from tests.support.servers import eventually
+from tests.support.sites import SERVED, having
 
 pytestmark = pytest.mark.slow
 
@@ -79,16 +80,16 @@ def test_last_member_of_a_group_gets_the_one_claim(site, connect):
     backend = connect(site.url())
 
     def prepare(group_id):
-        Group(backend, group_id).set_size(2)
-        Group(backend, group_id).report("a", b"a")
+        Group(engine_of(backend), group_id).set_size(2)
+        Group(engine_of(backend), group_id).report("a", b"a")
 
     def act(group_id):
-        with Group(backend, group_id).report("b", b"b") as claim:
+        with Group(engine_of(backend), group_id).report("b", b"b") as claim:
             return sorted(claim.payloads())
 
     for group_id, payloads in each_reply_lost(site, prepare, act):
         assert payloads == [b"a", b"b"]
-        assert Group(backend, group_id).report("b", b"b") is None
+        assert Group(engine_of(backend), group_id).report("b", b"b") is None
 
 
 @pytest.mark.parametrize("connection", ["fresh", "pooled"])

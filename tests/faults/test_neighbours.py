@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from result_backends import AsyncBackend, BackendStoreError
-from tests.servers import eventually
+from tests.support.servers import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("store", ["postgresql", "mariadb"])]
 

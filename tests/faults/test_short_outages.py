@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from result_backends import Write
-from tests.faults.load import Load
-from tests.faults.sites import SERVED, having
-from tests.servers import eventually
+from tests.support.load import Load
+from tests.support.servers import eventually
+from tests.support.sites import SERVED, having
 
 pytestmark = pytest.mark.slow
 

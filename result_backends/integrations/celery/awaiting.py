@@ -10,9 +10,12 @@ from typing import Any
 from celery import states
 from celery.result import ResultSet
 
+from result_backends._services.waiting import Wait
 from result_backends.aio.waiting import readings
+from result_backends.backend import engine_of
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
+from result_backends.integrations.celery.internals import cache_meta, cached_meta
 from result_backends.integrations.celery.joining import Meta, earlier, leaves
 from result_backends.integrations.celery.migration import FIRST_LOOK
 from result_backends.integrations.celery.translation import (
@@ -21,14 +24,13 @@ from result_backends.integrations.celery.translation import (
     raise_if_failed,
     translating,
 )
-from result_backends.waiting import Wait
 
 _OLD_BACKEND_EVERY = 0.5
 
 
 async def get_async(result: Any, timeout: float | None = None, *, propagate: bool = True) -> Any:
     """``result.get()`` for asyncio. Takes an ``AsyncResult``, a ``ResultSet`` or a group's."""
-    wanted = [leaf for leaf in leaves(result) if not (leaf._cache or leaf.ignored)]
+    wanted = [leaf for leaf in leaves(result) if not (cached_meta(leaf) or leaf.ignored)]
     if wanted:
         # A chain's last task never runs if an earlier one fails.
         await _fill(wanted, earlier(result) if propagate else [], timeout, propagate)
@@ -41,7 +43,7 @@ def _value(node: Any, propagate: bool) -> Any:
     if node.ignored:
         return None
     if propagate:
-        raise_if_failed(node._cache)
+        raise_if_failed(cached_meta(node))
     return node.maybe_throw(propagate=propagate)
 
 
@@ -59,7 +61,7 @@ async def _fill(
         async with aclosing(_ready_metas(backend, list(nodes), timeout)) as metas:
             async for meta in metas:
                 for node in nodes[meta["task_id"]]:
-                    node._maybe_set_cache(meta)
+                    cache_meta(node, meta)
                     if propagate and meta["status"] in states.PROPAGATE_STATES:
                         _value(node, propagate)
                 left.discard(meta["task_id"])
@@ -70,16 +72,17 @@ async def _fill(
 async def _ready_metas(
     backend: CeleryBackend, task_ids: list[str], timeout: float | None
 ) -> AsyncGenerator[Meta, None]:
-    store, old, clock = backend.store, backend._old, asyncio.get_running_loop().time
+    engine, old = engine_of(backend.store), backend.old_backend
+    clock = asyncio.get_running_loop().time
     deadline, left = clock() + (timeout or 0), dict.fromkeys(task_ids)
     pause = FIRST_LOOK
     while left:
         remaining = None if timeout is None else deadline - clock()
         last_round = old is None or (remaining is not None and remaining <= pause)
-        wait = Wait(store, list(left), remaining if last_round else pause, False)
+        wait = Wait(engine, list(left), remaining if last_round else pause, False)
         pause = _OLD_BACKEND_EVERY
         try:
-            async with aclosing(readings(store, wait)) as metas:
+            async with aclosing(readings(wait)) as metas:
                 async for meta in metas:
                     del left[meta.task_id]
                     ours = celery_meta(meta)

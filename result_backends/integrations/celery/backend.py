@@ -12,11 +12,11 @@ from celery.exceptions import ImproperlyConfigured
 from celery.result import ResultBase, result_from_tuple
 
 from result_backends import urls
-from result_backends.backend import Backend
-from result_backends.calls import Call
+from result_backends._kit import Recorder, run_now
+from result_backends._services.groups import SavedGroups
+from result_backends.backend import Backend, engine_of
 from result_backends.codec.exceptions import printed
 from result_backends.errors import ConfigurationError, EncodeError
-from result_backends.groups import SavedGroups
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import setup_for
 from result_backends.integrations.celery.joining import Joining, Meta
@@ -58,23 +58,23 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
 
     def __init__(self, app: Any, url: str | None = None, **kwargs: Any) -> None:
         self._promised = {}
-        # As for a task's own backend, which is built by hand.
+        # Celery strips the prefix, but a user who builds a task's own backend may not.
         url = url and url.removeprefix("rb+")
         self._overrides = {n: kwargs[n] for n in _ARGUMENTS if kwargs.get(n) is not None}
         overrides = {_ARGUMENTS[name]: value for name, value in self._overrides.items()}
         try:
             self._setup = setup = setup_for(app, url, overrides)
-            self.store = setup.store
-            self._old = (
+            self.store, self._engine = setup.store, engine_of(setup.store)
+            self.old_backend = (
                 OldBackend(app, setup.migrate_from, self.store) if setup.migrate_from else None
             )
         except ConfigurationError as exc:
             raise ImproperlyConfigured(f"result_backend: {exc}") from None
         super().__init__(app, url=url, **kwargs)
-        if self._old:
-            # Or beat would stop calling cleanup, which is all that expires some old backends.
-            self.supports_autoexpire = self._old.expires_by_itself
-        self._saved = SavedGroups(self.store)
+        if self.old_backend:
+            # Beat must go on calling cleanup, since nothing else expires some old backends.
+            self.supports_autoexpire = self.old_backend.expires_by_itself
+        self._saved = SavedGroups(self._engine)
         self._has_groups = "groups" in self.store.capabilities
         if setup.record_pending:
             signals.before_task_publish.connect(_record_pending, dispatch_uid=__name__)
@@ -99,7 +99,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         max_retries: float | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The store retries. A limit comes from the worker's main process, which must not block."""
+        """Our engine does the retrying. Only the worker's main process gives a limit."""
         if max_retries is None:
             return func(*args, **kwargs)
         settings = self.store.settings
@@ -132,8 +132,10 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         )
         with translating:
             accepted = self._ensure_retryable(self._write, *write, max_retries=max_retries)
-        if accepted and self._old:
-            self._old.mirror("store_result", task_id, result, state, traceback, request=request)
+        if accepted and self.old_backend:
+            self.old_backend.mirror(
+                "store_result", task_id, result, state, traceback, request=request
+            )
         return result
 
     def _storable(self, result: Any) -> Any:
@@ -142,10 +144,10 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         return _as_lists(result.as_tuple())  # the form that Celery's own backends give back
 
     def _write(self, task_id: str, result: Any, state: str, traceback: Any, request: Any) -> bool:
-        store, setup = self.store, self._setup
+        setup = self._setup
         name = getattr(request, "task", None)
         name = name[:LONGEST_ID] if isinstance(name, str) else None
-        # Not told the state, so that it spends no time on a date_done.
+        # Always STARTED here, since for a ready state Celery would build a date that we drop.
         meta = self._get_result_meta(None, states.STARTED, None, request)
         extra = {key: value for key, value in meta.items() if key not in _RECORD_FIELDS}
         if not extra["children"]:
@@ -154,15 +156,16 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
             extra["in_chord"] = True
         expires = setup.failure_expires if state == states.FAILURE else DEFAULT
         policy = _bounded.get() or (setup.final_policy if state in states.READY_STATES else None)
+        engine = self._engine.using(policy=policy)
 
         def write() -> bool:
             text = None if traceback is None else str(traceback)
-            change = store._prepare(task_id, result, state, text, name, extra, expires)
+            change = engine.prepare(task_id, result, state, text, name, extra, expires)
             if change.record.state != state.strip():
                 # To Celery, "success" is a custom state like any other.
                 record = change.record._replace(state=state.strip(), started_at=None)
                 change = change._replace(record=record)
-            return store._commit_one(change, Call(store, "store_result", policy))
+            return engine.write(change, "store_result")
 
         try:
             return write()
@@ -171,22 +174,22 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
                 raise
         # The fault may lie with what result_extended adds, which must not cost the result.
         for key, value in extra.items():
-            if key in ("args", "kwargs") or not store._codec.storable([[value]]):
+            if key in ("args", "kwargs") or not engine.codec.storable([[value]]):
                 extra[key] = printed(repr, value)[:1024]
         return write()
 
     def _get_task_meta_for(self, task_id: Any) -> Meta:
-        store, task_id = self.store, our_id(task_id)
+        engine, task_id = self._engine.using(policy=_bounded.get()), our_id(task_id)
         with translating:
-            record = store._fetch_one(task_id, Call(store, "get_task_meta", _bounded.get()))
-            meta = celery_meta(store._meta(task_id, record))
-            if _bounded.get() and self._owes_its_chord(meta):
+            record = engine.read(task_id, "get_task_meta")
+            meta = celery_meta(engine.meta(task_id, record))
+            if _bounded.get() and self._has_yet_to_report(meta):
                 # The main process is asking whether a child that died had finished. It would take
                 # SUCCESS for a yes, and the chord would never hear of the task again.
                 return {**meta, "status": states.STARTED}
-        return self._old.merged(meta) if self._old else meta
+        return self.old_backend.merged(meta) if self.old_backend else meta
 
-    def _owes_its_chord(self, meta: Meta) -> bool:
+    def _has_yet_to_report(self, meta: Meta) -> bool:
         in_chord = meta["status"] == states.SUCCESS and meta.get("in_chord") and "group_id" in meta
         return bool(in_chord) and self._chord(meta["group_id"]).group.awaits(meta["task_id"])
 
@@ -198,16 +201,16 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         return meta["status"] != states.PENDING or "date_done" in meta  # a stored PENDING
 
     def _forget(self, task_id: Any) -> None:
-        if self._old:
-            self._old.call("forget", task_id)
+        if self.old_backend:
+            self.old_backend.call("forget", task_id)
         with translating:
             self.store.forget(our_id(task_id))
 
     def cleanup(self) -> None:
         with translating:
             self.store.purge_expired()
-        if self._old:
-            self._old.call("cleanup")
+        if self.old_backend:
+            self.old_backend.call("cleanup")
 
     def on_task_call(self, producer: Any, task_id: Any) -> dict[str, Any]:
         if self._setup.record_pending:
@@ -219,27 +222,32 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
     def _save_group(self, group_id: Any, result: Any) -> Any:
         with translating:
             self._saved.save(str(group_id), result.as_tuple())
-        if self._old:
-            self._old.mirror("save_group", group_id, result)
+        if self.old_backend:
+            self.old_backend.mirror("save_group", group_id, result)
         return result
 
     def _restore_group(self, group_id: Any) -> Meta | None:
         with translating:
             saved = self._saved.load(str(group_id))
-        if saved is None and self._old and (old := self._old.call("restore_group", group_id)):
+        if (
+            saved is None
+            and self.old_backend
+            and (old := self.old_backend.call("restore_group", group_id))
+        ):
             saved = old.as_tuple()
         return None if saved is None else {"result": result_from_tuple(saved, self.app)}
 
     def _delete_group(self, group_id: Any) -> None:
-        if self._old:
-            self._old.call("delete_group", group_id)
+        if self.old_backend:
+            self.old_backend.call("delete_group", group_id)
         with translating:
             self._saved.delete(str(group_id))
 
     # Chords. A store without groups leaves them to Celery's polling task.
 
     def _chord(self, group_id: Any) -> Chord:
-        return Chord(self, self._setup, str(group_id), _bounded.get() or self._setup.final_policy)
+        engine = self._engine.using(policy=_bounded.get() or self._setup.final_policy)
+        return Chord(self, engine, str(group_id), self._setup.chord_expires)
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
         if not self._has_groups:
@@ -270,5 +278,4 @@ def _record_pending(sender: str, properties: Mapping[str, Any], **_: Any) -> Non
     _sending.set(None)
     if sending and sending[1] == properties.get("correlation_id"):
         backend, task_id = sending
-        name = sender[:LONGEST_ID]
-        backend.store.store_result(our_id(task_id), None, states.PENDING, name=name, if_absent=True)
+        run_now(Recorder(backend.store, our_id(task_id), name=sender).queued())

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +12,13 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends import records
+from result_backends._core.engine import Engine
+from result_backends._runtime.process import spawn
+from result_backends._services.groups import Group
 from result_backends.events import logger
-from result_backends.groups import Group
-from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.translation import celery_result
-from result_backends.process import spawn
+from result_backends.meta import Expires
 
 
 class _Member(NamedTuple):
@@ -29,17 +30,15 @@ class _Member(NamedTuple):
 
 
 class Chord:
-    def __init__(
-        self, backend: Any, setup: Setup, group_id: str, policy: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, backend: Any, engine: Engine, group_id: str, expires: Expires) -> None:
         self._backend = backend
-        self._codec = setup.store._codec
+        self._codec = engine.codec
         self._id = group_id
-        self.group = Group(setup.store, group_id, policy, setup.chord_expires)
+        self.group = Group(engine, group_id, expires)
 
     def begin(self, header_args: Any, body: Any) -> None:
         self.group.reopen()
-        # A header that is a generator must not be run ahead, and is taken as flat.
+        # Looking into a header that is a generator would consume it, so it is taken as flat.
         results = header_args[1]
         if type(results) not in (list, tuple):
             return
@@ -53,7 +52,7 @@ class Chord:
         index = getattr(request, "group_index", None)
         about = {"id": request.id, "state": state, "index": index, "at": records.now()}
         payload = self._codec.encode(request.id, result, None, about)
-        # These come from the worker's main process, which must not wait out a dead child's lease.
+        # The worker's main process reports these, and must not block until a lease lapses.
         child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
         self._report(request, payload, patient=not (child_died or state == states.REVOKED))
         if child_died and self.group.awaits(request.id):
@@ -70,8 +69,7 @@ class Chord:
         try:
             values = self._values(payloads, shape)
             stage = "Callback"
-            # Celery 5.7 retries reaching the broker here; earlier versions only the publishing.
-            getattr(self._backend.app.amqp, "_retry_publish", operator.call)(callback.delay, values)
+            publisher(self._backend.app)(callback.delay, values)
         except Exception as exc:
             logger.exception("chord %r raised: %r", self._id, exc)
             error = exc if isinstance(exc, ChordError) else ChordError(f"{stage} error: {exc!r}")

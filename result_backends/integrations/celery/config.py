@@ -9,11 +9,13 @@ from weakref import WeakKeyDictionary
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from result_backends import parsing
-from result_backends.backend import Backend, open_tiers, tiers_of
-from result_backends.celery_names import ADAPTER_OPTIONS, transport_options
+from result_backends._config import parsing
+from result_backends._config.celery_names import ADAPTER_OPTIONS, transport_options
+from result_backends._config.opening import open_tiers, tiers_of
+from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.celery import drivers, serializers
+from result_backends.integrations.celery.internals import without_defaults
 from result_backends.meta import DEFAULT, Expires
 from result_backends.records import SUCCESS
 from result_backends.retry.backoff import Exponential
@@ -57,8 +59,7 @@ def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
 def _set_by_user(conf: Any) -> dict[str, Any]:
     """The settings that the user set, under their current names, whatever names were used."""
     conf.finalize()
-    # The last of the maps is Celery's own defaults.
-    own = type(conf)({}, conf.maps[:-1], conf._keys, conf.prefix)
+    own = without_defaults(conf)
     return {name: conf.get(name) for name in _READ if own.get(name, DEFAULT) is not DEFAULT}
 
 
@@ -75,10 +76,10 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
     settings["pass_through"] = (SoftTimeLimitExceeded, *extra)
     settings = overridden_by_query(settings, tiers[-1])
     store = open_tiers(tiers, settings)
-    serializers.adapt(store._codec, given)
 
     chosen = {*settings, *(canonical(name) for name, _ in tiers[-1].query)}
     _follow_celerys_curves(store, chosen)
+    serializers.adapt(engine_of(store).codec, given)
     patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
     return Setup(
         store,
@@ -105,6 +106,6 @@ def _follow_celerys_curves(store: Backend, chosen: set[str]) -> None:
         backoff, retries = replace(settings, always_retry=False).schedule()
         store.settings = replace(settings, backoff=backoff, max_retries=retries)
     else:
-        # Celery's starts one doubling later than ours; the same settings must not give up sooner.
+        # Celery's first delay is twice ours. Match it, or the same settings would give up sooner.
         base, most = settings.base_sleep_between_retries_ms, settings.max_sleep_between_retries_ms
         store.settings = replace(settings, backoff=Exponential(base / 500, most / 1000))

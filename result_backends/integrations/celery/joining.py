@@ -13,9 +13,13 @@ from celery.result import ResultSet
 from kombu.utils.compat import detect_environment
 from vine import barrier
 
-from result_backends import waiting
-from result_backends.backend import Backend
+from result_backends._core.engine import Engine
+from result_backends._runtime.process import spawn
+from result_backends._services import waiting
+from result_backends._services.watcher import Watcher
+from result_backends.backend import Backend, engine_of
 from result_backends.errors import WaitTimeout
+from result_backends.integrations.celery.internals import cache_meta, cached_meta
 from result_backends.integrations.celery.migration import FIRST_LOOK, OldBackend
 from result_backends.integrations.celery.translation import (
     celery_meta,
@@ -23,9 +27,7 @@ from result_backends.integrations.celery.translation import (
     raise_if_failed,
     translating,
 )
-from result_backends.operations import check_ids
-from result_backends.process import spawn
-from result_backends.records import Record
+from result_backends.records import Record, check_ids
 
 Meta = dict[str, Any]
 Hook = Callable[..., object] | None
@@ -47,28 +49,28 @@ def earlier(result: Any) -> list[Any]:
     return found
 
 
-class _Promised(waiting.Wait):
-    """The wait behind ``then``. It ends with its result, which it keeps alive for a callback."""
+class _ThenWait(waiting.Wait):
+    """The wait behind ``then``. It keeps its ``AsyncResult`` alive while a callback needs it."""
 
-    def __init__(self, store: Backend, result: Any) -> None:
-        super().__init__(store, [our_id(result.id)], None, False)
+    def __init__(self, engine: Engine, result: Any) -> None:
+        super().__init__(engine, [our_id(result.id)], None, False)
         self.held: Any = None
         target = weakref.ref(result)
 
         def fulfil(news: waiting.News) -> None:
             if isinstance(news, tuple) and (alive := target()) is not None:
-                meta = celery_meta(store._meta(*news))
-                spawn("then", lambda: alive._maybe_set_cache(meta))
+                meta = celery_meta(engine.meta(*news))
+                spawn("then", lambda: cache_meta(alive, meta))
 
         self.post = fulfil
 
     def see(self, task_id: str, record: Record | None) -> bool:
-        if self.held is not None and all(map(_is_a_sets, self.held.on_ready.listeners)):
+        if self.held is not None and all(map(_is_set_barrier, self.held.on_ready.listeners)):
             self.held = None  # a set keeps its own members alive
         return super().see(task_id, record)
 
 
-def _is_a_sets(listener: Any) -> bool:
+def _is_set_barrier(listener: Any) -> bool:
     """Whether this is the barrier that every ``ResultSet`` hangs on its members."""
     return isinstance(listener, barrier) and all(
         getattr(then, "weak", False) for then in listener.p.listeners
@@ -82,8 +84,8 @@ class Joining:
     is_async = True
 
     store: Backend
-    _old: OldBackend | None
-    _promised: dict[int, _Promised]
+    old_backend: OldBackend | None
+    _promised: dict[int, _ThenWait]
     _ensure_not_eager: Callable[[], None]
 
     def _ready_metas(
@@ -95,11 +97,13 @@ class Joining:
         on_interval: Hook = None,
     ) -> Generator[Meta, None, None]:
         self._ensure_not_eager()
-        wait = waiting.Wait(self.store, check_ids(map(our_id, task_ids)), timeout, bool(on_message))
+        wait = waiting.Wait(
+            engine_of(self.store), check_ids(map(our_id, task_ids)), timeout, bool(on_message)
+        )
         left = set(wait.task_ids)
         tick = max(0.01, 0.5 if interval is None else interval)
         with translating:
-            for meta in self._sightings(wait, left, tick, on_interval):
+            for meta in self._readings_of_both(wait, left, tick, on_interval):
                 if meta["task_id"] in left:
                     if on_message:
                         on_message(meta)
@@ -109,14 +113,14 @@ class Joining:
                 if not left:
                     return
 
-    def _sightings(
+    def _readings_of_both(
         self, wait: waiting.Wait, left: set[str], tick: float, on_interval: Hook
     ) -> Iterator[Meta]:
         """Our readings, and every ``tick`` the old backend's."""
-        old = self._old
+        old = self.old_backend
         due = monotonic() + (min(tick, FIRST_LOOK) if old else tick)
         try:
-            with closing(waiting.run(wait, self.store._watcher.get, lambda: due)) as readings:
+            with closing(waiting.readings_and_ticks(wait, lambda: due)) as readings:
                 for reading in readings:
                     if reading is not None:
                         yield old.merged(celery_meta(reading)) if old else celery_meta(reading)
@@ -150,8 +154,8 @@ class Joining:
             meta = self.wait_for(result.id, **options)
         finally:
             if result.on_ready.listeners == [None]:
-                self.remove_pending_result(result)  # get() added it, and no then() needs it
-        result._maybe_set_cache(meta)
+                self.remove_pending_result(result)  # only get() was waiting, and no then() callback
+        cache_meta(result, meta)
         if propagate and meta["status"] in states.PROPAGATE_STATES:
             if on_interval := options.get("on_interval"):
                 on_interval()  # raises the error of a parent, which explains this one
@@ -171,9 +175,9 @@ class Joining:
         awaited: dict[str, list[Any]] = {}
         for leaf in leaves(result):
             task_id = our_id(leaf.id)
-            if leaf._cache:
+            if cached_meta(leaf):
                 if task_id in direct:
-                    yield leaf.id, leaf._cache
+                    yield leaf.id, cached_meta(leaf)
             elif task_id in direct or not leaf.ignored:
                 awaited.setdefault(task_id, []).append(leaf)
 
@@ -187,10 +191,10 @@ class Joining:
         with closing(metas):
             for meta in self._until_settled(metas, set(awaited), before):
                 for leaf in awaited[meta["task_id"]]:
-                    leaf._maybe_set_cache(meta)
+                    cache_meta(leaf, meta)
                 if meta["task_id"] in direct:
                     yield direct[meta["task_id"]], meta
-        # Last, when all is cached: Celery waits for these lists with no timeout.
+        # Nested sets go last, once their members are cached: Celery joins them with no timeout.
         yield from (
             (node.id, node.results) for node in result.results if isinstance(node, ResultSet)
         )
@@ -205,7 +209,9 @@ class Joining:
                 left.remove(meta["task_id"])
                 yield meta
             elif meta["status"] in states.PROPAGATE_STATES:
-                failed = (n._cache for n in reversed(before) if n.state in states.PROPAGATE_STATES)
+                failed = (
+                    cached_meta(n) for n in reversed(before) if n.state in states.PROPAGATE_STATES
+                )
                 cause, ready = next(failed, meta), dict(self.get_many(left, max_iterations=1))
                 shared = {key: cause[key] for key in ("status", "result", "traceback")}
                 yield from (ready.get(task_id, {**shared, "task_id": task_id}) for task_id in left)
@@ -226,25 +232,27 @@ class Joining:
         if max_iterations:
             with translating:
                 metas = map(celery_meta, self.store.get_many(map(our_id, task_ids)).values())
-            metas = map(self._old.merged, metas) if self._old else metas
+            metas = map(self.old_backend.merged, metas) if self.old_backend else metas
         else:
             metas = self._ready_metas(task_ids, timeout, interval, on_message, on_interval)
         return ((meta["task_id"], meta) for meta in metas if meta["status"] in states.READY_STATES)
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
         """Under gevent, as on Celery's Redis backend, ``then`` fires without anyone waiting."""
-        if detect_environment() != "default" and not result._cache:
+        if detect_environment() != "default" and not cached_meta(result):
             known = self._promised.get(id(result))
-            promised = self._promised[id(result)] = known or _Promised(self.store, result)
+            promised = self._promised[id(result)] = known or _ThenWait(
+                engine_of(self.store), result
+            )
             if not weak:
                 promised.held = result
             if not known:
-                self.store._watcher.get().add(promised)
+                promised.engine.service(Watcher).get().add(promised)
         return result
 
     def remove_pending_result(self, result: Any) -> Any:
         # Finalizers call this, so it does no I/O and takes no lock.
         wait = self._promised.pop(id(result), None)
-        if wait is not None and (watcher := self.store._watcher.peek()):
+        if wait is not None and (watcher := wait.engine.service(Watcher).peek()):
             watcher.remove(wait)
         return result

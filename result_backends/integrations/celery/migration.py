@@ -14,12 +14,11 @@ from celery.app.backends import by_url
 from kombu.exceptions import EncodeError
 
 from result_backends import urls
-from result_backends.backend import Backend
-from result_backends.calls import Call
+from result_backends._runtime.process import PerProcess
+from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.events import logger
 from result_backends.integrations.celery.translation import celery_meta
-from result_backends.process import PerProcess
 
 #: How long a wait gives our own store before it first looks at the old backend.
 FIRST_LOOK = 0.02
@@ -39,7 +38,7 @@ class OldBackend:
         self._open = partial(cls, app=app, url=rest)
         self.expires_by_itself: bool = cls.supports_autoexpire
         self._resume_at = 0.0
-        self._store = store
+        self._engine = engine_of(store)
         self._secrets = urls.passwords_in(url)
         self._threads = PerProcess(threading.local)
 
@@ -52,7 +51,7 @@ class OldBackend:
         return local.backend
 
     def _describe(self, exc: Exception) -> str:
-        return urls.redact(self._store._describe(exc), self._secrets)
+        return urls.redact(self._engine.store.describe(exc), self._secrets)
 
     def call(self, method: str, *args: Any, **keywords: Any) -> Any:
         try:
@@ -70,7 +69,7 @@ class OldBackend:
             except EncodeError as exc:
                 if method != "store_result" or args[2] != states.SUCCESS:
                     raise
-                # As the task would have ended there, so that nobody waits for ever.
+                # On the old backend alone the task would have failed. Say so, or its readers hang.
                 self.call(method, args[0], EncodeError(str(exc)), states.FAILURE)
         except (exceptions.BackendError, EncodeError) as exc:
             logger.error("could not mirror %r: %s", args[0], self._describe(exc))
@@ -84,7 +83,7 @@ class OldBackend:
     def merged(self, ours: dict[str, Any]) -> dict[str, Any]:
         """Our meta, or the old backend's if an old worker has taken the task further."""
         status = ours["status"]
-        if status in self._store.settings.final_states:
+        if status in self._engine.settings.final_states:
             return ours
         try:
             old = self._read(ours["task_id"])
@@ -103,7 +102,7 @@ class OldBackend:
                 meta = self._read(task_id)
             except exceptions.BackendGetMetaError as exc:
                 logger.warning("%s", exc)
-                # One that is slow to fail would hold up every wait, for our own results too.
+                # Skip it for as long as it took to fail, or it would delay our own results too.
                 self._resume_at = monotonic() + (monotonic() - began)
                 return
             if meta["status"] == states.SUCCESS:
@@ -113,10 +112,10 @@ class OldBackend:
 
     def _unless_ours_is_ready(self, old: dict[str, Any]) -> dict[str, Any]:
         """A failure there may be the mirror of a success that it could not encode."""
-        store, task_id = self._store, old["task_id"]
+        engine, task_id = self._engine.using(policy={"max_retries": 0}), old["task_id"]
         with suppress(BackendError):
-            record = store._fetch_one(task_id, Call(store, "get_task_meta", {"max_retries": 0}))
-            if (ours := store._meta(task_id, record)).ready:
+            record = engine.read(task_id, "get_task_meta")
+            if (ours := engine.meta(task_id, record)).ready:
                 return celery_meta(ours)
         return old
 

@@ -13,6 +13,7 @@ from result_backends.codec import values
 from result_backends.codec.formats import parse_compression, register_serializer
 from result_backends.codec.payload import Codec
 from result_backends.errors import ConfigurationError
+from result_backends.integrations.celery.internals import kombu_formats
 
 _OURS = ("json", "msgpack", "pickle")
 
@@ -37,9 +38,10 @@ def _bridge(name: str) -> str:
     """Our name for one of kombu's serializers."""
     if name in _OURS:
         return name
-    if name not in serialization.registry._encoders:
+    formats = kombu_formats()
+    if name not in formats:
         raise ConfigurationError(f"result_serializer {name!r} is not registered with kombu")
-    content_type, encoding, _ = serialization.registry._encoders[name]
+    content_type, encoding = formats[name]
     ours = f"celery.{name.lower().replace('/', '.')}"[:40]
     register_serializer(
         ours,
@@ -52,9 +54,8 @@ def _bridge(name: str) -> str:
 
 def _accepted(given: Mapping[str, Any]) -> list[str]:
     listed = given.get("result_accept_content") or given.get("accept_content") or ()
-    registry = serialization.registry
-    names = (registry.type_to_name.get(entry, entry) for entry in listed)
-    return [_bridge(name) for name in names if name in registry._encoders]
+    names = (serialization.registry.type_to_name.get(entry, entry) for entry in listed)
+    return [_bridge(name) for name in names if name in kombu_formats()]
 
 
 def settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,4 +75,4 @@ def adapt(codec: Codec, given: Mapping[str, Any]) -> None:
     codec.extend(_as_kombu_would)
     codec.substitute("json", kombu_json.dumps, kombu_json.loads)
     if given.get("result_accept_content"):
-        codec.accept = set(_accepted(given))  # even the serializer that we write may be left out
+        codec.accept = set(_accepted(given))  # as in Celery, this may exclude our own serializer

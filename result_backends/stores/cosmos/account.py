@@ -11,7 +11,7 @@ from azure.cosmos import ContainerProxy, CosmosClient, PartitionKey
 from azure.cosmos.documents import ConnectionPolicy
 from azure.cosmos.exceptions import CosmosResourceExistsError, CosmosResourceNotFoundError
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.stores.cosmos.transport import Transport

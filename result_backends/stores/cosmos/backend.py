@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack, cast
 
 from azure.core import MatchConditions
 from azure.core.exceptions import IncompleteReadError, ServiceRequestError, ServiceResponseError
 from azure.cosmos import ContainerProxy, CosmosClient
 from azure.cosmos.exceptions import CosmosClientTimeoutError, CosmosHttpResponseError
 
-from result_backends import parsing
+from result_backends._config import parsing
+from result_backends._core.describing import error_text
+from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ResultTooLarge, too_large
-from result_backends.process import PerProcess
 from result_backends.records import Change, Query, Record, position
-from result_backends.settings import Reader
+from result_backends.settings import BackendOptions, CosmosOptions, Reader
+from result_backends.stores._shared.naming import escape, table_name, unescape
+from result_backends.stores._shared.options import driver_options
 from result_backends.stores.cosmos import account, items, transport
 from result_backends.stores.cosmos.items import Item
-from result_backends.stores.naming import escape, table_name, unescape
 from result_backends.urls import URL
 
 _TRANSIENT = frozenset({408, 410, 429, 449, 503})
@@ -33,13 +35,20 @@ _LOST_RACE = frozenset({409, 412})
 _NO_ETAG = '"00000000-0000-0000-0000-000000000000"'
 _LIVE = "(NOT IS_DEFINED(c.evict_at) OR c.evict_at > @now)"
 #: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
-_WORTH_A_TRY = 4096
+_LARGEST_BLIND_CREATE = 4096
 
 
 def _status(exc: BaseException) -> tuple[int | None, int]:
     if isinstance(exc, CosmosHttpResponseError):
         return exc.status_code, exc.sub_status or 0
     return None, 0
+
+
+@error_text.register(CosmosHttpResponseError)
+def _with_status(error: CosmosHttpResponseError) -> str:
+    # The SDK leaves the status out of its message when the reply has one of its own.
+    status = f"status {error.status_code}, " if error.status_code else ""
+    return f"{status}{type(error).__name__}: {error}"
 
 
 @contextmanager
@@ -107,25 +116,31 @@ class CosmosBackend(Backend):
     _write_batch = 1
 
     def __init__(
-        self, url: str | URL | None = None, *, client: CosmosClient | None = None, **settings: Any
+        self,
+        url: str | URL | None = None,
+        *,
+        client: CosmosClient | None = None,
+        **settings: Unpack[CosmosOptions],
     ) -> None:
-        super().__init__(url, **settings)
+        super().__init__(url, **cast("BackendOptions", settings))
         self._shareable = client is None
         database = account.database_name(self.url)
         name = table_name(self.settings.namespace, "tasks")
-        options = self._driver_options(account.OPTIONS if client is None else ())
+        options = driver_options(self, account.OPTIONS if client is None else ())
         tls = self.settings.store.get("tls", True)
         arguments = {} if client else account.client_arguments(self.url, tls, options)
-        self._client = PerProcess(lambda: account.connect(arguments, self.settings.attempt_timeout))
-        self._container = PerProcess(
+        self.__client = PerProcess(
+            lambda: account.connect(arguments, self.settings.attempt_timeout)
+        )
+        self.__container = PerProcess(
             lambda: account.open_container(
-                client or self._client.get(), database, name, self.settings.create_schema
+                client or self.__client.get(), database, name, self.settings.create_schema
             )
         )
 
     def _close(self) -> None:
-        self._container.pop()
-        if client := self._client.pop():
+        self.__container.pop()
+        if client := self.__client.pop():
             client.close()
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
@@ -148,15 +163,10 @@ class CosmosBackend(Backend):
         never_sent = isinstance(exc, ServiceRequestError) and "Failed to establish" in str(exc)
         return not never_sent and _status(exc)[0] not in _TURNED_AWAY
 
-    def _describe(self, exc: BaseException) -> str:
-        # The SDK leaves the status out of its message when the reply has one of its own.
-        status, _ = _status(exc)
-        return (f"status {status}, " if status else "") + super()._describe(exc)
-
     @contextmanager
-    def _attempt(self) -> Iterator[ContainerProxy]:
+    def __attempt(self) -> Iterator[ContainerProxy]:
         with transport.attempt(monotonic() + self.settings.attempt_timeout):
-            yield self._container.get()
+            yield self.__container.get()
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         accepted = []
@@ -164,21 +174,21 @@ class CosmosBackend(Backend):
             if len(change.record.payload) > items.LARGEST_PAYLOAD:
                 raise _too_large(change.record)
             try:
-                with self._attempt() as container:
-                    accepted.append(self._swap(container, change))
+                with self.__attempt() as container:
+                    accepted.append(self.__swap(container, change))
             except CosmosHttpResponseError as exc:
                 if exc.status_code == 413:
                     raise _too_large(change.record) from exc
                 raise
         return accepted
 
-    def _swap(self, container: ContainerProxy, change: Change) -> bool:
+    def __swap(self, container: ContainerProxy, change: Change) -> bool:
         task_id, deadline = change.record.task_id, monotonic() + self.settings.attempt_timeout
         key = items.item_id(task_id)
         # A read may come from a replica that lags, and a refusal must not rest on it. So start
         # with a write, if need be one that cannot succeed: its answer brings a session token
         # that holds the next read to the present.
-        if not change.create or len(change.record.payload) > _WORTH_A_TRY:
+        if not change.create or len(change.record.payload) > _LARGEST_BLIND_CREATE:
             _put(container, {"id": key}, _NO_ETAG)
         elif _put(container, items.to_item(change.record, change.ttl), None):
             return True
@@ -196,7 +206,7 @@ class CosmosBackend(Backend):
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         ids = {items.item_id(task_id): task_id for task_id in task_ids}
-        with self._attempt() as container:
+        with self.__attempt() as container:
             if len(ids) == 1:
                 found = [_get(container, *ids)]
             else:
@@ -205,7 +215,7 @@ class CosmosBackend(Backend):
         return [items.to_record(i, ids[i["id"]]) for i in found if i and items.alive(i)]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
-        with self._attempt() as container:
+        with self.__attempt() as container:
             for key in map(items.item_id, task_ids):
                 with _unless_missing():
                     container.delete_item(key, partition_key=key)
@@ -229,7 +239,7 @@ class CosmosBackend(Backend):
         sql = f"SELECT * FROM c WHERE {' AND '.join([*where, _LIVE])} ORDER BY c.created_at DESC"
         # Equal times are put in order here, which spares every write a composite index.
         records: list[Record] = []
-        with self._attempt() as container:
+        with self.__attempt() as container:
             for item in _select(container, sql, query.limit + 2, **values):
                 if len(records) >= query.limit and item["created_at"] < records[-1].created_at:
                     break
@@ -243,7 +253,7 @@ class CosmosBackend(Backend):
         following = "SELECT TOP 1 VALUE c.state FROM c WHERE c.state > @state ORDER BY c.state"
         tally = f"SELECT VALUE COUNT(1) FROM c WHERE c.state = @state AND {_LIVE}"
         counts, state = {}, ""
-        with self._attempt() as container:
+        with self.__attempt() as container:
             while state := next(iter(_select(container, following, state=state)), ""):
                 if count := sum(_select(container, tally, state=state)):
                     counts[unescape(state)] = count

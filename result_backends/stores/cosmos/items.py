@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from result_backends.records import Record, digest, now
-from result_backends.stores.naming import escape, unescape
-from result_backends.stores.packing import pack, unpack, unreadable
+from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores._shared.packing import pack, unpack, unreadable
 
 Item = Mapping[str, Any]
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Unpack
 
 import pymongo
 from pymongo import IndexModel, MongoClient, UpdateOne, errors
 from pymongo.common import VALIDATORS, validate
 
+from result_backends._core.describing import describe, secrets_in
+from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
-from result_backends.process import PerProcess
 from result_backends.records import Change, Query, Record
+from result_backends.settings import BackendOptions
+from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import (
     Document,
@@ -26,11 +29,7 @@ from result_backends.stores.mongodb.documents import (
     to_fields,
     to_record,
 )
-from result_backends.stores.naming import escape, unescape
 from result_backends.urls import URL
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _DUPLICATE_KEY, _THROTTLED = 11000, 16500
 #: After this many writes in a row to new ids, the next is expected to have one too.
@@ -50,19 +49,6 @@ _LISTING_INDEXES = [
 ]
 
 
-def _attempt(
-    method: Callable[Concatenate[MongoBackend, Connection, P], T],
-) -> Callable[Concatenate[MongoBackend, P], T]:
-    """Give a primitive its connection, and one deadline for all its round trips."""
-
-    @wraps(method)
-    def primitive(self: MongoBackend, /, *args: P.args, **keywords: P.kwargs) -> T:
-        with pymongo.timeout(self.settings.attempt_timeout):
-            return method(self, self._connection.get(), *args, **keywords)
-
-    return primitive
-
-
 def _problems(exc: BaseException) -> list[Mapping[str, Any]]:
     """The server's own error documents, each with a code and a message."""
     if isinstance(exc, errors.BulkWriteError):
@@ -80,12 +66,16 @@ class MongoBackend(Backend):
     connection_errors = (errors.ConnectionFailure,)
 
     def __init__(
-        self, url: str | URL | None = None, *, client: Any = None, **settings: Any
+        self,
+        url: str | URL | None = None,
+        *,
+        client: Any = None,
+        **settings: Unpack[BackendOptions],
     ) -> None:
         super().__init__(url, **settings)
-        self._given = client
+        self.__given = client
         self._shareable = client is None
-        self._database = self.url.path.strip("/") or (
+        self.__database = self.url.path.strip("/") or (
             "results" if client is None else client.get_default_database("results").name
         )
         try:
@@ -93,15 +83,17 @@ class MongoBackend(Backend):
                 if name.lower() != "readpreferencetags":
                     validate(name, value)
         except (errors.ConfigurationError, OSError, TypeError, ValueError) as exc:
-            raise ConfigurationError(f"bad MongoDB option: {self._describe(exc)}") from None
-        self._client = PerProcess(self._make_client)
-        self._connection = PerProcess(
-            lambda: Connection(self._client.get(), self._database, self.settings.namespace)
+            raise ConfigurationError(
+                f"bad MongoDB option: {describe(exc, secrets_in(self.url, self.settings))}"
+            ) from None
+        self.__client = PerProcess(self.__make_client)
+        self.__connection = PerProcess(
+            lambda: Connection(self.__client.get(), self.__database, self.settings.namespace)
         )
 
-    def _make_client(self) -> MongoClient[Document]:
-        if self._given is not None:
-            return self._given  # type: ignore[no-any-return]
+    def __make_client(self) -> MongoClient[Document]:
+        if self.__given is not None:
+            return self.__given  # type: ignore[no-any-return]
         url = replace(self.url, hosts=self.url.hosts or (("localhost", None),))
         options: dict[str, Any] = {"retryReads": False, "retryWrites": False}
         if "maxadaptiveretries" in VALIDATORS:
@@ -117,9 +109,15 @@ class MongoBackend(Backend):
         uri = url.render(reveal=True, separator=",")
         return MongoClient(uri, **{**options, **self.settings.driver_options})
 
+    @contextmanager
+    def __attempt(self) -> Iterator[Connection]:
+        """The connection, under one deadline for all of an attempt's round trips."""
+        with pymongo.timeout(self.settings.attempt_timeout):
+            yield self.__connection.get()
+
     def _close(self) -> None:
-        self._connection.pop()
-        if (client := self._client.pop()) is not None and self._given is None:
+        self.__connection.pop()
+        if (client := self.__client.pop()) is not None and self.__given is None:
             # It says goodbye to the server, which may be silent.
             with pymongo.timeout(min(1.0, self.settings.attempt_timeout)):
                 client.close()
@@ -158,7 +156,7 @@ class MongoBackend(Backend):
             and details.get("ok") == 0
         )
 
-    def _index(self, db: Connection, collection: Any, indexes: list[IndexModel]) -> None:
+    def __index(self, db: Connection, collection: Any, indexes: list[IndexModel]) -> None:
         if collection.name not in db.indexed and self.settings.create_schema:
             # Apart, since a server that only imitates MongoDB may refuse the one kind.
             for wanted, cost in (
@@ -171,28 +169,29 @@ class MongoBackend(Backend):
                 except errors.OperationFailure as exc:
                     if self.exception_safe_to_retry(exc):
                         raise
-                    reason = self._describe(exc)
+                    reason = describe(exc, secrets_in(self.url, self.settings))
                     logger.warning("could not index %s, so %s: %s", collection.name, cost, reason)
             db.indexed.add(collection.name)
 
-    @_attempt
-    def _write(self, db: Connection, changes: Sequence[Change]) -> list[bool]:
-        for change in changes:
-            check_size(change.record.task_id, change.record.payload)
-        self._index(db, db.tasks, _LISTING_INDEXES)
-        if len(changes) == 1 and self._insert(db, changes[0]):
-            return [True]
-        plain = [index for index, change in enumerate(changes) if change.create]
-        blocked = self._upsert(db, [changes[index] for index in plain])
-        landed = {index for place, index in enumerate(plain) if place not in blocked}
-        rest = [change for index, change in enumerate(changes) if index not in landed]
-        stored = {d["_id"]: d for d in self._find(db, [c.record.task_id for c in rest])}
-        return [
-            index in landed or self._swap(db, change, stored.get(escape(change.record.task_id)))
-            for index, change in enumerate(changes)
-        ]
+    def _write(self, changes: Sequence[Change]) -> list[bool]:
+        with self.__attempt() as db:
+            for change in changes:
+                check_size(change.record.task_id, change.record.payload)
+            self.__index(db, db.tasks, _LISTING_INDEXES)
+            if len(changes) == 1 and self.__insert(db, changes[0]):
+                return [True]
+            plain = [index for index, change in enumerate(changes) if change.create]
+            blocked = self.__upsert(db, [changes[index] for index in plain])
+            landed = {index for place, index in enumerate(plain) if place not in blocked}
+            rest = [change for index, change in enumerate(changes) if index not in landed]
+            stored = {d["_id"]: d for d in self.__find(db, [c.record.task_id for c in rest])}
+            return [
+                index in landed
+                or self.__swap(db, change, stored.get(escape(change.record.task_id)))
+                for index, change in enumerate(changes)
+            ]
 
-    def _insert(self, db: Connection, change: Change) -> bool:
+    def __insert(self, db: Connection, change: Change) -> bool:
         """Quicker than an upsert, for a writer that stores each task once. False: try that."""
         record = change.record
         if not change.create or db.new_ids_in_a_row < _A_RUN_OF_NEW_IDS:
@@ -204,7 +203,7 @@ class MongoBackend(Backend):
             return False
         return True
 
-    def _upsert(self, db: Connection, changes: Sequence[Change]) -> set[int]:
+    def __upsert(self, db: Connection, changes: Sequence[Change]) -> set[int]:
         """The common case in one round trip. Returns the places of the changes that it left.
 
         Where a document exists that the filter does not match, the upsert's insert meets a
@@ -244,7 +243,7 @@ class MongoBackend(Backend):
             return {problem["index"] for problem in exc.details["writeErrors"]}
         return set()
 
-    def _swap(self, db: Connection, change: Change, old: Document | None) -> bool:
+    def __swap(self, db: Connection, change: Change, old: Document | None) -> bool:
         """Decide here, and write only if the document is still the one that was read."""
         key = escape(change.record.task_id)
         while True:
@@ -266,92 +265,96 @@ class MongoBackend(Backend):
                 pass
             old = db.tasks.find_one({"_id": key})
 
-    def _find(self, db: Connection, task_ids: Sequence[str]) -> list[Document]:
+    def __find(self, db: Connection, task_ids: Sequence[str]) -> list[Document]:
         if len(task_ids) == 1:
             document = db.tasks.find_one({"_id": escape(task_ids[0])})
             return [document] if document else []
         keys = {"_id": {"$in": list(map(escape, task_ids))}}
         return list(db.tasks.find(keys, batch_size=len(task_ids) + 1)) if task_ids else []
 
-    @_attempt
-    def _read(self, db: Connection, task_ids: Sequence[str]) -> list[Record]:
-        documents = self._find(db, task_ids)
-        now = db.now()
-        return [to_record(document) for document in documents if alive(document, now)]
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        with self.__attempt() as db:
+            documents = self.__find(db, task_ids)
+            now = db.now()
+            return [to_record(document) for document in documents if alive(document, now)]
 
-    @_attempt
-    def _delete(self, db: Connection, task_ids: Sequence[str]) -> None:
-        db.tasks.delete_many({"_id": {"$in": list(map(escape, task_ids))}})
+    def _delete(self, task_ids: Sequence[str]) -> None:
+        with self.__attempt() as db:
+            db.tasks.delete_many({"_id": {"$in": list(map(escape, task_ids))}})
 
-    @_attempt
-    def _list(self, db: Connection, query: Query) -> list[Record]:
-        where = db.live()
-        for field, value in ("state", query.state), ("name", query.name):
-            if value is not None:
-                where[field] = escape(value)
-        span = {"$gte": query.since or 0}
-        if query.until is not None:
-            span["$lt"] = query.until
-        if query.below is not None:
-            created_at, task_id = query.below
-            span["$lte"] = created_at
-            where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
-        found = db.tasks.find({**where, "created_at": span}, sort=_NEWEST_FIRST, limit=query.limit)
-        return list(map(to_record, found.batch_size(query.limit + 1)))
+    def _list(self, query: Query) -> list[Record]:
+        with self.__attempt() as db:
+            where = db.live()
+            for field, value in ("state", query.state), ("name", query.name):
+                if value is not None:
+                    where[field] = escape(value)
+            span = {"$gte": query.since or 0}
+            if query.until is not None:
+                span["$lt"] = query.until
+            if query.below is not None:
+                created_at, task_id = query.below
+                span["$lte"] = created_at
+                where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
+            found = db.tasks.find(
+                {**where, "created_at": span}, sort=_NEWEST_FIRST, limit=query.limit
+            )
+            return list(map(to_record, found.batch_size(query.limit + 1)))
 
-    @_attempt
-    def _count(self, db: Connection) -> dict[str, int]:
-        # All less the expired, so that the large counts read an index alone. One count for each
-        # state, because $group is many times slower for each record.
-        states = db.tasks.distinct("state", {"state": {"$gte": ""}})
-        every = {state: db.tasks.count_documents({"state": state}) for state in states}
-        stages: list[Document] = [
-            {"$match": {"evict_at": {"$lte": db.now()}}},
-            {"$group": {"_id": "$state", "n": {"$sum": 1}}},
-        ]
-        expired = {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
-        counts = {unescape(state): n - expired.get(state, 0) for state, n in every.items()}
-        return {state: n for state, n in counts.items() if n > 0}
+    def _count(self) -> dict[str, int]:
+        with self.__attempt() as db:
+            # All less the expired, so that the large counts read an index alone. One count for each
+            # state, because $group is many times slower for each record.
+            states = db.tasks.distinct("state", {"state": {"$gte": ""}})
+            every = {state: db.tasks.count_documents({"state": state}) for state in states}
+            stages: list[Document] = [
+                {"$match": {"evict_at": {"$lte": db.now()}}},
+                {"$group": {"_id": "$state", "n": {"$sum": 1}}},
+            ]
+            expired = {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
+            counts = {unescape(state): n - expired.get(state, 0) for state, n in every.items()}
+            return {state: n for state, n in counts.items() if n > 0}
 
-    @_attempt
-    def _purge(self, db: Connection, limit: int) -> int:
-        expired = {"evict_at": {"$lte": db.now()}}
-        keys = [document["_id"] for document in db.tasks.find(expired, {"_id": 1}, limit=limit)]
-        return db.tasks.delete_many({"_id": {"$in": keys}, **expired}).deleted_count if keys else 0
+    def _purge(self, limit: int) -> int:
+        with self.__attempt() as db:
+            expired = {"evict_at": {"$lte": db.now()}}
+            keys = [document["_id"] for document in db.tasks.find(expired, {"_id": 1}, limit=limit)]
+            return (
+                db.tasks.delete_many({"_id": {"$in": keys}, **expired}).deleted_count if keys else 0
+            )
 
-    @_attempt
-    def _count_expired(self, db: Connection) -> int:
-        return db.tasks.count_documents({"evict_at": {"$lte": db.now()}})
+    def _count_expired(self) -> int:
+        with self.__attempt() as db:
+            return db.tasks.count_documents({"evict_at": {"$lte": db.now()}})
 
-    @_attempt
-    def _group_add(
-        self, db: Connection, group: str, member: str, payload: bytes, ttl: float | None
-    ) -> int:
-        self._index(db, db.members, [])
-        check_size(member, payload)
-        end = db.end(ttl)
-        fields = {"payload": payload, "evict_at": end}
-        db.members.update_one({"_id": f"{group}:{member}"}, {"$setOnInsert": fields}, upsert=True)
-        # Without a transaction the tally cannot be exact, so it counts repeated reports too.
-        tally = db.members.find_one_and_update(
-            {"_id": group},
-            {"$inc": {"reports": 1}, "$set": {"evict_at": end}},
-            upsert=True,
-            return_document=True,
-        )
-        return int(tally["reports"]) if tally else 0
+    def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
+        with self.__attempt() as db:
+            self.__index(db, db.members, [])
+            check_size(member, payload)
+            end = db.end(ttl)
+            fields = {"payload": payload, "evict_at": end}
+            db.members.update_one(
+                {"_id": f"{group}:{member}"}, {"$setOnInsert": fields}, upsert=True
+            )
+            # Without a transaction the tally cannot be exact, so it counts repeated reports too.
+            tally = db.members.find_one_and_update(
+                {"_id": group},
+                {"$inc": {"reports": 1}, "$set": {"evict_at": end}},
+                upsert=True,
+                return_document=True,
+            )
+            return int(tally["reports"]) if tally else 0
 
-    @_attempt
-    def _group_count(self, db: Connection, group: str) -> int:
-        return db.members.count_documents({"_id": {"$gt": f"{group}:", "$lt": f"{group};"}})
+    def _group_count(self, group: str) -> int:
+        with self.__attempt() as db:
+            return db.members.count_documents({"_id": {"$gt": f"{group}:", "$lt": f"{group};"}})
 
-    @_attempt
-    def _group_read(self, db: Connection, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
-        where = {"_id": {"$gt": cursor or f"{group}:", "$lt": f"{group};"}}
-        page = list(db.members.find(where, sort=[("_id", 1)], limit=1000, batch_size=1001))
-        members = {document["_id"].partition(":")[2]: document["payload"] for document in page}
-        return members, page[-1]["_id"] if len(page) == 1000 else None
+    def _group_read(self, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
+        with self.__attempt() as db:
+            where = {"_id": {"$gt": cursor or f"{group}:", "$lt": f"{group};"}}
+            page = list(db.members.find(where, sort=[("_id", 1)], limit=1000, batch_size=1001))
+            members = {document["_id"].partition(":")[2]: document["payload"] for document in page}
+            return members, page[-1]["_id"] if len(page) == 1000 else None
 
-    @_attempt
-    def _group_drop(self, db: Connection, group: str) -> None:
-        db.members.delete_many({"_id": {"$gte": group, "$lt": f"{group};"}})
+    def _group_drop(self, group: str) -> None:
+        with self.__attempt() as db:
+            db.members.delete_many({"_id": {"$gte": group, "$lt": f"{group};"}})

@@ -10,8 +10,8 @@ from typing import Any
 from pymongo import MongoClient, ReadPreference, WriteConcern
 
 from result_backends.errors import ConfigurationError
+from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import Document
-from result_backends.stores.naming import table_name
 
 
 class Connection:

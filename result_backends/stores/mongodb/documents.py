@@ -7,8 +7,8 @@ from typing import Any
 
 from result_backends.errors import too_large
 from result_backends.records import Record
-from result_backends.stores.naming import escape, unescape
-from result_backends.stores.packing import unreadable
+from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores._shared.packing import unreadable
 
 Document = dict[str, Any]
 

@@ -6,26 +6,27 @@ import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack, cast
 
 from redis import exceptions
 
-from result_backends import parsing
+from result_backends._config import parsing
+from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, too_large
-from result_backends.process import PerProcess
-from result_backends.records import Change, Record
-from result_backends.settings import Reader
-from result_backends.stores import deadline
-from result_backends.stores.naming import key_prefix
-from result_backends.stores.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
+from result_backends.records import Change, Record, is_chord_id
+from result_backends.settings import BackendOptions, Reader, RedisOptions
+from result_backends.stores._shared import deadline
+from result_backends.stores._shared.naming import key_prefix
+from result_backends.stores._shared.options import driver_options
+from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
+from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.redis import options, topology
 from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
 from result_backends.stores.redis.scripts import GROUP_ADD, WRITE, Script
 from result_backends.stores.redis.topology import Servers
-from result_backends.stores.unsent import unsent
 from result_backends.urls import URL
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
@@ -38,7 +39,7 @@ _MISDIRECTED = (
     NotReplicated,  # as on a master that has been replaced and does not know it
 )
 _PERMANENT = re.compile("CERTIFICATE_VERIFY_FAILED|CERTIFICATE_REQUIRED|UNKNOWN_CA")
-_PASSING = re.compile(r"(BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED|LOADING)\b")
+_TRANSIENT_REPLY = re.compile(r"(BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED|LOADING)\b")
 
 
 @lru_cache(256)
@@ -72,11 +73,11 @@ class RedisBackend(Backend):
     }
 
     def __init__(
-        self, url: str | URL | None = None, *, client: Any = None, **settings: Any
+        self, url: str | URL | None = None, *, client: Any = None, **settings: Unpack[RedisOptions]
     ) -> None:
-        super().__init__(url, **settings)
+        super().__init__(url, **cast("BackendOptions", settings))
         url, store, timeout = self.url, self.settings.store, self.settings.attempt_timeout
-        given = options.connection_options(url, self._driver_options(options.KNOWN), timeout)
+        given = options.connection_options(url, driver_options(self, options.KNOWN), timeout)
         if url.scheme == "sentinel" and "master_name" not in store:
             raise ConfigurationError(
                 "a sentinel:// URL needs its master's name: ?master_name=mymaster"
@@ -86,22 +87,22 @@ class RedisBackend(Backend):
                 raise ConfigurationError("Redis Cluster has database 0 alone; use a namespace")
         elif len(url.hosts) > 1 and url.scheme != "sentinel":
             raise ConfigurationError("for several Redis hosts use sentinel:// or redis+cluster://")
-        self._owned = self._shareable = client is None
-        self._servers = PerProcess(
-            lambda: topology.connect(url, given, store) if self._owned else topology.around(client)
+        self.__owned = self._shareable = client is None
+        self.__servers = PerProcess(
+            lambda: topology.connect(url, given, store) if self.__owned else topology.around(client)
         )
-        self._prefix = key_prefix(self.settings.namespace, "task")
-        self._group_prefix = key_prefix(self.settings.namespace, "group")
+        self.__prefix = key_prefix(self.settings.namespace, "task")
+        self.__group_prefix = key_prefix(self.settings.namespace, "group")
         wanted = store.get("wait_for_replicas")
-        self._replicas = Replicas(wanted) if wanted else None
+        self.__replicas = Replicas(wanted) if wanted else None
 
-    def _begin(self) -> Servers:
+    def __begin(self) -> Servers:
         """Start an attempt."""
         deadline.start(self.settings.attempt_timeout)
-        return self._servers.get()
+        return self.__servers.get()
 
     def _close(self) -> None:
-        if (servers := self._servers.pop()) and self._owned:
+        if (servers := self.__servers.pop()) and self.__owned:
             servers.close()
 
     def _is_connection_error(self, exc: Exception) -> bool:
@@ -116,30 +117,32 @@ class RedisBackend(Backend):
             return True
         return self._is_connection_error(exc) or (
             isinstance(exc, exceptions.ResponseError)
-            and any(_PASSING.match(str(text)) for text in (exc, getattr(exc, "status_code", "")))
+            and any(
+                _TRANSIENT_REPLY.match(str(text)) for text in (exc, getattr(exc, "status_code", ""))
+            )
         )
 
     def on_connection_error(self, exc: Exception) -> None:
-        if servers := self._servers.peek():
+        if servers := self.__servers.peek():
             servers.reset()
 
     def _may_have_landed(self, exc: Exception) -> bool:
         # Under Sentinel, redis-py turns READONLY into a ConnectionError.
-        demoted = "master is now a slave" in str(exc) and self._replicas is None
+        demoted = "master is now a slave" in str(exc) and self.__replicas is None
         rejected = isinstance(exc, (exceptions.ResponseError, *LOGIN_ERRORS))
         return not (unsent(exc) or rejected or demoted)
 
-    def _change(self, keys: Sequence[bytes], commands: Sequence[Command]) -> None:
+    def __change(self, keys: Sequence[bytes], commands: Sequence[Command]) -> None:
         """One attempt at commands that replicas must have."""
-        checked(self._begin().send(keys, commands, self._replicas))
+        checked(self.__begin().send(keys, commands, self.__replicas))
 
-    def _run_script(
+    def __run_script(
         self, servers: Servers, script: Script, calls: Sequence[Sequence[Any]]
     ) -> list[Any]:
         """Each call is a number of keys, the keys, then the arguments."""
         keys = [call[1] for call in calls]
         commands = [(b"EVALSHA", script.digest, *call) for call in calls]
-        replies = servers.send(keys, commands, self._replicas)
+        replies = servers.send(keys, commands, self.__replicas)
         try:
             return checked(replies)
         except exceptions.NoScriptError:
@@ -147,7 +150,7 @@ class RedisBackend(Backend):
         # Only the nodes that lacked the script have yet to run their calls.
         rest = [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]
         commands = [(b"EVAL", script.source, *calls[index]) for index in rest]
-        again = servers.send([keys[index] for index in rest], commands, self._replicas)
+        again = servers.send([keys[index] for index in rest], commands, self.__replicas)
         for index, reply in zip(rest, again, strict=True):
             replies[index] = reply
         return checked(replies)
@@ -159,9 +162,9 @@ class RedisBackend(Backend):
             record = change.record
             if len(record.payload) > _LARGEST_PAYLOAD:
                 raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
-            keys.append(self._prefix + utf8(record.task_id))
+            keys.append(self.__prefix + utf8(record.task_id))
             arguments += pack(record), _milliseconds(change.ttl), _guard(*change[2:])
-        servers = self._begin()
+        servers = self.__begin()
         # Channels are shared by all of a server's databases.
         channel = b"%d:" % servers.database
         calls = (
@@ -169,10 +172,12 @@ class RedisBackend(Backend):
             if servers.one_keyspace
             else [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
         )
-        return [outcome == 49 for outcome in b"".join(self._run_script(servers, WRITE, calls))]
+        return [
+            outcome == ord("1") for outcome in b"".join(self.__run_script(servers, WRITE, calls))
+        ]
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        servers, prefix = self._begin(), self._prefix
+        servers, prefix = self.__begin(), self.__prefix
         keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
         if servers.one_keyspace:
             (values,) = checked(servers.send(keys, [(b"MGET", *keys)]))
@@ -181,55 +186,53 @@ class RedisBackend(Backend):
         return [unpack(i, value) for i, value in zip(task_ids, values, strict=True) if value]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
-        keys = [self._prefix + utf8(task_id) for task_id in task_ids]
-        self._change(keys, [(b"DEL", key) for key in keys])
+        keys = [self.__prefix + utf8(task_id) for task_id in task_ids]
+        self.__change(keys, [(b"DEL", key) for key in keys])
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
-        servers = self._begin()
+        servers = self.__begin()
         pools = servers.primaries()
         node, place = cursor or (0, b"0")
         if node >= len(pools):  # the cluster has shrunk
             return [], None
-        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"*"
+        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self.__prefix) + b"*"
         ((place, keys),) = checked(
             exchange(pools[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
         )
+        ids = {key: from_utf8(key[len(self.__prefix) :]) for key in keys}
+        keys = [key for key, task_id in ids.items() if not is_chord_id(task_id)]
         commands = [(b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES) for key in keys]
         heads = checked(servers.send(keys, commands)) if keys else []
-        records = [
-            unpack(from_utf8(key[len(self._prefix) :]), head)
-            for key, head in zip(keys, heads, strict=True)
-            if head
-        ]
+        records = [unpack(ids[key], head) for key, head in zip(keys, heads, strict=True) if head]
         node += int(place) == 0
         return records, (node, place) if node < len(pools) else None
 
     def _subscribe(self) -> Subscription:
-        servers = self._begin()
-        channels = b"%d:%b" % (servers.database, self._prefix)
+        servers = self.__begin()
+        channels = b"%d:%b" % (servers.database, self.__prefix)
         return Subscription(servers.primaries()[0], channels, self.settings.attempt_timeout)
 
     def _ping(self) -> None:
-        servers = self._servers.get()
+        servers = self.__servers.get()
         self._read(["result-backends-health"])
         if not servers.one_keyspace:
             for pool in servers.primaries():
                 checked(exchange(pool, [("PING",)]))
 
-    def _ask_group(self, command: str, group: str, *arguments: Any) -> Any:
-        key = self._group_prefix + utf8(group)
-        return checked(self._begin().send([key], [(command, key, *arguments)]))[0]
+    def __ask_group(self, command: str, group: str, *arguments: Any) -> Any:
+        key = self.__group_prefix + utf8(group)
+        return checked(self.__begin().send([key], [(command, key, *arguments)]))[0]
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
-        call = 1, self._group_prefix + utf8(group), utf8(member), payload, _milliseconds(ttl)
-        return int(self._run_script(self._begin(), GROUP_ADD, [call])[0])
+        call = 1, self.__group_prefix + utf8(group), utf8(member), payload, _milliseconds(ttl)
+        return int(self.__run_script(self.__begin(), GROUP_ADD, [call])[0])
 
     def _group_count(self, group: str) -> int:
-        return int(self._ask_group("HLEN", group))
+        return int(self.__ask_group("HLEN", group))
 
     def _group_read(self, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
-        cursor, flat = self._ask_group("HSCAN", group, cursor or 0, "COUNT", 1000)
+        cursor, flat = self.__ask_group("HSCAN", group, cursor or 0, "COUNT", 1000)
         return dict(zip(map(from_utf8, flat[::2]), flat[1::2], strict=True)), int(cursor) or None
 
     def _group_drop(self, group: str) -> None:
-        self._ask_group("UNLINK", group)
+        self.__ask_group("UNLINK", group)

@@ -10,11 +10,11 @@ from redis import ConnectionPool
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainError
 
+from result_backends.stores._shared.unsent import mark_unsent
 from result_backends.stores.redis.connections import Address, Command, ask_any, checked, exchange
 from result_backends.stores.redis.replicas import Replicas
-from result_backends.stores.unsent import mark_unsent
 
-#: A slot that has moved, and is moving again.
+#: Enough to follow a slot that has moved, and is now moving again.
 _MOST_REDIRECTIONS = 3
 
 
@@ -54,7 +54,7 @@ class Cluster:
         slots: list[ConnectionPool | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
         current = set()
         for first, last, *nodes in ranges:
-            # The replicas too: one of them may be all that is left to ask.
+            # Replicas are kept too, since after a failover only one of them may still answer.
             pools = [self._node((host or b"").decode(), port, pool) for host, port, *_ in nodes]
             slots[first : last + 1] = pools[:1] * (last + 1 - first)
             current.update(pools)

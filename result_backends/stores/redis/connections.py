@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from redis import Connection, ConnectionPool, SSLConnection, UnixDomainSocketConnection, exceptions
 from redis.sentinel import SentinelManagedConnection, SentinelManagedSSLConnection
 
-from result_backends.stores import deadline
-from result_backends.stores.unsent import mark_unsent
+from result_backends.stores._shared import deadline
+from result_backends.stores._shared.unsent import mark_unsent
 
 T = TypeVar("T")
 Address = tuple[str, int]
 Command = Sequence[Any]
 
-#: Subclasses of ConnectionError, as the errors that are transient are.
+#: redis-py makes these subclasses of ConnectionError, but a retry cannot mend them.
 LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 
 
@@ -37,14 +38,15 @@ class _SecureSocket(deadline.TimedSocket):
 
 def _timed(base: Any) -> Any:
     def connect(self: Any) -> deadline.TimedSocket:
-        made = deadline.connect_in_time(lambda: base._connect(self), lambda late: late.close())
+        open_socket = partial(base._connect, self)  # noqa: SLF001 (the one way to its socket)
+        made = deadline.connect_in_time(open_socket, lambda late: late.close())
         return (_SecureSocket if isinstance(self, SSLConnection) else deadline.TimedSocket)(made)
 
     return type(base.__name__, (base,), {"_connect": connect})
 
 
 UNIX = _timed(UnixDomainSocketConnection)
-#: Each by whether it uses TLS.
+#: Connection classes, keyed by whether they use TLS.
 DIRECT = {False: _timed(Connection), True: _timed(SSLConnection)}
 MANAGED = {False: _timed(SentinelManagedConnection), True: _timed(SentinelManagedSSLConnection)}
 
@@ -108,7 +110,7 @@ def ask_any(pools: Sequence[ConnectionPool], turn: int, ask: Callable[[Connectio
             errors.append(exc)
         finally:
             deadline.start(deadline.left() + rest)
-    # The most telling: from a server that let us in, or else from one that would not.
+    # Raise the error that says most: a server's own answer comes before a failure to connect.
     kinds = exceptions.TryAgainError, (exceptions.ResponseError, *LOGIN_ERRORS), Exception
     error = next(error for kind in kinds for error in errors if isinstance(error, kind))
     mark_unsent(error)

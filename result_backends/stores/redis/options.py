@@ -16,7 +16,7 @@ from redis.connection import (
 )
 from redis.retry import Retry
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
 from result_backends.urls import URL
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from redis import ConnectionPool
 
-from result_backends.stores import deadline
-from result_backends.stores.packing import from_utf8, utf8
+from result_backends.stores._shared import deadline
+from result_backends.stores._shared.packing import from_utf8, utf8
 
 _MOST_AT_ONCE = 1000
 

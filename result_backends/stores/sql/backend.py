@@ -7,23 +7,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import sqlalchemy as sa
 
+from result_backends._core.describing import describe, secrets_in
+from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, too_large
 from result_backends.events import logger
-from result_backends.process import PerProcess
 from result_backends.records import Change, Query, Record
-from result_backends.stores import deadline
-from result_backends.stores.naming import escape, unescape
+from result_backends.settings import BackendOptions
+from result_backends.stores._shared import deadline
+from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.mysql import MySQL
 from result_backends.stores.sql.postgresql import PostgreSQL
 from result_backends.stores.sql.sqlite import SQLite
 from result_backends.stores.sql.statements import Statement, Statements
-from result_backends.stores.unsent import unsent
 from result_backends.urls import URL
 
 T = TypeVar("T")
@@ -76,7 +78,11 @@ class SQLBackend(Backend):
     _write_batch = 100
 
     def __init__(
-        self, url: str | URL | None = None, *, engine: sa.Engine | None = None, **settings: Any
+        self,
+        url: str | URL | None = None,
+        *,
+        engine: sa.Engine | None = None,
+        **settings: Unpack[BackendOptions],
     ) -> None:
         super().__init__(url, **settings)
         if not (engine is None or isinstance(engine, sa.Engine)):
@@ -89,42 +95,42 @@ class SQLBackend(Backend):
             given = engine.url
             hosts = ((given.host, given.port),) if given.host else ()
             self.url = URL(name, given.username, given.password, hosts, given.database or "")
-        self._database = _DATABASES[name](self.url, self.settings, engine)
-        self._shareable = engine is None and self._database.shareable
-        self._pid = os.getpid()
-        self._engine = PerProcess(self._open)
-        self._sql = Statements(self.settings.namespace, (engine or self._engine.get()).dialect)
-        self._purge_at = 0.0
+        self.__database = _DATABASES[name](self.url, self.settings, engine)
+        self._shareable = engine is None and self.__database.shareable
+        self.__pid = os.getpid()
+        self.__engine = PerProcess(self.__open)
+        self.__sql = Statements(self.settings.namespace, (engine or self.__engine.get()).dialect)
+        self.__purge_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        reduced = super().__reduce__()
-        if not isinstance(self._database, SQLite) or self._given_url is None:
-            return reduced
-        # The other process may have another working folder.
-        url = replace(self._given_url, path=str(self._database._path))
-        return partial(type(self), url, **self._given_settings), ()
+        reopen, arguments = super().__reduce__()
+        if isinstance(self.__database, SQLite):
+            # The other process may have another working folder.
+            url = replace(reopen.args[0], path=str(self.__database.path))
+            reopen = partial(reopen.func, url, **reopen.keywords)
+        return reopen, arguments
 
-    def _open(self) -> sa.Engine:
-        engine = self._database.given
+    def __open(self) -> sa.Engine:
+        engine = self.__database.given
         if engine is None:
-            return self._database.open()
-        if os.getpid() != self._pid:
+            return self.__database.open()
+        if os.getpid() != self.__pid:
             engine.dispose(close=False)
         return engine
 
     def _close(self) -> None:
-        if engine := self._engine.peek():
-            self._database.close(engine)
+        if engine := self.__engine.peek():
+            self.__database.close(engine)
 
     def _is_connection_error(self, exc: Exception) -> bool:
         never_connected = unsent(exc) and isinstance(exc, TimeoutError)
-        return never_connected or self._database.is_connection_error(_driver_error(exc))
+        return never_connected or self.__database.is_connection_error(_driver_error(exc))
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
         return (
             isinstance(exc, sa.exc.TimeoutError)  # the pool is exhausted
             or self._is_connection_error(exc)
-            or self._database.is_transient(_driver_error(exc))
+            or self.__database.is_transient(_driver_error(exc))
         )
 
     def on_connection_error(self, exc: Exception) -> None:
@@ -134,13 +140,13 @@ class SQLBackend(Backend):
             self._close()
 
     def _may_have_landed(self, exc: Exception) -> bool:
-        rejected = unsent(exc) or self._database.is_read_only(_driver_error(exc))
+        rejected = unsent(exc) or self.__database.is_read_only(_driver_error(exc))
         return not rejected and self._is_connection_error(exc)
 
-    def _use(self, work: Callable[..., T], *args: Any) -> T:
+    def __use(self, work: Callable[..., T], *args: Any) -> T:
         """One attempt at ``work(cursor, *args)``, creating the tables if it finds none."""
         deadline.start(self.settings.attempt_timeout)
-        database, engine = self._database, self._engine.get()
+        database, engine = self.__database, self.__engine.get()
         try:
             return database.use(engine, work, *args)
         except Exception as exc:
@@ -148,50 +154,53 @@ class SQLBackend(Backend):
                 raise
             if not self.settings.create_schema:
                 raise ConfigurationError(
-                    f"{self.as_uri()} has no table {self._sql.tasks.name}. Check the URL and the "
+                    f"{self.as_uri()} has no table {self.__sql.tasks.name}. Check the URL and the "
                     "namespace, or use it once with create_schema on."
                 ) from exc
-        database.use(engine, self._create_schema)
+        database.use(engine, self.__create_schema)
         return database.use(engine, work, *args)
 
-    def _create_schema(self, cursor: Any) -> None:
-        statements = filter(None, [self._database.schema_lock, *self._sql.schema()])
-        self._database.atomically(cursor, lambda: [cursor.execute(text) for text in statements])
+    def __create_schema(self, cursor: Any) -> None:
+        statements = filter(None, [self.__database.schema_lock, *self.__sql.schema()])
+        self.__database.atomically(cursor, lambda: [cursor.execute(text) for text in statements])
 
-    def _rows(self, statement: Statement, **values: Any) -> list[Any]:
+    def __rows(self, statement: Statement, **values: Any) -> list[Any]:
         # Planned for these values. PostgreSQL's one plan for all would read the whole table to
         # find a rare name.
-        options = {"prepare": False} if self._engine.get().driver == "psycopg" else {}
-        return self._use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
+        options = {"prepare": False} if self.__engine.get().driver == "psycopg" else {}
+        return self.__use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        accepted = self._use(self._write_all, changes)
+        accepted = self.__use(self.__write_all, changes)
         # In what is left of the attempt, if that is nearly all of it.
-        if monotonic() >= self._purge_at and deadline.left() > 0.75 * self.settings.attempt_timeout:
-            self._tidy()
+        if (
+            monotonic() >= self.__purge_at
+            and deadline.left() > 0.75 * self.settings.attempt_timeout
+        ):
+            self.__tidy()
         return accepted
 
-    def _write_all(self, cursor: Any, changes: Sequence[Change]) -> list[bool]:
+    def __write_all(self, cursor: Any, changes: Sequence[Change]) -> list[bool]:
         for change in changes:
-            self._check_size(cursor, change.record.task_id, change.record.payload)
+            self.__check_size(cursor, change.record.task_id, change.record.payload)
         if len(changes) == 1:
-            return [self._write_one(cursor, changes[0])]
+            return [self.__write_one(cursor, changes[0])]
         # In the order of their ids, so that two batches cannot deadlock.
         ordered = sorted(changes, key=lambda change: change.record.task_id)
-        accepted = self._database.atomically(
-            cursor, lambda: {c.record.task_id: self._write_one(cursor, c) for c in ordered}
+        accepted = self.__database.atomically(
+            cursor, lambda: {c.record.task_id: self.__write_one(cursor, c) for c in ordered}
         )
         return [accepted[change.record.task_id] for change in changes]
 
-    def _check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
+    def __check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
         if len(payload) > 16_384 and len(payload) > (
-            most := self._database.largest_payload(cursor)
+            most := self.__database.largest_payload(cursor)
         ):
-            mend = ", or raise max_allowed_packet" if isinstance(self._database, MySQL) else ""
+            mend = ", or raise max_allowed_packet" if isinstance(self.__database, MySQL) else ""
             limit = f"this database accepts {format_size(most)}. Set compression{mend}."
             raise too_large(task_id, len(payload), limit)
 
-    def _write_one(self, cursor: Any, change: Change) -> bool:
+    def __write_one(self, cursor: Any, change: Change) -> bool:
         record, ttl, never, only, create, before, verbatim = change
         states = _guard(never, only)
         values = {
@@ -210,43 +219,46 @@ class SQLBackend(Backend):
             **states,
         }
         shape = create, only is not None, len(states), before is not None, verbatim
-        return self._database.accepted(self._sql.write(*shape).run(cursor, values), create)
+        return self.__database.accepted(self.__sql.write(*shape).run(cursor, values), create)
 
-    def _tidy(self) -> None:
+    def __tidy(self) -> None:
         """Remove some expired rows. The write before it has landed, so nothing here may fail it."""
-        self._purge_at = monotonic() + _PURGE_EVERY
+        self.__purge_at = monotonic() + _PURGE_EVERY
         try:
-            removed = self._database.use(self._engine.get(), self._purge_both, _PURGE_ROWS)
+            removed = self.__database.use(self.__engine.get(), self.__purge_both, _PURGE_ROWS)
             if max(removed) == _PURGE_ROWS:
-                self._purge_at = monotonic() + _PURGE_AGAIN
+                self.__purge_at = monotonic() + _PURGE_AGAIN
         except self.settings.pass_through:
             raise
         except Exception as exc:
-            logger.info("could not remove expired rows: %s", self._describe(exc))
+            logger.info(
+                "could not remove expired rows: %s",
+                describe(exc, secrets_in(self.url, self.settings)),
+            )
 
-    def _purge_both(self, cursor: Any, limit: int) -> list[int]:
-        statements = self._sql.purge(False), self._sql.purge(True)
+    def __purge_both(self, cursor: Any, limit: int) -> list[int]:
+        statements = self.__sql.purge(False), self.__sql.purge(True)
         return [statement.run(cursor, {"most": limit}).rowcount for statement in statements]
 
     def _purge(self, limit: int) -> int:
-        return self._use(self._purge_both, limit)[0]
+        return self.__use(self.__purge_both, limit)[0]
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        length, keys = self._sql.keys(list(map(escape, task_ids)))
-        statement = self._sql.read(length)
-        return _records(self._use(lambda cursor: statement.run(cursor, keys).fetchall()))
+        length, keys = self.__sql.keys(list(map(escape, task_ids)))
+        statement = self.__sql.read(length)
+        return _records(self.__use(lambda cursor: statement.run(cursor, keys).fetchall()))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
-        length, keys = self._sql.keys(list(map(escape, task_ids)))
-        self._use(self._sql.delete(length).run, keys)
+        length, keys = self.__sql.keys(list(map(escape, task_ids)))
+        self.__use(self.__sql.delete(length).run, keys)
 
     def _list(self, query: Query) -> list[Record]:
         latest, below = min(
             query.below or (2**62, ""), (2**62 if query.until is None else query.until, "")
         )
         return _records(
-            self._rows(
-                self._sql.page(query.state is not None, query.name is not None),
+            self.__rows(
+                self.__sql.page(query.state is not None, query.name is not None),
                 since=query.since or 0,
                 latest=latest,
                 below=escape(below),
@@ -258,33 +270,33 @@ class SQLBackend(Backend):
 
     def _count(self) -> dict[str, int]:
         # All less the expired, so that the large count reads an index alone.
-        statements = self._sql.count(False), self._sql.count(True)
-        every, expired = self._use(lambda c: [dict(s.run(c, {}).fetchall()) for s in statements])
+        statements = self.__sql.count(False), self.__sql.count(True)
+        every, expired = self.__use(lambda c: [dict(s.run(c, {}).fetchall()) for s in statements])
         counts = {_text(state): n - expired.get(state, 0) for state, n in every.items()}
         return {state: n for state, n in counts.items() if n > 0}
 
     def _count_expired(self) -> int:
-        return sum(n for _, n in self._rows(self._sql.count(True)))
+        return sum(n for _, n in self.__rows(self.__sql.count(True)))
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         values = {"group_key": group, "member": member, "data": payload, "nothing": b""}
 
         def add(cursor: Any) -> int:
-            self._check_size(cursor, member, payload)
-            self._sql.group_add().run(cursor, {**values, "ttl": _microseconds(ttl)})
-            return sum(row[0] for row in self._sql.group_tally().run(cursor, values).fetchall())
+            self.__check_size(cursor, member, payload)
+            self.__sql.group_add().run(cursor, {**values, "ttl": _microseconds(ttl)})
+            return sum(row[0] for row in self.__sql.group_tally().run(cursor, values).fetchall())
 
-        return self._use(add)
+        return self.__use(add)
 
     def _group_count(self, group: str) -> int:
-        return int(self._rows(self._sql.group_count(), group_key=group)[0][0])
+        return int(self.__rows(self.__sql.group_count(), group_key=group)[0][0])
 
     def _group_read(self, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
-        rows = self._rows(
-            self._sql.group_read(), group_key=group, after=cursor or "", most=_GROUP_PAGE
+        rows = self.__rows(
+            self.__sql.group_read(), group_key=group, after=cursor or "", most=_GROUP_PAGE
         )
         members = {_text(member): bytes(payload) for member, payload in rows}
         return members, _text(rows[-1][0]) if len(rows) == _GROUP_PAGE else None
 
     def _group_drop(self, group: str) -> None:
-        self._use(self._sql.group_drop().run, {"group_key": group})
+        self.__use(self.__sql.group_drop().run, {"group_key": group})

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from result_backends.errors import ConfigurationError, missing_driver
 from result_backends.settings import Settings
-from result_backends.stores.unsent import mark_unsent
+from result_backends.stores._shared.unsent import mark_unsent
 from result_backends.urls import URL
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from result_backends.process import PerProcess
+from result_backends._runtime.process import PerProcess
 from result_backends.settings import Settings
-from result_backends.stores import deadline
+from result_backends.stores._shared import deadline
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.watchdog import Watchdog
 from result_backends.urls import URL

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from result_backends.records import LONGEST_ID, LONGEST_STATE
-from result_backends.stores.naming import ESCAPED_BYTES, table_name
+from result_backends.stores._shared.naming import ESCAPED_BYTES, table_name
 
 # MySQL's plain BLOB ends at 64 kB.
 _BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb")

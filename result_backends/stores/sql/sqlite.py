@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
 from result_backends.settings import READERS, Settings
 from result_backends.stores.sql.database import Database
@@ -118,12 +118,12 @@ class SQLite(Database):
             # SQLite's own memory databases are one for each connection.
             folder = tempfile.mkdtemp(prefix="result-backends-")
             weakref.finalize(self, _remove, folder, os.getpid())
-            self._path = Path(folder, "results.db")
+            self.path = Path(folder, "results.db")
             self.shareable = False
         else:
-            self._path = Path(url.path).expanduser().absolute()
+            self.path = Path(url.path).expanduser().absolute()
         mode = "rwc" if self.settings.create_schema else "rw"
-        engine_url = super().engine_url(url).set(database=self._path.as_uri())
+        engine_url = super().engine_url(url).set(database=self.path.as_uri())
         return engine_url.update_query_dict({"mode": mode, **dict(url.query), "uri": "true"})
 
     def connect_arguments(self) -> dict[str, Any]:
@@ -148,10 +148,10 @@ class SQLite(Database):
             return super().use(engine, work, *args)
         except sqlite3.OperationalError as exc:
             if self.given is None and _code(exc) == sqlite3.SQLITE_CANTOPEN:
-                if not self._path.parent.is_dir():
-                    exc.args = (f"{exc}: there is no folder {self._path.parent}",)
-                elif not self._path.exists() and not self.settings.create_schema:
-                    exc.args = (f"{exc}: there is no file {self._path}",)
+                if not self.path.parent.is_dir():
+                    exc.args = (f"{exc}: there is no folder {self.path.parent}",)
+                elif not self.path.exists() and not self.settings.create_schema:
+                    exc.args = (f"{exc}: there is no file {self.path}",)
             raise
         finally:
             _gate.users.discard(user)

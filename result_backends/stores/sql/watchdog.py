@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 from time import monotonic, sleep
 
-from result_backends.process import spawn
+from result_backends._runtime.process import spawn
 
 _TICK = 0.05
 

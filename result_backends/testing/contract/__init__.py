@@ -1,17 +1,30 @@
 """The behaviour that every store must show, as pytest tests."""
 
+from result_backends.testing.contract.groups import GroupContract
 from result_backends.testing.contract.guards import GuardContract
+from result_backends.testing.contract.push import PushContract
 from result_backends.testing.contract.records import RecordContract
+from result_backends.testing.contract.sharing import SharingContract
 from result_backends.testing.contract.upkeep import UpkeepContract
 from result_backends.testing.contract.values import ValueContract
 from result_backends.testing.contract.waiting import WaitingContract
 
 
 class BackendContract(
-    RecordContract, GuardContract, ValueContract, WaitingContract, UpkeepContract
+    RecordContract,
+    GuardContract,
+    ValueContract,
+    WaitingContract,
+    UpkeepContract,
+    SharingContract,
+    GroupContract,
+    PushContract,
 ):
     """Subclass this as ``TestYourStore`` and give it a fixture named ``backend``.
 
     For each test the fixture gives a backend with default settings on an empty store. Tests of a
     capability that the store lacks check that it says so, or are skipped.
+
+    Add a fixture ``another_backend`` too, or the tests that need it are skipped. It is a function
+    that opens a further backend on the same store, with the same settings but for its keywords.
     """

@@ -7,8 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import records
-from result_backends.backend import Backend
-from result_backends.calls import Call
+from result_backends.backend import Backend, engine_of
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import configured, together
 from result_backends.testing.faults import inject_failures
@@ -96,7 +95,9 @@ class GuardContract:
     def test_a_first_write_recognises_itself_after_being_overtaken(self, backend: Backend) -> None:
         with (
             inject_failures(backend, on="write", lose_reply=True),
-            patch.object(backend, "_sleep", lambda _: backend.mark_as_done("t", "worker")),
+            patch.object(
+                engine_of(backend), "sleep", lambda _: backend.mark_as_done("t", "worker")
+            ),
         ):
             assert backend.store_result("t", None, "PENDING", if_absent=True)
         assert backend.get_task_meta("t").result == "worker"
@@ -113,13 +114,12 @@ class GuardContract:
 
     def test_a_verbatim_change_replaces_only_an_older_record(self, backend: Backend) -> None:
         backend.mark_as_started("t", name="old")
-        change = backend._prepare("t", "copy", "RETRY")
-        (stored,) = backend._read(["t"])
+        engine = engine_of(backend)
+        change = engine.prepare("t", "copy", "RETRY")
+        (stored,) = engine.store.read(["t"])
         outcomes = [
-            backend._commit_one(
-                change._replace(verbatim=True, before=before), Call(backend, "copy")
-            )
+            engine.write(change._replace(verbatim=True, before=before), "copy")
             for before in (stored.updated_at, stored.updated_at + 1)
         ]
         assert outcomes == [False, True]
-        assert backend.get_task_meta("t") == backend._meta("t", change.record)
+        assert backend.get_task_meta("t") == engine.meta("t", change.record)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import pytest
 
-from result_backends.backend import Backend
+from result_backends.backend import Backend, engine_of
 from result_backends.settings import READERS
 
 T = TypeVar("T")
@@ -47,10 +48,47 @@ def together(count: int, job: Callable[[int], T]) -> list[T]:
         return list(pool.map(run, range(count)))
 
 
-def configured(backend: Backend, **values: Any) -> AbstractContextManager[Any]:
+def in_processes(count: int, job: Callable[[int], Any]) -> list[Any]:
+    """``together``, in forked children. An error comes back as its repr."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("this system has no fork")
+    fork = multiprocessing.get_context("fork")
+    barrier, results = fork.Barrier(count), fork.Queue()
+
+    def run(index: int) -> None:
+        barrier.wait(3 * PATIENCE)
+        try:
+            results.put((index, job(index)))
+        except Exception as exc:
+            results.put((index, repr(exc)))
+
+    children = [fork.Process(target=run, args=[index], daemon=True) for index in range(count)]
+    for child in children:
+        child.start()
+    found = dict(results.get(timeout=6 * PATIENCE) for _ in children)
+    for child in children:
+        child.join()
+    return [found[index] for index in range(count)]
+
+
+def opener(request: pytest.FixtureRequest) -> Callable[..., Backend]:
+    """The optional fixture that opens further backends on the store under test."""
+    try:
+        open_another: Callable[..., Backend] = request.getfixturevalue("another_backend")
+    except pytest.FixtureLookupError as exc:
+        if exc.argname != "another_backend":
+            raise
+        pytest.skip("needs the fixture another_backend, to open a second backend on this store")
+    return open_another
+
+
+@contextmanager
+def configured(backend: Backend, **values: Any) -> Iterator[None]:
     """Give ``backend`` other settings for a while, as if another process had opened the store."""
-    settings = replace(backend.settings, **{k: READERS[k](v) for k, v in values.items()})
-    return patch.multiple(backend, settings=settings, _codec=settings.codec())
+    engine = engine_of(backend)
+    settings = replace(engine.settings, **{k: READERS[k](v) for k, v in values.items()})
+    with patch.multiple(engine, settings=settings, codec=settings.codec()):
+        yield
 
 
 def needs(backend: Backend, capability: str) -> None:

@@ -1,4 +1,4 @@
-"""Listing, counting and failing stuck tasks."""
+"""Listing, counting, failing stuck tasks and purging."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import records
-from result_backends.backend import Backend
+from result_backends.backend import Backend, engine_of
 from result_backends.errors import TaskStuck, UnsupportedOperation
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import expired, needs
@@ -28,6 +28,13 @@ def _listed(backend: Backend, **filters: Any) -> list[str]:
 def _ago(seconds: float) -> Any:
     """Write as if it were that much earlier."""
     return patch.object(records, "now", return_value=records.now() - round(seconds * 1e6))
+
+
+def _let_expire(backend: Backend, count: int, after: float = 0.1) -> None:
+    """Leave that many expired records that nobody has read, and one more that may be gone."""
+    backend.store_many(Write(f"brief {n}", 1, "SUCCESS", expires=after) for n in range(count))
+    backend.mark_as_done("last", expires=after)
+    expired(backend, "last")
 
 
 class UpkeepContract:
@@ -100,13 +107,42 @@ class UpkeepContract:
         needs(backend, "listing")
         with _ago(3600):
             backend.store_many([Write("revived", 1, "STARTED"), Write("forgotten", 1, "PENDING")])
-        commit = backend._commit
+        engine = engine_of(backend)
+        write_many = engine.write_many
 
         def overtaken(*args: Any) -> list[bool]:
             backend.mark_as_started("revived", 2)
             backend.forget("forgotten")
-            return commit(*args)
+            return write_many(*args)
 
-        with patch.object(backend, "_commit", overtaken):
+        with patch.object(engine, "write_many", overtaken):
             assert backend.fail_stuck(60, states=["STARTED", "PENDING"]) == []
         assert [m.result for m in backend.get_many(["revived", "forgotten"]).values()] == [2, None]
+
+    def test_purge_keeps_every_record_that_has_not_expired(self, backend: Backend) -> None:
+        states, lifetimes = ["PENDING", "STARTED", "SUCCESS", "FAILURE"], [None, 60, 10**8]
+        writes = [Write(f"{s} {n}", 1, s, expires=n) for s in states for n in lifetimes]
+        backend.mark_as_started("renewed", expires=0.3)
+        backend.store_many([*writes, Write("renewed", 1, "SUCCESS")])
+        _let_expire(backend, 1, after=0.3)
+        assert backend.purge_expired() <= 2
+        kept = engine_of(backend).store.read(["renewed", "SUCCESS 60"], True)
+        assert len(list(kept)) == 2
+        assert all(m.exists for m in backend.get_many(write.task_id for write in writes).values())
+
+    def test_purge_removes_expired_records_and_counts_them(self, backend: Backend) -> None:
+        store = engine_of(backend).store
+        if not store.traits.purges:
+            pytest.skip(f"the {backend.store_name} store leaves expired records to its server")
+
+        def purged_them_all() -> bool:
+            _let_expire(backend, 7)
+            first = store.purge(3)
+            assert first <= 3
+            total = first + backend.purge_expired()
+            assert total <= 8
+            assert (store.purge(100), store.count_expired()) == (0, 0)
+            return total >= 7
+
+        # A server that also removes them by itself may get there first, but not every time.
+        assert any(purged_them_all() for _ in range(3))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from result_backends import parsing
+from result_backends._config import parsing
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, missing_driver
 

@@ -18,6 +18,10 @@ class _Found(list[Any]):
         return self
 
 
+def _arguments_of(update: Any) -> tuple[Any, Any, bool]:
+    return update._filter, update._doc, update._upsert  # noqa: SLF001 (UpdateOne shows none)
+
+
 class _Collection:
     """Makes each operation atomic, and adds bulk updates.
 
@@ -45,7 +49,8 @@ class _Collection:
         errors = []
         for index, request in enumerate(requests):
             try:
-                self.update_one(request._filter, request._doc, upsert=request._upsert)
+                where, update, upsert = _arguments_of(request)
+                self.update_one(where, update, upsert=upsert)
             except DuplicateKeyError as exc:
                 errors.append({"index": index, "code": exc.code, "errmsg": str(exc)})
                 if ordered:

@@ -1,0 +1,1 @@
+"""Reading configuration: values given as text, URL schemes, and Celery's names."""

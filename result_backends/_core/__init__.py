@@ -1,0 +1,1 @@
+"""The engine, and the interface of the stores below it."""

@@ -1,0 +1,200 @@
+"""``Engine``: the one way from a call to a store. It validates, encodes, batches and retries."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+
+from result_backends._config import parsing
+from result_backends._core.calls import Call
+from result_backends._core.requests import Reads, Request, Step, Writes
+from result_backends._core.store import Store
+from result_backends._runtime.process import PerProcess
+from result_backends.codec.payload import Codec
+from result_backends.errors import BackendError
+from result_backends.meta import DEFAULT, Expires, TaskMeta
+from result_backends.records import (
+    LONGEST_ID,
+    PENDING,
+    Change,
+    Record,
+    TaskId,
+    check_id,
+    check_state,
+    check_states,
+    check_text,
+    new_record,
+)
+from result_backends.retry.loop import retry_over_time
+from result_backends.settings import Settings
+
+T = TypeVar("T")
+
+#: The keyword under which a call's progress travels through a subclass's own ``ensure``.
+_CALL = "_call"
+
+
+class RetryHooks(Protocol):
+    """A subclass's replacements for the retry loop and for its sleep, where it has them."""
+
+    def own_ensure(self) -> Callable[..., Any] | None: ...
+
+    def own_sleep(self) -> Callable[[float], object] | None: ...
+
+
+class Engine:
+    def __init__(self, store: Store, hooks: RetryHooks, settings: Settings) -> None:
+        self.store = store
+        self.hooks = hooks
+        self.configure(settings)
+        self._root = self
+        self._services: dict[object, PerProcess[Any]] = {}
+
+    def configure(self, settings: Settings) -> None:
+        """Change this engine itself, which only its owner may do. Others take ``using``."""
+        self.settings = settings
+        self.codec = settings.codec()
+
+    def using(
+        self, *, codec: Codec | None = None, policy: Mapping[str, Any] | None = None
+    ) -> Engine:
+        """A view with another codec or other retry settings, on the same store and services."""
+        if not (codec or policy):
+            return self
+        view = copy.copy(self)
+        view.codec = codec or self.codec
+        view.settings = self.settings.overridden(policy) if policy else self.settings
+        return view
+
+    def service(self, build: Callable[[Engine], T]) -> PerProcess[T]:
+        """The one ``build(engine)`` in each process that this engine and its views share."""
+        return self._services.get(build) or self._services.setdefault(
+            build, PerProcess(partial(build, self._root))
+        )
+
+    # From arguments to changes, and from records to metas. None of these does I/O.
+
+    def prepare(
+        self,
+        task_id: TaskId,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        name: str | None = None,
+        extra: Mapping[str, Any] | None = None,
+        expires: Expires = DEFAULT,
+        if_absent: bool = False,
+        if_state: str | Iterable[str] | None = None,
+    ) -> Change:
+        """Check and encode the arguments of one ``store_result``."""
+        task_id, state, settings = check_id(task_id), check_state(state), self.settings
+        name = None if name in (None, "") else check_text("a name", name, LONGEST_ID)
+        if not (traceback is None or isinstance(traceback, str)):
+            raise TypeError(f"a traceback is a string, not {type(traceback).__name__}")
+        if extra is not None:
+            if not isinstance(extra, Mapping):
+                raise TypeError(f"extra is a dict, not {type(extra).__name__}")
+            extra = dict(extra)
+        try:
+            ttl = settings.expires if expires is DEFAULT else parsing.lifetime(expires)
+        except ValueError as exc:
+            raise ValueError(f"bad value for expires: {exc}") from None
+        payload = self.codec.encode(task_id, result, traceback, extra)
+        record = new_record(task_id, state, payload, ttl, name)
+        if if_state is None:
+            return Change(record, ttl, settings.final_states, frozenset() if if_absent else None)
+        if if_absent:
+            raise ValueError("pass if_absent or if_state, not both")
+        only = check_states(if_state)
+        # An unknown id reads as PENDING, so it meets that condition too.
+        return Change(record, ttl, settings.final_states, only, PENDING in only)
+
+    def meta(self, task_id: str, record: Record | None) -> TaskMeta:
+        return TaskMeta(task_id, record, self.codec, self.store.traits.name)
+
+    def metas(self, task_ids: Iterable[str], found: Mapping[str, Record]) -> dict[str, TaskMeta]:
+        codec, source, get = self.codec, self.store.traits.name, found.get
+        return {task_id: TaskMeta(task_id, get(task_id), codec, source) for task_id in task_ids}
+
+    # Whole calls. ``operation`` names the call in events and errors.
+
+    def write(self, change: Change, operation: str) -> bool:
+        started, failure = monotonic(), None
+        if self.unobserved():
+            try:
+                (accepted,) = self.store.write([change])
+                return accepted
+            except Exception as exc:
+                failure = exc
+        request = Writes(self.store, self.settings, operation, [change])
+        return self.finish(request.after(started, failure) if failure is not None else request)[0]
+
+    def write_many(self, changes: Sequence[Change], operation: str) -> list[bool]:
+        request = Writes(self.store, self.settings, operation, changes)
+        try:
+            return self.finish(request)
+        except BackendError as error:
+            error.outcomes = request.outcomes
+            raise
+
+    def read(self, task_id: str, operation: str) -> Record | None:
+        started, failure = monotonic(), None
+        if self.unobserved():
+            try:
+                found = [*self.store.read([task_id])]
+                return found[0] if found else None
+            except Exception as exc:
+                failure = exc
+        request = Reads(self.store, self.settings, operation, [task_id])
+        return self.finish(request.after(started, failure) if failure is not None else request).get(
+            task_id
+        )
+
+    def read_many(self, task_ids: Sequence[str], operation: str) -> dict[str, Record]:
+        """The records among these distinct ids."""
+        request = Reads(self.store, self.settings, operation, task_ids)
+        try:
+            return self.finish(request)
+        except BackendError as error:
+            error.outcomes = self.metas(request.done, request.found)
+            raise
+
+    def run(self, operation: str, method: Callable[..., T], *args: Any) -> T:
+        """Any other method of the store, with retries."""
+        return self.finish(Step(self.store, self.settings, operation, partial(method, *args)))
+
+    def unobserved(self) -> bool:
+        """Whether nobody need hear of an attempt that succeeds.
+
+        A single read or write then makes no ``Request`` until an attempt fails, which saves time.
+        """
+        return not (self.settings.on_event or self.hooks.own_ensure())
+
+    def finish(self, request: Request[T]) -> T:
+        """Send each of a request's batches through the retry loop."""
+        attempt, ensure = request.attempt, self.hooks.own_ensure()
+        try:
+            while request.batch:
+                request.advance(
+                    retry_over_time(attempt, (), request, self.sleep)
+                    if ensure is None
+                    else ensure(attempt, (), **{_CALL: request})
+                )
+        except Exception as exc:
+            raise request.failure(exc)  # noqa: B904 (failure() sets the cause)
+        return request.result()
+
+    def ensure(self, fun: Callable[..., T], args: Sequence[Any], policy: Mapping[str, Any]) -> T:
+        """The default ``ensure``: for a caller's own function, and under a subclass's override."""
+        policy = dict(policy)
+        call: Call = policy.pop(_CALL, None) or Call(self.store, self.settings, "ensure")
+        if policy:
+            call.settings = call.settings.overridden(policy)
+        return retry_over_time(fun, args, call, self.sleep)
+
+    def sleep(self, seconds: float) -> None:
+        (self.hooks.own_sleep() or time.sleep)(seconds)

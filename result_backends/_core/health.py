@@ -1,0 +1,60 @@
+"""Asking a store whether it answers, without waiting long for one that does not."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import monotonic
+
+from result_backends._config import parsing
+from result_backends._core.store import Store
+from result_backends._runtime.process import spawn
+from result_backends.meta import Duration, Health
+
+
+def start_check(
+    store: Store, timeout: Duration, trial: Callable[[], object] | None = None
+) -> Callable[[], Health]:
+    """Start a ping, or ``trial``, on another thread. Returns a function that awaits the report."""
+    try:
+        seconds = min(parsing.positive_duration(timeout), threading.TIMEOUT_MAX / 2)
+    except ValueError as exc:
+        raise ValueError(f"bad value for timeout: {exc}") from None
+    started = monotonic()
+    outcome: Future[Health] = Future()
+
+    def report(cause: str | None) -> Health:
+        latency = monotonic() - started
+        return Health("unhealthy" if cause else "healthy", store.traits.name, latency, cause)
+
+    def check() -> None:
+        try:
+            _try_reconnecting_once(store, trial or store.ping)
+        except Exception as exc:
+            outcome.set_result(report(store.describe(exc)))
+        else:
+            outcome.set_result(report(None))
+
+    def result() -> Health:
+        try:
+            return outcome.result(max(0.0, started + seconds - monotonic()))
+        except TimeoutError:
+            return report(f"no answer within {seconds:g} s")
+
+    spawn("health", check)
+    return result
+
+
+def _try_reconnecting_once(store: Store, trial: Callable[[], object]) -> None:
+    try:
+        trial()
+    except Exception as exc:
+        fault = store.classify(exc)
+        if not fault.broken:
+            raise
+        store.reset(exc)
+        if not fault.outcome_unknown:
+            raise
+        # It failed on an open connection, which may merely have died while idle.
+        trial()

@@ -1,0 +1,112 @@
+"""What ``Tracker`` and the adapters share: opening a backend, and recording a task's course."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Coroutine, Mapping
+from typing import Any, TypeVar, Unpack
+
+from result_backends.aio.backend import AsyncBackend
+from result_backends.backend import Backend, WriteOptions
+from result_backends.errors import BackendStoreError, ConfigurationError, EncodeError
+from result_backends.events import logger
+from result_backends.meta import TaskMeta
+from result_backends.records import FAILURE, LONGEST_ID, PENDING, REVOKED, STARTED, SUCCESS
+
+T = TypeVar("T")
+
+
+def open_backend(
+    target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
+) -> Backend:
+    """Open a URL, or borrow an open backend. Either way, a retry can replace a failure."""
+    if not isinstance(target, Backend | AsyncBackend):
+        defaults = {"result_backend": target, "result_backend_final_states": (SUCCESS, REVOKED)}
+        return Backend.from_config(defaults, **settings)
+    backend = sync_of(target)
+    if settings:
+        raise ConfigurationError(f"give {min(settings)} to the backend itself, or pass a URL")
+    if FAILURE in backend.settings.final_states:
+        raise ConfigurationError(
+            "FAILURE is final in this backend, so no retry could replace it. Open it with "
+            "final_states=['SUCCESS', 'REVOKED'], or pass a URL."
+        )
+    return backend
+
+
+def sync_of(backend: Backend | AsyncBackend) -> Backend:
+    return backend.sync if isinstance(backend, AsyncBackend) else backend
+
+
+def error_of(meta: TaskMeta) -> Exception | None:
+    """The error that a ready task ended in, with the worker's traceback as its cause."""
+    meta.result  # noqa: B018 (a DecodeError is the reader's fault, not the task's)
+    try:
+        meta.unwrap()
+    except Exception as exc:
+        return exc
+    return None
+
+
+async def answer(returned: Awaitable[T] | T) -> T:
+    """The result of a call to either kind of backend."""
+    return await returned if isinstance(returned, Awaitable) else returned
+
+
+def run_now(steps: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, such as a ``Recorder``'s on a plain ``Backend``."""
+    try:
+        steps.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    steps.close()
+    raise RuntimeError("a blocking call tried to wait on an event loop")
+
+
+class Recorder:
+    """Writes the steps of one task, each with ``options``. Each returns False if it is refused.
+
+    The steps are coroutines so that they are written once, for both kinds of backend. With an
+    ``AsyncBackend``, await them; with a ``Backend``, pass them to ``run_now``.
+    """
+
+    def __init__(
+        self, backend: Backend | AsyncBackend, task_id: str, **options: Unpack[WriteOptions]
+    ) -> None:
+        if name := options.get("name"):
+            options["name"] = name[:LONGEST_ID]
+        self._backend = backend
+        self._task_id = task_id
+        self._options = options
+
+    async def queued(self) -> bool:
+        """PENDING, unless the task has a record already."""
+        options: WriteOptions = {**self._options, "if_absent": True}
+        return await answer(self._backend.store_result(self._task_id, None, PENDING, **options))
+
+    async def started(self) -> bool:
+        return await answer(self._backend.mark_as_started(self._task_id, **self._options))
+
+    async def progress(self, value: Any = None, state: str = STARTED) -> bool:
+        """If this cannot be stored, it is dropped with a warning."""
+        backend, task_id = self._backend, self._task_id
+        try:
+            if state == STARTED:
+                return await answer(backend.mark_as_started(task_id, value, **self._options))
+            return await answer(backend.mark_as_retry(task_id, value, **self._options))
+        except (BackendStoreError, EncodeError) as exc:
+            logger.warning("%s; the task goes on", exc)
+            return True
+
+    async def succeeded(self, value: Any) -> bool:
+        """SUCCESS, or FAILURE if the value cannot be stored, so that waiters learn why."""
+        try:
+            return await answer(self._backend.mark_as_done(self._task_id, value, **self._options))
+        except EncodeError as exc:
+            return await self.failed(exc)
+
+    async def failed(self, error: object) -> bool:
+        return await answer(self._backend.mark_as_failure(self._task_id, error, **self._options))
+
+    async def revoked(self, reason: str) -> bool:
+        return await answer(self._backend.mark_as_revoked(self._task_id, reason, **self._options))

@@ -1,0 +1,39 @@
+"""The base of every layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from result_backends._core.store import Store, Traits, forward
+from result_backends.records import Record
+
+
+class Layer:
+    """A ``Store`` that passes everything on to ``inner``. A subclass overrides what it changes."""
+
+    def __init__(self, inner: Store) -> None:
+        self.inner = inner
+        self.traits: Traits = inner.traits
+
+    def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return self.inner.read(task_ids, fresh)
+
+    write = forward("inner.write")
+    delete = forward("inner.delete")
+    scan = forward("inner.scan")
+    list = forward("inner.list")
+    count = forward("inner.count")
+    purge = forward("inner.purge")
+    count_expired = forward("inner.count_expired")
+    subscribe = forward("inner.subscribe")
+    group_add = forward("inner.group_add")
+    group_count = forward("inner.group_count")
+    group_read = forward("inner.group_read")
+    group_drop = forward("inner.group_drop")
+    shard = forward("inner.shard")
+    ping = forward("inner.ping")
+    close = forward("inner.close")
+    classify = forward("inner.classify")
+    reset = forward("inner.reset")
+    describe = forward("inner.describe")
+    uri = forward("inner.uri")

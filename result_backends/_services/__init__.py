@@ -1,0 +1,1 @@
+"""What is built on the engine: waiting, listing, upkeep, groups and copying."""

@@ -1,0 +1,148 @@
+"""Listing and counting, on stores with indexes and on stores that can only scan."""
+
+from __future__ import annotations
+
+import base64
+import heapq
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import islice
+
+from result_backends._core.batches import read_batches
+from result_backends._core.engine import Engine
+from result_backends._core.requests import read_once
+from result_backends.meta import EPOCH, Page
+from result_backends.records import (
+    INTERNAL_CREATED_AT,
+    LONGEST_ID,
+    Query,
+    Record,
+    check_states,
+    check_text,
+    is_internal,
+    position,
+)
+
+#: How many records a long job takes from the store at a time.
+STEP = 500
+
+
+def is_indexed(engine: Engine) -> bool:
+    return engine.store.traits.listing == "index"
+
+
+def walk(engine: Engine, operation: str, query: Query) -> Iterator[Record]:
+    """Every match. From an index they come newest first; from a scan, in any order.
+
+    A scan may leave the payloads out, which ``with_payloads`` then fetches.
+    """
+    if not is_indexed(engine):
+        cursor = None
+        while True:
+            records, cursor = engine.run(operation, engine.store.scan, cursor)
+            yield from filter(query.matches, records)
+            if cursor is None:
+                return
+    while True:
+        page = engine.run(operation, engine.store.list, query)
+        yield from page
+        if len(page) < query.limit:
+            return
+        # The caller is skipping records, so later pages are larger, to save round trips.
+        limit = max(query.limit, min(4 * query.limit, STEP))
+        query = query._replace(limit=limit, below=position(page[-1]))
+
+
+def with_payloads(engine: Engine, operation: str, records: list[Record]) -> list[Record]:
+    """Records from ``walk``, whole. Any that have gone since a scan saw them are left out."""
+    if is_indexed(engine):
+        return records
+    task_ids = list(dict.fromkeys(record.task_id for record in records))
+    found: dict[str, Record] = {}
+    for batch in read_batches(engine.store, task_ids):
+        found |= engine.run(operation, partial(read_once, engine.store, batch, fresh=True))
+    return [found[task_id] for task_id in task_ids if task_id in found]
+
+
+def _newest(records: Iterable[Record], limit: int) -> list[Record]:
+    """The newest distinct records, in bounded memory. A scan may show one twice."""
+    heap: list[tuple[int, str]] = []
+    kept: dict[str, Record] = {}
+    for record in records:
+        if record.task_id not in kept:
+            kept[record.task_id] = record
+            heapq.heappush(heap, position(record))
+            if len(heap) > limit:
+                del kept[heapq.heappop(heap)[1]]
+    return sorted(kept.values(), key=position, reverse=True)
+
+
+def list_tasks(
+    engine: Engine,
+    state: str | Iterable[str] | None,
+    name: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    limit: int,
+    cursor: str | None,
+) -> Page:
+    if isinstance(limit, bool) or not isinstance(limit, int) or not 0 < limit <= 10_000:
+        raise ValueError(f"limit is a whole number from 1 to 10000, not {limit!r}")
+    states = None if state is None else check_states(state)
+    query = Query(
+        limit + 1,
+        name=None if name is None else check_text("a name", name, LONGEST_ID),
+        since=_microseconds("since", since),
+        until=_microseconds("until", until),
+        below=read_cursor(cursor) if cursor else None,
+    )
+
+    def wanted(record: Record) -> bool:
+        return record.state in states if states is not None else not is_internal(record.state)
+
+    if is_indexed(engine):
+        query = query._replace(since=max(query.since or 0, INTERNAL_CREATED_AT + 1))
+        queries = [query] if states is None else [query._replace(state=s) for s in states]
+        pages = (filter(wanted, walk(engine, "list_tasks", each)) for each in queries)
+        found = _newest((r for page in pages for r in islice(page, limit + 1)), limit + 1)
+    else:
+        found = _newest(filter(wanted, walk(engine, "list_tasks", query)), limit + 1)
+    items = filter(wanted, with_payloads(engine, "list_tasks", found[:limit]))
+    return Page(
+        [engine.meta(record.task_id, record) for record in items],
+        write_cursor(found[limit - 1]) if len(found) > limit else None,
+    )
+
+
+def _microseconds(what: str, moment: datetime | None) -> int | None:
+    if moment is None:
+        return None
+    if not isinstance(moment, datetime):
+        raise TypeError(f"{what} is a datetime, not {type(moment).__name__}")
+    aware = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return (aware - EPOCH) // timedelta(microseconds=1)
+
+
+def write_cursor(record: Record) -> str:
+    return base64.urlsafe_b64encode(json.dumps(position(record)).encode()).decode().rstrip("=")
+
+
+def read_cursor(cursor: str) -> tuple[int, str]:
+    try:
+        created_at, task_id = json.loads(base64.urlsafe_b64decode(cursor.strip() + "=="))
+        if type(created_at) is int and abs(created_at) < 2**63 and isinstance(task_id, str):
+            return created_at, task_id
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise ValueError("bad cursor: pass the next_cursor of the page before, unchanged")
+
+
+def count_by_state(engine: Engine) -> dict[str, int]:
+    if engine.store.traits.counts:
+        counts = engine.run("count_by_state", engine.store.count)
+    else:
+        counts = Counter(record.state for record in walk(engine, "count_by_state", Query(STEP)))
+    return {state: counts[state] for state in sorted(counts) if not is_internal(state)}

@@ -1,0 +1,142 @@
+"""Driving the engine's requests from an event loop."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Hashable
+from contextvars import copy_context
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar, cast
+
+from result_backends._core.calls import Overdue, Queued, queued
+from result_backends._core.engine import Engine
+from result_backends._core.requests import Reads, Request, Writes
+from result_backends._runtime.process import Workers
+from result_backends.aio import threads
+from result_backends.aio.lanes import ReadLane, Share, WriteLane
+from result_backends.records import Record, TaskId, check_id
+from result_backends.retry.loop import retry_over_time_async
+from result_backends.settings import Settings
+
+T = TypeVar("T")
+Sleep = Callable[[float], Awaitable[object]]
+
+_WORKERS = 16
+
+
+class _Shard:
+    """Each shard has threads of its own, so that a dead server holds up only its own ids."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.reads = ReadLane(engine)
+        self.writes = WriteLane(engine)
+        self.workers = Workers("calls", _WORKERS)
+
+
+class Dispatcher:
+    """One process's threads for one store. None runs while there is nothing to do."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._sharded = engine.store.traits.sharded
+        self._shards: dict[Hashable, _Shard] = {}
+        self._common = _Shard(engine)
+        #: For work that never waits for the store, and so is quick while the others are all stuck.
+        self._spare = Workers("overdue", 2)
+
+    def _shard(self, task_id: TaskId) -> _Shard:
+        key = self._engine.store.shard(check_id(task_id))
+        return self._shards.get(key) or self._shards.setdefault(key, _Shard(self._engine))
+
+    async def write(
+        self, engine: Engine, task_id: TaskId, arguments: tuple[Any, ...], sleep: Sleep
+    ) -> bool:
+        """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
+        asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
+        share = Share((copy_context(), engine.prepare, task_id, *arguments))
+        shard.writes.submit(share, engine.settings.call_timeout)
+        try:
+            await share.future
+        except Overdue as exc:
+            share = _overdue(exc)
+            prepare = partial(engine.prepare, task_id, *arguments)
+            share.change = await threads.run(self._spare, prepare, None)
+        if share.error is None and not engine.settings.on_event:
+            accepted: bool = share.value
+            return accepted
+        if share.change is None:
+            raise cast("BaseException", share.error)  # the arguments are bad
+        request = Writes(engine.store, engine.settings, "store_result", [share.change])
+        return (await self._finish(request, asked_at, share, [share.value], shard, sleep))[0]
+
+    async def read(self, engine: Engine, task_id: str, sleep: Sleep) -> Record | None:
+        """``engine.read``."""
+        asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
+        share = Share(task_id)
+        shard.reads.submit(share, engine.settings.call_timeout)
+        try:
+            await share.future
+        except Overdue as exc:
+            share = _overdue(exc)
+        record: Record | None = share.value
+        if share.error is None and not engine.settings.on_event:
+            return record
+        request = Reads(engine.store, engine.settings, "get_task_meta", [task_id])
+        found = {task_id: record} if record else {}
+        return (await self._finish(request, asked_at, share, found, shard, sleep)).get(task_id)
+
+    async def _finish(
+        self,
+        request: Request[T],
+        asked_at: float,
+        share: Share,
+        answer: Any,
+        shard: _Shard,
+        sleep: Sleep,
+    ) -> T:
+        """``engine.finish``, for a request whose first attempt was a share of a merged batch."""
+        if not isinstance(share.error, Exception | None):
+            raise share.error
+        request.after(asked_at, share.error if share.tried else None)
+        if share.error is not None:
+            request.in_doubt = share.merged  # a store may get part of the way through a batch
+            limit = _time_limit(request.settings)
+
+            async def attempt() -> Any:
+                if request.first_failure is not None:
+                    return request.attempt()  # raises it
+                deadline = limit and request.started + limit
+                return await threads.run(shard.workers, request.attempt, deadline)
+
+            try:
+                answer = await retry_over_time_async(attempt, (), request, sleep)
+            except Exception as exc:
+                raise request.failure(exc)  # noqa: B904 (failure() sets the cause)
+        request.advance(answer)
+        return request.result()
+
+    async def whole(self, engine: Engine, call: Callable[[], T]) -> T:
+        """Run all of a blocking call on a thread. It keeps its own time once it has started."""
+        asked_at, limit = monotonic(), _time_limit(engine.settings)
+
+        def work(overdue: Overdue | None) -> T:
+            queued.set([Queued(asked_at, overdue)])
+            return call()
+
+        workers, deadline = self._common.workers, limit and asked_at + limit
+        try:
+            return await threads.run(workers, partial(work, None), deadline, let_finish=True)
+        except Overdue as exc:
+            # The call fails at its first attempt, and so with the error that is usual for it.
+            return await threads.run(self._spare, partial(work, exc), None)
+
+
+def _time_limit(settings: Settings) -> float | None:
+    return threads.time_limit(settings.call_timeout, settings.attempt_timeout)
+
+
+def _overdue(exc: Overdue) -> Share:
+    """A failed share to replace one that timed out, which the lane's thread may yet write to."""
+    share = Share(None)
+    share.error = exc
+    return share

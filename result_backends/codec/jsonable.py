@@ -1,0 +1,47 @@
+"""Stored values as the nearest thing that strict JSON can hold."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from datetime import date, time, timedelta
+from typing import Any
+
+from result_backends.codec.exceptions import outline, printed
+
+#: Python's own JSON reader and writer go no further than this by much.
+_DEEPEST = 200
+_LONGEST_INTEGER_BITS = 14_000
+
+
+def jsonable(value: Any, depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        return "..."
+    match value:
+        case None | bool() | str():
+            return value
+        case int():
+            return value if value.bit_length() <= _LONGEST_INTEGER_BITS else hex(value)
+        case float():
+            return value if math.isfinite(value) else json.dumps(value)
+        case dict():
+            return {_key(key): jsonable(item, depth + 1) for key, item in value.items()}
+        case list() | tuple():
+            return [jsonable(item, depth + 1) for item in value]
+        case set() | frozenset():
+            return sorted((jsonable(item, depth + 1) for item in value), key=repr)
+        case bytes():
+            return base64.b64encode(value).decode()
+        case date() | time():
+            return value.isoformat()
+        case timedelta():
+            return value.total_seconds()
+        case BaseException():
+            return {key: outline(value)[key] for key in ("type", "module", "message")}
+    return printed(str, value)
+
+
+def _key(key: Any) -> str:
+    plain = jsonable(key)
+    return plain if isinstance(plain, str) else json.dumps(plain)

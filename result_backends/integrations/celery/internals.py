@@ -1,0 +1,39 @@
+"""Every private name of Celery's or kombu's that we use, other than the methods we override.
+
+Neither has a public way to do these things. A test checks each against the installed versions.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kombu import serialization
+
+
+def cached_meta(result: Any) -> Any:
+    """The meta that an ``AsyncResult`` keeps once it is ready, or None."""
+    return result._cache  # noqa: SLF001 (its public properties would read the store)
+
+
+def cache_meta(result: Any, meta: Mapping[str, Any]) -> None:
+    """Give an ``AsyncResult`` its meta, which fires its callbacks if that is ready."""
+    result._maybe_set_cache(meta)  # noqa: SLF001 (Celery's own backends do the same)
+
+
+def without_defaults(conf: Any) -> Any:
+    """An app's settings as the user gave them, under whichever names."""
+    # The last of the maps is Celery's own defaults.
+    return type(conf)({}, conf.maps[:-1], conf._keys, conf.prefix)  # noqa: SLF001 (old names)
+
+
+def kombu_formats() -> dict[str, tuple[str, str]]:
+    """The content type and encoding of each serializer that is registered with kombu."""
+    encoders = serialization.registry._encoders  # noqa: SLF001 (only this has the encodings)
+    return {name: (found.content_type, found.content_encoding) for name, found in encoders.items()}
+
+
+def publisher(app: Any) -> Callable[..., Any]:
+    """Calls a function that publishes. On Celery 5.7 it also retries reaching the broker."""
+    return getattr(app.amqp, "_retry_publish", operator.call)

@@ -1,0 +1,144 @@
+from unittest.mock import patch
+
+import pytest
+
+from result_backends import Write
+from result_backends._services import copying
+from result_backends._services.groups import Group, SavedGroups
+from result_backends.backend import engine_of
+from result_backends.cli import copy as command
+from result_backends.records import now
+from result_backends.testing.contract.helpers import expired
+from result_backends.testing.contract.records import IDS
+from tests.support import bulk
+from tests.support.commands import on_terminal, run, run_json
+
+NOTHING = {"copied": 0, "unchanged": 0, "kept": 0, "groups": 0, "failed": {}}
+
+
+@pytest.fixture
+def pair(url_of, opened):
+    """``pair("a>b")``: a source, a destination, and a function that copies."""
+
+    def make(stores):
+        urls = list(map(url_of, stores.split(">")))
+        return *map(opened, urls), lambda code=0: run_json("copy", *urls, code=code)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "stores",
+    [
+        "sqlite>redis",
+        "redis>mongodb",
+        "mongodb>postgresql",
+        "postgresql>mariadb",
+        "mariadb>memcached",
+    ],
+)
+def test_records_arrive_as_they_are_and_a_rerun_changes_nothing(pair, stores):
+    source, destination, copy = pair(stores)
+    source.store_many(Write(task_id, None, "STARTED", name=task_id) for task_id in IDS)
+    source.mark_as_failure(IDS[0], KeyError("x"), "trace", extra={"u": 7}, expires=None)
+    source.mark_as_done(IDS[1], {1: b"\0"}, expires=600)
+    source.mark_as_done("gone", expires=0.01)
+    expired(source, "gone")
+    with patch.object(copying, "_BATCH", 3):
+        assert copy() == {**NOTHING, "copied": len(IDS)}
+        assert copy() == {**NOTHING, "unchanged": len(IDS)}
+    assert destination.get_many([*IDS, "gone"]) == source.get_many([*IDS, "gone"])
+
+
+def test_a_copy_ends_when_its_original_does(pair, shared_server):
+    source, destination, copy = pair("sqlite>redis")
+    source.store_many([Write("t", 1, "SUCCESS", expires=600), Write("u", 1, "SUCCESS", expires=0)])
+    with patch("result_backends.records.now", return_value=now() + 500 * 10**6):
+        copy()
+    with shared_server("redis").client() as client:
+        assert 0 < client.ttl(destination._RedisBackend__prefix + b"t") <= 100
+        assert client.ttl(destination._RedisBackend__prefix + b"u") == -1
+
+
+def test_a_rerun_brings_news_and_spares_what_is_final_or_newer(pair):
+    source, destination, copy = pair("sqlite>mongodb")
+    task_ids = ["moved on", "final there", "newer there"]
+    source.store_many(Write(task_id, "first", "STARTED") for task_id in task_ids)
+    copy()
+    destination.mark_as_done("final there", "theirs")
+    source.store_many(Write(task_id, "second", "SUCCESS") for task_id in task_ids)
+    destination.mark_as_started("newer there", "theirs")
+    assert copy() == {**NOTHING, "copied": 1, "kept": 2}
+    results = [meta.result for meta in destination.get_many(task_ids).values()]
+    assert results == ["second", "theirs", "theirs"]
+
+
+def test_values_travel_undecoded(url_of, opened):
+    source, destination = url_of("sqlite"), url_of("sqlite")
+    opened(source, serializer="pickle").mark_as_done("t", range(3))
+    assert run("copy", source, destination).stdout == "Copied 1 task.\n"
+    assert opened(destination, accept="pickle").get_task_meta("t").result == range(3)
+
+
+@pytest.mark.parametrize(
+    ("stores", "size"), [("redis>memcached", 2**21), ("sqlite>mariadb", 9**7 * 2)]
+)
+def test_a_record_that_is_too_large_stops_no_other(pair, stores, size):
+    source, destination, copy = pair(stores)
+    source.store_many(Write(f"t{n}", b"x" * (size if n == 2 else 1), "SUCCESS") for n in range(5))
+    report = copy(code=1)
+    assert (report["copied"], report["unchanged"], report["kept"]) == (4, 0, 0)
+    assert (list(report["failed"]), "accepts" in report["failed"]["t2"]) == (["t2"], True)
+    assert (
+        sum(meta.exists for meta in destination.get_many(f"t{n}" for n in range(5)).values()) == 4
+    )
+
+
+def test_a_damaged_record_is_named_and_not_copied(pair, shared_server):
+    source, destination, copy = pair("redis>sqlite")
+    with shared_server("redis").client() as client:
+        client.set(source._RedisBackend__prefix + b"junk", "junk")
+    assert list(copy(code=1)["failed"]) == ["junk"]
+    assert destination.count_by_state() == {}
+
+
+@pytest.mark.parametrize("stores", ["sqlite>redis", "redis>mariadb"])
+def test_saved_groups_are_copied_and_open_chords_are_not(pair, stores):
+    source, destination, copy = pair(stores)
+    SavedGroups(engine_of(source)).save("g", ["a", "b"])
+    for name in "claimed", "confirmed":
+        Group(engine_of(source), name).set_size(1)
+        claim = Group(engine_of(source), name).report("member", b"")
+    with claim:
+        pass
+    assert copy() == {**NOTHING, "groups": 1}
+    assert SavedGroups(engine_of(destination)).load("g") == ["a", "b"]
+    assert not Group(engine_of(destination), "confirmed").confirmed()
+
+
+def test_tiers_are_copied_past_their_hot_tier(url_of, opened):
+    source, destination = (f"{url_of('redis')};{url_of('sqlite')}" for _ in range(2))
+    opened(source).mark_as_done("t", 1)
+    run("copy", source, destination)
+    meta = opened(destination).get_task_meta("t")
+    assert (meta.result, meta.source) == (1, "sqlite")
+
+
+def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(url_of, opened):
+    source = url_of("sqlite")
+    bulk.fill(opened(source), 1200)
+    with patch.object(command, "_LINE_EVERY", 500):
+        done = run("copy", source, url_of("sqlite"))
+    assert done.stderr == "500 of 1,200 tasks\n1,000 of 1,200 tasks\n"
+    screen = on_terminal("copy", source, url_of("sqlite"))
+    assert "1200/1200" in screen
+    assert screen.endswith("Copied 1,200 tasks.\r\n")
+
+
+def test_nothing_is_created_for_a_copy_that_cannot_start(url_of, tmp_path):
+    new = f"sqlite:///{tmp_path}/new.db"
+    assert "no file" in run("copy", f"sqlite:///{tmp_path}/typo.db", new, code=1).stderr
+    assert "cannot list" in run("copy", url_of("memcached"), new, code=1).stderr
+    assert "same store" in run("copy", new, new, code=2).stderr
+    assert "would end with this command" in run("copy", new, "memory://", code=2).stderr
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,56 @@
+"""Actors for the test and for its worker process."""
+
+import os
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import dramatiq
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.middleware import CurrentMessage
+from dramatiq.results import Results
+
+from result_backends.integrations.dramatiq import DramatiqBackend
+from tests.support import functions
+
+
+def build():
+    broker = RedisBroker(url=os.environ["TEST_BROKER"], namespace=os.environ["TEST_QUEUE"])
+    results = DramatiqBackend()
+    broker.add_middleware(CurrentMessage())
+    broker.add_middleware(Results(backend=results, store_results=True))
+    actor = partial(dramatiq.actor, broker=broker, max_retries=0)
+
+    @actor
+    def add(x, y):
+        return x + y
+
+    @actor
+    def decline():
+        functions.decline()
+
+    @actor
+    def unstorable():
+        return object()
+
+    @actor
+    def second_time_lucky():
+        if not CurrentMessage.get_current_message().options.get("retries"):
+            raise dramatiq.Retry(delay=1)
+        return "lucky"
+
+    @actor
+    def reject():
+        CurrentMessage.get_current_message().fail()
+
+    @actor
+    def endless():
+        while True:
+            time.sleep(0.01)
+
+    return SimpleNamespace(broker=broker, results=results, **broker.actors)
+
+
+def broker():
+    """The worker calls this."""
+    dramatiq.set_broker(build().broker)

@@ -1,0 +1,140 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from datetime import timedelta
+
+import dramatiq
+import pytest
+from dramatiq.brokers.stub import StubBroker
+from dramatiq.results import ResultFailure, ResultMissing, Results, ResultTimeout
+
+from result_backends import Backend, ConfigurationError, DecodeError
+from result_backends.integrations.dramatiq import DramatiqBackend
+from tests.integrations import dramatiq_app
+from tests.support import functions
+from tests.support.servers import PASSWORD, SERVERS
+from tests.support.workers import PATIENCE, outage, quick_on, until, worker
+
+WAIT = {"block": True, "timeout": PATIENCE * 1000}
+
+
+@pytest.fixture
+def start(configure, own_server, log, monkeypatch):
+    """It asks for ``own_server`` so that the backend closes before its server stops."""
+    with ExitStack() as stack:
+
+        def start(url):
+            configure(url)
+            monkeypatch.setenv("dramatiq_worker_timeout", "50")
+            target = "tests.integrations.dramatiq_app:broker"
+            stack.enter_context(worker(log, "dramatiq", target, "-p", "1", "-t", "4"))
+            app = dramatiq_app.build()
+            stack.enter_context(app.results.backend)
+            return app
+
+        yield start
+
+
+@pytest.mark.parametrize("store", quick_on("postgresql"))
+def test_a_real_worker(start, url):
+    app = start(url)
+    results, backend = app.results, app.results.backend
+    added, declined, unstorable = app.add.send(1, 2), app.decline.send(), app.unstorable.send()
+    lucky = app.second_time_lucky.send_with_options(max_retries=1)
+    endless = app.endless.send_with_options(time_limit=10)
+    piped = dramatiq.pipeline([app.add.message(1, 2), app.add.message(4)], broker=app.broker).run()
+    group = dramatiq.group([app.add.message(n, n) for n in range(3)], broker=app.broker).run()
+
+    assert added.get_result(backend=results, **WAIT) == results.get_result(added.message_id) == 3
+    assert results.get_result(lucky, **WAIT) == "lucky"
+    assert piped.get_result(**WAIT) == 7
+    assert list(group.get_results(**WAIT)) == [0, 2, 4]
+    errors = {
+        "EncodeError": unstorable,
+        "TimeLimitExceeded": endless,
+        "Exception": app.reject.send(),
+    }
+    for name, message in errors.items():
+        with pytest.raises(ResultFailure) as raised:
+            results.get_result(message, **WAIT)
+        assert raised.value.orig_exc_type == name
+    with pytest.raises(ResultFailure, match="actor raised Declined: visa: expired") as raised:
+        results.get_result(declined, **WAIT)
+    assert isinstance(raised.value.__cause__, functions.Declined)
+    meta = backend.get_task_meta(declined.message_id)
+    assert (meta.status, meta.name) == ("FAILURE", "decline")
+    assert "in decline" in meta.traceback
+    if "listing" in backend.capabilities:
+        assert backend.count_by_state() == {"SUCCESS": 7, "FAILURE": 4}
+
+    # A dead letter that is sent again replaces its failure.
+    message = app.second_time_lucky.send()
+    assert backend.wait(message.message_id, PATIENCE).status == "FAILURE"
+    app.broker.enqueue(message.copy(options={"retries": 1}))
+    until(lambda: backend.get_task_meta(message.message_id).status == "SUCCESS")
+
+
+@pytest.mark.parametrize("store", quick_on("redis", among=SERVERS))
+def test_a_real_worker_and_a_blocking_get_ride_out_an_outage(start, own_server, store, log):
+    server = own_server(SERVERS[store]())
+    app = start(server.url() + "?call_timeout=120")
+    assert app.results.get_result(app.add.send(0, 0), **WAIT) == 0
+    with ThreadPoolExecutor() as pool, outage(server, log):
+        messages = [app.add.send(n, 1) for n in range(10)]
+        gets = [pool.submit(app.results.get_result, message, **WAIT) for message in messages]
+    assert [get.result() for get in gets] == list(range(1, 11))
+    assert PASSWORD not in log.read_text()
+
+
+def message():
+    return dramatiq.Message("default", "job", (), {}, {})
+
+
+def test_missing_differs_from_none():
+    results, sent = DramatiqBackend("memory://"), message()
+    with pytest.raises(ResultMissing):
+        results.get_result(sent)
+    with pytest.raises(ResultTimeout):
+        results.get_result(sent, block=True, timeout=1)
+    results.store_result(sent, None, 60_000)
+    assert results.get_result(sent, block=True, timeout=0) is None
+
+
+def test_a_duplicates_failure_does_not_replace_success():
+    results, sent = DramatiqBackend("memory://"), message()
+    results.store_result(sent, 1, 60_000)
+    results.store_exception(sent, KeyError(), 60_000)
+    assert results.get_result(sent) == 1
+
+
+def test_a_revoked_message_is_a_failure():
+    results = DramatiqBackend("memory://")
+    results.backend.mark_as_revoked("t")
+    with pytest.raises(ResultFailure, match="TaskRevoked"):
+        results.get_result("t")
+
+
+def test_an_unreadable_result_is_not_blamed_on_the_actor():
+    Backend.from_url("memory://unreadable", serializer="pickle").mark_as_done("t", 1)
+    with pytest.raises(DecodeError):
+        DramatiqBackend("memory://unreadable").get_result("t")
+
+
+@pytest.mark.parametrize(("ttl", "seconds"), [(None, 7200), (5_000, 5), (600_000, 600)])
+def test_result_ttl_wins_where_it_is_set(ttl, seconds):
+    results, broker = DramatiqBackend("memory://?expires=2h"), StubBroker()
+    sent = dramatiq.actor(print, actor_name="job", broker=broker).message()
+    middleware = Results(backend=results, store_results=True, result_ttl=ttl)
+    middleware.after_process_message(broker, sent, result=1)
+    meta = results.backend.get_task_meta(sent.message_id)
+    assert meta.expires_at - meta.created_at == timedelta(seconds=seconds)
+
+
+def test_final_states_are_the_users_to_choose():
+    tiered = DramatiqBackend("memory://hot;memory://durable?final_states=SUCCESS,FAILURE")
+    assert tiered.backend.settings.final_states == {"SUCCESS", "FAILURE"}
+    backend = Backend.from_url("memory://", final_states="SUCCESS")
+    assert DramatiqBackend(backend).backend is backend
+    with pytest.raises(ConfigurationError, match="give expires to the backend"):
+        DramatiqBackend(backend, expires=1)
+    with pytest.raises(ConfigurationError, match="no retry could replace it"):
+        DramatiqBackend(Backend.from_url("memory://"))

@@ -1,0 +1,184 @@
+import asyncio
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+from taskiq import InMemoryBroker, SimpleRetryMiddleware, TaskiqResult
+from taskiq.depends.progress_tracker import TaskProgress, TaskState
+from taskiq.exceptions import ResultGetError, TaskRejectedError
+
+from result_backends import Backend, EncodeError
+from result_backends.integrations.taskiq import TaskiqBackend, TrackStarted
+from result_backends.testing import inject_failures
+from tests.integrations import taskiq_app
+from tests.support import functions
+from tests.support.servers import PASSWORD, SERVERS
+from tests.support.workers import PATIENCE, outage, quick_on, worker
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def start(configure, log):
+    @asynccontextmanager
+    async def start(url):
+        configure(url)
+        with worker(
+            log, "taskiq", "worker", "tests.integrations.taskiq_app:broker", "--workers", "1"
+        ):
+            app = taskiq_app.build()
+            await app.broker.startup()
+            try:
+                yield app
+            finally:
+                await app.broker.shutdown()
+
+    return start
+
+
+def outcome(task):
+    return task.wait_result(check_interval=0.01, timeout=PATIENCE)
+
+
+async def eventually(ask, expected):
+    async with asyncio.timeout(PATIENCE):
+        while await ask() != expected:
+            await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("store", quick_on("mongodb"))
+async def test_a_real_worker(start, url):
+    async with start(url) as app:
+        backend = app.broker.result_backend.backend
+        added = await outcome(await app.add.kicker().with_labels(tenant="a").kiq(1, 2))
+        assert (added.is_err, added.return_value, added.labels) == (False, 3, {"tenant": "a"})
+
+        for job, error in (app.unstorable, EncodeError), (app.endless, TimeoutError):
+            assert isinstance((await outcome(await job.kiq())).error, error)
+        declined = await app.decline.kiq()
+        with pytest.raises(functions.Declined, match="visa: expired"):
+            (await outcome(declined)).raise_for_error()
+        meta = await backend.get_task_meta(declined.task_id)
+        assert (meta.status, meta.name) == ("FAILURE", "decline")
+        assert "in decline" in meta.traceback
+
+        invoice, progress = (
+            await app.invoice.kiq(),
+            TaskProgress(state="RENDERING", meta={"page": 1}),
+        )
+        await eventually(invoice.get_progress, progress)
+        assert not await invoice.is_ready()
+        await app.open_gate()
+        expected = taskiq_app.Invoice(due=date(2030, 1, 2), lines=[1, 2])
+        assert (await outcome(invoice)).return_value == expected
+        assert await invoice.get_progress() == progress
+
+        lucky = await app.second_time_lucky.kiq()
+
+        async def status():
+            return (await backend.get_task_meta(lucky.task_id)).status
+
+        # The second attempt is held until the first one's failure has been stored.
+        await eventually(lambda: app.broker.redis.exists(f"saved:{lucky.task_id}"), 1)
+        await app.open_gate()
+        await eventually(status, "SUCCESS")
+        assert (await lucky.get_result()).return_value == "lucky"
+        if "listing" in backend.capabilities:
+            assert await backend.count_by_state() == {"SUCCESS": 3, "FAILURE": 3}
+
+
+@pytest.mark.parametrize("store", quick_on("redis", among=SERVERS))
+async def test_a_real_worker_and_its_client_ride_out_an_outage(start, own_server, store, log):
+    server = own_server(SERVERS[store]())
+    async with start(server.url() + "?call_timeout=120") as app:
+        assert (await outcome(await app.add.kiq(0, 0))).return_value == 0
+        with outage(server, log):
+            waits = asyncio.gather(*[outcome(await app.add.kiq(n, 1)) for n in range(10)])
+            await asyncio.sleep(0)  # so that the waits begin while the store is down
+        assert [result.return_value for result in await waits] == list(range(1, 11))
+    assert PASSWORD not in log.read_text()
+
+
+@pytest.fixture
+def results():
+    return TaskiqBackend("memory://")
+
+
+def result(value=None, error=None, **rest):
+    return TaskiqResult(
+        is_err=error is not None, return_value=value, error=error, execution_time=1.5, **rest
+    )
+
+
+async def test_a_result_comes_back_whole(results):
+    await results.set_result("t", sent := result({1: (2, 3)}, labels={"a": 1}, log="text"))
+    assert (await results.get_result("t", with_logs=True)).model_dump() == sent.model_dump()
+    assert (await results.get_result("t")).log is None
+    assert await results.get_progress("t") is None
+
+
+async def test_an_unknown_task_has_no_result(results):
+    assert not await results.is_result_ready("t")
+    assert await results.get_progress("t") is None
+    with pytest.raises(ResultGetError):
+        await results.get_result("t")
+
+
+async def test_a_retry_replaces_failure_and_nothing_replaces_success(results):
+    await results.set_result("t", result(error=TaskRejectedError()))
+    assert isinstance((await results.get_result("t")).error, TaskRejectedError)
+    await results.set_result("t", result(1))
+    await results.set_result("t", result(error=KeyError()))
+    assert (await results.get_result("t")).return_value == 1
+
+
+@pytest.mark.parametrize("state", TaskState)
+async def test_progress_is_never_a_result_and_never_replaces_one(results, state):
+    await results.set_progress("t", TaskProgress(state=state, meta=5))
+    assert (await results.get_progress("t")).state is state
+    assert not await results.is_result_ready("t")
+    await results.set_result("t", result(error=KeyError()))
+    await results.set_progress("t", TaskProgress(state=state, meta=6))
+    assert isinstance((await results.get_result("t")).error, KeyError)
+
+
+@dataclass
+class Point:
+    x: int
+
+
+async def test_default_retries_hide_failed_attempts_and_an_outage_loses_no_task(results):
+    broker = InMemoryBroker(await_inplace=True).with_result_backend(results)
+    broker.add_middlewares(SimpleRetryMiddleware(), TrackStarted())
+    ready = []
+
+    @broker.task(retry_on_error=True)
+    async def flaky() -> Point:
+        ready.append(await results.is_result_ready("t"))
+        if len(ready) < 3:
+            raise ConnectionError
+        return Point(1)
+
+    with inject_failures(results.backend, error=PermissionError(), on="write") as seen:
+        task = await flaky.kicker().with_task_id("t").kiq()
+    assert (seen.failed, ready) == (1, [False] * 3)
+    assert (await task.get_result()).return_value == Point(1)
+
+
+async def test_a_borrowed_backend_is_left_as_it_was():
+    @dataclass
+    class Report:
+        pages: int
+
+    borrowed = Backend.from_url("memory://", final_states=["SUCCESS"])
+    result = TaskiqResult(is_err=False, return_value=Report(3), execution_time=0)
+    await TaskiqBackend(borrowed).set_result("t", result)
+    assert borrowed.get_task_meta("t").result == {"pages": 3}
+    with pytest.raises(EncodeError):
+        borrowed.mark_as_done("u", Report(3))

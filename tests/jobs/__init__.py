@@ -1,1 +1,0 @@
-"""Retry policies, curves, tracking, and the Dramatiq and Taskiq backends."""

@@ -1,0 +1,8 @@
+from functools import partial
+
+import pytest
+
+
+@pytest.fixture
+def another_backend(url, opened):
+    return partial(opened, url)

@@ -1,0 +1,47 @@
+import uuid
+
+import pytest
+
+from result_backends import TieredBackend
+from result_backends.testing import FAKES, BackendContract, fake_backend
+
+
+class TestRealServers(BackendContract):
+    """Takes its fixtures from conftest.py: SQLite and each real server."""
+
+
+class TestPsycopg2(BackendContract):
+    @pytest.fixture
+    def url(self, url_of):
+        pytest.importorskip("psycopg2")
+        return url_of("postgresql").replace("postgresql:", "postgresql+psycopg2:")
+
+
+class TestFakes(BackendContract):
+    @pytest.fixture(params=FAKES)
+    def backend(self, request):
+        with fake_backend(request.param) as backend:
+            yield backend
+
+    @pytest.fixture
+    def another_backend(self):
+        pytest.skip("each fake is a store of its own")
+
+
+class TestNamedMemory(BackendContract):
+    @pytest.fixture
+    def url(self):
+        return f"memory://{uuid.uuid4().hex}"
+
+
+class TestTiers(BackendContract):
+    @pytest.fixture(params=["redis;mongodb", "memcached;postgresql", "sqlite;redis"])
+    def url(self, request, url_of):
+        hot, durable = map(url_of, request.param.split(";"))
+        return f"{hot.partition('?')[0]};{durable}"  # the hot tier takes the other's namespace
+
+    @pytest.fixture
+    def backend(self, url, opened):
+        backend = opened(url)
+        assert isinstance(backend, TieredBackend)
+        return backend

@@ -1,0 +1,78 @@
+"""The private names of other packages that we lean on. Each fails here if its package changes."""
+
+import operator
+from contextlib import closing
+
+import pymemcache
+import pymongo
+import pytest
+from celery import Celery, version_info
+
+from result_backends.integrations.celery import internals
+from result_backends.stores import memcached
+from result_backends.stores._shared import deadline
+from result_backends.stores.redis import connections
+from result_backends.stores.sql.mysql import MySQL
+from result_backends.testing.fakes import mongodb as fake_mongodb
+
+
+@pytest.fixture(autouse=True)
+def _in_an_attempt():
+    deadline.start(20)
+
+
+def test_redis_py_gets_its_socket_from_our_override(shared_server):
+    connection = connections.DIRECT[False](host="127.0.0.1", port=shared_server("redis").port)
+    with closing(connection._connect()) as made:
+        assert isinstance(made, deadline.TimedSocket)
+    connection._connect = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        connection.connect()
+
+
+def test_pymemcache_gets_its_socket_from_our_override(shared_server):
+    assert callable(pymemcache.Client._connect)
+    with closing(memcached._TimedClient(("127.0.0.1", shared_server("memcached").port))) as client:
+        assert client.version()
+        assert isinstance(client.sock, deadline.TimedSocket)
+
+
+def test_pymysql_shows_its_socket(shared_server):
+    with closing(shared_server("mariadb").client()) as connection:
+        assert MySQL.socket_number(None, connection) > 2
+
+
+def test_pymongos_bulk_update_shows_its_arguments():
+    update = pymongo.UpdateOne({"_id": 1}, {"$set": {"a": 2}}, upsert=True)
+    assert fake_mongodb._arguments_of(update) == ({"_id": 1}, {"$set": {"a": 2}}, True)
+
+
+@pytest.fixture
+def app():
+    return Celery(broker="memory://", backend="rb+memory://", set_as_current=False)
+
+
+def test_a_celery_result_keeps_a_ready_meta_and_fires_its_callbacks(app):
+    result, fired = app.AsyncResult("t"), []
+    result.then(fired.append)
+    internals.cache_meta(result, {"status": "STARTED", "result": None})
+    assert (internals.cached_meta(result), fired) == (None, [])
+    internals.cache_meta(result, {"status": "SUCCESS", "result": 3})
+    assert (internals.cached_meta(result)["result"], result.result, fired) == (3, 3, [result])
+
+
+def test_celerys_settings_can_be_told_from_its_defaults(app):
+    app.config_from_object({"CELERY_TASK_RESULT_EXPIRES": 7})
+    app.conf.finalize()
+    own = internals.without_defaults(app.conf)
+    assert (own.get("result_expires"), own.get("result_serializer")) == (7, None)
+
+
+def test_kombu_lists_its_serializers():
+    assert internals.kombu_formats()["json"] == ("application/json", "utf-8")
+
+
+def test_celery_retries_reaching_the_broker_from_5_7(app):
+    publish = internals.publisher(app)
+    assert publish(abs, -1) == 1
+    assert (publish is not operator.call) == (version_info >= (5, 7))

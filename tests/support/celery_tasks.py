@@ -1,0 +1,117 @@
+"""The tasks of the Celery tests. A worker loads ``app``, configured through the environment."""
+
+import json
+import os
+import signal
+import time
+import uuid
+
+from celery import Celery, chord, group, shared_task
+
+from result_backends._services import groups
+
+
+def make_app(**config):
+    app = Celery("tests", set_as_current=False)
+    app.conf.update(broker_url="memory://", worker_hijack_root_logger=False)
+    app.conf.update(config)
+    return app
+
+
+app = make_app(**json.loads(os.environ.get("TEST_CELERY_CONFIG", "{}")))
+
+
+@shared_task(name="add")
+def add(a, b):
+    return a + b
+
+
+@shared_task(name="echo")
+def echo(value):
+    return value
+
+
+@shared_task(name="fail")
+def fail(*args):
+    raise KeyError("boom")
+
+
+class Quota(Exception):
+    def __init__(self, user, limit):
+        super().__init__(f"{user} is over {limit}")
+        self.limit = limit
+
+
+@shared_task(name="over_quota")
+def over_quota():
+    raise Quota("ann", 3)
+
+
+@shared_task(name="unstorable")
+def unstorable(size=None):
+    return "x" * size if size else object()
+
+
+@shared_task(name="once", bind=True)
+def once(self, value, tally):
+    """Leaves one record for each run, named by ``tally``."""
+    self.backend.store.mark_as_done(str(uuid.uuid4()), value, name=tally)
+    return value
+
+
+@shared_task(name="note_error")
+def note_error(request, exc, traceback, key):
+    app.backend.store.mark_as_done(key, f"{type(exc).__name__}: {exc}")
+
+
+@shared_task(name="gated", bind=True)
+def gated(self, gate, value=None):
+    """Reports progress, then runs until the record ``gate`` is ready."""
+    self.update_state(state="PROGRESS", meta={"done": 1})
+    self.backend.store.wait(gate, 60)
+    return value
+
+
+@shared_task(name="spawn")
+def spawn():
+    return add.delay(1, 2).id
+
+
+@shared_task(name="replaced", bind=True)
+def replaced(self, kind):
+    parts = add.s(1, 1).set(countdown=0.2), add.s(2, 2)  # the first finishes last
+    return self.replace(
+        {"task": parts[0], "group": group(parts), "chord": chord(parts, echo.s())}[kind]
+    )
+
+
+@shared_task(name="extend", bind=True)
+def extend(self):
+    self.add_to_chord(echo.s("added"))
+    return "adder"
+
+
+@shared_task(name="flaky", bind=True)
+def flaky(self):
+    if not self.request.retries:
+        raise self.retry(exc=OSError("later"), countdown=0)
+    return self.request.retries
+
+
+@shared_task(name="overrun", soft_time_limit=0.3)
+def overrun():
+    time.sleep(30)
+
+
+def _die_holding_the_claim(self, key):
+    """On its first delivery, its process is killed just after it has claimed the chord."""
+    if self.backend.store.mark_as_done(key):
+        groups.LEASE = 1.0
+        groups.Claim.payloads = lambda claim: os.kill(os.getpid(), signal.SIGKILL)
+    return "survived"
+
+
+die = shared_task(name="die", bind=True)(_die_holding_the_claim)
+die_and_come_again = shared_task(
+    name="die_and_come_again", bind=True, acks_late=True, reject_on_worker_lost=True
+)(_die_holding_the_claim)

@@ -1,0 +1,58 @@
+"""Real worker processes, and outages to put them through."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.servers import STORES
+
+PATIENCE = 60
+
+
+def quick_on(*quick, among=STORES):
+    """Stores as parameters. A worker takes seconds to start, so the other stores are slow."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in among]
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+@contextmanager
+def worker(log, *arguments):
+    """Run ``python -m`` with these arguments, and its children, for the length of the block."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *arguments],
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(log.read_text())  # pytest shows it if the test fails
+
+
+@contextmanager
+def outage(server, log):
+    """Kill the server, and start it again once the worker has logged retrying a store call."""
+    server.kill()
+    yield
+    until(lambda: f"on {server.name}: attempt 2 failed" in log.read_text())
+    server.start()
