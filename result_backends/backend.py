@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack, cast
 
 from result_backends import urls
 from result_backends._config.celery_names import from_celery_names
@@ -33,6 +33,7 @@ from result_backends.records import (
 from result_backends.settings import (
     BackendOptions,
     OpenOptions,
+    RetryOptions,
     overridden_by_query,
     read_settings,
     split_query,
@@ -63,6 +64,9 @@ class Backend(Hooks):
 
     # Attributes here and in the built-in stores start with two underscores, so that a subclass
     # may use any private name but a hook's.
+
+    #: For what ``using`` returns: the backend behind it, and its settings.
+    __view_of__: tuple[Backend, RetryOptions] | None = None
 
     def __init__(
         self, url: str | urls.URL | None = None, **settings: Unpack[BackendOptions]
@@ -109,6 +113,16 @@ class Backend(Hooks):
     def as_uri(self) -> str:
         """The URL, without its password."""
         return (self.__given_url or self.url).render()
+
+    def using(self, **policy: Unpack[RetryOptions]) -> Self:
+        """A view with other retry settings, on the same connections. Making one costs no I/O.
+
+        ``backend.using(call_timeout=0.5)`` suits a web request that must not wait out an outage.
+        Closing a view closes the backend. Raises ``ConfigurationError`` for any other setting.
+        """
+        view = with_engine(self, self.__engine__.hurrying(policy))
+        view.__view_of__ = self, policy
+        return view
 
     def store_result(
         self,
@@ -317,6 +331,12 @@ class Backend(Hooks):
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if self.__view_of__ is None:
+            return super().__reduce_ex__(protocol)
+        backend, policy = self.__view_of__
+        return partial(Backend.using, backend, **policy), ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.__given_url is None or not self.__engine__.store.traits.shareable:

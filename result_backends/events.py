@@ -1,4 +1,4 @@
-"""What observers are told, and the observer that logs."""
+"""What observers are told."""
 
 from __future__ import annotations
 
@@ -36,23 +36,13 @@ class Event:
 Observer = Callable[[Event], object]
 
 
-def log(event: Event) -> None:
-    if event.kind == "retry":
-        logger.warning(
-            "%s on %s: attempt %d failed, retrying in %.3f s: %s",
-            *(event.operation, event.store, event.attempt, event.delay, event.cause),
-        )
-    elif event.kind == "give_up":
-        # The caller gets the error, and decides how loud it should be.
-        logger.info(
-            "%s on %s: gave up after attempt %d: %s",
-            *(event.operation, event.store, event.attempt, event.cause),
-        )
-
-
-def emit(observers: Iterable[Observer], event: Event) -> None:
+def emit(
+    observers: Iterable[Observer], event: Event, pass_through: tuple[type[BaseException], ...]
+) -> None:
     for observer in observers:
         try:
             observer(event)
+        except pass_through:
+            raise
         except Exception:
             logger.exception("an on_event observer failed")

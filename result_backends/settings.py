@@ -30,6 +30,8 @@ RENAMED = {
     "result_compression": "compression",
     "global_keyprefix": "namespace",
 }
+#: Among ``driver_options``: the MongoDB database that Celery's settings put before the URL's.
+WANTED_DATABASE = "mongodb_backend_settings.database"
 # Drivers' own parameters that look like misspellings of ours.
 _LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfile"})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from result_backends._core.store import Store
@@ -43,3 +44,23 @@ def write_batches(store: Store, changes: Sequence[Change]) -> Iterator[list[int]
             batch[record.task_id] = index
         if batch:
             yield list(batch.values())
+
+
+class BatchSize:
+    """How much of a batch to send at once: less after a timeout, and more after a quick answer."""
+
+    def __init__(self, attempt_timeout: float) -> None:
+        self.most = sys.maxsize
+        self._attempt_timeout = attempt_timeout
+
+    def failed(self, count: int, seconds: float, error: Exception) -> bool:
+        """Returns whether the size has shrunk."""
+        # By name too, since a ready client has a timeout of its own.
+        timed_out = seconds > self._attempt_timeout / 2 or "Timeout" in type(error).__name__
+        if shrinks := timed_out and count > 1:
+            self.most = max(1, count // 4)
+        return shrinks
+
+    def succeeded(self, count: int, seconds: float) -> None:
+        if count >= self.most and seconds < self._attempt_timeout / 4:
+            self.most *= 2

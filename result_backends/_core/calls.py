@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import logging
+import random
+import sys
+from collections.abc import Iterator
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from result_backends import events
 from result_backends._config import parsing
+from result_backends._core.outage import Outage, log_failure
 from result_backends._core.store import Store
 from result_backends.errors import BackendError
 from result_backends.retry.loop import Attempts
 from result_backends.settings import Settings
+
+#: A call that sleeps in backoff looks this often, in seconds, at whether the store is back.
+_NAP = 0.25, 0.75
+_LONGEST_CHAIN = 20
+_random = random.SystemRandom()  # leaves the application's seeded sequence alone
 
 
 class Queued(NamedTuple):
@@ -33,6 +43,15 @@ class Overdue(TimeoutError):
         super().__init__(message)
 
 
+class EngineView(Protocol):
+    """What a call needs of its engine."""
+
+    store: Store
+    settings: Settings
+    outage: Outage
+    hurried: bool
+
+
 class Call(Attempts):
     #: A failure from before the retry loop, which counts as its first attempt.
     first_failure: Exception | None = None
@@ -40,15 +59,26 @@ class Call(Attempts):
     transient = False
     #: Whether a write that failed may have been applied.
     in_doubt = False
+    #: Attempts that came before their time, since another call had succeeded. No limit counts them.
+    _early_attempts = 0
+    _woke_early = False
+    _retry_after = 0.0
+    _outages_ended = 0
 
-    def __init__(self, store: Store, settings: Settings, operation: str) -> None:
-        self.store = store
-        self.settings = settings
+    def __init__(self, engine: EngineView, operation: str) -> None:
+        self.store = engine.store
+        self.settings = engine.settings
+        self.outage = engine.outage
+        self.hurried = engine.hurried
         self.operation = operation
+        #: What the caller was handling, if anything, and so no part of this call's errors.
+        self._handling = sys.exception()
         if waited := queued.get():
             self.started, self.first_failure = waited.pop()
         else:
             self.started = monotonic()
+        #: ``started`` moves on when the call makes progress; this does not.
+        self.began = self.started
 
     def pause(self, exc: Exception) -> float | None:
         if not self.is_drivers(exc):
@@ -61,28 +91,81 @@ class Call(Attempts):
         self.transient = fault.transient or fault.broken
         self.in_doubt = self.in_doubt or fault.outcome_unknown
         if fault.broken:
-            try:
-                store.reset(exc)
-            except Exception as problem:
-                events.logger.warning("on_connection_error failed: %s", store.describe(problem))
+            self._reset(exc)
         if not (fault.transient if settings.always_retry else fault.broken):
             return None
-        backoff, self.max_retries = settings.schedule()
-        self.timeout = settings.call_timeout
-        return max(parsing.duration(backoff(self.failures)), fault.retry_after or 0.0)
+        backoff, retries = settings.schedule()
+        if self._woke_early:
+            self._early_attempts += 1
+            delay = max(0.0, self.wake_at - monotonic())
+        else:
+            delay = parsing.duration(backoff(self.failures - self._early_attempts))
+        self.max_retries, self.timeout = retries + self._early_attempts, settings.call_timeout
+        self._retry_after, self._woke_early = fault.retry_after or 0.0, False
+        self._outages_ended = self.outage.ended
+        return max(delay, self._retry_after)
+
+    def _reset(self, exc: Exception) -> None:
+        try:
+            self.store.reset(exc)
+        except self.settings.pass_through:
+            raise
+        except Exception as problem:
+            events.logger.warning("on_connection_error failed: %s", self.store.describe(problem))
+
+    def naps(self, seconds: float) -> Iterator[float]:
+        """A sleep in pieces, which stop once another call has succeeded.
+
+        Their random lengths keep the sleepers from all coming back at one moment.
+        """
+        nap = max(self._retry_after, _random.uniform(*_NAP))
+        while nap < seconds:
+            yield nap
+            if self.outage.ended != self._outages_ended:
+                self._woke_early, self.out_of_time = True, False
+                return
+            seconds, nap = seconds - nap, _random.uniform(*_NAP)
+        yield seconds
+
+    def woke(self) -> None:
+        if not self._woke_early:
+            self.began -= max(0.0, self.wake_at - monotonic())
+            super().woke()
+
+    def start_afresh(self) -> None:
+        """Part of the work is done, so the rest gets all of the time and the retries."""
+        self.started = monotonic()
+        self.failures = self._early_attempts = 0
+        self.out_of_time = self._woke_early = False
+
+    def _interruption(self, exc: BaseException) -> BaseException | None:
+        """An exception that must pass through, even if a driver has wrapped it in its own."""
+        link: BaseException | None = exc
+        for _ in range(_LONGEST_CHAIN):
+            if link is None or link is self._handling:
+                break
+            if isinstance(link, (KeyboardInterrupt, SystemExit, *self.settings.pass_through)):
+                return link
+            link = link.__context__
+        return exc if isinstance(exc, self.settings.pass_through) else None
 
     def is_drivers(self, exc: BaseException) -> bool:
         """False for our own errors, and for those that must pass through."""
-        return not isinstance(exc, (BackendError, *self.settings.pass_through))
+        return not isinstance(exc, BackendError) and self._interruption(exc) is None
 
     def report(self, exc: Exception, delay: float | None) -> None:
         if self.is_drivers(exc):
             event = self._event("give_up" if delay is None else "retry", exc, delay=delay)
-            events.emit((events.log, *self.settings.on_event), event)
+            if self.transient:
+                self.outage.failed(event)
+            else:
+                log_failure(event, logging.INFO)
+            events.emit(self.settings.on_event, event, self.settings.pass_through)
 
     def finished(self, exc: BaseException | None = None, **outcome: Any) -> None:
         if self.settings.on_event:
-            events.emit(self.settings.on_event, self._event("call", exc, **outcome))
+            event = self._event("call", exc, **outcome)
+            events.emit(self.settings.on_event, event, self.settings.pass_through)
 
     def _event(self, kind: Any, exc: BaseException | None, **rest: Any) -> events.Event:
         return events.Event(
@@ -90,17 +173,17 @@ class Call(Attempts):
             store=self.store.traits.name,
             operation=self.operation,
             attempt=self.failures + (exc is None),
-            duration=monotonic() - self.started,
+            duration=monotonic() - self.began,
             error=exc,
             cause=None if exc is None else self.store.describe(exc),
             **rest,
         )
 
-    def failure(self, exc: Exception) -> Exception:
+    def failure(self, exc: Exception) -> BaseException:
         """End the call. Returns what to raise, which wraps ``exc`` if that is the driver's."""
         self.finished(exc)
         if not self.is_drivers(exc):
-            return exc
+            return self._interruption(exc) or exc
         tries = f"{self.failures} attempt{'' if self.failures == 1 else 's'}"
         error = self.error(f"{self.store.describe(exc)} ({self.store.uri()}, {tries})")
         error.__cause__ = exc

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from result_backends._config import parsing
 from result_backends._core.calls import Call
+from result_backends._core.outage import Outage
 from result_backends._core.requests import Reads, Request, Step, Writes
 from result_backends._core.store import Store
 from result_backends._runtime.process import PerProcess
@@ -50,6 +52,9 @@ class Engine:
     def __init__(self, store: Store, hooks: RetryHooks, settings: Settings) -> None:
         self.store = store
         self.hooks = hooks
+        self.outage = Outage()
+        #: Whether this is a view whose ``attempt_timeout`` is shorter than the store's own.
+        self.hurried = False
         self.configure(settings)
         self._root = self
         self._services: dict[object, PerProcess[Any]] = {}
@@ -68,6 +73,16 @@ class Engine:
         view = copy.copy(self)
         view.codec = codec or self.codec
         view.settings = self.settings.overridden(policy) if policy else self.settings
+        return view
+
+    def hurrying(self, policy: Mapping[str, Any]) -> Engine:
+        """``using``, where a short ``call_timeout`` also shortens each attempt."""
+        view = self.using(policy=policy)
+        usual = self._root.settings.attempt_timeout
+        if view.settings.call_timeout != self.settings.call_timeout:
+            seconds = min(view.settings.call_timeout or usual, usual)
+            view.settings = replace(view.settings, attempt_timeout=seconds)
+            view.hurried = seconds < usual
         return view
 
     def service(self, build: Callable[[Engine], T]) -> PerProcess[T]:
@@ -123,18 +138,18 @@ class Engine:
     # Whole calls. ``operation`` names the call in events and errors.
 
     def write(self, change: Change, operation: str) -> bool:
-        started, failure = monotonic(), None
+        started, failed = monotonic(), []
         if self.unobserved():
             try:
                 (accepted,) = self.store.write([change])
+                self.outage.answered()
                 return accepted
             except Exception as exc:
-                failure = exc
-        request = Writes(self.store, self.settings, operation, [change])
-        return self.finish(request.after(started, failure) if failure is not None else request)[0]
+                failed.append(exc)
+        return self.finish(Writes(self, operation, [change]).after(started, failed))[0]
 
     def write_many(self, changes: Sequence[Change], operation: str) -> list[bool]:
-        request = Writes(self.store, self.settings, operation, changes)
+        request = Writes(self, operation, changes)
         try:
             return self.finish(request)
         except BackendError as error:
@@ -142,21 +157,19 @@ class Engine:
             raise
 
     def read(self, task_id: str, operation: str) -> Record | None:
-        started, failure = monotonic(), None
+        started, failed = monotonic(), []
         if self.unobserved():
             try:
                 found = [*self.store.read([task_id])]
+                self.outage.answered()
                 return found[0] if found else None
             except Exception as exc:
-                failure = exc
-        request = Reads(self.store, self.settings, operation, [task_id])
-        return self.finish(request.after(started, failure) if failure is not None else request).get(
-            task_id
-        )
+                failed.append(exc)
+        return self.finish(Reads(self, operation, [task_id]).after(started, failed)).get(task_id)
 
     def read_many(self, task_ids: Sequence[str], operation: str) -> dict[str, Record]:
         """The records among these distinct ids."""
-        request = Reads(self.store, self.settings, operation, task_ids)
+        request = Reads(self, operation, task_ids)
         try:
             return self.finish(request)
         except BackendError as error:
@@ -165,14 +178,14 @@ class Engine:
 
     def run(self, operation: str, method: Callable[..., T], *args: Any) -> T:
         """Any other method of the store, with retries."""
-        return self.finish(Step(self.store, self.settings, operation, partial(method, *args)))
+        return self.finish(Step(self, operation, partial(method, *args)))
 
     def unobserved(self) -> bool:
         """Whether nobody need hear of an attempt that succeeds.
 
         A single read or write then makes no ``Request`` until an attempt fails, which saves time.
         """
-        return not (self.settings.on_event or self.hooks.own_ensure())
+        return not (self.settings.on_event or self.hurried or self.hooks.own_ensure())
 
     def finish(self, request: Request[T]) -> T:
         """Send each of a request's batches through the retry loop."""
@@ -180,7 +193,7 @@ class Engine:
         try:
             while request.batch:
                 request.advance(
-                    retry_over_time(attempt, (), request, self.sleep)
+                    retry_over_time(attempt, (), request, partial(self._back_off, request))
                     if ensure is None
                     else ensure(attempt, (), **{_CALL: request})
                 )
@@ -191,10 +204,17 @@ class Engine:
     def ensure(self, fun: Callable[..., T], args: Sequence[Any], policy: Mapping[str, Any]) -> T:
         """The default ``ensure``: for a caller's own function, and under a subclass's override."""
         policy = dict(policy)
-        call: Call = policy.pop(_CALL, None) or Call(self.store, self.settings, "ensure")
+        call: Call = policy.pop(_CALL, None) or Call(self, "ensure")
         if policy:
             call.settings = call.settings.overridden(policy)
-        return retry_over_time(fun, args, call, self.sleep)
+        result = retry_over_time(fun, args, call, partial(self._back_off, call))
+        if call.failures:
+            self.outage.answered()
+        return result
+
+    def _back_off(self, call: Call, seconds: float) -> None:
+        for nap in [seconds] if self.hooks.own_sleep() else call.naps(seconds):
+            self.sleep(nap)
 
     def sleep(self, seconds: float) -> None:
         (self.hooks.own_sleep() or time.sleep)(seconds)

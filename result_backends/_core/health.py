@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from queue import Empty
 from time import monotonic
 
 from result_backends._config import parsing
 from result_backends._core.store import Store
-from result_backends._runtime.process import spawn
+from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.threads import spawn
 from result_backends.meta import Duration, Health
 
 
@@ -22,7 +23,7 @@ def start_check(
     except ValueError as exc:
         raise ValueError(f"bad value for timeout: {exc}") from None
     started = monotonic()
-    outcome: Future[Health] = Future()
+    outcome: Inbox[Health] = Inbox()
 
     def report(cause: str | None) -> Health:
         latency = monotonic() - started
@@ -32,14 +33,14 @@ def start_check(
         try:
             _try_reconnecting_once(store, trial or store.ping)
         except Exception as exc:
-            outcome.set_result(report(store.describe(exc)))
+            outcome.put(report(store.describe(exc)))
         else:
-            outcome.set_result(report(None))
+            outcome.put(report(None))
 
     def result() -> Health:
         try:
-            return outcome.result(max(0.0, started + seconds - monotonic()))
-        except TimeoutError:
+            return outcome.get(max(0.0, started + seconds - monotonic()))
+        except Empty:
             return report(f"no answer within {seconds:g} s")
 
     spawn("health", check)

@@ -6,17 +6,20 @@ the same objects, and end in the same results, events and errors.
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
+from time import monotonic
 from typing import Any, Generic, Self, TypeVar
 
-from result_backends._core.batches import read_batches, write_batches
-from result_backends._core.calls import Call
+from result_backends._core.batches import BatchSize, read_batches, write_batches
+from result_backends._core.calls import Call, EngineView
 from result_backends._core.store import Store
+from result_backends._runtime import deadline
 from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError
 from result_backends.records import Change, Record, is_internal_id
-from result_backends.settings import Settings
 
 T = TypeVar("T")
 
@@ -24,21 +27,36 @@ T = TypeVar("T")
 class Request(Call, Generic[T]):
     #: What the next attempt works on. It is empty once the request is done.
     batch: Sequence[Any]
+    sent_at = math.inf
 
-    def after(self, started: float, first_failure: Exception | None) -> Self:
-        """Take over a call that began earlier, and whose first attempt may have failed."""
-        self.started, self.first_failure = started, first_failure
+    def after(self, started: float, failed: list[Exception]) -> Self:
+        """Take over a call that began earlier, and the error of its first attempt, if any.
+
+        That is taken out of the list, so that the caller's frame and its traceback make no cycle.
+        """
+        self.started = self.began = min(started, self.started)
+        if failed:
+            self.first_failure = failed.pop()
         return self
 
     def attempt(self) -> Any:
-        if (failure := self.first_failure) is not None:
-            self.first_failure = None
-            raise failure
+        if self.first_failure is not None:
+            try:
+                raise self.first_failure
+            finally:
+                self.first_failure = None
+        self.sent_at = monotonic()
+        answer = copy_context().run(self._send_in_a_hurry) if self.hurried else self.send()
+        self.outage.answered()
+        return answer
+
+    def _send_in_a_hurry(self) -> Any:
+        deadline.hurry.set(self.settings.attempt_timeout)
         return self.send()
 
     @abstractmethod
     def send(self) -> Any:
-        """Try the batch once. This changes nothing here, so it may be abandoned on its thread."""
+        """Try the batch once. The caller may have stopped waiting by the time that this ends."""
 
     @abstractmethod
     def advance(self, answer: Any) -> None:
@@ -52,10 +70,8 @@ class Request(Call, Generic[T]):
 class Step(Request[T]):
     """One of the store's other methods, such as ``delete`` or ``scan``."""
 
-    def __init__(
-        self, store: Store, settings: Settings, operation: str, method: Callable[[], T]
-    ) -> None:
-        super().__init__(store, settings, operation)
+    def __init__(self, engine: EngineView, operation: str, method: Callable[[], T]) -> None:
+        super().__init__(engine, operation)
         self.batch = [method]
 
     def send(self) -> Any:
@@ -69,18 +85,48 @@ class Step(Request[T]):
         return self._answer
 
 
-class Writes(Request[list[bool]]):
-    """Its batches are indexes into ``changes``."""
+class Batched(Request[T]):
+    """Work in batches. One that times out is sent again in parts."""
 
     def __init__(
-        self, store: Store, settings: Settings, operation: str, changes: Sequence[Change]
+        self, engine: EngineView, operation: str, batches: Iterator[Sequence[Any]]
     ) -> None:
-        super().__init__(store, settings, operation)
+        super().__init__(engine, operation)
+        self._later = batches
+        self._size = BatchSize(self.settings.attempt_timeout)
+        #: What is left of a batch that has been split.
+        self._rest: Sequence[Any] = ()
+        self.batch = next(batches, ())
+
+    def pause(self, exc: Exception) -> float | None:
+        delay = super().pause(exc)
+        if delay is not None and self._size.failed(len(self.batch), self._seconds(), exc):
+            self._take([*self.batch, *self._rest])
+        return delay
+
+    def next_batch(self) -> None:
+        self._size.succeeded(len(self.batch), self._seconds())
+        if not self._rest:
+            self.in_doubt = False
+        self._take(self._rest or next(self._later, ()))
+        if self.batch:
+            self.start_afresh()
+
+    def _take(self, items: Sequence[Any]) -> None:
+        self.batch, self._rest = items[: self._size.most], items[self._size.most :]
+
+    def _seconds(self) -> float:
+        return monotonic() - self.sent_at
+
+
+class Writes(Batched[list[bool]]):
+    """Its batches are indexes into ``changes``."""
+
+    def __init__(self, engine: EngineView, operation: str, changes: Sequence[Change]) -> None:
+        super().__init__(engine, operation, write_batches(engine.store, changes))
         self.changes = changes
         #: For each change: accepted, refused, or None while that is not known.
         self.outcomes: list[Any] = [None] * len(changes)
-        self._later = write_batches(store, changes)
-        self.batch = next(self._later, ())
 
     def send(self) -> Sequence[bool]:
         changes = self.changes
@@ -99,9 +145,7 @@ class Writes(Request[list[bool]]):
     def advance(self, answer: Sequence[bool]) -> None:
         for index, accepted in zip(self.batch, answer, strict=True):
             self.outcomes[index] = accepted
-        self.batch = next(self._later, ())
-        if self.batch:
-            self.failures, self.in_doubt = 0, False
+        self.next_batch()
 
     def result(self) -> list[bool]:
         if self.settings.on_event:
@@ -124,28 +168,36 @@ def read_once(store: Store, task_ids: Sequence[str], fresh: bool = False) -> dic
     return {record.task_id: record for record in store.read(task_ids, fresh)}
 
 
-class Reads(Request[dict[str, Record]]):
-    """Its batches are ids."""
+class Reads(Batched[dict[str, Record]]):
+    """Its batches are ids. Records that a store yields before it fails are not asked for again."""
 
-    def __init__(
-        self, store: Store, settings: Settings, operation: str, task_ids: Sequence[str]
-    ) -> None:
-        super().__init__(store, settings, operation)
+    def __init__(self, engine: EngineView, operation: str, task_ids: Sequence[str]) -> None:
+        super().__init__(engine, operation, read_batches(engine.store, task_ids))
         #: The ids that have been read so far, and the records among them.
         self.done: list[str] = []
         self.found: dict[str, Record] = {}
-        self._later = read_batches(store, task_ids)
-        self.batch = next(self._later, ())
+        self._arrived: dict[str, Record] = {}
 
     def send(self) -> dict[str, Record]:
-        return read_once(self.store, self.batch)
+        arrived = self._arrived = {}
+        for record in self.store.read(self.batch):
+            arrived[record.task_id] = record
+        return arrived
+
+    def next_delay(self, exc: Exception) -> float | None:
+        arrived, self._arrived = dict(self._arrived), {}
+        if 0 < len(arrived) < len(self.batch):
+            self.found |= arrived
+            self.done += arrived
+            self.batch = [task_id for task_id in self.batch if task_id not in arrived]
+            self.start_afresh()
+        return super().next_delay(exc)
 
     def advance(self, answer: dict[str, Record]) -> None:
         self.found |= answer
         self.done += self.batch
-        self.batch = next(self._later, ())
-        if self.batch:
-            self.failures = 0
+        self._arrived = {}
+        self.next_batch()
 
     def result(self) -> dict[str, Record]:
         if self.settings.on_event:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from result_backends._runtime.process import spawn
+from result_backends._runtime.threads import spawn
 
 #: Seconds between probes of a store that has failed.
 _PROBE_EVERY = 1.0

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from result_backends._config.parsing import lifetime
 from result_backends._core.engine import Engine
-from result_backends._runtime.process import spawn
+from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError
 from result_backends.meta import DEFAULT, Expires
 from result_backends.records import (

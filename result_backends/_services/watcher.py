@@ -1,31 +1,27 @@
-"""The one thread that reads for all of a backend's waiters, and the one that listens for push.
+"""The one thread that keeps all of a backend's waits, and decides when each id is read.
 
 Only the watcher's thread touches its tables; everyone else posts to its inbox. So a waiter never
-does I/O or takes a lock that a stalled read holds, and a finalizer can post from anywhere.
+does I/O or takes a lock, and a finalizer or a signal handler can post from anywhere. The reads
+run on other threads, so that a large or stalled one holds up no other.
 """
 
 from __future__ import annotations
 
 import math
 import queue
-import threading
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 from typing import Protocol
 
-from result_backends._core.batches import read_batches
 from result_backends._core.engine import Engine
-from result_backends._core.requests import Reads, read_once
-from result_backends._core.store import Store
 from result_backends._runtime.inbox import Inbox
-from result_backends._runtime.process import spawn
+from result_backends._runtime.threads import Background, Workers
+from result_backends._services.listener import Listener
+from result_backends._services.polling import Backlog
 from result_backends.errors import BackendError
-from result_backends.events import logger
 from result_backends.records import Record
-from result_backends.retry.backoff import Exponential
 
 _FASTEST = 0.002
 _SLOWEST = 0.512
@@ -33,11 +29,9 @@ _SLOWEST = 0.512
 _READS_PER_AGE = 4
 #: How long the threads stay after the last waiter has gone, in case another is on its way.
 _LINGER = 0.1
-#: How soon the listener notices an id that it should subscribe to. Polling covers that gap.
-_LISTEN = 0.01
-_RECOVERY = Exponential(0.01, 1.0)
-#: A wait outlasts any outage; the waiter's own timeout is its only limit.
-_POLICY = {"always_retry": True, "max_retries": None, "call_timeout": None, "backoff": _RECOVERY}
+#: The ids of a wait for more than this many are read apart, so that they delay no small wait.
+_FEW = 16
+_MOST_READERS = 64
 
 
 class Waiter(Protocol):
@@ -56,13 +50,17 @@ class Waiter(Protocol):
 
 
 class _Watched:
-    __slots__ = ("due", "since", "subscribed", "waiters")
+    __slots__ = ("due", "in_bulk", "reading", "since", "stale", "subscribed", "waiters")
 
     def __init__(self) -> None:
-        self.waiters: dict[Waiter, None] = {}
+        #: For each, how many reads had begun when it came. Those may predate what it waits for.
+        self.waiters: dict[Waiter, int] = {}
         self.since = 0.0
         self.due = math.inf
         self.subscribed = False
+        self.in_bulk = True
+        #: Whether it is in a backlog or being read, and whether it must then be read again.
+        self.reading = self.stale = False
 
 
 class Watcher:
@@ -70,105 +68,121 @@ class Watcher:
         self._engine = engine
         self._store = engine.store
         self._inbox: Inbox[Callable[[], None]] = Inbox()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
+        self._thread = Background("watcher", self._run, self._inbox.__len__)
+        self._readers = Workers("reader", _MOST_READERS)
         self._watched: dict[str, _Watched] = {}
         self._due: dict[float, set[str]] = {}
-        #: For each shard whose last read failed: that read, and when to try it again.
-        self._outages: dict[Hashable, tuple[Reads, float]] = {}
-        self._listener: _Listener | None = None
+        #: By shard, and by whether their ids are wanted only in bulk.
+        self._backlogs: dict[tuple[Hashable, bool], Backlog] = {}
+        self._reads_begun = 0
+        self._listener: Listener | None = None
         self._closed = False
 
     def add(self, waiter: Waiter) -> None:
         waiter.begin()
-        with self._lock:
-            self._inbox.put(partial(self._add, waiter))
-            if self._thread is None:
-                self._thread = spawn("watcher", self._run)
+        self._inbox.put(partial(self._add, waiter))
+        self._thread.wake()
 
     def remove(self, waiter: Waiter) -> None:
-        if self._thread is not None:
+        if self._thread.running:
             self._inbox.put(partial(self._remove, waiter))
 
     def close(self) -> None:
         """End every wait with an error, and give the threads a moment to let go of the store."""
         self._closed = True
-        thread = self._thread
         self._inbox.put(lambda: None)
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(1.0)
+        self._thread.join(1.0)
 
     def _run(self) -> None:
-        while True:
+        busy = True
+        while busy:
             try:
                 busy = self._step()
             except Exception as exc:
                 # A waiter that was left without a thread would hang.
                 self._abort(self._watched, exc)
-                busy = False
-            if busy:
-                continue
-            if self._listener is not None:
-                self._listener.stop(wait=self._closed)
-                self._listener = None
-            self._outages.clear()
-            with self._lock:
-                if not self._inbox:
-                    self._thread = None
-                    return
+        self._backlogs.clear()
+        if self._listener is not None:
+            self._listener.stop(wait=self._closed)
+            self._listener = None
 
     def _step(self) -> bool:
-        """Run what is in the inbox, then read the ids that are due. Returns whether to carry on."""
-        pause = min(self._due) - monotonic() if self._due else _LINGER
-        try:
-            self._inbox.get(pause)()
-        except queue.Empty:
-            if not self._watched:
-                return False
+        """Run what is in the inbox, and start the reads that are due. Returns whether to go on."""
+        moments = [*self._due, *(backlog.next_read_at() for backlog in self._backlogs.values())]
+        soonest = min((moment for moment in moments if moment is not None), default=None)
+        idle = True
+        with suppress(queue.Empty):
+            self._inbox.get(_LINGER if soonest is None else soonest - monotonic())()
+            idle = False
         for _ in range(len(self._inbox)):
             self._inbox.get()()
         if self._closed:
             self._abort(self._watched, BackendError("the backend was closed during the wait"))
-            return False
-        now = monotonic()
-        task_ids = [task_id for due in self._due if due <= now for task_id in self._due[due]]
-        for batch in read_batches(self._store, task_ids):
-            self._poll(batch)
-        return True
+        self._start_reads()
+        reading = any(backlog.reads for backlog in self._backlogs.values())
+        return reading or bool(self._watched) or not (idle or self._closed)
 
-    def _poll(self, task_ids: Sequence[str]) -> None:
-        shard = self._store.shard(task_ids[0])
-        call, resume_at = self._outages.get(shard) or (None, 0.0)
-        if resume_at <= monotonic():
-            try:
-                found = read_once(self._store, task_ids)
-            except Exception as exc:
-                call = call or Reads(
-                    self._store, self._engine.settings.overridden(_POLICY), "wait", ()
-                )
-                call.batch = task_ids
-                delay = call.next_delay(exc)
-                if delay is None:
-                    self._outages.pop(shard, None)
-                    self._abort(task_ids, call.failure(exc))
-                    return
-                resume_at = monotonic() + delay
-                self._outages[shard] = call, resume_at
-                for waiter in self._waiters(task_ids):
-                    waiter.read_failed(exc, fatal=False)
+    def _start_reads(self) -> None:
+        now, sharded = monotonic(), self._store.traits.sharded
+        for due in [due for due in self._due if due <= now]:
+            for task_id in self._due.pop(due):
+                watched = self._watched[task_id]
+                watched.due, watched.reading = math.inf, True
+                key = self._store.shard(task_id) if sharded else None, watched.in_bulk
+                if key not in self._backlogs:
+                    self._backlogs[key] = Backlog(self._engine)
+                self._backlogs[key].task_ids[task_id] = None
+        for backlog in self._backlogs.values():
+            if (moment := backlog.next_read_at()) is not None and moment <= now:
+                asked = {task_id: self._watched[task_id] for task_id in backlog.begin(now)}
+                self._reads_begun += 1
+                self._readers.submit(partial(self._read, backlog, now, asked, self._reads_begun))
+
+    def _read(
+        self, backlog: Backlog, started: float, asked: Mapping[str, _Watched], number: int
+    ) -> None:
+        """Runs on a reader's thread."""
+        found: dict[str, Record] = {}
+        error = None
+        try:
+            for record in self._store.read(list(asked)):
+                found[record.task_id] = record
+        except Exception as exc:
+            error = exc
+        self._inbox.put(partial(self._finish_read, backlog, started, asked, number, found, error))
+
+    def _finish_read(
+        self,
+        backlog: Backlog,
+        started: float,
+        asked: Mapping[str, _Watched],
+        number: int,
+        found: Mapping[str, Record],
+        error: Exception | None,
+    ) -> None:
+        task_ids = [task_id for task_id in asked if self._watched.get(task_id) is asked[task_id]]
+        if error is None:
+            backlog.succeeded(started, list(asked))
+        else:
+            fatal = backlog.failed(started, list(asked), error)
+            unread = [task_id for task_id in task_ids if task_id not in found]
+            task_ids = [task_id for task_id in task_ids if task_id in found]
+            if isinstance(fatal, Exception):
+                self._abort(unread, fatal)
             else:
-                self._outages.pop(shard, None)
-                now = monotonic()
-                for task_id in task_ids:
-                    self._show(task_id, found.get(task_id), now)
-                return
+                backlog.task_ids |= dict.fromkeys(unread)
+                for waiter in self._waiters(backlog.task_ids):
+                    waiter.read_failed(error, fatal=False)
+        now = monotonic()
         for task_id in task_ids:
-            self._schedule(task_id, resume_at)
+            self._show(task_id, found.get(task_id), number, now)
 
-    def _show(self, task_id: str, record: Record | None, now: float) -> None:
+    def _show(self, task_id: str, record: Record | None, number: int, now: float) -> None:
         watched = self._watched[task_id]
-        for waiter in [waiter for waiter in watched.waiters if waiter.see(task_id, record)]:
-            self._drop(task_id, waiter)
+        stale, watched.reading, watched.stale = watched.stale, False, False
+        for waiter, reads_before in list(watched.waiters.items()):
+            if reads_before < number and waiter.see(task_id, record):
+                self._drop(task_id, waiter)
         if not watched.waiters:
             return
         # Intervals are powers of two on one grid, so that ids of any age fall due together.
@@ -176,14 +190,17 @@ class Watcher:
         left = min(waiter.time_left() or math.inf for waiter in watched.waiters)
         steps = max(1.0, min((now - watched.since) / _READS_PER_AGE, left / 2) / _FASTEST)
         interval = min(_SLOWEST, _FASTEST * 2 ** int(math.log2(steps)))
-        self._schedule(task_id, (now // interval + 1) * interval)
+        self._schedule(task_id, 0.0 if stale else (now // interval + 1) * interval)
         if self._store.traits.push and not watched.subscribed:
             watched.subscribed = True
-            self._listener = self._listener or _Listener(self._store, self._post_wake)
+            self._listener = self._listener or Listener(self._store, self._post_wake)
             self._listener.requests.append((task_id, True))
 
     def _schedule(self, task_id: str, due: float) -> None:
         watched = self._watched[task_id]
+        if watched.reading:
+            watched.stale = True
+            return
         if (task_ids := self._due.get(watched.due)) is not None:
             task_ids.discard(task_id)
             if not task_ids:
@@ -196,7 +213,8 @@ class Watcher:
         now = monotonic()
         for task_id in waiter.task_ids:
             watched = self._watched.setdefault(task_id, _Watched())
-            watched.waiters[waiter] = None
+            watched.waiters[waiter] = self._reads_begun
+            watched.in_bulk = watched.in_bulk and len(waiter.task_ids) > _FEW
             watched.since = now
             self._schedule(task_id, 0.0)
 
@@ -211,6 +229,8 @@ class Watcher:
         if not watched.waiters:
             self._schedule(task_id, math.inf)
             del self._watched[task_id]
+            for backlog in self._backlogs.values():
+                backlog.task_ids.pop(task_id, None)
             if watched.subscribed and self._listener is not None:
                 self._listener.requests.append((task_id, False))
 
@@ -232,52 +252,3 @@ class Watcher:
         for task_id in task_ids:
             if task_id in self._watched:
                 self._schedule(task_id, 0.0)
-
-
-class _Listener:
-    """Keeps one subscription in step with the watched ids. Any fault here only costs latency."""
-
-    def __init__(self, store: Store, wake: Callable[[list[str]], None]) -> None:
-        self.requests: deque[tuple[str, bool]] = deque()
-        self._store = store
-        self._wake = wake
-        self._wanted: set[str] = set()
-        self._stopped = False
-        self._failures = 0
-        self._thread = spawn("listener", self._run)
-
-    def stop(self, wait: bool) -> None:
-        self._stopped = True
-        if wait:
-            self._thread.join(0.5)
-
-    def _run(self) -> None:
-        while not self._stopped:
-            try:
-                self._listen()
-            except Exception as exc:
-                self._failures += 1
-                logger.debug("push failed, polling goes on: %s", self._store.describe(exc))
-                sleep(_RECOVERY(self._failures))
-
-    def _take_requests(self) -> tuple[list[str], list[str]]:
-        latest = dict(self.requests.popleft() for _ in range(len(self.requests)))
-        added = [task_id for task_id, on in latest.items() if on and task_id not in self._wanted]
-        removed = [task_id for task_id, on in latest.items() if not on and task_id in self._wanted]
-        self._wanted.update(added)
-        self._wanted.difference_update(removed)
-        return added, removed
-
-    def _listen(self) -> None:
-        self._take_requests()
-        added, removed = list(self._wanted), list[str]()
-        with closing(self._store.subscribe()) as subscription:
-            while not self._stopped:
-                if removed:
-                    subscription.remove(removed)
-                if added:
-                    subscription.add(added)
-                if task_ids := subscription.poll(_LISTEN):
-                    self._failures = 0
-                    self._wake(task_ids)
-                added, removed = self._take_requests()

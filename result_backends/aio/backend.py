@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from result_backends._core.calls import Call
 from result_backends._services.waiting import Wait
-from result_backends.aio.dispatch import Dispatcher
+from result_backends.aio.dispatch import Dispatcher, retry
 from result_backends.aio.waiting import readings
 from result_backends.backend import Backend, WriteOptions, engine_of
 from result_backends.codec.tracebacks import format_traceback
@@ -25,7 +25,6 @@ from result_backends.records import (
     check_id,
     check_ids,
 )
-from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import OpenOptions, RetryOptions
 
 T = TypeVar("T")
@@ -69,6 +68,13 @@ class AsyncBackend:
         """The URL, without its password."""
         return self.sync.as_uri()
 
+    def using(self, **policy: Unpack[RetryOptions]) -> Self:
+        """A view with other retry settings, on the same connections. See ``Backend.using``."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        AsyncBackend.__init__(view, self.sync.using(**policy))
+        return view
+
     async def ensure(
         self,
         fun: Callable[..., Awaitable[T]],
@@ -81,14 +87,7 @@ class AsyncBackend:
         what ``fun`` returns. On giving up, raises the function's own error.
         """
         engine = self.__engine.using(policy=policy)
-        call = Call(engine.store, engine.settings, "ensure")
-        return await retry_over_time_async(fun, args, call, self._sleep)
-
-    async def _sleep(self, seconds: float) -> None:
-        if sleep := self.__engine.hooks.own_sleep():
-            await asyncio.to_thread(sleep, seconds)
-        else:
-            await asyncio.sleep(seconds)
+        return await retry(engine, Call(engine, "ensure"), fun, args)
 
     async def __on_a_thread(self, method: Callable[..., T], *args: Any, **keywords: Any) -> T:
         call = partial(method, *args, **keywords)
@@ -125,7 +124,7 @@ class AsyncBackend:
             return await self.__on_a_thread(
                 lambda: engine.write(engine.prepare(task_id, *arguments), "store_result")
             )
-        return await self.__dispatcher.get().write(engine, task_id, arguments, self._sleep)
+        return await self.__dispatcher.get().write(engine, task_id, arguments)
 
     async def mark_as_started(
         self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
@@ -187,7 +186,7 @@ class AsyncBackend:
         if engine.hooks.own_ensure():
             record = await self.__on_a_thread(engine.read, task_id, "get_task_meta")
         else:
-            record = await self.__dispatcher.get().read(engine, task_id, self._sleep)
+            record = await self.__dispatcher.get().read(engine, task_id)
         return engine.meta(task_id, record)
 
     async def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar, cast
 
-from result_backends._core.calls import Overdue, Queued, queued
+from result_backends._core.calls import Call, Overdue, Queued, queued
 from result_backends._core.engine import Engine
 from result_backends._core.requests import Reads, Request, Writes
-from result_backends._runtime.process import Workers
+from result_backends._runtime.threads import Workers
 from result_backends.aio import threads
 from result_backends.aio.lanes import ReadLane, Share, WriteLane
 from result_backends.records import Record, TaskId, check_id
@@ -19,7 +20,6 @@ from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import Settings
 
 T = TypeVar("T")
-Sleep = Callable[[float], Awaitable[object]]
 
 _WORKERS = 16
 
@@ -48,13 +48,11 @@ class Dispatcher:
         key = self._engine.store.shard(check_id(task_id))
         return self._shards.get(key) or self._shards.setdefault(key, _Shard(self._engine))
 
-    async def write(
-        self, engine: Engine, task_id: TaskId, arguments: tuple[Any, ...], sleep: Sleep
-    ) -> bool:
+    async def write(self, engine: Engine, task_id: TaskId, arguments: tuple[Any, ...]) -> bool:
         """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share((copy_context(), engine.prepare, task_id, *arguments))
-        shard.writes.submit(share, engine.settings.call_timeout)
+        shard.writes.submit(share, _time_limit(engine.settings))
         try:
             await share.future
         except Overdue as exc:
@@ -66,14 +64,14 @@ class Dispatcher:
             return accepted
         if share.change is None:
             raise cast("BaseException", share.error)  # the arguments are bad
-        request = Writes(engine.store, engine.settings, "store_result", [share.change])
-        return (await self._finish(request, asked_at, share, [share.value], shard, sleep))[0]
+        request = Writes(engine, "store_result", [share.change])
+        return (await self._finish(request, asked_at, share, [share.value], shard))[0]
 
-    async def read(self, engine: Engine, task_id: str, sleep: Sleep) -> Record | None:
+    async def read(self, engine: Engine, task_id: str) -> Record | None:
         """``engine.read``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share(task_id)
-        shard.reads.submit(share, engine.settings.call_timeout)
+        shard.reads.submit(share, _time_limit(engine.settings))
         try:
             await share.future
         except Overdue as exc:
@@ -81,9 +79,9 @@ class Dispatcher:
         record: Record | None = share.value
         if share.error is None and not engine.settings.on_event:
             return record
-        request = Reads(engine.store, engine.settings, "get_task_meta", [task_id])
+        request = Reads(engine, "get_task_meta", [task_id])
         found = {task_id: record} if record else {}
-        return (await self._finish(request, asked_at, share, found, shard, sleep)).get(task_id)
+        return (await self._finish(request, asked_at, share, found, shard)).get(task_id)
 
     async def _finish(
         self,
@@ -92,24 +90,23 @@ class Dispatcher:
         share: Share,
         answer: Any,
         shard: _Shard,
-        sleep: Sleep,
     ) -> T:
         """``engine.finish``, for a request whose first attempt was a share of a merged batch."""
         if not isinstance(share.error, Exception | None):
             raise share.error
-        request.after(asked_at, share.error if share.tried else None)
+        request.after(asked_at, [share.error] if share.error is not None and share.tried else [])
         if share.error is not None:
             request.in_doubt = share.merged  # a store may get part of the way through a batch
-            limit = _time_limit(request.settings)
+            limit, grace = _time_limit(request.settings), request.settings.attempt_timeout
 
             async def attempt() -> Any:
                 if request.first_failure is not None:
                     return request.attempt()  # raises it
                 deadline = limit and request.started + limit
-                return await threads.run(shard.workers, request.attempt, deadline)
+                return await threads.run(shard.workers, request.attempt, deadline, grace)
 
             try:
-                answer = await retry_over_time_async(attempt, (), request, sleep)
+                answer = await retry(self._engine, request, attempt, ())
             except Exception as exc:
                 raise request.failure(exc)  # noqa: B904 (failure() sets the cause)
         request.advance(answer)
@@ -125,14 +122,34 @@ class Dispatcher:
 
         workers, deadline = self._common.workers, limit and asked_at + limit
         try:
-            return await threads.run(workers, partial(work, None), deadline, let_finish=True)
+            return await threads.run(workers, partial(work, None), deadline)
         except Overdue as exc:
             # The call fails at its first attempt, and so with the error that is usual for it.
             return await threads.run(self._spare, partial(work, exc), None)
 
 
+async def retry(
+    engine: Engine, call: Call, fun: Callable[..., Awaitable[T]], args: Sequence[Any]
+) -> T:
+    """``engine.ensure``, with its sleeps on the loop."""
+
+    async def back_off(seconds: float) -> None:
+        if sleep := engine.hooks.own_sleep():
+            await asyncio.to_thread(sleep, seconds)
+        else:
+            for nap in call.naps(seconds):
+                await asyncio.sleep(nap)
+
+    result = await retry_over_time_async(fun, args, call, back_off)
+    if call.failures:
+        call.outage.answered()
+    return result
+
+
 def _time_limit(settings: Settings) -> float | None:
-    return threads.time_limit(settings.call_timeout, settings.attempt_timeout)
+    """The seconds after which a caller stops waiting for a thread or for an attempt."""
+    call_timeout = settings.call_timeout
+    return None if call_timeout is None else call_timeout + settings.attempt_timeout
 
 
 def _overdue(exc: Overdue) -> Share:

@@ -18,8 +18,9 @@ from time import monotonic
 from result_backends._core.batches import read_batches, write_batches
 from result_backends._core.engine import Engine
 from result_backends._core.requests import read_once
-from result_backends._runtime.process import Workers
-from result_backends.aio.threads import Job, expire, post, settle, time_limit
+from result_backends._runtime.deadline import Progress, progress
+from result_backends._runtime.threads import Workers
+from result_backends.aio.threads import Job, Timer, post, settle
 from result_backends.records import Change
 
 
@@ -55,30 +56,30 @@ class Lane(ABC):
 
     def __init__(self, engine: Engine) -> None:
         self._store = engine.store
+        self._outage = engine.outage
         self._attempt_timeout = engine.settings.attempt_timeout
         self._stalled_after = min(1.0, self._attempt_timeout / 10)
         self._runner = _Runner(self.name)
         self._rounds = 0
-        #: The shares of each loop's present turn, by their ``call_timeout``.
+        #: The shares of each loop's present turn, by their time limit.
         self._gathering: dict[asyncio.AbstractEventLoop, dict[float | None, list[Share]]] = {}
-        self._queued: deque[tuple[list[Share], asyncio.TimerHandle | None]] = deque()
+        self._queued: deque[tuple[list[Share], Timer | None]] = deque()
 
     @abstractmethod
-    def _serve(self, shares: list[Share]) -> Iterator[None]:
-        """Give each share its value or error, and yield after each batch."""
+    def _serve(self, shares: list[Share]) -> Iterator[bool]:
+        """Give each share its value or error, and yield whether each batch succeeded."""
 
-    def submit(self, share: Share, call_timeout: float | None) -> None:
+    def submit(self, share: Share, limit: float | None) -> None:
         loop = share.future.get_loop()
         gathered = self._gathering.get(loop)
         if gathered is None:
             gathered = self._gathering[loop] = defaultdict(list)
             loop.call_soon(self._hand_over, loop)
-        gathered[call_timeout].append(share)
+        gathered[limit].append(share)
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
-        for call_timeout, shares in self._gathering.pop(loop).items():
-            limit = time_limit(call_timeout, self._attempt_timeout)
-            timer = None if limit is None else loop.call_later(limit, expire, shares)
+        for limit, shares in self._gathering.pop(loop).items():
+            timer = None if limit is None else Timer(shares, limit, self._attempt_timeout)
             self._queued.append((shares, timer))
         runner = self._runner
         runner.thread.submit(partial(self._round, runner))
@@ -104,9 +105,16 @@ class Lane(ABC):
             for _ in range(len(self._queued)):
                 groups.append(self._queued.popleft())
         live = [share for group, _ in groups for share in group if not share.future.done()]
+        moving = Progress()
+        progress.set(moving)
+        for share in live:
+            share.progress = moving
         try:
-            for _ in self._serve(live):
+            for succeeded in self._serve(live):
                 runner.since = monotonic()
+                if succeeded:
+                    moving.at = runner.since
+                    self._outage.answered()
         except BaseException as exc:
             for share in live:
                 share.error, share.merged = exc, len(live) > 1
@@ -129,7 +137,7 @@ class Lane(ABC):
 class ReadLane(Lane):
     name = "reads"
 
-    def _serve(self, shares: list[Share]) -> Iterator[None]:
+    def _serve(self, shares: list[Share]) -> Iterator[bool]:
         by_id: dict[str, list[Share]] = {}
         for share in shares:
             by_id.setdefault(share.item, []).append(share)
@@ -140,17 +148,18 @@ class ReadLane(Lane):
             except Exception as exc:
                 unsent = (share for rest in batches for i in rest for share in by_id[i])
                 self._fail([share for i in task_ids for share in by_id[i]], exc, unsent)
+                yield False
             else:
                 for task_id in task_ids:
                     for share in by_id[task_id]:
                         share.value = found.get(task_id)
-            yield
+                yield True
 
 
 class WriteLane(Lane):
     name = "writes"
 
-    def _serve(self, shares: list[Share]) -> Iterator[None]:
+    def _serve(self, shares: list[Share]) -> Iterator[bool]:
         ready: list[Share] = []
         changes: list[Change] = []
         for share in shares:
@@ -169,7 +178,8 @@ class WriteLane(Lane):
             except Exception as exc:
                 unsent = (ready[index] for rest in batches for index in rest)
                 self._fail([ready[index] for index in wanted], exc, unsent)
+                yield False
             else:
                 for index, ok in zip(wanted, accepted, strict=True):
                     ready[index].value = ok
-            yield
+                yield bool(wanted)

@@ -10,14 +10,10 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from result_backends._core.calls import Overdue
-from result_backends._runtime.process import Workers
+from result_backends._runtime.deadline import Progress, progress
+from result_backends._runtime.threads import Workers
 
 T = TypeVar("T")
-
-
-def time_limit(call_timeout: float | None, attempt_timeout: float) -> float | None:
-    """The seconds after which a caller stops waiting for a thread or for an attempt."""
-    return None if call_timeout is None else call_timeout + attempt_timeout
 
 
 def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
@@ -31,7 +27,8 @@ class Job:
 
     value: Any = None
     error: BaseException | None = None
-    started = False
+    #: Set once a thread has taken it up.
+    progress: Progress | None = None
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -39,7 +36,7 @@ class Job:
         self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
 
-def settle(jobs: Sequence[Job], timer: asyncio.TimerHandle | None) -> None:
+def settle(jobs: Sequence[Job], timer: Timer | None) -> None:
     if timer is not None:
         timer.cancel()
     for job in jobs:
@@ -47,27 +44,44 @@ def settle(jobs: Sequence[Job], timer: asyncio.TimerHandle | None) -> None:
             job.future.set_result(None)
 
 
-def expire(jobs: Sequence[Job], even_if_started: bool = True) -> None:
-    for job in jobs:
-        if not job.future.done() and (even_if_started or not job.started):
+class Timer:
+    """Fails jobs with ``Overdue`` at a deadline, or once they have had no progress for ``grace``.
+
+    With a ``grace`` of None, a job that has started may take as long as it likes.
+    """
+
+    def __init__(self, jobs: Sequence[Job], seconds: float, grace: float | None) -> None:
+        self._jobs = jobs
+        self._grace = grace
+        self._handle = asyncio.get_running_loop().call_later(seconds, self._expire)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def _expire(self) -> None:
+        waiting = [job for job in self._jobs if not job.future.done()]
+        if waiting and (moving := waiting[0].progress):  # one thread serves them all
+            if self._grace is None:
+                return
+            if (left := moving.at + self._grace - monotonic()) > 0:
+                self._handle = asyncio.get_running_loop().call_later(left, self._expire)
+                return
+        for job in waiting:
             job.future.set_exception(Overdue())
 
 
 async def run(
-    workers: Workers, work: Callable[[], T], deadline: float | None, *, let_finish: bool = False
+    workers: Workers, work: Callable[[], T], deadline: float | None, grace: float | None = None
 ) -> T:
-    """Run ``work`` in the caller's context. Raises ``Overdue`` at the deadline.
-
-    With ``let_finish`` the deadline applies only to the wait for a free thread.
-    """
+    """Run ``work`` in the caller's context, under a ``Timer``."""
     job, context = Job(work), copy_context()
-    loop, timer = job.future.get_loop(), None
-    if deadline is not None:
-        timer = loop.call_later(deadline - monotonic(), expire, [job], not let_finish)
+    loop = job.future.get_loop()
+    timer = None if deadline is None else Timer([job], deadline - monotonic(), grace)
 
     def perform() -> None:
         if not job.future.done():
-            job.started = True
+            job.progress = Progress()
+            context.run(progress.set, job.progress)
             try:
                 job.value = context.run(job.item)
             except BaseException as exc:

@@ -20,8 +20,9 @@ class Attempts(ABC):
     timeout: float | None = None
     #: When the call began, by ``monotonic``.
     started: float
-    _wake_at = 0.0
-    _out_of_time = False
+    #: When the next attempt is due, and whether the time limit makes it the last.
+    wake_at = 0.0
+    out_of_time = False
 
     @abstractmethod
     def pause(self, exc: Exception) -> float | None:
@@ -35,21 +36,21 @@ class Attempts(ABC):
         """Count a failure. Returns the seconds until the next attempt, or None to give up."""
         self.failures += 1
         delay = self.pause(exc)
-        if self.failures > self.max_retries or self._out_of_time:
+        if self.failures > self.max_retries or self.out_of_time:
             delay = None
         if delay is not None and self.timeout is not None:
             left = self.started + self.timeout - monotonic()
             if delay >= left:
                 # Cut the last sleep to fit, so that the whole budget is used.
-                self._out_of_time = True
+                self.out_of_time = True
                 delay = left if left > 0 else None
         self.report(exc, delay)
-        self._wake_at = monotonic() + (delay or 0)
+        self.wake_at = monotonic() + (delay or 0)
         return delay
 
     def woke(self) -> None:
         """Count a sleep against the timeout even if a test has skipped it."""
-        self.started -= max(0.0, self._wake_at - monotonic())
+        self.started -= max(0.0, self.wake_at - monotonic())
 
 
 def retry_over_time(

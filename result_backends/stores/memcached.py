@@ -6,23 +6,24 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
+from typing import Any, Self, Unpack
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, missing_driver, too_large
 from result_backends.records import Change, Record, now
 from result_backends.settings import BackendOptions
-from result_backends.stores._shared import deadline
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
 from result_backends.stores._shared.packing import pack, unpack, utf8
-from result_backends.stores._shared.unsent import mark_unsent, unsent
+from result_backends.stores._shared.pool import Pool
+from result_backends.stores._shared.sockets import TimedSocket
+from result_backends.stores._shared.unsent import unsent
 from result_backends.urls import URL
 
 try:
@@ -73,48 +74,36 @@ def _explain_error_reply(error: Exception) -> str:
 
 class _TimedClient(Client):  # type: ignore[misc]
     def _connect(self) -> None:
-        try:
-            deadline.connect_in_time(super()._connect, lambda _: self.close())
-        except Exception as exc:
-            mark_unsent(exc)
-            raise
-        self.sock: Any = deadline.TimedSocket(self.sock)
+        super()._connect()
+        self.sock: Any = TimedSocket(self.sock)
 
     def check_key(self, key: bytes, key_prefix: bytes) -> bytes:
         return key_prefix + key  # the store makes only keys that are valid
 
+    def connected(self) -> Self:
+        self._connect()
+        return self
+
 
 def _on_a_connection(method: str) -> Callable[..., Any]:
-    def call(pool: _Pool, *args: Any, **keywords: Any) -> Any:
-        try:
-            client = pool.idle.pop()
-        except IndexError:
-            client = pool.open()
-        try:
-            result = getattr(client, method)(*args, **keywords)
-        except BaseException:
-            client.close()
-            raise
-        pool.idle.append(client)
-        return result
+    def call(server: _Server, *args: Any, **keywords: Any) -> Any:
+        return server.pool.use(methodcaller(method, *args, **keywords))
 
     return call
 
 
-class _Pool:
-    """One server's connections. ``PooledClient`` does the same, but slows every read."""
+class _Server:
+    """Stands in for a ``PooledClient``, which is slower and does not survive an interruption."""
 
-    def __init__(self, open_client: Callable[[], _TimedClient]) -> None:
-        self.open = open_client
-        self.idle: list[_TimedClient] = []
+    def __init__(self, address: Any, timeout: float, options: Mapping[str, Any]) -> None:
+        options = {"connect_timeout": timeout, "timeout": timeout, "no_delay": True, **options}
+        self.pool = Pool(
+            lambda: _TimedClient(address, **options).connected(), methodcaller("close"), timeout
+        )
+        self.close = self.pool.close
 
     add, cas, gets, get_many = map(_on_a_connection, ["add", "cas", "gets", "get_many"])
     delete, stats, version = map(_on_a_connection, ["delete", "stats", "version"])
-
-    def close(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self.idle.pop().close()
 
 
 class MemcachedBackend(Backend):
@@ -166,13 +155,7 @@ class MemcachedBackend(Backend):
             for client in self.__given:
                 client.close()  # only this child's copies of the sockets
         timeout = self.settings.attempt_timeout
-        options = {
-            "connect_timeout": timeout,
-            "timeout": timeout,
-            "no_delay": True,
-            **self.__options,
-        }
-        return self.__given or [_Pool(partial(_TimedClient, s, **options)) for s in self.__servers]
+        return self.__given or [_Server(each, timeout, self.__options) for each in self.__servers]
 
     def _close(self) -> None:
         if not self.__given:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from time import monotonic
 from typing import Any, Unpack
@@ -59,18 +59,28 @@ class MemoryBackend(Backend):
         return record if end > monotonic() else None
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        tables, accepted = self.__tables, []
+        tables = self.__tables
         with _lock:
-            for change in changes:
-                record = change.apply(self.__live(change.record.task_id))
-                if record is not None:
-                    tables.records[record.task_id] = record, _end(change.ttl)
-                accepted.append(record is not None)
+            accepted = [self.__swap(change) for change in changes]
             tables.writes_until_purge -= len(changes)
             if tables.writes_until_purge <= 0:
                 self._purge(len(tables.records))
                 tables.writes_until_purge = max(1000, len(tables.records))
         return accepted
+
+    def __swap(self, change: Change) -> bool:
+        records, task_id = self.__tables.records, change.record.task_id
+        while True:
+            old = records.get(task_id)
+            record = change.apply(old[0] if old and old[1] > monotonic() else None)
+            if record is None:
+                return False
+            new = record, _end(change.ttl)
+            # The lock lets in a signal handler of this thread's. Python runs one only at a call or
+            # a loop's end, so none comes between this test and the assignment.
+            if (records[task_id] if task_id in records else None) is old:  # noqa: SIM401
+                records[task_id] = new
+                return True
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         return [record for task_id in task_ids if (record := self.__live(task_id))]
@@ -83,13 +93,15 @@ class MemoryBackend(Backend):
     def _scan(self, cursor: Any) -> tuple[list[Record], None]:
         with _lock:
             return [
-                record for task_id in self.__tables.records if (record := self.__live(task_id))
+                record for task_id in [*self.__tables.records] if (record := self.__live(task_id))
             ], None
 
-    def __expired(self, table: Mapping[str, tuple[Any, float]], limit: int | None) -> list[str]:
+    def __expired(self, table: dict[str, tuple[Any, float]], limit: int | None) -> list[str]:
         now = monotonic()
         with _lock:
-            return list(islice((key for key, (_, end) in table.items() if end <= now), limit))
+            return list(
+                islice((key for key, (_, end) in table.copy().items() if end <= now), limit)
+            )
 
     def _purge(self, limit: int) -> int:
         tables = self.__tables

@@ -83,15 +83,15 @@ def test_ids_that_nobody_waits_for_leave_nothing(redis):
     never_started.close()
 
 
-def test_ten_thousand_waits_share_two_threads_and_few_reads(redis):
+def test_ten_thousand_waits_share_a_few_threads_and_connections(redis):
     backend, client, channels = redis
     front = AsyncBackend(backend)
 
     async def main():
         waits = [asyncio.create_task(front.wait(f"t{n}", 120)) for n in range(10_000)]
         await asyncio.to_thread(eventually, lambda: channels() == 10_000, 60)
-        assert sorted(our_threads()) == ["result-backends-listener", "result-backends-watcher"]
-        assert sum(c["name"] == "waiter" for c in client.client_list()) == 2
+        assert len(our_threads()) <= 7  # the watcher, the listener, four readers and a login
+        assert sum(c["name"] == "waiter" for c in client.client_list()) <= 5
         for task in waits[::2]:
             task.cancel()
         await front.store_many(Write(f"t{n}", n, "SUCCESS") for n in range(1, 10_000, 2))

@@ -4,7 +4,6 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
-import time
 import uuid
 from base64 import b64encode
 from contextlib import ExitStack
@@ -25,6 +24,7 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
+from result_backends._runtime.deadline import Deadline
 from result_backends.records import Change, Record
 from result_backends.stores.cosmos import CosmosBackend, account, items, transport
 from result_backends.testing import BackendContract
@@ -270,9 +270,10 @@ class TestConnecting:
     def test_an_attempt_stops_the_sdks_own_loop_but_not_its_failover(self, proxy):
         injected = proxy.inject(403, times=None, path="")
         east, west = (HttpRequest("GET", f"http://127.0.0.1:{proxy.port}/{r}") for r in "ew")
-        with transport.Transport(5) as http, transport.attempt(time.monotonic() + 60):
+        attempt = Deadline(60)
+        with transport.Transport(5) as http, transport.attempt(attempt):
             assert [http.send(r).status_code for r in (east, east, west, east)] == [403] * 4
-            with patch.object(transport, "monotonic", return_value=time.monotonic() + 61):  # noqa: SIM117
+            with patch.object(attempt, "end", 0):  # noqa: SIM117
                 with pytest.raises(TimeoutError, match="status 403"):
                     http.send(east)
         assert injected.hits == 2

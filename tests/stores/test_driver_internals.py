@@ -8,9 +8,10 @@ import pymongo
 import pytest
 from celery import Celery, version_info
 
+from result_backends._runtime import deadline
 from result_backends.integrations.celery import internals
 from result_backends.stores import memcached
-from result_backends.stores._shared import deadline
+from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores.redis import connections
 from result_backends.stores.sql.mysql import MySQL
 from result_backends.testing.fakes import mongodb as fake_mongodb
@@ -24,7 +25,7 @@ def _in_an_attempt():
 def test_redis_py_gets_its_socket_from_our_override(shared_server):
     connection = connections.DIRECT[False](host="127.0.0.1", port=shared_server("redis").port)
     with closing(connection._connect()) as made:
-        assert isinstance(made, deadline.TimedSocket)
+        assert isinstance(made, TimedSocket)
     connection._connect = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
         connection.connect()
@@ -34,7 +35,7 @@ def test_pymemcache_gets_its_socket_from_our_override(shared_server):
     assert callable(pymemcache.Client._connect)
     with closing(memcached._TimedClient(("127.0.0.1", shared_server("memcached").port))) as client:
         assert client.version()
-        assert isinstance(client.sock, deadline.TimedSocket)
+        assert isinstance(client.sock, TimedSocket)
 
 
 def test_pymysql_shows_its_socket(shared_server):

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that breaks connections on request."""
+"""A TCP proxy on loopback that slows or breaks connections on request."""
 
 import asyncio
 import socket
@@ -7,6 +7,25 @@ import threading
 from contextlib import contextmanager, suppress
 
 from tests.support.servers import free_port
+
+_PIECE = 16384
+
+
+class _Wire:
+    """One direction of a slow link, which all connections share."""
+
+    def __init__(self, delay, bandwidth):
+        self.delay = delay
+        self._bandwidth = bandwidth
+        self._free_at = 0.0
+
+    async def carry(self, size):
+        """Wait until the wire has had time for that many bytes."""
+        if self._bandwidth:
+            now = asyncio.get_running_loop().time()
+            # A little credit makes up for sleeps that overrun.
+            self._free_at = max(self._free_at, now - 0.01) + size / self._bandwidth
+            await asyncio.sleep(self._free_at - now)
 
 
 class _Link:
@@ -38,9 +57,12 @@ class Proxy:
         #: Connections accepted, and replies lost, so far.
         self.connections = 0
         self.lost = 0
+        #: How often a server has begun to answer a request.
+        self.round_trips = 0
         self._links = set()
         self._silent = False
         self._gap = self._delay = 0
+        self._wires = None
         self._countdown = None
         self._quietly = False
 
@@ -89,6 +111,10 @@ class Proxy:
         """Hold each reply back for that long."""
         return self._setting("_delay", seconds)
 
+    def slow(self, round_trip=0.0, bandwidth=None):
+        """A link with that round trip in seconds, and that many bytes a second each way."""
+        return self._setting("_wires", [_Wire(round_trip / 2, bandwidth) for _ in range(2)])
+
     def losing_reply(self, skip=0, quietly=False):
         """Let ``skip`` replies pass and lose the next: with a reset, or ``quietly`` without."""
         self._quietly = quietly
@@ -108,6 +134,8 @@ class Proxy:
 
     async def _listen(self):
         self._listener = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        # Small, so that what a slow link has yet to carry stays with its sender.
+        self._listener.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * _PIECE)
 
     async def _reset(self):
         for link in self._links:
@@ -144,15 +172,32 @@ class Proxy:
             self._links.discard(link)
 
     async def _pump(self, link, reader, upward):
-        writer = link.server if upward else link.client
+        loop, in_flight = asyncio.get_running_loop(), asyncio.Queue()
+        delivery = asyncio.create_task(self._deliver(link, in_flight, upward))
         with suppress(OSError):
-            while data := await reader.read(65536):
+            while data := await reader.read(_PIECE if self._wires else 65536):
+                if wires := self._wires:
+                    await wires[upward].carry(len(data))
+                in_flight.put_nowait((loop.time() + (wires[upward].delay if wires else 0), data))
+                if not link.dead and (link.server if upward else link.client).is_closing():
+                    break
+        in_flight.put_nowait(None)
+        await delivery
+
+    async def _deliver(self, link, in_flight, upward):
+        loop, writer = asyncio.get_running_loop(), link.server if upward else link.client
+        with suppress(OSError):
+            while piece := await in_flight.get():
+                due, data = piece
+                if due > loop.time():
+                    await asyncio.sleep(due - loop.time())
                 link.dead |= self._silent
                 if link.dead:
                     continue
                 if upward:
                     link.asked = True
-                    writer.write(data)
+                    if not writer.is_closing():
+                        writer.write(data)
                 else:
                     await self._reply(link, data)
         if not link.dead:
@@ -160,6 +205,7 @@ class Proxy:
 
     async def _reply(self, link, data):
         begins, link.asked = link.asked, False
+        self.round_trips += begins
         if begins and (countdown := self._countdown) is not None:
             self._countdown = countdown - 1 if countdown else None
             if not countdown:

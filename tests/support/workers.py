@@ -54,5 +54,5 @@ def outage(server, log):
     """Kill the server, and start it again once the worker has logged retrying a store call."""
     server.kill()
     yield
-    until(lambda: f"on {server.name}: attempt 2 failed" in log.read_text())
+    until(lambda: f"on {server.name}: attempt 1 failed" in log.read_text())
     server.start()

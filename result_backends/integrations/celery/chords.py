@@ -13,7 +13,7 @@ from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends import records
 from result_backends._core.engine import Engine
-from result_backends._runtime.process import spawn
+from result_backends._runtime.threads import spawn
 from result_backends._services.groups import Group
 from result_backends.events import logger
 from result_backends.integrations.celery.internals import publisher

@@ -14,7 +14,7 @@ from kombu.utils.compat import detect_environment
 from vine import barrier
 
 from result_backends._core.engine import Engine
-from result_backends._runtime.process import spawn
+from result_backends._runtime.threads import spawn
 from result_backends._services import waiting
 from result_backends._services.watcher import Watcher
 from result_backends.backend import Backend, engine_of

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from time import monotonic
 from typing import Any, ClassVar, Unpack, cast
 
 from azure.core import MatchConditions
@@ -14,6 +13,7 @@ from azure.cosmos.exceptions import CosmosClientTimeoutError, CosmosHttpResponse
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ResultTooLarge, too_large
@@ -91,6 +91,12 @@ def _select(container: ContainerProxy, sql: str, page: int = 1000, **values: Any
     )
 
 
+def _then_raising(records: Iterable[Record], error: Exception) -> Iterator[Record]:
+    """The pages that came before one was throttled. The engine then asks only for the rest."""
+    yield from records
+    raise error
+
+
 def _too_large(record: Record) -> ResultTooLarge:
     limit = "Cosmos DB accepts just under 1.5 MiB. Set compression or use another store."
     return too_large(record.task_id, len(record.payload), limit)
@@ -165,7 +171,7 @@ class CosmosBackend(Backend):
 
     @contextmanager
     def __attempt(self) -> Iterator[ContainerProxy]:
-        with transport.attempt(monotonic() + self.settings.attempt_timeout):
+        with transport.attempt(deadline.start(self.settings.attempt_timeout)):
             yield self.__container.get()
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
@@ -183,7 +189,7 @@ class CosmosBackend(Backend):
         return accepted
 
     def __swap(self, container: ContainerProxy, change: Change) -> bool:
-        task_id, deadline = change.record.task_id, monotonic() + self.settings.attempt_timeout
+        task_id = change.record.task_id
         key = items.item_id(task_id)
         # A read may come from a replica that lags, and a refusal must not rest on it. So start
         # with a write, if need be one that cannot succeed: its answer brings a session token
@@ -201,18 +207,24 @@ class CosmosBackend(Backend):
                 return False
             if _put(container, items.to_item(record, change.ttl), old["_etag"] if old else None):
                 return True
-            if monotonic() > deadline:
+            if deadline.left() < 0:
                 raise TimeoutError(f"lost every race to write {task_id!r}")
 
-    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+    def _read(self, task_ids: Sequence[str]) -> Iterable[Record]:
         ids = {items.item_id(task_id): task_id for task_id in task_ids}
-        with self.__attempt() as container:
-            if len(ids) == 1:
-                found = [_get(container, *ids)]
-            else:
+        records: list[Record] = []
+        try:
+            with self.__attempt() as container:
                 sql = "SELECT * FROM c WHERE ARRAY_CONTAINS(@ids, c.id)"
-                found = list(_select(container, sql, ids=list(ids)))
-        return [items.to_record(i, ids[i["id"]]) for i in found if i and items.alive(i)]
+                one = len(ids) == 1
+                for item in [_get(container, *ids)] if one else _select(container, sql, ids=[*ids]):
+                    if item and items.alive(item):
+                        records.append(items.to_record(item, ids[item["id"]]))
+        except CosmosHttpResponseError as exc:
+            if not records:
+                raise
+            return _then_raising(records, exc)
+        return records
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         with self.__attempt() as container:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any
 
 from azure.core.exceptions import AzureError
@@ -18,10 +17,12 @@ from azure.core.pipeline.transport import RequestsTransport
 from requests import Session
 from requests.adapters import HTTPAdapter
 
+from result_backends._runtime.deadline import STRIDE, Deadline
+
 
 @dataclass
 class _Attempt:
-    deadline: float
+    deadline: Deadline
     #: The response or error of each request that failed, by method and URL.
     failures: dict[tuple[str, str], Any] = field(default_factory=dict)
 
@@ -30,7 +31,7 @@ _current: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
 
 
 @contextmanager
-def attempt(deadline: float) -> Iterator[None]:
+def attempt(deadline: Deadline) -> Iterator[None]:
     """This thread's requests end by ``deadline``, and one that fails is not sent again.
 
     The SDK remains free to try another region, since that is another URL.
@@ -57,8 +58,8 @@ class Transport(RequestsTransport):  # type: ignore[misc]  # azure-core exports 
         self._pool.close()
 
     def send(self, request: Any, **options: Any) -> Any:
-        current = _current.get() or _Attempt(monotonic() + self._timeout)
-        key, left = (request.method, request.url), current.deadline - monotonic()
+        current = _current.get() or _Attempt(Deadline(self._timeout))
+        key, left = (request.method, request.url), current.deadline.left()
         outcome = current.failures.get(key)
         if outcome is None:
             if left <= 0:
@@ -72,6 +73,8 @@ class Transport(RequestsTransport):  # type: ignore[misc]  # azure-core exports 
                 raise
             if outcome.status_code in (401, 403, 408, 429) or outcome.status_code >= 500:
                 current.failures[key] = outcome
+            elif len(outcome.body()) >= STRIDE:
+                current.deadline.extend()
         elif isinstance(outcome, AzureError):
             raise outcome
         elif left <= 0:

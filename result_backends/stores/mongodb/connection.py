@@ -1,26 +1,33 @@
-"""What a process learns of its server, once."""
+"""A client's collections, and what it has learnt of its server."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pymongo import MongoClient, ReadPreference, WriteConcern
+from pymongo import MongoClient, ReadPreference, WriteConcern, errors
 
 from result_backends.errors import ConfigurationError
+from result_backends.events import logger
 from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import Document
 
+_NO_SUCH_COMMAND = 59, 115
+
 
 class Connection:
-    """One process's collections, and its reading of the server's clock."""
+    """``wanted`` replaces ``database``, unless our records are in that already."""
 
-    def __init__(self, client: MongoClient[Document], database: str, namespace: str) -> None:
+    def __init__(
+        self, client: MongoClient[Document], database: str, wanted: str | None, namespace: str
+    ) -> None:
         self.client = client
         self._read_at = self._wall_at = -1e9
-        self.indexed: set[str] = set()
+        self._greeting = "hello"
+        #: When to look again at each collection's indexes.
+        self.check_indexes_at: dict[str, float] = {}
         self.new_ids_in_a_row = 0
         hello = self._read_clock()
         concern = client.write_concern
@@ -29,18 +36,27 @@ class Connection:
         if "w" not in concern.document and ("setName" in hello or hello.get("msg") == "isdbgrid"):
             # So that an acknowledged write outlives a change of primary.
             concern = WriteConcern(w="majority", **concern.document)
+        tasks = table_name(namespace, "tasks")
         db = client.get_database(
-            database, write_concern=concern, read_preference=ReadPreference.PRIMARY
+            _choose(client, database, wanted, tasks),
+            write_concern=concern,
+            read_preference=ReadPreference.PRIMARY,
         )
-        self.tasks = db[table_name(namespace, "tasks")]
+        self.tasks = db[tasks]
         self.members = db[table_name(namespace, "members")]
 
     def _read_clock(self) -> Mapping[str, Any]:
-        hello = self.client.admin.command("isMaster")
+        try:
+            hello = self.client.admin.command(self._greeting)
+        except errors.OperationFailure as exc:
+            if exc.code not in _NO_SUCH_COMMAND:
+                raise
+            self._greeting = "isMaster"  # its name before 4.4.2, which the Stable API refuses
+            hello = self.client.admin.command(self._greeting)
         moment = hello["localTime"]
         moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+        self._clock: tuple[datetime, float] = moment, time.monotonic()
         self._read_at, self._wall_at = time.monotonic(), time.time()
-        self._clock: tuple[datetime, float] = moment, self._read_at
         return hello
 
     def now(self) -> datetime:
@@ -56,3 +72,40 @@ class Connection:
     def live(self) -> Document:
         # The server removes expired documents only once a minute.
         return {"evict_at": {"$not": {"$lte": self.now()}}}
+
+    def find(self, keys: Sequence[str], **options: Any) -> list[Document]:
+        """The tasks' documents with these keys, live or not."""
+        if len(keys) != 1:
+            where = {"_id": {"$in": list(keys)}}
+            return list(self.tasks.find(where, batch_size=len(keys) + 1, **options)) if keys else []
+        # Not find_one. Its cursor is slow, and has a finalizer, which swallows an interruption.
+        command = {"find": self.tasks.name, "filter": {"_id": keys[0]}, "singleBatch": True}
+        if concern := self.tasks.read_concern.document:
+            options["readConcern"] = concern
+        reply = self.tasks.database.command({**command, "limit": 1, **options})
+        found: list[Document] = reply["cursor"]["firstBatch"]
+        return found
+
+    def heads(self, keys: Sequence[str]) -> dict[str, Document]:
+        """``find``, by key and with empty payloads."""
+        found = self.find(keys, projection={"payload": 0})
+        return {document["_id"]: {**document, "payload": b""} for document in found}
+
+
+def _choose(client: MongoClient[Document], database: str, wanted: str | None, tasks: str) -> str:
+    if wanted is None:
+        return database
+    # These options need no right to list the database's collections.
+    visible = {"authorizedCollections": True, "filter": {"name": tasks}}
+    try:
+        if not client[database].list_collection_names(**visible):  # type: ignore[arg-type]
+            return wanted
+    except errors.OperationFailure as exc:
+        if exc.code != 13:  # a user with no rights there has written nothing there
+            raise
+        return wanted
+    logger.warning(
+        "the database %r of mongodb_backend_settings is not used, since %r has results already",
+        *(wanted, database),
+    )
+    return database

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar, Unpack, cast
 
 from redis import exceptions
 
 from result_backends._config import parsing
+from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, too_large
 from result_backends.records import Change, Record, is_chord_id
 from result_backends.settings import BackendOptions, Reader, RedisOptions
-from result_backends.stores._shared import deadline
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
 from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
+from result_backends.stores._shared.pool import PoolTimeout
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.redis import options, topology
 from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
@@ -39,7 +41,11 @@ _MISDIRECTED = (
     NotReplicated,  # as on a master that has been replaced and does not know it
 )
 _PERMANENT = re.compile("CERTIFICATE_VERIFY_FAILED|CERTIFICATE_REQUIRED|UNKNOWN_CA")
-_TRANSIENT_REPLY = re.compile(r"(BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED|LOADING)\b")
+# Redis 6 puts the error of a script's command behind words of its own.
+_IN_SCRIPT = r"(?:Error running script .*: -)?"
+_READ_ONLY_REPLY = re.compile(_IN_SCRIPT + r"(READONLY|UNBLOCKED)\b")
+_FOREIGN_REPLY = re.compile("WRONGTYPE")
+_TRANSIENT_REPLY = re.compile(_IN_SCRIPT + r"(BUSY|NOREPLICAS|MASTERDOWN|LOADING)\b")
 
 
 @lru_cache(256)
@@ -55,15 +61,50 @@ def _guard(
     return b"\xff".join([flags + (before or 0).to_bytes(8), *map(utf8, states), b""])
 
 
+def _is_reply(exc: object, pattern: re.Pattern[str]) -> bool:
+    return isinstance(exc, exceptions.ResponseError) and any(
+        pattern.match(str(text)) for text in (exc, getattr(exc, "status_code", ""))
+    )
+
+
 def _milliseconds(ttl: float | None) -> bytes:
     return b"0" if ttl is None else b"%d" % max(1, math.ceil(ttl * 1000))
+
+
+def _accepted(replies: Sequence[bytes]) -> list[bool]:
+    return [outcome == ord("1") for outcome in b"".join(replies)]
+
+
+def _get(servers: Servers, keys: Sequence[bytes]) -> list[Any]:
+    if servers.one_keyspace:
+        try:
+            values: list[Any] = checked(servers.send(keys, [(b"MGET", *keys)]))[0]
+            return values
+        except exceptions.ClusterCrossSlotError:
+            servers.one_keyspace = False
+    return _unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
+
+
+def _unless_foreign(replies: list[Any]) -> list[Any]:
+    """None for a key under our prefix that holds no string, as MGET answers."""
+    return checked([None if _is_reply(reply, _FOREIGN_REPLY) else reply for reply in replies])
+
+
+def _task_ids(keys: Sequence[bytes], prefix: bytes) -> Iterator[tuple[bytes, str]]:
+    for key in keys:
+        with suppress(UnicodeDecodeError):  # no id of ours
+            if not is_chord_id(task_id := from_utf8(key[len(prefix) :])):
+                yield key, task_id
 
 
 class RedisBackend(Backend):
     """``client`` is a ready ``Redis`` or ``RedisCluster``, whose pool and timeouts are used."""
 
     store_name = "redis"
-    connection_errors = (exceptions.ConnectionError, exceptions.TimeoutError, *_MISDIRECTED)
+    connection_errors = (
+        *(exceptions.ConnectionError, exceptions.TimeoutError, TimeoutError),
+        *_MISDIRECTED,
+    )
     _store_settings: ClassVar[dict[str, Reader]] = {
         "master_name": parsing.text,
         "min_other_sentinels": parsing.count,
@@ -106,28 +147,25 @@ class RedisBackend(Backend):
             servers.close()
 
     def _is_connection_error(self, exc: Exception) -> bool:
-        return (
+        return _is_reply(exc, _READ_ONLY_REPLY) or (
             isinstance(exc, self.connection_errors)
             and not any(isinstance(error, LOGIN_ERRORS) for error in (exc, exc.__cause__))
             and not _PERMANENT.search(str(exc))
         )
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
-        if isinstance(exc, exceptions.TryAgainError):
-            return True
-        return self._is_connection_error(exc) or (
-            isinstance(exc, exceptions.ResponseError)
-            and any(
-                _TRANSIENT_REPLY.match(str(text)) for text in (exc, getattr(exc, "status_code", ""))
-            )
+        return (
+            isinstance(exc, exceptions.TryAgainError)
+            or self._is_connection_error(exc)
+            or _is_reply(exc, _TRANSIENT_REPLY)
         )
 
     def on_connection_error(self, exc: Exception) -> None:
-        if servers := self.__servers.peek():
+        if (servers := self.__servers.peek()) and not isinstance(exc, PoolTimeout):
             servers.reset()
 
     def _may_have_landed(self, exc: Exception) -> bool:
-        # Under Sentinel, redis-py turns READONLY into a ConnectionError.
+        # A ready Sentinel client turns READONLY into a ConnectionError.
         demoted = "master is now a slave" in str(exc) and self.__replicas is None
         rejected = isinstance(exc, (exceptions.ResponseError, *LOGIN_ERRORS))
         return not (unsent(exc) or rejected or demoted)
@@ -167,22 +205,19 @@ class RedisBackend(Backend):
         servers = self.__begin()
         # Channels are shared by all of a server's databases.
         channel = b"%d:" % servers.database
-        calls = (
-            [(b"%d" % len(keys), *keys, channel, *arguments)]
-            if servers.one_keyspace
-            else [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
-        )
-        return [
-            outcome == ord("1") for outcome in b"".join(self.__run_script(servers, WRITE, calls))
-        ]
+        if servers.one_keyspace:
+            try:
+                call = b"%d" % len(keys), *keys, channel, *arguments
+                return _accepted(self.__run_script(servers, WRITE, [call]))
+            except exceptions.ClusterCrossSlotError:
+                servers.one_keyspace = False
+        calls = [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
+        return _accepted(self.__run_script(servers, WRITE, calls))
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        servers, prefix = self.__begin(), self.__prefix
+        prefix = self.__prefix
         keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
-        if servers.one_keyspace:
-            (values,) = checked(servers.send(keys, [(b"MGET", *keys)]))
-        else:
-            values = checked(servers.send(keys, [(b"GET", key) for key in keys]))
+        values = _get(self.__begin(), keys)
         return [unpack(i, value) for i, value in zip(task_ids, values, strict=True) if value]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
@@ -191,21 +226,21 @@ class RedisBackend(Backend):
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         servers = self.__begin()
-        pools = servers.primaries()
+        nodes = servers.primaries()
         node, place = cursor or (0, b"0")
-        if node >= len(pools):  # the cluster has shrunk
+        if node >= len(nodes):  # the cluster has shrunk
             return [], None
         pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self.__prefix) + b"*"
         ((place, keys),) = checked(
-            exchange(pools[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
+            exchange(nodes[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
         )
-        ids = {key: from_utf8(key[len(self.__prefix) :]) for key in keys}
-        keys = [key for key, task_id in ids.items() if not is_chord_id(task_id)]
+        ids = dict(_task_ids(keys, self.__prefix))
+        keys = list(ids)
         commands = [(b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES) for key in keys]
-        heads = checked(servers.send(keys, commands)) if keys else []
+        heads = _unless_foreign(servers.send(keys, commands)) if keys else []
         records = [unpack(ids[key], head) for key, head in zip(keys, heads, strict=True) if head]
         node += int(place) == 0
-        return records, (node, place) if node < len(pools) else None
+        return records, (node, place) if node < len(nodes) else None
 
     def _subscribe(self) -> Subscription:
         servers = self.__begin()
@@ -216,8 +251,8 @@ class RedisBackend(Backend):
         servers = self.__servers.get()
         self._read(["result-backends-health"])
         if not servers.one_keyspace:
-            for pool in servers.primaries():
-                checked(exchange(pool, [("PING",)]))
+            for node in servers.primaries():
+                checked(exchange(node, [("PING",)]))
 
     def __ask_group(self, command: str, group: str, *arguments: Any) -> Any:
         key = self.__group_prefix + utf8(group)

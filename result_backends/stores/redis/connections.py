@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from contextvars import copy_context
+from dataclasses import dataclass
+from operator import methodcaller
+from typing import Any, Protocol, TypeVar
 
 from redis import Connection, ConnectionPool, SSLConnection, UnixDomainSocketConnection, exceptions
-from redis.sentinel import SentinelManagedConnection, SentinelManagedSSLConnection
 
-from result_backends.stores._shared import deadline
+from result_backends._runtime import deadline
+from result_backends.stores._shared.pool import Pool
+from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores._shared.unsent import mark_unsent
 
 T = TypeVar("T")
@@ -25,7 +28,7 @@ Command = Sequence[Any]
 LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 
 
-class _SecureSocket(deadline.TimedSocket):
+class _SecureSocket(TimedSocket):
     def sendall(self, data: bytes) -> None:
         try:
             super().sendall(data)
@@ -37,10 +40,9 @@ class _SecureSocket(deadline.TimedSocket):
 
 
 def _timed(base: Any) -> Any:
-    def connect(self: Any) -> deadline.TimedSocket:
-        open_socket = partial(base._connect, self)  # noqa: SLF001 (the one way to its socket)
-        made = deadline.connect_in_time(open_socket, lambda late: late.close())
-        return (_SecureSocket if isinstance(self, SSLConnection) else deadline.TimedSocket)(made)
+    def connect(self: Any) -> TimedSocket:
+        made = base._connect(self)  # noqa: SLF001 (the one way to its socket)
+        return (_SecureSocket if isinstance(self, SSLConnection) else TimedSocket)(made)
 
     return type(base.__name__, (base,), {"_connect": connect})
 
@@ -48,41 +50,111 @@ def _timed(base: Any) -> Any:
 UNIX = _timed(UnixDomainSocketConnection)
 #: Connection classes, keyed by whether they use TLS.
 DIRECT = {False: _timed(Connection), True: _timed(SSLConnection)}
-MANAGED = {False: _timed(SentinelManagedConnection), True: _timed(SentinelManagedSSLConnection)}
 
 
-def pool_at(address: Address, options: Mapping[str, Any]) -> ConnectionPool:
-    options = dict(options)
-    return ConnectionPool(
-        DIRECT[bool(options.pop("ssl"))], host=address[0], port=address[1], **options
-    )
+class Node(Protocol):
+    """The connections to one server."""
+
+    @property
+    def host(self) -> str: ...
+
+    def use(self, work: Callable[..., T], *args: Any) -> T: ...
+
+    def take(self) -> Any: ...
+
+    def discard(self, connection: Any) -> None: ...
+
+    def close(self) -> None: ...
 
 
-def exchange(pool: ConnectionPool, commands: Sequence[Command]) -> list[Any]:
-    """One round trip. A command that the server rejects has its error in place of a reply."""
+def _is_quiet(connection: Any) -> bool:
+    """False if the server has closed it while it was idle."""
     try:
-        connection = pool.get_connection()
-    except Exception as exc:
-        mark_unsent(exc)
-        raise
-    try:
-        if len(commands) == 1:
-            connection.send_command(*commands[0])
+        return not connection.can_read()
+    except (exceptions.ConnectionError, exceptions.TimeoutError, OSError):
+        return False
+
+
+class OwnNode(Pool[Any]):
+    """``locate`` gives the address of each new connection, or a Unix socket's path."""
+
+    host = ""
+
+    def __init__(self, locate: Callable[[], Address | str], options: Mapping[str, Any]) -> None:
+        self._locate = locate
+        self._options = options = dict(options)
+        self._tls = bool(options.pop("ssl"))
+        timeout, most = options.pop("attempt_timeout"), options.pop("max_connections")
+        disconnect = methodcaller("disconnect")
+        super().__init__(self._log_in, disconnect, timeout, most=most, usable=_is_quiet)
+
+    def _log_in(self) -> Any:
+        address = self._locate()
+        if isinstance(address, str):
+            connection = UNIX(path=address, **self._options)
         else:
-            connection.send_packed_command(connection.pack_commands(commands))
-        replies: list[Any] = []
-        for _ in commands:
-            try:
-                replies.append(connection.read_response(disable_decoding=True))
-            except exceptions.ResponseError as exc:
-                replies.append(exc)
-        return replies
-    except BaseException:
-        # Also on Ctrl-C or a time limit, or the next caller would read this one's reply.
+            self.host, port = address
+            connection = DIRECT[self._tls](host=self.host, port=port, **self._options)
+        connection.connect()
+        return connection
+
+
+def node_at(address: Address | str, options: Mapping[str, Any]) -> Node:
+    return OwnNode(lambda: address, options)
+
+
+@dataclass(frozen=True)
+class BorrowedNode:
+    """A ready client's pool."""
+
+    pool: ConnectionPool
+
+    @property
+    def host(self) -> str:
+        return str(self.pool.connection_kwargs["host"])
+
+    def use(self, work: Callable[..., T], *args: Any) -> T:
+        connection = self.take()
+        try:
+            result = work(connection, *args)
+        except BaseException:
+            self.discard(connection)
+            raise
+        self.pool.release(connection)
+        return result
+
+    def take(self) -> Any:
+        try:
+            return self.pool.get_connection()
+        except Exception as exc:
+            mark_unsent(exc)
+            raise
+
+    def discard(self, connection: Any) -> None:
         connection.disconnect()
-        raise
-    finally:
-        pool.release(connection)
+        self.pool.release(connection)
+
+    def close(self) -> None:
+        self.pool.disconnect(inuse_connections=False)
+
+
+def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
+    """One round trip. A command that the server rejects has its error in place of a reply."""
+    return node.use(_exchange, commands)
+
+
+def _exchange(connection: Any, commands: Sequence[Command]) -> list[Any]:
+    if len(commands) == 1:
+        connection.send_command(*commands[0])
+    else:
+        connection.send_packed_command(connection.pack_commands(commands))
+    replies: list[Any] = []
+    for _ in commands:
+        try:
+            replies.append(connection.read_response(disable_decoding=True))
+        except exceptions.ResponseError as exc:
+            replies.append(exc)
+    return replies
 
 
 def checked(replies: list[Any]) -> list[Any]:
@@ -92,24 +164,25 @@ def checked(replies: list[Any]) -> list[Any]:
     return replies
 
 
-def ask_any(pools: Sequence[ConnectionPool], turn: int, ask: Callable[[ConnectionPool], T]) -> T:
+def ask_any(nodes: Sequence[Node], turn: int, ask: Callable[[Node], T]) -> T:
     """The first answer from these servers. ``ask`` raises ``TryAgainError`` to pass one over.
 
     Each ``turn`` starts at the next, so that one that is silent or out of date cannot spoil every
     attempt. Each server gets half of the time that is left.
     """
-    turn %= len(pools)
-    errors: list[exceptions.RedisError] = []
-    for place, pool in enumerate([*pools[turn:], *pools[:turn]], 1):
-        share = deadline.left() / 2 if place < len(pools) else deadline.left()
-        rest = deadline.left() - share
-        deadline.start(share)
+
+    def ask_within(seconds: float, node: Node) -> T:
+        deadline.start(seconds)
+        return ask(node)
+
+    turn %= len(nodes)
+    errors: list[Exception] = []
+    for place, node in enumerate([*nodes[turn:], *nodes[:turn]], 1):
+        share = deadline.left() / 2 if place < len(nodes) else deadline.left()
         try:
-            return ask(pool)
-        except exceptions.RedisError as exc:
+            return copy_context().run(ask_within, share, node)
+        except (exceptions.RedisError, TimeoutError) as exc:
             errors.append(exc)
-        finally:
-            deadline.start(deadline.left() + rest)
     # Raise the error that says most: a server's own answer comes before a failure to connect.
     kinds = exceptions.TryAgainError, (exceptions.ResponseError, *LOGIN_ERRORS), Exception
     error = next(error for kind in kinds for error in errors if isinstance(error, kind))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import ssl
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ _READERS: dict[str, Any] = {
 
 
 def connection_options(url: URL, given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
-    """Keywords for a connection, without its address. ``ssl`` says whether it uses TLS."""
+    """Keywords for a connection, without its address, and three that are for its ``OwnNode``."""
     options: dict[str, Any] = {
         "socket_timeout": timeout,
         # Half, so that a host's second address is tried when its first is silent.
@@ -54,8 +55,8 @@ def connection_options(url: URL, given: Mapping[str, Any], timeout: float) -> di
         "username": url.username,
         "password": url.password,
         "db": "0" if url.scheme == "redis+socket" else url.path.strip("/ ") or "0",
-        # The default of 100 would turn a burst of threads into errors.
-        "max_connections": 2**31,
+        "max_connections": sys.maxsize,
+        "attempt_timeout": timeout,
         # RESP3 adds nothing here, and lets the server relax our timeouts.
         "protocol": 2,
         **given,
@@ -81,6 +82,9 @@ def connection_options(url: URL, given: Mapping[str, Any], timeout: float) -> di
             f"{stray[0]} is set, but the connection would be plain text. Use rediss://, or "
             "add ssl=true."
         )
+    options["max_connections"] = options["max_connections"] or sys.maxsize
+    if options.get("credential_provider"):
+        del options["username"], options["password"]  # redis-py refuses both together
     for name in "retry_on_timeout", "retry_on_error":
         options.pop(name, None)
     options["retry"] = Retry(NoBackoff(), 0)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from redis import ConnectionPool
-
-from result_backends.stores._shared import deadline
+from result_backends._runtime import deadline
 from result_backends.stores._shared.packing import from_utf8, utf8
+from result_backends.stores.redis.connections import Node
 
 _MOST_AT_ONCE = 1000
 
 
 class Subscription:
-    def __init__(self, pool: ConnectionPool, prefix: bytes, timeout: float) -> None:
+    def __init__(self, node: Node, prefix: bytes, timeout: float) -> None:
         self._timeout = timeout
-        self._pool = pool
+        self._node = node
         self._prefix = prefix
-        self._connection = pool.get_connection()
+        self._connection = node.take()
 
     def add(self, task_ids: Sequence[str]) -> None:
         self._send("SUBSCRIBE", task_ids)
@@ -44,5 +43,4 @@ class Subscription:
         return task_ids
 
     def close(self) -> None:
-        self._connection.disconnect()
-        self._pool.release(self._connection)
+        self._node.discard(self._connection)

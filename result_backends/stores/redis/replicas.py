@@ -7,7 +7,7 @@ from typing import Any
 
 from redis.exceptions import AskError, NoPermissionError, RedisError, ResponseError
 
-from result_backends.stores._shared import deadline
+from result_backends._runtime import deadline
 from result_backends.stores.redis.connections import Command
 from result_backends.stores.redis.scripts import TOUCH
 

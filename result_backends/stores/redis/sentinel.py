@@ -6,10 +6,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from redis import ConnectionPool
 from redis.exceptions import ResponseError, TryAgainError
 
-from result_backends.stores.redis.connections import Address, ask_any, checked, exchange, pool_at
+from result_backends.stores.redis.connections import (
+    Address,
+    Node,
+    OwnNode,
+    ask_any,
+    checked,
+    exchange,
+    node_at,
+)
 
 
 class Sentinels:
@@ -18,24 +25,33 @@ class Sentinels:
     def __init__(
         self, addresses: Sequence[Address], options: Mapping[str, Any], store: Mapping[str, Any]
     ) -> None:
-        shared = ("ssl", "socket_", "protocol", "retry", "max_connections")
+        shared = ("ssl", "socket_", "protocol", "retry", "max_connections", "attempt_timeout")
         asking = {name: value for name, value in options.items() if name.startswith(shared)}
         asking |= store.get("sentinel_kwargs", {})
         if "sentinel_password" in store:
             asking["password"] = store["sentinel_password"]
         if not asking["ssl"]:
             asking = {name: value for name, value in asking.items() if not name.startswith("ssl_")}
-        self.pools = [pool_at(address, asking) for address in addresses]
+        self.nodes = [node_at(address, asking) for address in addresses]
         self._others = store.get("min_other_sentinels", 0)
         self._turns = itertools.count()
+        self._name = store["master_name"]
+        self._address: Address | None = None
+        self.master = OwnNode(self._locate_master, options)
 
-    def discover_master(self, name: str) -> Address:
-        return ask_any(self.pools, next(self._turns), lambda pool: self._ask(pool, name))
+    def _locate_master(self) -> Address:
+        address = ask_any(self.nodes, next(self._turns), self._ask)
+        if address != self._address:
+            if self._address is not None:
+                self.master.close()  # its connections lead to the old one
+            self._address = address
+        return address
 
-    def _ask(self, pool: ConnectionPool, name: str) -> Address:
+    def _ask(self, node: Node) -> Address:
+        name = self._name
         questions = [("SENTINEL", "MASTER", name), ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)]
         try:
-            flat, (host, port) = checked(exchange(pool, questions))
+            flat, (host, port) = checked(exchange(node, questions))
         except ResponseError as exc:
             raise ResponseError(f"asking a sentinel for the master {name!r}: {exc}") from exc
         master = flat if isinstance(flat, dict) else dict(zip(flat[::2], flat[1::2], strict=True))

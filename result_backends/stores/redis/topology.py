@@ -6,18 +6,19 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from redis import ConnectionPool, Redis, RedisCluster
-from redis.exceptions import TryAgainError
-from redis.sentinel import SentinelConnectionPool
+from redis import Redis, RedisCluster
+from redis.exceptions import MovedError, TryAgainError
 
+from result_backends.errors import ConfigurationError
 from result_backends.stores.redis.cluster import Cluster
 from result_backends.stores.redis.connections import (
-    MANAGED,
-    UNIX,
     Address,
+    BorrowedNode,
     Command,
+    Node,
+    checked,
     exchange,
-    pool_at,
+    node_at,
 )
 from result_backends.stores.redis.replicas import Replicas
 from result_backends.stores.redis.sentinel import Sentinels
@@ -27,30 +28,40 @@ from result_backends.urls import URL
 class Server:
     """One primary, at a fixed address or wherever Sentinel says."""
 
-    #: Whether one command may name any keys together.
-    one_keyspace = True
-
-    def __init__(self, pool: ConnectionPool, *others: ConnectionPool) -> None:
-        self._pool = pool
+    def __init__(self, database: int, node: Node, *others: Node) -> None:
+        self.database = database
+        #: Whether one command may name any keys together. A cluster's proxy may say that it cannot.
+        self.one_keyspace = True
+        self._node = node
         self._others = others
-        self.database = int(pool.connection_kwargs.get("db") or 0)
 
-    def primaries(self) -> list[ConnectionPool]:
-        return [self._pool]
+    def primaries(self) -> list[Node]:
+        return [self._node]
 
     def send(
         self, keys: Sequence[bytes], commands: Sequence[Command], replicas: Replicas | None = None
     ) -> list[Any]:
         """Each command's reply or rejection, once ``replicas`` have what the commands changed."""
-        if replicas is None:
-            return exchange(self._pool, commands)
-        replies = exchange(self._pool, [*commands, *replicas.commands(keys[:1])])
-        replicas.confirm(replies[: len(commands)], replies[len(commands) :])
+        tail = [] if replicas is None else replicas.commands(keys[:1])
+        replies = exchange(self._node, [*commands, *tail])
+        if MovedError in map(type, replies):
+            self._refuse_several_shards()
+        if replicas is not None:
+            replicas.confirm(replies[: len(commands)], replies[len(commands) :])
         return replies[: len(commands)]
 
+    def _refuse_several_shards(self) -> None:
+        """A cluster of one shard redirects only during a failover, which a retry outlasts."""
+        (ranges,) = checked(exchange(self._node, [("CLUSTER", "SLOTS")]))
+        if len({tuple(primary[:2]) for _, _, primary, *_ in ranges}) > 1:
+            raise ConfigurationError(
+                "this Redis is one node of a cluster. Start the URL with redis+cluster://, or "
+                "rediss+cluster:// for TLS."
+            )
+
     def reset(self) -> None:
-        for pool in self._pool, *self._others:
-            pool.disconnect(inuse_connections=False)
+        for node in self._node, *self._others:
+            node.close()
 
     close = reset
 
@@ -58,22 +69,22 @@ class Server:
 Servers = Server | Cluster
 
 
-def _pool_of(client: Any, address: Address) -> ConnectionPool:
+def _node_of(client: Any, address: Address) -> Node:
     """A ready cluster client's own pool for a node."""
     address = client.nodes_manager.remap_host_port(*address)
     if client.get_node(*address) is None:
         client.nodes_manager.initialize()
     if (node := client.get_node(*address)) is None:
         raise TryAgainError("the client does not know the node at {}:{} yet".format(*address))
-    pool: ConnectionPool = client.get_redis_connection(node).connection_pool
-    return pool
+    return BorrowedNode(client.get_redis_connection(node).connection_pool)
 
 
 def around(client: Redis | RedisCluster) -> Servers:
     if not isinstance(client, RedisCluster):
-        return Server(client.connection_pool)
-    seeds = [client.get_redis_connection(node).connection_pool for node in client.get_nodes()]
-    return Cluster(seeds, partial(_pool_of, client))
+        pool = client.connection_pool
+        return Server(int(pool.connection_kwargs.get("db") or 0), BorrowedNode(pool))
+    pools = [client.get_redis_connection(node).connection_pool for node in client.get_nodes()]
+    return Cluster(list(map(BorrowedNode, pools)), partial(_node_of, client))
 
 
 def connect(url: URL, options: Mapping[str, Any], store: Mapping[str, Any]) -> Servers:
@@ -81,15 +92,12 @@ def connect(url: URL, options: Mapping[str, Any], store: Mapping[str, Any]) -> S
     usual = 26379 if url.scheme == "sentinel" else 6379
     addresses = [(host, port or usual) for host, port in url.hosts] or [("localhost", usual)]
     if url.scheme.endswith("+cluster"):
-        open_pool = partial(pool_at, options=options)
-        return Cluster(list(map(open_pool, addresses)), open_pool)
+        open_node = partial(node_at, options=options)
+        return Cluster(list(map(open_node, addresses)), open_node)
     if url.scheme == "sentinel":
         sentinels = Sentinels(addresses, options, store)
-        pool = SentinelConnectionPool(
-            store["master_name"], sentinels, connection_class=MANAGED[options["ssl"]], **options
-        )
-        return Server(pool, *sentinels.pools)
+        return Server(options["db"], sentinels.master, *sentinels.nodes)
     if url.scheme == "redis+socket":
-        local = {k: v for k, v in options.items() if k not in ("ssl", "socket_keepalive")}
-        return Server(ConnectionPool(UNIX, path="/" + url.path.lstrip("/"), **local))
-    return Server(pool_at(addresses[0], options))
+        local = {name: value for name, value in options.items() if name != "socket_keepalive"}
+        return Server(options["db"], node_at("/" + url.path.lstrip("/"), local))
+    return Server(options["db"], node_at(addresses[0], options))

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar, Unpack
 
 import sqlalchemy as sa
 
 from result_backends._core.describing import describe, secrets_in
-from result_backends._runtime.process import PerProcess
+from result_backends._runtime import deadline
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, too_large
 from result_backends.events import logger
 from result_backends.records import Change, Query, Record
 from result_backends.settings import BackendOptions
-from result_backends.stores._shared import deadline
-from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores._shared.naming import escape
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.mysql import MySQL
 from result_backends.stores.sql.postgresql import PostgreSQL
+from result_backends.stores.sql.rows import (
+    microseconds,
+    records_of,
+    text_of,
+    write_batch,
+    write_one,
+)
 from result_backends.stores.sql.sqlite import SQLite
 from result_backends.stores.sql.statements import Statement, Statements
 from result_backends.urls import URL
@@ -39,35 +44,14 @@ _DATABASES: dict[str, type[Database]] = {
 #: Writers remove this many expired rows every so many seconds; sooner while there are more.
 _PURGE_ROWS, _PURGE_EVERY, _PURGE_AGAIN = 500, 10.0, 0.05
 _GROUP_PAGE = 1000
-_new = tuple.__new__
-
-
-def _text(value: str | bytes) -> str:
-    return unescape(value if isinstance(value, str) else value.decode())
-
-
-def _records(rows: Sequence[Sequence[Any]]) -> list[Record]:
-    return [
-        _new(
-            Record,
-            (_text(task_id), _text(state), name and _text(name), bytes(payload), *numbers, None),
-        )
-        for task_id, state, name, payload, *numbers in rows
-    ]
-
-
-@lru_cache(256)
-def _guard(never: frozenset[str], only: frozenset[str] | None) -> dict[str, str]:
-    states = never if only is None else only - never
-    return {f"s{index}": escape(state) for index, state in enumerate(states)}
-
-
-def _microseconds(ttl: float | None) -> int | None:
-    return None if ttl is None else round(ttl * 1e6)
 
 
 def _driver_error(exc: BaseException) -> BaseException:
     return getattr(exc, "orig", None) or exc
+
+
+def _purge_both(cursor: Any, sql: Statements, limit: int) -> list[int]:
+    return [sql.purge(members).run(cursor, {"most": limit}).rowcount for members in (False, True)]
 
 
 class SQLBackend(Backend):
@@ -97,9 +81,10 @@ class SQLBackend(Backend):
             self.url = URL(name, given.username, given.password, hosts, given.database or "")
         self.__database = _DATABASES[name](self.url, self.settings, engine)
         self._shareable = engine is None and self.__database.shareable
-        self.__pid = os.getpid()
-        self.__engine = PerProcess(self.__open)
-        self.__sql = Statements(self.settings.namespace, (engine or self.__engine.get()).dialect)
+        ready = engine or self.__database.engine.get()
+        self.__statements = Statements(self.settings.namespace, ready.dialect)
+        #: The schema that the engine puts tables in, until the first call has decided on it.
+        self.__schema = (ready.get_execution_options().get("schema_translate_map") or {}).get(None)
         self.__purge_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,17 +95,31 @@ class SQLBackend(Backend):
             reopen = partial(reopen.func, url, **reopen.keywords)
         return reopen, arguments
 
-    def __open(self) -> sa.Engine:
-        engine = self.__database.given
-        if engine is None:
-            return self.__database.open()
-        if os.getpid() != self.__pid:
-            engine.dispose(close=False)
-        return engine
+    @property
+    def __sql(self) -> Statements:
+        if schema := self.__schema:
+            self.__statements, self.__schema = self.__place_tables(schema), None
+        return self.__statements
+
+    def __place_tables(self, schema: str) -> Statements:
+        """In ``schema``, unless they are already outside it. Stored records never move."""
+        plain, database = self.__statements, self.__database
+        deadline.start(self.settings.attempt_timeout)
+        try:
+            database.use(plain.read(1).run, plain.keys(["any"])[1])
+        except Exception as exc:
+            if not database.is_missing_table(exc):
+                raise
+            return Statements(self.settings.namespace, database.engine.get().dialect, schema)
+        logger.warning(
+            "schema_translate_map is not followed, since the table %s is in the default schema. "
+            "To follow it, move both tables to %s.",
+            *(plain.tasks.name, schema),
+        )
+        return plain
 
     def _close(self) -> None:
-        if engine := self.__engine.peek():
-            self.__database.close(engine)
+        self.__database.close()
 
     def _is_connection_error(self, exc: Exception) -> bool:
         never_connected = unsent(exc) and isinstance(exc, TimeoutError)
@@ -146,9 +145,9 @@ class SQLBackend(Backend):
     def __use(self, work: Callable[..., T], *args: Any) -> T:
         """One attempt at ``work(cursor, *args)``, creating the tables if it finds none."""
         deadline.start(self.settings.attempt_timeout)
-        database, engine = self.__database, self.__engine.get()
+        database = self.__database
         try:
-            return database.use(engine, work, *args)
+            return database.use(work, *args)
         except Exception as exc:
             if not database.is_missing_table(exc):
                 raise
@@ -157,8 +156,12 @@ class SQLBackend(Backend):
                     f"{self.as_uri()} has no table {self.__sql.tasks.name}. Check the URL and the "
                     "namespace, or use it once with create_schema on."
                 ) from exc
-        database.use(engine, self.__create_schema)
-        return database.use(engine, work, *args)
+        database.use(self.__create_schema)
+        return database.use(work, *args)
+
+    def __change(self, work: Callable[..., T], *args: Any) -> T:
+        self.__database.before_writing()
+        return self.__use(work, *args)
 
     def __create_schema(self, cursor: Any) -> None:
         statements = filter(None, [self.__database.schema_lock, *self.__sql.schema()])
@@ -167,11 +170,11 @@ class SQLBackend(Backend):
     def __rows(self, statement: Statement, **values: Any) -> list[Any]:
         # Planned for these values. PostgreSQL's one plan for all would read the whole table to
         # find a rare name.
-        options = {"prepare": False} if self.__engine.get().driver == "psycopg" else {}
+        options = {"prepare": False} if self.__database.engine.get().driver == "psycopg" else {}
         return self.__use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        accepted = self.__use(self.__write_all, changes)
+        accepted = self.__change(self.__write_all, self.__sql, changes)
         # In what is left of the attempt, if that is nearly all of it.
         if (
             monotonic() >= self.__purge_at
@@ -180,17 +183,17 @@ class SQLBackend(Backend):
             self.__tidy()
         return accepted
 
-    def __write_all(self, cursor: Any, changes: Sequence[Change]) -> list[bool]:
+    def __write_all(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:
         for change in changes:
             self.__check_size(cursor, change.record.task_id, change.record.payload)
+        database = self.__database
         if len(changes) == 1:
-            return [self.__write_one(cursor, changes[0])]
-        # In the order of their ids, so that two batches cannot deadlock.
-        ordered = sorted(changes, key=lambda change: change.record.task_id)
-        accepted = self.__database.atomically(
-            cursor, lambda: {c.record.task_id: self.__write_one(cursor, c) for c in ordered}
-        )
-        return [accepted[change.record.task_id] for change in changes]
+            return [write_one(database, sql, cursor, changes[0])]
+        if isinstance(database, SQLite):  # which has no round trips to save
+            return database.atomically(
+                cursor, lambda: [write_one(database, sql, cursor, change) for change in changes]
+            )
+        return database.atomically(cursor, partial(write_batch, sql, cursor, changes))
 
     def __check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
         if len(payload) > 16_384 and len(payload) > (
@@ -200,32 +203,11 @@ class SQLBackend(Backend):
             limit = f"this database accepts {format_size(most)}. Set compression{mend}."
             raise too_large(task_id, len(payload), limit)
 
-    def __write_one(self, cursor: Any, change: Change) -> bool:
-        record, ttl, never, only, create, before, verbatim = change
-        states = _guard(never, only)
-        values = {
-            "new_task_id": escape(record.task_id),
-            "new_state": escape(record.state),
-            "new_name": record.name and escape(record.name),
-            "new_payload": record.payload,
-            "new_created_at": record.created_at,
-            "new_started_at": record.started_at,
-            "new_updated_at": record.updated_at,
-            "new_expires_at": record.expires_at,
-            "new_first_token": record.first_token,
-            "new_token": record.token,
-            "ttl": _microseconds(ttl),
-            "before": before,
-            **states,
-        }
-        shape = create, only is not None, len(states), before is not None, verbatim
-        return self.__database.accepted(self.__sql.write(*shape).run(cursor, values), create)
-
     def __tidy(self) -> None:
         """Remove some expired rows. The write before it has landed, so nothing here may fail it."""
         self.__purge_at = monotonic() + _PURGE_EVERY
         try:
-            removed = self.__database.use(self.__engine.get(), self.__purge_both, _PURGE_ROWS)
+            removed = self.__database.use(_purge_both, self.__sql, _PURGE_ROWS)
             if max(removed) == _PURGE_ROWS:
                 self.__purge_at = monotonic() + _PURGE_AGAIN
         except self.settings.pass_through:
@@ -236,27 +218,23 @@ class SQLBackend(Backend):
                 describe(exc, secrets_in(self.url, self.settings)),
             )
 
-    def __purge_both(self, cursor: Any, limit: int) -> list[int]:
-        statements = self.__sql.purge(False), self.__sql.purge(True)
-        return [statement.run(cursor, {"most": limit}).rowcount for statement in statements]
-
     def _purge(self, limit: int) -> int:
-        return self.__use(self.__purge_both, limit)[0]
+        return self.__change(_purge_both, self.__sql, limit)[0]
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         length, keys = self.__sql.keys(list(map(escape, task_ids)))
         statement = self.__sql.read(length)
-        return _records(self.__use(lambda cursor: statement.run(cursor, keys).fetchall()))
+        return records_of(self.__use(lambda cursor: statement.run(cursor, keys).fetchall()))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         length, keys = self.__sql.keys(list(map(escape, task_ids)))
-        self.__use(self.__sql.delete(length).run, keys)
+        self.__change(self.__sql.delete(length).run, keys)
 
     def _list(self, query: Query) -> list[Record]:
         latest, below = min(
             query.below or (2**62, ""), (2**62 if query.until is None else query.until, "")
         )
-        return _records(
+        return records_of(
             self.__rows(
                 self.__sql.page(query.state is not None, query.name is not None),
                 since=query.since or 0,
@@ -272,7 +250,7 @@ class SQLBackend(Backend):
         # All less the expired, so that the large count reads an index alone.
         statements = self.__sql.count(False), self.__sql.count(True)
         every, expired = self.__use(lambda c: [dict(s.run(c, {}).fetchall()) for s in statements])
-        counts = {_text(state): n - expired.get(state, 0) for state, n in every.items()}
+        counts = {text_of(state): n - expired.get(state, 0) for state, n in every.items()}
         return {state: n for state, n in counts.items() if n > 0}
 
     def _count_expired(self) -> int:
@@ -280,13 +258,14 @@ class SQLBackend(Backend):
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         values = {"group_key": group, "member": member, "data": payload, "nothing": b""}
+        sql = self.__sql
 
         def add(cursor: Any) -> int:
             self.__check_size(cursor, member, payload)
-            self.__sql.group_add().run(cursor, {**values, "ttl": _microseconds(ttl)})
-            return sum(row[0] for row in self.__sql.group_tally().run(cursor, values).fetchall())
+            sql.group_add().run(cursor, {**values, "ttl": microseconds(ttl)})
+            return sum(row[0] for row in sql.group_tally().run(cursor, values).fetchall())
 
-        return self.__use(add)
+        return self.__change(add)
 
     def _group_count(self, group: str) -> int:
         return int(self.__rows(self.__sql.group_count(), group_key=group)[0][0])
@@ -295,8 +274,8 @@ class SQLBackend(Backend):
         rows = self.__rows(
             self.__sql.group_read(), group_key=group, after=cursor or "", most=_GROUP_PAGE
         )
-        members = {_text(member): bytes(payload) for member, payload in rows}
-        return members, _text(rows[-1][0]) if len(rows) == _GROUP_PAGE else None
+        members = {text_of(member): bytes(payload) for member, payload in rows}
+        return members, text_of(rows[-1][0]) if len(rows) == _GROUP_PAGE else None
 
     def _group_drop(self, group: str) -> None:
-        self.__use(self.__sql.group_drop().run, {"group_key": group})
+        self.__change(self.__sql.group_drop().run, {"group_key": group})

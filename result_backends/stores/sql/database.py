@@ -1,24 +1,38 @@
-"""What all databases share: an engine, and borrowing its connections."""
+"""What all databases share: an engine, and working on its connections."""
 
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from result_backends.errors import ConfigurationError, missing_driver
+from result_backends._runtime.process import PerProcess
+from result_backends.errors import BackendError, ConfigurationError, missing_driver
 from result_backends.settings import Settings
-from result_backends.stores._shared.unsent import mark_unsent
+from result_backends.stores._shared.unsent import unsent
+from result_backends.stores.sql.connections import (
+    POOL_DEFAULTS,
+    POOL_OPTIONS,
+    Connections,
+    EnginePool,
+    Link,
+    detached,
+    own_pool,
+)
 from result_backends.urls import URL
 
 T = TypeVar("T")
 
 #: A driver looks at its options only when it connects.
 _UNKNOWN_OPTION = re.compile("""(?:invalid connection option|keyword argument) ["'](.*?)["']""")
+_LOGIN_ATTEMPTS = 4
 
 
 class Database(ABC):
@@ -38,6 +52,12 @@ class Database(ABC):
         if engine is None:
             self._url = self.engine_url(url)
             self._check_driver()
+        about_the_pool = {name for name in settings.driver_options if name.startswith("pool")}
+        self.has_own_pool = engine is None and about_the_pool <= POOL_OPTIONS
+        self._pid = os.getpid()
+        self._in_transaction: set[int] = set()
+        self.engine = PerProcess(self._open_engine)
+        self.connections = PerProcess(self._open_connections)
 
     def engine_url(self, url: URL) -> sa.URL:
         if len(url.hosts) > 1:
@@ -76,14 +96,20 @@ class Database(ABC):
                 f"the driver {driver!r} is not installed. Install it, or leave it out of the URL."
             ) from None
 
-    def open(self) -> sa.Engine:
+    def _open_engine(self) -> sa.Engine:
         """This process's engine. Does no I/O."""
-        options = dict(self.settings.driver_options)
-        options["isolation_level"] = "AUTOCOMMIT"
+        if self.given is not None:
+            if os.getpid() != self._pid:
+                self.given.dispose(close=False)
+            return self.given
+        options = {**self.settings.driver_options, "isolation_level": "AUTOCOMMIT"}
         defaults: dict[str, Any] = {"pool_reset_on_return": None}
-        if "poolclass" not in options:
-            defaults |= {"poolclass": sa.QueuePool, "pool_size": 10, "max_overflow": 10}
+        if self.has_own_pool:
+            options = {name: value for name, value in options.items() if name not in POOL_OPTIONS}
+            defaults["poolclass"] = sa.NullPool
+        elif not options.keys() & {"poolclass", "pool"}:
             # Half, so that a wait for a connection leaves time to use it.
+            defaults |= {"poolclass": sa.QueuePool, **POOL_DEFAULTS}
             defaults |= {"pool_timeout": self.settings.attempt_timeout / 2, "pool_use_lifo": True}
         arguments = {k: v for k, v in self.connect_arguments().items() if k not in self._url.query}
         options["connect_args"] = arguments | options.get("connect_args", {})
@@ -94,60 +120,61 @@ class Database(ABC):
         self.prepare(engine)
         return engine
 
+    def _open_connections(self) -> Connections:
+        engine, settings = self.engine.get(), self.settings
+        if not self.has_own_pool:
+            return EnginePool(engine, ready=self.given is not None)
+        # A login may outlast the attempt that asked for it, and serve a later one.
+        timeout = _LOGIN_ATTEMPTS * settings.attempt_timeout
+        return own_pool(partial(self.connect, engine), timeout, settings.driver_options)
+
     @abstractmethod
     def connect_arguments(self) -> dict[str, Any]: ...
 
     def prepare(self, engine: sa.Engine) -> None:  # noqa: B027
         """Set up an engine of our own."""
 
-    def use(self, engine: sa.Engine, work: Callable[..., T], *args: Any) -> T:
+    def connect(self, engine: sa.Engine) -> Link:
+        return detached(engine)
+
+    def use(self, work: Callable[..., T], *args: Any) -> T:
         """Call ``work(cursor, *args)`` on a pooled connection."""
         try:
-            connection = self.check_out(engine)
+            return self.connections.get().use(partial(self.on_link, work, args))
         except Exception as exc:
-            mark_unsent(exc)
-            if unknown := _UNKNOWN_OPTION.search(str(exc)):
+            if unsent(exc) and (unknown := _UNKNOWN_OPTION.search(str(exc))):
                 raise ConfigurationError(
                     f"the {self.name} store has no option {unknown[1]!r}."
                 ) from exc
             raise
-        try:
-            self.borrowed(connection)
-            driver: Any = connection.dbapi_connection
-            cursor = driver.cursor()
-            result = work(cursor, *args)
-            cursor.close()
-            if self.given is not None:
-                driver.commit()
-            return result
-        except BaseException:
-            # It may be mid-reply, in a failed transaction, or on a server that has stepped down.
-            connection.invalidate()
-            raise
-        finally:
-            self.returned()
-            self.check_in(connection)
 
-    def check_out(self, engine: sa.Engine) -> Any:
-        return engine.raw_connection()
+    def on_link(self, work: Callable[..., T], args: Any, link: Link) -> T:
+        cursor = link.driver.cursor()
+        result = work(cursor, *args)
+        cursor.close()
+        return result
 
-    def check_in(self, connection: Any) -> None:
-        connection.close()
-
-    def borrowed(self, connection: Any) -> None:  # noqa: B027
-        pass
-
-    def returned(self) -> None:  # noqa: B027
-        pass
+    def before_writing(self) -> None:
+        """Raises if a signal handler has interrupted a batch, whose locks it would wait for."""
+        if self._in_transaction and threading.get_ident() in self._in_transaction:
+            raise BackendError(
+                "cannot write from a signal handler that has interrupted a batch of writes. "
+                "Set a flag in the handler, and write once it has returned."
+            )
 
     def atomically(self, cursor: Any, work: Callable[[], T]) -> T:
         """Run ``work`` in one transaction, which on an error ends with the connection."""
-        if self.given is not None:
-            return work()  # already in the driver's own transaction
-        cursor.execute(self.begin)
-        result = work()
-        cursor.execute("COMMIT")
-        return result
+        me = threading.get_ident()
+        try:
+            self._in_transaction.add(me)
+            if self.given is not None:
+                return work()  # already in the driver's own transaction
+            cursor.execute(self.begin)
+            result = work()
+            cursor.execute("COMMIT")
+            return result
+        finally:
+            self._in_transaction.discard(me)
 
     def accepted(self, cursor: Any, upsert: bool) -> bool:
         return bool(cursor.rowcount == 1)
@@ -155,9 +182,9 @@ class Database(ABC):
     def largest_payload(self, cursor: Any) -> int:
         return 1_000_000_000 - 10_000
 
-    def close(self, engine: sa.Engine) -> None:
-        if self.given is None:
-            engine.dispose()
+    def close(self) -> None:
+        if connections := self.connections.peek():
+            connections.close()
 
     def is_connection_error(self, exc: BaseException) -> bool:
         return False

@@ -3,19 +3,55 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
+from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.networked import Networked
 
+T = TypeVar("T")
+
 _READ_ONLY_CODES = {1290, 1792, 1836}
-# Too many connections, shutting down, killed, cannot connect, gone away.
-_CONNECTION_CODES = {1040, 1053, 1203, 1226, 1927, 2002, 2003, 2006, 2013, 4031} | _READ_ONLY_CODES
-# Lock wait, deadlock, a snapshot gone stale, interrupted, statement timeouts.
-_TRANSIENT_CODES = {1020, 1205, 1213, 1317, 1969, 3024}
+# Too many connections, a Galera node that is not ready, shutting down, killed, cannot connect or
+# find the host, gone away, TLS cut, offline mode.
+_CONNECTION_CODES = {
+    *(1040, 1047, 1053, 1203, 1226, 1927, 2002, 2003, 2005, 2006, 2013, 2026, 3032, 4031),
+    *_READ_ONLY_CODES,
+}
+# Lock wait, deadlock, a snapshot gone stale, interrupted, statement timeouts, a group's conflict.
+_TRANSIENT_CODES = {1020, 1205, 1213, 1317, 1969, 3024, 3101}
+_BAD_TLS_SETUP = re.compile("certificate|SSL is required", re.IGNORECASE)
+
+# The statements are written for this mode. These flags of a session's own would change what they
+# mean: which values an assignment sees, what an empty string is, or the whole dialect.
+_SET_MODE = "SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'"
+_HARMFUL_MODES = re.compile("ORACLE|MSSQL|SIMULTANEOUS|EMPTY_STRING|HIGH_NOT|NO_\\w+_OPTIONS")
 
 
 def _code(exc: BaseException) -> int | None:
     return exc.args[0] if exc.args and type(exc.args[0]) is int else None
+
+
+def leave_timeouts_to_watchdog(connection: Any, ours: float) -> None:
+    """PyMySQL's would cut a slow transfer. It needs them to log in, and has no way to lift them."""
+    for name in "_read_timeout", "_write_timeout":
+        if getattr(connection, name) == ours:
+            setattr(connection, name, None)
+
+
+def _in_our_mode(info: dict[str, Any], work: Callable[..., T], cursor: Any, *args: Any) -> T:
+    """A ready engine's session gets its mode back. After an error the session is dropped."""
+    if "sql_mode" not in info:
+        cursor.execute("SELECT @@sql_mode")
+        info["sql_mode"] = cursor.fetchone()[0] or ""
+    if not _HARMFUL_MODES.search(info["sql_mode"]):
+        return work(cursor, *args)
+    cursor.execute(_SET_MODE)
+    result = work(cursor, *args)
+    cursor.execute("SET SESSION sql_mode = %s", [info["sql_mode"]])
+    return result
 
 
 class MySQL(Networked):
@@ -42,9 +78,19 @@ class MySQL(Networked):
         )
         return {**timeouts, "init_command": limits, "charset": "utf8mb4"}
 
+    def set_up(self, connection: Any) -> None:
+        connection.cursor().execute(_SET_MODE)
+        if self.socket_number(connection) is not None:
+            leave_timeouts_to_watchdog(connection, self.settings.attempt_timeout)
+
     def socket_number(self, connection: Any) -> int | None:
         inner = getattr(connection, "_sock", None)  # PyMySQL's
         return None if inner is None else int(inner.fileno())
+
+    def on_link(self, work: Callable[..., T], args: Any, link: Link) -> T:
+        if self.given is None:
+            return super().on_link(work, args, link)
+        return super().on_link(partial(_in_our_mode, link.info, work), args, link)
 
     def accepted(self, cursor: Any, upsert: bool) -> bool:
         return not cursor.lastrowid if upsert else super().accepted(cursor, upsert)
@@ -57,7 +103,7 @@ class MySQL(Networked):
         return (self._packet - 16_384) // 2
 
     def is_connection_error(self, exc: BaseException) -> bool:
-        if "CERTIFICATE_VERIFY_FAILED" in str(exc):
+        if _BAD_TLS_SETUP.search(str(exc)):
             return False
         # PyMySQL has no code for a connection that it has already closed, or for a torn packet.
         if _code(exc) == 0 and type(exc).__name__ == "InterfaceError":

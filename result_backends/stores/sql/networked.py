@@ -6,21 +6,24 @@ import os
 import socket
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
+from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
-from result_backends.settings import Settings
-from result_backends.stores._shared import deadline
+from result_backends.stores._shared.pool import connect_in_time
+from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.database import Database
-from result_backends.stores.sql.watchdog import Watchdog
-from result_backends.urls import URL
+from result_backends.stores.sql.watchdog import Guard, Watchdog
 
 T = TypeVar("T")
 
 _watchdog = PerProcess(Watchdog)
+_guard: ContextVar[Guard] = ContextVar("guard")
 
 
 class _Duplicate(socket.socket):
@@ -35,19 +38,7 @@ class _Duplicate(socket.socket):
         self.close()
 
 
-def _close_all(connections: list[Any]) -> None:
-    with suppress(IndexError):
-        while True:
-            connections.pop().close()
-
-
 class Networked(Database):
-    def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
-        super().__init__(url, settings, engine)
-        # Connections that came too late for their own attempt serve a later one. Otherwise a
-        # server or a client under strain would get ever more logins, and no work done.
-        self._late: PerProcess[list[Any]] = PerProcess(list)
-
     @abstractmethod
     def socket_number(self, connection: Any) -> int | None:
         """The descriptor under a driver's connection, if the driver shows it."""
@@ -56,59 +47,56 @@ class Networked(Database):
         """Prepare a new connection of our own engine."""
 
     def prepare(self, engine: sa.Engine) -> None:
-        sa.event.listen(engine, "do_connect", self._connect)
+        sa.event.listen(engine, "do_connect", self._log_in)
         sa.event.listen(engine, "close", lambda _, record: record.info.pop("duplicate", None))
 
-    def _connect(self, dialect: Any, record: Any, args: Any, keywords: Any) -> Any:
+    def _log_in(self, dialect: Any, record: Any, args: Any, keywords: Any) -> Any:
         """Connect ourselves, to be guarding before SQLAlchemy's first queries."""
-        late = self._late.get()
-
-        def keep(connection: Any) -> None:
-            late.append(connection)
-            if late is not self._late.peek():
-                _close_all(late)
-
-        try:
-            connection = late.pop()
-        except IndexError:
-            connection = deadline.connect_in_time(lambda: dialect.connect(*args, **keywords), keep)
+        connect = partial(dialect.connect, *args, **keywords)
+        own = self.has_own_pool  # which calls this on another thread already
+        driver = connect() if own else connect_in_time(connect, methodcaller("close"))
         record.info.pop("duplicate", None)
+        link = Link(driver, record.info)
         try:
-            self._guard(connection, record.info)
-            self.set_up(connection)
+            self._guard(link)
+            self.set_up(driver)
         except BaseException:
-            connection.close()
-            record.info.pop("duplicate", None)
+            link.close()
             raise
-        return connection
+        return driver
 
-    def _guard(self, connection: Any, info: dict[str, Any]) -> None:
-        if "duplicate" not in info:
-            if (number := self.socket_number(connection)) is None:
+    def _guard(self, link: Link) -> None:
+        if "duplicate" not in link.info:
+            if (number := self.socket_number(link.driver)) is None:
                 return
-            info["duplicate"] = _Duplicate(number)
-        _watchdog.get().guard(info["duplicate"])
+            link.info["duplicate"] = _Duplicate(number)
+        _guard.get().socket = link.info["duplicate"]
 
-    def use(self, engine: sa.Engine, work: Callable[..., T], *args: Any) -> T:
-        attempt = _watchdog.get().begin(deadline.left())
+    def connect(self, engine: sa.Engine) -> Link:
+        return self._guarded(partial(super().connect, engine))
+
+    def use(self, work: Callable[..., T], *args: Any) -> T:
+        # In a context of its own, so that a signal handler's call leaves this one's guard alone.
+        return copy_context().run(self._guarded, partial(super().use, work, *args))
+
+    def _guarded(self, work: Callable[[], T]) -> T:
+        guard = Guard(deadline.current())
+        _guard.set(guard)
         try:
-            return super().use(engine, work, *args)
+            return _watchdog.get().run(guard, work)
         except Exception as exc:
-            if attempt.cut and self.is_connection_error(getattr(exc, "orig", exc)):
+            if guard.cut and self.is_connection_error(getattr(exc, "orig", exc)):
                 # It says that the connection was lost. MySQL's code, in front, must stay.
                 codes = [arg for arg in exc.args if type(arg) is int]
-                late = f"the server did not answer within {self.settings.attempt_timeout:g} s"
+                late = f"the server did not answer within {guard.deadline.timeout:g} s"
                 exc.args = (*codes, late)
             raise
-        finally:
-            self.returned()  # also if no connection was had
 
-    def close(self, engine: sa.Engine) -> None:
-        _close_all(self._late.pop() or [])
-        super().close(engine)
-
-    def borrowed(self, connection: Any) -> None:
-        self._guard(connection.dbapi_connection, connection.info)
-
-    def returned(self) -> None:
-        _watchdog.get().end()
+    def on_link(self, work: Callable[..., T], args: Any, link: Link) -> T:
+        self._guard(link)
+        result = super().on_link(work, args, link)
+        if self.has_own_pool:
+            guard = _guard.get()
+            guard.socket = None  # another caller may have it in a moment
+            link.spoilt = guard.cut
+        return result

@@ -19,6 +19,9 @@ _PERMANENT = re.compile(
     "|no such (database|user)|unsupported startup parameter|unrecognized configuration",
     re.IGNORECASE,
 )
+# When a TLS handshake is cut, libpq tries again in plain text, and reports that refusal too.
+_TLS_CUT = re.compile("SSL SYSCALL|SSL error: unexpected eof|closed unexpectedly|server closed the")
+_NEEDS_TLS = re.compile(".*pg_hba.conf.*(no encryption|SSL off)")
 
 # The server does not notice that we have given up on a session. It would go on waiting for a lock,
 # or after a partition keep those of a batch. A limit that the user has set stays.
@@ -70,7 +73,10 @@ class PostgreSQL(Networked):
             return state.startswith(_CONNECTION_STATES)
         kinds = {cls.__name__ for cls in type(exc).__mro__}
         lost = "OperationalError" in kinds or "InterfaceError" in kinds or "SSL SYSCALL" in str(exc)
-        return lost and not _PERMANENT.search(str(exc))
+        text = str(exc)
+        if _TLS_CUT.search(text):
+            text = _NEEDS_TLS.sub("", text)
+        return lost and not _PERMANENT.search(text)
 
     def is_read_only(self, exc: BaseException) -> bool:
         return _state(exc) == "25006"

@@ -23,9 +23,9 @@ def _text(most_bytes: int) -> Any:
     )
 
 
-def tables(namespace: str) -> tuple[sa.Table, sa.Table]:
+def tables(namespace: str, schema: str | None = None) -> tuple[sa.Table, sa.Table]:
     """The tasks and the members of groups."""
-    metadata = sa.MetaData()
+    metadata = sa.MetaData(schema=schema)
     name = table_name(namespace, "tasks")
     named = sa.text("name IS NOT NULL")
     tasks = sa.Table(

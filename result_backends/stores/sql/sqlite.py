@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,8 @@ import sqlalchemy as sa
 
 from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
-from result_backends.settings import READERS, Settings
+from result_backends.events import logger
+from result_backends.settings import READERS
 from result_backends.stores.sql.database import Database
 from result_backends.urls import URL
 
@@ -29,6 +30,8 @@ _PARAMETERS = (
     *("cache", "cached_statements", "check_same_thread", "detect_types", "immutable"),
     *("isolation_level", "mode", "modeof", "nolock", "psow", "timeout", "uri", "vfs"),
 )
+#: Seconds between a reader's looks at whether the file is still there. A writer always looks.
+_LOOK_EVERY = 0.1
 
 
 class _ForkGate:
@@ -40,13 +43,12 @@ class _ForkGate:
     """
 
     def __init__(self) -> None:
-        self.engines: weakref.WeakKeyDictionary[sa.Engine, weakref.ref[SQLite]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self.databases: weakref.WeakSet[SQLite] = weakref.WeakSet()
         self.reset()
 
     def reset(self) -> None:
-        self.lock = threading.Lock()
+        # Reentrant, since a signal handler may call while its own thread holds it.
+        self.lock = threading.RLock()
         self.users: set[object] = set()
 
     def before_fork(self) -> None:
@@ -54,9 +56,8 @@ class _ForkGate:
         deadline = time.monotonic() + 10
         while self.users and time.monotonic() < deadline:
             time.sleep(0.001)
-        for engine, reference in list(self.engines.items()):
-            if database := reference():
-                database.close(engine)
+        for database in list(self.databases):
+            database.close()
 
     def after_fork(self) -> None:
         self.lock.release()
@@ -74,35 +75,20 @@ def _remove(folder: str, pid: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _set_up(may_change_file: bool, connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA synchronous=FULL")
+    if may_change_file:
+        connection.execute("PRAGMA journal_mode=WAL")
+
+
 class SQLite(Database):
     name = "sqlite"
     drivers = (("pysqlite", "sqlite3"),)
     begin = "BEGIN IMMEDIATE"
 
-    def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
-        super().__init__(url, settings, engine)
-        # One connection stays out of the pool, since a file has no connections that go stale and
-        # a trip through the pool costs more than a read.
-        self._spare: list[Any] = []
-        self._keeps_spare = engine is None and not settings.driver_options
-
-    def check_out(self, engine: sa.Engine) -> Any:
-        try:
-            return self._spare.pop()
-        except IndexError:
-            return super().check_out(engine)
-
-    def check_in(self, connection: Any) -> None:
-        if self._keeps_spare and not self._spare and connection.is_valid:
-            self._spare.append(connection)
-        else:
-            super().check_in(connection)
-
-    def close(self, engine: sa.Engine) -> None:
-        with suppress(IndexError):
-            while True:
-                self._spare.pop().close()
-        super().close(engine)
+    #: The number of the file that the connections have open, and when to look at it again.
+    _inode: int | None = None
+    _look_at = 0.0
 
     def engine_url(self, url: URL) -> sa.URL:
         if url.hosts or url.username:
@@ -131,21 +117,38 @@ class SQLite(Database):
         return {"timeout": self.settings.attempt_timeout / 2, "check_same_thread": False}
 
     def prepare(self, engine: sa.Engine) -> None:
-        sa.event.listen(engine, "connect", self._on_connect)
+        # Not a method: SQLAlchemy's registry of listeners would keep this object's files open.
+        sa.event.listen(engine, "connect", partial(_set_up, self.settings.create_schema))
         with _gate.lock:
-            _gate.engines[engine] = weakref.ref(self)
+            _gate.databases.add(self)
 
-    def _on_connect(self, connection: sqlite3.Connection, _: object) -> None:
-        connection.execute("PRAGMA synchronous=FULL")
-        if self.settings.create_schema:
-            connection.execute("PRAGMA journal_mode=WAL")
+    def before_writing(self) -> None:
+        super().before_writing()
+        self._look_at = 0.0
 
-    def use(self, engine: sa.Engine, work: Callable[..., T], *args: Any) -> T:
+    def _follow_the_file(self) -> None:
+        """SQLite would go on using a file that has been deleted or replaced."""
+        self._look_at = time.monotonic() + _LOOK_EVERY
+        try:
+            inode = os.stat(self.path).st_ino
+        except OSError:
+            inode = None
+        if self._inode not in (None, inode):
+            logger.warning("%s has been deleted or replaced; opening it afresh", self.path)
+            self.close()
+        self._inode = inode
+
+    def use(self, work: Callable[..., T], *args: Any) -> T:
         user = object()
         try:
             with _gate.lock:
                 _gate.users.add(user)
-            return super().use(engine, work, *args)
+            if self.given is None and time.monotonic() >= self._look_at:
+                self._follow_the_file()
+            result = super().use(work, *args)
+            if self.given is None and self._inode is None:
+                self._follow_the_file()  # it has only now been created
+            return result
         except sqlite3.OperationalError as exc:
             if self.given is None and _code(exc) == sqlite3.SQLITE_CANTOPEN:
                 if not self.path.parent.is_dir():

@@ -7,7 +7,7 @@ costs as much as the round trip.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -25,9 +25,13 @@ FIELDS = (
     *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
     *("expires_at", "first_token", "token"),
 )
+COLUMNS = (*FIELDS, "evict_at")
+_POSTGRESQL_TYPES = (*["TEXT"] * 3, "BYTEA", *["BIGINT"] * 7)
 #: What MySQL indexes in place of the name. A name, a time and an id would pass its 3,072 bytes for
 #: a key, and a page would then sort every task of that name.
 _NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
+#: The older row formats, which a server may have as its default, index at most 767 bytes.
+_INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 _ONE: Any = sa.literal_column("1")
 _EMPTY: Any = sa.literal_column("''")
 
@@ -68,14 +72,14 @@ def _series(name: str, length: int, column: Any) -> list[Any]:
 
 
 class Statements:
-    def __init__(self, namespace: str, dialect: sa.Dialect) -> None:
+    def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
         self._dialect = dialect
         self._cache: dict[Any, Statement] = {}
         self._family = "mysql" if dialect.name == "mariadb" else dialect.name
         self._mysql = self._family == "mysql"
         self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
         self._now: Any = sa.literal_column(_NOW[self._family], sa.BigInteger)
-        self.tasks, self.members = tables(namespace)
+        self.tasks, self.members = tables(namespace, schema)
         c = self.tasks.c
         self._expired = c.evict_at <= self._now
         self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
@@ -97,11 +101,14 @@ class Statements:
                 for index in indexes:
                     keys = ["name_crc" if c.key == "name" else c.key for c in index.columns]
                     inline.append(f", INDEX {index.name} ({', '.join(keys)})")
-                statements.append(f"{create[:-1]}{''.join(inline)}) ENGINE=InnoDB")
+                statements.append(f"{create[:-1]}{''.join(inline)}) {_INNODB}")
             else:
                 statements.append(create)
                 statements += [text(sa.schema.CreateIndex(i, if_not_exists=True)) for i in indexes]
         return statements
+
+    def name_of(self, table: sa.Table) -> str:
+        return self._dialect.identifier_preparer.format_table(table)
 
     def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
         """The shape and the values of ``_among``."""
@@ -153,8 +160,10 @@ class Statements:
                 index_elements=[c.task_id], set_=merged, where=guard
             )
         # MySQL applies assignments in order and later ones see earlier ones. So the columns that
-        # the guard reads go last, and follow the token instead. Its row count cannot tell an
-        # insert from a refusal, so a refusal signals through LAST_INSERT_ID.
+        # the guard reads go last, and follow the token too; the guard itself serves a session in
+        # which all see the old values. The row count cannot tell an insert from a refusal, so a
+        # refusal signals through LAST_INSERT_ID.
+        accepted = sa.or_(c.token == new.token, guard)
         last = ["updated_at"] * before + ["state", "evict_at"]
         refused = c.token + sa.func.last_insert_id(_ONE) - _ONE
         return insert.on_duplicate_key_update(
@@ -165,8 +174,35 @@ class Statements:
                     if f not in [*last, "token"]
                 ),
                 ("token", sa.case((guard, new.token), else_=refused)),
-                *((f, sa.case((c.token == new.token, merged[f]), else_=c[f])) for f in last),
+                *((f, sa.case((accepted, merged[f]), else_=c[f])) for f in last),
             ]
+        )
+
+    @_compiled
+    def heads(self, length: int) -> Any:
+        """Locks these rows, live or not. Each comes without its payload, and with its end."""
+        c = self.tasks.c
+        fields = [_EMPTY if field == "payload" else c[field] for field in FIELDS]
+        select = sa.select(*fields, c.evict_at, self._now).where(self._among(c.task_id, length))
+        return select.order_by(c.task_id).with_for_update()
+
+    def put_rows(self, cursor: Any, rows: Sequence[Sequence[Any]], replace: bool) -> None:
+        """Insert rows of ``COLUMNS`` in one round trip. One that is there is replaced or locked."""
+        into = f"INSERT INTO {self.name_of(self.tasks)} ({', '.join(COLUMNS)})"
+        if self._mysql:
+            # Both drivers turn executemany on this form into one statement.
+            sets = ", ".join(
+                f"{c} = VALUES({c})" for c in (COLUMNS[1:] if replace else COLUMNS[:1])
+            )
+            marks = ", ".join(["%s"] * len(COLUMNS))
+            cursor.executemany(f"{into} VALUES ({marks}) ON DUPLICATE KEY UPDATE {sets}", rows)
+            return
+        arrays = ", ".join(f"CAST(%s AS {kind}[])" for kind in _POSTGRESQL_TYPES)
+        sets = ", ".join(f"{c} = excluded.{c}" for c in COLUMNS[1:])
+        cursor.execute(
+            f"{into} SELECT * FROM unnest({arrays}) "
+            f"ON CONFLICT (task_id) DO UPDATE SET {sets} WHERE {replace}",
+            [list(column) for column in zip(*rows, strict=True)],
         )
 
     def _merged(self, new: Any, verbatim: bool) -> dict[str, Any]:
@@ -220,7 +256,7 @@ class Statements:
         expired = table.c.evict_at <= self._now
         if self._mysql:
             where = expired.compile(dialect=self._dialect)
-            text = f"DELETE FROM {table.name} WHERE {where} ORDER BY evict_at LIMIT :most"
+            text = f"DELETE FROM {self.name_of(table)} WHERE {where} ORDER BY evict_at LIMIT :most"
             return sa.text(text).bindparams(_value("most"))
         row: Any = sa.literal_column("rowid" if self._family == "sqlite" else "ctid")
         some = self._limited(

@@ -1,4 +1,4 @@
-"""Ends attempts on a server that has gone silent.
+"""Ends attempts on a server that has gone silent, and extends those whose bytes are moving.
 
 libpq has no read timeout: once connected, it waits for ever whatever statement_timeout and
 keepalives say. PyMySQL's starts again with every byte. Shutting the socket down from another
@@ -8,64 +8,70 @@ thread ends either wait at once.
 from __future__ import annotations
 
 import socket
-import threading
+from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic, sleep
+from time import sleep
+from typing import TypeVar
 
-from result_backends._runtime.process import spawn
+from result_backends._runtime.deadline import STRIDE, Deadline
+from result_backends._runtime.threads import Background
+from result_backends.stores._shared.sockets import bytes_moved
+
+T = TypeVar("T")
 
 _TICK = 0.05
 
 
-class Attempt:
-    __slots__ = ("cut", "deadline", "socket")
+class Guard:
+    """One attempt's use of a socket."""
 
-    def __init__(self, deadline: float) -> None:
+    #: A duplicate of the connection's, so that its number cannot be reused under us.
+    socket: socket.socket | None = None
+    #: The socket's count of bytes when the attempt last made progress.
+    moved: int | None = None
+    cut = False
+
+    def __init__(self, deadline: Deadline) -> None:
         self.deadline = deadline
-        #: A duplicate of the connection's, so that its number cannot be reused under us.
-        self.socket: socket.socket | None = None
-        self.cut = False
 
 
 class Watchdog:
     """Its thread runs only while there are attempts."""
 
     def __init__(self) -> None:
-        self._attempts: dict[int, Attempt] = {}
-        self._lock = threading.Lock()
-        self._running = False
-        self._busy = False
+        self._guards: set[Guard] = set()
+        self._used = False
+        self._thread = Background("watchdog", self._watch, self._guards.__len__)
 
-    def begin(self, timeout: float) -> Attempt:
-        attempt = Attempt(monotonic() + timeout)
-        with self._lock:
-            self._attempts[threading.get_ident()] = attempt
-            self._busy = True
-            if not self._running:
-                spawn("watchdog", self._run)
-                self._running = True
-        return attempt
+    def run(self, guard: Guard, work: Callable[[], T]) -> T:
+        """Afterwards, ``guard.cut`` says whether the socket may have been shut down."""
+        try:
+            self._guards.add(guard)
+            self._used = True
+            self._thread.wake()
+            return work()
+        finally:
+            self._guards.discard(guard)
 
-    def guard(self, duplicate: socket.socket) -> None:
-        """Name the socket of this thread's attempt."""
-        if attempt := self._attempts.get(threading.get_ident()):
-            attempt.socket = duplicate
-
-    def end(self) -> None:
-        with self._lock:
-            self._attempts.pop(threading.get_ident(), None)
-
-    def _run(self) -> None:
-        while True:
+    def _watch(self) -> None:
+        while self._guards or self._used:
+            self._used = False
             sleep(_TICK)
-            with self._lock:
-                if not (self._attempts or self._busy):
-                    self._running = False
-                    return
-                self._busy = False
-                now = monotonic()
-                for attempt in self._attempts.values():
-                    if attempt.socket is not None and attempt.deadline <= now:
-                        attempt.cut = True
-                        with suppress(OSError):
-                            attempt.socket.shutdown(socket.SHUT_RDWR)
+            for guard in list(self._guards):
+                self._check(guard)
+
+    def _check(self, guard: Guard) -> None:
+        if (duplicate := guard.socket) is None:
+            return
+        moved = bytes_moved(duplicate)
+        if guard.moved is None or moved < guard.moved:
+            guard.moved = moved
+        elif moved >= guard.moved + STRIDE:
+            guard.moved = moved
+            guard.deadline.extend()
+        if guard.deadline.left() <= 0:
+            guard.cut = True
+            # If the attempt ends after this test, its caller sees the mark.
+            if guard.socket is not None and guard in self._guards:
+                with suppress(OSError):
+                    duplicate.shutdown(socket.SHUT_RDWR)

@@ -11,6 +11,7 @@ from typing import Any
 import mongomock
 from pymongo import WriteConcern
 from pymongo.errors import BulkWriteError, DuplicateKeyError
+from pymongo.read_concern import ReadConcern
 
 
 class _Found(list[Any]):
@@ -29,7 +30,10 @@ class _Collection:
     documents that a real server allows for up to a minute.
     """
 
-    def __init__(self, collection: Any, lock: threading.RLock) -> None:
+    read_concern = ReadConcern()
+
+    def __init__(self, database: _Database, collection: Any, lock: threading.RLock) -> None:
+        self.database = database
         self._collection = collection
         self._lock = lock
         self.name = collection.name
@@ -45,18 +49,19 @@ class _Collection:
     def create_indexes(self, indexes: Any) -> None:
         pass
 
-    def bulk_write(self, requests: Iterable[Any], ordered: bool) -> None:
-        errors = []
+    def bulk_write(self, requests: Iterable[Any], ordered: bool) -> SimpleNamespace:
+        errors, matched = [], 0
         for index, request in enumerate(requests):
             try:
                 where, update, upsert = _arguments_of(request)
-                self.update_one(where, update, upsert=upsert)
+                matched += self.update_one(where, update, upsert=upsert).matched_count
             except DuplicateKeyError as exc:
                 errors.append({"index": index, "code": exc.code, "errmsg": str(exc)})
                 if ordered:
                     break
         if errors:
             raise BulkWriteError({"writeErrors": errors})
+        return SimpleNamespace(matched_count=matched)
 
 
 class _Database:
@@ -66,7 +71,11 @@ class _Database:
         self.name = database.name
 
     def __getitem__(self, name: str) -> _Collection:
-        return _Collection(self._database[name], self._lock)
+        return _Collection(self, self._database[name], self._lock)
+
+    def command(self, find: dict[str, Any]) -> dict[str, Any]:
+        found = self[find["find"]].find(find["filter"], find.get("projection"))
+        return {"cursor": {"firstBatch": found}}
 
 
 class _Client:

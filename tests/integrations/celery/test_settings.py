@@ -227,12 +227,12 @@ def test_sql_and_mongodb_settings_reach_the_driver(configured, shared_server):
     options = {"pool_size": 3, "pool_pre_ping": True}
     sql = configured(f"db+{shared_server('postgresql').url()}", database_engine_options=options)
     assert sql.get_state("unknown") == "PENDING"
-    assert sql.store._SQLBackend__engine.get().pool.size() == 3
+    assert sql.store._SQLBackend__database.connections.get()._keep == 3
     server = shared_server("mongodb")
     given = {"host": "127.0.0.1", "port": server.port, "database": "other", "max_pool_size": 4}
     mongo = configured("mongodb://", mongodb_backend_settings=given)
     mongo.mark_as_done("t", 1)
-    assert mongo.store._MongoBackend__client.get().options.pool_options.max_pool_size == 4
+    assert mongo.store._MongoBackend__make_client().options.pool_options.max_pool_size == 4
     with server.client() as client:
         assert client.other.rb_tasks.find_one()["_id"] == "t"
 

@@ -1,0 +1,87 @@
+"""What all of a backend's calls know together: whether the store is failing, and since when."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import deque
+from time import monotonic
+
+from result_backends.events import Event, logger
+
+#: Seconds between two summaries of one outage.
+_SUMMARY_EVERY = 30.0
+#: In that time, at most this many outages are announced. A flapping store gets summaries instead.
+_MOST_ANNOUNCED = 3
+
+
+class Outage:
+    """Lasts from a transient failure to the next success. It takes no lock, so counts are rough."""
+
+    def __init__(self) -> None:
+        #: When the present outage began, or None while the store works.
+        self.since: float | None = None
+        #: How many have ended. A call that sleeps in backoff watches this.
+        self.ended = 0
+        self._failures = 0
+        self._store = ""
+        self._announced = self._gave_up = False
+        self._announced_at = deque([-math.inf] * _MOST_ANNOUNCED, _MOST_ANNOUNCED)
+        self._logged_at = -math.inf
+        self._not_logged = 0
+
+    def failed(self, event: Event) -> None:
+        """Count a transient failure, and log it as loudly as it is news."""
+        now, since = monotonic(), self.since
+        begins = since is None
+        if since is None:
+            self.since, self._failures = now, 0
+            self._announced = self._gave_up = False
+        self._store = event.store
+        self._failures += 1
+        first_to_give_up = event.kind == "give_up" and not self._gave_up
+        self._gave_up |= first_to_give_up
+        if begins and now - self._announced_at[0] > _SUMMARY_EVERY:
+            self._announced_at.append(now)
+            # A caller who gave up has the error, and decides how loud it should be.
+            log_failure(event, logging.WARNING if event.kind == "retry" else logging.INFO)
+        elif now - self._logged_at > _SUMMARY_EVERY:
+            logger.warning(
+                "%s is still failing: %d attempts in the last %.0f s. The latest: %s",
+                *(event.store, self._not_logged + 1, now - self._logged_at, event.cause),
+            )
+        else:
+            self._not_logged += 1
+            log_failure(
+                event, logging.INFO if first_to_give_up and self._announced else logging.DEBUG
+            )
+            return
+        self._announced, self._logged_at, self._not_logged = True, now, 0
+
+    def answered(self) -> None:
+        """Note a success."""
+        since, self.since = self.since, None
+        if since is None:
+            return
+        self.ended += 1
+        level = logging.WARNING if self._failures > 1 else logging.INFO
+        logger.log(
+            level if self._announced else logging.DEBUG,
+            "%s answers again, after %.1f s and %d failed attempts",
+            *(self._store, monotonic() - since, self._failures),
+        )
+
+
+def log_failure(event: Event, level: int) -> None:
+    if event.kind == "retry":
+        logger.log(
+            level,
+            "%s on %s: attempt %d failed, retrying in %.3f s: %s",
+            *(event.operation, event.store, event.attempt, event.delay, event.cause),
+        )
+    else:
+        logger.log(
+            level,
+            "%s on %s: gave up after attempt %d: %s",
+            *(event.operation, event.store, event.attempt, event.cause),
+        )

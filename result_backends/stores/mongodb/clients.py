@@ -1,0 +1,106 @@
+"""One process's clients, and attempts on them that survive signals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+import pymongo
+from bson.errors import BSONError
+from pymongo import MongoClient, errors
+
+from result_backends._runtime import deadline
+from result_backends._runtime.threads import spawn
+from result_backends.errors import BackendError
+from result_backends.stores._shared.pool import Turnstile, connect_in_time
+from result_backends.stores.mongodb.connection import Connection
+from result_backends.stores.mongodb.documents import Document
+
+T = TypeVar("T")
+Client = MongoClient[Document]
+
+
+class Clients:
+    """pymongo's locks are not reentrant, and an interruption can leave one held. So a call from a
+    signal handler gets a client of its own, and a client that was interrupted is replaced.
+
+    Neither can be done for a ``ready`` client.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], Client],
+        connect: Callable[[Client], Connection],
+        most: int,
+        ready: bool,
+    ) -> None:
+        self._make = make
+        self._connect = connect
+        self._ready = ready
+        self._turnstile = Turnstile(most)
+        #: Both by how many calls deep their caller is.
+        self._clients: dict[int, Client] = {}
+        self._connections: dict[int, Connection] = {}
+
+    def use(self, timeout: float, work: Callable[..., T], *args: Any) -> T:
+        """``work(connection, *args)``, under one deadline for all of its round trips."""
+        # In a context of its own, since an interruption can leave pymongo's deadline set there.
+        return copy_context().run(self._attempt, timeout, work, args)
+
+    def _attempt(self, timeout: float, work: Callable[..., T], args: Any) -> T:
+        deadline.start(timeout)
+        return self._turnstile.run(partial(self._use, work, args))
+
+    def _use(self, work: Callable[..., T], args: Any) -> T:
+        depth = self._turnstile.depth()
+        if depth > 1 and self._ready:
+            raise BackendError(
+                "a signal handler cannot use a ready MongoDB client while the call that it "
+                "interrupted does. Open the backend from a URL, or call once it has returned."
+            )
+        client = self._clients.get(depth)
+        if client is None:
+            keep = partial(self._keep, depth)
+            client = keep(self._make() if self._ready else connect_in_time(self._make, keep))
+        try:
+            with pymongo.timeout(max(0.001, deadline.left())):
+                db = self._connections.get(depth)
+                if db is None or db.client is not client:
+                    db = self._connections[depth] = self._connect(client)
+                return work(db, *args)
+        except (errors.PyMongoError, BSONError, BackendError):
+            raise
+        except BaseException:
+            if self._clients.get(depth) is client:
+                self.drop(depth)
+            raise
+
+    def _keep(self, depth: int, client: Client) -> Client:
+        kept = self._clients.setdefault(depth, client)
+        if kept is not client:
+            client.close()
+        return kept
+
+    def drop(self, depth: int = 1) -> None:
+        """Close a client without waiting for it."""
+        self._connections.pop(depth, None)
+        if (client := self._clients.pop(depth, None)) is not None and not self._ready:
+            spawn("close", partial(_close, client, 1.0))
+
+    def close(self, timeout: float) -> None:
+        self._connections.clear()
+        with suppress(KeyError):
+            while True:
+                _, client = self._clients.popitem()
+                if not self._ready:
+                    copy_context().run(_close, client, timeout)
+
+
+def _close(client: Client, timeout: float) -> None:
+    # It says goodbye to the server, which may be silent.
+    deadline.start(timeout)
+    with pymongo.timeout(timeout):
+        client.close()

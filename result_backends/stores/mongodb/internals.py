@@ -1,0 +1,39 @@
+"""Every private name of pymongo's that we use. A test checks them against the installed version.
+
+pymongo's deadline is fixed, so it would cut a large document on a slow link, and it has no public
+way to its sockets. Before 4.12 a socket is not wrapped, and only smaller batches help.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pymongo import _csot
+from pymongo.synchronous.pool import Pool
+
+from result_backends._runtime import deadline
+from result_backends.stores._shared.sockets import TimedSocket
+
+
+class _Socket(TimedSocket):
+    def progressed(self) -> None:
+        super().progressed()
+        _csot.DEADLINE.set(deadline.current().end)  # for the attempt's later commands
+
+    def settimeout(self, seconds: float | None) -> None:
+        # pymongo reckons these from the deadline that its command began with.
+        attempt = deadline.current()
+        self._inner.settimeout(attempt.timeout if attempt.extended else seconds)
+
+
+class _Pool(Pool):
+    def connect(self, *args: Any, **keywords: Any) -> Any:
+        connection = super().connect(*args, **keywords)
+        interface: Any = connection.conn
+        if not self.is_sdam and hasattr(interface, "conn"):
+            interface.conn = _Socket(interface.conn)
+        return connection
+
+
+#: Keywords for ``MongoClient``.
+PATIENT_SOCKETS = {"_pool_class": _Pool}

@@ -1,0 +1,96 @@
+"""Reads, listings, purges and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from result_backends.records import Query, Record
+from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores.mongodb.connection import Connection
+from result_backends.stores.mongodb.documents import Document, alive, to_record
+
+NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
+
+
+def read(db: Connection, keys: Sequence[str]) -> list[Record]:
+    documents, now = db.find(keys), db.now()
+    return [to_record(document) for document in documents if alive(document, now)]
+
+
+def page(db: Connection, query: Query) -> list[Record]:
+    where = db.live()
+    for field, value in ("state", query.state), ("name", query.name):
+        if value is not None:
+            where[field] = escape(value)
+    span = {"$gte": query.since or 0}
+    if query.until is not None:
+        span["$lt"] = query.until
+    if query.below is not None:
+        created_at, task_id = query.below
+        span["$lte"] = created_at
+        where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
+    found = db.tasks.find({**where, "created_at": span}, sort=NEWEST_FIRST, limit=query.limit)
+    return list(map(to_record, found.batch_size(query.limit + 1)))
+
+
+def _states(db: Connection) -> Iterator[str]:
+    """Steps through their index, since the Stable API has no ``distinct``."""
+    state = ""
+    while found := db.tasks.find_one({"state": {"$gt": state}}, ["state"], sort=[("state", 1)]):
+        yield (state := found["state"])
+
+
+def count(db: Connection) -> dict[str, int]:
+    # All less the expired, so that the large counts read an index alone. One count for each
+    # state, because $group is many times slower for each record.
+    every = {state: db.tasks.count_documents({"state": state}) for state in _states(db)}
+    stages: list[Document] = [
+        {"$match": {"evict_at": {"$lte": db.now()}}},
+        {"$group": {"_id": "$state", "n": {"$sum": 1}}},
+    ]
+    expired = {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
+    counts = {unescape(state): n - expired.get(state, 0) for state, n in every.items()}
+    return {state: n for state, n in counts.items() if n > 0}
+
+
+def purge(db: Connection, limit: int) -> int:
+    expired = {"evict_at": {"$lte": db.now()}}
+
+    def remove(collection: Any) -> int:
+        keys = [document["_id"] for document in collection.find(expired, {"_id": 1}, limit=limit)]
+        return (
+            collection.delete_many({"_id": {"$in": keys}, **expired}).deleted_count if keys else 0
+        )
+
+    remove(db.members)
+    return remove(db.tasks)
+
+
+def count_expired(db: Connection) -> int:
+    return db.tasks.count_documents({"evict_at": {"$lte": db.now()}})
+
+
+def group_add(db: Connection, group: str, member: str, payload: bytes, ttl: float | None) -> int:
+    end = db.end(ttl)
+    fields = {"payload": payload, "evict_at": end}
+    db.members.update_one({"_id": f"{group}:{member}"}, {"$setOnInsert": fields}, upsert=True)
+    # Without a transaction the tally cannot be exact, so it counts repeated reports too.
+    tally = db.members.find_one_and_update(
+        {"_id": group},
+        {"$inc": {"reports": 1}, "$set": {"evict_at": end}},
+        upsert=True,
+        return_document=True,
+    )
+    return int(tally["reports"]) if tally else 0
+
+
+def group_count(db: Connection, group: str) -> int:
+    return db.members.count_documents({"_id": {"$gt": f"{group}:", "$lt": f"{group};"}})
+
+
+def group_read(db: Connection, group: str, cursor: Any) -> tuple[dict[str, bytes], Any]:
+    where = {"_id": {"$gt": cursor or f"{group}:", "$lt": f"{group};"}}
+    found = list(db.members.find(where, sort=[("_id", 1)], limit=1000, batch_size=1001))
+    members = {document["_id"].partition(":")[2]: document["payload"] for document in found}
+    return members, found[-1]["_id"] if len(found) == 1000 else None

@@ -1,0 +1,98 @@
+"""Where a database's connections come from: a pool of ours, or SQLAlchemy's."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from result_backends.stores._shared.pool import Pool
+from result_backends.stores._shared.sockets import forget_tls_errors
+from result_backends.stores._shared.unsent import mark_unsent
+
+T = TypeVar("T")
+
+#: The options of SQLAlchemy's pool that ours understands. Any other asks for SQLAlchemy's own.
+POOL_OPTIONS = {"pool_size", "max_overflow", "pool_recycle", "pool_timeout", "pool_use_lifo"}
+POOL_DEFAULTS = {"pool_size": 10, "max_overflow": 10}
+
+
+class Link:
+    """A driver's connection, and what we have learnt of it."""
+
+    __slots__ = ("driver", "info", "opened_at", "spoilt")
+
+    def __init__(self, driver: Any, info: dict[str, Any]) -> None:
+        self.driver = driver
+        self.info = info
+        self.opened_at = monotonic()
+        #: Whether it must not be used again, though its last work succeeded.
+        self.spoilt = False
+
+    def close(self) -> None:
+        if duplicate := self.info.pop("duplicate", None):
+            duplicate.close()
+        if getattr(self.driver, "open", True):  # MySQL's drivers refuse to close twice
+            self.driver.close()
+
+
+def detached(engine: sa.Engine) -> Link:
+    """A new connection, which the engine has set up and then forgotten."""
+    connection = engine.raw_connection()
+    link = Link(connection.dbapi_connection, connection.info)
+    connection.detach()
+    return link
+
+
+def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, Any]) -> Pool[Link]:
+    options = {**POOL_DEFAULTS, **options}
+    size, overflow = options["pool_size"] or sys.maxsize, options["max_overflow"]
+    recycle = options.get("pool_recycle", -1)
+    oldest = math.inf if recycle < 0 else recycle
+    return Pool(
+        connect,
+        Link.close,
+        timeout,
+        most=sys.maxsize if overflow < 0 else min(sys.maxsize, size + overflow),
+        keep=size,
+        usable=lambda link: not link.spoilt and monotonic() - link.opened_at < oldest,
+    )
+
+
+class EnginePool:
+    """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's."""
+
+    def __init__(self, engine: sa.Engine, ready: bool) -> None:
+        self._engine = engine
+        self._ready = ready
+
+    def use(self, work: Callable[..., T], *args: Any) -> T:
+        try:
+            connection = self._engine.raw_connection()
+        except Exception as exc:
+            mark_unsent(exc)
+            raise
+        try:
+            link = Link(connection.dbapi_connection, connection.info)
+            result = work(link, *args)
+            if self._ready:
+                link.driver.commit()
+            return result
+        except BaseException:
+            # It may be mid-reply, in a failed transaction, or on a server that has stepped down.
+            connection.invalidate()
+            forget_tls_errors()
+            raise
+        finally:
+            connection.close()
+
+    def close(self) -> None:
+        if not self._ready:
+            self._engine.dispose()
+
+
+Connections = Pool[Link] | EnginePool

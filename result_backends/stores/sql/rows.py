@@ -1,0 +1,96 @@
+"""Records from rows, and guarded writes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from result_backends.records import Change, Record
+from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores.sql.database import Database
+from result_backends.stores.sql.statements import Statements
+
+_new = tuple.__new__
+#: All but the id of a row that has already expired.
+_PLACEHOLDER = "-", None, b"-", 0, None, 0, None, 0, 0, 0
+
+
+def text_of(value: str | bytes) -> str:
+    return unescape(value if isinstance(value, str) else value.decode())
+
+
+def records_of(rows: Sequence[Sequence[Any]]) -> list[Record]:
+    return [
+        _new(
+            Record,
+            (
+                text_of(task_id),
+                text_of(state),
+                name and text_of(name),
+                bytes(payload),
+                *numbers,
+                None,
+            ),
+        )
+        for task_id, state, name, payload, *numbers in rows
+    ]
+
+
+@lru_cache(256)
+def _guard(never: frozenset[str], only: frozenset[str] | None) -> dict[str, str]:
+    states = never if only is None else only - never
+    return {f"s{index}": escape(state) for index, state in enumerate(states)}
+
+
+def microseconds(ttl: float | None) -> int | None:
+    return None if ttl is None else round(ttl * 1e6)
+
+
+def write_one(database: Database, sql: Statements, cursor: Any, change: Change) -> bool:
+    """One statement, in which the database applies the guard."""
+    record, ttl, never, only, create, before, verbatim = change
+    states = _guard(never, only)
+    values = {
+        "new_task_id": escape(record.task_id),
+        "new_state": escape(record.state),
+        "new_name": record.name and escape(record.name),
+        "new_payload": record.payload,
+        "new_created_at": record.created_at,
+        "new_started_at": record.started_at,
+        "new_updated_at": record.updated_at,
+        "new_expires_at": record.expires_at,
+        "new_first_token": record.first_token,
+        "new_token": record.token,
+        "ttl": microseconds(ttl),
+        "before": before,
+        **states,
+    }
+    shape = create, only is not None, len(states), before is not None, verbatim
+    return database.accepted(sql.write(*shape).run(cursor, values), create)
+
+
+def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list[bool]:
+    """Three statements in the caller's transaction: lock the rows, read them, and write them.
+
+    A row that is not there cannot be locked, so each new id first gets one that has expired.
+    All go in the order of their ids, so that two batches do not deadlock.
+    """
+    by_id = dict(sorted((escape(change.record.task_id), change) for change in changes))
+    if placeholders := [(key, *_PLACEHOLDER) for key, change in by_id.items() if change.create]:
+        sql.put_rows(cursor, placeholders, replace=False)
+    length, keys = sql.keys(list(by_id))
+    heads = sql.heads(length).run(cursor, keys).fetchall()
+    rows, accepted = [], set()
+    for key, state, name, _, *numbers, evict_at, now in heads:
+        (stored,) = records_of([(key, state, name, b"", *numbers)])
+        change = by_id[escape(stored.task_id)]
+        record = change.apply(stored if evict_at is None or evict_at > now else None)
+        if record is not None:
+            texts = [text and escape(text) for text in record[:3]]
+            life = microseconds(change.ttl)
+            rows.append((*texts, *record[3:10], None if life is None else now + life))
+            accepted.add(record.task_id)
+    if rows:
+        sql.put_rows(cursor, rows, replace=True)
+    return [change.record.task_id in accepted for change in changes]
