@@ -40,6 +40,8 @@ class Service:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                # The child of a background job starts with Ctrl-C ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self._processes.append(process)
         return process

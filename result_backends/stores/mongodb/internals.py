@@ -17,8 +17,10 @@ from result_backends.stores._shared.sockets import TimedSocket
 
 class _Socket(TimedSocket):
     def progressed(self) -> None:
-        super().progressed()
-        _csot.DEADLINE.set(deadline.current().end)  # for the attempt's later commands
+        # Outside an attempt, as on pymongo's own threads, nothing would ever reset the deadline.
+        if _csot.get_timeout() is not None:
+            super().progressed()
+            _csot.DEADLINE.set(deadline.current().end)  # for the attempt's later commands
 
     def settimeout(self, seconds: float | None) -> None:
         # pymongo reckons these from the deadline that its command began with.

@@ -126,8 +126,8 @@ class UpkeepContract:
         backend.store_many([*writes, Write("renewed", 1, "SUCCESS")])
         _let_expire(backend, 1, after=0.3)
         assert backend.purge_expired() <= 2
-        kept = engine_of(backend).store.read(["renewed", "SUCCESS 60"], True)
-        assert len(list(kept)) == 2
+        for task_id in "renewed", "SUCCESS 60":
+            assert len(list(engine_of(backend).store.read([task_id], True))) == 1
         assert all(m.exists for m in backend.get_many(write.task_id for write in writes).values())
 
     def test_purge_removes_expired_records_and_counts_them(self, backend: Backend) -> None:
