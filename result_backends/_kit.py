@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from result_backends._core.needs import Need, needing
+from result_backends._services.spool import attach_spool, spool_of
 from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, WriteOptions
+from result_backends.backend import Backend, WriteOptions, engine_of
 from result_backends.errors import BackendStoreError, ConfigurationError, EncodeError
 from result_backends.events import logger
 from result_backends.meta import TaskMeta
@@ -18,7 +21,18 @@ T = TypeVar("T")
 def open_backend(
     target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
 ) -> Backend:
-    """Open a URL, or borrow an open backend. Either way, a retry can replace a failure."""
+    """Open a URL, or borrow an open backend, for a task system whose workers spool by default."""
+    backend = _replacing_failures(target, settings)
+    spool = attach_spool(engine_of(backend), for_workers=True)
+    if spool and spool.has_entries():
+        spool.start()
+    return backend
+
+
+def _replacing_failures(
+    target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
+) -> Backend:
+    """A backend in which a retry can replace a failure."""
     if not isinstance(target, Backend | AsyncBackend):
         defaults = {"result_backend": target, "result_backend_final_states": (SUCCESS, REVOKED)}
         return Backend.from_config(defaults, **settings)
@@ -89,14 +103,15 @@ class Recorder:
 
     async def progress(self, value: Any = None, state: str = STARTED) -> bool:
         """If this cannot be stored, it is dropped with a warning."""
-        backend, task_id = self._backend, self._task_id
+        mark = self._backend.mark_as_started if state == STARTED else self._backend.mark_as_retry
         try:
-            if state == STARTED:
-                return await answer(backend.mark_as_started(task_id, value, **self._options))
-            return await answer(backend.mark_as_retry(task_id, value, **self._options))
+            return await self._optional(partial(mark, self._task_id, value, **self._options))
         except (BackendStoreError, EncodeError) as exc:
             logger.warning("%s; the task goes on", exc)
             return True
+
+    async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
+        return await answer(write())
 
     async def succeeded(self, value: Any) -> bool:
         """SUCCESS, or FAILURE if the value cannot be stored, so that waiters learn why."""
@@ -110,3 +125,38 @@ class Recorder:
 
     async def revoked(self, reason: str) -> bool:
         return await answer(self._backend.mark_as_revoked(self._task_id, reason, **self._options))
+
+
+class WorkerRecorder(Recorder):
+    """A task system's ``Recorder``. In an outage it drops progress, and spools the outcome."""
+
+    async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
+        return await unless_down(self._backend, write) is not False
+
+    async def succeeded(self, value: Any) -> bool:
+        with needing(self._need()):
+            return await super().succeeded(value)
+
+    async def failed(self, error: object) -> bool:
+        with needing(self._need()):
+            return await super().failed(error)
+
+    def _need(self) -> Need | None:
+        spool = spool_of(engine_of(sync_of(self._backend)))
+        if spool is None:
+            return None
+        spool.start()  # it also replays what other workers leave behind
+        return Need.OUTCOME
+
+
+async def unless_down(
+    backend: Backend | AsyncBackend, call: Callable[[], Awaitable[T] | T]
+) -> T | None:
+    """Make a call that a worker can do without. With a spool, None if the store is down."""
+    spool = spool_of(engine_of(sync_of(backend)))
+    if spool is None:
+        return await answer(call())
+    if not spool.store_is_down():
+        with spool.optional():
+            return await answer(call())
+    return None

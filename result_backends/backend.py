@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from result_backends import urls
 from result_backends._config.celery_names import from_celery_names
@@ -16,6 +16,7 @@ from result_backends._core.health import start_check
 from result_backends._core.hook_store import HookStore, implemented_capabilities
 from result_backends._core.hooks import Hooks
 from result_backends._services import listing, upkeep, waiting
+from result_backends._services.spool import attach_spool, spool_of, with_backlog
 from result_backends._services.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
@@ -80,6 +81,7 @@ class Backend(Hooks):
         self.url = replace(rest, password=checked.password or rest.password)
         hooks = HookStore(self, from_url=url is not None)
         self.__engine__ = Engine(hooks, hooks, checked)
+        attach_spool(self.__engine__)
 
     @classmethod
     def from_url(cls, url: str | None = None, **settings: Unpack[OpenOptions]) -> Backend:
@@ -90,7 +92,7 @@ class Backend(Hooks):
 
         Raises ``ConfigurationError`` for a bad URL or setting, or a missing driver.
         """
-        return cast("Backend", open_tiers(tiers_of(url), settings, cls))
+        return _replaying(open_tiers(tiers_of(url), settings, cls))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **settings: Unpack[OpenOptions]) -> Backend:
@@ -103,7 +105,7 @@ class Backend(Hooks):
         config = {str(key).lower().removeprefix("celery_"): item for key, item in config.items()}
         tiers = tiers_of(config.get("result_backend", config.get("result_backend_url")))
         given = overridden_by_query(from_celery_names(config, tiers), tiers[-1])
-        return cast("Backend", open_tiers(tiers, {**given, **settings}, cls))
+        return _replaying(open_tiers(tiers, {**given, **settings}, cls))
 
     @property
     def capabilities(self) -> frozenset[str]:
@@ -151,7 +153,8 @@ class Backend(Hooks):
             if_state: Write only over this state, or one of these. No record counts as PENDING.
 
         Returns:
-            False if the write was refused.
+            False if the write was refused. With the setting ``spool``, True may mean that the
+            write waits on disk for a store that is down.
 
         Raises:
             EncodeError: The value cannot be stored. The old record is as it was.
@@ -318,10 +321,15 @@ class Backend(Hooks):
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
-        return start_check(self.__engine__.store, timeout)()
+        return with_backlog(start_check(self.__engine__.store, timeout)(), self.__engine__)
 
     def close(self) -> None:
-        """End any waits and close this process's connections. A later call reconnects."""
+        """End any waits and close this process's connections. A later call reconnects.
+
+        If results wait in the spool, it first tries for up to 5 s to deliver them.
+        """
+        if spool := spool_of(self.__engine__):
+            spool.close()
         if watcher := self.__engine__.service(Watcher).pop():
             watcher.close()
         self.__engine__.store.close()
@@ -348,6 +356,12 @@ class Backend(Hooks):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.as_uri()}>"
+
+
+def _replaying(backend: Backend) -> Backend:
+    if spool := spool_of(backend.__engine__):
+        spool.start()
+    return backend
 
 
 def engine_of(backend: Backend) -> Engine:

@@ -98,9 +98,9 @@ class RemoteError(_Picklable):
         self.module = module
 
 
-def too_large(task_id: str, size: int, limit: str) -> ResultTooLarge:
+def too_large(task_id: str, size: int, limit: str, how: str = "") -> ResultTooLarge:
     """The refusal of an oversize record; ``limit`` says whose limit it met, and the mend."""
-    return ResultTooLarge(f"result of {task_id!r} is {format_size(size)}; {limit}")
+    return ResultTooLarge(f"result of {task_id!r} is {how}{format_size(size)}; {limit}")
 
 
 def format_size(size: float) -> str:

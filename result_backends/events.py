@@ -31,6 +31,11 @@ class Event:
     refused: int = 0
     #: For a call, how many of the records that it read came from each store.
     sources: Mapping[str, int] = field(default_factory=dict)
+    #: For a call, how many of its writes went to the spool.
+    spooled: int = 0
+    #: After a call that spooled or replayed: as in ``Health``. Otherwise None.
+    backlog: int | None = None
+    backlog_age: float | None = None
 
 
 Observer = Callable[[Event], object]

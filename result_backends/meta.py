@@ -47,7 +47,10 @@ class _RemoteTraceback(Exception):
 
 
 def _moment(microseconds: int | None) -> datetime | None:
-    return None if microseconds is None else EPOCH + timedelta(microseconds=microseconds)
+    try:
+        return None if microseconds is None else EPOCH + timedelta(microseconds=microseconds)
+    except OverflowError:
+        raise DecodeError(f"the record is damaged: {microseconds} is not a time") from None
 
 
 class TaskMeta:
@@ -249,6 +252,9 @@ class Health:
     cause: str | None = None
     #: For a tiered backend, the hot and the durable tier's own reports.
     tiers: tuple[Health, ...] = ()
+    #: How many results wait in this machine's spool, and the seconds since the oldest came.
+    backlog: int = 0
+    backlog_age: float | None = None
 
     def __bool__(self) -> bool:
         """Whether reads and writes work."""

@@ -10,7 +10,7 @@ from result_backends.errors import missing_driver
 from result_backends.events import Event
 
 try:
-    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 except ModuleNotFoundError:
     raise missing_driver("prometheus-client", "prometheus") from None
 
@@ -25,12 +25,22 @@ class _Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"result_backends_{name}", meaning, labels, registry=registry)
 
+        def gauge(name: str, meaning: str) -> Gauge:
+            # Each process of a machine reports the same spool.
+            name = f"result_backends_{name}"
+            return Gauge(
+                name, meaning, ["store"], registry=registry, multiprocess_mode="mostrecent"
+            )
+
         call = "store", "operation"
         self.calls = counter("calls", "Finished calls.", *call, "outcome")
         self.retries = counter("retries", "Failed attempts that were retried.", *call)
         self.give_ups = counter("give_ups", "Failed attempts that were not retried.", *call)
         self.refusals = counter("refusals", "Writes that a guard refused.", *call)
         self.hits = counter("hits", "Records read, by the store that held them.", "store", "source")
+        self.spooled = counter("spooled", "Writes that went to the spool.", "store")
+        self.backlog = gauge("backlog", "Results that wait in the spool.")
+        self.backlog_age = gauge("backlog_age_seconds", "How long the oldest of those has waited.")
         self.seconds = Histogram(
             "result_backends_call_seconds",
             "How long calls took, retries included.",
@@ -73,6 +83,10 @@ class PrometheusObserver:
                 metrics.refusals.labels(*call).inc(event.refused)
             for source, count in event.sources.items():
                 metrics.hits.labels(event.store, source).inc(count)
+            if event.backlog is not None:
+                metrics.spooled.labels(event.store).inc(event.spooled)
+                metrics.backlog.labels(event.store).set(event.backlog)
+                metrics.backlog_age.labels(event.store).set(event.backlog_age or 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that a backend can be sent to another process, and counts in that one's registry."""

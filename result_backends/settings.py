@@ -5,9 +5,12 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, TypedDict
 
 from result_backends._config import parsing
@@ -34,6 +37,8 @@ RENAMED = {
 WANTED_DATABASE = "mongodb_backend_settings.database"
 # Drivers' own parameters that look like misspellings of ours.
 _LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfile"})
+# Settings that only a closer match suggests, since they resemble pool and connect_timeout.
+_EASILY_CONFUSED = frozenset({"spool", "spool_max_bytes", "client_timeout"})
 
 
 def _retry_policy(value: Any) -> dict[str, float]:
@@ -88,6 +93,16 @@ def _final_states(value: Any) -> frozenset[str]:
     return frozenset(states)
 
 
+def _spool(value: Any) -> Path | bool:
+    with suppress(ValueError):
+        return parsing.flag(value)
+    if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value).strip()):
+        raise ValueError(f"expected a directory, True or False, got {value!r}")
+    if text.lower() in ("none", "null") or "://" in text or "\0" in text:
+        raise ValueError("expected a directory on this machine, True or False")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
 def _optional(read: Reader) -> Reader:
     return lambda value: None if value is None else read(value)
 
@@ -122,6 +137,8 @@ class BackendOptions(RetryOptions, total=False):
     compression: str | bool | None
     max_result_bytes: int | str
     final_states: str | Iterable[str]
+    spool: str | os.PathLike[str] | bool | None
+    spool_max_bytes: int | str
     create_schema: bool
     password: str | None
     driver_options: Mapping[str, Any]
@@ -176,6 +193,9 @@ class Settings:
     driver_options: Mapping[str, Any] = _setting({}, parsing.mapping, secret=True)
     #: The settings that only this store has.
     store: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # With plain defaults, which settings that were pickled without them fall back on.
+    spool: Path | bool | None = field(default=None, metadata={"read": _optional(_spool)})
+    spool_max_bytes: int = field(default=2**30, metadata={"read": parsing.size})
 
     def codec(self) -> Codec:
         limit = self.max_result_bytes
@@ -218,6 +238,13 @@ def _read_all(given: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[s
     return values
 
 
+def misspelling(name: str, known: set[str]) -> str:
+    """A hint, if a name that might be a driver's is more likely a slip for one of ours."""
+    return parsing.suggestion(name, known - _EASILY_CONFUSED, 0.8) or parsing.suggestion(
+        name, known & _EASILY_CONFUSED, 0.9
+    )
+
+
 def split_query(url: URL, store_names: Iterable[str] = ()) -> tuple[dict[str, str], URL]:
     """The settings in a URL's query, and the URL with what is left for the driver."""
     known = {*READERS, *store_names}
@@ -226,7 +253,7 @@ def split_query(url: URL, store_names: Iterable[str] = ()) -> tuple[dict[str, st
         name = canonical(spelling)
         if name in known:
             ours[name] = value
-        elif name not in _LOOKALIKES and (hint := parsing.suggestion(name, known, 0.8)):
+        elif name not in _LOOKALIKES and (hint := misspelling(name, known)):
             raise ConfigurationError(f"unknown setting {spelling!r} in the URL.{hint}")
         else:
             theirs.append((spelling, value))

@@ -6,15 +6,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from result_backends._config import parsing
 from result_backends._config.schemes import store_class
 from result_backends._core.hook_store import store_settings
 from result_backends.errors import ConfigurationError
-from result_backends.settings import READERS, RENAMED, canonical
+from result_backends.settings import READERS, RENAMED, canonical, misspelling
 from result_backends.urls import URL
 
 #: Transport options that only the Celery adapter acts on.
-ADAPTER_OPTIONS = ("migrate_from", "record_pending")
+ADAPTER_OPTIONS = ("client_timeout", "migrate_from", "record_pending")
 # Often found among the transport options, and of no use to us.
 _IGNORED_OPTIONS = {"visibility_timeout", "result_chord_ordered", "additional_connection_errors"}
 _SENTINEL_OPTIONS = {"master_name", "sentinel_kwargs", "sentinel_password", "min_other_sentinels"}
@@ -30,7 +29,7 @@ def transport_options(given: Mapping[str, Any], tiers: Sequence[URL]) -> dict[st
             options[name] = value
         elif name in _IGNORED_OPTIONS | _SENTINEL_OPTIONS:
             continue
-        elif hint := parsing.suggestion(name, {*known, "global_keyprefix"}, 0.8):
+        elif hint := misspelling(name, {*known, "global_keyprefix"}):
             raise ConfigurationError(f"unknown transport option {spelling!r}.{hint}")
         else:
             # Only a warning, since apps often copy the broker's options here.

@@ -30,7 +30,7 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmg", 1)
     for suffix, base in [("", 1024), ("ib", 1024), ("b", 1000)]
 }
-_AMOUNT = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
+_AMOUNT = r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*"
 
 
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
@@ -82,7 +82,7 @@ def duration(value: Any) -> float:
             return number(value.total_seconds())
         if isinstance(value, str) and re.fullmatch(r"(\s*[\d.]+\s*[a-z]+)+\s*", value.lower()):
             parts = re.findall(r"([\d.]+)\s*([a-z]+)", value.lower())
-            return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+            return number(sum(float(amount) * _SECONDS[unit] for amount, unit in parts))
         return number(value)
     except (KeyError, ValueError):
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
 import sys
 from collections.abc import Iterator
@@ -12,14 +13,17 @@ from typing import Any, NamedTuple, Protocol
 
 from result_backends import events
 from result_backends._config import parsing
+from result_backends._core.needs import BRIEFLY, Need, current_need
 from result_backends._core.outage import Outage, log_failure
 from result_backends._core.store import Store
-from result_backends.errors import BackendError
+from result_backends.errors import BackendError, ConfigurationError
 from result_backends.retry.loop import Attempts
 from result_backends.settings import Settings
 
 #: A call that sleeps in backoff looks this often, in seconds, at whether the store is back.
 _NAP = 0.25, 0.75
+#: Seconds between the attempts of an essential call that the settings would have given up.
+_UNTIL_MENDED = 1.0
 _LONGEST_CHAIN = 20
 _random = random.SystemRandom()  # leaves the application's seeded sequence alone
 
@@ -49,7 +53,7 @@ class EngineView(Protocol):
     store: Store
     settings: Settings
     outage: Outage
-    hurried: bool
+    hurry: float | None
 
 
 class Call(Attempts):
@@ -69,7 +73,8 @@ class Call(Attempts):
         self.store = engine.store
         self.settings = engine.settings
         self.outage = engine.outage
-        self.hurried = engine.hurried
+        self.hurry = engine.hurry
+        self.need = current_need()
         self.operation = operation
         #: What the caller was handling, if anything, and so no part of this call's errors.
         self._handling = sys.exception()
@@ -81,7 +86,7 @@ class Call(Attempts):
         self.began = self.started
 
     def pause(self, exc: Exception) -> float | None:
-        if not self.is_drivers(exc):
+        if not self.is_stores_fault(exc):
             return None
         if isinstance(exc, Overdue):
             self.transient = self.in_doubt = True
@@ -93,17 +98,32 @@ class Call(Attempts):
         if fault.broken:
             self._reset(exc)
         if not (fault.transient if settings.always_retry else fault.broken):
-            return None
+            self.max_retries, self.timeout = math.inf, None
+            return _UNTIL_MENDED if self.need is Need.ESSENTIAL else None
         backoff, retries = settings.schedule()
         if self._woke_early:
             self._early_attempts += 1
             delay = max(0.0, self.wake_at - monotonic())
         else:
             delay = parsing.duration(backoff(self.failures - self._early_attempts))
-        self.max_retries, self.timeout = retries + self._early_attempts, settings.call_timeout
+        self.max_retries, self.timeout = retries + self._early_attempts, self.time_to_retry()
+        if self.need is Need.ESSENTIAL and self.failures > self.max_retries:
+            self.max_retries, delay = math.inf, max(delay, _UNTIL_MENDED)
         self._retry_after, self._woke_early = fault.retry_after or 0.0, False
         self._outages_ended = self.outage.ended
         return max(delay, self._retry_after)
+
+    def time_to_retry(self) -> float | None:
+        """The ``call_timeout`` that holds for this call."""
+        seconds = self.settings.call_timeout
+        if self.need is Need.OPTIONAL:
+            return BRIEFLY if seconds is None else min(seconds, BRIEFLY)
+        return None if self.need is Need.ESSENTIAL else seconds
+
+    def deadline(self) -> float | None:
+        """When an awaiting caller stops waiting for a thread, or for an attempt."""
+        seconds, attempt = self.time_to_retry(), self.hurry or self.settings.attempt_timeout
+        return None if seconds is None else self.started + seconds + attempt
 
     def _reset(self, exc: Exception) -> None:
         try:
@@ -153,11 +173,15 @@ class Call(Attempts):
         """False for our own errors, and for those that must pass through."""
         return not isinstance(exc, BackendError) and self._interruption(exc) is None
 
+    def is_stores_fault(self, exc: BaseException) -> bool:
+        """For a worker that includes a missing table, which someone may yet create."""
+        return self.is_drivers(exc) or bool(self.need and isinstance(exc, ConfigurationError))
+
     def report(self, exc: Exception, delay: float | None) -> None:
-        if self.is_drivers(exc):
+        if self.is_stores_fault(exc):
             event = self._event("give_up" if delay is None else "retry", exc, delay=delay)
-            if self.transient:
-                self.outage.failed(event)
+            if self.transient or self.need:
+                self.outage.failed(event, permanent=not self.transient)
             else:
                 log_failure(event, logging.INFO)
             events.emit(self.settings.on_event, event, self.settings.pass_through)

@@ -7,7 +7,7 @@ from functools import singledispatch
 from typing import Any
 
 from result_backends import urls
-from result_backends.codec.exceptions import printed
+from result_backends.codec.printing import printed
 from result_backends.settings import Settings
 
 _SECRET_WORDS = ("password", "passwd", "secret", "token", "key", "credential")

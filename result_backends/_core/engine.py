@@ -48,15 +48,30 @@ class RetryHooks(Protocol):
     def own_sleep(self) -> Callable[[float], object] | None: ...
 
 
+class Spooling(Protocol):
+    """What the engine knows of a spool."""
+
+    def may_divert(self) -> bool:
+        """Whether even a write's first attempt must go through ``request``."""
+
+    def time_to_try(self, settings: Settings, usual: float | None) -> float | None:
+        """The seconds that an outcome waits for the store before it is spooled."""
+
+    def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes: ...
+
+
 class Engine:
     def __init__(self, store: Store, hooks: RetryHooks, settings: Settings) -> None:
         self.store = store
         self.hooks = hooks
         self.outage = Outage()
-        #: Whether this is a view whose ``attempt_timeout`` is shorter than the store's own.
-        self.hurried = False
+        #: A view's ``attempt_timeout``, if that is shorter than the store's own.
+        self.hurry: float | None = None
         self.configure(settings)
-        self._root = self
+        #: The engine that this one is a view of, or itself.
+        self.root = self
+        #: Set on the root alone.
+        self.spool: Spooling | None = None
         self._services: dict[object, PerProcess[Any]] = {}
 
     def configure(self, settings: Settings) -> None:
@@ -78,17 +93,17 @@ class Engine:
     def hurrying(self, policy: Mapping[str, Any]) -> Engine:
         """``using``, where a short ``call_timeout`` also shortens each attempt."""
         view = self.using(policy=policy)
-        usual = self._root.settings.attempt_timeout
+        usual = self.root.settings.attempt_timeout
         if view.settings.call_timeout != self.settings.call_timeout:
             seconds = min(view.settings.call_timeout or usual, usual)
             view.settings = replace(view.settings, attempt_timeout=seconds)
-            view.hurried = seconds < usual
+            view.hurry = seconds if seconds < usual else None
         return view
 
     def service(self, build: Callable[[Engine], T]) -> PerProcess[T]:
         """The one ``build(engine)`` in each process that this engine and its views share."""
         return self._services.get(build) or self._services.setdefault(
-            build, PerProcess(partial(build, self._root))
+            build, PerProcess(partial(build, self.root))
         )
 
     # From arguments to changes, and from records to metas. None of these does I/O.
@@ -138,23 +153,27 @@ class Engine:
     # Whole calls. ``operation`` names the call in events and errors.
 
     def write(self, change: Change, operation: str) -> bool:
-        started, failed = monotonic(), []
-        if self.unobserved():
+        started, failed, spool = monotonic(), [], self.root.spool
+        if self.unobserved() and not (spool and spool.may_divert()):
             try:
                 (accepted,) = self.store.write([change])
                 self.outage.answered()
                 return accepted
             except Exception as exc:
                 failed.append(exc)
-        return self.finish(Writes(self, operation, [change]).after(started, failed))[0]
+        return self.finish(self.writes(operation, [change]).after(started, failed))[0]
 
     def write_many(self, changes: Sequence[Change], operation: str) -> list[bool]:
-        request = Writes(self, operation, changes)
+        request = self.writes(operation, changes)
         try:
             return self.finish(request)
         except BackendError as error:
             error.outcomes = request.outcomes
             raise
+
+    def writes(self, operation: str, changes: Sequence[Change]) -> Writes:
+        spool = self.root.spool
+        return (spool.request if spool else Writes)(self, operation, changes)
 
     def read(self, task_id: str, operation: str) -> Record | None:
         started, failed = monotonic(), []
@@ -185,7 +204,7 @@ class Engine:
 
         A single read or write then makes no ``Request`` until an attempt fails, which saves time.
         """
-        return not (self.settings.on_event or self.hurried or self.hooks.own_ensure())
+        return not (self.settings.on_event or self.hurry or self.hooks.own_ensure())
 
     def finish(self, request: Request[T]) -> T:
         """Send each of a request's batches through the retry loop."""
@@ -199,6 +218,9 @@ class Engine:
                 )
         except Exception as exc:
             raise request.failure(exc)  # noqa: B904 (failure() sets the cause)
+        finally:
+            if request.batch:
+                request.abandon()
         return request.result()
 
     def ensure(self, fun: Callable[..., T], args: Sequence[Any], policy: Mapping[str, Any]) -> T:

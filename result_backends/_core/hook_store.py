@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from result_backends._core.address import address_of
 from result_backends._core.describing import describe, secrets_in
 from result_backends._core.hooks import Hooks
 from result_backends._core.store import Fault, Traits, forward
@@ -92,6 +93,10 @@ class HookStore:
     close = forward("_backend._close")
     reset = forward("_backend.on_connection_error")
     uri = forward("_backend.as_uri")
+
+    def address(self) -> str | None:
+        backend, known = self._backend, self._from_url and self.traits.shareable
+        return address_of(backend.url, backend.settings) if known else None
 
     def classify(self, error: Exception) -> Fault:
         backend = self._backend

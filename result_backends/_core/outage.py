@@ -16,7 +16,7 @@ _MOST_ANNOUNCED = 3
 
 
 class Outage:
-    """Lasts from a transient failure to the next success. It takes no lock, so counts are rough."""
+    """Lasts from a failure to the next success. It takes no lock, so counts are rough."""
 
     def __init__(self) -> None:
         #: When the present outage began, or None while the store works.
@@ -30,10 +30,10 @@ class Outage:
         self._logged_at = -math.inf
         self._not_logged = 0
 
-    def failed(self, event: Event) -> None:
-        """Count a transient failure, and log it as loudly as it is news."""
+    def failed(self, event: Event, permanent: bool = False) -> None:
+        """Count a failure, and log it as loudly as it is news. A permanent one needs a person."""
         now, since = monotonic(), self.since
-        begins = since is None
+        begins, loud = since is None, logging.ERROR if permanent else logging.WARNING
         if since is None:
             self.since, self._failures = now, 0
             self._announced = self._gave_up = False
@@ -44,9 +44,10 @@ class Outage:
         if begins and now - self._announced_at[0] > _SUMMARY_EVERY:
             self._announced_at.append(now)
             # A caller who gave up has the error, and decides how loud it should be.
-            log_failure(event, logging.WARNING if event.kind == "retry" else logging.INFO)
+            log_failure(event, loud if event.kind == "retry" or permanent else logging.INFO)
         elif now - self._logged_at > _SUMMARY_EVERY:
-            logger.warning(
+            logger.log(
+                loud,
                 "%s is still failing: %d attempts in the last %.0f s. The latest: %s",
                 *(event.store, self._not_logged + 1, now - self._logged_at, event.cause),
             )

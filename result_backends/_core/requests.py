@@ -46,12 +46,13 @@ class Request(Call, Generic[T]):
             finally:
                 self.first_failure = None
         self.sent_at = monotonic()
-        answer = copy_context().run(self._send_in_a_hurry) if self.hurried else self.send()
+        hurry = self.hurry
+        answer = self.send() if hurry is None else copy_context().run(self._send_within, hurry)
         self.outage.answered()
         return answer
 
-    def _send_in_a_hurry(self) -> Any:
-        deadline.hurry.set(self.settings.attempt_timeout)
+    def _send_within(self, seconds: float) -> Any:
+        deadline.hurry.set(seconds)
         return self.send()
 
     @abstractmethod
@@ -65,6 +66,9 @@ class Request(Call, Generic[T]):
     @abstractmethod
     def result(self) -> T:
         """End the call, once no batch is left."""
+
+    def abandon(self) -> None:
+        """Hear that the call ends with batches left, by an error or an interruption."""
 
 
 class Step(Request[T]):

@@ -123,6 +123,9 @@ class Store(Protocol):
     def uri(self) -> str:
         """The URL without its password."""
 
+    def address(self) -> str | None:
+        """See ``address_of``. None for a store in memory, or one behind a ready client."""
+
 
 def forward(path: str) -> Any:
     """A method that passes its call on to another object's: ``forward("inner.read")``.

@@ -37,3 +37,4 @@ class Layer:
     reset = forward("inner.reset")
     describe = forward("inner.describe")
     uri = forward("inner.uri")
+    address = forward("inner.address")

@@ -11,11 +11,11 @@ from typing import Any, TypeVar, cast
 
 from result_backends._core.calls import Call, Overdue, Queued, queued
 from result_backends._core.engine import Engine
-from result_backends._core.requests import Reads, Request, Writes
+from result_backends._core.requests import Reads, Request
 from result_backends._runtime.threads import Workers
 from result_backends.aio import threads
 from result_backends.aio.lanes import ReadLane, Share, WriteLane
-from result_backends.records import Record, TaskId, check_id
+from result_backends.records import READY_STATES, Record, TaskId, check_id, check_state
 from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import Settings
 
@@ -52,11 +52,17 @@ class Dispatcher:
         """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share((copy_context(), engine.prepare, task_id, *arguments))
-        shard.writes.submit(share, _time_limit(engine.settings))
+        limit, spool = _time_limit(engine.settings), engine.root.spool
+        if spool and _is_outcome(*arguments):
+            limit = spool.time_to_try(engine.settings, limit)
         try:
+            if limit == 0:
+                raise Overdue
+            shard.writes.submit(share, limit)
             await share.future
         except Overdue as exc:
             share = _overdue(exc)
+            share.tried = limit != 0
             prepare = partial(engine.prepare, task_id, *arguments)
             share.change = await threads.run(self._spare, prepare, None)
         if share.error is None and not engine.settings.on_event:
@@ -64,7 +70,7 @@ class Dispatcher:
             return accepted
         if share.change is None:
             raise cast("BaseException", share.error)  # the arguments are bad
-        request = Writes(engine, "store_result", [share.change])
+        request = engine.writes("store_result", [share.change])
         return (await self._finish(request, asked_at, share, [share.value], shard))[0]
 
     async def read(self, engine: Engine, task_id: str) -> Record | None:
@@ -97,13 +103,12 @@ class Dispatcher:
         request.after(asked_at, [share.error] if share.error is not None and share.tried else [])
         if share.error is not None:
             request.in_doubt = share.merged  # a store may get part of the way through a batch
-            limit, grace = _time_limit(request.settings), request.settings.attempt_timeout
+            grace = request.settings.attempt_timeout
 
             async def attempt() -> Any:
                 if request.first_failure is not None:
                     return request.attempt()  # raises it
-                deadline = limit and request.started + limit
-                return await threads.run(shard.workers, request.attempt, deadline, grace)
+                return await threads.run(shard.workers, request.attempt, request.deadline(), grace)
 
             try:
                 answer = await retry(self._engine, request, attempt, ())
@@ -150,6 +155,12 @@ def _time_limit(settings: Settings) -> float | None:
     """The seconds after which a caller stops waiting for a thread or for an attempt."""
     call_timeout = settings.call_timeout
     return None if call_timeout is None else call_timeout + settings.attempt_timeout
+
+
+def _is_outcome(result: Any, state: Any, *rest: Any) -> bool:
+    """Whether these arguments of ``prepare`` make an unconditional write of a ready state."""
+    *_, if_absent, if_state = rest
+    return check_state(state) in READY_STATES and not if_absent and if_state is None
 
 
 def _overdue(exc: Overdue) -> Share:

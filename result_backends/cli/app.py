@@ -14,6 +14,7 @@ from result_backends.cli.copy import copy
 from result_backends.cli.demo import demo
 from result_backends.cli.exits import one_line_errors
 from result_backends.cli.listing import list_tasks
+from result_backends.cli.spool import spool
 from result_backends.cli.stats import stats
 from result_backends.cli.tasks import forget, get, wait
 from result_backends.cli.upkeep import health, purge, sweep
@@ -49,7 +50,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[get, wait, list_tasks, stats, forget, sweep, purge, health, copy, backoff, demo],
+    commands=[
+        *(get, wait, list_tasks, stats, forget, sweep, purge, health, spool, copy, backoff, demo)
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
     epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "
     "failed or was revoked, 5 timed out, 6 degraded.",

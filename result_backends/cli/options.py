@@ -9,12 +9,14 @@ from typing import Any
 import click
 
 from result_backends._config import parsing
+from result_backends._config.opening import open_tiers, tiers_of
 from result_backends._core.health import start_check
 from result_backends.backend import Backend, engine_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.meta import EPOCH
 from result_backends.records import STATES, check_id, check_state
+from result_backends.settings import overridden_by_query
 
 #: Seconds that a dead server can hold up a command.
 PATIENCE = 3.0
@@ -79,9 +81,9 @@ ids_argument = click.argument(
 def open_store(url: str | None, **settings: Any) -> Backend:
     """A backend that creates nothing and gives up soon, unless the URL's query says otherwise."""
     defaults = {"create_schema": False, "attempt_timeout": PATIENCE, "call_timeout": 1, **settings}
-    backend = Backend.from_config(
-        {"result_backend": url, "result_backend_transport_options": defaults}
-    )
+    # Not through from_url, which would start to replay any spool that the URL names.
+    tiers = tiers_of(url)
+    backend: Backend = open_tiers(tiers, overridden_by_query(defaults, tiers[-1]))
     return click.get_current_context().with_resource(backend)
 
 

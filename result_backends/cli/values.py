@@ -6,8 +6,9 @@ import json
 import reprlib
 from typing import Any
 
-from result_backends.codec.exceptions import outline, printed
+from result_backends.codec.exceptions import outline
 from result_backends.codec.jsonable import jsonable
+from result_backends.codec.printing import printed
 from result_backends.meta import TaskMeta
 
 _brief = reprlib.Repr()

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import MemberDescriptorType
 from typing import Any
 
+from result_backends.codec.printing import PassThrough, is_too_large_to_print, printed, sketched
 from result_backends.errors import RemoteError
 
 _DEEPEST = 8
+#: The least that an exception, and each of its arguments and attributes, take besides their data.
+_OUTLINE_BYTES, _FIELD_BYTES = 40, 6
 
 
 class _Repr(str):
@@ -23,14 +27,6 @@ class _Repr(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def printed(show: Callable[[Any], str], value: Any) -> str:
-    """``str`` or ``repr`` that cannot fail."""
-    try:
-        return str.__str__(show(value))
-    except Exception:
-        return f"<unprintable {type(value).__name__}>"
 
 
 def _builtin_base(cls: type) -> Any:
@@ -51,63 +47,116 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     }
 
 
-def outline(exc: BaseException, message: str | None = None) -> dict[str, Any]:
+def outline(
+    exc: BaseException, message: str | None = None, pass_through: PassThrough = ()
+) -> dict[str, Any]:
     """An exception's class and message, with the message as its only argument."""
     if isinstance(exc, RemoteError):
-        module, name, shown = exc.module, exc.name, exc.message
+        module, name = exc.module, exc.name
+        message = exc.message if message is None else message
     else:
-        module, name, shown = str(type(exc).__module__), type(exc).__qualname__, printed(str, exc)
-    shown = shown if message is None else message
-    return {"module": module, "type": name, "message": shown, "args": [["value", shown]]}
+        module, name = str(type(exc).__module__), type(exc).__qualname__
+        message = sketched(str, exc, pass_through) if message is None else message
+    return {"module": module, "type": name, "message": message, "args": [["value", message]]}
 
 
-def describe(exc: BaseException, storable: Callable[[Any], bool], depth: int = 0) -> dict[str, Any]:
-    data = outline(exc)
-    if isinstance(exc, RemoteError):
+class NoRoom(Exception):
+    """The description would be larger than a failure may be."""
+
+
+class Describer:
+    """Describes one failure. Its work is bounded by ``room``, the bytes that the result may take.
+
+    ``stored_size(value, most)`` is None for a value that cannot be stored, and may stop counting
+    above ``most``.
+    """
+
+    def __init__(
+        self, stored_size: Callable[[Any, int], int | None], room: int, pass_through: PassThrough
+    ) -> None:
+        self._stored_size = stored_size
+        self._room = room
+        self._pass_through = pass_through
+        #: The ids of the exception that is being described, and of those that hold it.
+        self._path: list[int] = []
+
+    def describe(self, exc: BaseException, message: str | None = None) -> dict[str, Any]:
+        if message is None and not isinstance(exc, RemoteError):
+            message = self._text(str, exc)
+        data = outline(exc, message)
+        self._spend(_OUTLINE_BYTES)
+        if not isinstance(exc, RemoteError):
+            self._path.append(id(exc))
+            data |= self._contents(exc)
+            self._path.pop()
         return data
 
-    def field(value: Any) -> list[Any]:
+    def _contents(self, exc: BaseException) -> dict[str, Any]:
+        # A built-in keeps some arguments outside args, such as OSError's filename.
+        _, arguments, *state = _builtin_base(type(exc)).__reduce__(exc)
+        if isinstance(exc, BaseExceptionGroup):
+            arguments = exc.message, list(exc.exceptions)
+        attributes = dict(state[0] or {}) if state else {}
+        attributes.update(
+            (name, getattr(exc, name)) for name in _slots(type(exc)) if hasattr(exc, name)
+        )
+        data: dict[str, Any] = {"args": [self._argument(value) for value in exc.args]}
+        if any(type(value) not in (str, int, float, type(None)) for value in exc.args):
+            alone = len(exc.args) == 1 and not isinstance(exc, KeyError)
+            data["reprs"] = [self._text(str if alone else repr, value) for value in exc.args]
+        if arguments is not exc.args:
+            data["init"] = [self._argument(value) for value in arguments]
+        fields = {name: self._field(item) for name, item in attributes.items() if type(name) is str}
+        return data | {"attributes": {name: field for name, field in fields.items() if field}}
+
+    def _argument(self, value: Any) -> list[Any]:
+        return self._field(value) or ["repr", self._text(repr, value)]
+
+    def _field(self, value: Any) -> list[Any] | None:
+        self._spend(_FIELD_BYTES)  # even for one that is left out, which takes time too
         errors = value if isinstance(value, list | tuple) else [value]
         if not errors or not all(isinstance(item, BaseException) for item in errors):
-            if storable(value):
-                return ["value", value]
-        elif depth < _DEEPEST:
-            nested = [describe(item, storable, depth + 1) for item in errors]
-            if errors is not value:
-                return ["error", nested[0]]
-            return ["list" if isinstance(value, list) else "tuple", nested]
-        return ["repr", printed(repr, value)]
+            size = self._stored_size(value, self._room)
+            self._spend(size or 0)
+            return None if size is None else ["value", value]
+        if len(self._path) > _DEEPEST or any(id(item) in self._path for item in errors):
+            return None
+        nested = [self.describe(item) for item in errors]
+        if errors is not value:
+            return ["error", nested[0]]
+        return ["list" if isinstance(value, list) else "tuple", nested]
 
-    # A built-in keeps some arguments outside args, such as OSError's filename.
-    _, arguments, *state = _builtin_base(type(exc)).__reduce__(exc)
-    if isinstance(exc, BaseExceptionGroup):
-        arguments = exc.message, list(exc.exceptions)
-    attributes = dict(state[0] or {}) if state else {}
-    attributes.update(
-        (name, getattr(exc, name)) for name in _slots(type(exc)) if hasattr(exc, name)
-    )
-    data["args"] = [field(value) for value in exc.args]
-    if any(type(value) not in (str, int, float, type(None)) for value in exc.args):
-        alone = len(exc.args) == 1 and not isinstance(exc, KeyError)
-        data["reprs"] = [printed(str if alone else repr, value) for value in exc.args]
-    if arguments is not exc.args:
-        data["init"] = [field(value) for value in arguments]
-    fields = {name: field(value) for name, value in attributes.items() if isinstance(name, str)}
-    data["attributes"] = {name: item for name, item in fields.items() if item[0] != "repr"}
-    return data
+    def _text(self, show: Callable[[Any], str], value: Any) -> str:
+        def whole(value: Any) -> str:
+            if is_too_large_to_print(show, value):
+                self._room = -1
+                return ""
+            return show(value)
+
+        text = printed(whole, value, self._pass_through)
+        self._spend(len(text))
+        return text
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise NoRoom
 
 
-def rebuild(data: dict[str, Any]) -> Exception:
+def rebuild(data: dict[str, Any], pass_through: PassThrough = ()) -> Exception:
     try:
-        exc = _instantiate(data)
-        if exc is not None and printed(str, exc) != data["message"] and "reprs" in data:
+        exc = _instantiate(data, pass_through)
+        shown = partial(sketched, str, exc, pass_through)
+        if exc is not None and shown() != data["message"] and "reprs" in data:
             # An argument came back as its base type, or a set in another order.
             exc.args = tuple(map(_Repr, data["reprs"]))
-        if exc is not None and printed(str, exc) == data["message"]:
+        if exc is not None and shown() == data["message"]:
             return exc
+    except pass_through:
+        raise
     except Exception:
         pass  # the class has changed, or keeps its state where data cannot reach
-    return RemoteError(data["type"], data["message"], data["module"])
+    return RemoteError(str(data["type"]), str(data["message"]), str(data["module"]))
 
 
 def loaded_class(module: str, name: str) -> type[Exception] | None:
@@ -119,12 +168,13 @@ def loaded_class(module: str, name: str) -> type[Exception] | None:
     return found if isinstance(found, type) and issubclass(found, Exception) else None
 
 
-def _instantiate(data: dict[str, Any]) -> Exception | None:
+def _instantiate(data: dict[str, Any], pass_through: PassThrough) -> Exception | None:
     cls = loaded_class(data["module"], data["type"])
     if cls is None:
         return None
-    args = [_read_field(*item) for item in data["args"]]
-    arguments = [_read_field(*item) for item in data["init"]] if "init" in data else args
+    read = partial(_read_field, pass_through)
+    args = [read(*item) for item in data["args"]]
+    arguments = [read(*item) for item in data["init"]] if "init" in data else args
     base = _builtin_base(cls)
     exc: Exception = base.__new__(cls, *arguments)
     base.__init__(exc, *arguments)
@@ -137,17 +187,25 @@ def _instantiate(data: dict[str, Any]) -> Exception | None:
     }
     for name, item in data.get("attributes", {}).items():
         if name in members:
-            members[name].__set__(exc, _read_field(*item))
+            members[name].__set__(exc, read(*item))
         else:
-            vars(exc)[name] = _read_field(*item)
-    return exc
+            vars(exc)[name] = read(*item)
+    return exc if _is_safe_to_print(exc) else None
 
 
-def _read_field(kind: str, value: Any) -> Any:
+def _is_safe_to_print(exc: Exception) -> bool:
+    """To print these, CPython reads ``object[start]`` unchecked, and can crash."""
+    if not isinstance(exc, UnicodeDecodeError | UnicodeEncodeError | UnicodeTranslateError):
+        return True
+    text = bytes if isinstance(exc, UnicodeDecodeError) else str
+    return isinstance(exc.object, text) and exc.start >= 0
+
+
+def _read_field(pass_through: PassThrough, kind: str, value: Any) -> Any:
     if kind == "value":
         return value
     if kind == "repr":
         return _Repr(value)
     if kind == "error":
-        return rebuild(value)
-    return {"list": list, "tuple": tuple}[kind](map(rebuild, value))
+        return rebuild(value, pass_through)
+    return {"list": list, "tuple": tuple}[kind](rebuild(item, pass_through) for item in value)

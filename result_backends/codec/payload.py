@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from result_backends.codec import exceptions, formats, values
+from result_backends.codec import exceptions, formats, sizes, values
+from result_backends.codec.printing import abridge, printed, sketched
 from result_backends.errors import DecodeError, EncodeError, format_size, too_large
 
 VERSION = b"rb1"
@@ -32,6 +33,8 @@ class Codec:
     ) -> None:
         self._name = serializer.encode()
         self._dumps = formats.SERIALIZERS[serializer].dumps
+        #: Whether it writes a shared part out each time, so that ``sizes`` can foresee its output.
+        self._repeats = serializer in ("msgpack", "json")
         self._compression = compression
         self.accept = {serializer, *accept}
         self._limit = limit
@@ -61,16 +64,12 @@ class Codec:
             head, details = self._dump_failure(task_id, result, traceback, extra)
         else:
             kind = b"value"
+            self._refuse_if_huge(task_id, (result, extra) if extra else result)
             head = self._dump(task_id, "result", result)
             details = self._dump_details(task_id, traceback, extra)
         size = len(head) + len(details)
         if size > self._limit:
-            raise too_large(
-                task_id,
-                size,
-                f"max_result_bytes is {format_size(self._limit)}. Raise it, or store a "
-                "reference to the data.",
-            )
+            raise self._too_large(task_id, size)
         if self._compression and size >= _WORTH_COMPRESSING:
             body = formats.compress(self._compression, head + details)
             if len(body) < size:
@@ -78,12 +77,35 @@ class Codec:
                 return b"%b %b %b %b %d\n%b" % (VERSION, self._name, how, kind, len(head), body)
         return b"%b %b - %b %d\n%b%b" % (VERSION, self._name, kind, len(head), head, details)
 
-    def storable(self, value: Any) -> bool:
+    def _refuse_if_huge(self, task_id: str, value: Any) -> None:
+        """Before it is encoded. One that is only a little too large gets its exact size told."""
         try:
-            self._dump("", "", value)
-        except EncodeError:
-            return False
-        return True
+            size = self._repeats and sizes.evident_size_over(value, 2 * self._limit)
+        except self._pass_through:
+            raise
+        except Exception:
+            return  # encoding it fails too, and says why
+        if size:
+            raise self._too_large(task_id, size, "at least ")
+
+    def _too_large(self, task_id: str, size: int, how: str = "") -> EncodeError:
+        limit = format_size(self._limit)
+        mend = f"max_result_bytes is {limit}. Raise it, or store a reference to the data."
+        return too_large(task_id, size, mend, how)
+
+    def storable(self, value: Any) -> bool:
+        size = self._stored_size(value, self._limit)
+        return size is not None and size <= self._limit
+
+    def _stored_size(self, value: Any, most: int) -> int | None:
+        try:
+            return (self._repeats and sizes.size_over(value, most)) or len(
+                self._dump("", "", value)
+            )
+        except self._pass_through:
+            raise
+        except Exception:
+            return None
 
     def _dump(self, task_id: str, part: str, value: Any) -> bytes:
         try:
@@ -92,7 +114,7 @@ class Codec:
         except self._pass_through:
             raise
         except Exception as exc:
-            reason = _TOO_DEEP if isinstance(exc, RecursionError) else exceptions.printed(str, exc)
+            reason = _TOO_DEEP if isinstance(exc, RecursionError) else printed(str, exc)
             raise EncodeError(f"cannot encode the {part} of {task_id!r}: {reason}") from exc
 
     def _dump_details(self, task_id: str, traceback: str | None, extra: Any) -> bytes:
@@ -103,26 +125,30 @@ class Codec:
     def _dump_failure(
         self, task_id: str, exc: BaseException, traceback: str | None, extra: Any
     ) -> tuple[bytes, bytes]:
-        room = min(self._limit, _LARGEST_FAILURE)
+        room, passing = min(self._limit, _LARGEST_FAILURE), self._pass_through
+        characters = room // 32  # three texts, of up to 6 bytes a character
         if extra and not self.storable([extra]):
             extra = {
-                key: value if self.storable([[value]]) else exceptions.printed(repr, value)
+                key: value
+                if self.storable([[value]])
+                else abridge(sketched(repr, value, passing), characters)
                 for key, value in extra.items()
             }
-        details = self._dump_details(task_id, traceback, extra)
+        message = exceptions.outline(exc, None, passing)["message"]
         try:
-            head = self._dump(task_id, "error", exceptions.describe(exc, self.storable))
-            if len(head) + len(details) <= room:
-                return head, details
-        except self._pass_through:
+            if len(traceback or "") <= room:
+                data = exceptions.Describer(self._stored_size, room, passing).describe(exc, message)
+                head = self._dump(task_id, "error", data)
+                details = self._dump_details(task_id, traceback, extra)
+                if len(head) + len(details) <= room:
+                    return head, details
+        except passing:
             raise
         except Exception:
             pass  # whatever is odd about this exception, its name and message can be kept
-        characters = room // 32  # three texts, of up to 6 bytes a character
-        message = _abridge(exceptions.outline(exc)["message"], characters)
-        head = self._dump(task_id, "error", exceptions.outline(exc, message))
+        head = self._dump(task_id, "error", exceptions.outline(exc, abridge(message, characters)))
         return head, self._dump_details(
-            task_id, traceback and _abridge(traceback, characters), extra
+            task_id, traceback and abridge(traceback, characters), extra
         )
 
     def result(self, task_id: str, payload: bytes) -> Any:
@@ -132,7 +158,7 @@ class Codec:
                 return values.loads(body[:length])
             loads, kind, length, body = self._open(payload)
             value = loads(body[:length])
-            return value if kind == b"value" else exceptions.rebuild(value)
+            return value if kind == b"value" else exceptions.rebuild(value, self._pass_through)
         except self._pass_through:
             raise
         except Exception as exc:
@@ -146,6 +172,8 @@ class Codec:
                 return None, {}
             loads, _, length, body = self._open(payload)
             traceback, extra = loads(body[length:]) if len(body) > length else (None, None)
+            if not (isinstance(traceback, str | None) and isinstance(extra, dict | None)):
+                raise ValueError("it is damaged")
         except self._pass_through:
             raise
         except Exception as exc:
@@ -180,12 +208,5 @@ class Codec:
 
 
 def _undecodable(task_id: str, part: str, exc: Exception) -> DecodeError:
-    reason = exceptions.printed(str, exc) or type(exc).__name__
+    reason = printed(str, exc) or type(exc).__name__
     return DecodeError(f"cannot decode the {part} of {task_id!r}: {reason}")
-
-
-def _abridge(text: str, most: int) -> str:
-    if len(text) <= most:
-        return text
-    half = most // 2
-    return f"{text[:half]} [{len(text) - 2 * half} characters cut] {text[len(text) - half :]}"

@@ -64,6 +64,10 @@ def register_type(
     _decoders[name] = decode
 
 
+def is_registered(kind: type) -> bool:
+    return not _encoders.keys().isdisjoint(kind.__mro__)
+
+
 def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
     for cls in type(value).__mro__:
         if cls in _encoders:
@@ -78,6 +82,8 @@ def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
             return number
         return ExtType(_INT, number.to_bytes(number.bit_length() // 8 + 1, signed=True))
     if isinstance(value, datetime):
+        if value != value:  # pandas.NaT, which would come back as a day in the year 1
+            raise TypeError(f"{value!r} is not a time. Store None in its place")
         return ExtType(_DATETIME, _clock_text(datetime.isoformat(value), value))
     if isinstance(value, date):
         return ExtType(_DATE, date.isoformat(value).encode())
@@ -172,7 +178,8 @@ def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
         buf_size=1024,
     )
     try:
-        data: bytes = packer.pack(value)
+        # In a list, which is then cut off, as msgpack writes one level deeper than it reads.
+        data: bytes = packer.pack([value])[1:]
     except ValueError as exc:
         if "recursion limit" in str(exc):
             raise RecursionError from exc

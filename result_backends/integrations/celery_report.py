@@ -1,7 +1,7 @@
-"""Keeping passwords out of ``celery report``.
+"""The plugin of the ``celery`` program, for what must happen before the backend is loaded.
 
-That command never loads the result backend, but the ``celery`` program does load plugin
-commands. So this module is one, and stays light because every ``celery`` command imports it.
+It keeps passwords out of ``celery report``, which never loads the backend, and notices the start
+of a worker. It stays light because every ``celery`` command imports it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from celery import signals
 from celery.app import utils
 
 from result_backends import urls
@@ -34,6 +35,14 @@ def _ours_first(sanitize: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
+def _on_worker_init(sender: Any, **_: Any) -> None:
+    app = sender.app
+    if str(app.backend_cls or app.conf.result_backend).startswith("rb+"):
+        from result_backends.integrations.celery import workers
+
+        workers.on_worker_init(sender)
+
+
 @click.command("result-backend")
 @click.pass_context
 def command(ctx: click.Context) -> None:
@@ -43,7 +52,10 @@ def command(ctx: click.Context) -> None:
         raise click.ClickException("this app's result_backend does not start with rb+")
     health = backend.store.health()
     click.echo(f"{backend.as_uri()}: {health.status}{f' ({health.cause})' if health.cause else ''}")
+    if health.backlog:
+        click.echo(f"spool: {health.backlog:,} waiting, the oldest for {health.backlog_age:.0f} s")
     ctx.exit(0 if health else 1)
 
 
 _mask_reports()
+signals.worker_init.connect(_on_worker_init)

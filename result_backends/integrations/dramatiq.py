@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
-from result_backends._kit import Recorder, error_of, open_backend, run_now
+from result_backends._kit import WorkerRecorder, error_of, open_backend, run_now
 from result_backends.backend import Backend
 from result_backends.errors import RemoteError, WaitTimeout, missing_driver
 from result_backends.meta import DEFAULT
@@ -46,8 +46,8 @@ class DramatiqBackend(ResultBackend):
         """Record FAILURE, with the traceback. ``ttl`` is in milliseconds."""
         run_now(self._recorder(message, ttl).failed(exception))
 
-    def _recorder(self, message: Message[Any], ttl: int) -> Recorder:
-        return Recorder(
+    def _recorder(self, message: Message[Any], ttl: int) -> WorkerRecorder:
+        return WorkerRecorder(
             self.backend,
             message.message_id,
             name=message.actor_name,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from result_backends._kit import Recorder, error_of, open_backend
+from result_backends._kit import WorkerRecorder, error_of, open_backend, unless_down
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.errors import BackendGetMetaError, DecodeError, missing_driver
@@ -57,9 +58,11 @@ class TaskiqBackend(AsyncResultBackend[T]):
             extra["log"] = result.log
         # Taskiq's users expect the last progress to outlive the task.
         with suppress(BackendGetMetaError, DecodeError):
-            if progress := _progress(await self.backend.get_task_meta(task_id)):
+            read = partial(self.backend.get_task_meta, task_id)
+            meta: TaskMeta | None = await unless_down(self.backend, read)
+            if meta is not None and (progress := _progress(meta)):
                 extra["progress"] = progress
-        record = Recorder(self._writer, task_id, extra=extra)
+        record = WorkerRecorder(self._writer, task_id, extra=extra)
         if result.is_err:
             await record.failed(result.error)
         else:
@@ -88,7 +91,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
         """Progress that calls itself SUCCESS or FAILURE is no result, and never replaces one."""
         state = progress.state.value if isinstance(progress.state, TaskState) else progress.state
         extra, unfinished = {"progress_state": state}, (PENDING, STARTED, RETRY)
-        record = Recorder(self._writer, task_id, extra=extra, if_state=unfinished)
+        record = WorkerRecorder(self._writer, task_id, extra=extra, if_state=unfinished)
         await record.progress(progress.meta, RETRY if state == RETRY else STARTED)
 
     async def get_progress(self, task_id: str) -> TaskProgress[Any] | None:
@@ -107,7 +110,8 @@ class TrackStarted(TaskiqMiddleware):
         """Record the start. If the store is down, the task runs all the same."""
         results = self.broker.result_backend
         if isinstance(results, TaskiqBackend):
-            await Recorder(results.backend, message.task_id, name=message.task_name).progress()
+            record = WorkerRecorder(results.backend, message.task_id, name=message.task_name)
+            await record.progress()
         return message
 
 

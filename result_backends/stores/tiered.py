@@ -11,6 +11,7 @@ from result_backends._core.engine import Engine
 from result_backends._core.hook_store import HookStore
 from result_backends._core.store import Traits, forward
 from result_backends._layers.tiers import Tiers
+from result_backends._services.spool import attach_spool, with_backlog
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Duration, Health
@@ -48,6 +49,9 @@ class _TieredHooks(HookStore):
     def describe(self, error: BaseException) -> str:
         return self.tiers.describe(error)
 
+    def address(self) -> str | None:
+        return self.tiers.inner.address()
+
 
 def _to_layer(method: str) -> Any:
     return forward(f"__engine__.store.tiers.{method}")
@@ -80,6 +84,7 @@ class TieredBackend(Backend):
         self.__tiers = Tiers(front, hot.settings, back, lambda: self.settings)
         hooks = _TieredHooks(self, self.__tiers)
         self.__engine__ = Engine(hooks, hooks, merged)
+        attach_spool(self.__engine__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), self.hot, self.durable, **self.__given), ()
@@ -95,7 +100,7 @@ class TieredBackend(Backend):
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Check both tiers. Degraded if only the hot one fails, as reads and writes still work."""
-        return self.__tiers.health(timeout, self.__engine__.store)
+        return with_backlog(self.__tiers.health(timeout, self.__engine__.store), self.__engine__)
 
     _write = _to_layer("write")
     _read = _to_layer("read")

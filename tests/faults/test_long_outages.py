@@ -11,6 +11,7 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
+from tests.support.fronts import Awaited
 from tests.support.servers import PASSWORD, eventually
 from tests.support.sites import SERVED, having
 from tests.support.timing import HASTY, on_time, timed
@@ -127,3 +128,25 @@ def test_wrong_password_is_one_attempt(site, front, connect):
     assert site.proxy.connections <= (3 if site.server.name == "mongodb" else 1)
     with pytest.raises(BackendGetMetaError):
         backend.wait("t", 60)
+
+
+@pytest.mark.parametrize(("store", "fault"), having("silent"))
+def test_a_view_and_a_spool_do_not_wait_out_a_long_attempt(site, fault, front, connect, tmp_path):
+    def hurried():
+        backend = warmed(connect(site.url(), attempt_timeout=30)).using(call_timeout=0.3)
+        with site.silent(), backend if front == "sync" else Awaited(backend) as view:
+            error, seconds = timed(view.get_task_meta, "t")
+        assert isinstance(error, BackendGetMetaError)
+        return seconds
+
+    def spooled():
+        backend = warmed(connect(site.url(), front, attempt_timeout=30, spool=tmp_path))
+        with site.silent():
+            accepted, seconds = timed(backend.mark_as_done, "spooled")
+        site.proxy.reset()
+        assert accepted is True
+        return seconds
+
+    on_time(hurried, promised=0.6)
+    on_time(spooled, promised=2)
+    assert connect(site.url()).wait("spooled", 60).ready

@@ -25,6 +25,10 @@ def build():
     def add(x, y):
         return x + y
 
+    @actor(max_retries=3, min_backoff=1)
+    def tallied(value, folder):
+        return functions.tallied(value, folder, CurrentMessage.get_current_message().message_id)
+
     @actor
     def decline():
         functions.decline()

@@ -64,6 +64,10 @@ def build():
     async def decline():
         functions.decline()
 
+    @broker.task("tallied")
+    def tallied(value, folder, context: Annotated[Context, TaskiqDepends()]):
+        return functions.tallied(value, folder, context.message.task_id)
+
     @broker.task("unstorable")
     async def unstorable():
         return object()

@@ -12,7 +12,7 @@ from result_backends.integrations.dramatiq import DramatiqBackend
 from tests.integrations import dramatiq_app
 from tests.support import functions
 from tests.support.servers import PASSWORD, SERVERS
-from tests.support.workers import PATIENCE, outage, quick_on, until, worker
+from tests.support.workers import PATIENCE, outage, quick_on, until, until_spooled, worker
 
 WAIT = {"block": True, "timeout": PATIENCE * 1000}
 
@@ -83,6 +83,25 @@ def test_a_real_worker_and_a_blocking_get_ride_out_an_outage(start, own_server, 
         gets = [pool.submit(app.results.get_result, message, **WAIT) for message in messages]
     assert [get.result() for get in gets] == list(range(1, 11))
     assert PASSWORD not in log.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb"])
+def test_results_outlast_an_outage_far_longer_than_call_timeout(start, own_server, store, tmp_path):
+    server = own_server(SERVERS[store]())
+    app = start(server.url() + "?call_timeout=1&attempt_timeout=1")
+    assert app.results.get_result(app.add.send(0, 0), **WAIT) == 0
+    with server.killed():
+        messages = [app.tallied.send(n, str(tmp_path)) for n in range(30)]
+        declined = app.decline.send()
+        piped = dramatiq.pipeline([app.add.message(1, 2), app.add.message(4)], broker=app.broker)
+        piped.run()
+        until_spooled(app.results.backend, 33)
+    assert [app.results.get_result(message, **WAIT) for message in messages] == list(range(30))
+    assert piped.get_result(**WAIT) == 7
+    with pytest.raises(ResultFailure, match="Declined"):
+        app.results.get_result(declined, **WAIT)
+    assert functions.runs(tmp_path) == {message.message_id: 1 for message in messages}
 
 
 def message():

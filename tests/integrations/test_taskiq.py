@@ -14,7 +14,7 @@ from result_backends.testing import inject_failures
 from tests.integrations import taskiq_app
 from tests.support import functions
 from tests.support.servers import PASSWORD, SERVERS
-from tests.support.workers import PATIENCE, outage, quick_on, worker
+from tests.support.workers import PATIENCE, outage, quick_on, until_spooled, worker
 
 pytestmark = pytest.mark.anyio
 
@@ -182,3 +182,23 @@ async def test_a_borrowed_backend_is_left_as_it_was():
     assert borrowed.get_task_meta("t").result == {"pages": 3}
     with pytest.raises(EncodeError):
         borrowed.mark_as_done("u", Report(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb"])
+async def test_results_outlast_an_outage_far_longer_than_call_timeout(
+    start, own_server, store, tmp_path, log
+):
+    server = own_server(SERVERS[store]())
+    async with start(server.url() + "?call_timeout=1&attempt_timeout=1") as app:
+        await outcome(await app.add.kiq(0, 0))
+        backend = app.broker.result_backend.backend
+        with server.killed():
+            tasks = [await app.tallied.kiq(n, str(tmp_path)) for n in [*range(100), "fail"]]
+            until_spooled(backend.sync, len(tasks))
+        await backend.wait(tasks[0].task_id, PATIENCE)
+        *done, failed = [await outcome(task) for task in tasks]
+    assert [result.return_value for result in done] == list(range(100))
+    assert isinstance(failed.error, KeyError)
+    assert functions.runs(tmp_path) == {task.task_id: 1 for task in tasks}
+    assert log.read_text().count("[result_backends]") < 20

@@ -176,6 +176,17 @@ class TestStatuses:
         assert backend.slept[:2] == [1.5, 0.2505]
         assert backend.slept[2] <= 0.04
 
+    def test_a_bulk_read_that_is_throttled_goes_on_from_there(self, ready, proxy):
+        backend, task_ids = ready(), [f"t{number}" for number in range(40)]
+        assert all(backend.mark_as_done(task_id) for task_id in task_ids)
+        proxy.requests.clear()
+        backend.get_many(task_ids)
+        usual = len(proxy.requests)
+        proxy.inject(None, times=usual - 1)
+        throttled = proxy.inject(429)
+        assert all(meta.ready for meta in backend.get_many(task_ids).values())
+        assert (throttled.hits, len(proxy.requests)) == (1, 2 * usual + 1)
+
     @pytest.mark.parametrize(
         ("answer", "unknown"), [(429, False), (449, False), (408, True), (503, True), ("cut", True)]
     )

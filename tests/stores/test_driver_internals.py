@@ -5,15 +5,18 @@ from contextlib import closing
 
 import pymemcache
 import pymongo
+import pymysql
 import pytest
 from celery import Celery, version_info
+from pymongo import _csot
 
 from result_backends._runtime import deadline
 from result_backends.integrations.celery import internals
 from result_backends.stores import memcached
 from result_backends.stores._shared.sockets import TimedSocket
+from result_backends.stores.mongodb.internals import PATIENT_SOCKETS
 from result_backends.stores.redis import connections
-from result_backends.stores.sql.mysql import MySQL
+from result_backends.stores.sql.mysql import MySQL, leave_timeouts_to_watchdog
 from result_backends.testing.fakes import mongodb as fake_mongodb
 
 
@@ -41,6 +44,22 @@ def test_pymemcache_gets_its_socket_from_our_override(shared_server):
 def test_pymysql_shows_its_socket(shared_server):
     with closing(shared_server("mariadb").client()) as connection:
         assert MySQL.socket_number(None, connection) > 2
+
+
+def test_pymysqls_timeouts_can_be_lifted():
+    connection = pymysql.Connection(read_timeout=5, write_timeout=7, defer_connect=True)
+    leave_timeouts_to_watchdog(connection, ours=5)
+    assert (connection._read_timeout, connection._write_timeout) == (None, 7)
+
+
+@pytest.mark.skipif(pymongo.version_tuple < (4, 12), reason="its sockets cannot be wrapped")
+def test_pymongos_deadline_moves_on_with_a_large_reply_and_only_in_an_attempt(shared_server):
+    with shared_server("mongodb").client(**PATIENT_SOCKETS) as client:
+        with pymongo.timeout(10):
+            client.admin.command("serverStatus")
+            assert _csot.remaining() > 15
+        client.admin.command("serverStatus")
+        assert _csot.get_deadline() == float("inf")
 
 
 def test_pymongos_bulk_update_shows_its_arguments():

@@ -9,6 +9,7 @@ import uuid
 from celery import Celery, chord, group, shared_task
 
 from result_backends._services import groups
+from tests.support import functions
 
 
 def make_app(**config):
@@ -57,6 +58,12 @@ def once(self, value, tally):
     """Leaves one record for each run, named by ``tally``."""
     self.backend.store.mark_as_done(str(uuid.uuid4()), value, name=tally)
     return value
+
+
+@shared_task(name="tallied", bind=True)
+def tallied(self, value, folder, gate=None):
+    self.update_state(state="PROGRESS", meta={"done": 0})
+    return functions.tallied(value, folder, self.request.id, gate)
 
 
 @shared_task(name="note_error")

@@ -32,7 +32,7 @@ def celery_command(config, *arguments, module="tests.support.celery_tasks"):
 
 @contextmanager
 def worker(config, pool="prefork", concurrency=2, module="tests.support.celery_tasks"):
-    """Runs a worker, and yields a client's app. Its ``worker_log`` is the path of the output."""
+    """Runs a worker, and yields a client's app. It has the worker's ``worker_log`` and ``pid``."""
     quiet = "--without-gossip", "--without-mingle", "--without-heartbeat"
     arguments = "worker", "-P", pool, "-c", str(concurrency), "-l", "warning", *quiet
     with tempfile.NamedTemporaryFile() as log:
@@ -43,7 +43,7 @@ def worker(config, pool="prefork", concurrency=2, module="tests.support.celery_t
             start_new_session=True,
         )
         app = make_app(**config)
-        app.worker_log = Path(log.name)
+        app.worker_log, app.pid = Path(log.name), process.pid
         try:
             probe = app.signature("echo", args=[1]).delay()
             eventually(lambda: process.poll() is not None or probe.ready(), patience=90)
@@ -53,6 +53,7 @@ def worker(config, pool="prefork", concurrency=2, module="tests.support.celery_t
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            print(app.worker_log.read_text())  # pytest shows it if the test fails
             app.close()
             if store := getattr(app.backend, "store", None):
                 store.close()

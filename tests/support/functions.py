@@ -1,6 +1,9 @@
 """Jobs for process pools, in a module that is quick to import."""
 
 import os
+import time
+from collections import Counter
+from pathlib import Path
 
 from result_backends import current_task
 
@@ -30,3 +33,20 @@ def connections():
 
 def die():
     os._exit(1)
+
+
+def tallied(value, folder, task_id, gate=None):
+    """Notes each run in a file, which no outage of a store can hide. Ends once ``gate`` exists."""
+    with Path(folder, "runs").open("a") as tally:
+        tally.write(f"{task_id}\n")
+    while gate and not Path(folder, gate).exists():
+        time.sleep(0.01)
+    if value == "fail":
+        raise KeyError(value)
+    return value
+
+
+def runs(folder):
+    """How often ``tallied`` has run for each id."""
+    path = Path(folder, "runs")
+    return Counter(path.read_text().split() if path.exists() else [])

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from result_backends._services.spool import spool_of
+from result_backends.backend import engine_of
 from tests.support import ROOT
 from tests.support.servers import STORES
 
@@ -56,3 +58,9 @@ def outage(server, log):
     yield
     until(lambda: f"on {server.name}: attempt 1 failed" in log.read_text())
     server.start()
+
+
+def until_spooled(backend, count):
+    """Wait until that many results are on disk, and the outage is several call timeouts old."""
+    folder, timeout = spool_of(engine_of(backend)).folder, backend.settings.call_timeout
+    until(lambda: (backlog := folder.count()).entries >= count and backlog.age > 3 * timeout)

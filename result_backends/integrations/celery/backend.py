@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from celery import signals, states
@@ -12,10 +13,11 @@ from celery.exceptions import ImproperlyConfigured
 from celery.result import ResultBase, result_from_tuple
 
 from result_backends import urls
-from result_backends._kit import Recorder, run_now
+from result_backends._core.needs import Need, needing
+from result_backends._kit import Recorder, run_now, unless_down
 from result_backends._services.groups import SavedGroups
 from result_backends.backend import Backend, engine_of
-from result_backends.codec.exceptions import printed
+from result_backends.codec.printing import sketched
 from result_backends.errors import ConfigurationError, EncodeError
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import setup_for
@@ -26,13 +28,14 @@ from result_backends.integrations.celery.translation import (
     our_id,
     translating,
 )
+from result_backends.integrations.celery.workers import in_worker
 from result_backends.meta import DEFAULT
 from result_backends.records import LONGEST_ID
 
 #: The retry settings of the call in progress, where Celery has asked for fewer retries.
 _bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
-#: The backend and the id of the task that this thread is about to send.
-_sending: ContextVar[tuple[CeleryBackend, str] | None] = ContextVar("sending", default=None)
+#: What records the task that this thread is about to send, given its name, and that task's id.
+_sending: ContextVar[tuple[Callable[[str], None], str] | None] = ContextVar("sending", default=None)
 # What Celery puts in a meta, and a record holds in its own fields.
 _RECORD_FIELDS = ("status", "result", "traceback", "date_done", "name")
 # Arguments of Celery's backends, and the settings that they stand for.
@@ -71,9 +74,10 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         except ConfigurationError as exc:
             raise ImproperlyConfigured(f"result_backend: {exc}") from None
         super().__init__(app, url=url, **kwargs)
-        if self.old_backend:
-            # Beat must go on calling cleanup, since nothing else expires some old backends.
-            self.supports_autoexpire = self.old_backend.expires_by_itself
+        # Where this is False, beat calls cleanup each day.
+        self.supports_autoexpire = not self._engine.store.traits.purges and (
+            self.old_backend is None or self.old_backend.expires_by_itself
+        )
         self._saved = SavedGroups(self._engine)
         self._has_groups = "groups" in self.store.capabilities
         if setup.record_pending:
@@ -111,6 +115,15 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         finally:
             _bounded.reset(token)
 
+    def _spools(self) -> bool:
+        """Whether this is a worker with a spool, which lets no outage fail a task."""
+        return self._engine.spool is not None and in_worker(self.app)
+
+    def _asking(self) -> Backend:
+        """The backend for what a client asks, with any ``client_timeout``."""
+        client = self._setup.client
+        return self.store if client is self.store or in_worker(self.app) else client
+
     # Tasks.
 
     def store_result(
@@ -130,8 +143,15 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
             traceback,
             request,
         )
+        attempt = partial(self._ensure_retryable, self._write, *write, max_retries=max_retries)
         with translating:
-            accepted = self._ensure_retryable(self._write, *write, max_retries=max_retries)
+            if not self._spools():
+                accepted = attempt()
+            elif state in states.READY_STATES:
+                with needing(Need.OUTCOME):
+                    accepted = attempt()
+            else:
+                accepted = run_now(unless_down(self.store, attempt)) is not False
         if accepted and self.old_backend:
             self.old_backend.mirror(
                 "store_result", task_id, result, state, traceback, request=request
@@ -175,19 +195,29 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         # The fault may lie with what result_extended adds, which must not cost the result.
         for key, value in extra.items():
             if key in ("args", "kwargs") or not engine.codec.storable([[value]]):
-                extra[key] = printed(repr, value)[:1024]
+                extra[key] = sketched(repr, value)[:1024]
         return write()
 
     def _get_task_meta_for(self, task_id: Any) -> Meta:
-        engine, task_id = self._engine.using(policy=_bounded.get()), our_id(task_id)
+        engine, task_id = engine_of(self._asking()).using(policy=_bounded.get()), our_id(task_id)
+        read = partial(engine.read, task_id, "get_task_meta")
         with translating:
-            record = engine.read(task_id, "get_task_meta")
+            record = run_now(unless_down(self.store, read)) if self._deduplicates() else read()
             meta = celery_meta(engine.meta(task_id, record))
             if _bounded.get() and self._has_yet_to_report(meta):
                 # The main process is asking whether a child that died had finished. It would take
                 # SUCCESS for a yes, and the chord would never hear of the task again.
                 return {**meta, "status": states.STARTED}
         return self.old_backend.merged(meta) if self.old_backend else meta
+
+    def _deduplicates(self) -> bool:
+        """Whether a worker asks if a redelivered task has succeeded. With no answer, it runs."""
+        return bool(
+            self._spools()
+            and self.app.conf.worker_deduplicate_successful_tasks
+            and self.app.current_worker_task is None
+            and not _bounded.get()
+        )
 
     def _has_yet_to_report(self, meta: Meta) -> bool:
         in_chord = meta["status"] == states.SUCCESS and meta.get("in_chord") and "group_id" in meta
@@ -214,8 +244,13 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
 
     def on_task_call(self, producer: Any, task_id: Any) -> dict[str, Any]:
         if self._setup.record_pending:
-            _sending.set((self, task_id))  # its name comes with the signal that follows
+            # Its name comes with the signal that follows.
+            _sending.set((partial(self._record_pending, our_id(task_id)), task_id))
         return {}
+
+    def _record_pending(self, task_id: str, name: str) -> None:
+        record = Recorder(self._asking(), task_id, name=name)
+        run_now(unless_down(self.store, record.queued) if self._spools() else record.queued())
 
     # Saved groups.
 
@@ -228,7 +263,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
 
     def _restore_group(self, group_id: Any) -> Meta | None:
         with translating:
-            saved = self._saved.load(str(group_id))
+            saved = SavedGroups(engine_of(self._asking())).load(str(group_id))
         if (
             saved is None
             and self.old_backend
@@ -247,7 +282,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
 
     def _chord(self, group_id: Any) -> Chord:
         engine = self._engine.using(policy=_bounded.get() or self._setup.final_policy)
-        return Chord(self, engine, str(group_id), self._setup.chord_expires)
+        return Chord(self, engine, str(group_id), self._setup.chord_expires, self._spools())
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
         if not self._has_groups:
@@ -259,13 +294,13 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
     def set_chord_size(self, group_id: Any, chord_size: int) -> None:
         if self._has_groups:
             with translating:
-                self._chord(group_id).group.set_size(chord_size)
+                self._chord(group_id).set_size(chord_size)
 
     def add_to_chord(self, chord_id: Any, result: Any) -> None:
         if not self._has_groups:
             raise NotImplementedError(f"add_to_chord cannot work on {self.store.store_name}")
         with translating:
-            self._chord(chord_id).group.grow(str(result.id))
+            self._chord(chord_id).grow(str(result.id))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         if self._has_groups and request.id and request.group:
@@ -277,5 +312,4 @@ def _record_pending(sender: str, properties: Mapping[str, Any], **_: Any) -> Non
     sending = _sending.get()
     _sending.set(None)
     if sending and sending[1] == properties.get("correlation_id"):
-        backend, task_id = sending
-        run_now(Recorder(backend.store, our_id(task_id), name=sender).queued())
+        sending[0](sender)

@@ -13,8 +13,10 @@ from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends import records
 from result_backends._core.engine import Engine
+from result_backends._core.needs import Need, current_need, needing
 from result_backends._runtime.threads import spawn
 from result_backends._services.groups import Group
+from result_backends.errors import BackendError
 from result_backends.events import logger
 from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.translation import celery_result
@@ -30,14 +32,31 @@ class _Member(NamedTuple):
 
 
 class Chord:
-    def __init__(self, backend: Any, engine: Engine, group_id: str, expires: Expires) -> None:
+    """One that ``waits`` is a worker's, whose steps outlast an outage of any length."""
+
+    def __init__(
+        self, backend: Any, engine: Engine, group_id: str, expires: Expires, waits: bool
+    ) -> None:
         self._backend = backend
         self._codec = engine.codec
         self._id = group_id
+        self._need = Need.ESSENTIAL if waits else None
         self.group = Group(engine, group_id, expires)
 
     def begin(self, header_args: Any, body: Any) -> None:
-        self.group.reopen()
+        with needing(self._need):
+            self.group.reopen()
+            self._note_shape(header_args, body)
+
+    def set_size(self, size: int) -> None:
+        with needing(self._need):
+            self.group.set_size(size)
+
+    def grow(self, member_id: str) -> None:
+        with needing(self._need):
+            self.group.grow(member_id)
+
+    def _note_shape(self, header_args: Any, body: Any) -> None:
         # Looking into a header that is a generator would consume it, so it is taken as flat.
         results = header_args[1]
         if type(results) not in (list, tuple):
@@ -52,16 +71,30 @@ class Chord:
         index = getattr(request, "group_index", None)
         about = {"id": request.id, "state": state, "index": index, "at": records.now()}
         payload = self._codec.encode(request.id, result, None, about)
-        # The worker's main process reports these, and must not block until a lease lapses.
+        report = partial(self._report, request, payload)
         child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
-        self._report(request, payload, patient=not (child_died or state == states.REVOKED))
-        if child_died and self.group.awaits(request.id):
-            spawn("chord", partial(self._report, request, payload, patient=True))
+        if not (child_died or state == states.REVOKED):
+            report(self._need, patient=True)
+            return
+        # The worker's main process reports these, and must not wait for a lease or an outage.
+        try:
+            with needing(self._need and Need.OPTIONAL):
+                report(current_need(), patient=False)
+                unfinished = child_died and self.group.awaits(request.id)
+        except BackendError:
+            if self._need is None:
+                raise
+            unfinished = True
+        if unfinished:
+            spawn("chord", partial(report, self._need, patient=True))
 
-    def _report(self, request: Any, payload: bytes, patient: bool) -> None:
-        if claim := self.group.report(request.id, payload, patient=patient):
-            with claim:
-                self._finish(request.chord, claim.payloads(), self.group.note())
+    def _report(self, request: Any, payload: bytes, need: Need | None, patient: bool) -> None:
+        with needing(need):
+            if claim := self.group.report(request.id, payload, patient=patient):
+                with claim:
+                    payloads, shape = claim.payloads(), self.group.note()
+                    with needing(None):  # errbacks are the user's code
+                        self._finish(request.chord, payloads, shape)
 
     def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:
         callback = maybe_signature(chord, app=self._backend.app)

@@ -12,6 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from result_backends._config import parsing
 from result_backends._config.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._config.opening import open_tiers, tiers_of
+from result_backends._services.spool import Spool, attach_spool, spool_of
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.celery import drivers, serializers
@@ -37,6 +38,8 @@ _READ = (
 @dataclass(frozen=True)
 class Setup:
     store: Backend
+    #: The same, or a view of it with ``client_timeout``.
+    client: Backend
     #: Overrides the retry settings for writes of a ready state, and for chords.
     final_policy: Mapping[str, Any] | None
     failure_expires: Expires
@@ -56,6 +59,11 @@ def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
     return known.get(key) or known.setdefault(key, _build(given, url))
 
 
+def open_spools() -> list[Spool]:
+    setups = [setup for known in list(_setups.values()) for setup in list(known.values())]
+    return [spool for setup in setups if (spool := spool_of(engine_of(setup.store)))]
+
+
 def _set_by_user(conf: Any) -> dict[str, Any]:
     """The settings that the user set, under their current names, whatever names were used."""
     conf.finalize()
@@ -70,6 +78,8 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
     settings: dict[str, Any] = {"final_states": [SUCCESS], **serializers.settings(given)}
     settings |= {canonical(name): given[name] for name in _SAME_MEANING if name in given}
     tiers, from_drivers = drivers.apply(given, tiers)
+    if "socket_timeout" in from_drivers:
+        settings["attempt_timeout"] = from_drivers["socket_timeout"]
     settings |= options
     settings["driver_options"] = from_drivers | dict(options.get("driver_options") or {})
     extra = READERS["pass_through"](settings.get("pass_through", ()))
@@ -81,8 +91,12 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
     _follow_celerys_curves(store, chosen)
     serializers.adapt(engine_of(store).codec, given)
     patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
+    client_timeout = _read("client_timeout", own, parsing.positive_duration, None)
+    if (spool := attach_spool(engine_of(store), for_workers=True)) and spool.asked_for:
+        spool.folder  # noqa: B018 (raises if the setting cannot work)
     return Setup(
         store,
+        store if client_timeout is None else store.using(call_timeout=client_timeout),
         {"call_timeout": None} if patient else None,
         _read("result_failure_expires", given, parsing.lifetime, DEFAULT),
         _read("result_chord_expires", given, parsing.lifetime, DEFAULT),

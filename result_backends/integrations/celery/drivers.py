@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from result_backends.errors import ConfigurationError
+from result_backends.settings import WANTED_DATABASE
 from result_backends.urls import URL
 
 _REDIS_OPTIONS = {
@@ -49,6 +50,7 @@ def _complete(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
 
 def _into_query(url: URL, options: Mapping[str, Any]) -> URL:
     """A hot tier takes its options in its URL alone."""
+    options = {name: value for name, value in options.items() if name != WANTED_DATABASE}
     for name, value in options.items():
         if "password" in name or not isinstance(value, str | int | float):
             raise ConfigurationError(f"the driver option {name} cannot be given to a hot tier")
@@ -69,12 +71,22 @@ def _located(url: URL, host: Any, port: Any, username: Any, password: Any, path:
 
 def _redis(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
     options = {ours: given[name] for name, ours in _REDIS_OPTIONS.items() if given.get(name)}
-    if isinstance(provider := options.get("credential_provider"), str):
-        options["credential_provider"] = pkgutil.resolve_name(provider)()
+    query = dict(url.query)
+    if provider := query.pop("credential_provider", options.get("credential_provider")):
+        options["credential_provider"] = _credential_provider(provider)
+        url = replace(url, query=tuple(query.items()))
     if tls := given.get("redis_backend_use_ssl"):
         options |= {"ssl": True, **(tls if isinstance(tls, Mapping) else {})}
     names = "host", "port", "username", "password", "db"
     return _located(url, *(given.get(f"redis_{name}") for name in names)), options
+
+
+def _credential_provider(given: Any) -> Any:
+    """An object, or the dotted path of a class that takes no arguments."""
+    try:
+        return pkgutil.resolve_name(given)() if isinstance(given, str) else given
+    except (ImportError, AttributeError, ValueError) as exc:
+        raise ConfigurationError(f"cannot load the credential provider {given!r}: {exc}") from None
 
 
 def _mongodb(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
@@ -89,4 +101,6 @@ def _mongodb(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
         and "authsource" not in map(str.lower, options)
     ):
         options["authSource"] = "admin"  # as it was before the path named a database
+    if url.path and given.get("database") not in (None, "", url.path):
+        options[WANTED_DATABASE] = given["database"]
     return located, options

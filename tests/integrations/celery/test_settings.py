@@ -5,12 +5,15 @@ import asyncio
 import pickle
 import subprocess
 import sys
+import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import redis
 from celery import Celery, exceptions
 from celery.app.task import Context
+from celery.beat import Scheduler
 from kombu.exceptions import EncodeError
 from kombu.serialization import register
 from kombu.utils.json import register_type
@@ -18,7 +21,7 @@ from kombu.utils.json import register_type
 from result_backends import Backend, RemoteError
 from result_backends.integrations.celery import CeleryBackend, get_async
 from result_backends.testing import inject_failures
-from result_backends.testing.contract.helpers import together
+from result_backends.testing.contract.helpers import eventually, together
 from tests.support.celery_tasks import echo
 from tests.support.celery_workers import ROOT, celery_command
 from tests.support.servers import PASSWORD
@@ -355,3 +358,75 @@ def test_a_group_after_a_task_keeps_its_timeout_in_an_outage(configured):
     tail = app.GroupResult("g", [app.AsyncResult("a")], parent=app.AsyncResult("first"))
     with inject_failures(app.backend.store, None), pytest.raises(exceptions.TimeoutError):
         tail.get(0.2, interval=0.01)
+
+
+def test_client_timeout_bounds_what_a_client_asks(configured):
+    backend = configured(options={"client_timeout": "500ms", "record_pending": True})
+    app = backend.app
+    with inject_failures(backend.store, times=None) as seen:
+        with pytest.raises(exceptions.BackendGetMetaError):
+            app.AsyncResult("t").ready()
+        app.signature("add", args=[1, 2]).delay()
+        assert 0.5 < sum(seen.sleeps) <= 1
+        with pytest.raises(exceptions.BackendStoreError):
+            backend.mark_as_done("t", 1)
+        assert sum(seen.sleeps) > 25
+
+
+def test_the_brokers_connect_timeout_is_no_misspelt_client_timeout(configured):
+    with pytest.warns(UserWarning, match="ignores transport option 'connect_timeout'"):
+        configured(options={"connect_timeout": 1})
+
+
+def test_outside_a_worker_nothing_is_spooled(configured, tmp_path):
+    backend = configured(f"sqlite:///{tmp_path}/r.db")
+    with inject_failures(backend.store, times=None), pytest.raises(exceptions.BackendStoreError):
+        backend.mark_as_done("t", 1)
+
+
+def test_redis_socket_timeout_replaces_attempt_timeout(configured):
+    assert configured("redis://", redis_socket_timeout=20).store.settings.attempt_timeout == 20
+    chosen = configured("redis://", {"attempt_timeout": 3}, redis_socket_timeout=20)
+    assert chosen.store.settings.attempt_timeout == 3
+
+
+class Provider(redis.CredentialProvider):
+    def get_credentials(self):
+        return (PASSWORD,)
+
+
+@pytest.mark.parametrize("where", ["setting", "url"])
+def test_a_credential_provider_can_be_a_dotted_path(configured, shared_server, where):
+    url, path = f"redis://127.0.0.1:{shared_server('redis').port}", f"{__name__}.Provider"
+    if where == "url":
+        backend = configured(f"{url}?credential_provider={path}")
+    else:
+        backend = configured(url, redis_backend_credential_provider=path)
+    assert backend.store.health().status == "healthy"
+    with pytest.raises(exceptions.ImproperlyConfigured, match="cannot load the credential"):
+        configured(url, redis_backend_credential_provider="no.Such")
+
+
+def test_mongodbs_database_setting_wins_unless_records_are_in_the_urls(configured, shared_server):
+    server, names = shared_server("mongodb"), [f"d{uuid.uuid4().hex}" for _ in range(3)]
+    empty, used, wanted = names
+    configured(server.url().replace("results", used)).mark_as_done("old", 1)
+    for database in empty, used:
+        url = server.url().replace("results", database)
+        configured(url, mongodb_backend_settings={"database": wanted}).mark_as_done("new", 1)
+    with server.client() as client:
+        assert [client[name].rb_tasks.count_documents({}) for name in names] == [0, 2, 1]
+
+
+def test_beat_purges_a_mongodb_that_has_no_ttl_index(configured, shared_server):
+    server, namespace = shared_server("mongodb"), f"c{uuid.uuid4().hex}"
+    options = {"create_schema": False, "namespace": namespace}
+    backend = configured(server.url(), options, result_expires=0.01)
+    backend.mark_as_done("t", 1)
+    scheduler = Scheduler(backend.app, lazy=True)
+    scheduler.install_default_entries({})
+    cleanup = backend.app.tasks[scheduler.schedule["celery.backend_cleanup"].task]
+    with server.client() as client:
+        collection = client.results[f"rb_tasks_{namespace}"]
+        assert collection.count_documents({}) == 1
+        eventually(lambda: cleanup() or not collection.count_documents({}))

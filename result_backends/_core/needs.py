@@ -1,0 +1,36 @@
+"""How much a worker needs a call to succeed, which decides how long the call keeps trying."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+
+#: Seconds of retries for a call that has something better to do than to wait.
+BRIEFLY = 2.0
+
+
+class Need(Enum):
+    """Under any of these, a store that refuses a login or is full counts as down."""
+
+    #: STARTED, progress and the like. They are retried briefly, and the task goes on without them.
+    OPTIONAL = auto()
+    #: A task's outcome. It is retried as the settings say, and then goes to the spool.
+    OUTCOME = auto()
+    #: A chord's step, which nothing can make up for later. It is retried without limit.
+    ESSENTIAL = auto()
+
+
+_need: ContextVar[Need | None] = ContextVar("need", default=None)
+current_need = _need.get
+
+
+@contextmanager
+def needing(need: Need | None) -> Iterator[None]:
+    """For the calls in this block, blocking or awaited."""
+    token = _need.set(need)
+    try:
+        yield
+    finally:
+        _need.reset(token)

@@ -1,0 +1,177 @@
+"""One store's entries on disk: a file each, so that processes share them without a lock."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from result_backends import records
+from result_backends._services.spool import entries
+from result_backends.errors import format_size
+from result_backends.records import Change
+
+if sys.platform != "win32":
+    import fcntl
+
+#: Tells a person whose entries these are. It is also what a replaying process locks.
+LABEL = "store.txt"
+_ENTRY = re.compile(r"([0-9]{20})-[0-9a-f]{16}-([0-9]+)\.entry")
+#: A file takes at least this much of a disk.
+_BLOCK = 4096
+#: Seconds after which a file that is still being written must have lost its writer.
+_ABANDONED = 3600
+
+
+class Entry(NamedTuple):
+    """What a file's name says, so that no file need be opened to count or order them."""
+
+    written_at: int
+    size: int
+    name: str
+
+
+class Backlog(NamedTuple):
+    entries: int = 0
+    size: int = 0
+    oldest: int | None = None
+
+    @property
+    def age(self) -> float | None:
+        return None if self.oldest is None else max(0.0, (records.now() - self.oldest) / 1e6)
+
+    def plus(self, more: Sequence[Entry]) -> Backlog:
+        size = sum(-(-entry.size // _BLOCK) * _BLOCK for entry in more)
+        oldest = self.oldest or min((entry.written_at for entry in more), default=None)
+        return Backlog(self.entries + len(more), self.size + size, oldest)
+
+
+class Folder:
+    """It is created by the first ``put``. Its methods raise ``OSError``."""
+
+    def __init__(self, path: Path, label: str = "", max_bytes: int = 0) -> None:
+        self.path = path
+        self._label = label
+        self._max_bytes = max_bytes
+        #: The last count, with what this process has added since.
+        self._known = Backlog()
+        self._count_again_at = self._count_again_above = 0.0
+
+    def entries(self) -> list[Entry]:
+        """The oldest first."""
+        found = filter(None, map(_ENTRY.fullmatch, self._names()))
+        return sorted(Entry(int(name[1]), int(name[2]), name[0]) for name in found)
+
+    def has_entries(self) -> bool:
+        return any(map(_ENTRY.fullmatch, self._names()))
+
+    def damaged(self) -> int:
+        return sum(name.endswith(".bad") for name in self._names())
+
+    def _names(self) -> Iterator[str]:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path) as files:
+            yield from (file.name for file in files)
+
+    def count(self) -> Backlog:
+        started = time.monotonic()
+        known = self._known = Backlog().plus(self.entries())
+        now = time.monotonic()
+        self._count_again_at = now + max(1.0, 20 * (now - started))
+        # Other processes fill the folder too, so each takes only a share of the room unseen.
+        self._count_again_above = known.size + (self._max_bytes - known.size) / 16
+        return known
+
+    def estimate(self, adding: int = 0) -> Backlog:
+        """``count``, for callers who ask too often to list the files each time."""
+        stale = time.monotonic() > self._count_again_at
+        crowded = adding and self._known.size + adding > self._count_again_above
+        return self.count() if stale or crowded else self._known
+
+    def put(self, changes: Sequence[Change]) -> None:
+        """Returns once they would outlive a crash of the machine."""
+        files = [_file(change) for change in changes]
+        size = sum(entry.size for entry, _ in files)
+        if self.estimate(size).size + size > self._max_bytes:
+            limit = format_size(self._max_bytes)
+            raise OSError(errno.ENOSPC, f"it is full, as spool_max_bytes is {limit}")
+        self._create()
+        for entry, data in files:
+            self._write(entry.name, data)
+        _sync_directory(self.path)
+        self._known = self._known.plus([entry for entry, _ in files])
+
+    def _create(self) -> None:
+        if not (self.path / LABEL).exists():
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.mkdir(0o700, exist_ok=True)
+            self.path.chmod(0o700)  # fails if someone else made it
+            self._write(LABEL, f"{self._label}\n".encode(errors="backslashreplace"))
+            _sync_directory(self.path.parent)
+
+    def _write(self, name: str, data: bytes) -> None:
+        unfinished = self.path / f"{os.urandom(8).hex()}.tmp"
+        try:
+            with open(unfinished, "xb", opener=_for_owner_alone) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(self.path / name)
+        except BaseException:
+            unfinished.unlink(missing_ok=True)
+            raise
+
+    def read(self, entry: Entry) -> Change:
+        """Raises ``Damaged``, once it has set such a file aside."""
+        path = self.path / entry.name
+        try:
+            return entries.load(path.read_bytes())
+        except entries.Damaged:
+            path.replace(path.with_suffix(".bad"))
+            raise
+
+    def remove(self, entry: Entry) -> None:
+        (self.path / entry.name).unlink(missing_ok=True)
+
+    def remove_abandoned(self) -> None:
+        for path in self.path.glob("*.tmp"):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - _ABANDONED:
+                    path.unlink()
+
+    @contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Whether no other process is replaying. Two at once would only waste work."""
+        with open(self.path / LABEL, "ab", opener=_for_owner_alone) as file:
+            taken = False
+            if sys.platform != "win32":
+                try:
+                    # Not flock, which a forked child would go on holding.
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as exc:
+                    taken = exc.errno in (errno.EACCES, errno.EAGAIN)
+            yield not taken
+
+
+def _file(change: Change) -> tuple[Entry, bytes]:
+    record, data = change.record, entries.dump(change)
+    name = f"{record.updated_at:020d}-{record.token:016x}-{len(data)}.entry"
+    return Entry(record.updated_at, len(data), name), data
+
+
+def _for_owner_alone(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _sync_directory(path: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,125 @@
+"""Moving a folder's entries into their store. Doing it twice changes nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from result_backends._core.engine import Engine
+from result_backends._core.needs import Need, needing
+from result_backends._core.requests import Writes
+from result_backends._services.spool.entries import Damaged
+from result_backends._services.spool.folder import Entry, Folder
+from result_backends.errors import BackendError, EncodeError
+from result_backends.events import logger
+from result_backends.records import (
+    FAILURE,
+    INTERNAL_CREATED_AT,
+    PENDING,
+    SUCCESS,
+    Change,
+    internal_id,
+    new_record,
+)
+
+_BATCH_ENTRIES = 500
+_BATCH_BYTES = 4 * 2**20
+_PROBE_TTL = 10.0
+
+
+class Replay:
+    """One pass. Its methods raise ``BackendError`` while the store is down."""
+
+    def __init__(self, engine: Engine, folder: Folder) -> None:
+        # Observers hear of the pass as a whole. A few retries let a batch shrink on a slow link.
+        self._engine = engine.using(policy={"max_retries": 4})
+        self._engine.settings = replace(self._engine.settings, on_event=())
+        self._folder = folder
+        #: How many were "stored", "refused", "expired", "damaged" or "left".
+        self.tally: Counter[str] = Counter()
+
+    def probe(self) -> None:
+        """A small write, since a store that is read-only or full still answers a ping."""
+        record = new_record(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
+        change = Change(record._replace(created_at=INTERNAL_CREATED_AT), _PROBE_TTL)
+        _write(self._engine.using(policy={"max_retries": 0}), [change])
+
+    def batches(self) -> Iterator[None]:
+        """Deliver the entries, the oldest first. Yields after each batch."""
+        batch: list[tuple[Entry, Change]] = []
+        size = 0
+        for entry in self._folder.entries():
+            if change := self._read(entry):
+                batch.append((entry, change))
+                size += entry.size
+            if len(batch) == _BATCH_ENTRIES or size > _BATCH_BYTES:
+                self._deliver(batch)
+                batch, size = [], 0
+                yield
+        self._deliver(batch)
+        self._folder.remove_abandoned()
+        yield
+
+    def _read(self, entry: Entry) -> Change | None:
+        with suppress(FileNotFoundError):  # another process has delivered it
+            try:
+                change = self._folder.read(entry)
+            except Damaged as exc:
+                logger.error("set aside %s, as %s", self._folder.path / entry.name, exc)
+                self.tally["damaged"] += 1
+                return None
+            if change.ttl is None or change.ttl > 0:
+                return change
+            self._folder.remove(entry)
+            self.tally["expired"] += 1
+        return None
+
+    def _deliver(self, batch: Sequence[tuple[Entry, Change]]) -> None:
+        try:
+            accepted = self._store([change for _, change in batch])
+        except BackendError as error:
+            if error.transient:
+                raise
+            if len(batch) == 1:
+                self._handle_rejected(*batch[0], error)
+            else:
+                # One entry may be at fault, and must not hold back the others.
+                self._deliver(batch[: len(batch) // 2])
+                self._deliver(batch[len(batch) // 2 :])
+            return
+        for (entry, _), stored in zip(batch, accepted, strict=True):
+            self._folder.remove(entry)
+            self.tally["stored" if stored else "refused"] += 1
+
+    def _handle_rejected(self, entry: Entry, change: Change, error: BackendError) -> None:
+        record = change.record
+        if isinstance(error, EncodeError):
+            # Too large for this store. Its writer has gone on, so its waiters are told why.
+            payload = self._engine.codec.encode(record.task_id, error, None, None)
+            if len(payload) < len(record.payload):
+                failure = record._replace(state=FAILURE, payload=payload)
+                self._deliver([(entry, change._replace(record=failure))])
+                return
+        self.probe()
+        self.tally["left"] += 1
+
+    def _store(self, changes: Sequence[Change]) -> list[bool]:
+        """A FAILURE or REVOKED gives way to a later write, which is a rerun, but not to PENDING."""
+        guarded = [
+            c if c.record.state == SUCCESS else c._replace(before=c.record.updated_at)
+            for c in changes
+        ]
+        accepted = _write(self._engine, guarded)
+        late = [i for i, ok in enumerate(accepted) if not ok and guarded[i].before is not None]
+        again = [changes[index]._replace(only=frozenset({PENDING})) for index in late]
+        for index, ok in zip(late, _write(self._engine, again), strict=True):
+            accepted[index] = ok
+        return accepted
+
+
+def _write(engine: Engine, changes: Sequence[Change]) -> list[bool]:
+    """Straight to the store, and never back into the spool."""
+    with needing(Need.OUTCOME):
+        return engine.finish(Writes(engine, "replay", changes))

@@ -1,0 +1,196 @@
+"""``Spool``: decides which writes go to disk, and keeps track of whether the store is down."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from time import monotonic
+from typing import cast
+
+from result_backends._core.calls import Call
+from result_backends._core.engine import Engine
+from result_backends._core.needs import BRIEFLY, Need, current_need, needing
+from result_backends._core.requests import Writes
+from result_backends._runtime.process import PerProcess
+from result_backends._services.spool.entries import can_be_spooled
+from result_backends._services.spool.folder import Folder
+from result_backends._services.spool.replay import Replay
+from result_backends._services.spool.replayer import Replayer
+from result_backends._services.spool.writes import SpooledWrites, unwritable
+from result_backends.errors import (
+    BackendError,
+    BackendGetMetaError,
+    BackendStoreError,
+    ConfigurationError,
+)
+from result_backends.events import logger
+from result_backends.meta import Health
+from result_backends.records import Change, digest
+from result_backends.settings import Settings
+
+#: Seconds before the same news is logged again.
+_REPEAT_AFTER = 30.0
+
+
+class Spool:
+    """One that was not ``asked_for`` takes only the outcomes that a worker records."""
+
+    def __init__(self, engine: Engine, asked_for: bool) -> None:
+        self._engine = engine
+        self.asked_for = asked_for
+        self._replayer = PerProcess(partial(Replayer, self))
+        # Each of these is the number of the outage in which it began, and holds until that ends.
+        self._down_in: int | None = None
+        self._spooling_in: int | None = None
+        self._had_entries = False
+        self._logged_at: dict[str, float] = {}
+
+    @cached_property
+    def folder(self) -> Folder:
+        """Found on first use, because a subclass's constructor may still be setting the store."""
+        return folder_of(self._engine)
+
+    def has_entries(self) -> bool:
+        with suppress(OSError):
+            return self.folder.has_entries()
+        return False
+
+    def start(self) -> Replayer:
+        """Replay in the background, from now until ``close``."""
+        self.folder  # noqa: B018 (a bad setting is raised here, and not on the thread)
+        return self._replayer.get()
+
+    def close(self) -> None:
+        if replayer := self._replayer.pop():
+            replayer.stop()
+
+    # Writes.
+
+    def may_divert(self) -> bool:
+        return self.asked_for or self._spooling_in == self._engine.outage.ended
+
+    def time_to_try(self, settings: Settings, usual: float | None) -> float | None:
+        spooling = self._spooling_in == self._engine.outage.ended
+        if self.asked_for:
+            return 0 if spooling else min(usual or BRIEFLY, BRIEFLY)
+        chose_to_wait = settings.call_timeout is None and settings.schedule()[1] == math.inf
+        return 0 if spooling and not chose_to_wait and current_need() is Need.OUTCOME else usual
+
+    def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes:
+        if (self.asked_for or current_need() is Need.OUTCOME) and all(map(can_be_spooled, changes)):
+            self.start()
+            return SpooledWrites(engine, operation, changes, self)
+        return Writes(engine, operation, changes)
+
+    def put(self, changes: Sequence[Change]) -> None:
+        try:
+            self.folder.put(changes)
+        except OSError as exc:
+            self._log(logging.ERROR, unwritable(self.folder, exc))
+            raise
+        self.start().held = self
+        self._down_in = self._spooling_in = self._engine.outage.ended
+        name = self._engine.store.traits.name
+        self._log(logging.WARNING, f"results wait in {self.folder.path} until {name} takes them")
+
+    # Calls that a worker can do without.
+
+    def store_is_down(self) -> bool:
+        return self._down_in == self._engine.outage.ended
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """Retry the block's call briefly. If it fails, the store is down until it answers."""
+        try:
+            with needing(Need.OPTIONAL):
+                yield
+        except (BackendStoreError, BackendGetMetaError, ConfigurationError):
+            self._down_in = self._engine.outage.ended
+            self.start()
+            self._log(logging.WARNING, "tasks run without STARTED and progress for now")
+
+    # Replaying.
+
+    def replay(self, replayer: Replayer) -> None:
+        """One pass of the background thread."""
+        waiting = self.has_entries()
+        replayer.held = self if waiting else None
+        if not (waiting or self._had_entries or (self.store_is_down() and not replayer.stopping)):
+            return
+        replay, call = Replay(self._engine, self.folder), Call(self._engine, "replay")
+        error: Exception | None = None
+        try:
+            if waiting or self.store_is_down():
+                replay.probe()
+                self._down_in = self._spooling_in = None
+            if waiting:
+                self._deliver(replay, replayer)
+        except BackendError as exc:
+            error, self._down_in = exc, self._engine.outage.ended
+            self._spooling_in = self._down_in if waiting else None
+        except OSError as exc:
+            error = exc
+            self._log(logging.ERROR, unwritable(self.folder, exc))
+        if stored := replay.tally["stored"]:
+            logger.info("%d results from the spool have reached the store", stored)
+        self._had_entries = self.has_entries()
+        if self._engine.settings.on_event:
+            backlog = self.folder.count() if error is None else self.folder.estimate()
+            refused = replay.tally["refused"]
+            call.finished(error, refused=refused, backlog=backlog.entries, backlog_age=backlog.age)
+
+    def _deliver(self, replay: Replay, replayer: Replayer) -> None:
+        with self.folder.turn() as alone:
+            # On the way out it cannot leave its entries to another, who may be leaving too.
+            for _ in replay.batches() if alone or replayer.stopping else ():
+                if monotonic() > replayer.stop_at:
+                    break
+
+    def _log(self, level: int, news: str) -> None:
+        now = monotonic()
+        if now - self._logged_at.get(news, -math.inf) > _REPEAT_AFTER:
+            self._logged_at[news] = now
+            logger.log(level, "%s", news)
+
+
+def folder_of(engine: Engine, directory: Path | None = None) -> Folder:
+    """The store's own part of a spool."""
+    store, settings = engine.store, engine.settings
+    address, root = store.address(), directory or settings.spool
+    if not isinstance(root, Path):
+        if address is None:
+            raise ConfigurationError(
+                "the default spool needs a URL that says where the store is. For a store in "
+                "memory or a ready client, name a directory that no other store uses."
+            )
+        import platformdirs
+
+        root = platformdirs.user_state_path("result-backends", appauthor=False) / "spool"
+    label = store.uri() + (settings.namespace and f" (namespace {settings.namespace})")
+    return Folder(root / digest(address or label)[:32], label, settings.spool_max_bytes)
+
+
+def spool_of(engine: Engine) -> Spool | None:
+    return cast("Spool | None", engine.root.spool)
+
+
+def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
+    """Give an engine the spool that its settings ask for, or that a worker has by default."""
+    root = engine.root
+    wanted = root.settings.spool
+    if root.spool is None and (wanted or (wanted is None and for_workers and root.store.address())):
+        root.spool = Spool(root, asked_for=bool(wanted))
+    return spool_of(root)
+
+
+def with_backlog(health: Health, engine: Engine) -> Health:
+    if spool := spool_of(engine):
+        with suppress(OSError, ConfigurationError):
+            backlog = spool.folder.count()
+            return replace(health, backlog=backlog.entries, backlog_age=backlog.age)
+    return health

@@ -1,0 +1,460 @@
+"""The spool of a plain backend. tests/faults/test_worker_outages.py has real workers."""
+
+import asyncio
+import errno
+import gc
+import logging
+import os
+import pickle
+import stat
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from result_backends import (
+    AsyncBackend,
+    Backend,
+    BackendGetMetaError,
+    BackendStoreError,
+    ConfigurationError,
+    ResultTooLarge,
+    Write,
+)
+from result_backends._kit import WorkerRecorder, open_backend, run_now
+from result_backends._services.spool import spool_of
+from result_backends._services.spool.service import folder_of
+from result_backends.backend import engine_of
+from result_backends.prometheus import PrometheusObserver
+from result_backends.testing import inject_failures
+from result_backends.testing.contract.helpers import eventually, together
+from tests.support import ROOT
+from tests.support.commands import run, run_json
+from tests.support.fronts import FRONTS, Awaited
+from tests.support.servers import PASSWORD, Redis
+
+
+def down(backend, **options):
+    return inject_failures(backend, times=None, **options)
+
+
+def drained(backend):
+    eventually(lambda: not spool_of(engine_of(backend)).has_entries())
+    return backend
+
+
+def files(directory, pattern="*.entry"):
+    return sorted(directory.glob(f"*/{pattern}"))
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "spool"
+
+
+@pytest.fixture
+def file_url(tmp_path):
+    return f"sqlite:///{tmp_path}/r.db"
+
+
+@pytest.fixture
+def spooling(file_url, directory, opened):
+    return opened(file_url, spool=directory)
+
+
+@contextmanager
+def left_behind(url, directory, **settings):
+    """A backend whose writes stay in the spool, as if its process had then been killed."""
+    backend = Backend.from_url(url, spool=directory, **settings)
+    with down(backend):
+        yield backend
+        backend.close()
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_outcomes_outlast_an_outage(url, opened, directory, front):
+    backend = opened(url, spool=directory)
+    backend.mark_as_started("done", name="render")
+    with backend if front == "sync" else Awaited(backend) as writer:
+        with down(backend):
+            assert writer.mark_as_done("done", (1, 2), extra={"a": 1})
+            assert writer.mark_as_failure("failed", KeyError("k"), "trace", expires=None)
+            assert writer.store_many([Write("x\ud800/../y", "why", "REVOKED")]) == [True]
+            assert writer.health().backlog == 3
+            with pytest.raises(BackendGetMetaError):
+                writer.get_task_meta("done")
+        done, failed, revoked = (
+            drained(backend).get_many(["done", "failed", "x\ud800/../y"]).values()
+        )
+    assert (done.result, done.name, done.extra) == ((1, 2), "render", {"a": 1})
+    assert (failed.result.args, failed.traceback, failed.expires_at) == (("k",), "trace", None)
+    assert (revoked.status, revoked.result) == ("REVOKED", "why")
+
+
+def test_it_retries_for_two_seconds_and_then_spools_at_once(spooling):
+    with down(spooling) as seen:
+        spooling.mark_as_done("first")
+        assert 1 < sum(seen.sleeps) <= 2
+        seen.sleeps.clear()
+        spooling.mark_as_done("second")
+        assert seen.sleeps == []
+    spooling.get_task_meta("first")  # the store answers
+    spooling.mark_as_done("third")
+    assert spooling.get_task_meta("third").ready
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize(
+    "write",
+    [
+        {"state": "STARTED"},
+        {"state": "SUCCESS", "if_absent": True},
+        {"state": "FAILURE", "if_state": "STARTED"},
+    ],
+)
+def test_progress_and_conditional_writes_are_never_spooled(spooling, directory, write, front):
+    with spooling if front == "sync" else Awaited(spooling) as writer, down(spooling):
+        writer.mark_as_done("other")
+        with pytest.raises(BackendStoreError):
+            writer.store_result("t", 1, **write)
+        assert len(files(directory)) == 1
+
+
+def test_a_backend_without_the_setting_raises_and_has_no_thread(file_url, opened):
+    backend = opened(file_url)
+    with down(backend), pytest.raises(BackendStoreError):
+        backend.mark_as_done("t")
+    assert spool_of(engine_of(backend)) is None
+
+
+def test_a_replayed_write_keeps_its_time_and_expiry(file_url, directory, opened):
+    with left_behind(file_url, directory) as gone:
+        gone.mark_as_done("kept", expires=3600)
+        gone.mark_as_done("expired", expires=0.001)
+    started = opened("memory://")
+    started.mark_as_done("now")
+    kept, expired = (
+        drained(opened(file_url, spool=directory)).get_many(["kept", "expired"]).values()
+    )
+    assert kept.date_done < started.get_task_meta("now").date_done
+    assert (kept.expires_at - kept.date_done).total_seconds() == 3600
+    assert not expired.exists
+
+
+@pytest.mark.parametrize(
+    ("spooled", "meanwhile", "ends_as"),
+    [
+        ("FAILURE", "STARTED", "STARTED"),
+        ("REVOKED", "RETRY", "RETRY"),
+        ("FAILURE", "PENDING", "FAILURE"),
+        ("FAILURE", "SUCCESS", "SUCCESS"),
+        ("SUCCESS", "STARTED", "SUCCESS"),
+        ("SUCCESS", "FAILURE", "SUCCESS"),
+    ],
+)
+def test_a_failure_gives_way_to_a_rerun(url, opened, directory, spooled, meanwhile, ends_as):
+    with left_behind(url, directory, final_states=["SUCCESS"]) as gone:
+        gone.store_result("t", None, spooled)
+    opened(url).store_result("t", None, meanwhile)
+    # The guard is the writer's, and not that of whoever replays.
+    assert drained(opened(url, spool=directory)).get_task_meta("t").status == ends_as
+
+
+def test_replaying_an_entry_twice_changes_nothing(url, opened, directory):
+    with left_behind(url, directory, final_states=["SUCCESS"]) as gone:
+        gone.mark_as_done("done")
+        gone.mark_as_failure("failed", "no")
+    copies = {path: path.read_bytes() for path in files(directory)}
+    backend = drained(opened(url, spool=directory))
+    before = {i: meta.updated_at for i, meta in backend.get_many(["done", "failed"]).items()}
+    for path, data in copies.items():
+        path.with_suffix(".new").write_bytes(data)
+        path.with_suffix(".new").rename(path)
+    assert {i: meta.updated_at for i, meta in drained(backend).get_many(before).items()} == before
+
+
+@pytest.mark.parametrize("keep", [0, 5, -1])
+def test_a_torn_entry_is_set_aside_and_holds_up_no_other(file_url, directory, opened, caplog, keep):
+    with left_behind(file_url, directory) as gone:
+        gone.mark_as_done("torn")
+        gone.mark_as_done("whole")
+    torn = files(directory)[0]
+    torn.write_bytes(torn.read_bytes()[:keep])
+    (old := torn.with_name("crashed.tmp")).write_bytes(b"rbs1")
+    os.utime(old, (0, 0))
+    backend = drained(opened(file_url, spool=directory))
+    assert [meta.ready for meta in backend.get_many(["torn", "whole"]).values()] == [False, True]
+    assert files(directory, "*.bad") == [torn.with_suffix(".bad")]
+    assert torn.name in caplog.text
+    eventually(lambda: not old.exists())
+
+
+def test_a_result_that_the_store_finds_too_large_becomes_a_failure(url_of, opened, directory):
+    backend = opened(url_of("memcached"), spool=directory)
+    with pytest.raises(ResultTooLarge):
+        backend.mark_as_done("large", bytes(2**21))
+    with down(backend):
+        for task_id in "before", "large", "after":
+            backend.mark_as_done(task_id, bytes(2**21 if task_id == "large" else 1))
+    metas = drained(backend).get_many(["before", "large", "after"])
+    assert [meta.status for meta in metas.values()] == ["SUCCESS", "FAILURE", "SUCCESS"]
+    assert isinstance(metas["large"].result, ResultTooLarge)
+
+
+def test_an_entry_that_the_store_rejects_stays_and_holds_up_no_other(spooling, directory):
+    write = spooling._write
+
+    def picky(changes):
+        if any(change.record.task_id == "3" for change in changes):
+            raise ValueError("not this one")
+        return write(changes)
+
+    with patch.object(spooling, "_write", picky):
+        with down(spooling):
+            spooling.store_many([Write(str(n), n, "SUCCESS") for n in range(8)])
+        eventually(lambda: len(files(directory)) == 1)
+        assert spooling.count_by_state() == {"SUCCESS": 7}
+    assert drained(spooling).get_task_meta("3").result == 3
+
+
+def test_a_full_spool_raises_and_names_its_limit(file_url, directory, opened):
+    backend = opened(file_url, spool=directory, spool_max_bytes="100KiB")
+    with down(backend):
+        with pytest.raises(BackendStoreError, match=r"spool_max_bytes is 100\.0 KiB") as caught:  # noqa: PT012
+            for number in range(20):
+                backend.mark_as_done(str(number), os.urandom(10_000))
+        assert caught.value.transient
+        assert sum(path.stat().st_size for path in files(directory)) <= 100 * 1024
+    assert drained(backend).count_by_state() == {"SUCCESS": number}
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_disk_that_takes_nothing_raises_and_leaves_nothing(spooling, directory, code, front):
+    refusal = patch("os.fsync", side_effect=OSError(code, os.strerror(code)))
+    with spooling if front == "sync" else Awaited(spooling) as writer, down(spooling), refusal:
+        with pytest.raises(BackendStoreError, match=f"injected fault.*{os.strerror(code)}"):
+            writer.mark_as_done("t")
+        assert files(directory, "*") == []
+
+
+def test_a_refused_login_is_an_outage_and_an_error(own_server, directory, opened, caplog):
+    url = own_server(Redis()).url()
+    wrong = opened(url.replace(PASSWORD, "wr0ng-Pw"), spool=directory)
+    assert all(wrong.mark_as_done(str(number)) for number in range(50))
+    (error,) = [record for record in caplog.records if record.levelno == logging.ERROR]
+    assert "AuthenticationError" in error.message
+    for path in directory.rglob("*"):
+        assert not stat.S_IMODE(path.stat().st_mode) & 0o077
+        assert path.is_dir() or b"wr0ng-Pw" not in path.read_bytes()
+    assert drained(opened(url, spool=directory)).count_by_state() == {"SUCCESS": 50}
+
+
+def test_a_store_that_is_out_of_memory_counts_as_down(own_server, directory, opened):
+    server = own_server(Redis())
+    backend = opened(server.url(), spool=directory)
+    with server.client() as admin:
+        admin.config_set("maxmemory", 1)
+        assert backend.mark_as_done("t", 1)
+        assert (backend.get_task_meta("t").exists, backend.health().backlog) == (False, 1)
+        admin.config_set("maxmemory", 0)
+    assert backend.wait("t", 20).result == 1
+
+
+def place(url, **settings):
+    return folder_of(engine_of(Backend.from_url(url, **settings))).path
+
+
+def test_each_store_has_its_own_entries(tmp_path, monkeypatch):
+    places = [
+        *map(place, ["redis://a", "redis://b", "redis://a:1", "redis://a/1", "redis://a?db=2"]),
+        place("redis://a", driver_options={"db": 3}),
+        place("redis://a", namespace="app"),
+        *(place(f"sentinel://a:6379?master_name={name}") for name in "xy"),
+        *map(place, ["postgresql://a/x", "postgresql://a/y", "postgresql://u@a", "mysql://a/x"]),
+        *(place(f"postgresql:///x?host=/{name}") for name in "xy"),
+        place("postgresql://a/x", driver_options={"connect_args": {"port": 1}}),
+        place("postgresql://a/x?options=-csearch_path%3Dother"),
+        *map(place, ["mongodb://a", "mongodb://a/x", "memcached://a", "sqlite:///r.db"]),
+    ]
+    monkeypatch.chdir(tmp_path)
+    places.append(place("sqlite:///r.db"))
+    assert len(set(places)) == len(places)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("redis://:old@A", "rediss://user:new@a:6379/0?socket_timeout=9&expires=1h"),
+        ("redis://a/3", "redis://a?db=3"),
+        ("postgresql://u:p@a/x", "memory://;postgresql+psycopg2://v:q@a:5432/x"),
+        ("mongodb://a,b/x", "mongodb://b:27017,a/x?w=1"),
+    ],
+)
+def test_entries_are_found_after_a_change_of_password_or_spelling(one, other):
+    assert place(one) == place(other)
+
+
+def test_a_store_without_an_address_has_no_default_spool():
+    assert spool_of(engine_of(open_backend("memory://", {}))) is None
+    with pytest.raises(ConfigurationError, match="name a directory"):
+        Backend.from_url("memory://", spool=True)
+
+
+@pytest.mark.parametrize("value", ["", "s3://bucket/spool", 3, "none"])
+def test_a_bad_spool_is_refused(value):
+    with pytest.raises(ConfigurationError, match="bad value for spool"):
+        Backend.from_url("memory://", spool=value)
+
+
+def test_a_drivers_pool_is_no_misspelt_spool():
+    assert Backend.from_url("postgresql://a/x?pool=1").url.query == (("pool", "1"),)
+
+
+def test_a_clean_exit_delivers_what_waits(file_url, directory, opened):
+    program = f"""
+from result_backends import Backend
+from result_backends._services.spool import replayer
+from result_backends.testing import inject_failures
+replayer._PAUSE = 600, 600
+backend = Backend.from_url({file_url!r}, spool={str(directory)!r})
+with inject_failures(backend, times=None):
+    backend.mark_as_done("t", 1)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=60)
+    assert opened(file_url).get_task_meta("t").result == 1
+
+
+def test_a_backend_that_is_dropped_takes_its_thread_with_it(file_url, directory):
+    before = set(threading.enumerate())
+    backend = Backend.from_url(file_url, spool=directory)
+    (thread,) = eventually(
+        lambda: [t for t in set(threading.enumerate()) - before if t.name.endswith("spool")]
+    )
+    with pickle.loads(pickle.dumps(backend)) as twin:
+        assert twin.settings.spool == directory
+    del backend
+    eventually(lambda: gc.collect() >= 0 and not thread.is_alive())
+
+
+def test_threads_and_coroutines_spool_side_by_side(spooling):
+    async def many(front):
+        return await asyncio.gather(*(front.mark_as_done(f"a{n}") for n in range(100)))
+
+    with down(spooling):
+        assert all(together(8, lambda n: spooling.mark_as_done(f"t{n}")))
+        assert all(asyncio.run(many(AsyncBackend(spooling))))
+    assert drained(spooling).count_by_state() == {"SUCCESS": 108}
+
+
+def test_health_events_and_metrics_show_the_backlog(file_url, directory, opened):
+    events, registry = [], CollectorRegistry()
+    observers = [PrometheusObserver(registry), events.append]
+    backend = opened(f"memory://;{file_url}", spool=directory, on_event=observers)
+
+    def metric(name):
+        return registry.get_sample_value(f"result_backends_{name}", {"store": "tiered"})
+
+    with down(backend):
+        backend.store_many([Write(task_id, 1, "SUCCESS") for task_id in "ab"])
+        (call,) = [e for e in events if (e.kind, e.operation) == ("call", "store_many")]
+        assert (call.error, call.spooled, call.backlog) == (None, 2, 2)
+        report = backend.health()
+        assert (report.backlog, metric("backlog"), metric("spooled_total")) == (2, 2, 2)
+        eventually(lambda: metric("backlog_age_seconds") > report.backlog_age > 0)
+    eventually(lambda: (metric("backlog"), metric("backlog_age_seconds")) == (0, 0))
+    assert (backend.health().backlog, backend.health().backlog_age) == (0, None)
+
+
+def test_the_command_shows_every_store_and_drains_one(file_url, directory, opened):
+    for namespace in "one", "two":
+        with left_behind(f"{file_url}?namespace={namespace}", directory) as gone:
+            gone.mark_as_done("t", namespace)
+    url = f"{file_url}?namespace=one&spool={directory}"
+    assert run("spool", "--url", url).stdout.count("r.db") == 2
+    assert [each["backlog"] for each in run_json("spool", "--dir", directory)["spools"]] == [1, 1]
+    after = run_json("spool", "--drain", "--url", url)
+    assert after["drained"] == {"stored": 1}
+    assert [each["store"].endswith("(namespace two)") for each in after["spools"]] == [True]
+    assert opened(file_url, namespace="one").get_task_meta("t").result == "one"
+
+
+def test_the_command_keeps_entries_while_the_store_is_down(directory):
+    url = f"redis://:{PASSWORD}@127.0.0.1:1"
+    with left_behind(url, directory) as gone:
+        gone.mark_as_done("t")
+    run("spool", "--drain", "--url", url, "--dir", directory, code=1)
+    assert len(files(directory)) == 1
+
+
+class TestInAWorker:
+    @pytest.fixture
+    def worker(self, file_url):
+        backends = []
+
+        def record(**settings):
+            backends.append(open_backend(file_url, settings))
+            return backends[-1], WorkerRecorder(backends[-1], "t")
+
+        yield record
+        for backend in backends:
+            backend.close()
+
+    def test_the_default_spool_waits_for_the_retries_to_give_up(self, worker):
+        backend, record = worker()
+        with down(backend) as seen:
+            assert run_now(record.succeeded(1))
+            assert sum(seen.sleeps) > 25
+            with pytest.raises(BackendStoreError):
+                backend.mark_as_done("not a worker's")
+        assert backend.wait("t", 20).result == 1
+
+    def test_one_who_chose_to_wait_without_limit_waits(self, worker):
+        backend, record = worker(call_timeout=None)
+        with inject_failures(backend, times=500):
+            assert run_now(record.succeeded(1))
+            assert backend.health().backlog == 0
+
+    def test_spool_false_turns_it_off(self, worker):
+        backend, record = worker(spool=False)
+        with down(backend), pytest.raises(BackendStoreError):
+            run_now(record.succeeded(1))
+
+    def test_progress_is_dropped_at_once_until_the_store_is_back(self, worker, caplog):
+        backend, record = worker()
+        with down(backend) as seen:
+            assert all(run_now(record.progress(number)) for number in range(1000))
+            assert sum(seen.sleeps) <= 2
+        assert len([r for r in caplog.records if r.levelno >= logging.WARNING]) <= 3
+        eventually(lambda: run_now(record.progress("back")) and backend.count_by_state())
+
+    @pytest.mark.parametrize("awaited", [False, True])
+    def test_it_holds_its_task_while_the_disk_takes_nothing(
+        self, worker, tmp_path, caplog, awaited
+    ):
+        (file := tmp_path / "file").touch()
+        backend, record = worker(spool=file / "spool", max_retries=2)
+        with inject_failures(backend, times=300, on="write"):
+            if awaited:
+                assert asyncio.run(WorkerRecorder(AsyncBackend(backend), "t").succeeded(1))
+            else:
+                assert run_now(record.succeeded(1))
+        assert backend.get_task_meta("t").result == 1
+        assert caplog.text.count("cannot be used: Not a directory") == 1
+
+    def test_a_time_limit_in_the_wait_does_not_cost_the_outcome(self, worker):
+        class TimeLimit(Exception):
+            pass
+
+        def interrupt(event):
+            if event.kind == "retry":
+                raise TimeLimit
+
+        backend, record = worker(on_event=interrupt, pass_through=TimeLimit)
+        with down(backend), pytest.raises(TimeLimit):
+            run_now(record.succeeded(1))
+        assert backend.wait("t", 20).result == 1
