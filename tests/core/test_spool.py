@@ -10,6 +10,7 @@ import stat
 import subprocess
 import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -35,7 +36,7 @@ from result_backends.testing.contract.helpers import eventually, together
 from tests.support import ROOT
 from tests.support.commands import run, run_json
 from tests.support.fronts import FRONTS, Awaited
-from tests.support.servers import PASSWORD, Redis
+from tests.support.servers import PASSWORD, Memcached, Redis
 
 
 def down(backend, **options):
@@ -263,6 +264,18 @@ def test_a_store_that_is_out_of_memory_counts_as_down(own_server, directory, ope
         assert (backend.get_task_meta("t").exists, backend.health().backlog) == (False, 1)
         admin.config_set("maxmemory", 0)
     assert backend.wait("t", 20).result == 1
+
+
+@pytest.mark.parametrize("dead", range(2))
+def test_a_server_that_is_down_holds_back_only_its_own_ids(own_server, directory, opened, dead):
+    servers = [own_server(Memcached()) for _ in range(2)]
+    url = "memcached://" + ";".join(f"127.0.0.1:{server.port}" for server in servers)
+    backend, task_ids = opened(url, spool=directory, max_retries=0), list(map(str, range(60)))
+    shares = Counter(map(backend._shard, task_ids)).values()
+    with servers[dead].killed():
+        assert all(map(backend.mark_as_done, task_ids))
+        eventually(lambda: len(files(directory)) in shares)
+    assert all(meta.ready for meta in drained(backend).get_many(task_ids).values())
 
 
 def place(url, **settings):

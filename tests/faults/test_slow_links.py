@@ -89,9 +89,8 @@ def test_a_large_read_starves_no_other_waiter(url, direct, proxy, opened):
     writer, backend = opened(direct), opened(url)
     values, arrived = filled(writer, 600, 100_000), []
     with proxy.slow(0.01, 100 * MBIT), ThreadPoolExecutor() as pool:
-        before = proxy.round_trips
         large = pool.submit(arrived.extend, backend.as_completed(values, 120))
-        eventually(lambda: proxy.round_trips > before + 3)
+        eventually(lambda: proxy.received > 10**6)
         writer.mark_as_done("small")
         assert backend.wait("small", 60).ready
         assert len(arrived) < len(values)

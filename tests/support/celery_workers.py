@@ -49,11 +49,13 @@ def worker(config, pool="prefork", concurrency=2, module="tests.support.celery_t
             eventually(lambda: process.poll() is not None or probe.ready(), patience=90)
             assert process.poll() is None, app.worker_log.read_text()
             yield app
+        except BaseException:
+            print(app.worker_log.read_text())
+            raise
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            print(app.worker_log.read_text())  # pytest shows it if the test fails
             app.close()
             if store := getattr(app.backend, "store", None):
                 store.close()

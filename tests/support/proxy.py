@@ -59,6 +59,8 @@ class Proxy:
         self.lost = 0
         #: How often a server has begun to answer a request.
         self.round_trips = 0
+        #: The bytes of all replies so far.
+        self.received = 0
         self._links = set()
         self._silent = False
         self._gap = self._delay = 0
@@ -206,6 +208,7 @@ class Proxy:
     async def _reply(self, link, data):
         begins, link.asked = link.asked, False
         self.round_trips += begins
+        self.received += len(data)
         if begins and (countdown := self._countdown) is not None:
             self._countdown = countdown - 1 if countdown else None
             if not countdown:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -37,6 +37,7 @@ class Replay:
         self._engine = engine.using(policy={"max_retries": 4})
         self._engine.settings = replace(self._engine.settings, on_event=())
         self._folder = folder
+        self._down: dict[Hashable, BackendError] = {}
         #: How many were "stored", "refused", "expired", "damaged" or "left".
         self.tally: Counter[str] = Counter()
 
@@ -47,7 +48,7 @@ class Replay:
         _write(self._engine.using(policy={"max_retries": 0}), [change])
 
     def batches(self) -> Iterator[None]:
-        """Deliver the entries, the oldest first. Yields after each batch."""
+        """Deliver the entries, the oldest first. Yields between batches."""
         batch: list[tuple[Entry, Change]] = []
         size = 0
         for entry in self._folder.entries():
@@ -55,12 +56,13 @@ class Replay:
                 batch.append((entry, change))
                 size += entry.size
             if len(batch) == _BATCH_ENTRIES or size > _BATCH_BYTES:
-                self._deliver(batch)
+                self._deliver_by_shard(batch)
                 batch, size = [], 0
                 yield
-        self._deliver(batch)
+        self._deliver_by_shard(batch)
         self._folder.remove_abandoned()
-        yield
+        for error in self._down.values():
+            raise error
 
     def _read(self, entry: Entry) -> Change | None:
         with suppress(FileNotFoundError):  # another process has delivered it
@@ -75,6 +77,20 @@ class Replay:
             self._folder.remove(entry)
             self.tally["expired"] += 1
         return None
+
+    def _deliver_by_shard(self, batch: Sequence[tuple[Entry, Change]]) -> None:
+        """Of a store's several servers, one that is down holds back only its own ids."""
+        store = self._engine.store
+        parts: dict[Hashable, list[tuple[Entry, Change]]] = {}
+        for entry, change in batch:
+            parts.setdefault(store.shard(change.record.task_id), []).append((entry, change))
+        for shard in parts.keys() - self._down.keys():
+            try:
+                self._deliver(parts[shard])
+            except BackendError as error:
+                if not store.traits.sharded:
+                    raise
+                self._down[shard] = error
 
     def _deliver(self, batch: Sequence[tuple[Entry, Change]]) -> None:
         try:

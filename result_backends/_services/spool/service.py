@@ -125,7 +125,9 @@ class Spool:
         replay, call = Replay(self._engine, self.folder), Call(self._engine, "replay")
         error: Exception | None = None
         try:
-            if waiting or self.store_is_down():
+            # A probe reaches only one of several servers, so there the entries themselves tell.
+            entries_tell = waiting and self._engine.store.traits.sharded
+            if (waiting or self.store_is_down()) and not entries_tell:
                 replay.probe()
                 self._down_in = self._spooling_in = None
             if waiting:
