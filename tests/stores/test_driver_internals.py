@@ -1,14 +1,19 @@
 """The private names of other packages that we lean on. Each fails here if its package changes."""
 
+import inspect
 import operator
+import signal
+import threading
 from contextlib import closing
 
 import pymemcache
 import pymongo
 import pymysql
 import pytest
+from bson import ObjectId
 from celery import Celery, version_info
 from pymongo import _csot
+from pymongo.pool_options import PoolOptions
 
 from result_backends._runtime import deadline
 from result_backends.integrations.celery import internals
@@ -60,6 +65,33 @@ def test_pymongos_deadline_moves_on_with_a_large_reply_and_only_in_an_attempt(sh
             assert _csot.remaining() > 15
         client.admin.command("serverStatus")
         assert _csot.get_deadline() == float("inf")
+
+
+def test_pymongos_pool_has_no_lock_that_an_interruption_can_leave_held():
+    address, options = ("127.0.0.1", 1), PoolOptions()
+    with closing(PATIENT_SOCKETS["_pool_class"](address, options)) as pool:
+        assert inspect.isbuiltin(pool.size_cond.__enter__)
+        with pool.size_cond:
+            assert pool.lock.locked()
+
+
+def test_a_time_limit_that_strikes_in_bsons_decoder_passes_through(url_of, opened, monkeypatch):
+    def time_limit(*_):
+        raise TimeoutError
+
+    def interrupted(self, *args):
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGUSR1)
+        construct(self, *args)
+
+    backend, construct = opened(url_of("mongodb"), pass_through=TimeoutError), ObjectId.__init__
+    before = signal.signal(signal.SIGUSR1, time_limit)
+    monkeypatch.setattr(ObjectId, "__init__", interrupted)  # a server's greeting holds one
+    try:
+        with pytest.raises(TimeoutError):
+            backend.get_task_meta("t")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_pymongos_bulk_update_shows_its_arguments():

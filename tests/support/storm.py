@@ -38,8 +38,8 @@ def raising(backend, count, delays):
     seen, fired = Counter(), []
 
     def interrupt(*_):
-        fired.append(random.choice([TimeLimit, KeyboardInterrupt]))
-        raise fired[-1]
+        fired[:] = fired[:1] or [random.choice([TimeLimit, KeyboardInterrupt])]
+        raise fired[0]
 
     signal.signal(signal.SIGALRM, interrupt)
     sys.unraisablehook = lambda _: fired.append("in a finalizer")  # Python itself drops those

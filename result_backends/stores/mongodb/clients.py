@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
@@ -9,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import pymongo
-from bson.errors import BSONError
+from bson.errors import InvalidBSON, InvalidDocument
 from pymongo import MongoClient, errors
 
 from result_backends._runtime import deadline
@@ -71,11 +73,13 @@ class Clients:
                 if db is None or db.client is not client:
                     db = self._connections[depth] = self._connect(client)
                 return work(db, *args)
-        except (errors.PyMongoError, BSONError, BackendError):
+        except (errors.PyMongoError, InvalidDocument, BackendError):
             raise
-        except BaseException:
+        except BaseException as exc:
             if self._clients.get(depth) is client:
                 self.drop(depth)
+            if isinstance(exc, InvalidBSON):
+                _repeat_signal(exc)
             raise
 
     def _keep(self, depth: int, client: Client) -> Client:
@@ -97,6 +101,18 @@ class Clients:
                 _, client = self._clients.popitem()
                 if not self._ready:
                     copy_context().run(_close, client, timeout)
+
+
+def _repeat_signal(error: InvalidBSON) -> None:
+    """bson's decoder puts its own error in the place of one that a signal handler raises.
+
+    Only the traceback is left of that, so the handler is made to raise it again.
+    """
+    ran = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        if callable(handler) and getattr(handler, "__code__", None) in ran:
+            handler(number, None)
 
 
 def _close(client: Client, timeout: float) -> None:

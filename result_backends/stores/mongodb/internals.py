@@ -6,6 +6,8 @@ way to its sockets. Before 4.12 a socket is not wrapped, and only smaller batche
 
 from __future__ import annotations
 
+import threading
+from operator import attrgetter
 from typing import Any
 
 from pymongo import _csot
@@ -28,7 +30,23 @@ class _Socket(TimedSocket):
         self._inner.settimeout(attempt.timeout if attempt.extended else seconds)
 
 
+class _Condition(threading.Condition):
+    """``with`` on it runs no Python code, so an interruption cannot leave its lock held.
+
+    pymongo would wait for that lock for ever, in its own handler of the interruption.
+    """
+
+    __enter__: Any = property(attrgetter("_lock.__enter__"))
+    __exit__: Any = property(attrgetter("_lock.__exit__"))
+
+
 class _Pool(Pool):
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        for part in vars(self).values():
+            if type(part) is threading.Condition:
+                part.__class__ = _Condition
+
     def connect(self, *args: Any, **keywords: Any) -> Any:
         connection = super().connect(*args, **keywords)
         interface: Any = connection.conn
