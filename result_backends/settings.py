@@ -210,6 +210,9 @@ class Settings:
         linear = Linear(policy["interval_start"], policy["interval_step"], policy["interval_max"])
         return linear, min(self.max_retries, policy["max_retries"])
 
+    def waits_for_ever(self) -> bool:
+        return self.call_timeout is None and self.schedule()[1] == math.inf
+
     def overridden(self, policy: Mapping[str, Any]) -> Settings:
         """These settings with one call's own retry policy."""
         return replace(self, **_read_all(policy, _POLICY_READERS))

@@ -8,8 +8,10 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from result_backends._core.describing import is_secret
 from result_backends.settings import WANTED_DATABASE, Settings
 from result_backends.urls import URL
 
@@ -33,6 +35,13 @@ _LOCATING_OPTIONS = (
 _LIBPQ_VARIABLES = "PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGSERVICE", "PGOPTIONS"
 
 
+def anchored(url: URL) -> URL:
+    """With a file's absolute path, which a later change of the working folder leaves alone."""
+    if not url.scheme.startswith("sqlite"):
+        return url
+    return replace(url, path=os.path.abspath(os.path.expanduser(url.path)))
+
+
 def address_of(url: URL, settings: Settings) -> str | None:
     """None if a function of the user's makes the connections, which may then lead anywhere."""
     family = url.scheme.partition("+")[0]
@@ -44,12 +53,15 @@ def address_of(url: URL, settings: Settings) -> str | None:
         f"{host.lower() or 'localhost'}:{port or _USUAL_PORTS.get(family)}"
         for host, port in url.hosts or [("", None)]
     )
-    path = os.path.realpath(os.path.expanduser(url.path)) if family == "sqlite" else url.path
+    path = os.path.realpath(url.path) if family == "sqlite" else url.path
     databases = path.strip("/ "), *(str(options.get(name, "")) for name in _DATABASE_OPTIONS)
     default = {"redis": "0", "sentinel": "0", "postgresql": url.username}.get(family) or ""
     where = {name: str(options[name]) for name in _LOCATING_OPTIONS if name in options}
     if family not in _USUAL_PORTS:
-        where |= url.query  # someone else's store, where any parameter may matter
+        # Someone else's store, where any option may matter.
+        where |= {
+            k: str(v) for k, v in options.items() if isinstance(v, str | int) and not is_secret(k)
+        }
     elif family == "postgresql" and not (url.hosts and url.path):
         where |= {name: os.environ[name] for name in _LIBPQ_VARIABLES if name in os.environ}
     database = [*dict.fromkeys(filter(None, databases))] or [default]

@@ -31,9 +31,13 @@ def secrets_in(url: urls.URL, settings: Settings) -> tuple[str, ...]:
     return tuple(secret for secret in found if secret and isinstance(secret, str))
 
 
+def is_secret(name: object) -> bool:
+    return any(word in str(name).lower() for word in _SECRET_WORDS)
+
+
 def _secret_values(options: Mapping[str, Any]) -> Iterator[Any]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secret_values(value)
-        elif any(word in str(name).lower() for word in _SECRET_WORDS):
+        elif is_secret(name):
             yield value

@@ -51,11 +51,13 @@ class RetryHooks(Protocol):
 class Spooling(Protocol):
     """What the engine knows of a spool."""
 
+    asked_for: bool
+
     def may_divert(self) -> bool:
         """Whether even a write's first attempt must go through ``request``."""
 
-    def time_to_try(self, settings: Settings, usual: float | None) -> float | None:
-        """The seconds that an outcome waits for the store before it is spooled."""
+    def takes_at_once(self, settings: Settings) -> bool:
+        """Whether an outcome should not even try the store."""
 
     def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes: ...
 

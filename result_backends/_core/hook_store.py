@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from result_backends._core.address import address_of
+from result_backends._core.address import address_of, anchored
 from result_backends._core.describing import describe, secrets_in
 from result_backends._core.hooks import Hooks
 from result_backends._core.store import Fault, Traits, forward
@@ -42,6 +42,7 @@ class HookStore:
     def __init__(self, backend: Hooks, from_url: bool = False) -> None:
         self._backend = backend
         self._from_url = from_url
+        self._url = anchored(backend.url)
 
     @cached_property
     def traits(self) -> Traits:
@@ -96,7 +97,7 @@ class HookStore:
 
     def address(self) -> str | None:
         backend, known = self._backend, self._from_url and self.traits.shareable
-        return address_of(backend.url, backend.settings) if known else None
+        return address_of(self._url, backend.settings) if known else None
 
     def classify(self, error: Exception) -> Fault:
         backend = self._backend

@@ -73,6 +73,23 @@ class Outage:
         )
 
 
+class UntilItAnswers:
+    """A flag that the store's next success clears."""
+
+    def __init__(self, outage: Outage) -> None:
+        self._outage = outage
+        self._ended_when_set: int | None = None
+
+    def set(self) -> None:
+        self._ended_when_set = self._outage.ended
+
+    def clear(self) -> None:
+        self._ended_when_set = None
+
+    def is_set(self) -> bool:
+        return self._ended_when_set == self._outage.ended
+
+
 def log_failure(event: Event, level: int) -> None:
     if event.kind == "retry":
         logger.log(

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from result_backends._core.calls import Call, Overdue, Queued, queued
 from result_backends._core.engine import Engine
+from result_backends._core.needs import BRIEFLY
 from result_backends._core.requests import Reads, Request
 from result_backends._runtime.threads import Workers
 from result_backends.aio import threads
@@ -53,16 +54,18 @@ class Dispatcher:
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share((copy_context(), engine.prepare, task_id, *arguments))
         limit, spool = _time_limit(engine.settings), engine.root.spool
+        to_disk = False
         if spool and _is_outcome(*arguments):
-            limit = spool.time_to_try(engine.settings, limit)
+            to_disk = spool.takes_at_once(engine.settings)
+            limit = min(limit or BRIEFLY, BRIEFLY) if spool.asked_for else limit
         try:
-            if limit == 0:
+            if to_disk:
                 raise Overdue
             shard.writes.submit(share, limit)
             await share.future
         except Overdue as exc:
             share = _overdue(exc)
-            share.tried = limit != 0
+            share.tried = not to_disk
             prepare = partial(engine.prepare, task_id, *arguments)
             share.change = await threads.run(self._spare, prepare, None)
         if share.error is None and not engine.settings.on_event:
@@ -114,6 +117,9 @@ class Dispatcher:
                 answer = await retry(self._engine, request, attempt, ())
             except Exception as exc:
                 raise request.failure(exc)  # noqa: B904 (failure() sets the cause)
+            except asyncio.CancelledError:
+                request.abandon()
+                raise
         request.advance(answer)
         return request.result()
 

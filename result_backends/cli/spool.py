@@ -62,7 +62,7 @@ def spool(directory: Path | None, drain: bool, url: str | None, as_json: bool) -
         output.say_json({"drained": replay.tally, "spools": waiting})
     else:
         if drain:
-            counts = ", ".join(f"{count:,} {what}" for what, count in replay.tally.items())
+            counts = replay.summary()
             output.note(f"Drained {engine.store.uri()}: {counts or 'nothing was waiting'}.")
         if waiting:
             header = "waiting", "oldest", "size", "damaged", "store"

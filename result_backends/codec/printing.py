@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ class _Briefly(reprlib.Repr):
     def repr_instance(self, x: Any, level: int) -> str:
         if isinstance(x, BaseException):
             return type(x).__name__ + self.repr_tuple(x.args, level)
-        for base in dict, list, tuple, set, frozenset:
+        for base in dict, list, tuple, set, frozenset, deque:
             if isinstance(x, base):
                 return self.repr1(base(x), level)
         return super().repr_instance(x[:200] if isinstance(x, bytes | bytearray) else x, level)

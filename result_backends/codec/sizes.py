@@ -6,6 +6,7 @@ A list that holds one list twice, thirty levels deep, is small in memory and has
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Collection
 from itertools import islice
 from typing import Any
@@ -18,6 +19,7 @@ _SAMPLE = 32
 _WORTH_REMEMBERING = 1000
 #: The least that each takes, besides the byte that every item is counted with.
 _SCALARS = {int: 0, bool: 0, type(None): 0, float: 2}
+_PLAIN = {dict, list, tuple}
 
 
 def size_over(value: Any, limit: int, show: Callable[[Any], str] | None = None) -> int | None:
@@ -28,9 +30,24 @@ def size_over(value: Any, limit: int, show: Callable[[Any], str] | None = None) 
 
 def evident_size_over(value: Any, limit: int) -> int | None:
     """``size_over``, unless a sample of each large collection says that there is no need."""
-    if type(value) in _SCALARS or _Measure(limit, _SAMPLE, None).of(value, 0) <= limit:
+    if _is_tiny(value) or _Measure(limit, _SAMPLE, None).of(value, 0) <= limit:
         return None
     return size_over(value, limit)
+
+
+def _is_tiny(value: Any) -> bool:
+    """True for most results, at a fraction of the cost of measuring them."""
+    items = [value]
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            if len(item) > 1000:
+                return False
+        elif kind not in _SCALARS:
+            if kind not in _PLAIN or len(items) + len(item) > 100:
+                return False
+            items += item.values() if kind is dict else item
+    return True
 
 
 class _Measure:
@@ -50,7 +67,7 @@ class _Measure:
                 return self._of_parts(value, depth, dict.keys(value), dict.values(value))
             if isinstance(value, (str, bytes, bytearray)):
                 return len(value)
-            if isinstance(value, (list, tuple, set, frozenset)):
+            if isinstance(value, (list, tuple, set, frozenset, deque)):
                 return self._of_parts(value, depth, value)
             if isinstance(value, BaseException):
                 return self._of_parts(value, depth, value.args)

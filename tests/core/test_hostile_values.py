@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, deque, namedtuple
 from contextlib import contextmanager
 
 import httpx
@@ -103,6 +103,7 @@ FAILURES = {
     "shared lists in an argument": lambda: ValueError("bad", doubled(1)),
     "shared lists in an attribute": lambda: with_attributes(ValueError("bad"), data=doubled(1)),
     "shared named tuples": lambda: KeyError(doubled(1, lambda item: Pair(item, item))),
+    "shared lists in a deque": lambda: ValueError(deque([doubled(1)])),
     "shared errors": lambda: doubled(OSError(), lambda error: ValueError(error, error)),
     "shared groups": lambda: doubled(OSError(), lambda error: ExceptionGroup("g", [error, error])),
     "a wide group": lambda: ExceptionGroup("wide", [ValueError(n) for n in range(50_000)]),

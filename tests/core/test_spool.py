@@ -33,6 +33,7 @@ from result_backends.backend import engine_of
 from result_backends.prometheus import PrometheusObserver
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually, together
+from result_backends.testing.faults import InjectedFault
 from tests.support import ROOT
 from tests.support.commands import run, run_json
 from tests.support.fronts import FRONTS, Awaited
@@ -206,15 +207,19 @@ def test_a_result_that_the_store_finds_too_large_becomes_a_failure(url_of, opene
     assert isinstance(metas["large"].result, ResultTooLarge)
 
 
-def test_an_entry_that_the_store_rejects_stays_and_holds_up_no_other(spooling, directory):
+@pytest.mark.parametrize("error", [ValueError("not this one"), InjectedFault("it resets the link")])
+def test_an_entry_that_the_store_rejects_stays_and_holds_up_no_other(spooling, directory, error):
     write = spooling._write
 
     def picky(changes):
         if any(change.record.task_id == "3" for change in changes):
-            raise ValueError("not this one")
+            raise error
         return write(changes)
 
-    with patch.object(spooling, "_write", picky):
+    transient = patch.object(
+        spooling, "exception_safe_to_retry", lambda e: type(e) is InjectedFault
+    )
+    with patch.object(spooling, "_write", picky), transient:
         with down(spooling):
             spooling.store_many([Write(str(n), n, "SUCCESS") for n in range(8)])
         eventually(lambda: len(files(directory)) == 1)
@@ -310,6 +315,20 @@ def test_each_store_has_its_own_entries(tmp_path, monkeypatch):
 )
 def test_entries_are_found_after_a_change_of_password_or_spelling(one, other):
     assert place(one) == place(other)
+
+
+def test_a_change_of_working_folder_changes_no_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    backend = Backend.from_url("sqlite:///r.db")
+    monkeypatch.chdir(ROOT)
+    assert folder_of(engine_of(backend)).path == place(f"sqlite:///{tmp_path}/r.db")
+
+
+def test_a_success_that_is_not_final_gives_way_to_a_later_one(file_url, directory, opened):
+    with left_behind(file_url, directory, final_states=[]) as gone:
+        gone.mark_as_done("t", "old")
+    opened(file_url).mark_as_done("t", "new")
+    assert drained(opened(file_url, spool=directory)).get_task_meta("t").result == "new"
 
 
 def test_a_store_without_an_address_has_no_default_spool():
@@ -426,9 +445,21 @@ class TestInAWorker:
                 backend.mark_as_done("not a worker's")
         assert backend.wait("t", 20).result == 1
 
-    def test_one_who_chose_to_wait_without_limit_waits(self, worker):
+    def test_a_write_that_is_cancelled_in_an_outage_is_spooled(self, worker):
+        async def cancelled(backend):
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await WorkerRecorder(AsyncBackend(backend), "t").succeeded(1)
+
+        backend, _ = worker(call_timeout=10**9)
+        with down(backend):
+            asyncio.run(cancelled(backend))
+        assert backend.wait("t", 20).result == 1
+
+    @pytest.mark.parametrize("error", [None, PermissionError("wrong password")])
+    def test_one_who_chose_to_wait_without_limit_waits(self, worker, error):
         backend, record = worker(call_timeout=None)
-        with inject_failures(backend, times=500):
+        with inject_failures(backend, times=500, error=error):
             assert run_now(record.succeeded(1))
             assert backend.health().backlog == 0
 

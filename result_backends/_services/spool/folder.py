@@ -127,13 +127,12 @@ class Folder:
             raise
 
     def read(self, entry: Entry) -> Change:
-        """Raises ``Damaged``, once it has set such a file aside."""
+        return entries.load((self.path / entry.name).read_bytes())
+
+    def set_aside(self, entry: Entry) -> None:
         path = self.path / entry.name
-        try:
-            return entries.load(path.read_bytes())
-        except entries.Damaged:
+        with suppress(FileNotFoundError):
             path.replace(path.with_suffix(".bad"))
-            raise
 
     def remove(self, entry: Entry) -> None:
         (self.path / entry.name).unlink(missing_ok=True)

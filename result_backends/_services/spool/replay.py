@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from result_backends._core.engine import Engine
@@ -41,6 +41,9 @@ class Replay:
         #: How many were "stored", "refused", "expired", "damaged" or "left".
         self.tally: Counter[str] = Counter()
 
+    def summary(self) -> str:
+        return ", ".join(f"{count:,} {what}" for what, count in self.tally.items())
+
     def probe(self) -> None:
         """A small write, since a store that is read-only or full still answers a ping."""
         record = new_record(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
@@ -65,17 +68,21 @@ class Replay:
             raise error
 
     def _read(self, entry: Entry) -> Change | None:
-        with suppress(FileNotFoundError):  # another process has delivered it
-            try:
-                change = self._folder.read(entry)
-            except Damaged as exc:
-                logger.error("set aside %s, as %s", self._folder.path / entry.name, exc)
-                self.tally["damaged"] += 1
-                return None
-            if change.ttl is None or change.ttl > 0:
-                return change
-            self._folder.remove(entry)
-            self.tally["expired"] += 1
+        try:
+            change = self._folder.read(entry)
+        except FileNotFoundError:  # another process has delivered it
+            return None
+        except (Damaged, OSError) as exc:
+            if isinstance(exc, OSError) and exc.errno not in (errno.EIO, errno.EACCES):
+                raise  # no fault of this file's, such as a lack of descriptors
+            self._folder.set_aside(entry)
+            logger.error("set %s aside: %s", self._folder.path / entry.name, exc)
+            self.tally["damaged"] += 1
+            return None
+        if change.ttl is None or change.ttl > 0:
+            return change
+        self._folder.remove(entry)
+        self.tally["expired"] += 1
         return None
 
     def _deliver_by_shard(self, batch: Sequence[tuple[Entry, Change]]) -> None:
@@ -96,8 +103,9 @@ class Replay:
         try:
             accepted = self._store([change for _, change in batch])
         except BackendError as error:
-            if error.transient:
+            if error.transient and self._engine.store.traits.sharded:
                 raise
+            self.probe()  # raises if it is the store that fails
             if len(batch) == 1:
                 self._handle_rejected(*batch[0], error)
             else:
@@ -118,13 +126,17 @@ class Replay:
                 failure = record._replace(state=FAILURE, payload=payload)
                 self._deliver([(entry, change._replace(record=failure))])
                 return
-        self.probe()
         self.tally["left"] += 1
 
     def _store(self, changes: Sequence[Change]) -> list[bool]:
-        """A FAILURE or REVOKED gives way to a later write, which is a rerun, but not to PENDING."""
+        """An outcome gives way to a later write, which is a rerun, but not to PENDING.
+
+        A SUCCESS that is final needs no rerun, and so gives way only to the guard.
+        """
         guarded = [
-            c if c.record.state == SUCCESS else c._replace(before=c.record.updated_at)
+            c
+            if c.record.state == SUCCESS and SUCCESS in c.never
+            else c._replace(before=c.record.updated_at)
             for c in changes
         ]
         accepted = _write(self._engine, guarded)

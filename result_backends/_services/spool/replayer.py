@@ -28,14 +28,14 @@ class Replayable(Protocol):
 
 
 class Replayer:
-    """It ends with its spool, unless that is ``held`` because entries are waiting."""
+    """It ends when its spool is garbage, which ``keep_alive`` prevents while entries wait."""
 
     def __init__(self, spool: Replayable) -> None:
         # Unlike atexit, this also runs in the children of multiprocessing.
         from multiprocessing.util import Finalize
 
         self._spool = weakref.ref(spool)
-        self.held: Replayable | None = None
+        self.keep_alive: Replayable | None = None
         #: When the last pass must end.
         self.stop_at = math.inf
         self._stop: Inbox[None] = Inbox()
@@ -68,6 +68,6 @@ class Replayer:
                 break
             with suppress(Empty):
                 self._stop.get(_random.uniform(*_PAUSE))
-        self.held = None
+        self.keep_alive = None
         self._at_exit.cancel()
         self._stopped.put(None)

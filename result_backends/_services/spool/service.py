@@ -14,7 +14,8 @@ from typing import cast
 
 from result_backends._core.calls import Call
 from result_backends._core.engine import Engine
-from result_backends._core.needs import BRIEFLY, Need, current_need, needing
+from result_backends._core.needs import Need, current_need, needing
+from result_backends._core.outage import UntilItAnswers
 from result_backends._core.requests import Writes
 from result_backends._runtime.process import PerProcess
 from result_backends._services.spool.entries import can_be_spooled
@@ -44,9 +45,9 @@ class Spool:
         self._engine = engine
         self.asked_for = asked_for
         self._replayer = PerProcess(partial(Replayer, self))
-        # Each of these is the number of the outage in which it began, and holds until that ends.
-        self._down_in: int | None = None
-        self._spooling_in: int | None = None
+        #: Whether optional calls are dropped, and whether outcomes go straight to disk.
+        self._down = UntilItAnswers(engine.outage)
+        self._spooling = UntilItAnswers(engine.outage)
         self._had_entries = False
         self._logged_at: dict[str, float] = {}
 
@@ -72,14 +73,12 @@ class Spool:
     # Writes.
 
     def may_divert(self) -> bool:
-        return self.asked_for or self._spooling_in == self._engine.outage.ended
+        return self.asked_for or self._spooling.is_set()
 
-    def time_to_try(self, settings: Settings, usual: float | None) -> float | None:
-        spooling = self._spooling_in == self._engine.outage.ended
-        if self.asked_for:
-            return 0 if spooling else min(usual or BRIEFLY, BRIEFLY)
-        chose_to_wait = settings.call_timeout is None and settings.schedule()[1] == math.inf
-        return 0 if spooling and not chose_to_wait and current_need() is Need.OUTCOME else usual
+    def takes_at_once(self, settings: Settings) -> bool:
+        return self._spooling.is_set() and (
+            self.asked_for or (current_need() is Need.OUTCOME and not settings.waits_for_ever())
+        )
 
     def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes:
         if (self.asked_for or current_need() is Need.OUTCOME) and all(map(can_be_spooled, changes)):
@@ -93,15 +92,16 @@ class Spool:
         except OSError as exc:
             self._log(logging.ERROR, unwritable(self.folder, exc))
             raise
-        self.start().held = self
-        self._down_in = self._spooling_in = self._engine.outage.ended
+        self.start().keep_alive = self
+        self._down.set()
+        self._spooling.set()
         name = self._engine.store.traits.name
         self._log(logging.WARNING, f"results wait in {self.folder.path} until {name} takes them")
 
     # Calls that a worker can do without.
 
     def store_is_down(self) -> bool:
-        return self._down_in == self._engine.outage.ended
+        return self._down.is_set()
 
     @contextmanager
     def optional(self) -> Iterator[None]:
@@ -110,7 +110,7 @@ class Spool:
             with needing(Need.OPTIONAL):
                 yield
         except (BackendStoreError, BackendGetMetaError, ConfigurationError):
-            self._down_in = self._engine.outage.ended
+            self._down.set()
             self.start()
             self._log(logging.WARNING, "tasks run without STARTED and progress for now")
 
@@ -119,7 +119,7 @@ class Spool:
     def replay(self, replayer: Replayer) -> None:
         """One pass of the background thread."""
         waiting = self.has_entries()
-        replayer.held = self if waiting else None
+        replayer.keep_alive = self if waiting else None
         if not (waiting or self._had_entries or (self.store_is_down() and not replayer.stopping)):
             return
         replay, call = Replay(self._engine, self.folder), Call(self._engine, "replay")
@@ -129,17 +129,21 @@ class Spool:
             entries_tell = waiting and self._engine.store.traits.sharded
             if (waiting or self.store_is_down()) and not entries_tell:
                 replay.probe()
-                self._down_in = self._spooling_in = None
+                self._down.clear()
+                self._spooling.clear()
             if waiting:
                 self._deliver(replay, replayer)
         except BackendError as exc:
-            error, self._down_in = exc, self._engine.outage.ended
-            self._spooling_in = self._down_in if waiting else None
+            error = exc
+            self._down.set()
+            if waiting:
+                self._spooling.set()
         except OSError as exc:
             error = exc
             self._log(logging.ERROR, unwritable(self.folder, exc))
-        if stored := replay.tally["stored"]:
-            logger.info("%d results from the spool have reached the store", stored)
+        if replay.tally.keys() - {"left"}:
+            level = logging.WARNING if "expired" in replay.tally else logging.INFO
+            logger.log(level, "replayed the spool: %s", replay.summary())
         self._had_entries = self.has_entries()
         if self._engine.settings.on_event:
             backlog = self.folder.count() if error is None else self.folder.estimate()

@@ -23,7 +23,7 @@ class SpoolView(Protocol):
     @property
     def folder(self) -> Folder: ...
 
-    def time_to_try(self, settings: Settings, usual: float | None) -> float | None: ...
+    def takes_at_once(self, settings: Settings) -> bool: ...
 
     def put(self, changes: Sequence[Change]) -> None: ...
 
@@ -39,6 +39,8 @@ class SpooledWrites(Writes):
         self._in_worker, self.need = self.need is Need.OUTCOME, Need.OUTCOME
         if spool.asked_for:
             self.hurry = min(self.hurry or self.settings.attempt_timeout, BRIEFLY)
+        elif self.settings.waits_for_ever():
+            self.need = Need.ESSENTIAL  # also through a fault that no setting retries
         #: The store's last error, once its retries have given up.
         self._gave_up: Exception | None = None
         self._disk_error: OSError | None = None
@@ -46,7 +48,7 @@ class SpooledWrites(Writes):
         self._interrupted = True
 
     def _to_disk(self) -> bool:
-        return self._gave_up is not None or self._spool.time_to_try(self.settings, None) == 0
+        return self._gave_up is not None or self._spool.takes_at_once(self.settings)
 
     def time_to_retry(self) -> float | None:
         usual = super().time_to_retry()
@@ -93,7 +95,7 @@ class SpooledWrites(Writes):
 
     def abandon(self) -> None:
         """A time limit that ends a worker's wait for the store must not cost it the outcome."""
-        if self._in_worker and self._interrupted and self.outage.since is not None:
+        if self._in_worker and self._interrupted:
             with suppress(OSError):
                 self._put()
 

@@ -158,6 +158,11 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
             )
         return result
 
+    def _fail_chain(self, chain: Any, *args: Any, **keywords: Any) -> None:
+        """Celery 5.7 reads here whether a chord has heard of the failure."""
+        with needing(Need.ESSENTIAL if chain and self._spools() else None):
+            super()._fail_chain(chain, *args, **keywords)
+
     def _storable(self, result: Any) -> Any:
         if not isinstance(result, ResultBase) or self.serializer == "pickle":
             return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends import records
 from result_backends._core.engine import Engine
-from result_backends._core.needs import Need, current_need, needing
+from result_backends._core.needs import Need, needing
 from result_backends._runtime.threads import spawn
-from result_backends._services.groups import Group
+from result_backends._services.groups import Claim, Group
 from result_backends.errors import BackendError
 from result_backends.events import logger
 from result_backends.integrations.celery.internals import publisher
@@ -41,6 +41,7 @@ class Chord:
         self._codec = engine.codec
         self._id = group_id
         self._need = Need.ESSENTIAL if waits else None
+        self._finished = False
         self.group = Group(engine, group_id, expires)
 
     def begin(self, header_args: Any, body: Any) -> None:
@@ -71,30 +72,43 @@ class Chord:
         index = getattr(request, "group_index", None)
         about = {"id": request.id, "state": state, "index": index, "at": records.now()}
         payload = self._codec.encode(request.id, result, None, about)
-        report = partial(self._report, request, payload)
         child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
-        if not (child_died or state == states.REVOKED):
-            report(self._need, patient=True)
-            return
-        # The worker's main process reports these, and must not wait for a lease or an outage.
+        if child_died or state == states.REVOKED:
+            self._report_without_waiting(request, payload, child_died)
+        else:
+            self._report(request, payload)
+
+    def _report(self, request: Any, payload: bytes) -> None:
+        with needing(self._need):
+            if claim := self.group.report(request.id, payload):
+                self._act_on(claim, request.chord)
+
+    def _report_without_waiting(self, request: Any, payload: bytes, child_died: bool) -> None:
+        """The worker's main process must wait for neither a lease nor an outage. A thread does."""
+        rest: Callable[[], None] | None = partial(self._report, request, payload)
         try:
             with needing(self._need and Need.OPTIONAL):
-                report(current_need(), patient=False)
-                unfinished = child_died and self.group.awaits(request.id)
+                if claim := self.group.report(request.id, payload, patient=False):
+                    self._act_on(claim, request.chord)
+                if not (child_died and self.group.awaits(request.id)):
+                    rest = None
         except BackendError:
             if self._need is None:
                 raise
-            unfinished = True
-        if unfinished:
-            spawn("chord", partial(report, self._need, patient=True))
+            rest = self._confirm if self._finished else rest
+        if rest:
+            spawn("chord", rest)
 
-    def _report(self, request: Any, payload: bytes, need: Need | None, patient: bool) -> None:
-        with needing(need):
-            if claim := self.group.report(request.id, payload, patient=patient):
-                with claim:
-                    payloads, shape = claim.payloads(), self.group.note()
-                    with needing(None):  # errbacks are the user's code
-                        self._finish(request.chord, payloads, shape)
+    def _confirm(self) -> None:
+        with needing(self._need):
+            self.group.confirm_claim()
+
+    def _act_on(self, claim: Claim, chord: Any) -> None:
+        with claim:
+            payloads, shape = claim.payloads(), self.group.note()
+            with needing(None):  # errbacks are the user's code
+                self._finish(chord, payloads, shape)
+            self._finished = True
 
     def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:
         callback = maybe_signature(chord, app=self._backend.app)
