@@ -1,6 +1,6 @@
 """Celery's own integration tests, on a stock backend and on ours.
 
-    python -m benchmarks.celery_suite SOURCE {stock,redis,postgresql} [pytest arguments]
+    python -m benchmarks.celery_suite SOURCE {stock,redis,postgresql,mongodb} [pytest arguments]
 
 SOURCE is Celery's unpacked source distribution. docs/celery.md says what to install.
 """
@@ -16,7 +16,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.servers import PostgreSQL, Redis
+from tests.support.servers import SERVERS, Redis
 
 FILES = ["t/integration/test_tasks.py", "t/integration/test_canvas.py"]
 
@@ -46,7 +46,7 @@ def main(source: str, store: str, *arguments: str) -> int:
         for name in FILES:
             (copy / name).write_text(_without_skips((copy / name).read_text()))
         redis = stack.enter_context(OpenRedis())
-        server = stack.enter_context(PostgreSQL()) if store == "postgresql" else redis
+        server = redis if store in ("stock", "redis") else stack.enter_context(SERVERS[store]())
         environment = os.environ | {
             "TEST_BROKER": redis.url(),
             "TEST_BACKEND": server.url() if store == "stock" else f"rb+{server.url()}",
@@ -68,6 +68,6 @@ def main(source: str, store: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[2] not in ("stock", "redis", "postgresql"):
+    if len(sys.argv) < 3 or sys.argv[2] not in ("stock", "redis", "postgresql", "mongodb"):
         sys.exit(__doc__)
     sys.exit(main(*sys.argv[1:]))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from result_backends._core.needs import Need, needing
 from result_backends._services.spool import attach_spool, spool_of
 from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, WriteOptions, engine_of
+from result_backends.backend import Backend, WriteOptions, engine_of, with_engine
 from result_backends.errors import BackendStoreError, ConfigurationError, EncodeError
 from result_backends.events import logger
 from result_backends.meta import TaskMeta
@@ -23,10 +25,18 @@ def open_backend(
 ) -> Backend:
     """Open a URL, or borrow an open backend, for a task system whose workers spool by default."""
     backend = _replacing_failures(target, settings)
+    if not isinstance(target, Backend | AsyncBackend):
+        trace_with_the_app(backend)
     spool = attach_spool(engine_of(backend), for_workers=True)
     if spool and spool.has_entries():
         spool.start()
     return backend
+
+
+def trace_with_the_app(backend: Backend) -> None:
+    """An app that instruments its libraries had spans from its old backend, and so gets ours."""
+    if backend.settings.tracing is None and "opentelemetry.instrumentation" in sys.modules:
+        backend.settings = replace(backend.settings, tracing=True)
 
 
 def _replacing_failures(
@@ -45,6 +55,30 @@ def _replacing_failures(
             "final_states=['SUCCESS', 'REVOKED'], or pass a URL."
         )
     return backend
+
+
+def refuse_foreign_options(settings: Mapping[str, Any], mends: Mapping[str, str]) -> None:
+    """For the keywords of a task system's own backend."""
+    for name in settings.keys() & mends.keys():
+        raise ConfigurationError(f"unknown setting {name!r}: {mends[name]}")
+
+
+def writing_with(
+    backend: Backend, name: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]
+) -> Backend:
+    """A twin that writes with a task system's own serializer, and reads that too."""
+    engine = engine_of(backend)
+    codec = engine.codec.writing(name, dumps)
+    codec.substitute(name, dumps, loads)
+    return with_engine(backend, engine.using(codec=codec))
+
+
+def warn_of_refusal(task_id: str, state: str) -> None:
+    logger.warning(
+        "%s of %r is dropped, as that id has a final result already. If ids are meant to be used "
+        "again, forget each first, or set final_states to an empty list.",
+        *(state, task_id),
+    )
 
 
 def sync_of(backend: Backend | AsyncBackend) -> Backend:
@@ -130,16 +164,29 @@ class Recorder:
 class WorkerRecorder(Recorder):
     """A task system's ``Recorder``. In an outage it drops progress, and spools the outcome."""
 
+    async def queued(self) -> bool:
+        """The task is sent all the same if this cannot be stored."""
+        try:
+            return await self._optional(super().queued)
+        except BackendStoreError as exc:
+            logger.warning("%s; the task is sent all the same", exc)
+            return True
+
     async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
         return await unless_down(self._backend, write) is not False
 
     async def succeeded(self, value: Any) -> bool:
-        with needing(self._need()):
-            return await super().succeeded(value)
+        return await self._outcome(SUCCESS, super().succeeded(value))
 
     async def failed(self, error: object) -> bool:
+        return await self._outcome(FAILURE, super().failed(error))
+
+    async def _outcome(self, state: str, write: Awaitable[bool]) -> bool:
         with needing(self._need()):
-            return await super().failed(error)
+            accepted = await write
+        if not accepted:
+            warn_of_refusal(self._task_id, state)
+        return accepted
 
     def _need(self) -> Need | None:
         spool = spool_of(engine_of(sync_of(self._backend)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 from typing import Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
@@ -20,7 +19,7 @@ from result_backends._services.spool import attach_spool, spool_of, with_backlog
 from result_backends._services.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
-from result_backends.meta import DEFAULT, Duration, Expires, Health, Page, TaskMeta, Write
+from result_backends.meta import DEFAULT, Duration, Expires, Health, Moment, Page, TaskMeta, Write
 from result_backends.records import (
     FAILURE,
     RETRY,
@@ -84,9 +83,10 @@ class Backend(Hooks):
         attach_spool(self.__engine__)
 
     @classmethod
-    def from_url(cls, url: str | None = None, **settings: Unpack[OpenOptions]) -> Backend:
+    def from_url(cls, url: urls.Location | None = None, **settings: Unpack[OpenOptions]) -> Backend:
         """Open the backend that ``url`` names. Does no I/O. Keywords win over the URL's query.
 
+        It may also be the ``Path`` of a SQLite file, or SQLAlchemy's or Pydantic's URL object.
         With no URL it is ``$RESULT_BACKEND_URL``, or else ``sqlite:///results.db``. Called on a
         subclass of the URL's store, it returns an instance of that subclass.
 
@@ -281,8 +281,8 @@ class Backend(Hooks):
         *,
         state: str | Iterable[str] | None = None,
         name: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page:
@@ -291,7 +291,8 @@ class Backend(Hooks):
         Args:
             state: Only this state, or these.
             name: Only tasks with exactly this name.
-            since: Only tasks created at or after this time. A naive time is UTC.
+            since: Only tasks created at or after this time. A naive time is UTC. Also an age,
+                such as ``"1h"`` or a timedelta, ISO 8601 text, or a Unix time.
             until: Only tasks created before this time.
             limit: The most on a page, up to 10,000.
             cursor: The ``next_cursor`` of the page before.
@@ -299,11 +300,13 @@ class Backend(Hooks):
         Raises:
             UnsupportedOperation: The store cannot list its records.
         """
-        return listing.list_tasks(self.__engine__, state, name, since, until, limit, cursor)
+        with self.__engine__.traced("list_tasks"):
+            return listing.list_tasks(self.__engine__, state, name, since, until, limit, cursor)
 
     def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
-        return listing.count_by_state(self.__engine__)
+        with self.__engine__.traced("count_by_state"):
+            return listing.count_by_state(self.__engine__)
 
     def fail_stuck(
         self, older_than: Duration, states: str | Iterable[str] = (STARTED,)
@@ -313,15 +316,18 @@ class Backend(Hooks):
         Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids. Raises
         ``UnsupportedOperation`` as ``list_tasks`` does.
         """
-        return upkeep.fail_stuck(self.__engine__, older_than, states)
+        with self.__engine__.traced("fail_stuck"):
+            return upkeep.fail_stuck(self.__engine__, older_than, states)
 
     def purge_expired(self) -> int:
         """Remove expired records that the store still holds, in batches. Returns how many."""
-        return upkeep.purge_expired(self.__engine__)
+        with self.__engine__.traced("purge_expired"):
+            return upkeep.purge_expired(self.__engine__)
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
-        return with_backlog(start_check(self.__engine__.store, timeout)(), self.__engine__)
+        with self.__engine__.traced("health"):
+            return with_backlog(start_check(self.__engine__.store, timeout)(), self.__engine__)
 
     def close(self) -> None:
         """End any waits and close this process's connections. A later call reconnects.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, Final, Literal
 
 from result_backends.codec.jsonable import jsonable
@@ -23,6 +24,8 @@ class _Default(enum.Enum):
 
 DEFAULT: Final = _Default.DEFAULT
 Duration = float | timedelta | str
+#: A time, or an age.
+Moment = date | Duration
 Expires = Duration | None | Literal[_Default.DEFAULT]
 
 
@@ -225,11 +228,17 @@ def decoded(meta: TaskMeta) -> dict[str, Any]:
     """``to_dict``. What this process cannot decode is None, and ``decode_error`` says why."""
     fields: dict[str, Any] = {}
     problem = None
+    _, (task_id, record, codec, source) = meta.__reduce__()
     for name in meta:
         try:
             fields[name] = meta[name]
         except DecodeError as exc:
             fields[name], problem = None, problem or str(exc)
+            with suppress(DecodeError):
+                shown = TaskMeta(task_id, record, codec.lenient(), source)[name]
+                # A value would be mistaken for the task's own. The rest is only for people.
+                if name != "result" or isinstance(shown, BaseException):
+                    fields[name] = shown
     return {**fields, "decode_error": problem}
 
 

@@ -6,6 +6,7 @@ import difflib
 import inspect
 import math
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from typing import Any, TypedDict
 from result_backends._config import parsing
 from result_backends.codec.formats import parse_compression, parse_serializer
 from result_backends.codec.payload import Codec
+from result_backends.codec.redaction import Redact
 from result_backends.errors import ConfigurationError
 from result_backends.events import Observer
 from result_backends.meta import Duration
@@ -35,10 +37,14 @@ RENAMED = {
 }
 #: Among ``driver_options``: the MongoDB database that Celery's settings put before the URL's.
 WANTED_DATABASE = "mongodb_backend_settings.database"
+#: Among ``driver_options``: a function that gets each new SQLAlchemy engine.
+ENGINE_CALLBACK = "database_engine_callback"
+# The schemes whose drivers' own parsers read a query in that way.
+_PLUS_IS_A_SPACE = "redis", "sentinel", "mongodb", "postgresql", "mysql", "mariadb", "sqlite"
 # Drivers' own parameters that look like misspellings of ours.
 _LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfile"})
-# Settings that only a closer match suggests, since they resemble pool and connect_timeout.
-_EASILY_CONFUSED = frozenset({"spool", "spool_max_bytes", "client_timeout"})
+# Settings that only a closer match suggests, since they resemble drivers' own, such as pool.
+_EASILY_CONFUSED = frozenset({"spool", "spool_max_bytes", "client_timeout", "redact", "tracing"})
 
 
 def _retry_policy(value: Any) -> dict[str, float]:
@@ -98,9 +104,28 @@ def _spool(value: Any) -> Path | bool:
         return parsing.flag(value)
     if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value).strip()):
         raise ValueError(f"expected a directory, True or False, got {value!r}")
-    if text.lower() in ("none", "null") or "://" in text or "\0" in text:
-        raise ValueError("expected a directory on this machine, True or False")
+    text = os.path.expandvars(text)
+    if re.search(r"^(none|null|auto|default|(en|dis)abled?)$|://|[$\0]", text, re.IGNORECASE):
+        raise ValueError("expected true, false, or a directory such as /var/spool/results")
     return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _function(value: Any) -> Any:
+    try:
+        function = pkgutil.resolve_name(value.strip()) if isinstance(value, str) else value
+    except (ImportError, AttributeError) as exc:
+        raise ValueError(f"cannot import {value!r}: {exc}") from None
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise ValueError(f"expected a plain function, or its dotted path, got {value!r}")
+    try:
+        inspect.signature(function).bind("name", "value")
+    except TypeError:
+        raise ValueError("the function must take a part's name and its value") from None
+    return function
+
+
+def _tracing(value: Any) -> Any:
+    return value if hasattr(value, "get_tracer") else parsing.flag(value)
 
 
 def _optional(read: Reader) -> Reader:
@@ -139,6 +164,8 @@ class BackendOptions(RetryOptions, total=False):
     final_states: str | Iterable[str]
     spool: str | os.PathLike[str] | bool | None
     spool_max_bytes: int | str
+    redact: Redact | str | None
+    tracing: Any
     create_schema: bool
     password: str | None
     driver_options: Mapping[str, Any]
@@ -196,10 +223,14 @@ class Settings:
     # With plain defaults, which settings that were pickled without them fall back on.
     spool: Path | bool | None = field(default=None, metadata={"read": _optional(_spool)})
     spool_max_bytes: int = field(default=2**30, metadata={"read": parsing.size})
+    redact: Redact | None = field(default=None, metadata={"read": _optional(_function)})
+    tracing: Any = field(default=None, metadata={"read": _optional(_tracing)})
 
     def codec(self) -> Codec:
         limit = self.max_result_bytes
-        return Codec(self.serializer, self.compression, self.accept, limit, self.pass_through)
+        return Codec(
+            self.serializer, self.compression, self.accept, limit, self.pass_through, self.redact
+        )
 
     def schedule(self) -> tuple[Backoff, float]:
         """The backoff and the number of retries that ``always_retry`` selects."""
@@ -215,6 +246,10 @@ class Settings:
 
     def overridden(self, policy: Mapping[str, Any]) -> Settings:
         """These settings with one call's own retry policy."""
+        if fixed := set(map(canonical, policy)) & (READERS.keys() - _POLICY_READERS.keys()):
+            raise ConfigurationError(
+                f"unknown setting {min(fixed)!r} here: it is not about retries"
+            )
         return replace(self, **_read_all(policy, _POLICY_READERS))
 
 
@@ -252,6 +287,7 @@ def split_query(url: URL, store_names: Iterable[str] = ()) -> tuple[dict[str, st
     """The settings in a URL's query, and the URL with what is left for the driver."""
     known = {*READERS, *store_names}
     ours, theirs = {}, []
+    spaced = dict(url.with_spaces) if url.scheme.startswith(_PLUS_IS_A_SPACE) else {}
     for spelling, value in url.query:
         name = canonical(spelling)
         if name in known:
@@ -259,8 +295,8 @@ def split_query(url: URL, store_names: Iterable[str] = ()) -> tuple[dict[str, st
         elif name not in _LOOKALIKES and (hint := misspelling(name, known)):
             raise ConfigurationError(f"unknown setting {spelling!r} in the URL.{hint}")
         else:
-            theirs.append((spelling, value))
-    return ours, replace(url, query=tuple(theirs))
+            theirs.append((spelling, spaced.get(spelling, value)))
+    return ours, replace(url, query=tuple(theirs), with_spaces=())
 
 
 def read_settings(given: Mapping[str, Any], store_readers: Mapping[str, Reader]) -> Settings:

@@ -5,8 +5,11 @@ No error here quotes the URL: in one that does not parse, any part may be a piec
 
 from __future__ import annotations
 
+import os
 import re
+import warnings
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 from urllib.parse import quote, unquote
 
 from result_backends.errors import ConfigurationError
@@ -28,7 +31,18 @@ _ALIASES = {
     "sqlite3": "sqlite",
     "socket": "redis+socket",
     "unix": "redis+socket",
+    "valkey": "redis",
+    "valkeys": "rediss",
+    "postgis": "postgresql",
+    "cosmosdbsql": "cosmos",
 }
+_ODD_FILE_NAMES = [
+    (r"\s#", "ends in a comment. Remove it, or write # as %23."),
+    (r"&\w+=", "has & before its first setting. Write ? there, or & as %26."),
+    (r"^file:", "holds a file: URI. Write sqlite:///results.db, or sqlite:// for a temporary one."),
+]
+if os.name != "nt":
+    _ODD_FILE_NAMES.append((r"^/?[A-Za-z]:[\\/]", "has a Windows path, and this is not Windows."))
 _ENCODE_HINT = (
     "If the password holds any of # / ? @ % ; percent-encode it, as "
     "urllib.parse.quote(password, safe='') does. Elsewhere write @ as %40."
@@ -46,6 +60,8 @@ class URL:
     #: What follows the slash after the hosts.
     path: str = ""
     query: tuple[tuple[str, str], ...] = field(default=())
+    #: The parameters that were written with a ``+``, with a space for each, as drivers read them.
+    with_spaces: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     def render(self, *, reveal: bool = False, separator: str = "") -> str:
         separator = separator or ("," if self.scheme.startswith("mongodb") else ";")
@@ -58,7 +74,10 @@ class URL:
             (f"[{host}]" if ":" in host else quote(host, safe="")) + (f":{port}" if port else "")
             for host, port in self.hosts
         )
-        query = "&".join(f"{quote(k)}={quote(v, safe='/:,')}" for k, v in self.query)
+        plus = {name: "+" for name, _ in self.with_spaces}  # so that it reads the same again
+        query = "&".join(
+            f"{quote(k)}={quote(v, safe='/:,' + plus.get(k, ''))}" for k, v in self.query
+        )
         path = "/" + quote(self.path, safe="/:") if self.path or query else ""
         return f"{self.scheme}://{user}{user and '@'}{hosts}{path}{query and '?'}{query}"
 
@@ -66,22 +85,39 @@ class URL:
         return self.render()
 
 
-def parse(text: str | URL) -> URL:
+class _SQLAlchemyURL(Protocol):
+    def render_as_string(self, hide_password: bool = ...) -> str: ...
+
+
+class _PydanticURL(Protocol):
+    def unicode_string(self) -> str: ...
+
+
+#: A path stands for a SQLite file.
+Location = str | URL | os.PathLike[str] | _SQLAlchemyURL | _PydanticURL
+
+
+def parse(text: Location) -> URL:
     """Read the URL of one store."""
-    if isinstance(text, URL):
-        return text
     tiers = parse_tiers(text)
     if len(tiers) > 1:
         raise ConfigurationError("this URL names two stores; open it with Backend.from_url")
     return tiers[0]
 
 
-def parse_tiers(text: str) -> list[URL]:
+def parse_tiers(given: Location) -> list[URL]:
     """Read a URL that names one store, or several with ``;`` before each further scheme."""
-    if not isinstance(text, str):
-        raise ConfigurationError(f"a URL is a string, not {type(text).__name__}")
+    if isinstance(given, URL):
+        return [given]
+    if isinstance(given, os.PathLike):
+        if re.match(r"\w{2,}:/", path := os.fspath(given)):
+            raise ConfigurationError("a Path stands for a SQLite file; give a URL as a string")
+        return [URL("sqlite", path=path)]
+    text = _tidied(_as_text(given))
+    if re.match(r"(rb\+)?Account(Endpoint|Key)\s*=", text, re.IGNORECASE):
+        return [_from_connection_string(text.removeprefix("rb+"))]
     tiers: list[URL] = []
-    for part in re.split(rf";\s*(?={_SCHEME}://)", text.strip().rstrip(";")):
+    for part in re.split(rf";\s*(?={_SCHEME}://)", text.rstrip(";")):
         url = _parse_one(part.strip())
         if tiers and url.scheme == tiers[-1].scheme == "sentinel":
             # Celery lists sentinels as whole URLs.
@@ -93,9 +129,60 @@ def parse_tiers(text: str) -> list[URL]:
                 password=last.password or url.password,
                 path=last.path or url.path,
                 query=tuple(dict(last.query + url.query).items()),
+                with_spaces=last.with_spaces + url.with_spaces,
             )
         tiers.append(url)
     return tiers
+
+
+def _as_text(given: object) -> str:
+    if isinstance(given, str):
+        return given
+    if hasattr(given, "render_as_string"):
+        return str(given.render_as_string(hide_password=False))
+    if hasattr(given, "unicode_string"):
+        return str(given)
+    raise ConfigurationError(f"a URL is a string, not {type(given).__name__}")
+
+
+def _tidied(text: str) -> str:
+    """Without what a line of a .env file leaves around it: a mark, quotes, a comment."""
+    text = text.strip().lstrip("\ufeff").strip()
+    if quoted := re.fullmatch(r"""(["'])(.*?)\1\s*(#.*)?""", text, re.DOTALL):
+        return quoted[2].strip()
+    comment = re.search(r"\s#", text)
+    # After an @ it may be part of a password, and in the name of a file that exists, part of that.
+    if not comment or "@" in text[comment.start() :] or _names_a_file(text):
+        return text
+    return text[: comment.start()].strip()
+
+
+def _names_a_file(text: str) -> bool:
+    _, is_sqlite, path = text.partition("?")[0].partition("sqlite:///")
+    return bool(is_sqlite) and os.path.isfile(os.path.expanduser(unquote(path)))
+
+
+def _from_connection_string(text: str) -> URL:
+    """Cosmos DB's ``AccountEndpoint=https://...;AccountKey=...``, as Azure's portal shows it."""
+    pairs = (part.partition("=") for part in text.split(";") if part.strip())
+    parts = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    scheme, _, rest = parts.pop("accountendpoint", "").partition("://")
+    key, database = parts.pop("accountkey", None), parts.pop("database", "")
+    if parts or not (rest and key):
+        raise ConfigurationError(
+            "a connection string has AccountEndpoint=https://..., AccountKey and perhaps Database"
+        )
+    query = (("tls", "false"),) if scheme.lower() == "http" else ()
+    return URL("cosmos", None, key, (_parse_host(rest.strip("/")),), database, query)
+
+
+def _check_file_name(path: str) -> None:
+    """Any text names a file, so a slip would put the results in an odd place without a word."""
+    for pattern, mend in _ODD_FILE_NAMES:
+        if re.search(pattern, path):
+            if not os.path.isfile(os.path.expanduser(unquote(path))):
+                raise ConfigurationError(f"the SQLite URL {mend}")
+            warnings.warn(f"using a file that exists, though the SQLite URL {mend}", stacklevel=2)
 
 
 def _parse_one(text: str) -> URL:
@@ -111,7 +198,13 @@ def _parse_one(text: str) -> URL:
     # Azure's MongoDB connection strings end in appName=@account@.
     rest = re.sub(r"(?<=[?&]appName=)@([\w-]+)@", r"%40\1%40", match[2])
     rest, _, query = rest.partition("?")
+    if scheme.startswith("sqlite"):
+        rest = "/:memory:" if rest == ":memory:" else rest
+        _check_file_name(rest.partition("/")[2])
+    elif scheme == "memcached":
+        rest = rest.removeprefix("unix:")
     authority, _, path = rest.partition("/")
+    pairs = [pair for pair in query.split("&") if pair.strip()]
     userinfo, _, hosts = authority.rpartition("@")
     username, _, password = userinfo.partition(":")
     if (
@@ -126,7 +219,8 @@ def _parse_one(text: str) -> URL:
         unquote(password) or None,
         tuple(_parse_host(host.strip()) for host in re.split("[;,]", hosts) if host.strip()),
         unquote(path),
-        tuple(_parse_parameter(pair) for pair in query.split("&") if pair.strip()),
+        tuple(map(_parse_parameter, pairs)),
+        tuple(_parse_parameter(pair.replace("+", " ")) for pair in pairs if "+" in pair),
     )
 
 

@@ -13,9 +13,14 @@ from result_backends.settings import READERS, RENAMED, canonical, misspelling
 from result_backends.urls import URL
 
 #: Transport options that only the Celery adapter acts on.
-ADAPTER_OPTIONS = ("client_timeout", "migrate_from", "record_pending")
-# Often found among the transport options, and of no use to us.
-_IGNORED_OPTIONS = {"visibility_timeout", "result_chord_ordered", "additional_connection_errors"}
+ADAPTER_OPTIONS = (
+    "additional_connection_errors",
+    "client_timeout",
+    "migrate_from",
+    "record_pending",
+)
+# The first is the broker's. A chord's values are in order whatever the second says.
+_IGNORED_OPTIONS = {"visibility_timeout", "result_chord_ordered"}
 _SENTINEL_OPTIONS = {"master_name", "sentinel_kwargs", "sentinel_password", "min_other_sentinels"}
 
 

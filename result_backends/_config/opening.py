@@ -21,7 +21,7 @@ _HOT_DEFAULTS = {"expires": 3600, "attempt_timeout": 0.5}
 _HOT_SETTINGS = {*_HOT_DEFAULTS, "namespace", "create_schema"}
 
 
-def tiers_of(url: str | None) -> list[urls.URL]:
+def tiers_of(url: urls.Location | None) -> list[urls.URL]:
     if url is None:
         url = os.environ.get(URL_VARIABLE, "").strip() or DEFAULT_URL
     return urls.parse_tiers(url)

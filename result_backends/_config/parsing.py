@@ -6,7 +6,8 @@ import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 _UNBOUNDED = frozenset({"none", "null", "never", "inf", "infinity"})
@@ -28,8 +29,10 @@ _SECONDS = {
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmg", 1)
-    for suffix, base in [("", 1024), ("ib", 1024), ("b", 1000)]
+    for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
 }
+#: A bare number below this, which is about three years, is an age in seconds.
+_EARLIEST_UNIX_TIME = 1e8
 _AMOUNT = r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*"
 
 
@@ -75,13 +78,24 @@ def limit(value: Any) -> float:
     return math.inf if _unbounded(value) else count(value)
 
 
+def _in_units(text: str) -> str:
+    """ISO 8601's ``P1DT2H``, and a clock's ``1 day, 2:00:00``, as ``1d2h``."""
+    text = text.strip().lower()
+    if iso := re.fullmatch(r"p((?:[\d.]+[wd])*)(?:t((?:[\d.]+[hms])+))?", text):
+        return iso[1] + (iso[2] or "")
+    if clock := re.fullmatch(r"(?:(\d+) (?:days?, )?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", text):
+        return "{}d{}h{}m{}s".format(*clock.groups("0"))
+    return text
+
+
 def duration(value: Any) -> float:
-    """Seconds from a number, a timedelta, or text such as ``90``, ``30m`` or ``1h30m``."""
+    """Seconds from a number, a timedelta, or text such as ``90``, ``1h30m`` or ``PT1H``."""
     try:
         if isinstance(value, timedelta):
             return number(value.total_seconds())
-        if isinstance(value, str) and re.fullmatch(r"(\s*[\d.]+\s*[a-z]+)+\s*", value.lower()):
-            parts = re.findall(r"([\d.]+)\s*([a-z]+)", value.lower())
+        text = _in_units(value) if isinstance(value, str) else ""
+        if text and re.fullmatch(r"(\s*[\d.]+\s*[a-z]+)+\s*", text):
+            parts = re.findall(r"([\d.]+)\s*([a-z]+)", text)
             return number(sum(float(amount) * _SECONDS[unit] for amount, unit in parts))
         return number(value)
     except (KeyError, ValueError):
@@ -108,6 +122,33 @@ def lifetime(value: Any) -> float | None:
     if seconds is not None and seconds > 1000 * 365 * 86400:
         raise ValueError(f"{value!r} is over 1,000 years; use None to keep a record for ever")
     return seconds
+
+
+def moment(value: Any) -> datetime:
+    """A time, a day, a Unix time, or an age such as ``30m``. What names no zone is UTC."""
+    now = datetime.now(UTC)
+    if isinstance(value, str):
+        value = value.strip().lower().removesuffix("ago").strip()
+        days_ago = {"today": 0, "yesterday": 1}.get(value)
+        if days_ago is not None:
+            value = now.date() - timedelta(days_ago)
+        elif value == "now":
+            value = now
+        elif not re.fullmatch(r"\d{9,}(\.\d*)?", value):
+            with suppress(ValueError):
+                value = datetime.fromisoformat(value.upper())
+    if isinstance(value, date):
+        exact = value if isinstance(value, datetime) else datetime.combine(value, time())
+        return exact if exact.utcoffset() is not None else exact.replace(tzinfo=UTC)
+    with suppress(ValueError, OverflowError, OSError):
+        if (seconds := number(value)) >= _EARLIEST_UNIX_TIME:
+            return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC)
+    with suppress(ValueError):
+        if ":" not in str(value) or isinstance(value, timedelta):  # 12:00:00 may be a time of day
+            return now - timedelta(seconds=min(duration(value), now.timestamp()))
+    raise ValueError(
+        f"expected an age such as 30m, or a time such as 2026-03-01T12:00, got {value!r}"
+    )
 
 
 def size(value: Any) -> int:

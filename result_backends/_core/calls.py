@@ -54,6 +54,7 @@ class EngineView(Protocol):
     settings: Settings
     outage: Outage
     hurry: float | None
+    tracing: Any
 
 
 class Call(Attempts):
@@ -75,6 +76,7 @@ class Call(Attempts):
         self.outage = engine.outage
         self.hurry = engine.hurry
         self.need = current_need()
+        self._tracing = engine.tracing
         self.operation = operation
         #: What the caller was handling, if anything, and so no part of this call's errors.
         self._handling = sys.exception()
@@ -184,6 +186,8 @@ class Call(Attempts):
                 self.outage.failed(event, permanent=not self.transient)
             else:
                 log_failure(event, logging.INFO)
+            if self._tracing:
+                self._tracing.failed(event)
             events.emit(self.settings.on_event, event, self.settings.pass_through)
 
     def finished(self, exc: BaseException | None = None, **outcome: Any) -> None:

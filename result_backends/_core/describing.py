@@ -15,14 +15,14 @@ _LONGEST = 600
 
 
 @singledispatch
-def error_text(error: BaseException) -> str:
+def error_text(error: BaseException, namespace: str) -> str:
     """An error's class and message. A store may register better words for its driver's errors."""
     message = printed(str, error).strip()
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
-def describe(error: BaseException, secrets: Iterable[str]) -> str:
-    line = " ".join(urls.redact(error_text(error), list(secrets)).split())[:_LONGEST]
+def describe(error: BaseException, secrets: Iterable[str], namespace: str = "") -> str:
+    line = " ".join(urls.redact(error_text(error, namespace), list(secrets)).split())[:_LONGEST]
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from result_backends._config import parsing
 from result_backends._core.calls import Call
@@ -34,7 +35,12 @@ from result_backends.records import (
 from result_backends.retry.loop import retry_over_time
 from result_backends.settings import Settings
 
+if TYPE_CHECKING:
+    from result_backends._core.tracing import Tracing
+
 T = TypeVar("T")
+
+_UNTRACED = nullcontext()
 
 #: The keyword under which a call's progress travels through a subclass's own ``ensure``.
 _CALL = "_call"
@@ -63,6 +69,8 @@ class Spooling(Protocol):
 
 
 class Engine:
+    tracing: Tracing | None
+
     def __init__(self, store: Store, hooks: RetryHooks, settings: Settings) -> None:
         self.store = store
         self.hooks = hooks
@@ -80,6 +88,15 @@ class Engine:
         """Change this engine itself, which only its owner may do. Others take ``using``."""
         self.settings = settings
         self.codec = settings.codec()
+        self.tracing = None
+        if settings.tracing:
+            from result_backends._core.tracing import Tracing
+
+            self.tracing = Tracing(settings.tracing, self.store)
+
+    def traced(self, operation: str) -> AbstractContextManager[object]:
+        """Makes a block one call in a trace, however many steps it has."""
+        return _UNTRACED if self.tracing is None else self.tracing.call(operation)
 
     def using(
         self, *, codec: Codec | None = None, policy: Mapping[str, Any] | None = None
@@ -206,10 +223,14 @@ class Engine:
 
         A single read or write then makes no ``Request`` until an attempt fails, which saves time.
         """
-        return not (self.settings.on_event or self.hurry or self.hooks.own_ensure())
+        return not (self.settings.on_event or self.hurry or self.tracing or self.hooks.own_ensure())
 
     def finish(self, request: Request[T]) -> T:
         """Send each of a request's batches through the retry loop."""
+        with self.traced(request.operation):
+            return self._finish(request)
+
+    def _finish(self, request: Request[T]) -> T:
         attempt, ensure = request.attempt, self.hooks.own_ensure()
         try:
             while request.batch:

@@ -108,7 +108,7 @@ class HookStore:
         return Fault(transient, broken, outcome_unknown, retry_after)
 
     def describe(self, error: BaseException) -> str:
-        return describe(error, self.traits.secrets)
+        return describe(error, self.traits.secrets, self._backend.settings.namespace)
 
     # The engine's RetryHooks.
 

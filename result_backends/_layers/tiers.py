@@ -185,7 +185,7 @@ class Tiers(Layer):
 
     def describe(self, error: BaseException) -> str:
         tier = "hot tier: " if self._origin(error) is self._hot else ""
-        return tier + describe(error, self.traits.secrets)
+        return tier + describe(error, self.traits.secrets, self._settings().namespace)
 
     # The hot tier's health.
 

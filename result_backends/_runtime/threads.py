@@ -13,10 +13,18 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+#: What each helper thread runs first.
+on_start: set[Callable[[], object]] = set()
+
 
 def spawn(name: str, target: Callable[[], object]) -> None:
+    def run() -> None:
+        for prepare in list(on_start):
+            prepare()
+        target()
+
     def start() -> None:
-        threading.Thread(target=target, name=f"result-backends-{name}", daemon=True).start()
+        threading.Thread(target=run, name=f"result-backends-{name}", daemon=True).start()
 
     if threading.get_ident() == threading.main_thread().ident:
         _thread.start_new_thread(start, ())  # Thread.start does not survive an interruption

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -49,12 +49,18 @@ def copy_records(source: Engine, destination: Engine, tally: Tally) -> Iterator[
     records = listing.walk(source, "copy", Query(_BATCH))
     wanted = (r for r in records if r.state == SAVED_GROUP or not is_internal(r.state))
     while batch := list(islice(wanted, _BATCH)):
-        _copy_batch(listing.with_payloads(source, "copy", batch), destination, tally)
+        copy_batch(listing.with_payloads(source, "copy", batch), destination, tally)
         yield
 
 
-def _copy_batch(records: list[Record], destination: Engine, tally: Tally) -> None:
-    there = destination.read_many([record.task_id for record in records], "copy")
+def copy_batch(
+    records: list[Record],
+    destination: Engine,
+    tally: Tally,
+    is_undated: Callable[[Record], bool] = lambda record: False,
+) -> None:
+    """An undated record may be of any age. It replaces no dated one, and any other replaces it."""
+    there = destination.read_many(list({record.task_id: 0 for record in records}), "copy")
     changes = []
     for record in records:
         ttl, old = time_to_live(record), there.get(record.task_id)
@@ -64,7 +70,12 @@ def _copy_batch(records: list[Record], destination: Engine, tally: Tally) -> Non
             tally.unchanged += not is_internal(record.state)
         elif ttl is None or ttl > 0:
             final = destination.settings.final_states
-            changes.append(Change(record, ttl, final, before=record.updated_at, verbatim=True))
+            change = Change(record, ttl, final, before=record.updated_at, verbatim=True)
+            if old is not None and is_undated(old):
+                change = change._replace(before=old.updated_at + 1)
+            elif is_undated(record):
+                change = change._replace(only=frozenset())
+            changes.append(change)
     _write(changes, destination, tally)
 
 

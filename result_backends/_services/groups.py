@@ -45,6 +45,10 @@ def _put(
     return engine.write(Change(record, ttl, **guard), "group")
 
 
+def saved_group_id(group_id: str) -> str:
+    return internal_id("saved", group_id)
+
+
 class SavedGroups:
     """A value under a group's id, apart from the tasks. Works on every store."""
 
@@ -53,15 +57,15 @@ class SavedGroups:
 
     def save(self, group_id: str, value: Any) -> None:
         engine = self._engine
-        payload = engine.codec.encode(group_id, value, None, None)
-        _put(engine, internal_id("saved", group_id), SAVED_GROUP, payload, engine.settings.expires)
+        payload = engine.codec.unredacted().encode(group_id, value, None, None)
+        _put(engine, saved_group_id(group_id), SAVED_GROUP, payload, engine.settings.expires)
 
     def load(self, group_id: str) -> Any:
-        record = _get(self._engine, internal_id("saved", group_id))
+        record = _get(self._engine, saved_group_id(group_id))
         return record and self._engine.codec.result(group_id, record.payload)
 
     def delete(self, group_id: str) -> None:
-        self._engine.run("group", self._engine.store.delete, [internal_id("saved", group_id)])
+        self._engine.run("group", self._engine.store.delete, [saved_group_id(group_id)])
 
 
 class Group:
@@ -78,6 +82,7 @@ class Group:
         self._size_id = internal_id("size", group_id)
         self._claim_id = internal_id("claim", group_id)
         self._note_id = internal_id("note", group_id)
+        self._ending_id = internal_id("ending", group_id)
         self._owner_id = internal_id("owner", group_id)
         expires = engine.settings.expires
         self._ttl = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
@@ -90,7 +95,7 @@ class Group:
         """Let a group that has been confirmed run again, under the same id."""
         if self.confirmed():
             self._drop_members()  # any late duplicates from the run before
-            ids = [self._size_id, self._note_id, self._owner_id, self._claim_id]
+            ids = [self._size_id, self._note_id, self._ending_id, self._owner_id, self._claim_id]
             self._step(self._store.delete, ids)
 
     def set_size(self, size: int) -> None:
@@ -103,6 +108,14 @@ class Group:
 
     def note(self) -> bytes | None:
         record = self._get(self._note_id)
+        return record.payload if record else None
+
+    def set_ending(self, payload: bytes) -> None:
+        """Keep what someone needs who reports in the place of a member that has died."""
+        self._put(self._ending_id, _NOTE, payload, self._ttl)
+
+    def ending(self) -> bytes | None:
+        record = self._get(self._ending_id)
         return record.payload if record else None
 
     def grow(self, member_id: str) -> None:

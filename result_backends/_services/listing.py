@@ -7,14 +7,15 @@ import heapq
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import date, timedelta
 from functools import partial
 from itertools import islice
 
+from result_backends._config import parsing
 from result_backends._core.batches import read_batches
 from result_backends._core.engine import Engine
 from result_backends._core.requests import read_once
-from result_backends.meta import EPOCH, Page
+from result_backends.meta import EPOCH, Moment, Page
 from result_backends.records import (
     INTERNAL_CREATED_AT,
     LONGEST_ID,
@@ -84,8 +85,8 @@ def list_tasks(
     engine: Engine,
     state: str | Iterable[str] | None,
     name: str | None,
-    since: datetime | None,
-    until: datetime | None,
+    since: Moment | None,
+    until: Moment | None,
     limit: int,
     cursor: str | None,
 ) -> Page:
@@ -117,13 +118,15 @@ def list_tasks(
     )
 
 
-def _microseconds(what: str, moment: datetime | None) -> int | None:
+def _microseconds(what: str, moment: Moment | None) -> int | None:
     if moment is None:
         return None
-    if not isinstance(moment, datetime):
-        raise TypeError(f"{what} is a datetime, not {type(moment).__name__}")
-    aware = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return (aware - EPOCH) // timedelta(microseconds=1)
+    if not isinstance(moment, date | timedelta | str | int | float):
+        raise TypeError(f"{what} is a datetime or an age, not {type(moment).__name__}")
+    try:
+        return (parsing.moment(moment) - EPOCH) // timedelta(microseconds=1)
+    except ValueError as exc:
+        raise ValueError(f"bad value for {what}: {exc}") from None
 
 
 def write_cursor(record: Record) -> str:

@@ -6,6 +6,7 @@ import copy
 import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import cast
 
@@ -21,6 +22,7 @@ from result_backends.records import READY_STATES, UNREADABLE, Record
 #: that is already there is found. A timeout of 0 asks for just that reading, and allows longer.
 _TIME_FOR_FIRST_READ = 0.25
 _TIME_FOR_ONLY_READ = 2.0
+_UNTRACED = nullcontext()
 _ENDS_A_WAIT = READY_STATES | {UNREADABLE}
 
 #: A reading, a fatal error, or None to have the caller look at the time again.
@@ -59,6 +61,10 @@ class Wait:
         self._tokens: dict[str, int | None] | None = {} if follow else None
         self._last_error: Exception | None = None
         self.post: Callable[[News], None]
+
+    def traced(self) -> AbstractContextManager[object]:
+        tracing = self.engine.tracing
+        return _UNTRACED if tracing is None else tracing.span("wait")
 
     def begin(self) -> None:
         """Start the time for the first read. An iterator may be started long after it is made."""
@@ -135,21 +141,22 @@ def readings_and_ticks(
     wait.post = inbox.put
     watcher = wait.engine.service(Watcher).get()
     try:
-        watcher.add(wait)
-        while wait.pending:
-            left = wait.time_left()
-            tick = max(0.0, next_tick() - monotonic()) if next_tick else None
-            pause = min((t for t in (left, tick) if t is not None), default=None)
-            try:
-                news = inbox.get(timeout=pause)
-            except queue.Empty:
-                if left == 0:
-                    raise wait.timed_out()  # noqa: B904 (it carries its own cause)
-                if tick is not None:
-                    yield None
-            else:
-                if (meta := wait.take(news)) is not None:
-                    yield meta
+        with wait.traced():
+            watcher.add(wait)
+            while wait.pending:
+                left = wait.time_left()
+                tick = max(0.0, next_tick() - monotonic()) if next_tick else None
+                pause = min((t for t in (left, tick) if t is not None), default=None)
+                try:
+                    news = inbox.get(timeout=pause)
+                except queue.Empty:
+                    if left == 0:
+                        raise wait.timed_out()  # noqa: B904 (it carries its own cause)
+                    if tick is not None:
+                        yield None
+                else:
+                    if (meta := wait.take(news)) is not None:
+                        yield meta
     finally:
         if wait.pending:
             watcher.remove(wait)

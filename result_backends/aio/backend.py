@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
-from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
+from result_backends import urls
 from result_backends._core.calls import Call
+from result_backends._core.engine import Engine
 from result_backends._services.waiting import Wait
 from result_backends.aio.dispatch import Dispatcher, retry
 from result_backends.aio.waiting import readings
 from result_backends.backend import Backend, WriteOptions, engine_of
 from result_backends.codec.tracebacks import format_traceback
-from result_backends.meta import DEFAULT, Duration, Expires, Health, Page, TaskMeta, Write
+from result_backends.meta import DEFAULT, Duration, Expires, Health, Moment, Page, TaskMeta, Write
 from result_backends.records import (
     FAILURE,
     RETRY,
@@ -28,6 +29,11 @@ from result_backends.records import (
 from result_backends.settings import OpenOptions, RetryOptions
 
 T = TypeVar("T")
+
+
+async def _traced(engine: Engine, operation: str, call: Awaitable[T]) -> T:
+    with engine.traced(operation):
+        return await call
 
 
 class AsyncBackend:
@@ -46,7 +52,7 @@ class AsyncBackend:
         self.__dispatcher = self.__engine.service(Dispatcher)
 
     @classmethod
-    def from_url(cls, url: str | None = None, **settings: Unpack[OpenOptions]) -> Self:
+    def from_url(cls, url: urls.Location | None = None, **settings: Unpack[OpenOptions]) -> Self:
         """Open the backend that ``url`` names. Does no I/O. Keywords win over the URL's query.
 
         With no URL it is ``$RESULT_BACKEND_URL``, or else ``sqlite:///results.db``. Raises
@@ -124,7 +130,8 @@ class AsyncBackend:
             return await self.__on_a_thread(
                 lambda: engine.write(engine.prepare(task_id, *arguments), "store_result")
             )
-        return await self.__dispatcher.get().write(engine, task_id, arguments)
+        write = self.__dispatcher.get().write(engine, task_id, arguments)
+        return await (_traced(engine, "store_result", write) if engine.tracing else write)
 
     async def mark_as_started(
         self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
@@ -186,7 +193,8 @@ class AsyncBackend:
         if engine.hooks.own_ensure():
             record = await self.__on_a_thread(engine.read, task_id, "get_task_meta")
         else:
-            record = await self.__dispatcher.get().read(engine, task_id)
+            read = self.__dispatcher.get().read(engine, task_id)
+            record = await (_traced(engine, "get_task_meta", read) if engine.tracing else read)
         return engine.meta(task_id, record)
 
     async def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:
@@ -233,8 +241,8 @@ class AsyncBackend:
         *,
         state: str | Iterable[str] | None = None,
         name: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page:

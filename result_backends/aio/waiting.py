@@ -55,16 +55,17 @@ async def readings(wait: Wait) -> AsyncGenerator[TaskMeta, None]:
     wait.post = mailbox.put
     watcher = wait.engine.service(Watcher).get()
     try:
-        watcher.add(wait)
-        while wait.pending:
-            left = wait.time_left()
-            if not mailbox.news:
-                if left == 0:
-                    raise wait.timed_out()
-                await mailbox.sleep(left)
-            for news in mailbox.take():
-                if (meta := wait.take(news)) is not None:
-                    yield meta
+        with wait.traced():
+            watcher.add(wait)
+            while wait.pending:
+                left = wait.time_left()
+                if not mailbox.news:
+                    if left == 0:
+                        raise wait.timed_out()
+                    await mailbox.sleep(left)
+                for news in mailbox.take():
+                    if (meta := wait.take(news)) is not None:
+                        yield meta
     finally:
         if wait.pending:
             watcher.remove(wait)

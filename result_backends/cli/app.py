@@ -13,6 +13,7 @@ from result_backends.cli.backoff import backoff
 from result_backends.cli.copy import copy
 from result_backends.cli.demo import demo
 from result_backends.cli.exits import one_line_errors
+from result_backends.cli.importing import import_records
 from result_backends.cli.listing import list_tasks
 from result_backends.cli.spool import spool
 from result_backends.cli.stats import stats
@@ -51,7 +52,8 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(get, wait, list_tasks, stats, forget, sweep, purge, health, spool, copy, backoff, demo)
+        *(get, wait, list_tasks, stats, forget, sweep, purge, health, spool),
+        *(copy, import_records, backoff, demo),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
     epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "

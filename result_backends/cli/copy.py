@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 import click
 from rich import progress
@@ -11,7 +12,7 @@ from rich.console import Console
 
 from result_backends._services.copying import Tally, copy_records
 from result_backends.backend import Backend, engine_of
-from result_backends.cli import options, output
+from result_backends.cli import celery_records, options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.stores.tiered import TieredBackend
 
@@ -24,20 +25,37 @@ def _durable(backend: Backend) -> Backend:
     return backend.durable if isinstance(backend, TieredBackend) else backend
 
 
-def _show_progress(steps: Iterator[None], tally: Tally, total: int) -> None:
+def open_destination(url: str, **settings: Any) -> Backend:
+    destination = _durable(options.open_for_long_steps(url, create_schema=True, **settings))
+    if not engine_of(destination).store.traits.shareable:
+        raise click.UsageError("DST would end with this command; name a server or a file.")
+    return destination
+
+
+def _refuse_celerys_records(source: Backend) -> None:
+    if celery_records.has_any(source):
+        raise Failure(
+            "SRC holds the results of Celery's own backend, and none of ours. Use "
+            "'result-backends import SRC DST'.",
+            Exit.USAGE,
+        )
+
+
+def show_progress(title: str, steps: Iterator[None], tally: Tally, total: int | None) -> None:
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     if console.is_interactive:
-        with progress.Progress("Copying", *columns, console=console, transient=True) as bar:
+        with progress.Progress(title, *columns, console=console, transient=True) as bar:
             task = bar.add_task("", total=total)
             for _ in steps:
-                bar.update(task, completed=tally.seen, total=max(total, tally.seen))
+                bar.update(task, completed=tally.seen, total=total and max(total, tally.seen))
         return
     lines = 0
     for _ in steps:
         if tally.seen // _LINE_EVERY > lines:
             lines = tally.seen // _LINE_EVERY
-            output.note(f"{tally.seen:,} of {max(total, tally.seen):,} tasks")
+            of = f" of {max(total, tally.seen):,}" if total else ""
+            output.note(f"{tally.seen:,}{of} tasks")
 
 
 @click.command()
@@ -51,17 +69,26 @@ def copy(src: str, dst: str, as_json: bool) -> None:
     in DST stays, so it is safe to run again and while both are in use.
     """
     source = _durable(options.open_for_long_steps(src))
-    destination = _durable(options.open_for_long_steps(dst, create_schema=True))
+    destination = open_destination(dst)
     origin, target = engine_of(source), engine_of(destination)
     if origin.store.traits.place == target.store.traits.place:
         raise click.UsageError("SRC and DST are the same store.")
-    if not target.store.traits.shareable:
-        raise click.UsageError("DST would end with this command; name a server or a file.")
     # In this order, so that nothing is created for a source that cannot be read.
-    total = sum(options.check(source).count_by_state().values())
+    try:
+        total = sum(options.check(source).count_by_state().values())
+    except Failure as failure:
+        if "create_schema" in failure.message:  # it answers, but lacks our tables
+            _refuse_celerys_records(source)
+        raise
+    if not total:
+        _refuse_celerys_records(source)
     options.check(destination)
     tally = Tally()
-    _show_progress(copy_records(origin, target, tally), tally, total)
+    show_progress("Copying", copy_records(origin, target, tally), tally, total)
+    report("Copied", "copy", tally, as_json)
+
+
+def report(done: str, verb: str, tally: Tally, as_json: bool) -> None:
     if as_json:
         output.say_json(asdict(tally))
     else:
@@ -72,10 +99,10 @@ def copy(src: str, dst: str, as_json: bool) -> None:
         }
         rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
         own = f" and {output.counted(tally.groups, 'saved group')}" if tally.groups else ""
-        output.say(f"Copied {output.counted(tally.copied, 'task')}{own}{rest}.")
+        output.say(f"{done} {output.counted(tally.copied, 'task')}{own}{rest}.")
         for task_id, reason in tally.failed.items():
             output.say(f"{task_id}: {reason}")
     if tally.failed:
         raise Failure(
-            f"could not copy {output.counted(len(tally.failed), 'task')}", Exit.STORE_FAILED
+            f"could not {verb} {output.counted(len(tally.failed), 'task')}", Exit.STORE_FAILED
         )

@@ -43,7 +43,7 @@ def _row(meta: TaskMeta) -> list[output.Cell]:
     help="Only these states, such as failure,retry.",
 )
 @click.option("--name", type=_NAME, help="Only tasks with exactly this name.")
-@click.option("--since", type=options.TIME, help="Created since then: 30m, or 2026-03-01T12:00.")
+@click.option("--since", type=options.TIME, help="Since 30m, yesterday or 2026-03-01T12:00.")
 @click.option("--until", type=options.TIME, help="Created before then. Times are UTC by default.")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, metavar="N")
 @click.option("--cursor", type=_CURSOR, help="Go on from the page that printed this.")

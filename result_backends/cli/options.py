@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import click
@@ -14,7 +13,6 @@ from result_backends._core.health import start_check
 from result_backends.backend import Backend, engine_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
-from result_backends.meta import EPOCH
 from result_backends.records import STATES, check_id, check_state
 from result_backends.settings import overridden_by_query
 
@@ -45,27 +43,12 @@ def _seconds(text: str) -> float:
         raise ValueError(f"expected a duration such as 90s, 30m or 1h30m, got {text!r}") from None
 
 
-def _time(text: str) -> datetime:
-    text = text.strip().lower().removesuffix("ago").strip()
-    try:
-        return datetime.fromisoformat(text.upper())
-    except ValueError:
-        pass
-    try:
-        now = datetime.now(UTC)
-        return now - timedelta(seconds=min(_seconds(text), (now - EPOCH).total_seconds()))
-    except ValueError:
-        raise ValueError(
-            f"expected an age such as 30m, or a time such as 2026-03-01T12:00, got {text!r}"
-        ) from None
-
-
 def read_states(text: str) -> list[str]:
     return [check_state(state) for state in parsing.words(text) or [""]]
 
 
 DURATION = Parsed("duration", _seconds)
-TIME = Parsed("when", _time)
+TIME = Parsed("when", parsing.moment)
 STATE_LIST = Parsed("states", read_states)
 
 url_option = click.option(

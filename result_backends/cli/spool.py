@@ -71,3 +71,9 @@ def spool(directory: Path | None, drain: bool, url: str | None, as_json: bool) -
             output.note(f"Nothing waits in {folder.path.parent}.")
     if left := replay.tally["left"]:
         raise Failure(f"the store rejects {output.counted(left, 'result')}", Exit.STORE_FAILED)
+    if drain and not replay.tally and any(facts["backlog"] for facts in waiting):
+        raise Failure(
+            "what waits is for another store. Give its URL as --url, with the same spelling of "
+            "the host and any ?namespace=",
+            Exit.USAGE,
+        )

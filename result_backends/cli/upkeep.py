@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import asdict
+from shlex import quote
 
 import click
 
 from result_backends._services import upkeep
-from result_backends.backend import engine_of
+from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
-from result_backends.records import STARTED
+from result_backends.meta import decoded
+from result_backends.records import STARTED, STATES, UNREADABLE
 
 
 def _unfinished(text: str) -> list[str]:
     return sorted(upkeep.check_unfinished(options.read_states(text)))
+
+
+def _note_what_is_left(
+    backend: Backend, older_than: float, states: list[str], task_ids: list[str]
+) -> None:
+    metas = backend.get_many(task_ids).values()
+    if in_chords := sum(bool((decoded(meta)["extra"] or {}).get("in_chord")) for meta in metas):
+        output.note(
+            f"Warning: {output.counted(in_chords, 'task')} in a Celery chord, which this command "
+            "cannot fail. Sweep with 'celery -A yourapp result-backend sweep' to run its errback."
+        )
+    others = backend.count_by_state().keys() - STATES - {*states, UNREADABLE}
+    batches = upkeep.find_stuck(engine_of(backend), older_than, others) if others else ()
+    for state, count in Counter(record.state for batch in batches for record in batch).items():
+        output.note(f"Passed over {output.counted(count, 'task')}; add --state {quote(state)}.")
 
 
 @click.command()
@@ -47,6 +65,7 @@ def sweep(
         task_ids = list({record.task_id: None for batch in batches for record in batch})
     else:
         task_ids = backend.fail_stuck(older_than, wanted)
+    _note_what_is_left(backend, older_than, wanted, task_ids)
     if as_json:
         output.say_json({"dry_run": dry_run, "task_ids": task_ids})
         return

@@ -6,7 +6,7 @@ import json
 import reprlib
 from typing import Any
 
-from result_backends.codec.exceptions import outline
+from result_backends.codec.error_data import outline
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.printing import printed
 from result_backends.meta import TaskMeta

@@ -1,23 +1,33 @@
-"""Exceptions as plain data.
+"""From stored data back to an exception.
 
-Rebuilding one imports nothing and runs no constructor of the user's: many real exceptions take
-other arguments than they keep in ``args``, so calling the class garbles or breaks them.
+This imports nothing and runs no constructor of the user's: many real exceptions take other
+arguments than they keep in ``args``, so calling the class garbles or breaks them.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from enum import Enum
 from functools import partial
-from types import MemberDescriptorType
+from pathlib import Path
+from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from result_backends.codec.printing import PassThrough, is_too_large_to_print, printed, sketched
+from result_backends.codec import stand_ins
+from result_backends.codec.printing import PassThrough, sketched
 from result_backends.errors import RemoteError
 
-_DEEPEST = 8
-#: The least that an exception, and each of its arguments and attributes, take besides their data.
-_OUTLINE_BYTES, _FIELD_BYTES = 40, 6
+_COLLECTIONS: dict[str, Callable[[Iterable[Any]], Any]] = {
+    kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)
+}
+_NAMED_PARTS: dict[str, Callable[[dict[Any, Any]], Any]] = {
+    "dict": dict,
+    "headers": stand_ins.Headers,
+    "object": lambda parts: SimpleNamespace(**parts),
+    "response": lambda parts: stand_ins.Response(**parts),
+}
 
 
 class _Repr(str):
@@ -29,7 +39,7 @@ class _Repr(str):
         return str(self)
 
 
-def _builtin_base(cls: type) -> Any:
+def builtin_base(cls: type) -> Any:
     return next(
         base
         for base in cls.__mro__
@@ -37,160 +47,144 @@ def _builtin_base(cls: type) -> Any:
     )
 
 
-def _slots(cls: type) -> dict[str, MemberDescriptorType]:
+def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    return _members(base for base in cls.__mro__ if "__slots__" in vars(base))
+
+
+def _members(classes: Iterable[type]) -> dict[str, MemberDescriptorType]:
     return {
         name: member
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
+        for cls in classes
+        for name, member in vars(cls).items()
         if isinstance(member, MemberDescriptorType)
     }
 
 
-def outline(
-    exc: BaseException, message: str | None = None, pass_through: PassThrough = ()
-) -> dict[str, Any]:
-    """An exception's class and message, with the message as its only argument."""
-    if isinstance(exc, RemoteError):
-        module, name = exc.module, exc.name
-        message = exc.message if message is None else message
-    else:
-        module, name = str(type(exc).__module__), type(exc).__qualname__
-        message = sketched(str, exc, pass_through) if message is None else message
-    return {"module": module, "type": name, "message": message, "args": [["value", message]]}
-
-
-class NoRoom(Exception):
-    """The description would be larger than a failure may be."""
-
-
-class Describer:
-    """Describes one failure. Its work is bounded by ``room``, the bytes that the result may take.
-
-    ``stored_size(value, most)`` is None for a value that cannot be stored, and may stop counting
-    above ``most``.
-    """
-
-    def __init__(
-        self, stored_size: Callable[[Any, int], int | None], room: int, pass_through: PassThrough
-    ) -> None:
-        self._stored_size = stored_size
-        self._room = room
-        self._pass_through = pass_through
-        #: The ids of the exception that is being described, and of those that hold it.
-        self._path: list[int] = []
-
-    def describe(self, exc: BaseException, message: str | None = None) -> dict[str, Any]:
-        if message is None and not isinstance(exc, RemoteError):
-            message = self._text(str, exc)
-        data = outline(exc, message)
-        self._spend(_OUTLINE_BYTES)
-        if not isinstance(exc, RemoteError):
-            self._path.append(id(exc))
-            data |= self._contents(exc)
-            self._path.pop()
-        return data
-
-    def _contents(self, exc: BaseException) -> dict[str, Any]:
-        # A built-in keeps some arguments outside args, such as OSError's filename.
-        _, arguments, *state = _builtin_base(type(exc)).__reduce__(exc)
-        if isinstance(exc, BaseExceptionGroup):
-            arguments = exc.message, list(exc.exceptions)
-        attributes = dict(state[0] or {}) if state else {}
-        attributes.update(
-            (name, getattr(exc, name)) for name in _slots(type(exc)) if hasattr(exc, name)
-        )
-        data: dict[str, Any] = {"args": [self._argument(value) for value in exc.args]}
-        if any(type(value) not in (str, int, float, type(None)) for value in exc.args):
-            alone = len(exc.args) == 1 and not isinstance(exc, KeyError)
-            data["reprs"] = [self._text(str if alone else repr, value) for value in exc.args]
-        if arguments is not exc.args:
-            data["init"] = [self._argument(value) for value in arguments]
-        fields = {name: self._field(item) for name, item in attributes.items() if type(name) is str}
-        return data | {"attributes": {name: field for name, field in fields.items() if field}}
-
-    def _argument(self, value: Any) -> list[Any]:
-        return self._field(value) or ["repr", self._text(repr, value)]
-
-    def _field(self, value: Any) -> list[Any] | None:
-        self._spend(_FIELD_BYTES)  # even for one that is left out, which takes time too
-        errors = value if isinstance(value, list | tuple) else [value]
-        if not errors or not all(isinstance(item, BaseException) for item in errors):
-            size = self._stored_size(value, self._room)
-            self._spend(size or 0)
-            return None if size is None else ["value", value]
-        if len(self._path) > _DEEPEST or any(id(item) in self._path for item in errors):
-            return None
-        nested = [self.describe(item) for item in errors]
-        if errors is not value:
-            return ["error", nested[0]]
-        return ["list" if isinstance(value, list) else "tuple", nested]
-
-    def _text(self, show: Callable[[Any], str], value: Any) -> str:
-        def whole(value: Any) -> str:
-            if is_too_large_to_print(show, value):
-                self._room = -1
-                return ""
-            return show(value)
-
-        text = printed(whole, value, self._pass_through)
-        self._spend(len(text))
-        return text
-
-    def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
-            raise NoRoom
-
-
-def rebuild(data: dict[str, Any], pass_through: PassThrough = ()) -> Exception:
-    try:
-        exc = _instantiate(data, pass_through)
-        shown = partial(sketched, str, exc, pass_through)
-        if exc is not None and shown() != data["message"] and "reprs" in data:
-            # An argument came back as its base type, or a set in another order.
-            exc.args = tuple(map(_Repr, data["reprs"]))
-        if exc is not None and shown() == data["message"]:
-            return exc
-    except pass_through:
-        raise
-    except Exception:
-        pass  # the class has changed, or keeps its state where data cannot reach
-    return RemoteError(str(data["type"]), str(data["message"]), str(data["module"]))
-
-
-def loaded_class(module: str, name: str) -> type[Exception] | None:
-    """The exception class of that name, if its module is loaded."""
+def _loaded(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         # Not getattr, through which a module can import lazily.
         found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def loaded_class(module: str, name: str) -> type[Exception] | None:
+    """The exception class of that name, if its module is loaded."""
+    found = _loaded(module, name)
     return found if isinstance(found, type) and issubclass(found, Exception) else None
 
 
-def _instantiate(data: dict[str, Any], pass_through: PassThrough) -> Exception | None:
-    cls = loaded_class(data["module"], data["type"])
-    if cls is None:
-        return None
-    read = partial(_read_field, pass_through)
-    args = [read(*item) for item in data["args"]]
-    arguments = [read(*item) for item in data["init"]] if "init" in data else args
-    base = _builtin_base(cls)
-    exc: Exception = base.__new__(cls, *arguments)
-    base.__init__(exc, *arguments)
+def rebuild(data: dict[str, Any], pass_through: PassThrough = ()) -> Exception:
+    return _Rebuilder(pass_through).error(data)
+
+
+class _Rebuilder:
+    def __init__(self, pass_through: PassThrough) -> None:
+        self._pass_through = pass_through
+        #: The exception that is being rebuilt, after those that hold it.
+        self._path: list[Exception | None] = []
+
+    def error(self, data: dict[str, Any]) -> Exception:
+        """Itself if that prints the same, or else the nearest stand-in."""
+        cls = loaded_class(data["module"], data["type"])
+        args = self._try(self._fields, data.get("args", ())) or []
+        arguments = self._try(self._fields, data["init"]) if "init" in data else args
+        exc: Exception | None = self._try(_allocate, cls, args, arguments) if cls else None
+        self._path.append(exc)
+        fields = {**data.get("attributes", {}), **data.get("more", {}), **data.get("fixed", {})}
+        attributes = self._try(self._named, fields.items()) or {}
+        answers = self._try(self._named, data.get("calls", {}).items()) or {}
+        self._path.pop()
+        if exc is not None and "fixed" not in data and self._try(self._fill, exc, attributes, data):
+            return exc
+        for base in [cls] if cls else (loaded_class(*name) for name in data.get("bases", ())):
+            like: Exception | None = self._try(_stand_in, base, data, args, attributes)
+            if like is not None:
+                return like
+        remote = RemoteError(str(data["type"]), str(data["message"]), str(data["module"]))
+        methods = {name: partial(stand_ins.answer, value) for name, value in answers.items()}
+        vars(remote).update({**attributes, **methods, **vars(remote), stand_ins.DATA: data})
+        return remote
+
+    def _try(self, step: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return step(*args)
+        except self._pass_through:
+            raise
+        except Exception:
+            return None  # the class has changed, or keeps its state where data cannot reach
+
+    def _fill(self, exc: Exception, attributes: dict[str, Any], data: dict[str, Any]) -> bool:
+        """Returns whether it now prints what the original did."""
+        _set_attributes(exc, attributes)
+        if not _is_safe_to_print(exc):
+            return False
+        shown = partial(sketched, str, exc, self._pass_through)
+        if shown() != data["message"] and "reprs" in data:
+            # An argument came back as its base type, or a set in another order.
+            exc.args = tuple(map(_Repr, data["reprs"]))
+        return bool(shown() == data["message"])
+
+    def _fields(self, fields: Iterable[Any]) -> list[Any]:
+        return [self._field(*field) for field in fields]
+
+    def _named(self, pairs: Iterable[Any]) -> dict[Any, Any]:
+        return {name: self._field(*field) for name, field in pairs}
+
+    def _field(self, kind: str, value: Any) -> Any:
+        match kind:
+            case "value":
+                return value
+            case "repr":
+                return _Repr(value)
+            case "error":
+                return self.error(value)
+            case "list" | "tuple":
+                return _COLLECTIONS[kind](map(self.error, value))
+            case "holder":
+                return self._path[-1 - value]
+            case "items":
+                return _COLLECTIONS[value[0]](self._fields(value[1]))
+            case "path":
+                return Path(value)
+            case "enum":
+                module, name, member = value
+                found = _loaded(module, name)
+                is_enum = isinstance(found, type) and issubclass(found, Enum)
+                return found.__members__.get(member, member) if is_enum else member
+        return _NAMED_PARTS[kind](self._named(value))
+
+
+def _allocate(cls: type[Exception], args: list[Any], arguments: list[Any] | None) -> Exception:
+    """With ``arguments`` of None, the built-in base is not even initialised."""
+    news = (vars(base).get("__new__") for base in cls.__mro__)
+    in_c = next(new for new in news if isinstance(new, BuiltinFunctionType))
+    exc: Exception = in_c(cls, *arguments or ())
+    if arguments is not None:
+        builtin_base(cls).__init__(exc, *arguments)
     object.__setattr__(exc, "args", tuple(args))
-    members = _slots(cls) | {
-        name: member
-        for parent in base.__mro__
-        for name, member in vars(parent).items()
-        if isinstance(member, MemberDescriptorType)
-    }
-    for name, item in data.get("attributes", {}).items():
+    return exc
+
+
+def _set_attributes(exc: Exception, attributes: dict[str, Any]) -> None:
+    members = slots(type(exc)) | _members(builtin_base(type(exc)).__mro__)
+    for name, value in attributes.items():
         if name in members:
-            members[name].__set__(exc, read(*item))
+            members[name].__set__(exc, value)
         else:
-            vars(exc)[name] = read(*item)
-    return exc if _is_safe_to_print(exc) else None
+            vars(exc)[name] = value
+
+
+def _stand_in(
+    base: Any, data: dict[str, Any], args: list[Any], attributes: dict[str, Any]
+) -> Exception:
+    cls = stand_ins.subclass(base, data["module"], data["type"], tuple(data.get("fixed", ())))
+    exc = _allocate(cls, args, None)
+    if isinstance(exc, OSError) and len(args) > 1:
+        exc.errno, exc.strerror = args[:2]
+    vars(exc).update(name=data["type"], module=data["module"], message=data["message"])
+    _set_attributes(exc, {**attributes, stand_ins.DATA: data})
+    return exc
 
 
 def _is_safe_to_print(exc: Exception) -> bool:
@@ -199,13 +193,3 @@ def _is_safe_to_print(exc: Exception) -> bool:
         return True
     text = bytes if isinstance(exc, UnicodeDecodeError) else str
     return isinstance(exc.object, text) and exc.start >= 0
-
-
-def _read_field(pass_through: PassThrough, kind: str, value: Any) -> Any:
-    if kind == "value":
-        return value
-    if kind == "repr":
-        return _Repr(value)
-    if kind == "error":
-        return rebuild(value, pass_through)
-    return {"list": list, "tuple": tuple}[kind](rebuild(item, pass_through) for item in value)

@@ -8,7 +8,7 @@ import math
 from datetime import date, time, timedelta
 from typing import Any
 
-from result_backends.codec.exceptions import outline
+from result_backends.codec.error_data import outline
 from result_backends.codec.printing import printed
 
 #: Python's own JSON reader and writer go no further than this by much.

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from result_backends.codec import exceptions, formats, sizes, values
+from result_backends.codec import error_data, exceptions, formats, sizes, values
 from result_backends.codec.printing import abridge, printed, sketched
+from result_backends.codec.redaction import Redact, Redactor
 from result_backends.errors import DecodeError, EncodeError, format_size, too_large
 
 VERSION = b"rb1"
@@ -20,6 +21,10 @@ _WORTH_COMPRESSING = 256
 #: A failure above this size is abridged, so that every store can hold it.
 _LARGEST_FAILURE = 512 * 1024
 _TOO_DEEP = "it holds itself, or is nested too deeply (the limit is about 1,000 levels)"
+
+
+class Unverified(DecodeError):
+    """The record lacks the signature that this reader demands."""
 
 
 class Codec:
@@ -30,6 +35,7 @@ class Codec:
         accept: Iterable[str],
         limit: int,
         pass_through: tuple[type[BaseException], ...] = (),
+        redact: Redact | None = None,
     ) -> None:
         self._name = serializer.encode()
         self._dumps = formats.SERIALIZERS[serializer].dumps
@@ -39,12 +45,37 @@ class Codec:
         self.accept = {serializer, *accept}
         self._limit = limit
         self._pass_through = pass_through
+        self._redactor = redact and Redactor(redact, pass_through)
+        #: Whether it reads its own serializer alone, as it must if that verifies a signature.
+        self.exclusive = False
         #: The first lines of the commonest kind of payload, already read, with their lengths.
         self._plain: dict[bytes, int] = {}
         self._readers: dict[bytes, Callable[[bytes], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Codec, (self._name.decode(), self._compression, self.accept, self._limit)
+
+    def _with(self, **changes: Any) -> Codec:
+        twin = object.__new__(Codec)
+        vars(twin).update(vars(self), **{"_plain": {}, "_readers": dict(self._readers), **changes})
+        return twin
+
+    def unredacted(self) -> Codec:
+        """For the library's own bookkeeping, which holds only ids."""
+        return self if self._redactor is None else self._with(_redactor=None)
+
+    def redacted(self, key: str, value: Any) -> Any:
+        """An item of ``extra`` after ``redact``, for a caller who is about to make text of it."""
+        return self._redactor.extra({key: value})[key] if self._redactor else value
+
+    def lenient(self) -> Codec:
+        """For showing a payload once. A type that is unknown here reads as its stored data."""
+        loads = partial(values.loads, lenient=True)
+        return self._with(_readers={**self._readers, b"msgpack": loads})
+
+    def writing(self, name: str, dumps: Callable[[Any], bytes]) -> Codec:
+        """A twin that writes an integration's own format. ``substitute`` gives it the reader."""
+        return self._with(_name=name.encode(), _dumps=dumps, _repeats=False)
 
     def extend(self, fallback: values.Fallback) -> None:
         """Let an integration convert the types that the default serializer does not know."""
@@ -58,7 +89,16 @@ class Codec:
         if self._name == name.encode():
             self._dumps = dumps
 
-    def encode(self, task_id: str, result: Any, traceback: str | None, extra: Any) -> bytes:
+    def encode(
+        self, task_id: str, result: Any, traceback: str | None, extra: Any, own: Any = None
+    ) -> bytes:
+        """``own`` is an ``extra`` of the library's, which ``redact`` does not see."""
+        if redactor := self._redactor:
+            if not isinstance(result, BaseException):
+                result = redactor.result(task_id, result)
+            traceback = traceback and redactor.text("traceback", traceback)
+            extra = extra and redactor.extra(extra)
+        extra = own or extra
         if isinstance(result, BaseException):
             kind = b"error"
             head, details = self._dump_failure(task_id, result, traceback, extra)
@@ -134,22 +174,27 @@ class Codec:
                 else abridge(sketched(repr, value, passing), characters)
                 for key, value in extra.items()
             }
-        message = exceptions.outline(exc, None, passing)["message"]
-        try:
-            if len(traceback or "") <= room:
-                data = exceptions.Describer(self._stored_size, room, passing).describe(exc, message)
-                head = self._dump(task_id, "error", data)
+        message = error_data.outline(exc, None, passing)["message"]
+        for thorough in (True, False) if len(traceback or "") <= room else ():
+            try:
+                describer = error_data.Describer(self._stored_size, room, passing, thorough)
+                head = self._dump_error(task_id, describer.describe(exc, message))
                 details = self._dump_details(task_id, traceback, extra)
                 if len(head) + len(details) <= room:
                     return head, details
-        except passing:
-            raise
-        except Exception:
-            pass  # whatever is odd about this exception, its name and message can be kept
-        head = self._dump(task_id, "error", exceptions.outline(exc, abridge(message, characters)))
+            except passing:
+                raise
+            except Exception:
+                pass  # whatever is odd about this exception, its name and message can be kept
+        if self._redactor:  # before it is cut, which could halve a secret
+            message = self._redactor.text("error.message", message)
+        head = self._dump(task_id, "error", error_data.outline(exc, abridge(message, characters)))
         return head, self._dump_details(
             task_id, traceback and abridge(traceback, characters), extra
         )
+
+    def _dump_error(self, task_id: str, data: dict[str, Any]) -> bytes:
+        return self._dump(task_id, "error", self._redactor.error(data) if self._redactor else data)
 
     def result(self, task_id: str, payload: bytes) -> Any:
         try:
@@ -162,7 +207,7 @@ class Codec:
         except self._pass_through:
             raise
         except Exception as exc:
-            raise _undecodable(task_id, "result", exc) from exc
+            raise self._undecodable(task_id, "result", exc) from exc
 
     def details(self, task_id: str, payload: bytes) -> tuple[str | None, dict[str, Any]]:
         """The traceback and the extra."""
@@ -177,7 +222,7 @@ class Codec:
         except self._pass_through:
             raise
         except Exception as exc:
-            raise _undecodable(task_id, "traceback and extra", exc) from exc
+            raise self._undecodable(task_id, "traceback and extra", exc) from exc
         return traceback, extra or {}
 
     def _open(self, payload: bytes) -> tuple[Callable[[bytes], Any], bytes, int, bytes]:
@@ -186,6 +231,8 @@ class Codec:
         if fields[0] != VERSION or len(fields) != 5:
             raise ValueError("it is damaged, or was written by a newer result_backends")
         _, name, compression, kind, length = fields
+        if self.exclusive and name != self._name:
+            raise PermissionError("it is not signed")
         loads = self._readers.get(name) or self._reader(name)
         if compression != b"-":
             body = formats.decompress(compression.decode(), body, self._limit)
@@ -206,7 +253,7 @@ class Codec:
         self._readers[stored_name] = serializer.loads
         return serializer.loads
 
-
-def _undecodable(task_id: str, part: str, exc: Exception) -> DecodeError:
-    reason = printed(str, exc) or type(exc).__name__
-    return DecodeError(f"cannot decode the {part} of {task_id!r}: {reason}")
+    def _undecodable(self, task_id: str, part: str, exc: Exception) -> DecodeError:
+        reason = printed(str, exc) or type(exc).__name__
+        kind = Unverified if self.exclusive else DecodeError
+        return kind(f"cannot decode the {part} of {task_id!r}: {reason}")

@@ -153,11 +153,13 @@ def _read_scalar(code: int, data: bytes) -> Any:
     return _SCALARS[code](data)
 
 
-def _read_extension(code: int, data: bytes) -> Any:
+def _read_extension(lenient: bool, code: int, data: bytes) -> Any:
     if code == _CONTAINER:
         return _Tag((lambda items: items[0]) if data == b"=" else _CONTAINERS[data])
     if code == _REGISTERED:
         name = data.decode()
+        if name not in _decoders and lenient:
+            return _Tag(lambda items: items[0])
         if name not in _decoders:
             raise LookupError(f"it holds a {name!r}; call register_type() for it in this process")
         return _Tag(lambda items: _decoders[name](items[0]))
@@ -187,7 +189,7 @@ def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
     return data
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, lenient: bool = False) -> Any:
     try:
         return unpackb(
             data, ext_hook=_read_scalar, strict_map_key=False, unicode_errors="surrogatepass"
@@ -196,7 +198,7 @@ def loads(data: bytes) -> Any:
         pass
     return unpackb(
         data,
-        ext_hook=_read_extension,
+        ext_hook=partial(_read_extension, lenient),
         list_hook=_read_array,
         strict_map_key=False,
         unicode_errors="surrogatepass",

@@ -43,18 +43,31 @@ def _on_worker_init(sender: Any, **_: Any) -> None:
         workers.on_worker_init(sender)
 
 
-@click.command("result-backend")
+@click.group("result-backend", invoke_without_command=True)
 @click.pass_context
 def command(ctx: click.Context) -> None:
     """Check the app's rb+ result backend."""
     backend = ctx.obj.app.backend
     if not backend.as_uri().startswith("rb+"):
         raise click.ClickException("this app's result_backend does not start with rb+")
+    if ctx.invoked_subcommand:
+        return
     health = backend.store.health()
     click.echo(f"{backend.as_uri()}: {health.status}{f' ({health.cause})' if health.cause else ''}")
     if health.backlog:
         click.echo(f"spool: {health.backlog:,} waiting, the oldest for {health.backlog_age:.0f} s")
     ctx.exit(0 if health else 1)
+
+
+@command.command()
+@click.option("--older-than", required=True, help="How long without an update, such as 30m.")
+@click.option("--state", "states", multiple=True, help="The states to look in. Default: STARTED.")
+@click.pass_context
+def sweep(ctx: click.Context, older_than: str, states: tuple[str, ...]) -> None:
+    """Fail tasks that are stuck, and their chords, and print their ids."""
+    from result_backends.integrations.celery.sweeping import sweep_app
+
+    sweep_app(ctx.obj.app, older_than, states)
 
 
 _mask_reports()

@@ -2,35 +2,71 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Unpack
 
-from result_backends._kit import WorkerRecorder, error_of, open_backend, run_now
-from result_backends.backend import Backend
-from result_backends.errors import RemoteError, WaitTimeout, missing_driver
+from result_backends._kit import (
+    WorkerRecorder,
+    error_of,
+    open_backend,
+    refuse_foreign_options,
+    run_now,
+    writing_with,
+)
+from result_backends.backend import Backend, engine_of
+from result_backends.codec.error_data import outline
+from result_backends.errors import WaitTimeout, missing_driver
 from result_backends.meta import DEFAULT
+from result_backends.records import RETRY
 from result_backends.settings import OpenOptions
 
 try:
-    from dramatiq import Message
-    from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, ResultTimeout
+    from dramatiq import Broker, Encoder, JSONEncoder, Message, MessageProxy, Middleware
+    from dramatiq.common import q_name
+    from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, Results, ResultTimeout
     from dramatiq.results.backend import DEFAULT_TIMEOUT
     from dramatiq.results.middleware import DEFAULT_RESULT_TTL
 except ModuleNotFoundError as exc:
     raise missing_driver("dramatiq", "dramatiq") from exc
 
-__all__ = ["DramatiqBackend"]
+__all__ = ["DramatiqBackend", "TrackStarted"]
+
+#: Keywords of Dramatiq's own backends, and what takes their place.
+_STOCK_OPTIONS = {
+    **dict.fromkeys(["host", "port", "db", "servers", "pool"], "put the address in the URL"),
+    "use_namespace_prefix_keys": "keys always start with the namespace, so leave it out",
+}
 
 
 class DramatiqBackend(ResultBackend):
     """Keeps each message's outcome under its message id. Pass it to ``Results(backend=...)``.
 
-    Takes a URL and settings, as ``Backend.from_url`` does, or an open backend.
+    Takes a URL and settings, as ``Backend.from_url`` does, or an open backend. With an
+    ``encoder``, that writes the results in place of the backend's serializer.
     """
 
-    def __init__(self, url: str | Backend | None = None, **settings: Unpack[OpenOptions]) -> None:
+    def __init__(
+        self,
+        url: str | Backend | None = None,
+        *,
+        encoder: Encoder | None = None,
+        **settings: Unpack[OpenOptions],
+    ) -> None:
+        refuse_foreign_options(settings, _STOCK_OPTIONS)
         #: The store underneath, for listings, health and the rest.
-        self.backend = open_backend(url, settings)
-        super().__init__(namespace=self.backend.settings.namespace)
+        self.backend = self._store_with_encoder = open_backend(url, settings)
+        super().__init__(namespace=self.backend.settings.namespace, encoder=encoder)
+        self._always_encodes = encoder is not None
+        if encoder or type(self.encoder) is not JSONEncoder:
+            self._store_with_encoder = writing_with(
+                self.backend, "dramatiq", self.encoder.encode, self.encoder.decode
+            )
+            if encoder is None:
+                warnings.warn(
+                    f"{type(self.encoder).__name__} writes only the results that the backend's "
+                    "serializer cannot. To write all with it, pass it as encoder=.",
+                    stacklevel=2,
+                )
 
     def build_message_key(self, message: Message[Any] | str) -> str:
         """The task id of a message, which is its message id."""
@@ -40,16 +76,21 @@ class DramatiqBackend(ResultBackend):
         """Record SUCCESS, or FAILURE if ``result`` cannot be stored. ``ttl`` is in milliseconds."""
         # After message.fail() Dramatiq stores a result and then a failure, which must win.
         if not getattr(message, "failed", False):
-            run_now(self._recorder(message, ttl).succeeded(result))
+            run_now(self._recorder(message, ttl, result).succeeded(result))
 
     def store_exception(self, message: Message[Any], exception: Exception, ttl: int) -> None:
         """Record FAILURE, with the traceback. ``ttl`` is in milliseconds."""
         run_now(self._recorder(message, ttl).failed(exception))
 
-    def _recorder(self, message: Message[Any], ttl: int) -> WorkerRecorder:
+    def _recorder(self, message: Message[Any], ttl: int, result: Any = None) -> WorkerRecorder:
+        backend = self._store_with_encoder
+        if not self._always_encodes and (
+            backend is self.backend or engine_of(self.backend).codec.storable(result)
+        ):
+            backend = self.backend
         return WorkerRecorder(
-            self.backend,
-            message.message_id,
+            backend,
+            self.build_message_key(message),
             name=message.actor_name,
             extra={"queue": message.queue_name},
             # Dramatiq passes this very object only where nobody has set result_ttl.
@@ -67,11 +108,11 @@ class DramatiqBackend(ResultBackend):
         if block:
             seconds = (DEFAULT_TIMEOUT if timeout is None else timeout) / 1000
             try:
-                meta = self.backend.wait(task_id, seconds)
+                meta = self._store_with_encoder.wait(task_id, seconds)
             except WaitTimeout as exc:
                 raise ResultTimeout(message) from exc  # type: ignore[no-untyped-call]
         else:
-            meta = self.backend.get_task_meta(task_id)
+            meta = self._store_with_encoder.get_task_meta(task_id)
         if not meta.ready:
             raise ResultMissing(message)  # type: ignore[no-untyped-call]
         if (error := error_of(meta)) is not None:
@@ -79,9 +120,38 @@ class DramatiqBackend(ResultBackend):
         return meta.result
 
 
+class TrackStarted(Middleware):
+    """Records PENDING, STARTED and RETRY, of which Dramatiq tells a result backend nothing.
+
+    It passes over messages whose results are not stored, since nothing would end their records.
+    """
+
+    def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
+        """Record PENDING, or RETRY. If the store is down, the message is sent all the same."""
+        if record := _recorder_for(broker, message):
+            is_retry = message.options.get("retries") and "traceback" in message.options
+            run_now(record.progress(None, RETRY) if is_retry else record.queued())
+
+    def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        """Record the start. If the store is down, the actor runs all the same."""
+        if record := _recorder_for(broker, message):
+            run_now(record.progress())
+
+
+def _recorder_for(broker: Broker, message: Any) -> WorkerRecorder | None:
+    actor = broker.actors.get(message.actor_name)
+    options = {**(actor.options if actor else {}), **message.options}
+    for results in broker.middleware:
+        if not (isinstance(results, Results) and isinstance(results.backend, DramatiqBackend)):
+            continue
+        if options.get("store_results", results.store_results):
+            backend, extra = results.backend, {"queue": q_name(message.queue_name)}
+            task_id = backend.build_message_key(message)
+            return WorkerRecorder(backend.backend, task_id, name=message.actor_name, extra=extra)
+    return None
+
+
 def _failure(error: Exception) -> ResultFailure:
-    if isinstance(error, RemoteError):
-        name, text = error.name.rpartition(".")[2], error.message
-    else:
-        name, text = type(error).__name__, str(error)
+    about = outline(error)
+    name, text = about["type"].rpartition(".")[2], about["message"]
     return ResultFailure(f"actor raised {name}: {text}", name, text)  # type: ignore[no-untyped-call]

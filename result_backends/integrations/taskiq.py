@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from result_backends._kit import WorkerRecorder, error_of, open_backend, unless_down
+from result_backends._kit import (
+    WorkerRecorder,
+    error_of,
+    open_backend,
+    refuse_foreign_options,
+    unless_down,
+    writing_with,
+)
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.errors import BackendGetMetaError, DecodeError, missing_driver
 from result_backends.meta import TaskMeta
-from result_backends.records import PENDING, RETRY, STARTED
+from result_backends.records import FAILURE, PENDING, RETRY, STARTED
 from result_backends.settings import OpenOptions
 
 try:
+    from pydantic import PydanticUserError, TypeAdapter
     from pydantic_core import PydanticSerializationError, to_jsonable_python
     from taskiq import AsyncResultBackend, TaskiqMessage, TaskiqMiddleware, TaskiqResult
+    from taskiq.abc.serializer import TaskiqSerializer
     from taskiq.depends.progress_tracker import TaskProgress, TaskState
     from taskiq.exceptions import ResultGetError
 except ModuleNotFoundError as exc:
@@ -26,25 +37,51 @@ __all__ = ["TaskiqBackend", "TrackStarted"]
 
 T = TypeVar("T")
 
+#: Keywords of taskiq-redis's backends, and what takes their place.
+_STOCK_OPTIONS = {
+    "redis_url": "pass the URL first",
+    "result_ex_time": "use expires",
+    "result_px_time": "use expires, in seconds",
+    "prefix_str": "use namespace",
+    "max_connection_pool_size": "add ?max_connections= to the URL",
+}
+
 
 class TaskiqBackend(AsyncResultBackend[T]):
     """Keeps each task's progress and outcome in one record. Pass it to ``with_result_backend``.
 
-    Takes a URL and settings, as ``Backend.from_url`` does, or an open backend.
+    Takes a URL and settings, as ``Backend.from_url`` does, or an open backend. ``serializer``
+    may also be one of Taskiq's. With ``keep_results=False`` a result is deleted once it is read.
     """
 
     def __init__(
-        self, url: str | Backend | AsyncBackend | None = None, **settings: Unpack[OpenOptions]
+        self,
+        url: str | Backend | AsyncBackend | None = None,
+        *,
+        keep_results: bool = True,
+        **settings: Unpack[OpenOptions],
     ) -> None:
-        #: The store underneath, for waiting, listings, health and the rest.
-        self.backend = AsyncBackend(open_backend(url, settings))
+        refuse_foreign_options(settings, _STOCK_OPTIONS)
+        theirs: Any = settings.get("serializer")
+        if isinstance(theirs, TaskiqSerializer):
+            del settings["serializer"]
+        backend = open_backend(url, settings)
         self._owns_backend = not isinstance(url, Backend | AsyncBackend)
-        backend = self.backend.sync
+        self._keep_results = keep_results
         engine, codec = engine_of(backend), backend.settings.codec()
         codec.extend(_as_data)
+        writer = with_engine(backend, engine.using(codec=codec))
+        if isinstance(theirs, TaskiqSerializer):
+            writer = writing_with(writer, "taskiq", partial(_dump_with, theirs), theirs.loadb)
         if self._owns_backend:
-            engine.codec = codec
-        self._writer = AsyncBackend(with_engine(backend, engine.using(codec=codec)))
+            engine.codec = engine_of(writer).codec
+        #: The store underneath, for waiting, listings, health and the rest.
+        self.backend = AsyncBackend(backend)
+        self._writer = AsyncBackend(writer)
+        # A schedule may give every run the same id, and each run's result replaces the last.
+        unguarded = copy.copy(engine_of(writer))
+        unguarded.settings = replace(unguarded.settings, final_states=frozenset())
+        self._overwriter = AsyncBackend(with_engine(backend, unguarded))
 
     async def shutdown(self) -> None:
         """Close the backend, unless it was passed in open."""
@@ -54,15 +91,18 @@ class TaskiqBackend(AsyncResultBackend[T]):
     async def set_result(self, task_id: str, result: TaskiqResult[T]) -> None:
         """Record the outcome. A value that cannot be stored becomes a FAILURE."""
         extra: dict[str, Any] = {"execution_time": result.execution_time, "labels": result.labels}
+        if result.is_err and result.return_value is not None:
+            extra["return_value"] = result.return_value
         if result.log is not None:
             extra["log"] = result.log
         # Taskiq's users expect the last progress to outlive the task.
         with suppress(BackendGetMetaError, DecodeError):
-            read = partial(self.backend.get_task_meta, task_id)
+            read = partial(self._writer.get_task_meta, task_id)
             meta: TaskMeta | None = await unless_down(self.backend, read)
             if meta is not None and (progress := _progress(meta)):
                 extra["progress"] = progress
-        record = WorkerRecorder(self._writer, task_id, extra=extra)
+        writer = self._overwriter if "schedule_id" in result.labels else self._writer
+        record = WorkerRecorder(writer, task_id, extra=extra)
         if result.is_err:
             await record.failed(result.error)
         else:
@@ -74,14 +114,16 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
     async def get_result(self, task_id: str, with_logs: bool = False) -> TaskiqResult[T]:
         """The task's outcome. Raises Taskiq's ``ResultGetError`` if it has none yet."""
-        meta = await self.backend.get_task_meta(task_id)
+        meta = await self._writer.get_task_meta(task_id)
         error = error_of(meta)
         if not meta.ready:
             raise ResultGetError from error
+        if not self._keep_results:
+            await self.backend.forget(task_id)
         return TaskiqResult[Any](
             is_err=error is not None,
-            return_value=meta.result if error is None else None,
-            error=error,
+            return_value=meta.result if error is None else meta.extra.get("return_value"),
+            error=None if meta.status == FAILURE and meta.result is None else error,
             execution_time=meta.extra.get("execution_time", 0.0),
             labels=meta.extra.get("labels", {}),
             log=meta.extra.get("log") if with_logs else None,
@@ -96,7 +138,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
     async def get_progress(self, task_id: str) -> TaskProgress[Any] | None:
         """The last progress, also after the task has finished, or None."""
-        progress = _progress(await self.backend.get_task_meta(task_id))
+        progress = _progress(await self._writer.get_task_meta(task_id))
         if progress is None:
             return None
         state = TaskState.__members__.get(progress["state"], progress["state"])
@@ -121,9 +163,26 @@ def _progress(meta: TaskMeta) -> dict[str, Any] | None:
     return meta.extra.get("progress")
 
 
+def _dump_with(serializer: TaskiqSerializer, value: Any) -> bytes:
+    try:
+        return serializer.dumpb(value)
+    except (TypeError, ValueError):
+        return serializer.dumpb(_as_data(value))  # as Taskiq's own backends would have passed it
+
+
 def _as_data(value: Any) -> Any:
     """Models and dataclasses, which Taskiq's client rebuilds from the task's return type."""
     try:
-        return to_jsonable_python(value)
+        by_alias, by_name = (to_jsonable_python(value, by_alias=flag) for flag in (True, False))
     except PydanticSerializationError as exc:
         raise TypeError from exc
+    # A model reads an alias, but not a serialization_alias.
+    if by_alias != by_name and not _reads(value, by_alias) and _reads(value, by_name):
+        return by_name
+    return by_alias
+
+
+def _reads(value: Any, data: Any) -> bool:
+    with suppress(ValueError, PydanticUserError):
+        return bool(TypeAdapter(type(value)).validate_python(data) == value)
+    return False

@@ -68,7 +68,7 @@ def _unwrap(task_id: str, value: bytes, moment: bytes) -> Record | None:
 
 
 @error_text.register(MemcacheUnknownCommandError)
-def _explain_error_reply(error: Exception) -> str:
+def _explain_error_reply(error: Exception, namespace: str) -> str:
     return "the server answered ERROR, as it does when it has too many connections"
 
 

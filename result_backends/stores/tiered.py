@@ -100,7 +100,10 @@ class TieredBackend(Backend):
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Check both tiers. Degraded if only the hot one fails, as reads and writes still work."""
-        return with_backlog(self.__tiers.health(timeout, self.__engine__.store), self.__engine__)
+        with self.__engine__.traced("health"):
+            return with_backlog(
+                self.__tiers.health(timeout, self.__engine__.store), self.__engine__
+            )
 
     _write = _to_layer("write")
     _read = _to_layer("read")

@@ -248,7 +248,10 @@ def test_sweep_and_its_dry_run(here):
     sweep = "sweep", "--older-than", "30 Minutes"
     assert run_json(*sweep, "--dry-run") == {"dry_run": True, "task_ids": ["stuck"]}
     assert here.count_by_state() == {"PROGRESS": 1, "STARTED": 2}
-    assert run(*sweep).stderr == "Failed 1 task with no update for 30m.\n"
+    assert (
+        run(*sweep).stderr
+        == "Passed over 1 task; add --state PROGRESS.\nFailed 1 task with no update for 30m.\n"
+    )
     assert isinstance(here.get_task_meta("stuck").result, TaskStuck)
     assert run(*sweep, "--state", "progress").stdout == "halfway\n"
 

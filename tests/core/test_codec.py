@@ -255,7 +255,8 @@ def test_an_exception_that_cannot_be_faithful_is_a_remote_error():
     with open(__file__) as needy.file:
         for error in Local("local"), SystemExit("exit"), needy:
             remote = through(through(error))
-            assert type(remote) is RemoteError
+            assert isinstance(remote, RemoteError)
+            assert isinstance(remote, type(error)) == (error is needy)
             assert (remote.name, remote.message) == (type(error).__qualname__, str(error))
 
 

@@ -130,11 +130,11 @@ def test_any_failure_is_recorded(backend, kind):
     assert "in throw" in meta.traceback
 
 
-def test_a_cycle_costs_only_the_links_that_point_back(backend):
+def test_a_cycle_comes_back_as_a_cycle(backend):
     backend.mark_as_failure("t", family())
-    children = backend.get_task_meta("t").result.children
-    assert [(type(child), *child.args, vars(child)) for child in children] == [
-        (KeyError, number, {}) for number in range(50)
+    parent = backend.get_task_meta("t").result
+    assert [(type(child), *child.args, child.parent) for child in parent.children] == [
+        (KeyError, number, parent) for number in range(50)
     ]
 
 

@@ -245,7 +245,8 @@ def test_a_disk_that_takes_nothing_raises_and_leaves_nothing(spooling, directory
     with spooling if front == "sync" else Awaited(spooling) as writer, down(spooling), refusal:
         with pytest.raises(BackendStoreError, match=f"injected fault.*{os.strerror(code)}"):
             writer.mark_as_done("t")
-        assert files(directory, "*") == []
+        assert files(directory) == []
+        eventually(lambda: not files(directory, "*.tmp"))
 
 
 def test_a_refused_login_is_an_outage_and_an_error(own_server, directory, opened, caplog):
@@ -337,10 +338,16 @@ def test_a_store_without_an_address_has_no_default_spool():
         Backend.from_url("memory://", spool=True)
 
 
-@pytest.mark.parametrize("value", ["", "s3://bucket/spool", 3, "none"])
+@pytest.mark.parametrize("value", ["", "s3://bucket/spool", 3, "none", "disabled", "$NO_SUCH/x"])
 def test_a_bad_spool_is_refused(value):
     with pytest.raises(ConfigurationError, match="bad value for spool"):
         Backend.from_url("memory://", spool=value)
+
+
+def test_a_directory_that_cannot_be_used_is_logged_at_the_start(file_url, opened, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    opened(file_url, spool=tmp_path / "file/spool")
+    eventually(lambda: "cannot be used: Not a directory" in caplog.text)
 
 
 def test_a_drivers_pool_is_no_misspelt_spool():
@@ -412,6 +419,7 @@ def test_the_command_shows_every_store_and_drains_one(file_url, directory, opene
     after = run_json("spool", "--drain", "--url", url)
     assert after["drained"] == {"stored": 1}
     assert [each["store"].endswith("(namespace two)") for each in after["spools"]] == [True]
+    assert "another store" in run("spool", "--drain", "--url", url, code=2).stderr
     assert opened(file_url, namespace="one").get_task_meta("t").result == "one"
 
 

@@ -4,14 +4,18 @@ import subprocess
 import sys
 import traceback
 import uuid
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from urllib.parse import quote
 
+import pydantic
 import pytest
+import sqlalchemy
 from hypothesis import given
 from hypothesis import strategies as st
 
 from result_backends import Backend, ConfigurationError, Linear, Schedule, urls
+from result_backends._config import parsing
 from result_backends.backend import engine_of
 
 
@@ -269,3 +273,96 @@ def test_ordinary_variations_of_arguments(result_backend):
     assert result_backend.get_many([task_id])[str(task_id)].status == "SUCCESS"
     with pytest.raises(TypeError, match="wrap it in a list"):
         result_backend.get_many("abc")
+
+
+class TestAsPeopleTypeIt:
+    @pytest.mark.parametrize(
+        ("typed", "meant"),
+        [
+            ('"redis://h/1"', "redis://h/1"),
+            ("'redis://:p@h/1'  # the cache", "redis://:***@h/1"),
+            ("\ufeffredis://h/1\r\n", "redis://h/1"),
+            ("redis://h/1 # local", "redis://h/1"),
+            ("sqlite:///a.db # local", "sqlite:///a.db"),
+            ("sqlite:///a%20%23b.db", "sqlite:///a%20%23b.db"),
+            ("sqlite://:memory:", "sqlite:///:memory:"),
+            ("valkeys://h/1", "rediss://h/1"),
+            ("postgis://u@h/d", "postgresql://u@h/d"),
+            ("cosmosdbsql://:a2V5@a.example:443", "cosmos://:***@a.example:443"),
+            (
+                "AccountEndpoint=https://a.example:443/;AccountKey=a/+5;",
+                "cosmos://:***@a.example:443",
+            ),
+            ("cache+memcached://unix:/run/m.sock", "memcached:///run/m.sock"),
+            (Path("/data/a #1?.db"), "sqlite:////data/a%20%231%3F.db"),
+            (sqlalchemy.URL.create("postgresql", "u", "p@/", "h"), "postgresql://u:***@h"),
+            (pydantic.RedisDsn("redis://:p@h:1/2"), "redis://:***@h:1/2"),
+        ],
+    )
+    def test_a_url_means_what_was_meant(self, typed, meant):
+        backend = Backend.from_url(typed)
+        assert backend.as_uri() == meant
+        assert backend.url.password in (None, "p", "p@/", "a2V5", "a/+5")
+
+    @pytest.mark.parametrize(
+        ("typed", "cause"),
+        [
+            ("sqlite:///a.db&expires=1h", "& before its first setting"),
+            ("sqlite:///file::memory:", "file: URI"),
+            ("sqlite:///C:\\data\\a.db", "Windows path"),
+            ("redis://u:12 #3@h", "stray #"),
+            ("AccountEndpoint=https://a.example/", "AccountKey"),
+            (Path("redis://h"), "give a URL as a string"),
+            ("postgresql+asyncpg://u:p@h/d", r"postgresql://u:\*\*\*@h/d"),
+        ],
+    )
+    def test_or_the_error_names_the_cause(self, typed, cause):
+        with pytest.raises(ConfigurationError, match=cause):
+            Backend.from_url(typed)
+
+    @pytest.mark.parametrize("name", ["a.db # local", "a.db&expires=1h"])
+    def test_a_file_of_an_odd_name_that_holds_results_stays_in_use(self, tmp_path, opened, name):
+        opened(tmp_path / name).mark_as_done("t", 1)
+        with pytest.warns(UserWarning, match="using a file that exists"):
+            assert opened(f"sqlite:///{tmp_path}/{name}").get_task_meta("t").result == 1
+
+    def test_a_folder_is_no_sqlite_file(self, opened):
+        assert "is a folder" in opened("sqlite:///.").health().cause
+
+    def test_plus_is_a_space_for_a_driver_and_itself_for_us(self):
+        backend = Backend.from_url("postgresql://h/d?options=-c+a%2Bb&namespace=x+y")
+        assert (backend.url.query, backend.settings.namespace) == ((("options", "-c a+b"),), "x+y")
+
+    def test_of_several_postgresql_hosts_the_one_that_answers_is_used(self, url_of, opened):
+        url = url_of("postgresql").replace("@", "@127.0.0.1:1,")
+        assert opened(url).mark_as_done("t")
+
+    @pytest.mark.parametrize(
+        ("typed", "seconds"),
+        [("PT1H", 3600), ("P1DT30M", 88200), ("01:00:00", 3600), ("1 day, 0:00:01.5", 86401.5)],
+    )
+    def test_durations(self, typed, seconds):
+        assert Backend.from_url("memory://", expires=typed).settings.expires == seconds
+
+    @pytest.mark.parametrize("typed", ["P1M", "P1Y", "01:30", "P"])
+    def test_a_duration_that_is_ambiguous_is_refused(self, typed):
+        with pytest.raises(ConfigurationError, match="bad value for expires"):
+            Backend.from_url("memory://", expires=typed)
+
+    def test_a_size_as_kubernetes_writes_it(self):
+        settings = Backend.from_url("memory://", max_result_bytes="10Mi").settings
+        assert settings.max_result_bytes == 10 * 2**20
+
+    def test_times(self):
+        new_year = datetime(2026, 1, 1, tzinfo=UTC)
+        for typed in "1767225600", 1767225600, "1767225600000", "2026-01-01", new_year.date():
+            assert parsing.moment(typed) == new_year
+        yesterday = parsing.moment("Yesterday")
+        assert timedelta(1) <= datetime.now(UTC) - yesterday < timedelta(2, 60)
+        assert yesterday.time() == new_year.time()
+        backend = Backend.from_url("memory://")
+        backend.mark_as_done("t")
+        for age in "1h", timedelta(hours=1), "90 minutes ago", "yesterday":
+            assert [len(backend.list_tasks(**{k: age}).items) for k in ("since", "until")] == [1, 0]
+        with pytest.raises(ValueError, match="bad value for since"):
+            backend.list_tasks(since="12:00:00")

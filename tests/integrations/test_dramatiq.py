@@ -1,6 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
+from fractions import Fraction
+from itertools import groupby
 
 import dramatiq
 import pytest
@@ -8,7 +10,7 @@ from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import ResultFailure, ResultMissing, Results, ResultTimeout
 
 from result_backends import Backend, ConfigurationError, DecodeError
-from result_backends.integrations.dramatiq import DramatiqBackend
+from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from tests.integrations import dramatiq_app
 from tests.support import functions
 from tests.support.servers import PASSWORD, SERVERS
@@ -157,3 +159,74 @@ def test_final_states_are_the_users_to_choose():
         DramatiqBackend(backend, expires=1)
     with pytest.raises(ConfigurationError, match="no retry could replace it"):
         DramatiqBackend(Backend.from_url("memory://"))
+
+
+def test_an_encoder_that_is_passed_writes_every_result():
+    class Reversing(dramatiq.JSONEncoder):
+        def encode(self, data):
+            return super().encode(data)[::-1]
+
+        def decode(self, data):
+            return super().decode(data[::-1])
+
+    results, done, failed = DramatiqBackend("memory://", encoder=Reversing()), message(), message()
+    results.store_result(done, {"card": "4111"}, 60_000)
+    results.store_exception(failed, KeyError("k"), 60_000)
+    assert results.get_result(done) == {"card": "4111"}
+    assert b"1114" in results.backend._read([done.message_id])[0].payload
+    with pytest.raises(ResultFailure, match="KeyError: 'k'"):
+        results.get_result(failed)
+
+
+def test_the_global_encoder_takes_what_our_serializer_cannot(monkeypatch):
+    monkeypatch.setattr("dramatiq.message.global_encoder", dramatiq.PickleEncoder())
+    with pytest.warns(UserWarning, match="pass it as encoder="):
+        results = DramatiqBackend("memory://")
+    odd, plain = message(), message()
+    results.store_result(odd, Fraction(1, 3), 60_000)
+    results.store_result(plain, [1], 60_000)
+    assert results.get_result(odd, block=True) == Fraction(1, 3)
+    assert results.backend.get_task_meta(plain.message_id).result == [1]
+
+
+def test_a_keyword_of_dramatiqs_own_backend_is_refused_with_its_mend():
+    with pytest.raises(ConfigurationError, match="put the address in the URL"):
+        DramatiqBackend(host="cache")
+
+
+def test_an_id_that_is_used_again_gets_a_warning(caplog):
+    results, sent = DramatiqBackend("memory://"), message()
+    results.store_result(sent, 1, 60_000)
+    results.store_result(sent, 2, 60_000)
+    assert "final_states" in caplog.text
+
+
+def test_the_middleware_records_each_state_of_a_message_whose_result_is_stored():
+    broker, results, seen = StubBroker(), DramatiqBackend("memory://"), []
+    broker.add_middleware(Results(backend=results))
+    broker.add_middleware(TrackStarted())
+    store_result = results.backend.store_result
+    results.backend.store_result = lambda task_id, value, state, *rest, **options: (
+        store_result(task_id, value, state, *rest, **options) and not seen.append(state)
+    )
+
+    @dramatiq.actor(broker=broker, store_results=True, min_backoff=1, max_backoff=1)
+    def second_time_lucky():
+        assert "RETRY" in seen
+
+    unstored = dramatiq.actor(lambda: None, actor_name="unstored", broker=broker).send()
+    sent = second_time_lucky.send()
+    assert results.backend.get_task_meta(sent.message_id).name == "second_time_lucky"
+    running = dramatiq.Worker(broker, worker_timeout=10)
+    running.start()
+    results.get_result(sent, **WAIT)
+    broker.join("default")
+    running.stop()
+    assert [state for state, _ in groupby(seen)] == [
+        "PENDING",
+        "STARTED",
+        "RETRY",
+        "STARTED",
+        "SUCCESS",
+    ]
+    assert not results.backend.get_task_meta(unstored.message_id).exists

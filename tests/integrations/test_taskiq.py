@@ -2,13 +2,23 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import date
+from fractions import Fraction
 
 import pytest
-from taskiq import InMemoryBroker, SimpleRetryMiddleware, TaskiqResult
+from pydantic import BaseModel, Field
+from taskiq import (
+    InMemoryBroker,
+    ScheduledTask,
+    SimpleRetryMiddleware,
+    TaskiqResult,
+    TaskiqScheduler,
+)
 from taskiq.depends.progress_tracker import TaskProgress, TaskState
 from taskiq.exceptions import ResultGetError, TaskRejectedError
+from taskiq.schedule_sources import LabelScheduleSource
+from taskiq.serializers import JSONSerializer, PickleSerializer
 
-from result_backends import Backend, EncodeError
+from result_backends import Backend, ConfigurationError, EncodeError
 from result_backends.integrations.taskiq import TaskiqBackend, TrackStarted
 from result_backends.testing import inject_failures
 from tests.integrations import taskiq_app
@@ -202,3 +212,47 @@ async def test_results_outlast_an_outage_far_longer_than_call_timeout(
     assert isinstance(failed.error, KeyError)
     assert functions.runs(tmp_path) == {task.task_id: 1 for task in tasks}
     assert log.read_text().count("[result_backends]") < 20
+
+
+class Renamed(BaseModel):
+    user_id: int = Field(serialization_alias="userId")
+
+
+class Aliased(BaseModel):
+    user_id: int = Field(alias="userId")
+
+
+@pytest.mark.parametrize("value", [Renamed(user_id=1), Aliased(userId=1)])
+@pytest.mark.parametrize("serializer", ["msgpack", JSONSerializer(), PickleSerializer()])
+async def test_a_model_with_an_alias_comes_back_as_the_model(value, serializer):
+    async def job():
+        return value
+
+    job.__annotations__["return"] = type(value)
+    broker = InMemoryBroker().with_result_backend(TaskiqBackend("memory://", serializer=serializer))
+    assert (await outcome(await broker.register_task(job, "job").kiq())).return_value == value
+
+
+def success(value, **labels):
+    return TaskiqResult(is_err=False, return_value=value, execution_time=0, labels=labels)
+
+
+async def test_one_of_taskiqs_serializers_and_keep_results():
+    results = TaskiqBackend("memory://", serializer=PickleSerializer(), keep_results=False)
+    await results.set_result("t", success(Fraction(1, 3)))
+    assert (await results.get_result("t")).return_value == Fraction(1, 3)
+    assert not await results.is_result_ready("t")
+    with pytest.raises(ConfigurationError, match="use expires"):
+        TaskiqBackend("memory://", result_ex_time=60)
+
+
+async def test_each_run_of_a_schedule_with_a_fixed_id_has_its_result():
+    runs = iter(range(3))
+    broker = InMemoryBroker(await_inplace=True).with_result_backend(TaskiqBackend("memory://"))
+    broker.register_task(lambda: next(runs), "tick")
+    task = ScheduledTask(
+        task_name="tick", labels={}, args=[], kwargs={}, cron="* * * * *", task_id="t"
+    )
+    for run in range(3):
+        await TaskiqScheduler(broker, []).on_ready(LabelScheduleSource(broker), task)
+        assert (await broker.result_backend.get_result("t")).return_value == run

@@ -4,6 +4,7 @@ import pytest
 
 from result_backends import TieredBackend
 from result_backends.testing import FAKES, BackendContract, fake_backend
+from tests.support.servers import PASSWORD
 
 
 class TestRealServers(BackendContract):
@@ -15,6 +16,15 @@ class TestPsycopg2(BackendContract):
     def url(self, url_of):
         pytest.importorskip("psycopg2")
         return url_of("postgresql").replace("postgresql:", "postgresql+psycopg2:")
+
+
+class TestRedisWithoutScripts(BackendContract):
+    @pytest.fixture
+    def url(self, url_of, shared_server):
+        with shared_server("redis").client() as admin:
+            rights = "on", ">pw", "~*", "allchannels", "+@all", "-@scripting"
+            admin.execute_command("ACL", "SETUSER", "unscripted", *rights)
+        return url_of("redis").replace(f":{PASSWORD}@", "unscripted:pw@")
 
 
 class TestFakes(BackendContract):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import socket
 import ssl
 import uuid
@@ -187,6 +188,18 @@ def test_foreign_keys_under_our_redis_prefix_are_passed_over(shared_server, open
     backend = opened(server.url(), namespace=namespace)
     holds_its_guard(backend)
     assert len(backend.list_tasks().items) == 3
+
+
+def test_a_redis_user_is_told_which_keys_to_be_granted(shared_server, opened):
+    server = shared_server("redis")
+    url = f"redis://narrow:pw@127.0.0.1:{server.port}"
+    with server.client() as admin:
+        admin.execute_command("ACL", "SETUSER", "narrow", "reset", "on", ">pw", "~app_*", "+@all")
+        with pytest.raises(BackendError, match=r"the keys ~app:rb:\* and") as caught:
+            opened(url, namespace="app").mark_as_done("t")
+        advice = re.findall(r"~\S+|\+@\w+|allchannels", str(caught.value))
+        admin.execute_command("ACL", "SETUSER", "narrow", "reset", "on", ">pw", *advice)
+    holds_its_guard(opened(url, namespace="app"))
 
 
 def test_mongodbs_strict_stable_api_works(url_of, opened):

@@ -7,6 +7,7 @@ import time
 import uuid
 
 from celery import Celery, chord, group, shared_task
+from celery.exceptions import Ignore
 
 from result_backends._services import groups
 from tests.support import functions
@@ -20,6 +21,8 @@ def make_app(**config):
 
 
 app = make_app(**json.loads(os.environ.get("TEST_CELERY_CONFIG", "{}")))
+if app.conf.result_backend:
+    app.set_default()  # Flower looks for it there
 
 
 @shared_task(name="add")
@@ -64,6 +67,18 @@ def once(self, value, tally):
 def tallied(self, value, folder, gate=None):
     self.update_state(state="PROGRESS", meta={"done": 0})
     return functions.tallied(value, folder, self.request.id, gate)
+
+
+@shared_task(name="gives_up", bind=True)
+def gives_up(self, meta):
+    self.update_state(state="FAILURE", meta=meta)
+    raise Ignore
+
+
+@shared_task(name="login", bind=True)
+def login(self, password=None, retry=False):
+    if retry and not self.request.retries:
+        raise self.retry(countdown=0)
 
 
 @shared_task(name="note_error")

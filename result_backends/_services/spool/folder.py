@@ -53,7 +53,7 @@ class Backlog(NamedTuple):
 
 
 class Folder:
-    """It is created by the first ``put``. Its methods raise ``OSError``."""
+    """Its methods raise ``OSError``."""
 
     def __init__(self, path: Path, label: str = "", max_bytes: int = 0) -> None:
         self.path = path
@@ -100,13 +100,13 @@ class Folder:
         if self.estimate(size).size + size > self._max_bytes:
             limit = format_size(self._max_bytes)
             raise OSError(errno.ENOSPC, f"it is full, as spool_max_bytes is {limit}")
-        self._create()
+        self.create()
         for entry, data in files:
             self._write(entry.name, data)
         _sync_directory(self.path)
         self._known = self._known.plus([entry for entry, _ in files])
 
-    def _create(self) -> None:
+    def create(self) -> None:
         if not (self.path / LABEL).exists():
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)

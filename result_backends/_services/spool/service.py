@@ -48,7 +48,7 @@ class Spool:
         #: Whether optional calls are dropped, and whether outcomes go straight to disk.
         self._down = UntilItAnswers(engine.outage)
         self._spooling = UntilItAnswers(engine.outage)
-        self._had_entries = False
+        self._checked = self._had_entries = False
         self._logged_at: dict[str, float] = {}
 
     @cached_property
@@ -118,6 +118,12 @@ class Spool:
 
     def replay(self, replayer: Replayer) -> None:
         """One pass of the background thread."""
+        if self.asked_for and not self._checked:
+            self._checked = True
+            try:
+                self.folder.create()  # so that a bad directory shows before an outage does
+            except OSError as exc:
+                self._log(logging.ERROR, unwritable(self.folder, exc))
         waiting = self.has_entries()
         replayer.keep_alive = self if waiting else None
         if not (waiting or self._had_entries or (self.store_is_down() and not replayer.stopping)):

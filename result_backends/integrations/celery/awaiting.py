@@ -21,7 +21,6 @@ from result_backends.integrations.celery.migration import FIRST_LOOK
 from result_backends.integrations.celery.translation import (
     celery_meta,
     our_id,
-    raise_if_failed,
     translating,
 )
 
@@ -42,8 +41,6 @@ def _value(node: Any, propagate: bool) -> Any:
         return [_value(child, propagate) for child in node.results]
     if node.ignored:
         return None
-    if propagate:
-        raise_if_failed(cached_meta(node))
     return node.maybe_throw(propagate=propagate)
 
 

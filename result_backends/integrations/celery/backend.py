@@ -2,42 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from celery import signals, states
-from celery.backends.base import BaseBackend
+from celery import current_app, exceptions, signals, states
+from celery.backends.base import BaseBackend, BaseKeyValueStoreBackend
 from celery.exceptions import ImproperlyConfigured
 from celery.result import ResultBase, result_from_tuple
+from celery.utils.imports import symbol_by_name
 
 from result_backends import urls
-from result_backends._core.needs import Need, needing
-from result_backends._kit import Recorder, run_now, unless_down
+from result_backends._core.needs import BRIEFLY, Need, needing
+from result_backends._kit import Recorder, run_now, unless_down, warn_of_refusal
 from result_backends._services.groups import SavedGroups
 from result_backends.backend import Backend, engine_of
 from result_backends.codec.printing import sketched
 from result_backends.errors import ConfigurationError, EncodeError
+from result_backends.integrations.celery import hiding, notices
 from result_backends.integrations.celery.chords import Chord
-from result_backends.integrations.celery.config import setup_for
+from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
 from result_backends.integrations.celery.joining import Joining, Meta
+from result_backends.integrations.celery.keys import KeyValue
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.translation import (
+    as_celery_passes_it,
+    as_we_store_it,
     celery_meta,
     our_id,
     translating,
 )
 from result_backends.integrations.celery.workers import in_worker
-from result_backends.meta import DEFAULT
-from result_backends.records import LONGEST_ID
+from result_backends.meta import DEFAULT, Expires
+from result_backends.records import LONGEST_ID, Record
 
 #: The retry settings of the call in progress, where Celery has asked for fewer retries.
 _bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
-#: What records the task that this thread is about to send, given its name, and that task's id.
-_sending: ContextVar[tuple[Callable[[str], None], str] | None] = ContextVar("sending", default=None)
+#: What must be done for the task that this thread is about to send, and that task's id.
+_sending: ContextVar[tuple[Callable[..., None], str] | None] = ContextVar("sending", default=None)
 # What Celery puts in a meta, and a record holds in its own fields.
-_RECORD_FIELDS = ("status", "result", "traceback", "date_done", "name")
+_RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name")
+# Where Celery's own backends keep their drivers.
+_DRIVERS_OBJECTS = "client", "connparams", "database", "collection", "ResultSession", "task_cls"
 # Arguments of Celery's backends, and the settings that they stand for.
 _ARGUMENTS = {
     "expires": "result_expires",
@@ -50,14 +57,22 @@ def _as_lists(value: Any) -> Any:
     return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
 
 
-class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
+class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  # type: ignore[misc]
     """Celery's result backend on any of our stores. ``store`` is the plain ``Backend``."""
 
     supports_autoexpire = True
     supports_result_compression = True
     supports_failure_expires = True
 
+    #: What Celery's errors for a store's fault derive from. Flower answers 503 for these.
+    connection_errors = (exceptions.BackendError,)
+
     store: Backend
+
+    def __new__(cls, app: Any = None, url: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # Celery lets an entry point win over override_backends, so that is looked up here.
+        chosen = cls is CeleryBackend and app and (app.loader.override_backends or {}).get("rb")
+        return super().__new__(symbol_by_name(chosen) if chosen else cls)
 
     def __init__(self, app: Any, url: str | None = None, **kwargs: Any) -> None:
         self._promised = {}
@@ -78,10 +93,24 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         self.supports_autoexpire = not self._engine.store.traits.purges and (
             self.old_backend is None or self.old_backend.expires_by_itself
         )
-        self._saved = SavedGroups(self._engine)
         self._has_groups = "groups" in self.store.capabilities
-        if setup.record_pending:
-            signals.before_task_publish.connect(_record_pending, dispatch_uid=__name__)
+        if type(self) not in setup.checked:
+            setup.checked.add(type(self))
+            for notice in notices.about_classes(app, type(self), CeleryBackend):
+                warn(notice)
+
+    def _add_global_keyprefix(self) -> None:
+        if self.app.conf.get("result_backend_transport_options"):  # which may be None
+            super()._add_global_keyprefix()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "client" and (on_redis := redis_tiers(self.store)):
+            from result_backends.stores.redis.clients import client_for
+
+            made = self._setup.made
+            return made.get(name) or made.setdefault(name, client_for(on_redis[0]))
+        hint = ". Use its get and set, or backend.store" if name in _DRIVERS_OBJECTS else ""
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
 
     def prepare_compression(self, compression: Any) -> None:
         """The store compresses."""
@@ -136,27 +165,41 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         max_retries: float | None = None,
         **kwargs: Any,
     ) -> Any:
-        write = (
-            our_id(task_id),
-            self._storable(result),
-            state or states.STARTED,
-            traceback,
-            request,
+        arguments = state or states.STARTED, traceback
+        if type(self)._store_result is not CeleryBackend._store_result:  # noqa: SLF001 (our own)
+            result = as_celery_passes_it(self, result, arguments[0])
+        store = partial(self._store_result, task_id, result, *arguments, request=request, **kwargs)
+        self._ensure_retryable(store, max_retries=max_retries)
+        return result
+
+    def _store_result(
+        self,
+        task_id: Any,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        self._store(our_id(task_id), as_we_store_it(result, state), state, traceback, request)
+        return result
+
+    def _store(
+        self, task_id: str, result: Any, state: str, traceback: Any, request: Any, **own: Any
+    ) -> None:
+        write = partial(
+            self._write, task_id, self._storable(result), state, traceback, request, **own
         )
-        attempt = partial(self._ensure_retryable, self._write, *write, max_retries=max_retries)
         with translating:
             if not self._spools():
-                accepted = attempt()
+                stored = write()
             elif state in states.READY_STATES:
                 with needing(Need.OUTCOME):
-                    accepted = attempt()
+                    stored = write()
             else:
-                accepted = run_now(unless_down(self.store, attempt)) is not False
-        if accepted and self.old_backend:
-            self.old_backend.mirror(
-                "store_result", task_id, result, state, traceback, request=request
-            )
-        return result
+                stored = run_now(unless_down(self.store, write))
+            if stored and self.old_backend:
+                self.old_backend.mirror_task(self._engine.meta(task_id, stored), result, request)
 
     def _fail_chain(self, chain: Any, *args: Any, **keywords: Any) -> None:
         """Celery 5.7 reads here whether a chord has heard of the failure."""
@@ -168,40 +211,69 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
             return result
         return _as_lists(result.as_tuple())  # the form that Celery's own backends give back
 
-    def _write(self, task_id: str, result: Any, state: str, traceback: Any, request: Any) -> bool:
+    def _write(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any,
+        request: Any,
+        extra: Meta | None = None,
+        expires: Expires = DEFAULT,
+    ) -> Record | None:
+        """Returns what it stored, or None if that was refused."""
         setup = self._setup
         name = getattr(request, "task", None)
         name = name[:LONGEST_ID] if isinstance(name, str) else None
-        # Always STARTED here, since for a ready state Celery would build a date that we drop.
-        meta = self._get_result_meta(None, states.STARTED, None, request)
-        extra = {key: value for key, value in meta.items() if key not in _RECORD_FIELDS}
-        if not extra["children"]:
-            del extra["children"]
-        if self._has_groups and getattr(request, "chord", None):
-            extra["in_chord"] = True
-        expires = setup.failure_expires if state == states.FAILURE else DEFAULT
-        policy = _bounded.get() or (setup.final_policy if state in states.READY_STATES else None)
-        engine = self._engine.using(policy=policy)
+        facts = self._facts(request) if extra is None else extra
+        facts = {key: value for key, value in facts.items() if key not in _RECORD_FIELDS}
+        if expires is DEFAULT and state == states.FAILURE:
+            expires = setup.failure_expires
+        engine = self._engine.using(policy=self._policy_for(state))
 
-        def write() -> bool:
+        def write() -> Record | None:
             text = None if traceback is None else str(traceback)
-            change = engine.prepare(task_id, result, state, text, name, extra, expires)
+            change = engine.prepare(task_id, result, state, text, name, facts, expires)
             if change.record.state != state.strip():
                 # To Celery, "success" is a custom state like any other.
                 record = change.record._replace(state=state.strip(), started_at=None)
                 change = change._replace(record=record)
-            return engine.write(change, "store_result")
+            if engine.write(change, "store_result"):
+                return change.record
+            if state in (states.SUCCESS, states.FAILURE) and request is not None:
+                warn_of_refusal(task_id, state)
+            return None
 
         try:
             return write()
         except EncodeError:
-            if "args" not in extra:
+            if "args" not in facts:
                 raise
         # The fault may lie with what result_extended adds, which must not cost the result.
-        for key, value in extra.items():
-            if key in ("args", "kwargs") or not engine.codec.storable([[value]]):
-                extra[key] = sketched(repr, value)[:1024]
+        codec = engine.codec
+        for key, value in facts.items():
+            if key in ("args", "kwargs") or not codec.storable([[value]]):
+                facts[key] = sketched(repr, codec.redacted(key, value))[:1024]
         return write()
+
+    def _facts(self, request: Any) -> Meta:
+        # Always STARTED here, since for a ready state Celery would build a date that we drop.
+        facts: Meta = self._get_result_meta(None, states.STARTED, None, request)
+        if not facts["children"]:
+            del facts["children"]
+        if self._has_groups and getattr(request, "chord", None):
+            facts["in_chord"] = True
+        return facts | hiding.stand_ins(request) if "args" in facts else facts
+
+    def _policy_for(self, state: str) -> Mapping[str, Any] | None:
+        if _bounded.get() or state not in states.READY_STATES:
+            return _bounded.get()
+        timeout = self.store.settings.call_timeout
+        if self._setup.final_policy or timeout is None:
+            return self._setup.final_policy
+        # The worker's main process has time limits to enforce, and tasks to hand out.
+        in_main_process = self._spools() and self.app.current_worker_task is None
+        return {"call_timeout": min(timeout, BRIEFLY)} if in_main_process else None
 
     def _get_task_meta_for(self, task_id: Any) -> Meta:
         engine, task_id = engine_of(self._asking()).using(policy=_bounded.get()), our_id(task_id)
@@ -213,6 +285,9 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
                 # The main process is asking whether a child that died had finished. It would take
                 # SUCCESS for a yes, and the chord would never hear of the task again.
                 return {**meta, "status": states.STARTED}
+        return self._merged(meta)
+
+    def _merged(self, meta: Meta) -> Meta:
         return self.old_backend.merged(meta) if self.old_backend else meta
 
     def _deduplicates(self) -> bool:
@@ -239,7 +314,7 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         if self.old_backend:
             self.old_backend.call("forget", task_id)
         with translating:
-            self.store.forget(our_id(task_id))
+            self._asking().forget(our_id(task_id))
 
     def cleanup(self) -> None:
         with translating:
@@ -248,10 +323,14 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
             self.old_backend.call("cleanup")
 
     def on_task_call(self, producer: Any, task_id: Any) -> dict[str, Any]:
-        if self._setup.record_pending:
-            # Its name comes with the signal that follows.
-            _sending.set((partial(self._record_pending, our_id(task_id)), task_id))
+        # The task's name and headers come with the signal that follows.
+        _sending.set((partial(self._before_sending, task_id), task_id))
         return {}
+
+    def _before_sending(self, task_id: Any, name: str, body: Any, headers: Meta) -> None:
+        hiding.mark(self.app, body, headers)
+        if self._setup.record_pending:
+            self._record_pending(our_id(task_id), name)
 
     def _record_pending(self, task_id: str, name: str) -> None:
         record = Recorder(self._asking(), task_id, name=name)
@@ -259,16 +338,19 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
 
     # Saved groups.
 
+    def _saved(self) -> SavedGroups:
+        return SavedGroups(engine_of(self._asking()))
+
     def _save_group(self, group_id: Any, result: Any) -> Any:
         with translating:
-            self._saved.save(str(group_id), result.as_tuple())
+            self._saved().save(str(group_id), result.as_tuple())
         if self.old_backend:
             self.old_backend.mirror("save_group", group_id, result)
         return result
 
     def _restore_group(self, group_id: Any) -> Meta | None:
         with translating:
-            saved = SavedGroups(engine_of(self._asking())).load(str(group_id))
+            saved = self._saved().load(str(group_id))
         if (
             saved is None
             and self.old_backend
@@ -281,12 +363,14 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         if self.old_backend:
             self.old_backend.call("delete_group", group_id)
         with translating:
-            self._saved.delete(str(group_id))
+            self._saved().delete(str(group_id))
 
     # Chords. A store without groups leaves them to Celery's polling task.
 
     def _chord(self, group_id: Any) -> Chord:
-        engine = self._engine.using(policy=_bounded.get() or self._setup.final_policy)
+        engine = engine_of(self._asking())
+        if engine is self._engine:
+            engine = engine.using(policy=_bounded.get() or self._setup.final_policy)
         return Chord(self, engine, str(group_id), self._setup.chord_expires, self._spools())
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
@@ -307,14 +391,31 @@ class CeleryBackend(Joining, BaseBackend):  # type: ignore[misc]
         with translating:
             self._chord(chord_id).grow(str(result.id))
 
+    def fail_chords_of(self, task_ids: Iterable[str]) -> list[str]:
+        """Tell their chords that a sweep has failed these tasks. Returns the ids in a chord."""
+        told = []
+        with translating:
+            for meta in map(celery_meta, self.store.get_many(task_ids).values()):
+                in_chord = meta.get("in_chord") and meta["status"] == states.FAILURE
+                if in_chord and self._chord(meta["group_id"]).fail_member(
+                    meta["task_id"], meta["result"]
+                ):
+                    told.append(meta["task_id"])
+        return told
+
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         if self._has_groups and request.id and request.group:
             with translating:
                 self._chord(request.group).report(request, state, self._storable(result))
 
 
-def _record_pending(sender: str, properties: Mapping[str, Any], **_: Any) -> None:
+def _on_publish(sender: str, properties: Meta, body: Any, headers: Meta, **_: Any) -> None:
     sending = _sending.get()
     _sending.set(None)
     if sending and sending[1] == properties.get("correlation_id"):
-        sending[0](sender)
+        sending[0](sender, body, headers)
+    elif headers.get("ignore_result"):  # which the backend hears nothing of, but for a failure
+        hiding.mark(current_app, body, headers)
+
+
+signals.before_task_publish.connect(_on_publish)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from celery import states
+from celery.app.task import Context
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
@@ -16,8 +18,9 @@ from result_backends._core.engine import Engine
 from result_backends._core.needs import Need, needing
 from result_backends._runtime.threads import spawn
 from result_backends._services.groups import Claim, Group
-from result_backends.errors import BackendError
+from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
+from result_backends.integrations.celery.hiding import without_arguments
 from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.translation import celery_result
 from result_backends.meta import Expires
@@ -48,6 +51,17 @@ class Chord:
         with needing(self._need):
             self.group.reopen()
             self._note_shape(header_args, body)
+            with suppress(EncodeError):  # then only a sweep cannot fail it
+                ending = without_arguments(body)
+                self.group.set_ending(self._codec.encode(self._id, None, None, {"body": ending}))
+
+    def fail_member(self, task_id: str, error: Exception) -> bool:
+        """Report for a member whose worker has gone. Returns False if the chord is not known."""
+        if (ending := self.group.ending()) is None:
+            return False
+        body = self._codec.details(self._id, ending)[1]["body"]
+        self.report(Context(id=task_id, group=self._id, chord=body), states.FAILURE, error)
+        return True
 
     def set_size(self, size: int) -> None:
         with needing(self._need):
@@ -66,12 +80,12 @@ class Chord:
         is_inner = body.options.get("group_index") is not None
         if is_inner or any(isinstance(result, ResultSet) for result in results):
             shape = self._backend.app.GroupResult(*header_args).as_tuple()
-            self.group.set_note(self._codec.encode(self._id, shape, None, None))
+            self.group.set_note(self._codec.unredacted().encode(self._id, shape, None, None))
 
     def report(self, request: Any, state: str, result: Any) -> None:
         index = getattr(request, "group_index", None)
         about = {"id": request.id, "state": state, "index": index, "at": records.now()}
-        payload = self._codec.encode(request.id, result, None, about)
+        payload = self._codec.encode(request.id, result, None, None, own=about)
         child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
         if child_died or state == states.REVOKED:
             self._report_without_waiting(request, payload, child_died)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pkgutil
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,26 +14,36 @@ from celery.exceptions import SoftTimeLimitExceeded
 from result_backends._config import parsing
 from result_backends._config.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._config.opening import open_tiers, tiers_of
+from result_backends._kit import trace_with_the_app
 from result_backends._services.spool import Spool, attach_spool, spool_of
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.celery import drivers, serializers
+from result_backends.integrations.celery import drivers, notices, serializers
 from result_backends.integrations.celery.internals import without_defaults
 from result_backends.meta import DEFAULT, Expires
 from result_backends.records import SUCCESS
 from result_backends.retry.backoff import Exponential
 from result_backends.settings import READERS, canonical, overridden_by_query
+from result_backends.stores.tiered import TieredBackend
 
 _SAME_MEANING = (
     *("result_backend_always_retry", "result_backend_max_retries", "result_expires"),
     "result_backend_base_sleep_between_retries_ms",
     "result_backend_max_sleep_between_retries_ms",
 )
+#: Our own settings under a name that Celery does not have.
+_MISPLACED = sorted(
+    {f"result_backend_{name}" for name in (*READERS, *ADAPTER_OPTIONS)}
+    - {*_SAME_MEANING, "result_backend_thread_safe"}
+)
 _READ = (
     *_SAME_MEANING,
     *("result_backend_transport_options", "result_serializer", "result_compression"),
     *("result_accept_content", "accept_content", "result_failure_expires", "result_chord_expires"),
     *drivers.SETTINGS,
+    *notices.NO_EFFECT,
+    *("redis_retry_on_timeout", "database_create_tables_at_setup"),
+    *_MISPLACED,
 )
 
 
@@ -46,6 +58,10 @@ class Setup:
     chord_expires: Expires
     migrate_from: str | None
     record_pending: bool
+    #: The backend classes that have been checked for overrides that have no effect.
+    checked: set[type] = field(default_factory=set)
+    #: What is made once, on first use.
+    made: dict[str, Any] = field(default_factory=dict)
 
 
 _setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()
@@ -75,6 +91,12 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
     tiers = tiers_of(url)
     options = transport_options(given.get("result_backend_transport_options") or {}, tiers)
     own = {name: options.pop(name, None) for name in ADAPTER_OPTIONS}
+    for name in {canonical(name) for name, _ in tiers[-1].query} & own.keys():
+        raise ConfigurationError(f"{name} belongs in result_backend_transport_options")
+    for notice in notices.about_settings(given, tiers):
+        warn(notice)
+    for name in given.keys() & _MISPLACED:
+        warn(f"{name} has no effect: put {canonical(name)} in result_backend_transport_options")
     settings: dict[str, Any] = {"final_states": [SUCCESS], **serializers.settings(given)}
     settings |= {canonical(name): given[name] for name in _SAME_MEANING if name in given}
     tiers, from_drivers = drivers.apply(given, tiers)
@@ -89,6 +111,10 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
 
     chosen = {*settings, *(canonical(name) for name, _ in tiers[-1].query)}
     _follow_celerys_curves(store, chosen)
+    trace_with_the_app(store)
+    _retry_more_errors(store, own["additional_connection_errors"])
+    if given.get("database_create_tables_at_setup"):
+        store.health(store.settings.attempt_timeout)  # its first call creates them
     serializers.adapt(engine_of(store).codec, given)
     patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
     client_timeout = _read("client_timeout", own, parsing.positive_duration, None)
@@ -103,6 +129,30 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
         _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),
         _read("record_pending", own, parsing.flag, False),
     )
+
+
+def warn(notice: str) -> None:
+    warnings.warn(f"result_backend: {notice}.", stacklevel=2)
+
+
+def _retry_more_errors(store: Backend, listed: Any) -> None:
+    entries = [listed] if isinstance(listed, str | type) else listed or []
+    try:
+        classes = READERS["pass_through"](
+            [pkgutil.resolve_name(entry) if isinstance(entry, str) else entry for entry in entries]
+        )
+    except (ImportError, AttributeError, ValueError) as exc:
+        warn(f"additional_connection_errors has no effect: {exc}")
+        return
+    if classes and not (on_redis := redis_tiers(store)):
+        warn("additional_connection_errors has no effect: it is for Redis")
+    for tier in on_redis if classes else ():
+        tier.connection_errors = (*tier.connection_errors, *classes)
+
+
+def redis_tiers(store: Backend) -> list[Backend]:
+    tiers = [store.durable, store.hot] if isinstance(store, TieredBackend) else [store]
+    return [tier for tier in tiers if tier.store_name == "redis"]
 
 
 def _read(name: str, given: Mapping[str, Any], read: Callable[[Any], Any], default: Any) -> Any:

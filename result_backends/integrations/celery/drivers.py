@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from result_backends.errors import ConfigurationError
-from result_backends.settings import WANTED_DATABASE
+from result_backends.settings import ENGINE_CALLBACK, WANTED_DATABASE
 from result_backends.urls import URL
 
 _REDIS_OPTIONS = {
@@ -24,7 +24,12 @@ SETTINGS = (
     *_REDIS_OPTIONS,
     *("redis_host", "redis_port", "redis_db", "redis_username", "redis_password"),
     *("redis_backend_use_ssl", "database_engine_options", "mongodb_backend_settings"),
+    *("database_table_schemas", "database_engine_callback"),
 )
+_NOT_FOR_PYMONGO = {
+    *("host", "port", "user", "password", "database", "mongo_host", "options", "max_pool_size"),
+    *("taskmeta_collection", "groupmeta_collection"),
+}
 
 
 def apply(given: Mapping[str, Any], tiers: list[URL]) -> tuple[list[URL], dict[str, Any]]:
@@ -41,9 +46,7 @@ def _complete(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
     elif family == "mongodb":
         url, options = _mongodb(given.get("mongodb_backend_settings") or {}, url)
     elif family in ("sqlite", "postgresql", "mysql", "mariadb"):
-        options = dict(given.get("database_engine_options") or {})
-        # A dead connection costs one quick retry, where a ping costs every call a round trip.
-        options.pop("pool_pre_ping", None)
+        options = _sql(given)
     in_query = {name.lower() for name, _ in url.query}
     return url, {name: value for name, value in options.items() if name.lower() not in in_query}
 
@@ -69,11 +72,31 @@ def _located(url: URL, host: Any, port: Any, username: Any, password: Any, path:
     )
 
 
+def _sql(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(given.get("database_engine_options") or {})
+    # A dead connection costs one quick retry, where a ping costs every call a round trip.
+    options.pop("pool_pre_ping", None)
+    if schema := (given.get("database_table_schemas") or {}).get("task"):
+        placed = {"schema_translate_map": {None: schema}}
+        options["execution_options"] = placed | dict(options.get("execution_options") or {})
+    if callback := given.get("database_engine_callback"):
+        options[ENGINE_CALLBACK] = _loaded("database_engine_callback", callback)
+    return options
+
+
+def _loaded(what: str, given: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(given) if isinstance(given, str) else given
+    except (ImportError, AttributeError, ValueError) as exc:
+        raise ConfigurationError(f"cannot load {what} {given!r}: {exc}") from None
+
+
 def _redis(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
     options = {ours: given[name] for name, ours in _REDIS_OPTIONS.items() if given.get(name)}
     query = dict(url.query)
     if provider := query.pop("credential_provider", options.get("credential_provider")):
-        options["credential_provider"] = _credential_provider(provider)
+        loaded = _loaded("the credential provider", provider)
+        options["credential_provider"] = loaded() if isinstance(provider, str) else loaded
         url = replace(url, query=tuple(query.items()))
     if tls := given.get("redis_backend_use_ssl"):
         options |= {"ssl": True, **(tls if isinstance(tls, Mapping) else {})}
@@ -81,16 +104,9 @@ def _redis(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
     return _located(url, *(given.get(f"redis_{name}") for name in names)), options
 
 
-def _credential_provider(given: Any) -> Any:
-    """An object, or the dotted path of a class that takes no arguments."""
-    try:
-        return pkgutil.resolve_name(given)() if isinstance(given, str) else given
-    except (ImportError, AttributeError, ValueError) as exc:
-        raise ConfigurationError(f"cannot load the credential provider {given!r}: {exc}") from None
-
-
 def _mongodb(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
-    options = dict(given.get("options") or {})
+    rest = {name: value for name, value in given.items() if name not in _NOT_FOR_PYMONGO}
+    options = {**(given.get("options") or {}), **rest}
     if "max_pool_size" in given:
         options.setdefault("maxPoolSize", given["max_pool_size"])
     names = "host", "port", "user", "password", "database"

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from celery import states
+from celery.exceptions import BackendGetMetaError
 from celery.result import ResultSet
 from kombu.utils.compat import detect_environment
 from vine import barrier
@@ -24,7 +25,6 @@ from result_backends.integrations.celery.migration import FIRST_LOOK, OldBackend
 from result_backends.integrations.celery.translation import (
     celery_meta,
     our_id,
-    raise_if_failed,
     translating,
 )
 from result_backends.records import Record, check_ids
@@ -75,6 +75,15 @@ def _is_set_barrier(listener: Any) -> bool:
     return isinstance(listener, barrier) and all(
         getattr(then, "weak", False) for then in listener.p.listeners
     )
+
+
+def _unless_the_store_is_down(on_interval: Callable[..., object]) -> None:
+    """Through it Celery reads the earlier tasks of a chain, which must not end the wait."""
+    try:
+        on_interval()
+    except BackendGetMetaError as exc:
+        if not getattr(exc.__cause__, "transient", False):
+            raise
 
 
 class Joining:
@@ -128,7 +137,7 @@ class Joining:
                         if old:
                             yield from old.ready(list(left))
                         if on_interval:
-                            on_interval()
+                            _unless_the_store_is_down(on_interval)
                         due = monotonic() + tick
         except WaitTimeout:
             if old:
@@ -156,10 +165,9 @@ class Joining:
             if result.on_ready.listeners == [None]:
                 self.remove_pending_result(result)  # only get() was waiting, and no then() callback
         cache_meta(result, meta)
-        if propagate and meta["status"] in states.PROPAGATE_STATES:
-            if on_interval := options.get("on_interval"):
-                on_interval()  # raises the error of a parent, which explains this one
-            raise_if_failed(meta)
+        failed = propagate and meta["status"] in states.PROPAGATE_STATES
+        if failed and (on_interval := options.get("on_interval")):
+            on_interval()  # raises the error of a parent, which explains this one
         return result.maybe_throw(propagate=propagate, callback=callback)
 
     def iter_native(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.events import logger
 from result_backends.integrations.celery.translation import celery_meta
+from result_backends.meta import TaskMeta
 
 #: How long a wait gives our own store before it first looks at the old backend.
 FIRST_LOOK = 0.02
@@ -73,6 +75,16 @@ class OldBackend:
                 self.call(method, args[0], EncodeError(str(exc)), states.FAILURE)
         except (exceptions.BackendError, EncodeError) as exc:
             logger.error("could not mirror %r: %s", args[0], self._describe(exc))
+
+    def mirror_task(self, stored: TaskMeta, result: Any, request: Any) -> None:
+        """Whatever we kept out of our own store stays out of the old one."""
+        if self._engine.settings.redact:
+            result = stored.result
+        if request is not None and "args" in stored.extra:
+            request = copy.copy(request)
+            request.args, request.kwargs = stored.extra["args"], stored.extra["kwargs"]
+        about = stored.task_id, result, stored.status, stored.traceback
+        self.mirror("store_result", *about, request=request)
 
     def _read(self, task_id: str) -> dict[str, Any]:
         try:

@@ -74,5 +74,6 @@ def settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def adapt(codec: Codec, given: Mapping[str, Any]) -> None:
     codec.extend(_as_kombu_would)
     codec.substitute("json", kombu_json.dumps, kombu_json.loads)
+    codec.exclusive = given.get("result_serializer") == "auth"
     if given.get("result_accept_content"):
         codec.accept = set(_accepted(given))  # as in Celery, this may exclude our own serializer

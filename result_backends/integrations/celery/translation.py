@@ -9,6 +9,7 @@ from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
 from result_backends.codec.exceptions import loaded_class
+from result_backends.codec.payload import Unverified
 from result_backends.errors import (
     BackendError,
     BackendGetMetaError,
@@ -99,17 +100,23 @@ def celery_result(state: str, value: Any) -> Any:
 def celery_meta(meta: TaskMeta) -> dict[str, Any]:
     if not meta.exists:
         return {"task_id": meta.task_id, "status": states.PENDING, "result": None}
-    done = meta.date_done
+    done, status = meta.date_done, meta.status
     fields = {
         "task_id": meta.task_id,
-        "status": meta.status,
+        "status": status,
         "name": meta.name,
         "date_done": done and done.isoformat(),
     }
     found: dict[str, Any] = {"children": [], "traceback": None, **fields}
     try:
-        found |= {**meta.extra, **fields, "traceback": meta.traceback}
-        found["result"] = celery_result(meta.status, meta.result)
+        if extra := meta.extra:
+            found |= {**extra, **fields}
+        found["traceback"] = meta.traceback
+        found["result"] = result = celery_result(status, meta.result)
+        if status in states.PROPAGATE_STATES and not isinstance(result, BaseException):
+            found["result"] = _StatedFailure(status, result)
+    except Unverified:
+        raise  # not even its state can be trusted
     except DecodeError as exc:
         found.pop("result", None)
         found = _Undecodable(found)
@@ -117,7 +124,46 @@ def celery_meta(meta: TaskMeta) -> dict[str, Any]:
     return found
 
 
-def raise_if_failed(meta: Mapping[str, Any]) -> None:
-    """Celery would try to raise a failure's result even where that is no exception."""
-    if meta["status"] in states.PROPAGATE_STATES and not isinstance(meta["result"], BaseException):
-        raise RemoteError(meta["status"], str(meta["result"]))
+class _StatedFailure(RemoteError):
+    """Celery raises a failure's result, but ``update_state`` can have made that any value.
+
+    It still compares and indexes as that value, for callers who read it from ``info``.
+    """
+
+    def __init__(self, state: str, value: Any) -> None:
+        super().__init__(state, "" if value is None else str(value))
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(other == self.value)
+
+    __hash__ = RemoteError.__hash__
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.value[key]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self.value.get(key, default)
+
+
+class _Prepared(dict[str, Any]):
+    """An exception in Celery's form. It is stored whole unless a subclass has changed it."""
+
+    error: BaseException
+    unchanged: dict[str, Any]
+
+
+def as_celery_passes_it(backend: Any, result: Any, state: str) -> Any:
+    """What a subclass's ``_store_result`` expects."""
+    encoded = backend.encode_result(result, state)
+    if not (isinstance(result, BaseException) and isinstance(encoded, dict)):
+        return encoded
+    prepared = _Prepared(encoded)
+    prepared.error, prepared.unchanged = result, encoded
+    return prepared
+
+
+def as_we_store_it(result: Any, state: str) -> Any:
+    if type(result) is not _Prepared:
+        return result
+    return result.error if result == result.unchanged else celery_result(state, result)

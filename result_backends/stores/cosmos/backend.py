@@ -45,7 +45,7 @@ def _status(exc: BaseException) -> tuple[int | None, int]:
 
 
 @error_text.register(CosmosHttpResponseError)
-def _with_status(error: CosmosHttpResponseError) -> str:
+def _with_status(error: CosmosHttpResponseError, namespace: str) -> str:
     # The SDK leaves the status out of its message when the reply has one of its own.
     status = f"status {error.status_code}, " if error.status_code else ""
     return f"{status}{type(error).__name__}: {error}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, Unpack, cast
 from redis import exceptions
 
 from result_backends._config import parsing
+from result_backends._core.describing import error_text
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
@@ -23,11 +23,11 @@ from result_backends.stores._shared.options import driver_options
 from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
 from result_backends.stores._shared.pool import PoolTimeout
 from result_backends.stores._shared.unsent import unsent
-from result_backends.stores.redis import options, topology
+from result_backends.stores.redis import options, topology, transactions
 from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
-from result_backends.stores.redis.scripts import GROUP_ADD, WRITE, Script
+from result_backends.stores.redis.scripts import GROUP_ADD, WRITE, Script, milliseconds
 from result_backends.stores.redis.topology import Servers
 from result_backends.urls import URL
 
@@ -67,8 +67,17 @@ def _is_reply(exc: object, pattern: re.Pattern[str]) -> bool:
     )
 
 
-def _milliseconds(ttl: float | None) -> bytes:
-    return b"0" if ttl is None else b"%d" % max(1, math.ceil(ttl * 1000))
+@error_text.register(exceptions.NoPermissionError)
+def _with_what_to_grant(error: Exception, namespace: str) -> str:
+    keys = escaped(key_prefix(namespace, "").removesuffix(b":")).decode()
+    return (
+        f"NoPermissionError: {error}. Grant this Redis user the keys ~{keys}* and the commands "
+        "+@read +@write +@scripting +@connection, and for quick waits +@pubsub allchannels"
+    )
+
+
+def escaped(pattern: bytes) -> bytes:
+    return re.sub(rb"[][*?\\]", rb"\\\g<0>", pattern)
 
 
 def _accepted(replies: Sequence[bytes]) -> list[bool]:
@@ -136,6 +145,7 @@ class RedisBackend(Backend):
         self.__group_prefix = key_prefix(self.settings.namespace, "group")
         wanted = store.get("wait_for_replicas")
         self.__replicas = Replicas(wanted) if wanted else None
+        self.__may_script = True
 
     def __begin(self) -> Servers:
         """Start an attempt."""
@@ -193,6 +203,12 @@ class RedisBackend(Backend):
             replies[index] = reply
         return checked(replies)
 
+    def __do_without_scripts(self, error: Exception, servers: Servers) -> None:
+        """Raises ``error`` if transactions are no answer to it."""
+        if self.__replicas or not (servers.one_keyspace and transactions.forbids_scripts(error)):
+            raise error
+        self.__may_script = False
+
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         keys: list[bytes] = []
         arguments: list[bytes] = []
@@ -201,16 +217,21 @@ class RedisBackend(Backend):
             if len(record.payload) > _LARGEST_PAYLOAD:
                 raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
             keys.append(self.__prefix + utf8(record.task_id))
-            arguments += pack(record), _milliseconds(change.ttl), _guard(*change[2:])
+            arguments += pack(record), milliseconds(change.ttl), _guard(*change[2:])
         servers = self.__begin()
         # Channels are shared by all of a server's databases.
         channel = b"%d:" % servers.database
         if servers.one_keyspace:
             try:
-                call = b"%d" % len(keys), *keys, channel, *arguments
-                return _accepted(self.__run_script(servers, WRITE, [call]))
+                if self.__may_script:
+                    call = b"%d" % len(keys), *keys, channel, *arguments
+                    return _accepted(self.__run_script(servers, WRITE, [call]))
             except exceptions.ClusterCrossSlotError:
                 servers.one_keyspace = False
+            except exceptions.NoPermissionError as exc:
+                self.__do_without_scripts(exc, servers)
+        if not self.__may_script:
+            return servers.primaries()[0].use(transactions.write, keys, changes, channel)
         calls = [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
         return _accepted(self.__run_script(servers, WRITE, calls))
 
@@ -230,7 +251,7 @@ class RedisBackend(Backend):
         node, place = cursor or (0, b"0")
         if node >= len(nodes):  # the cluster has shrunk
             return [], None
-        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self.__prefix) + b"*"
+        pattern = escaped(self.__prefix) + b"*"
         ((place, keys),) = checked(
             exchange(nodes[node], [("SCAN", place, "MATCH", pattern, "COUNT", 1000)])
         )
@@ -259,8 +280,14 @@ class RedisBackend(Backend):
         return checked(self.__begin().send([key], [(command, key, *arguments)]))[0]
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
-        call = 1, self.__group_prefix + utf8(group), utf8(member), payload, _milliseconds(ttl)
-        return int(self.__run_script(self.__begin(), GROUP_ADD, [call])[0])
+        servers, entry = self.__begin(), (self.__group_prefix + utf8(group), utf8(member), payload)
+        try:
+            if self.__may_script:
+                call = 1, *entry, milliseconds(ttl)
+                return int(self.__run_script(servers, GROUP_ADD, [call])[0])
+        except exceptions.NoPermissionError as exc:
+            self.__do_without_scripts(exc, servers)
+        return servers.primaries()[0].use(transactions.group_add, *entry, ttl)
 
     def _group_count(self, group: str) -> int:
         return int(self.__ask_group("HLEN", group))

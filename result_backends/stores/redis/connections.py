@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
-from redis import Connection, ConnectionPool, SSLConnection, UnixDomainSocketConnection, exceptions
+from redis import (
+    VERSION,
+    Connection,
+    ConnectionPool,
+    SSLConnection,
+    UnixDomainSocketConnection,
+    exceptions,
+)
 
 from result_backends._runtime import deadline
 from result_backends.stores._shared.pool import Pool
@@ -24,6 +31,8 @@ T = TypeVar("T")
 Address = tuple[str, int]
 Command = Sequence[Any]
 
+#: Before redis-py 5.3 a pool wants one, and since then it warns of one.
+_COMMAND_NAME = () if VERSION >= (5, 3) else ("GET",)
 #: redis-py makes these subclasses of ConnectionError, but a retry cannot mend them.
 LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 
@@ -125,7 +134,7 @@ class BorrowedNode:
 
     def take(self) -> Any:
         try:
-            return self.pool.get_connection()
+            return self.pool.get_connection(*_COMMAND_NAME)
         except Exception as exc:
             mark_unsent(exc)
             raise
@@ -140,10 +149,10 @@ class BorrowedNode:
 
 def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
     """One round trip. A command that the server rejects has its error in place of a reply."""
-    return node.use(_exchange, commands)
+    return node.use(exchange_on, commands)
 
 
-def _exchange(connection: Any, commands: Sequence[Command]) -> list[Any]:
+def exchange_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
     if len(commands) == 1:
         connection.send_command(*commands[0])
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from importlib.resources import files
 
 
@@ -13,3 +14,8 @@ class Script:
 
 
 WRITE, GROUP_ADD, TOUCH = Script("write.lua"), Script("group_add.lua"), Script("touch.lua")
+
+
+def milliseconds(ttl: float | None) -> bytes:
+    """A lifetime as the scripts take it, where 0 is for ever."""
+    return b"0" if ttl is None else b"%d" % max(1, math.ceil(ttl * 1000))

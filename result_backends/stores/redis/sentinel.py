@@ -19,19 +19,22 @@ from result_backends.stores.redis.connections import (
 )
 
 
+def options_for_sentinels(options: Mapping[str, Any], store: Mapping[str, Any]) -> dict[str, Any]:
+    shared = ("ssl", "socket_", "protocol", "retry", "max_connections", "attempt_timeout")
+    asking = {name: value for name, value in options.items() if name.startswith(shared)}
+    asking |= store.get("sentinel_kwargs", {})
+    if "sentinel_password" in store:
+        asking["password"] = store["sentinel_password"]
+    return {name: value for name, value in asking.items() if asking["ssl"] or name[:4] != "ssl_"}
+
+
 class Sentinels:
     """Stands in for redis-py's ``Sentinel``, which hides why none answered, and takes too long."""
 
     def __init__(
         self, addresses: Sequence[Address], options: Mapping[str, Any], store: Mapping[str, Any]
     ) -> None:
-        shared = ("ssl", "socket_", "protocol", "retry", "max_connections", "attempt_timeout")
-        asking = {name: value for name, value in options.items() if name.startswith(shared)}
-        asking |= store.get("sentinel_kwargs", {})
-        if "sentinel_password" in store:
-            asking["password"] = store["sentinel_password"]
-        if not asking["ssl"]:
-            asking = {name: value for name, value in asking.items() if not name.startswith("ssl_")}
+        asking = options_for_sentinels(options, store)
         self.nodes = [node_at(address, asking) for address in addresses]
         self._others = store.get("min_other_sentinels", 0)
         self._turns = itertools.count()

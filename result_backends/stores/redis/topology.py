@@ -87,10 +87,14 @@ def around(client: Redis | RedisCluster) -> Servers:
     return Cluster(list(map(BorrowedNode, pools)), partial(_node_of, client))
 
 
+def addresses_in(url: URL) -> list[Address]:
+    usual = 26379 if url.scheme == "sentinel" else 6379
+    return [(host, port or usual) for host, port in url.hosts] or [("localhost", usual)]
+
+
 def connect(url: URL, options: Mapping[str, Any], store: Mapping[str, Any]) -> Servers:
     """Does no I/O."""
-    usual = 26379 if url.scheme == "sentinel" else 6379
-    addresses = [(host, port or usual) for host, port in url.hosts] or [("localhost", usual)]
+    addresses = addresses_in(url)
     if url.scheme.endswith("+cluster"):
         open_node = partial(node_at, options=options)
         return Cluster(list(map(open_node, addresses)), open_node)

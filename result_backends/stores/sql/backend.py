@@ -35,7 +35,7 @@ from result_backends.urls import URL
 
 T = TypeVar("T")
 
-_DATABASES: dict[str, type[Database]] = {
+DATABASES: dict[str, type[Database]] = {
     "sqlite": SQLite,
     "postgresql": PostgreSQL,
     "mysql": MySQL,
@@ -72,14 +72,14 @@ class SQLBackend(Backend):
         if not (engine is None or isinstance(engine, sa.Engine)):
             raise ConfigurationError(f"engine is a synchronous Engine, not {type(engine).__name__}")
         name = self.url.scheme.partition("+")[0] if engine is None else engine.dialect.name
-        if name not in _DATABASES:
-            raise ConfigurationError(f"SQLBackend needs a URL or engine of {', '.join(_DATABASES)}")
+        if name not in DATABASES:
+            raise ConfigurationError(f"SQLBackend needs a URL or engine of {', '.join(DATABASES)}")
         self.store_name = name
         if engine is not None:
             given = engine.url
             hosts = ((given.host, given.port),) if given.host else ()
             self.url = URL(name, given.username, given.password, hosts, given.database or "")
-        self.__database = _DATABASES[name](self.url, self.settings, engine)
+        self.__database = DATABASES[name](self.url, self.settings, engine)
         self._shareable = engine is None and self.__database.shareable
         ready = engine or self.__database.engine.get()
         self.__statements = Statements(self.settings.namespace, ready.dialect)

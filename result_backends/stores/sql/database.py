@@ -8,6 +8,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ import sqlalchemy as sa
 
 from result_backends._runtime.process import PerProcess
 from result_backends.errors import BackendError, ConfigurationError, missing_driver
-from result_backends.settings import Settings
+from result_backends.settings import ENGINE_CALLBACK, Settings
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql.connections import (
     POOL_DEFAULTS,
@@ -51,7 +52,7 @@ class Database(ABC):
         self.given = engine
         if engine is None:
             self._url = self.engine_url(url)
-            self._check_driver()
+            self._check_driver(url)
         about_the_pool = {name for name in settings.driver_options if name.startswith("pool")}
         self.has_own_pool = engine is None and about_the_pool <= POOL_OPTIONS
         self._pid = os.getpid()
@@ -77,7 +78,7 @@ class Database(ABC):
         installed = (name for name, module in self.drivers if importlib.util.find_spec(module))
         return next(installed, self.drivers[0][0])
 
-    def _check_driver(self) -> None:
+    def _check_driver(self, url: URL) -> None:
         driver = self._url.get_driver_name()
         try:
             dialect: Any = self._url.get_dialect()
@@ -85,9 +86,11 @@ class Database(ABC):
                 raise sa.exc.NoSuchModuleError
             dialect.import_dbapi()
         except sa.exc.NoSuchModuleError:
+            plain = replace(url, scheme=url.scheme.partition("+")[0])
             raise ConfigurationError(
                 f"{driver!r} is not a supported {self.name} driver. Use "
-                f"{' or '.join(dict(self.drivers))}, or leave it out; AsyncBackend uses those too."
+                f"{' or '.join(dict(self.drivers))}, or leave it out; AsyncBackend uses those too: "
+                f"{plain.render()}"
             ) from None
         except ImportError as exc:
             if driver == self.drivers[0][0]:
@@ -103,6 +106,7 @@ class Database(ABC):
                 self.given.dispose(close=False)
             return self.given
         options = {**self.settings.driver_options, "isolation_level": "AUTOCOMMIT"}
+        callback = options.pop(ENGINE_CALLBACK, None)
         defaults: dict[str, Any] = {"pool_reset_on_return": None}
         if self.has_own_pool:
             options = {name: value for name, value in options.items() if name not in POOL_OPTIONS}
@@ -117,6 +121,8 @@ class Database(ABC):
             engine = sa.create_engine(self._url, **{**defaults, **options})
         except (TypeError, ValueError, sa.exc.ArgumentError) as exc:
             raise ConfigurationError(f"bad option for the {self.name} engine: {exc}") from None
+        if callback:
+            callback(engine)  # first, since our own listener connects, and so ends the line
         self.prepare(engine)
         return engine
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
+import sqlalchemy as sa
+
 from result_backends.stores.sql.networked import Networked
+from result_backends.urls import URL
 
 # Connection trouble, read-only, too many connections, shutting down or starting up, idle too long.
 _CONNECTION_STATES = ("08", "25006", "25P03", "53300", "57P01", "57P02", "57P03", "57P05")
@@ -36,6 +40,20 @@ class PostgreSQL(Networked):
     name = "postgresql"
     drivers = (("psycopg", "psycopg"), ("psycopg2", "psycopg2"))
     schema_lock = "SELECT pg_advisory_xact_lock(7265627465)"
+
+    def engine_url(self, url: URL) -> sa.URL:
+        if len(url.hosts) < 2:
+            return super().engine_url(url)
+        # libpq tries each in turn, and would otherwise settle for a standby.
+        hosts, ports = zip(*((host, str(port or 5432)) for host, port in url.hosts), strict=True)
+        query = {
+            "host": ",".join(hosts),
+            "port": ",".join(ports),
+            "target_session_attrs": "read-write",
+        }
+        return super().engine_url(
+            replace(url, hosts=(), query=(*(query | dict(url.query)).items(),))
+        )
 
     def connect_arguments(self) -> dict[str, Any]:
         # For each of a host's addresses. libpq counts whole seconds, and at least two.

@@ -151,7 +151,9 @@ class SQLite(Database):
             return result
         except sqlite3.OperationalError as exc:
             if self.given is None and _code(exc) == sqlite3.SQLITE_CANTOPEN:
-                if not self.path.parent.is_dir():
+                if self.path.is_dir():
+                    exc.args = (f"{exc}: {self.path} is a folder. Add a name, such as results.db",)
+                elif not self.path.parent.is_dir():
                     exc.args = (f"{exc}: there is no folder {self.path.parent}",)
                 elif not self.path.exists() and not self.settings.create_schema:
                     exc.args = (f"{exc}: there is no file {self.path}",)

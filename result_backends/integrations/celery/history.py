@@ -1,0 +1,140 @@
+"""Turning what Celery's own backends stored into our records."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from celery import states
+from celery.backends import base
+from celery.result import ResultBase
+from kombu import serialization
+
+from result_backends._config import parsing
+from result_backends._core.engine import Engine
+from result_backends._services.groups import saved_group_id
+from result_backends.codec.exceptions import loaded_class, rebuild
+from result_backends.errors import ConfigurationError
+from result_backends.integrations.celery import serializers
+from result_backends.integrations.celery.internals import kombu_formats
+from result_backends.meta import EPOCH
+from result_backends.records import (
+    INTERNAL_CREATED_AT,
+    LONGEST_ID,
+    SAVED_GROUP,
+    Record,
+    check_id,
+    check_text,
+    digest,
+    now,
+)
+from result_backends.stores._shared.history import Row
+
+_OWN_FIELDS = "task_id", "status", "result", "traceback", "date_done", "name"
+
+
+class Converter:
+    """``expires`` counts from when a task finished, for records whose store gives them no end."""
+
+    def __init__(
+        self, destination: Engine, serializer: str, unpickle: bool, expires: float | None
+    ) -> None:
+        formats = kombu_formats()
+        if serializer not in formats.keys() | {"bson"}:
+            raise ConfigurationError(f"the serializer {serializer!r} is not one of kombu's")
+        self._format = None if serializer == "pickle" else formats.get(serializer)
+        self._is_bson = serializer == "bson"
+        self._unpickle = unpickle
+        self._expires = expires
+        self._codec = destination.settings.codec()
+        serializers.adapt(self._codec, {})
+
+    def record(self, row: Row) -> Record:
+        """Raises any kind of error for a row that is bad."""
+        if isinstance(row.data, bytes):
+            meta = self._decoded(row.data)
+        else:
+            meta = {k: self._decoded(v) if k in row.encoded else v for k, v in row.data.items()}
+        done = _microseconds(meta.get("date_done"))
+        at = done or now()
+        expires_at: int | None
+        if row.ttl is not None:
+            expires_at = now() + round(row.ttl * 1e6)
+        else:
+            expires_at = None if self._expires is None else at + round(self._expires * 1e6)
+        if row.is_group:
+            record_id, state, name, created_at = (
+                saved_group_id(row.id),
+                SAVED_GROUP,
+                None,
+                INTERNAL_CREATED_AT,
+            )
+            payload = self._codec.unredacted().encode(
+                row.id, _group(row.id, meta["result"]), None, None
+            )
+        else:
+            record_id, state = check_id(row.id), check_text("a state", meta["status"].strip(), 100)
+            name = (meta.get("name") or "")[:LONGEST_ID] or None
+            payload = self._payload(row.id, meta)
+            created_at = at
+        token = _token(record_id, state, done)
+        times = created_at, None, at, expires_at
+        return Record(record_id, state, name, payload, *times, token, token)
+
+    def _payload(self, task_id: str, meta: Mapping[str, Any]) -> bytes:
+        extra = {k: v for k, v in meta.items() if k not in _OWN_FIELDS and v is not None}
+        stamps = extra.pop("stamps", None) or {}
+        extra |= {**stamps.pop("stamps", {}), **stamps}
+        result = meta.get("result")
+        if meta["status"] in states.EXCEPTION_STATES and isinstance(result, Mapping):
+            result = _error(result) if "exc_type" in result else result
+        elif isinstance(result, ResultBase):
+            result = result.as_tuple()
+        return self._codec.encode(task_id, result, meta.get("traceback"), extra)
+
+    def _decoded(self, data: Any) -> Any:
+        if data is None or self._is_bson:
+            return data
+        if hasattr(base, "decompress_payload"):  # since Celery 5.7
+            data = base.decompress_payload(data)
+        # Before 5.7 Celery's SQL backend pickled its results, whatever the serializer.
+        if self._format is None or (isinstance(data, bytes) and data[:1] == b"\x80" and data[1:]):
+            if not self._unpickle:
+                raise PermissionError("it is pickled. If you trust its writers, add --unpickle")
+            return pickle.loads(data)
+        return serialization.loads(data, *self._format, accept={self._format[0]})
+
+
+def _token(record_id: str, state: str, done: int | None) -> int:
+    """The same for the same write, so that a second run knows what the first has imported."""
+    return int(digest(repr((record_id, state, done)))[:15], 16)
+
+
+def is_undated(record: Record) -> bool:
+    """Whether it was imported without a time, which Celery gives only to a task that has ended."""
+    return record.token == _token(record.task_id, record.state, None)
+
+
+def _microseconds(when: datetime | str | None) -> int | None:
+    return (parsing.moment(when) - EPOCH) // timedelta(microseconds=1) if when else None
+
+
+def _error(stored: Mapping[str, Any]) -> Exception:
+    """It keeps its class's name and its arguments, also where that class is not loaded here."""
+    given = stored.get("exc_message", "")
+    args = list(given) if isinstance(given, list | tuple) else [given]
+    module, name = str(stored.get("exc_module") or "builtins"), str(stored["exc_type"])
+    cls = loaded_class(module, name) or Exception
+    printer = next(base for base in (KeyError, OSError, Exception) if issubclass(cls, base))
+    data = {"module": module, "type": name, "message": str(printer(*args))}
+    return rebuild({**data, "args": [["value", item] for item in args]})
+
+
+def _group(group_id: str, saved: Any) -> Any:
+    if isinstance(saved, ResultBase):
+        return saved.as_tuple()
+    if all(isinstance(member, str) for member in saved):  # MongoDB keeps only the ids
+        return (group_id, None), [((member, None), None) for member in saved]
+    return saved

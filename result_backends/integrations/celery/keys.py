@@ -1,0 +1,163 @@
+"""The calls of Celery's key-value backends, which add-ons such as Airflow and Dash use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import BackendStoreError
+from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError
+from kombu.utils.json import JSONEncoder
+
+from result_backends._config import parsing
+from result_backends._core.engine import Engine
+from result_backends._services import keys
+from result_backends._services.groups import SavedGroups, saved_group_id
+from result_backends.backend import Backend, engine_of
+from result_backends.codec.error_data import outline
+from result_backends.codec.jsonable import jsonable
+from result_backends.integrations.celery.translation import (
+    celery_meta,
+    celery_result,
+    our_id,
+    translating,
+)
+from result_backends.records import LONGEST_ID, Record
+
+_to_json = JSONEncoder().encode
+
+
+class _Encoded(bytes):
+    """A task in Celery's format, which need not be decoded again."""
+
+    meta: dict[str, Any]
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, bool) or not isinstance(value, bytes | bytearray | str | int | float):
+        raise TypeError(f"a key or a value is bytes, text or a number, not {type(value).__name__}")
+    return bytes(value) if isinstance(value, bytes | bytearray) else str(value).encode()
+
+
+class KeyValue:
+    """A task's key reaches its record, and a group's key the saved group. Others are kept apart."""
+
+    app: Any
+    serializer: str
+    task_keyprefix: bytes
+    group_keyprefix: bytes
+    encode: Callable[[Any], bytes | str]
+    decode: Callable[[Any], Any]
+    _asking: Callable[[], Backend]
+    _merged: Callable[[dict[str, Any]], dict[str, Any]]
+    _store: Callable[..., object]
+
+    def get_key_for_task(self, task_id: Any, key: Any = "") -> bytes:
+        if not task_id:
+            raise ValueError(f"task_id must not be empty, but is {task_id!r}")
+        own = self.task_keyprefix + our_id(task_id).encode("utf-8", "surrogatepass")
+        # With a suffix it is the caller's own key, and must not pass for another task's.
+        return b"beside-" + own + _as_bytes(key) if key else own
+
+    def get_key_for_group(self, group_id: Any, key: Any = "") -> bytes:
+        if not group_id:
+            raise ValueError(f"group_id must not be empty, but is {group_id!r}")
+        own = self.group_keyprefix + our_id(group_id).encode("utf-8", "surrogatepass")
+        return b"beside-" + own + _as_bytes(key) if key else own
+
+    def _after(self, prefix: bytes, key: bytes) -> str | None:
+        if key.startswith(prefix):
+            with suppress(UnicodeDecodeError):
+                rest = key[len(prefix) :].decode("utf-8", "surrogatepass")
+                return rest if 0 < len(rest) <= LONGEST_ID else None
+        return None
+
+    def _record_id(self, key: Any) -> str:
+        key = key if type(key) is bytes else _as_bytes(key)
+        if task_id := self._after(self.task_keyprefix, key):
+            return task_id
+        group_id = self._after(self.group_keyprefix, key)
+        return saved_group_id(group_id) if group_id else keys.id_of(key)
+
+    def get(self, key: Any) -> bytes | None:
+        return self._read([key], "get")[0]
+
+    def mget(self, keys: Iterable[Any]) -> list[bytes | None]:
+        return self._read(keys, "mget")
+
+    def _read(self, wanted: Iterable[Any], operation: str) -> list[bytes | None]:
+        engine, ids = engine_of(self._asking()), list(map(self._record_id, wanted))
+        with translating:
+            found = engine.read_many(list(dict.fromkeys(ids)), operation)
+            return [self._value(engine, record_id, found.get(record_id)) for record_id in ids]
+
+    def _value(self, engine: Engine, record_id: str, record: Record | None) -> bytes | None:
+        if len(record_id) <= LONGEST_ID:
+            meta = self._merged(celery_meta(engine.meta(record_id, record)))
+            return self._encoded(meta) if record or meta["status"] != states.PENDING else None
+        if record is None or record_id.startswith("key-"):
+            return record.payload if record else None
+        return _as_bytes(self.encode({"result": engine.codec.result("group", record.payload)}))
+
+    def _encoded(self, meta: dict[str, Any]) -> bytes:
+        plain = dict(meta)
+        if isinstance(error := plain.setdefault("result", None), BaseException):
+            about = outline(error)
+            names = {"exc_type": about["type"], "exc_module": about["module"]}
+            plain["result"] = {**names, "exc_message": jsonable(error.args)}
+        try:
+            text = _to_json(plain) if self.serializer == "json" else self.encode(plain)
+        except (TypeError, ValueError, EncodeError):
+            text = self.encode(jsonable(plain))  # it holds what only our own serializer can
+        value = _Encoded(text.encode() if isinstance(text, str) else text)
+        value.meta = meta
+        return value
+
+    def decode_result(self, payload: Any) -> dict[str, Any]:
+        if type(payload) is _Encoded:
+            return payload.meta
+        meta: dict[str, Any] = self.decode(payload)
+        return {**meta, "result": celery_result(meta["status"], meta.get("result"))}
+
+    def set(self, key: Any, value: Any, expires: Any = None, **_retry_policy: Any) -> None:
+        key, engine = _as_bytes(key), engine_of(self._asking())
+        ttl = engine.settings.expires if expires is None else parsing.lifetime(expires)
+        with translating:
+            if task_id := self._after(self.task_keyprefix, key):
+                meta = self._decoded(key, value, "status")
+                state = meta["status"]
+                result = celery_result(state, meta.get("result"))
+                request = Context(task=meta.get("name"))
+                own = {"extra": meta} if expires is None else {"extra": meta, "expires": ttl}
+                self._store(task_id, result, state, meta.get("traceback"), request, **own)
+            elif group_id := self._after(self.group_keyprefix, key):
+                SavedGroups(engine).save(group_id, self._decoded(key, value, "result")["result"])
+            else:
+                keys.put(engine, key, _as_bytes(value), ttl)
+
+    def _decoded(self, key: bytes, value: Any, needed: str) -> dict[str, Any]:
+        with suppress(DecodeError, ContentDisallowed):
+            meta = self.decode(value)
+            if isinstance(meta, dict) and needed in meta:
+                return meta
+        raise BackendStoreError(
+            f"{key!r} is the key of a task or a group, so its value must be what encode() makes "
+            f"of a dict with {needed!r}. For other data, use another key."
+        )
+
+    def delete(self, key: Any) -> None:
+        engine = engine_of(self._asking())
+        with translating:
+            engine.run("delete", engine.store.delete, [self._record_id(key)])
+
+    def expire(self, key: Any, value: Any) -> bool:
+        engine, seconds = engine_of(self._asking()), parsing.duration(value)
+        with translating:
+            return keys.set_lifetime(engine, self._record_id(key), seconds)
+
+    def incr(self, key: Any) -> int:
+        with translating:
+            return keys.increment(engine_of(self._asking()), _as_bytes(key))

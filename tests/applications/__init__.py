@@ -1,0 +1,1 @@
+"""Real packages from PyPI that use more of a Celery backend than ``AsyncResult`` does."""
