@@ -30,6 +30,8 @@ from tests.support import ROOT
 from tests.support.servers import SERVERS
 
 FILES = "test_results.py", "test_composition.py"
+# The package's own plugin has a fixture called result_backend too.
+PLUGINS = "-pbenchmarks.dramatiq_suite", "-pno:result_backends"
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def main(source: str, *arguments: str) -> None:
             url = stack.enter_context(SERVERS["redis" if store == "stock" else store]()).url()
             settings = {"SUITE_STORE": store, "SUITE_URL": url, "PYTHONPATH": str(ROOT)}
             print(store, flush=True)
-            command = sys.executable, "-m", "pytest", "-q", "-p", __spec__.name, *arguments
+            command = sys.executable, "-m", "pytest", "-q", *PLUGINS, *arguments
             subprocess.run(command, cwd=folder, env=os.environ | settings)
 
 

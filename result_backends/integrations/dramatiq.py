@@ -82,6 +82,11 @@ class DramatiqBackend(ResultBackend):
         """Record FAILURE, with the traceback. ``ttl`` is in milliseconds."""
         run_now(self._recorder(message, ttl).failed(exception))
 
+    def _store(self, message_key: str, result: Any, ttl: int) -> None:
+        """For code that calls the method under Dramatiq's own ``store_result``."""
+        backend = self._store_with_encoder if self._always_encodes else self.backend
+        run_now(WorkerRecorder(backend, message_key, expires=ttl / 1000).succeeded(result))
+
     def _recorder(self, message: Message[Any], ttl: int, result: Any = None) -> WorkerRecorder:
         backend = self._store_with_encoder
         if not self._always_encodes and (

@@ -47,10 +47,14 @@ class _Pool(Pool):
             if type(part) is threading.Condition:
                 part.__class__ = _Condition
 
+    def _monitors(self) -> bool:
+        """Whether this is a pool for heartbeats. Older versions say it the other way round."""
+        return bool(getattr(self, "is_sdam", False) or not getattr(self, "handshake", True))
+
     def connect(self, *args: Any, **keywords: Any) -> Any:
         connection = super().connect(*args, **keywords)
         interface: Any = connection.conn
-        if not self.is_sdam and hasattr(interface, "conn"):
+        if hasattr(interface, "conn") and not self._monitors():
             interface.conn = _Socket(interface.conn)
         return connection
 
