@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, date, datetime, timedelta
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, cast
 
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.payload import Codec
@@ -16,6 +16,7 @@ from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevok
 from result_backends.records import FAILURE, PENDING, READY_STATES, REVOKED, SUCCESS, Record, TaskId
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 
 
 class _Default(enum.Enum):
@@ -49,11 +50,15 @@ class _RemoteTraceback(Exception):
     """Shows the worker's traceback above the caller's."""
 
 
-def _moment(microseconds: int | None) -> datetime | None:
+def time_of(microseconds: int, epoch: datetime = EPOCH) -> datetime:
     try:
-        return None if microseconds is None else EPOCH + timedelta(microseconds=microseconds)
+        return epoch + microseconds * _MICROSECOND
     except OverflowError:
         raise DecodeError(f"the record is damaged: {microseconds} is not a time") from None
+
+
+def _moment(microseconds: int | None) -> datetime | None:
+    return None if microseconds is None else time_of(microseconds)
 
 
 class TaskMeta:
@@ -224,11 +229,16 @@ class TaskMeta:
         return f"<TaskMeta {self._task_id!r} {self.status!r}{'' if self.exists else ' (absent)'}>"
 
 
+def parts_of(meta: TaskMeta) -> tuple[str, Record | None, Codec, str]:
+    """The arguments that it was made from."""
+    return cast("tuple[str, Record | None, Codec, str]", meta.__reduce__()[1])
+
+
 def decoded(meta: TaskMeta) -> dict[str, Any]:
     """``to_dict``. What this process cannot decode is None, and ``decode_error`` says why."""
     fields: dict[str, Any] = {}
     problem = None
-    _, (task_id, record, codec, source) = meta.__reduce__()
+    task_id, record, codec, source = parts_of(meta)
     for name in meta:
         try:
             fields[name] = meta[name]

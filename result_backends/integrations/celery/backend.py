@@ -30,6 +30,7 @@ from result_backends.integrations.celery.translation import (
     as_celery_passes_it,
     as_we_store_it,
     celery_meta,
+    meta_of_record,
     our_id,
     translating,
 )
@@ -280,14 +281,11 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
         read = partial(engine.read, task_id, "get_task_meta")
         with translating:
             record = run_now(unless_down(self.store, read)) if self._deduplicates() else read()
-            meta = celery_meta(engine.meta(task_id, record))
+            meta = meta_of_record(task_id, record, engine.codec)
             if _bounded.get() and self._has_yet_to_report(meta):
                 # The main process is asking whether a child that died had finished. It would take
                 # SUCCESS for a yes, and the chord would never hear of the task again.
                 return {**meta, "status": states.STARTED}
-        return self._merged(meta)
-
-    def _merged(self, meta: Meta) -> Meta:
         return self.old_backend.merged(meta) if self.old_backend else meta
 
     def _deduplicates(self) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from celery import states
 from celery.app.task import Context
 from celery.exceptions import BackendStoreError
 from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError
@@ -19,15 +19,16 @@ from result_backends._services.groups import SavedGroups, saved_group_id
 from result_backends.backend import Backend, engine_of
 from result_backends.codec.error_data import outline
 from result_backends.codec.jsonable import jsonable
+from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.translation import (
-    celery_meta,
     celery_result,
+    meta_of_record,
     our_id,
     translating,
 )
-from result_backends.records import LONGEST_ID, Record
+from result_backends.records import LONGEST_ID, PENDING, SAVED_GROUP, SUCCESS, Record
 
-_to_json = JSONEncoder().encode
+_to_json: Callable[[Any], str] = JSONEncoder(check_circular=False).encode
 
 
 class _Encoded(bytes):
@@ -42,6 +43,27 @@ def _as_bytes(value: Any) -> bytes:
     return bytes(value) if isinstance(value, bytes | bytearray) else str(value).encode()
 
 
+def _plain(meta: dict[str, Any]) -> dict[str, Any]:
+    """With any exception in Celery's form."""
+    plain = dict(meta)
+    if isinstance(error := plain.setdefault("result", None), BaseException):
+        about = outline(error)
+        names = {"exc_type": about["type"], "exc_module": about["module"]}
+        plain["result"] = {**names, "exc_message": jsonable(error.args)}
+    return plain
+
+
+def _all_as_json(metas: list[dict[str, Any]]) -> list[bytes] | None:
+    """In one call, since setting the encoder up takes longer than a small meta does."""
+    divider = os.urandom(8).hex()
+    items: list[Any] = [divider] * (2 * len(metas) - 1)
+    items[::2] = metas
+    try:
+        return _to_json(items).encode()[1:-1].split(f', "{divider}", '.encode()) if metas else None
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
 class KeyValue:
     """A task's key reaches its record, and a group's key the saved group. Others are kept apart."""
 
@@ -52,13 +74,14 @@ class KeyValue:
     encode: Callable[[Any], bytes | str]
     decode: Callable[[Any], Any]
     _asking: Callable[[], Backend]
-    _merged: Callable[[dict[str, Any]], dict[str, Any]]
+    old_backend: OldBackend | None
     _store: Callable[..., object]
 
     def get_key_for_task(self, task_id: Any, key: Any = "") -> bytes:
         if not task_id:
             raise ValueError(f"task_id must not be empty, but is {task_id!r}")
-        own = self.task_keyprefix + our_id(task_id).encode("utf-8", "surrogatepass")
+        text = task_id if type(task_id) is str else our_id(task_id)
+        own = self.task_keyprefix + text.encode("utf-8", "surrogatepass")
         # With a suffix it is the caller's own key, and must not pass for another task's.
         return b"beside-" + own + _as_bytes(key) if key else own
 
@@ -69,11 +92,13 @@ class KeyValue:
         return b"beside-" + own + _as_bytes(key) if key else own
 
     def _after(self, prefix: bytes, key: bytes) -> str | None:
-        if key.startswith(prefix):
-            with suppress(UnicodeDecodeError):
-                rest = key[len(prefix) :].decode("utf-8", "surrogatepass")
-                return rest if 0 < len(rest) <= LONGEST_ID else None
-        return None
+        if not key.startswith(prefix):
+            return None
+        try:
+            rest = key[len(prefix) :].decode("utf-8", "surrogatepass")
+        except UnicodeDecodeError:
+            return None
+        return rest if 0 < len(rest) <= LONGEST_ID else None
 
     def _record_id(self, key: Any) -> str:
         key = key if type(key) is bytes else _as_bytes(key)
@@ -92,29 +117,36 @@ class KeyValue:
         engine, ids = engine_of(self._asking()), list(map(self._record_id, wanted))
         with translating:
             found = engine.read_many(list(dict.fromkeys(ids)), operation)
-            return [self._value(engine, record_id, found.get(record_id)) for record_id in ids]
+            tasks = [i for i in ids if len(i) <= LONGEST_ID]
+            metas = [meta_of_record(i, found.get(i), engine.codec) for i in tasks]
+            metas = list(map(self.old_backend.merged, metas)) if self.old_backend else metas
+            values = self._encoded([m for m in metas if "date_done" in m or m["status"] != PENDING])
+            for record_id in found.keys() - tasks if len(tasks) < len(ids) else ():
+                values[record_id] = self._value(engine, found[record_id])
+        return list(map(values.get, ids))
 
-    def _value(self, engine: Engine, record_id: str, record: Record | None) -> bytes | None:
-        if len(record_id) <= LONGEST_ID:
-            meta = self._merged(celery_meta(engine.meta(record_id, record)))
-            return self._encoded(meta) if record or meta["status"] != states.PENDING else None
-        if record is None or record_id.startswith("key-"):
-            return record.payload if record else None
+    def _value(self, engine: Engine, record: Record) -> bytes:
+        if record.state != SAVED_GROUP:
+            return record.payload
         return _as_bytes(self.encode({"result": engine.codec.result("group", record.payload)}))
 
-    def _encoded(self, meta: dict[str, Any]) -> bytes:
-        plain = dict(meta)
-        if isinstance(error := plain.setdefault("result", None), BaseException):
-            about = outline(error)
-            names = {"exc_type": about["type"], "exc_module": about["module"]}
-            plain["result"] = {**names, "exc_message": jsonable(error.args)}
+    def _encoded(self, metas: list[dict[str, Any]]) -> dict[str, bytes]:
+        plain = [
+            meta if meta["status"] == SUCCESS and "result" in meta else _plain(meta)
+            for meta in metas
+        ]
+        texts = _all_as_json(plain) if self.serializer == "json" else None
+        values: dict[str, bytes] = {}
+        for meta, text in zip(metas, texts or map(self._one_encoded, plain), strict=True):
+            value = values[meta["task_id"]] = _Encoded(text)
+            value.meta = meta
+        return values
+
+    def _one_encoded(self, plain: dict[str, Any]) -> bytes:
         try:
-            text = _to_json(plain) if self.serializer == "json" else self.encode(plain)
-        except (TypeError, ValueError, EncodeError):
-            text = self.encode(jsonable(plain))  # it holds what only our own serializer can
-        value = _Encoded(text.encode() if isinstance(text, str) else text)
-        value.meta = meta
-        return value
+            return _as_bytes(self.encode(plain))
+        except EncodeError:  # it holds what only our own serializer can
+            return _as_bytes(self.encode(jsonable(plain)))
 
     def decode_result(self, payload: Any) -> dict[str, Any]:
         if type(payload) is _Encoded:

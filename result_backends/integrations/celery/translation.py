@@ -9,7 +9,7 @@ from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
 from result_backends.codec.exceptions import loaded_class
-from result_backends.codec.payload import Unverified
+from result_backends.codec.payload import Codec, Unverified
 from result_backends.errors import (
     BackendError,
     BackendGetMetaError,
@@ -19,8 +19,10 @@ from result_backends.errors import (
     RemoteError,
     WaitTimeout,
 )
-from result_backends.meta import TaskMeta
-from result_backends.records import check_id
+from result_backends.meta import EPOCH, TaskMeta, parts_of, time_of
+from result_backends.records import Record, check_id
+
+_NAIVE_EPOCH = EPOCH.replace(tzinfo=None)
 
 
 def our_id(task_id: Any) -> str:
@@ -98,23 +100,35 @@ def celery_result(state: str, value: Any) -> Any:
 
 
 def celery_meta(meta: TaskMeta) -> dict[str, Any]:
-    if not meta.exists:
-        return {"task_id": meta.task_id, "status": states.PENDING, "result": None}
-    done, status = meta.date_done, meta.status
-    fields = {
-        "task_id": meta.task_id,
+    task_id, record, codec, _ = parts_of(meta)
+    return meta_of_record(task_id, record, codec)
+
+
+def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> dict[str, Any]:
+    if record is None:
+        return {"task_id": task_id, "status": states.PENDING, "result": None}
+    status, payload = record.state, record.payload
+    found: dict[str, Any] = {
+        "task_id": task_id,
         "status": status,
-        "name": meta.name,
-        "date_done": done and done.isoformat(),
+        "name": record.name,
+        "date_done": None,
+        "children": [],
+        "traceback": None,
     }
-    found: dict[str, Any] = {"children": [], "traceback": None, **fields}
     try:
-        if extra := meta.extra:
-            found |= {**extra, **fields}
-        found["traceback"] = meta.traceback
-        found["result"] = result = celery_result(status, meta.result)
-        if status in states.PROPAGATE_STATES and not isinstance(result, BaseException):
-            found["result"] = _StatedFailure(status, result)
+        if status in states.READY_STATES:
+            # A time with a zone takes three times as long to print, and Airflow reads thousands.
+            found["date_done"] = time_of(record.updated_at, _NAIVE_EPOCH).isoformat() + "+00:00"
+        traceback, extra = codec.details(task_id, payload)
+        if extra:
+            found = {**extra, **found, "children": extra.get("children", [])}
+        found["traceback"], result = traceback, codec.result(task_id, payload)
+        if status in states.EXCEPTION_STATES:
+            result = celery_result(status, result)
+            if status in states.PROPAGATE_STATES and not isinstance(result, BaseException):
+                result = _StatedFailure(status, result)
+        found["result"] = result
     except Unverified:
         raise  # not even its state can be trusted
     except DecodeError as exc:
