@@ -125,7 +125,9 @@ def _function(value: Any) -> Any:
 
 
 def _tracing(value: Any) -> Any:
-    return value if hasattr(value, "get_tracer") else parsing.flag(value)
+    with suppress(ValueError):
+        return value if hasattr(value, "get_tracer") else parsing.flag(value)
+    raise ValueError(f"expected true, false or a TracerProvider, got {value!r}")
 
 
 def _optional(read: Reader) -> Reader:

@@ -13,13 +13,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-#: What each helper thread runs first.
+#: What each helper thread runs first, unless it is for the user's own code.
 on_start: set[Callable[[], object]] = set()
 
 
-def spawn(name: str, target: Callable[[], object]) -> None:
+def spawn(name: str, target: Callable[[], object], *, runs_users_code: bool = False) -> None:
     def run() -> None:
-        for prepare in list(on_start):
+        for prepare in () if runs_users_code else list(on_start):
             prepare()
         target()
 

@@ -82,7 +82,7 @@ class Group:
         self._size_id = internal_id("size", group_id)
         self._claim_id = internal_id("claim", group_id)
         self._note_id = internal_id("note", group_id)
-        self._ending_id = internal_id("ending", group_id)
+        self._callback_id = internal_id("callback", group_id)
         self._owner_id = internal_id("owner", group_id)
         expires = engine.settings.expires
         self._ttl = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
@@ -95,7 +95,7 @@ class Group:
         """Let a group that has been confirmed run again, under the same id."""
         if self.confirmed():
             self._drop_members()  # any late duplicates from the run before
-            ids = [self._size_id, self._note_id, self._ending_id, self._owner_id, self._claim_id]
+            ids = [self._size_id, self._note_id, self._callback_id, self._owner_id, self._claim_id]
             self._step(self._store.delete, ids)
 
     def set_size(self, size: int) -> None:
@@ -110,12 +110,12 @@ class Group:
         record = self._get(self._note_id)
         return record.payload if record else None
 
-    def set_ending(self, payload: bytes) -> None:
+    def set_callback(self, payload: bytes) -> None:
         """Keep what someone needs who reports in the place of a member that has died."""
-        self._put(self._ending_id, _NOTE, payload, self._ttl)
+        self._put(self._callback_id, _NOTE, payload, self._ttl)
 
-    def ending(self) -> bytes | None:
-        record = self._get(self._ending_id)
+    def callback(self) -> bytes | None:
+        record = self._get(self._callback_id)
         return record.payload if record else None
 
     def grow(self, member_id: str) -> None:

@@ -65,7 +65,7 @@ def _swap(
             if (new := change(old)) is None:
                 return None
             left = time_to_live(new)
-            write = Change(new, left and max(left, 0.001), only=frozenset())
+            write = Change(new, None if left is None else max(left, 0.001), only=frozenset())
             if old is not None:
                 new = new._replace(updated_at=old.updated_at + 1, first_token=old.first_token)
                 write = Change(new, write.ttl, create=False, before=new.updated_at, verbatim=True)

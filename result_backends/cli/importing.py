@@ -60,7 +60,7 @@ def import_records(
     if not first:
         raise Failure(
             f"{source.as_uri()} holds no results of Celery's. If its settings put them elsewhere, "
-            "add --key-prefix or --table.",
+            "add --key-prefix or --table. For records of ours, use 'result-backends copy'.",
             Exit.STORE_FAILED,
         )
     options.check(destination)

@@ -28,7 +28,7 @@ def outline(
     """An exception's class and message, with the message as its only argument."""
     if stored := vars(exc).get(stand_ins.DATA):
         module, name, shown = stored["module"], stored["type"], str(stored["message"])
-    elif isinstance(exc, RemoteError):
+    elif isinstance(exc, RemoteError) and "module" in vars(exc):
         module, name, shown = exc.module, exc.name, exc.message
     else:
         module, name = str(type(exc).__module__), type(exc).__qualname__
@@ -163,7 +163,12 @@ class Describer:
         """``_field``, or else as much of the value as its kind allows."""
         if id(value) in self._path:
             return ["holder", self._path[::-1].index(id(value))]
-        if (field := self._field(value)) or depth > _DEEPEST or isinstance(value, BaseException):
+        value = parts.without_login(value) if type(value) is str else value
+        # Collections go part by part, even if storable, so that credentials in them are left out.
+        by_parts = isinstance(value, dict | list | tuple) and depth <= _DEEPEST
+        self._spend(_FIELD_BYTES)
+        field = None if by_parts else self._field(value)
+        if field or depth > _DEEPEST or isinstance(value, BaseException):
             return field
         found: Field | None = self._quietly(partial(self._by_kind, value, depth + 1, name))
         return found or (["repr", self._text(repr, value)] if depth and name is None else None)

@@ -7,38 +7,40 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Mapping
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 from result_backends.codec.stand_ins import Response
 
 _CREDENTIAL = re.compile("authorization|cookie|credential|key|passw|secret|session|token")
+_MOST_ITEMS = 10_000
 _LONGEST_BODY = 64 * 1024
 
 
 def text_of(value: Any) -> str | None:
     """For a URL object, or a lazy string such as Django's translations."""
     if type(value).__name__ == "URL":
-        return _without_login(value)
+        return without_login(value)
     kind = type(value)
     return str(value) if hasattr(kind, "casefold") and hasattr(kind, "format") else None
 
 
 def named_parts(value: Any, name: object) -> tuple[str, dict[Any, Any]] | None:
     """The kind of stand-in, and what it holds. ``name`` is that of the attribute."""
-    if type(value) is dict:
-        return "dict", value
     if isinstance(value, SimpleNamespace):  # as our own stand-ins are, when they are stored again
         return "response" if isinstance(value, Response) else "object", _harmless(
             vars(value).items()
         )
-    if callable(getattr(type(value), "items", None)):
-        return "headers" if name in ("headers", "hdrs") else "dict", _harmless(value.items())
+    if isinstance(value, Mapping) or "email.message" in {c.__module__ for c in type(value).__mro__}:
+        pairs = islice(value.items(), _MOST_ITEMS)
+        return "headers" if name in ("headers", "hdrs") else "dict", _harmless(pairs)
     if hasattr(value, "headers") and not isinstance(value, tuple):
         if isinstance(status := getattr(value, "status_code", getattr(value, "status", None)), int):
             return "response", _response(value, status)
         if hasattr(value, "method"):
-            return "object", {"method": value.method, "url": _without_login(value.url)}
+            return "object", {"method": value.method, "url": without_login(value.url)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.repr]
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -55,7 +57,7 @@ def _response(value: Any, status: int) -> dict[str, Any]:
     return {
         "status_code": status,
         "reason": getattr(value, "reason", None) or getattr(value, "reason_phrase", None),
-        "url": _without_login(getattr(value, "url", None) or ""),
+        "url": without_login(getattr(value, "url", None) or ""),
         "headers": value.headers,
         "text": body[:_LONGEST_BODY].decode(errors="replace"),
     }
@@ -63,11 +65,17 @@ def _response(value: Any, status: int) -> dict[str, Any]:
 
 def _harmless(pairs: Any) -> dict[Any, Any]:
     return {
-        str.__str__(name) if isinstance(name, str) else name: item
+        int(name) if isinstance(name, int) else str(name): item
         for name, item in pairs
-        if not _CREDENTIAL.search(str(name).lower())
+        if not _CREDENTIAL.search(str(name).lower()) or _are_errors(item)
     }
 
 
-def _without_login(url: object) -> str:
+def _are_errors(item: Any) -> bool:
+    """As under the name of a form's password field."""
+    errors = item if type(item) is list else [item]
+    return all(isinstance(error, BaseException) for error in errors)
+
+
+def without_login(url: object) -> str:
     return re.sub(r"(?<=://)[^/?#]*@", "", str(url), count=1)

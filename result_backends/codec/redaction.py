@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,29 @@ from result_backends.events import logger
 #: Gets the name of a part and its value, and returns what to store.
 Redact = Callable[[str, Any], Any]
 
+_NAMED_PARTS = "dict", "headers", "object", "response"
 _WITHHELD = "<withheld, as redact failed>"
+
+
+class _ReturnedNone(Exception):
+    pass
+
+
+def _how(exc: Exception) -> str:
+    """Without its message, which may quote the value."""
+    if isinstance(exc, _ReturnedNone):
+        return "returned None, and not the value or something in its place"
+    frame = traceback.extract_tb(exc.__traceback__)[-1]
+    return f"raised {type(exc).__name__} at {frame.filename}:{frame.lineno}"
+
+
+def _as_plain(kind: str, value: Any) -> Any:
+    """A field that is stored in parts, as one value."""
+    if kind == "items":
+        return [_as_plain(*field) for field in value[1]]
+    if kind in _NAMED_PARTS:
+        return {key: _as_plain(*field) for key, field in value}
+    return value if kind in ("value", "repr", "path") else f"<{kind}>"
 
 
 class Redactor:
@@ -22,22 +45,28 @@ class Redactor:
         self._redact = redact
         self._pass_through = pass_through
 
+    def _call(self, name: str, value: Any) -> Any:
+        clean = self._redact(name, value)
+        if clean is None and value is not None:
+            raise _ReturnedNone  # a missing return would otherwise erase every result
+        return clean
+
     def result(self, task_id: str, value: Any) -> Any:
         try:
-            return self._redact("result", value)
+            return self._call("result", value)
         except self._pass_through:
             raise
         except Exception as exc:
-            kind = type(exc).__name__  # its message may quote the value
-        raise EncodeError(f"cannot encode the result of {task_id!r}: redact raised {kind}")
+            how = _how(exc)
+        raise EncodeError(f"cannot encode the result of {task_id!r}: redact {how}")
 
     def _part(self, name: str, value: Any) -> Any:
         try:
-            return self._redact(name, value)
+            return self._call(name, value)
         except self._pass_through:
             raise
         except Exception as exc:
-            logger.error("redact raised %s for %r, which is withheld", type(exc).__name__, name)
+            logger.error("redact %s, so %r is withheld", _how(exc), name)
             return _WITHHELD
 
     def text(self, name: str, text: str) -> str:
@@ -69,8 +98,17 @@ class Redactor:
                 value = self.error(value)
             case "list" | "tuple":
                 value = list(map(self.error, value))
+            case _ if kind == "items" or kind in _NAMED_PARTS:
+                return self._in_parts(name, kind, value)
+        return [kind, value]
+
+    def _in_parts(self, name: str, kind: str, value: Any) -> list[Any]:
+        whole = _as_plain(kind, value)
+        if (clean := self._part(name, whole)) != whole:
+            return ["value", clean]
+        match kind:
             case "items":
                 value = [value[0], [self._field(name, *field) for field in value[1]]]
-            case "dict" | "headers" | "object" | "response":
+            case _:
                 value = [[key, self._field(f"{name}.{key}", *field)] for key, field in value]
         return [kind, value]

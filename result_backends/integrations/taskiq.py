@@ -24,7 +24,7 @@ from result_backends.records import FAILURE, PENDING, RETRY, STARTED
 from result_backends.settings import OpenOptions
 
 try:
-    from pydantic import PydanticUserError, TypeAdapter
+    from pydantic import TypeAdapter
     from pydantic_core import PydanticSerializationError, to_jsonable_python
     from taskiq import AsyncResultBackend, TaskiqMessage, TaskiqMiddleware, TaskiqResult
     from taskiq.abc.serializer import TaskiqSerializer
@@ -183,6 +183,6 @@ def _as_data(value: Any) -> Any:
 
 
 def _reads(value: Any, data: Any) -> bool:
-    with suppress(ValueError, PydanticUserError):
+    with suppress(Exception):  # the model's own validators may raise anything
         return bool(TypeAdapter(type(value)).validate_python(data) == value)
     return False

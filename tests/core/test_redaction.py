@@ -64,7 +64,14 @@ def test_each_part_has_a_name():
     Tracker(backend).run("failed", fail)
     assert names == {
         *("result", "traceback", "extra.user", "extra.attempt"),
-        *("error.message", "error.args", "error.token", "error.seen"),
+        *(
+            "error.message",
+            "error.args",
+            "error.token",
+            "error.seen",
+            "error.by_field",
+            "error.by_field.a",
+        ),
     }
 
 
@@ -84,3 +91,32 @@ def test_nothing_gets_past_a_hook_that_raises(caplog):
 def test_a_bad_hook_is_refused_at_once(hook):
     with pytest.raises(ConfigurationError, match="bad value for redact"):
         Backend.from_url("memory://", redact=hook)
+
+
+def test_a_hook_that_forgets_to_return_erases_no_result():
+    backend = Backend.from_url("memory://", redact=lambda name, value: None)
+    with pytest.raises(EncodeError, match="redact returned None"):
+        backend.mark_as_done("t", 3)
+
+
+def test_an_attribute_that_is_stored_in_parts_is_offered_whole():
+    backend = Backend.from_url("memory://", redact=lambda n, v: "***" if n == "error.login" else v)
+    error = ValueError()
+    error.login = {"pin": SECRET, "connection": object()}
+    backend.mark_as_failure("t", error)
+    assert backend.get_task_meta("t").result.login == "***"
+
+
+def test_without_a_hook_credentials_stay_out_of_what_is_stored_in_parts():
+    class Pager:
+        def items(self):
+            raise SystemExit("it fetched a page")
+
+    backend, error = Backend.from_url("memory://"), ValueError()
+    headers = {"Authorization": SECRET, "Accept": "*"}
+    error.context = {"headers": headers, "url": f"db://u:{SECRET}@h", "pager": Pager()}
+    error.by_field = {"password": [ValueError("too short")]}
+    backend.mark_as_failure("t", error)
+    stored = backend.get_task_meta("t").result
+    assert stored.context == {"headers": {"Accept": "*"}, "url": "db://h"}
+    assert str(*stored.by_field["password"]) == "too short"

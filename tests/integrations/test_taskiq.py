@@ -5,7 +5,7 @@ from datetime import date
 from fractions import Fraction
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 from taskiq import (
     InMemoryBroker,
     ScheduledTask,
@@ -216,6 +216,11 @@ async def test_results_outlast_an_outage_far_longer_than_call_timeout(
 
 class Renamed(BaseModel):
     user_id: int = Field(serialization_alias="userId")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_its_name(cls, data):
+        return {"user_id": data["user_id"]}
 
 
 class Aliased(BaseModel):

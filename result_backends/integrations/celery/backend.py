@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,16 +10,14 @@ from typing import Any
 from celery import current_app, exceptions, signals, states
 from celery.backends.base import BaseBackend, BaseKeyValueStoreBackend
 from celery.exceptions import ImproperlyConfigured
-from celery.result import ResultBase, result_from_tuple
+from celery.result import result_from_tuple
 from celery.utils.imports import symbol_by_name
 
 from result_backends import urls
-from result_backends._core.needs import BRIEFLY, Need, needing
-from result_backends._kit import Recorder, run_now, unless_down, warn_of_refusal
+from result_backends._kit import Recorder, run_now, unless_down
 from result_backends._services.groups import SavedGroups
 from result_backends.backend import Backend, engine_of
-from result_backends.codec.printing import sketched
-from result_backends.errors import ConfigurationError, EncodeError
+from result_backends.errors import ConfigurationError
 from result_backends.integrations.celery import hiding, notices
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
@@ -27,23 +25,16 @@ from result_backends.integrations.celery.joining import Joining, Meta
 from result_backends.integrations.celery.keys import KeyValue
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.translation import (
-    as_celery_passes_it,
-    as_we_store_it,
     celery_meta,
     meta_of_record,
     our_id,
     translating,
 )
 from result_backends.integrations.celery.workers import in_worker
-from result_backends.meta import DEFAULT, Expires
-from result_backends.records import LONGEST_ID, Record
+from result_backends.integrations.celery.writing import Writing, bounded
 
-#: The retry settings of the call in progress, where Celery has asked for fewer retries.
-_bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
 #: What must be done for the task that this thread is about to send, and that task's id.
 _sending: ContextVar[tuple[Callable[..., None], str] | None] = ContextVar("sending", default=None)
-# What Celery puts in a meta, and a record holds in its own fields.
-_RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name")
 # Where Celery's own backends keep their drivers.
 _DRIVERS_OBJECTS = "client", "connparams", "database", "collection", "ResultSession", "task_cls"
 # Arguments of Celery's backends, and the settings that they stand for.
@@ -54,11 +45,7 @@ _ARGUMENTS = {
 }
 
 
-def _as_lists(value: Any) -> Any:
-    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
-
-
-class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  # type: ignore[misc]
+class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  # type: ignore[misc]
     """Celery's result backend on any of our stores. ``store`` is the plain ``Backend``."""
 
     supports_autoexpire = True
@@ -108,8 +95,9 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
         if name == "client" and (on_redis := redis_tiers(self.store)):
             from result_backends.stores.redis.clients import client_for
 
-            made = self._setup.made
-            return made.get(name) or made.setdefault(name, client_for(on_redis[0]))
+            made = self._setup.redis_client
+            made[:] = made or [client_for(on_redis[0])]
+            return made[0]
         hint = ". Use its get and set, or backend.store" if name in _DRIVERS_OBJECTS else ""
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
 
@@ -124,165 +112,23 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
             return f"rb+{self.store.as_uri()}"
         return "rb+" + (self.url if include_password else urls.masked(self.url))
 
-    def _ensure_retryable(
-        self,
-        func: Callable[..., Any],
-        *args: Any,
-        fallback_exc: Any = None,
-        fallback_msg: Any = None,
-        max_retries: float | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Our engine does the retrying. Only the worker's main process gives a limit."""
-        if max_retries is None:
-            return func(*args, **kwargs)
-        settings = self.store.settings
-        timeout = min(settings.attempt_timeout, settings.call_timeout or settings.attempt_timeout)
-        retries = min(max_retries, settings.max_retries)
-        token = _bounded.set({"max_retries": retries, "call_timeout": timeout})
-        try:
-            return func(*args, **kwargs)
-        finally:
-            _bounded.reset(token)
-
-    def _spools(self) -> bool:
-        """Whether this is a worker with a spool, which lets no outage fail a task."""
-        return self._engine.spool is not None and in_worker(self.app)
-
-    def _asking(self) -> Backend:
+    def _store_for_clients(self) -> Backend:
         """The backend for what a client asks, with any ``client_timeout``."""
         client = self._setup.client
         return self.store if client is self.store or in_worker(self.app) else client
 
     # Tasks.
 
-    def store_result(
-        self,
-        task_id: Any,
-        result: Any,
-        state: str | None,
-        traceback: str | None = None,
-        request: Any = None,
-        max_retries: float | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        arguments = state or states.STARTED, traceback
-        if type(self)._store_result is not CeleryBackend._store_result:  # noqa: SLF001 (our own)
-            result = as_celery_passes_it(self, result, arguments[0])
-        store = partial(self._store_result, task_id, result, *arguments, request=request, **kwargs)
-        self._ensure_retryable(store, max_retries=max_retries)
-        return result
-
-    def _store_result(
-        self,
-        task_id: Any,
-        result: Any,
-        state: str,
-        traceback: str | None = None,
-        request: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        self._store(our_id(task_id), as_we_store_it(result, state), state, traceback, request)
-        return result
-
-    def _store(
-        self, task_id: str, result: Any, state: str, traceback: Any, request: Any, **own: Any
-    ) -> None:
-        write = partial(
-            self._write, task_id, self._storable(result), state, traceback, request, **own
-        )
-        with translating:
-            if not self._spools():
-                stored = write()
-            elif state in states.READY_STATES:
-                with needing(Need.OUTCOME):
-                    stored = write()
-            else:
-                stored = run_now(unless_down(self.store, write))
-            if stored and self.old_backend:
-                self.old_backend.mirror_task(self._engine.meta(task_id, stored), result, request)
-
-    def _fail_chain(self, chain: Any, *args: Any, **keywords: Any) -> None:
-        """Celery 5.7 reads here whether a chord has heard of the failure."""
-        with needing(Need.ESSENTIAL if chain and self._spools() else None):
-            super()._fail_chain(chain, *args, **keywords)
-
-    def _storable(self, result: Any) -> Any:
-        if not isinstance(result, ResultBase) or self.serializer == "pickle":
-            return result
-        return _as_lists(result.as_tuple())  # the form that Celery's own backends give back
-
-    def _write(
-        self,
-        task_id: str,
-        result: Any,
-        state: str,
-        traceback: Any,
-        request: Any,
-        extra: Meta | None = None,
-        expires: Expires = DEFAULT,
-    ) -> Record | None:
-        """Returns what it stored, or None if that was refused."""
-        setup = self._setup
-        name = getattr(request, "task", None)
-        name = name[:LONGEST_ID] if isinstance(name, str) else None
-        facts = self._facts(request) if extra is None else extra
-        facts = {key: value for key, value in facts.items() if key not in _RECORD_FIELDS}
-        if expires is DEFAULT and state == states.FAILURE:
-            expires = setup.failure_expires
-        engine = self._engine.using(policy=self._policy_for(state))
-
-        def write() -> Record | None:
-            text = None if traceback is None else str(traceback)
-            change = engine.prepare(task_id, result, state, text, name, facts, expires)
-            if change.record.state != state.strip():
-                # To Celery, "success" is a custom state like any other.
-                record = change.record._replace(state=state.strip(), started_at=None)
-                change = change._replace(record=record)
-            if engine.write(change, "store_result"):
-                return change.record
-            if state in (states.SUCCESS, states.FAILURE) and request is not None:
-                warn_of_refusal(task_id, state)
-            return None
-
-        try:
-            return write()
-        except EncodeError:
-            if "args" not in facts:
-                raise
-        # The fault may lie with what result_extended adds, which must not cost the result.
-        codec = engine.codec
-        for key, value in facts.items():
-            if key in ("args", "kwargs") or not codec.storable([[value]]):
-                facts[key] = sketched(repr, codec.redacted(key, value))[:1024]
-        return write()
-
-    def _facts(self, request: Any) -> Meta:
-        # Always STARTED here, since for a ready state Celery would build a date that we drop.
-        facts: Meta = self._get_result_meta(None, states.STARTED, None, request)
-        if not facts["children"]:
-            del facts["children"]
-        if self._has_groups and getattr(request, "chord", None):
-            facts["in_chord"] = True
-        return facts | hiding.stand_ins(request) if "args" in facts else facts
-
-    def _policy_for(self, state: str) -> Mapping[str, Any] | None:
-        if _bounded.get() or state not in states.READY_STATES:
-            return _bounded.get()
-        timeout = self.store.settings.call_timeout
-        if self._setup.final_policy or timeout is None:
-            return self._setup.final_policy
-        # The worker's main process has time limits to enforce, and tasks to hand out.
-        in_main_process = self._spools() and self.app.current_worker_task is None
-        return {"call_timeout": min(timeout, BRIEFLY)} if in_main_process else None
-
     def _get_task_meta_for(self, task_id: Any) -> Meta:
-        engine, task_id = engine_of(self._asking()).using(policy=_bounded.get()), our_id(task_id)
+        engine, task_id = (
+            engine_of(self._store_for_clients()).using(policy=bounded.get()),
+            our_id(task_id),
+        )
         read = partial(engine.read, task_id, "get_task_meta")
         with translating:
             record = run_now(unless_down(self.store, read)) if self._deduplicates() else read()
             meta = meta_of_record(task_id, record, engine.codec)
-            if _bounded.get() and self._has_yet_to_report(meta):
+            if bounded.get() and self._has_yet_to_report(meta):
                 # The main process is asking whether a child that died had finished. It would take
                 # SUCCESS for a yes, and the chord would never hear of the task again.
                 return {**meta, "status": states.STARTED}
@@ -294,7 +140,7 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
             self._spools()
             and self.app.conf.worker_deduplicate_successful_tasks
             and self.app.current_worker_task is None
-            and not _bounded.get()
+            and not bounded.get()
         )
 
     def _has_yet_to_report(self, meta: Meta) -> bool:
@@ -312,7 +158,7 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
         if self.old_backend:
             self.old_backend.call("forget", task_id)
         with translating:
-            self._asking().forget(our_id(task_id))
+            self._store_for_clients().forget(our_id(task_id))
 
     def cleanup(self) -> None:
         with translating:
@@ -331,13 +177,13 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
             self._record_pending(our_id(task_id), name)
 
     def _record_pending(self, task_id: str, name: str) -> None:
-        record = Recorder(self._asking(), task_id, name=name)
+        record = Recorder(self._store_for_clients(), task_id, name=name)
         run_now(unless_down(self.store, record.queued) if self._spools() else record.queued())
 
     # Saved groups.
 
     def _saved(self) -> SavedGroups:
-        return SavedGroups(engine_of(self._asking()))
+        return SavedGroups(engine_of(self._store_for_clients()))
 
     def _save_group(self, group_id: Any, result: Any) -> Any:
         with translating:
@@ -366,9 +212,9 @@ class CeleryBackend(Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  
     # Chords. A store without groups leaves them to Celery's polling task.
 
     def _chord(self, group_id: Any) -> Chord:
-        engine = engine_of(self._asking())
+        engine = engine_of(self._store_for_clients())
         if engine is self._engine:
-            engine = engine.using(policy=_bounded.get() or self._setup.final_policy)
+            engine = engine.using(policy=bounded.get() or self._setup.final_policy)
         return Chord(self, engine, str(group_id), self._setup.chord_expires, self._spools())
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from result_backends._runtime.threads import spawn
 from result_backends._services.groups import Claim, Group
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
-from result_backends.integrations.celery.hiding import without_arguments
+from result_backends.integrations.celery.hiding import enough_to_fail
 from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.translation import celery_result
 from result_backends.meta import Expires
@@ -52,14 +52,14 @@ class Chord:
             self.group.reopen()
             self._note_shape(header_args, body)
             with suppress(EncodeError):  # then only a sweep cannot fail it
-                ending = without_arguments(body)
-                self.group.set_ending(self._codec.encode(self._id, None, None, {"body": ending}))
+                bare = enough_to_fail(body, self._codec.redacted)
+                self.group.set_callback(self._codec.unredacted().encode(self._id, bare, None, None))
 
     def fail_member(self, task_id: str, error: Exception) -> bool:
         """Report for a member whose worker has gone. Returns False if the chord is not known."""
-        if (ending := self.group.ending()) is None:
+        if (stored := self.group.callback()) is None:
             return False
-        body = self._codec.details(self._id, ending)[1]["body"]
+        body = self._codec.result(self._id, stored)
         self.report(Context(id=task_id, group=self._id, chord=body), states.FAILURE, error)
         return True
 
@@ -111,7 +111,7 @@ class Chord:
                 raise
             rest = self._confirm if self._finished else rest
         if rest:
-            spawn("chord", rest)
+            spawn("chord", rest, runs_users_code=True)
 
     def _confirm(self) -> None:
         with needing(self._need):

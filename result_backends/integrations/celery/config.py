@@ -60,8 +60,8 @@ class Setup:
     record_pending: bool
     #: The backend classes that have been checked for overrides that have no effect.
     checked: set[type] = field(default_factory=set)
-    #: What is made once, on first use.
-    made: dict[str, Any] = field(default_factory=dict)
+    #: Holds ``backend.client``, from its first use.
+    redis_client: list[Any] = field(default_factory=list)
 
 
 _setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()

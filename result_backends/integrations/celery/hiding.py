@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from celery.utils.functional import maybe_list
 from celery.utils.saferepr import saferepr
 
+from result_backends.codec.jsonable import jsonable
 from result_backends.meta import DEFAULT
 
 #: A message's header that holds what to show in place of ``args``, ``kwargs`` or both.
 HEADER = "rb_shown"
 _OPENING = {"args": ("(", "["), "kwargs": ("{",)}
+_IDS = "task_id", "root_id", "parent_id", "group_id", "group_index", "reply_to"
 
 
 def mark(app: Any, body: Any, headers: dict[str, Any]) -> None:
@@ -27,7 +30,7 @@ def mark(app: Any, body: Any, headers: dict[str, Any]) -> None:
             headers[HEADER] = {**(headers.get(HEADER) or {}), name: shown}
 
 
-def stand_ins(request: Any) -> dict[str, Any]:
+def texts_shown(request: Any) -> dict[str, Any]:
     """What to store in place of the request's ``args`` and ``kwargs``, where they are hidden."""
     found = dict(getattr(request, HEADER, None) or {})
     # For a task that was never sent, Celery makes a request out of its signature.
@@ -43,17 +46,31 @@ def stand_ins(request: Any) -> dict[str, Any]:
     return {name: found[name] for name in _OPENING if name in found}
 
 
-def without_arguments(signature: Mapping[str, Any]) -> dict[str, Any]:
-    """Enough of a signature to fail it, with its errbacks and all that would follow it."""
-    options = {name: value for name, value in signature["options"].items() if name != "link"}
-    if options.get("chain"):
-        options["chain"] = list(map(without_arguments, options["chain"]))
-    inner = signature["kwargs"] if signature.get("subtask_type") else {}
-    kwargs = {
-        name: without_arguments(part)
-        if isinstance(part, Mapping)
-        else [*map(without_arguments, part)]
-        for name, part in inner.items()
-        if name in ("tasks", "header", "body") and part is not None
-    }
+def enough_to_fail(signature: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> Any:
+    """A signature with its errbacks and all that would follow it, and none of its arguments."""
+
+    def each(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return enough_to_fail(given, redacted)
+        return [enough_to_fail(part, redacted) for part in given]
+
+    given, inner = (
+        signature["options"],
+        signature["kwargs"] if signature.get("subtask_type") else {},
+    )
+    options = {name: given[name] for name in _IDS if name in given}
+    options |= {name: each(given[name]) for name in ("chain", "chord") if given.get(name)}
+    errbacks = maybe_list(given.get("link_error")) or ()
+    options["link_error"] = [errback for errback in errbacks if _is_public(errback, redacted)]
+    kwargs = {name: each(inner[name]) for name in ("tasks", "header", "body") if inner.get(name)}
     return {**signature, "args": (), "kwargs": kwargs, "options": options}
+
+
+def _is_public(errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
+    """An errback is stored with its arguments or not at all, as it could not run without them."""
+    return not any(
+        errback["options"].get(f"{name}repr") is not None
+        or jsonable(redacted(name, errback[name])) != jsonable(errback[name])
+        for name in _OPENING
+        if errback[name]
+    )

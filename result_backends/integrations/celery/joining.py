@@ -60,7 +60,7 @@ class _ThenWait(waiting.Wait):
         def fulfil(news: waiting.News) -> None:
             if isinstance(news, tuple) and (alive := target()) is not None:
                 meta = celery_meta(engine.meta(*news))
-                spawn("then", lambda: cache_meta(alive, meta))
+                spawn("then", lambda: cache_meta(alive, meta), runs_users_code=True)
 
         self.post = fulfil
 

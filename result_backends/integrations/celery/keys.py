@@ -17,11 +17,11 @@ from result_backends._core.engine import Engine
 from result_backends._services import keys
 from result_backends._services.groups import SavedGroups, saved_group_id
 from result_backends.backend import Backend, engine_of
-from result_backends.codec.error_data import outline
 from result_backends.codec.jsonable import jsonable
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.translation import (
     celery_result,
+    in_celerys_form,
     meta_of_record,
     our_id,
     translating,
@@ -45,12 +45,7 @@ def _as_bytes(value: Any) -> bytes:
 
 def _plain(meta: dict[str, Any]) -> dict[str, Any]:
     """With any exception in Celery's form."""
-    plain = dict(meta)
-    if isinstance(error := plain.setdefault("result", None), BaseException):
-        about = outline(error)
-        names = {"exc_type": about["type"], "exc_module": about["module"]}
-        plain["result"] = {**names, "exc_message": jsonable(error.args)}
-    return plain
+    return {**meta, "result": in_celerys_form(dict.get(meta, "result"))}
 
 
 def _all_as_json(metas: list[dict[str, Any]]) -> list[bytes] | None:
@@ -73,8 +68,9 @@ class KeyValue:
     group_keyprefix: bytes
     encode: Callable[[Any], bytes | str]
     decode: Callable[[Any], Any]
-    _asking: Callable[[], Backend]
+    _store_for_clients: Callable[[], Backend]
     old_backend: OldBackend | None
+    forget: Callable[[str], None]
     _store: Callable[..., object]
 
     def get_key_for_task(self, task_id: Any, key: Any = "") -> bytes:
@@ -114,7 +110,7 @@ class KeyValue:
         return self._read(keys, "mget")
 
     def _read(self, wanted: Iterable[Any], operation: str) -> list[bytes | None]:
-        engine, ids = engine_of(self._asking()), list(map(self._record_id, wanted))
+        engine, ids = engine_of(self._store_for_clients()), list(map(self._record_id, wanted))
         with translating:
             found = engine.read_many(list(dict.fromkeys(ids)), operation)
             tasks = [i for i in ids if len(i) <= LONGEST_ID]
@@ -155,7 +151,7 @@ class KeyValue:
         return {**meta, "result": celery_result(meta["status"], meta.get("result"))}
 
     def set(self, key: Any, value: Any, expires: Any = None, **_retry_policy: Any) -> None:
-        key, engine = _as_bytes(key), engine_of(self._asking())
+        key, engine = _as_bytes(key), engine_of(self._store_for_clients())
         ttl = engine.settings.expires if expires is None else parsing.lifetime(expires)
         with translating:
             if task_id := self._after(self.task_keyprefix, key):
@@ -181,15 +177,19 @@ class KeyValue:
         )
 
     def delete(self, key: Any) -> None:
-        engine = engine_of(self._asking())
+        if task_id := self._after(self.task_keyprefix, _as_bytes(key)):
+            self.forget(task_id)
+            return
+        engine = engine_of(self._store_for_clients())
         with translating:
             engine.run("delete", engine.store.delete, [self._record_id(key)])
 
     def expire(self, key: Any, value: Any) -> bool:
-        engine, seconds = engine_of(self._asking()), parsing.duration(value)
+        seconds = 0 if isinstance(value, int | float) and value < 0 else parsing.duration(value)
+        engine = engine_of(self._store_for_clients())
         with translating:
             return keys.set_lifetime(engine, self._record_id(key), seconds)
 
     def incr(self, key: Any) -> int:
         with translating:
-            return keys.increment(engine_of(self._asking()), _as_bytes(key))
+            return keys.increment(engine_of(self._store_for_clients()), _as_bytes(key))

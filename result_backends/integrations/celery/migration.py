@@ -17,9 +17,9 @@ from kombu.exceptions import EncodeError
 from result_backends import urls
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend, engine_of
-from result_backends.errors import BackendError, ConfigurationError
+from result_backends.errors import BackendError, ConfigurationError, RemoteError
 from result_backends.events import logger
-from result_backends.integrations.celery.translation import celery_meta
+from result_backends.integrations.celery.translation import celery_meta, in_celerys_form
 from result_backends.meta import TaskMeta
 
 #: How long a wait gives our own store before it first looks at the old backend.
@@ -36,7 +36,9 @@ class OldBackend:
         try:
             cls, rest = by_url(url, app.loader)
         except (ImportError, exceptions.ImproperlyConfigured):
-            raise ConfigurationError("migrate_from is not a URL that Celery knows") from None
+            raise ConfigurationError(
+                "migrate_from is not a URL that Celery knows. One for SQL starts with db+"
+            ) from None
         self._open = partial(cls, app=app, url=rest)
         self.expires_by_itself: bool = cls.supports_autoexpire
         self._resume_at = 0.0
@@ -80,6 +82,7 @@ class OldBackend:
         """Whatever we kept out of our own store stays out of the old one."""
         if self._engine.settings.redact:
             result = stored.result
+            result = in_celerys_form(result) if isinstance(result, RemoteError) else result
         if request is not None and "args" in stored.extra:
             request = copy.copy(request)
             request.args, request.kwargs = stored.extra["args"], stored.extra["kwargs"]

@@ -8,7 +8,9 @@ from typing import Any
 from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
+from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
+from result_backends.codec.jsonable import jsonable
 from result_backends.codec.payload import Codec, Unverified
 from result_backends.errors import (
     BackendError,
@@ -156,8 +158,27 @@ class _StatedFailure(RemoteError):
     def __getitem__(self, key: Any) -> Any:
         return self.value[key]
 
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self.value.get(key, default)
+    def __iter__(self) -> Any:
+        return iter(self.value)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "value":
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+
+def in_celerys_form(result: Any) -> Any:
+    """An exception as the dict that Celery's own backends store. Other values are unchanged."""
+    if not isinstance(result, BaseException):
+        return result
+    if isinstance(result, _StatedFailure):
+        return result.value
+    about = outline(result)
+    args = [about["message"]] if type(result) is RemoteError else jsonable(result.args)
+    return {"exc_type": about["type"], "exc_module": about["module"], "exc_message": args}
 
 
 class _Prepared(dict[str, Any]):

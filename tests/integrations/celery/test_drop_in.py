@@ -134,6 +134,8 @@ def test_a_failure_that_a_task_states_itself_carries_its_text(app, meta):
         with pytest.raises(RemoteError, match="no stock" if meta else "FAILURE"):
             again.get(20)
     assert result.info == meta
+    if isinstance(meta, dict):
+        assert ("why" in result.info, dict(result.info.items())) == (True, meta)
 
 
 @on_one_store
@@ -149,7 +151,9 @@ def test_what_a_sender_hid_stays_hidden(app, shown, retry):
 @on_one_store
 def test_and_in_the_tail_of_a_failed_chain_or_the_body_of_a_chord(app):
     tail = login.si(SECRET).set(argsrepr="('***',)")
-    results = (fail.s() | tail.clone()).delay(), chord([fail.s(), echo.s(1)], tail.clone()).delay()
+    inner = chord([echo.s(1), echo.s(2)], echo.s())
+    outer = chord([inner, fail.s()], tail.clone().on_error(tail.clone()))
+    results = (fail.s() | tail.clone()).delay(), outer.delay()
     assert {app.backend.store.wait(result.id, 20).status for result in results} == {"FAILURE"}
     with closing(sqlite3.connect(app.backend.store.url.path)) as database:
         assert SECRET.encode().hex().upper() not in "".join(database.iterdump())

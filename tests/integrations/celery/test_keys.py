@@ -42,7 +42,7 @@ def test_expire_changes_only_the_lifetime(backend):
     assert [backend.expire(key, 10**6) for key in (*keys, "absent")] == [True, True, False]
     meta = backend.store.get_task_meta("t")
     assert (meta.result, (meta.expires_at - meta.date_done).days) == (3, 11)
-    assert all(backend.expire(key, 0.05) for key in keys)
+    assert all(map(backend.expire, keys, [-1, 0.05]))
     eventually(lambda: backend.mget(keys) == [None, None])
 
 

@@ -1,0 +1,198 @@
+"""How Celery's states and results become writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from celery import states
+from celery.result import ResultBase
+
+from result_backends._core.engine import Engine
+from result_backends._core.needs import BRIEFLY, Need, needing
+from result_backends._kit import run_now, unless_down, warn_of_refusal
+from result_backends.backend import Backend
+from result_backends.codec.printing import sketched
+from result_backends.errors import EncodeError
+from result_backends.integrations.celery import hiding
+from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.joining import Meta
+from result_backends.integrations.celery.migration import OldBackend
+from result_backends.integrations.celery.translation import (
+    as_celery_passes_it,
+    as_we_store_it,
+    our_id,
+    translating,
+)
+from result_backends.integrations.celery.workers import in_worker
+from result_backends.meta import DEFAULT, Expires
+from result_backends.records import LONGEST_ID, Record
+
+#: The retry settings of the call in progress, where Celery has asked for fewer retries.
+bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
+# What Celery puts in a meta, and a record holds in its own fields.
+_RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name")
+
+
+def _as_lists(value: Any) -> Any:
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
+
+
+class Writing:
+    """The methods through which Celery stores a task's state."""
+
+    app: Any
+    serializer: str
+    store: Backend
+    old_backend: OldBackend | None
+    _engine: Engine
+    _setup: Setup
+    _has_groups: bool
+    _get_result_meta: Callable[..., Meta]
+
+    def _ensure_retryable(
+        self,
+        func: Callable[..., Any],
+        *args: Any,
+        fallback_exc: Any = None,
+        fallback_msg: Any = None,
+        max_retries: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Our engine does the retrying. Only the worker's main process gives a limit."""
+        if max_retries is None:
+            return func(*args, **kwargs)
+        settings = self.store.settings
+        timeout = min(settings.attempt_timeout, settings.call_timeout or settings.attempt_timeout)
+        retries = min(max_retries, settings.max_retries)
+        token = bounded.set({"max_retries": retries, "call_timeout": timeout})
+        try:
+            return func(*args, **kwargs)
+        finally:
+            bounded.reset(token)
+
+    def _spools(self) -> bool:
+        """Whether this is a worker with a spool, which lets no outage fail a task."""
+        return self._engine.spool is not None and in_worker(self.app)
+
+    def store_result(
+        self,
+        task_id: Any,
+        result: Any,
+        state: str | None,
+        traceback: str | None = None,
+        request: Any = None,
+        max_retries: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        arguments = state or states.STARTED, traceback
+        if type(self)._store_result is not Writing._store_result:  # noqa: SLF001 (our own)
+            result = as_celery_passes_it(self, result, arguments[0])
+        store = partial(self._store_result, task_id, result, *arguments, request=request, **kwargs)
+        self._ensure_retryable(store, max_retries=max_retries)
+        return result
+
+    def _store_result(
+        self,
+        task_id: Any,
+        result: Any,
+        state: str,
+        traceback: str | None = None,
+        request: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        self._store(our_id(task_id), as_we_store_it(result, state), state, traceback, request)
+        return result
+
+    def _store(
+        self, task_id: str, result: Any, state: str, traceback: Any, request: Any, **own: Any
+    ) -> None:
+        write = partial(
+            self._write, task_id, self._storable(result), state, traceback, request, **own
+        )
+        with translating:
+            if not self._spools():
+                stored = write()
+            elif state in states.READY_STATES:
+                with needing(Need.OUTCOME):
+                    stored = write()
+            else:
+                stored = run_now(unless_down(self.store, write))
+            if stored and self.old_backend:
+                self.old_backend.mirror_task(self._engine.meta(task_id, stored), result, request)
+
+    def _fail_chain(self, chain: Any, *args: Any, **keywords: Any) -> None:
+        """Celery 5.7 reads here whether a chord has heard of the failure."""
+        with needing(Need.ESSENTIAL if chain and self._spools() else None):
+            super()._fail_chain(chain, *args, **keywords)  # type: ignore[misc]
+
+    def _storable(self, result: Any) -> Any:
+        if not isinstance(result, ResultBase) or self.serializer == "pickle":
+            return result
+        return _as_lists(result.as_tuple())  # the form that Celery's own backends give back
+
+    def _write(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any,
+        request: Any,
+        extra: Meta | None = None,
+        expires: Expires = DEFAULT,
+    ) -> Record | None:
+        """Returns what it stored, or None if that was refused."""
+        setup = self._setup
+        name = getattr(request, "task", None)
+        name = name[:LONGEST_ID] if isinstance(name, str) else None
+        facts = self._facts(request) if extra is None else extra
+        facts = {key: value for key, value in facts.items() if key not in _RECORD_FIELDS}
+        if expires is DEFAULT and state == states.FAILURE:
+            expires = setup.failure_expires
+        engine = self._engine.using(policy=self._policy_for(state))
+
+        def write() -> Record | None:
+            text = None if traceback is None else str(traceback)
+            change = engine.prepare(task_id, result, state, text, name, facts, expires)
+            if change.record.state != state.strip():
+                # To Celery, "success" is a custom state like any other.
+                record = change.record._replace(state=state.strip(), started_at=None)
+                change = change._replace(record=record)
+            if engine.write(change, "store_result"):
+                return change.record
+            if state in (states.SUCCESS, states.FAILURE) and request is not None:
+                warn_of_refusal(task_id, state)
+            return None
+
+        try:
+            return write()
+        except EncodeError:
+            if "args" not in facts:
+                raise
+        # The fault may lie with what result_extended adds, which must not cost the result.
+        codec = engine.codec
+        for key, value in facts.items():
+            if key in ("args", "kwargs") or not codec.storable([[value]]):
+                facts[key] = sketched(repr, codec.redacted(key, value))[:1024]
+        return write()
+
+    def _facts(self, request: Any) -> Meta:
+        # Always STARTED here, since for a ready state Celery would build a date that we drop.
+        facts: Meta = self._get_result_meta(None, states.STARTED, None, request)
+        if not facts["children"]:
+            del facts["children"]
+        if self._has_groups and getattr(request, "chord", None):
+            facts["in_chord"] = True
+        return facts | hiding.texts_shown(request) if "args" in facts else facts
+
+    def _policy_for(self, state: str) -> Mapping[str, Any] | None:
+        if bounded.get() or state not in states.READY_STATES:
+            return bounded.get()
+        timeout = self.store.settings.call_timeout
+        if self._setup.final_policy or timeout is None:
+            return self._setup.final_policy
+        # The worker's main process has time limits to enforce, and tasks to hand out.
+        in_main_process = self._spools() and self.app.current_worker_task is None
+        return {"call_timeout": min(timeout, BRIEFLY)} if in_main_process else None
