@@ -10,6 +10,7 @@ from result_backends.backend import engine_of
 from result_backends.stores.redis import RedisBackend
 from tests.clusters import common
 from tests.clusters.groups import RedisCluster, ask, namespaced
+from tests.support.celery_tasks import make_app
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD, eventually
 from tests.support.timing import HASTY, on_time, timed
@@ -136,3 +137,9 @@ class TestFailover(common.Failover):
         with group.failed_over("killed"):
             assert all(backend.store_many(Write(task_id, 1, "SUCCESS") for task_id in IDS))
             assert backend.count_by_state()["SUCCESS"] == len(IDS)
+
+
+def test_celerys_client_reaches_the_same_server(group):
+    with make_app(result_backend=f"rb+{group.url()}").backend.client as client:
+        assert client.set("own", 1)
+        assert client.get("own") == b"1"

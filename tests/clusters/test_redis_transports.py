@@ -6,6 +6,7 @@ import pytest
 
 from result_backends import BackendStoreError, ConfigurationError
 from tests.clusters.groups import namespaced
+from tests.support.celery_tasks import make_app
 from tests.support.load import Load
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD, Redis, eventually, free_port, program
@@ -114,3 +115,10 @@ def test_trickle_over_tls_ends_on_time(server, connection, connect):
         return seconds
 
     on_time(run)
+
+
+@pytest.mark.parametrize("transport", ["tls_url", "socket_url"])
+def test_celerys_client_reaches_the_same_server(server, transport):
+    with make_app(result_backend=f"rb+{getattr(server, transport)()}").backend.client as client:
+        assert client.set("own", 1)
+        assert client.get("own") == b"1"

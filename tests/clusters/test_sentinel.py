@@ -5,6 +5,7 @@ import pytest
 from result_backends import BackendGetMetaError, BackendStoreError
 from tests.clusters import common
 from tests.clusters.groups import SentinelGroup, ask, namespaced
+from tests.support.celery_tasks import make_app
 from tests.support.load import Load
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD, SENTINEL_PASSWORD, eventually
@@ -94,3 +95,11 @@ class TestFailover(common.Failover):
         assert backend.mark_as_done("t")
         new = connect(group.primary().url()[:-1] + "1", namespace=backend.settings.namespace)
         assert new.get_task_meta("t").status == "SUCCESS"
+
+
+def test_celerys_client_reaches_the_same_server(group):
+    with make_app(
+        result_backend=f"rb+{group.url()}", result_backend_transport_options=group.settings
+    ).backend.client as client:
+        assert client.set("own", 1)
+        assert client.get("own") == b"1"

@@ -14,6 +14,7 @@ import pytest
 
 from result_backends import records
 from result_backends._services.groups import Group, SavedGroups
+from result_backends._services.spool.service import folder_of
 from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import configured
 from tests.support.servers import Memcached, Redis
@@ -137,3 +138,20 @@ def test_format_1_keeps_its_places(opened):
         opened("sqlite://", namespace="My app")._SQLBackend__sql.tasks.name
         == "rb_tasks_my_app__ff8c504595d64bfa"
     )
+
+
+def test_a_spool_entry(tmp_path, opened):
+    """Its folder is named by a hash, so this pins how a store's address is spelt too."""
+    url = "postgresql://app@db/results?namespace=shop"
+    folder = folder_of(engine_of(opened(url)), tmp_path).path
+    assert folder.name == "8fb8730a020b5722ab76dd46eaa6f7c2"
+    with opened("memory://golden", spool=tmp_path) as backend:
+        folder = folder_of(engine_of(backend)).path
+        folder.mkdir(exist_ok=True)
+        (folder / "new").write_bytes(
+            b"rbs1\x9dT\xe2\xf6\x9b\xa2t1\xa7SUCCESS\xa6render\xc4\x17rb1 msgpack - value 1\n\x03"
+            b"\xcf\x00\x06ct\x10<0\x00\xc0\xcf\x00\x06ct\x10<0\x00\xc0\x07\x07\x91\xa7SUCCESS"
+        )
+        (folder / "new").rename(folder / "00001798200000000000-0000000000000007-83.entry")
+        meta = backend.wait("t1", 20)
+    assert (meta.result, meta.name, meta.date_done.timestamp()) == (3, "render", 1798200000)

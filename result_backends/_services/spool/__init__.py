@@ -1,10 +1,40 @@
-"""The spool: outcomes wait on disk while the store is down, and are replayed when it answers."""
+"""The spool: outcomes wait on disk while the store is down, and are replayed when it answers.
 
-from result_backends._services.spool.service import (
-    Spool,
-    attach_spool,
-    spool_of,
-    with_backlog,
-)
+Its other modules are imported only by a backend that has one.
+"""
 
-__all__ = ["Spool", "attach_spool", "spool_of", "with_backlog"]
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from result_backends._core.engine import Engine
+from result_backends.errors import ConfigurationError
+from result_backends.meta import Health
+
+if TYPE_CHECKING:
+    from result_backends._services.spool.service import Spool
+
+
+def spool_of(engine: Engine) -> Spool | None:
+    return cast("Spool | None", engine.root.spool)
+
+
+def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
+    """Give an engine the spool that its settings ask for, or that a worker has by default."""
+    root = engine.root
+    wanted = root.settings.spool
+    if root.spool is None and (wanted or (wanted is None and for_workers and root.store.address())):
+        from result_backends._services.spool.service import Spool
+
+        root.spool = Spool(root, asked_for=bool(wanted))
+    return spool_of(root)
+
+
+def with_backlog(health: Health, engine: Engine) -> Health:
+    if spool := spool_of(engine):
+        with suppress(OSError, ConfigurationError):
+            backlog = spool.folder.count()
+            return replace(health, backlog=backlog.entries, backlog_age=backlog.age)
+    return health

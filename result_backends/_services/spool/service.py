@@ -6,11 +6,9 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from time import monotonic
-from typing import cast
 
 from result_backends._core.calls import Call
 from result_backends._core.engine import Engine
@@ -30,7 +28,6 @@ from result_backends.errors import (
     ConfigurationError,
 )
 from result_backends.events import logger
-from result_backends.meta import Health
 from result_backends.records import Change, digest
 from result_backends.settings import Settings
 
@@ -185,24 +182,3 @@ def folder_of(engine: Engine, directory: Path | None = None) -> Folder:
         root = platformdirs.user_state_path("result-backends", appauthor=False) / "spool"
     label = store.uri() + (settings.namespace and f" (namespace {settings.namespace})")
     return Folder(root / digest(address or label)[:32], label, settings.spool_max_bytes)
-
-
-def spool_of(engine: Engine) -> Spool | None:
-    return cast("Spool | None", engine.root.spool)
-
-
-def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
-    """Give an engine the spool that its settings ask for, or that a worker has by default."""
-    root = engine.root
-    wanted = root.settings.spool
-    if root.spool is None and (wanted or (wanted is None and for_workers and root.store.address())):
-        root.spool = Spool(root, asked_for=bool(wanted))
-    return spool_of(root)
-
-
-def with_backlog(health: Health, engine: Engine) -> Health:
-    if spool := spool_of(engine):
-        with suppress(OSError, ConfigurationError):
-            backlog = spool.folder.count()
-            return replace(health, backlog=backlog.entries, backlog_age=backlog.age)
-    return health

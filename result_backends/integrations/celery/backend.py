@@ -120,10 +120,8 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     # Tasks.
 
     def _get_task_meta_for(self, task_id: Any) -> Meta:
-        engine, task_id = (
-            engine_of(self._store_for_clients()).using(policy=bounded.get()),
-            our_id(task_id),
-        )
+        engine = engine_of(self._store_for_clients()).using(policy=bounded.get())
+        task_id = our_id(task_id)
         read = partial(engine.read, task_id, "get_task_meta")
         with translating:
             record = run_now(unless_down(self.store, read)) if self._deduplicates() else read()

@@ -15,7 +15,8 @@ from result_backends._config import parsing
 from result_backends._config.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._config.opening import open_tiers, tiers_of
 from result_backends._kit import trace_with_the_app
-from result_backends._services.spool import Spool, attach_spool, spool_of
+from result_backends._services.spool import attach_spool, spool_of
+from result_backends._services.spool.service import Spool
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.celery import drivers, notices, serializers
