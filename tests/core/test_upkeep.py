@@ -260,7 +260,7 @@ def test_memcached_says_that_it_cannot_list(backend):
     [
         (lambda b: b.list_tasks(limit=0), "limit is a whole number"),
         (lambda b: b.list_tasks(cursor="nonsense"), "bad cursor"),
-        (lambda b: b.list_tasks(since="yesterday"), "since is a datetime"),
+        (lambda b: b.list_tasks(since=["1h"]), "since is a datetime"),
         (lambda b: b.fail_stuck("soon"), "bad value for older_than"),
         (lambda b: b.fail_stuck(60, "success"), "SUCCESS has finished"),
     ],

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy
-from celery import chord, exceptions, group
+from celery import chord, exceptions, group, version_info
 from celery.app.task import Context
 from celery.security.serialization import register_auth
 from kombu import serialization
@@ -218,6 +218,8 @@ def test_the_command_line_shows_what_it_can_of_a_failure_with_a_kombu_type(confi
 
 @pytest.mark.parametrize("body", ["task", "group"])
 def test_a_sweep_with_the_app_fails_a_stuck_members_chord(shared_server, tmp_path, body):
+    if body == "group" and version_info < (5, 7):
+        pytest.skip("this Celery does not fail a chord's body that is a group")
     url = f"sqlite:///{tmp_path}/r.db"
     config = {**broker_config(shared_server("redis")), "result_backend": f"rb+{url}"}
     with worker(config, "threads") as app, Backend.from_url(url) as store:
