@@ -53,10 +53,11 @@ def worker(log, *arguments):
 
 @contextmanager
 def outage(server, log):
-    """Kill the server, and start it again once the worker has logged retrying a store call."""
+    """Kill the server, and start it again once the worker has logged that it is down."""
     server.kill()
     yield
-    until(lambda: f"on {server.name}: attempt 1 failed" in log.read_text())
+    signs = f"on {server.name}: attempt 1 failed", "tasks run without STARTED"
+    until(lambda: any(sign in log.read_text() for sign in signs))
     server.start()
 
 
