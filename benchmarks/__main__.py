@@ -5,47 +5,100 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from benchmarks import celery_tasks, report, stores, waking
-from tests.support.servers import SERVERS, Redis
+from benchmarks import celery_tasks, chart, report, stores, waking
+from benchmarks.growth import growth
+from benchmarks.measure import one_core
+from benchmarks.start_up import start_up
+from tests.support.servers import SERVERS, LoneReplicaSet, Redis
 
-NAMES = {name.lower(): name for name in ("Redis", "MongoDB", "PostgreSQL", "SQLite", "Memcached")}
+REPLICA_SET = "MongoDB replica set"
+NAMES = {name.lower(): name for name in ("Redis", "PostgreSQL", "MongoDB", "SQLite", "Memcached")}
+NAMES["replica-set"] = REPLICA_SET
 
 
-def measure(store: str) -> dict[str, Any]:
-    with ExitStack() as stack:
-        if store == "sqlite":
-            url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/results.db"
-        else:
-            url = stack.enter_context(SERVERS[store]()).url()
-        found = {"basics": stores.basics(url), "latency": waking.latency(url)}
-        found |= {"crowd": waking.crowd(url), "growth": stores.growth(url)}
+@contextmanager
+def serving(store: str) -> Iterator[str]:
+    """The URL of an empty store."""
+    if store == "sqlite":
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"sqlite:///{folder}/results.db"
+    else:
+        with SERVERS.get(store, LoneReplicaSet)() as server:
+            yield server.url()
+
+
+def races(store: str) -> dict[str, stores.Race]:
+    with serving(store) as url:
+        found = {NAMES[store]: stores.basics(url)}
         if store == "redis":
-            found |= {"bulk": stores.bulk_writes(url), "async": stores.async_reads(url)}
-        if store != "memcached":
-            found["celery"] = celery_tasks.end_to_end(url, stack.enter_context(Redis()))
-            found["chord growth"] = celery_tasks.chord_growth(url)
+            found["Taskiq, 1 caller"] = stores.taskiq(url, 1)
+            found["Taskiq, 64 callers"] = stores.taskiq(url, 64)
         return found
+
+
+def calls(store: str) -> dict[str, Any]:
+    if store == "replica-set":
+        return {}
+    with one_core():
+        found: dict[str, Any] = {"pinned": races(store)}
+    found["unpinned"] = races(store)
+    if store == "redis":
+        with serving(store) as url:
+            found |= {"bulk": stores.bulk_writes(url), "async": stores.async_reads(url)}
+    return found
+
+
+def waits(store: str) -> dict[str, Any]:
+    with serving(store) as url:
+        found = {"short": waking.short_waits(url), "long": waking.long_waits(url)}
+        return {**found, "crowd": waking.crowd(url), "writers": waking.beside_writers(url)}
+
+
+def sizes(store: str) -> dict[str, Any]:
+    with serving(store) as url:
+        return {"growth": growth(url)}
+
+
+def celery(store: str) -> dict[str, Any]:
+    if store in ("memcached", "replica-set"):
+        return {}
+    with serving(store) as url, Redis() as broker:
+        found = celery_tasks.end_to_end(url, broker)
+        return {"celery": found, "chord growth": celery_tasks.chord_growth(url)}
+
+
+def starting(store: str) -> dict[str, Any]:
+    return {"start-up": start_up()} if store == "sqlite" else {}
+
+
+PARTS = {"calls": calls, "waits": waits, "growth": sizes, "celery": celery, "start-up": starting}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--store", action="append", choices=NAMES, type=str.lower)
+    parser.add_argument("--part", action="append", choices=PARTS)
     parser.add_argument(
         "--update-docs", action="store_true", help="rewrite the tables and the chart"
     )
     arguments = parser.parse_args()
     if arguments.store and arguments.update_docs:
         parser.error("the docs take every store; leave out --store")
-    results = {}
-    for store in arguments.store or NAMES:
-        print(f"measuring {NAMES[store]}", file=sys.stderr)
-        results[NAMES[store]] = measure(store)
-    print("\n".join(report.sections(results).values()))
+    results: dict[str, dict[str, Any]] = {NAMES[store]: {} for store in arguments.store or NAMES}
+    for part in arguments.part or PARTS:
+        for store in arguments.store or NAMES:
+            print(f"measuring {part} on {NAMES[store]}", file=sys.stderr)
+            results[NAMES[store]] |= PARTS[part](store)
+    sections = report.sections(results)
+    print("\n".join(sections.values()))
     if arguments.update_docs:
-        report.update_page(results)
+        report.update_pages(sections)
+        if pinned := report.races(results, "pinned"):
+            chart.draw(pinned, report.PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

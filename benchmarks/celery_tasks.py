@@ -11,9 +11,8 @@ from typing import Any
 from celery import chord, group, shared_task
 from celery.app.task import Context
 
-from benchmarks.measure import interleaved
+from benchmarks.measure import interleaved, new_ids
 from benchmarks.rivals import stock_url
-from benchmarks.stores import new_ids
 from tests.support.celery_tasks import app, make_app
 from tests.support.celery_workers import broker_config, worker
 from tests.support.servers import Redis

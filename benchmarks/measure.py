@@ -3,25 +3,61 @@
 from __future__ import annotations
 
 import gc
+import os
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from time import perf_counter
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter, process_time
+from typing import NamedTuple
 
 VALUE = {"status": "ok", "pages": 3, "ratio": 0.75, "tags": ["a", "b"]}
 
+Rivals = Mapping[str, Callable[[int], object]]
 
-def interleaved(rivals: Mapping[str, Callable[[int], object]], rounds: int) -> dict[str, float]:
-    """Each rival's median seconds for ``rival(round)``, after one round to warm up."""
+
+class Cost(NamedTuple):
+    """Seconds on the clock, and of this process's CPU."""
+
+    seconds: float
+    cpu: float
+
+
+def new_ids(count: int) -> list[str]:
+    return [str(uuid.uuid4()) for _ in range(count)]
+
+
+def costs(rivals: Rivals, rounds: int, calls: int = 1) -> dict[str, Cost]:
+    """Each rival's median for one of the ``calls`` in ``rival(round)``. Round 0 warms up."""
     names = list(rivals)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    samples: dict[str, list[Cost]] = {name: [] for name in names}
     for turn in range(rounds + 1):
         gc.collect()
         shift = turn % len(names)
         for name in names[shift:] + names[:shift]:
-            started = perf_counter()
+            cpu, started = process_time(), perf_counter()
             rivals[name](turn)
-            seconds[name].append(perf_counter() - started)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+            samples[name].append(Cost(perf_counter() - started, process_time() - cpu))
+    return {
+        name: Cost(*(statistics.median(column) / calls for column in zip(*rows[1:], strict=True)))
+        for name, rows in samples.items()
+    }
+
+
+def interleaved(rivals: Rivals, rounds: int) -> dict[str, float]:
+    """``costs``, by the clock alone."""
+    return {name: cost.seconds for name, cost in costs(rivals, rounds).items()}
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Pins this thread, and every thread and server that it starts in the block."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -20,9 +20,8 @@ from typing import Any
 
 from celery import shared_task
 
-from benchmarks.measure import VALUE, table
+from benchmarks.measure import VALUE, new_ids, table
 from benchmarks.rivals import stock_url
-from benchmarks.stores import new_ids
 from result_backends import Backend, Write
 from tests.support.celery_tasks import app, make_app
 from tests.support.celery_workers import broker_config, worker

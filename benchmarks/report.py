@@ -1,30 +1,51 @@
-"""Measurements as Markdown tables and a chart."""
+"""Measurements as Markdown tables."""
 
 from __future__ import annotations
 
 import os
 import platform
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from benchmarks.growth import JOBS
 from benchmarks.measure import table
-from benchmarks.stores import OPERATIONS
+from benchmarks.stores import OPERATIONS, Race
 
+#: What was measured, by store and then by name.
 Results = Mapping[str, Mapping[str, Any]]
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
+README = Path(__file__).parents[1] / "README.md"
 
 
-def _times(seconds: Mapping[str, float], name: str = "ours", rival: str = "celery") -> str:
-    ratio = seconds[rival] / seconds[name]
+def times(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio < 2 else f"{ratio:.1f}" if ratio < 20 else f"{ratio:.0f}"
+
+
+def _of(results: Results, name: str) -> dict[str, Any]:
+    return {store: found[name] for store, found in results.items() if name in found}
+
+
+def races(results: Results, kind: str) -> dict[str, Race]:
+    return {name: race for found in _of(results, kind).values() for name, race in found.items()}
+
+
+def pairs(found: Mapping[str, Race]) -> list[tuple[str, str]]:
+    """Each setting with each of our rivals there."""
+    return [(name, rival) for name, race in found.items() for rival in [*race["write"]][1:]]
+
+
+def _ratio(race: Race, operation: str, rival: str) -> str:
+    return times(race[operation][rival].seconds / race[operation]["ours"].seconds)
 
 
 def _machine() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = "celery", "redis", "hiredis", "pymongo", "psycopg", "SQLAlchemy", "pymemcache"
+    packages = "celery", "huey", "dramatiq", "taskiq-redis", "redis", "hiredis", "pymongo"
+    packages += "psycopg", "SQLAlchemy", "pymemcache"
     return (
         f"{os.cpu_count()} cores of {cpu[1] if cpu else platform.machine()}, {platform.system()}, "
         f"Python {platform.python_version()}; "
@@ -32,82 +53,136 @@ def _machine() -> str:
     )
 
 
-def sections(results: Results) -> dict[str, str]:
-    def calls(cell: Any) -> list[list[str]]:
-        return [[s, *(cell(r["basics"][op]) for op in OPERATIONS)] for s, r in results.items()]
+def _calls(results: Results) -> dict[str, str]:
+    pinned, unpinned = races(results, "pinned"), races(results, "unpinned")
 
-    def both(seconds: Mapping[str, float], show: Any) -> str:
-        return f"{show(seconds['ours'])} / {show(seconds['celery'])}"
+    def ratios(name: str, rival: str, operation: str) -> str:
+        if operation not in pinned[name]:
+            return ""
+        first, second = (_ratio(each[name], operation, rival) for each in (pinned, unpinned))
+        return f"{first} ({second})"
 
-    found = {
+    def rate(race: Race, rival: str, operation: str) -> str:
+        if operation not in race:
+            return ""
+        seconds, cpu = race[operation][rival]
+        return f"{1 / seconds:,.0f}; {cpu * 1e6:,.0f}"
+
+    def headline(race: Race, operation: str) -> str:
+        if operation not in race:
+            return ""
+        costs = race[operation]
+        peer = min(costs.keys() - {"ours", "bare driver"}, key=costs.__getitem__)
+        return f"{_ratio(race, operation, peer)} of {peer}"
+
+    main = "write", "read", "read 1,000"
+
+    def of_rival(race: Race, rival: str) -> str:
+        known = rival in race["write"]
+        return ", ".join(_ratio(race, each, rival) for each in main) if known else ""
+
+    return {
         "machine": _machine(),
-        "ratios": table(["", *OPERATIONS], calls(lambda s: f"{_times(s)} ({_times(s, 'bare')})")),
-        "times": table(["", *OPERATIONS], calls(lambda s: f"{s['ours'] * 1e6:,.0f} µs")),
-        "waiting": table(
-            ["", "stored to woken", "10,000 waits", "10 times the ids", "10 times the payload"],
+        "ratios": table(
+            ["", "Against", *OPERATIONS],
+            [[*pair, *(ratios(*pair, each) for each in OPERATIONS)] for pair in pairs(pinned)],
+        ),
+        "rates": table(
+            ["", "", *OPERATIONS],
             [
-                [
-                    store,
-                    f"{r['latency'] * 1000:.1f} ms",
-                    "{:.0f} MB; threads {threads}, connections {connections}".format(
-                        r["crowd"]["bytes"] / 1e6, **r["crowd"]
-                    ),
-                    *(f"{ratio:.1f}" for ratio in r["growth"].values()),
-                ]
-                for store, r in results.items()
+                [name, rival, *(rate(race, rival, each) for each in OPERATIONS)]
+                for name, race in pinned.items()
+                for rival in race["write"]
             ],
         ),
-        "celery": table(
-            ["", "tasks a second", "`get()` of a 50 ms task", "chord of 10", "chord growth"],
+        "headline": table(
+            ["", *main, "The same three, of Celery's"],
             [
-                [
-                    store,
-                    both(r["celery"]["group"], lambda s: f"{200 / s:.0f}"),
-                    both(r["celery"]["get"], lambda s: f"{s * 1000:.1f}") + " ms",
-                    both(r["celery"]["chord"], lambda s: f"{s * 1000:.0f}") + " ms",
-                    f"{r['chord growth']:.2f}",
-                ]
-                for store, r in results.items()
-                if "celery" in r
+                [name, *(headline(race, each) for each in main), of_rival(race, "Celery")]
+                for name, race in pinned.items()
             ],
         ),
     }
-    if redis := results.get("Redis"):
-        found["redis"] = (
-            f"On Redis, `store_many` writes {_times(redis['bulk'])} times as many records a second "
-            f"as Celery's single writes,\nand 64 concurrent `AsyncBackend` readers reach "
-            f"{_times(redis['async'], rival='redis.asyncio')} times the rate of `redis.asyncio` "
-            "GETs.\n"
-        )
-    return found
 
 
-def update_page(results: Results) -> None:
-    page = PAGE.read_text()
-    for name, text in sections(results).items():
-        opening, closing = f"<!-- {name} -->\n", "<!-- end -->"
-        start = page.index(opening) + len(opening)
-        page = page[:start] + text + page[page.index(closing, start) :]
-    PAGE.write_text(page)
-    _chart(results, PAGE.with_suffix(".png"))
-
-
-def _chart(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    stores = list(results)[::-1]
-    for axes, operation in zip(figure.subplots(1, 4, sharey=True), OPERATIONS, strict=True):
-        seconds = [results[store]["basics"][operation] for store in stores]
-        bars = {name: [s["celery"] / s[name] for s in seconds] for name in ("bare", "ours")}
-        axes.barh(stores, bars["bare"], color="#d9dde3", label="bare driver")
-        ours = axes.barh(stores, bars["ours"], height=0.5, color="#1f6fb2", label="result_backends")
-        axes.bar_label(ours, list(map(_times, seconds)), padding=3, fontsize=9)
-        axes.axvline(1, color="#b3401f", linewidth=1, label="Celery's backend")
-        axes.set_title(operation)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("times faster than Celery's own backend", fontsize=10)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+def _redis(found: Mapping[str, Any]) -> str:
+    bulk, awaited = found["bulk"], found["async"]
+    return (
+        f"On Redis, unpinned, `store_many` writes {times(bulk['celery'] / bulk['ours'])} times as "
+        "many records a second as Celery's single writes,\nand 64 concurrent `AsyncBackend` readers "
+        f"reach {times(awaited['redis.asyncio'] / awaited['ours'])} times the rate of "
+        "`redis.asyncio` GETs.\n"
     )
-    figure.savefig(path, dpi=110)
+
+
+def _delays(seconds: Sequence[float]) -> str:
+    return f"{statistics.median(seconds) * 1000:.1f}; {max(seconds) * 1000:.0f}"
+
+
+def _waits(results: Results) -> str:
+    header = ["", "After 50 ms", "After 5 s", "Beside 1 wait", "Beside 100", "10,000 waits"]
+    rows = [
+        [
+            store,
+            *(_delays(results[store][kind]) for kind in ("short", "long")),
+            *(f"{beside[f'rate {n}']:.2f}; {beside[f'cpu {n}']:.1%}" for n in (1, 100)),
+            "{:.0f} MB; {threads}; {connections}".format(crowd["bytes"] / 1e6, **crowd),
+        ]
+        for store, beside in _of(results, "writers").items()
+        for crowd in [results[store]["crowd"]]
+    ]
+    return table(header, rows)
+
+
+def _growth(results: Results) -> str:
+    rows = [
+        [store, *("{:.1f}; {:.1f}".format(*found[job]) for job in JOBS)]
+        for store, found in _of(results, "growth").items()
+    ]
+    return table(["", *JOBS], rows)
+
+
+def _celery(results: Results) -> str:
+    def both(seconds: Mapping[str, float], show: Any) -> str:
+        return f"{show(seconds['ours'])} / {show(seconds['celery'])}"
+
+    rows = [
+        [
+            store,
+            both(found["group"], lambda s: f"{200 / s:.0f}"),
+            both(found["get"], lambda s: f"{s * 1000:.1f}") + " ms",
+            both(found["chord"], lambda s: f"{s * 1000:.0f}") + " ms",
+            f"{results[store]['chord growth']:.2f}",
+        ]
+        for store, found in _of(results, "celery").items()
+    ]
+    header = ["", "tasks a second", "`get()` of a 50 ms task", "chord of 10", "chord growth"]
+    return table(header, rows)
+
+
+def _start_up(results: Results) -> str:
+    seconds = results["SQLite"]["start-up"]
+    names = {"bare": "A bare SQLAlchemy script", "script": "A script on `Backend`"}
+    names["command"] = "`result-backends get`"
+    rows = [
+        [name, f"{seconds[key] * 1000:.0f}", times(seconds[key] / seconds["bare"])]
+        for key, name in names.items()
+    ]
+    return table(["", "Milliseconds", "Over the bare script"], rows)
+
+
+def sections(results: Results) -> dict[str, str]:
+    """The text for each marked place in the docs, as far as it was measured."""
+    found = _calls(results) if _of(results, "pinned") else {}
+    if _of(results, "bulk"):
+        found["redis"] = _redis(results["Redis"])
+    rest = {"writers": _waits, "growth": _growth, "celery": _celery, "start-up": _start_up}
+    return found | {name: show(results) for name, show in rest.items() if _of(results, name)}
+
+
+def update_pages(found: Mapping[str, str]) -> None:
+    for name, text in found.items():
+        path = README if name == "headline" else PAGE
+        page, opening = path.read_text(), f"<!-- {name} -->\n"
+        start = page.index(opening) + len(opening)
+        path.write_text(page[:start] + text + page[page.index("<!-- end -->", start) :])

@@ -1,9 +1,10 @@
-"""This library, Celery's own backend and the bare driver, behind the same three calls."""
+"""This library, its peers and the bare driver, behind the same three calls."""
 
 from __future__ import annotations
 
 import sqlite3
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgpack
@@ -12,6 +13,9 @@ import pymongo
 import redis
 from celery import Celery
 from celery.backends.database.session import SessionManager
+from dramatiq import Message
+from dramatiq.results.backends import RedisBackend as DramatiqResults
+from huey import RedisHuey, SqliteHuey
 from pymemcache import Client
 
 from result_backends import Backend
@@ -60,6 +64,43 @@ def celery(url: str) -> Rival:
     return Rival(backend.store_result, read, read_many)
 
 
+def huey(url: str) -> Rival:
+    if url.startswith("redis"):
+        app = RedisHuey(url=url)
+    else:
+        app = SqliteHuey(filename=url.removeprefix("sqlite:///"), fsync=True)
+    return Rival(
+        lambda key, value, state: app.put_result(key, value),
+        lambda key: app.get(key, peek=True),
+        lambda keys: list(map(app.serializer.deserialize, app.storage.peek_many(keys).values())),
+    )
+
+
+def dramatiq(url: str) -> Rival:
+    """It has no bulk read."""
+    results = DramatiqResults(url=url)
+
+    @cache
+    def message(key: str) -> Message[Any]:
+        return Message("default", "job", (), {}, {}, message_id=key)
+
+    return Rival(
+        lambda key, value, state: results.store_result(message(key), value, DAY * 1000),
+        lambda key: results.get_result(message(key)),
+        lambda keys: [results.get_result(message(key)) for key in keys],
+    )
+
+
+def peers(url: str) -> dict[str, Rival]:
+    """Everyone else who can use this store."""
+    found = {"bare driver": bare(url), "Celery": celery(url)}
+    if url.startswith(("redis", "sqlite")):
+        found["Huey"] = huey(url)
+    if url.startswith("redis"):
+        found["Dramatiq"] = dramatiq(url)
+    return found
+
+
 def _pack(value: Any, state: str) -> bytes:
     return msgpack.packb([state, value])
 
@@ -102,7 +143,8 @@ def _bare_sql(url: str) -> Rival:
     else:
         db, mark = sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None), "?"
         db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")
-    db.execute("CREATE TABLE bare (k TEXT PRIMARY KEY, v BYTEA)")
+    cursor = db.cursor()
+    cursor.execute("CREATE TABLE bare (k TEXT PRIMARY KEY, v BYTEA)")
     upsert = (
         f"INSERT INTO bare VALUES ({mark}, {mark}) ON CONFLICT (k) DO UPDATE SET v = excluded.v"
     )
@@ -110,11 +152,11 @@ def _bare_sql(url: str) -> Rival:
 
     def read_many(keys: Sequence[str]) -> list[Any]:
         among = "= ANY(%s)" if postgres else f"IN ({','.join('?' * len(keys))})"
-        rows = db.execute(f"SELECT v FROM bare WHERE k {among}", [keys] if postgres else keys)
+        rows = cursor.execute(f"SELECT v FROM bare WHERE k {among}", [keys] if postgres else keys)
         return [_unpack(value) for (value,) in rows.fetchall()]
 
     return Rival(
-        lambda key, value, state: db.execute(upsert, (key, _pack(value, state))),
-        lambda key: _unpack(db.execute(select, (key,)).fetchone()[0]),
+        lambda key, value, state: cursor.execute(upsert, (key, _pack(value, state))),
+        lambda key: _unpack(cursor.execute(select, (key,)).fetchone()[0]),
         read_many,
     )

@@ -3,33 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 import redis.asyncio
+from taskiq import AsyncResultBackend, TaskiqResult
+from taskiq_redis import RedisAsyncResultBackend
 
 from benchmarks import rivals
-from benchmarks.measure import VALUE, interleaved
+from benchmarks.measure import VALUE, Cost, costs, interleaved, new_ids
 from result_backends import AsyncBackend, Backend, Write
+from result_backends.integrations.taskiq import TaskiqBackend
 
-ROUNDS, CALLS = 15, 100
+ROUNDS, CALLS = 25, 200
 OPERATIONS = ("write", "overwrite", "read", "read 1,000")
 
+#: What a call costs, by operation and then by rival.
+Race = dict[str, dict[str, Cost]]
 
-def new_ids(count: int) -> list[str]:
-    return [str(uuid.uuid4()) for _ in range(count)]
 
-
-def basics(url: str) -> dict[str, dict[str, float]]:
-    """Seconds a call, by operation and rival."""
+def basics(url: str) -> Race:
     with Backend.from_url(url) as backend:
-        field = {
-            "ours": rivals.ours(backend),
-            "celery": rivals.celery(url),
-            "bare": rivals.bare(url),
-        }
+        field = {"ours": rivals.ours(backend), **rivals.peers(url)}
         fresh = [new_ids(CALLS) for _ in range(ROUNDS + 1)]
         running = [new_ids(CALLS) for _ in range(ROUNDS + 1)]
         thousand = [task_id for ids in fresh for task_id in ids][:1000]
@@ -44,9 +40,9 @@ def basics(url: str) -> dict[str, dict[str, float]]:
         def read_many(rival: rivals.Rival, turn: int) -> None:
             assert rival.read_many(thousand) == [VALUE] * 1000
 
-        def race(job: Callable[..., None], calls: int = CALLS, **fixed: Any) -> dict[str, float]:
+        def race(job: Callable[..., None], calls: int = CALLS, **fixed: Any) -> dict[str, Cost]:
             jobs = {name: partial(job, rival, **fixed) for name, rival in field.items()}
-            return {name: seconds / calls for name, seconds in interleaved(jobs, ROUNDS).items()}
+            return costs(jobs, ROUNDS, calls)
 
         race(write, ids=running, state="STARTED")
         measured = [
@@ -56,6 +52,40 @@ def basics(url: str) -> dict[str, dict[str, float]]:
             race(read_many, calls=1),
         ]
     return dict(zip(OPERATIONS, measured, strict=True))
+
+
+def taskiq(url: str, callers: int, calls: int = 256) -> Race:
+    """Our Taskiq adapter and taskiq-redis, with that many concurrent callers."""
+    field: dict[str, AsyncResultBackend[Any]] = {
+        "ours": TaskiqBackend(url),
+        "taskiq-redis": RedisAsyncResultBackend(url, result_ex_time=rivals.DAY),
+    }
+    result = TaskiqResult(is_err=False, return_value=VALUE, execution_time=0.1)
+    ids = [new_ids(calls) for _ in range(ROUNDS + 1)]
+
+    async def write(backend: AsyncResultBackend[Any], task_ids: list[str]) -> None:
+        for task_id in task_ids:
+            await backend.set_result(task_id, result)
+
+    async def read(backend: AsyncResultBackend[Any], task_ids: list[str]) -> None:
+        for task_id in task_ids:
+            assert (await backend.get_result(task_id)).return_value == VALUE
+
+    async def together(job: Any, backend: AsyncResultBackend[Any], turn: int) -> None:
+        await asyncio.gather(*(job(backend, ids[turn][i::callers]) for i in range(callers)))
+
+    with asyncio.Runner() as loop:
+
+        def run(*arguments: Any) -> None:
+            loop.run(together(*arguments))
+
+        measured = {
+            job.__name__: costs({n: partial(run, job, b) for n, b in field.items()}, ROUNDS, calls)
+            for job in (write, read)
+        }
+        for backend in field.values():
+            loop.run(backend.shutdown())
+    return measured
 
 
 def bulk_writes(url: str) -> dict[str, float]:
@@ -96,24 +126,3 @@ def async_reads(url: str, readers: int = 64, each: int = 30) -> dict[str, float]
         measured = interleaved(jobs, ROUNDS)
         loop.run(client.aclose())
     return {name: seconds / readers / each for name, seconds in measured.items()}
-
-
-def growth(url: str) -> dict[str, float]:
-    """What ten times the ids, or the payload, costs as a multiple."""
-    with Backend.from_url(url) as backend:
-        ids = new_ids(10_000)
-        backend.store_many(Write(task_id, VALUE, "SUCCESS") for task_id in ids)
-
-        def wait(count: int, turn: int) -> None:
-            assert len([meta.result for meta in backend.as_completed(ids[:count], 60)]) == count
-
-        def round_trip(size: int, turn: int) -> None:
-            (task_id,) = new_ids(1)
-            backend.mark_as_done(task_id, "x" * size)
-            assert len(backend.get_task_meta(task_id).result) == size
-
-        ratios = {}
-        for name, job, small in ("ids", wait, 1000), ("payload", round_trip, 80_000):
-            seconds = interleaved({"1": partial(job, small), "10": partial(job, 10 * small)}, 7)
-            ratios[name] = seconds["10"] / seconds["1"]
-    return ratios

@@ -1,6 +1,8 @@
 """Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB, swapped by one URL."""
 
-from result_backends.aio.backend import AsyncBackend
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from result_backends.backend import Backend
 from result_backends.codec.formats import register_serializer
 from result_backends.codec.values import register_type
@@ -23,9 +25,31 @@ from result_backends.events import Event
 from result_backends.meta import Health, Page, TaskMeta, Write
 from result_backends.records import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
-from result_backends.retry.policy import RetryPolicy
-from result_backends.stores.tiered import TieredBackend
-from result_backends.tracking import RunningTask, Tracker, current_task
+
+# These are imported on first use, so that a short script starts sooner.
+if TYPE_CHECKING:
+    from result_backends.aio.backend import AsyncBackend
+    from result_backends.retry.policy import RetryPolicy
+    from result_backends.stores.tiered import TieredBackend
+    from result_backends.tracking import RunningTask, Tracker, current_task
+else:
+    _MODULES = {
+        **dict.fromkeys(["aio", "AsyncBackend"], "aio.backend"),
+        **dict.fromkeys(["stores", "TieredBackend"], "stores.tiered"),
+        **dict.fromkeys(["tracking", "RunningTask", "Tracker", "current_task"], "tracking"),
+        "RetryPolicy": "retry.policy",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = import_module(f"{__name__}.{_MODULES[name]}")
+        # Importing a submodule has already bound its name here.
+        return globals().get(name) or globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})
+
 
 __version__ = "0.1.0"
 

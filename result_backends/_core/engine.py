@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _UNTRACED = nullcontext()
+_NO_STATES: frozenset[str] = frozenset()
 
 #: The keyword under which a call's progress travels through a subclass's own ``ensure``.
 _CALL = "_call"
@@ -141,7 +142,8 @@ class Engine:
     ) -> Change:
         """Check and encode the arguments of one ``store_result``."""
         task_id, state, settings = check_id(task_id), check_state(state), self.settings
-        name = None if name in (None, "") else check_text("a name", name, LONGEST_ID)
+        if name is not None:
+            name = None if name == "" else check_text("a name", name, LONGEST_ID)
         if not (traceback is None or isinstance(traceback, str)):
             raise TypeError(f"a traceback is a string, not {type(traceback).__name__}")
         if extra is not None:
@@ -155,7 +157,11 @@ class Engine:
         payload = self.codec.encode(task_id, result, traceback, extra)
         record = new_record(task_id, state, payload, ttl, name)
         if if_state is None:
-            return Change(record, ttl, settings.final_states, frozenset() if if_absent else None)
+            only = _NO_STATES if if_absent else None
+            # Quicker than Change(), on every write.
+            return tuple.__new__(
+                Change, (record, ttl, settings.final_states, only, True, None, False)
+            )
         if if_absent:
             raise ValueError("pass if_absent or if_state, not both")
         only = check_states(if_state)
@@ -169,14 +175,17 @@ class Engine:
         codec, source, get = self.codec, self.store.traits.name, found.get
         return {task_id: TaskMeta(task_id, get(task_id), codec, source) for task_id in task_ids}
 
-    # Whole calls. ``operation`` names the call in events and errors.
+    # Whole calls. ``operation`` names the call in events and errors. If nobody need hear of an
+    # attempt that succeeds, a single read or write makes no ``Request`` until one fails.
 
     def write(self, change: Change, operation: str) -> bool:
         started, failed, spool = monotonic(), [], self.root.spool
-        if self.unobserved() and not (spool and spool.may_divert()):
+        observed = self.settings.on_event or self.hurry or self.tracing or self.hooks.own_ensure()
+        if not (observed or (spool and spool.may_divert())):
             try:
                 (accepted,) = self.store.write([change])
-                self.outage.answered()
+                if self.outage.since is not None:
+                    self.outage.answered()
                 return accepted
             except Exception as exc:
                 failed.append(exc)
@@ -196,10 +205,11 @@ class Engine:
 
     def read(self, task_id: str, operation: str) -> Record | None:
         started, failed = monotonic(), []
-        if self.unobserved():
+        if not (self.settings.on_event or self.hurry or self.tracing or self.hooks.own_ensure()):
             try:
                 found = [*self.store.read([task_id])]
-                self.outage.answered()
+                if self.outage.since is not None:
+                    self.outage.answered()
                 return found[0] if found else None
             except Exception as exc:
                 failed.append(exc)
@@ -217,13 +227,6 @@ class Engine:
     def run(self, operation: str, method: Callable[..., T], *args: Any) -> T:
         """Any other method of the store, with retries."""
         return self.finish(Step(self, operation, partial(method, *args)))
-
-    def unobserved(self) -> bool:
-        """Whether nobody need hear of an attempt that succeeds.
-
-        A single read or write then makes no ``Request`` until an attempt fails, which saves time.
-        """
-        return not (self.settings.on_event or self.hurry or self.tracing or self.hooks.own_ensure())
 
     def finish(self, request: Request[T]) -> T:
         """Send each of a request's batches through the retry loop."""

@@ -78,9 +78,10 @@ class Tiers(Layer):
         return accepted
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Sequence[Record]:
-        hits = None if fresh else self._read_hot(task_ids)
+        # A fresh read misses every copy, and so renews them.
+        hits = self._read_hot([] if fresh else task_ids)
         if hits is None:
-            return self._from_durable(self.inner.read(task_ids, fresh))
+            return self._from_durable(self.inner.read(task_ids))
         found = {record.task_id for record in hits}
         if not (misses := [task_id for task_id in task_ids if task_id not in found]):
             return hits
@@ -163,7 +164,9 @@ class Tiers(Layer):
         return self._from_durable(self.inner.list(query))
 
     def subscribe(self) -> Subscription:
-        return (self._hot if self._hot.traits.push else self.inner).subscribe()
+        # Other machines' writers never reach a hot tier that is a local file.
+        local = self._hot.traits.name == "sqlite" and self.inner.traits.push
+        return (self._hot if self._hot.traits.push and not local else self.inner).subscribe()
 
     def close(self) -> None:
         self._hot.close()

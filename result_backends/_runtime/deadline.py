@@ -26,13 +26,11 @@ hurry = ContextVar("hurry", default=math.inf)
 
 
 class Deadline:
-    __slots__ = ("_progress", "end", "extended", "timeout")
+    """``start`` makes one. Outside any attempt, there is one that never ends."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self.end = monotonic() + timeout
-        self.extended = False
-        self._progress = progress.get()
+    timeout = end = math.inf
+    extended = False
+    progress: Progress | None = None
 
     def left(self) -> float:
         return self.end - monotonic()
@@ -41,18 +39,21 @@ class Deadline:
         """The attempt has made progress, so it gets its whole time again."""
         now = monotonic()
         self.end, self.extended = now + self.timeout, True
-        if self._progress is not None:
-            self._progress.at = now
+        if self.progress is not None:
+            self.progress.at = now
 
 
-_current = ContextVar("deadline", default=Deadline(math.inf))  # noqa: B039 (it never ends)
+_current = ContextVar("deadline", default=Deadline())  # noqa: B039 (it never ends)
 #: This thread's latest attempt.
 current = _current.get
 
 
 def start(timeout: float) -> Deadline:
     """Begin this thread's next attempt."""
-    deadline = Deadline(min(timeout, hurry.get()))
+    deadline, shorter = Deadline(), hurry.get()
+    deadline.timeout = timeout if timeout < shorter else shorter
+    deadline.end = monotonic() + deadline.timeout
+    deadline.progress = progress.get()
     _current.set(deadline)
     return deadline
 

@@ -11,9 +11,11 @@ from time import sleep
 from result_backends._core.store import Store
 from result_backends._runtime.threads import spawn
 from result_backends._services.polling import RECOVERY
+from result_backends.errors import UnsupportedOperation
 from result_backends.events import logger
 
-#: How soon the listener notices an id that it should subscribe to. Polling covers that gap.
+#: How soon the listener notices an id that it should subscribe to. Polling covers that gap. A
+#: subscription for which this is too often says so with ``poll_seconds``.
 _LISTEN = 0.01
 
 
@@ -22,6 +24,8 @@ class Listener:
 
     def __init__(self, store: Store, wake: Callable[[list[str]], None]) -> None:
         self.requests: deque[tuple[str, bool]] = deque()
+        #: Set if this server turns out to have no push.
+        self.unsupported = False
         self._store = store
         self._wake = wake
         self._wanted: set[str] = set()
@@ -39,6 +43,9 @@ class Listener:
         while not self._stopped:
             try:
                 self._listen()
+            except UnsupportedOperation as exc:
+                self.unsupported = self._stopped = True
+                logger.debug("no push, polling goes on: %s", exc)
             except Exception as exc:
                 self._failures += 1
                 logger.debug("push failed, polling goes on: %s", self._store.describe(exc))
@@ -57,12 +64,13 @@ class Listener:
         self._take_requests()
         added, removed = list(self._wanted), list[str]()
         with closing(self._store.subscribe()) as subscription:
+            seconds = getattr(subscription, "poll_seconds", _LISTEN)
             while not self._stopped:
                 if removed:
                     subscription.remove(removed)
                 if added:
                     subscription.add(added)
-                if task_ids := subscription.poll(_LISTEN):
+                if task_ids := subscription.poll(seconds):
                     self._failures = 0
                     self._wake(task_ids)
                 added, removed = self._take_requests()

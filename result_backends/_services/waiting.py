@@ -29,6 +29,14 @@ _ENDS_A_WAIT = READY_STATES | {UNREADABLE}
 News = tuple[str, Record | None] | Exception | None
 
 
+def _follows(record: Record | None, seen: Record | None) -> bool:
+    """Whether it is another write than ``seen``, and not an earlier one that a cache has kept."""
+    if record is None or seen is None:
+        return record is not seen
+    older = record.first_token == seen.first_token and record.updated_at < seen.updated_at
+    return record.token != seen.token and not (older and record.source != seen.source)
+
+
 class Wait:
     """``see`` and ``read_failed`` run on the watcher's thread; the rest on the caller's."""
 
@@ -38,7 +46,7 @@ class Wait:
             "_first_read_deadline",
             "_last_error",
             "_timeout",
-            "_tokens",
+            "_seen",
             "_not_yet_read",
         ),
         *("engine", "pending", "post", "task_ids"),
@@ -58,7 +66,7 @@ class Wait:
         self.engine = engine
         self.task_ids = task_ids
         self.pending = set(task_ids)
-        self._tokens: dict[str, int | None] | None = {} if follow else None
+        self._seen: dict[str, Record | None] | None = {} if follow else None
         self._last_error: Exception | None = None
         self.post: Callable[[News], None]
 
@@ -77,10 +85,10 @@ class Wait:
     def see(self, task_id: str, record: Record | None) -> bool:
         self._last_error = None
         news = done = record is not None and record.state in _ENDS_A_WAIT
-        if self._tokens is not None:
-            token = record.token if record else None
-            news = done or token != self._tokens.get(task_id)
-            self._tokens[task_id] = token
+        if self._seen is not None:
+            news = done or _follows(record, self._seen.get(task_id))
+            if news:
+                self._seen[task_id] = record and record._replace(payload=b"")
         if news:
             self.post((task_id, record))
         if self._not_yet_read:

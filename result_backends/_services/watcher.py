@@ -29,6 +29,8 @@ _SLOWEST = 0.512
 _READS_PER_AGE = 4
 #: How long the threads stay after the last waiter has gone, in case another is on its way.
 _LINGER = 0.1
+#: The same with push, which may have taken a login to set up.
+_LINGER_WITH_PUSH = 1.0
 #: The ids of a wait for more than this many are read apart, so that they delay no small wait.
 _FEW = 16
 _MOST_READERS = 64
@@ -50,7 +52,7 @@ class Waiter(Protocol):
 
 
 class _Watched:
-    __slots__ = ("due", "in_bulk", "reading", "since", "stale", "subscribed", "waiters")
+    __slots__ = ("due", "in_bulk", "reading", "since", "stale", "subscribed", "waiters", "woken")
 
     def __init__(self) -> None:
         #: For each, how many reads had begun when it came. Those may predate what it waits for.
@@ -61,6 +63,8 @@ class _Watched:
         self.in_bulk = True
         #: Whether it is in a backlog or being read, and whether it must then be read again.
         self.reading = self.stale = False
+        #: Whether push has told of a write, which a cache may not have yet.
+        self.woken = False
 
 
 class Watcher:
@@ -76,6 +80,7 @@ class Watcher:
         self._backlogs: dict[tuple[Hashable, bool], Backlog] = {}
         self._reads_begun = 0
         self._listener: Listener | None = None
+        self._push = self._store.traits.push
         self._closed = False
 
     def add(self, waiter: Waiter) -> None:
@@ -112,12 +117,15 @@ class Watcher:
         soonest = min((moment for moment in moments if moment is not None), default=None)
         idle = True
         with suppress(queue.Empty):
-            self._inbox.get(_LINGER if soonest is None else soonest - monotonic())()
+            linger = _LINGER if self._listener is None else _LINGER_WITH_PUSH
+            self._inbox.get(linger if soonest is None else soonest - monotonic())()
             idle = False
         for _ in range(len(self._inbox)):
             self._inbox.get()()
         if self._closed:
             self._abort(self._watched, BackendError("the backend was closed during the wait"))
+        if self._listener is not None and self._listener.unsupported:
+            self._push, self._listener = False, None
         self._start_reads()
         reading = any(backlog.reads for backlog in self._backlogs.values())
         return reading or bool(self._watched) or not (idle or self._closed)
@@ -136,16 +144,25 @@ class Watcher:
             if (moment := backlog.next_read_at()) is not None and moment <= now:
                 asked = {task_id: self._watched[task_id] for task_id in backlog.begin(now)}
                 self._reads_begun += 1
-                self._readers.submit(partial(self._read, backlog, now, asked, self._reads_begun))
+                fresh = False
+                for watched in asked.values():
+                    fresh, watched.woken = fresh or watched.woken, False
+                read = partial(self._read, backlog, now, asked, self._reads_begun, fresh)
+                self._readers.submit(read)
 
     def _read(
-        self, backlog: Backlog, started: float, asked: Mapping[str, _Watched], number: int
+        self,
+        backlog: Backlog,
+        started: float,
+        asked: Mapping[str, _Watched],
+        number: int,
+        fresh: bool,
     ) -> None:
         """Runs on a reader's thread."""
         found: dict[str, Record] = {}
         error = None
         try:
-            for record in self._store.read(list(asked)):
+            for record in self._store.read(list(asked), fresh):
                 found[record.task_id] = record
         except Exception as exc:
             error = exc
@@ -191,7 +208,7 @@ class Watcher:
         steps = max(1.0, min((now - watched.since) / _READS_PER_AGE, left / 2) / _FASTEST)
         interval = min(_SLOWEST, _FASTEST * 2 ** int(math.log2(steps)))
         self._schedule(task_id, 0.0 if stale else (now // interval + 1) * interval)
-        if self._store.traits.push and not watched.subscribed:
+        if self._push and not watched.subscribed:
             watched.subscribed = True
             self._listener = self._listener or Listener(self._store, self._post_wake)
             self._listener.requests.append((task_id, True))
@@ -251,4 +268,5 @@ class Watcher:
     def _wake(self, task_ids: list[str]) -> None:
         for task_id in task_ids:
             if task_id in self._watched:
+                self._watched[task_id].woken = True
                 self._schedule(task_id, 0.0)

@@ -4,21 +4,36 @@ from __future__ import annotations
 
 import io
 import logging
+import pkgutil
 import sys
+from collections import UserDict
 from typing import Any
 
 import click
 
-from result_backends.cli.backoff import backoff
-from result_backends.cli.copy import copy
-from result_backends.cli.demo import demo
 from result_backends.cli.exits import one_line_errors
-from result_backends.cli.importing import import_records
-from result_backends.cli.listing import list_tasks
-from result_backends.cli.spool import spool
-from result_backends.cli.stats import stats
-from result_backends.cli.tasks import forget, get, wait
-from result_backends.cli.upkeep import health, purge, sweep
+
+#: Each command's module and function, in the order of the help.
+_COMMANDS = {
+    **{name: f"tasks:{name}" for name in ("get", "wait")},
+    "list": "listing:list_tasks",
+    "stats": "stats:stats",
+    "forget": "tasks:forget",
+    **{name: f"upkeep:{name}" for name in ("sweep", "purge", "health")},
+    "spool": "spool:spool",
+    "copy": "copy:copy",
+    "import": "importing:import_records",
+    "backoff": "backoff:backoff",
+    "demo": "demo:demo",
+}
+
+
+class _OnDemand(UserDict[str, Any]):
+    """Imports only the command that is run."""
+
+    def __getitem__(self, name: str) -> Any:
+        found = self.data[name]
+        return pkgutil.resolve_name(f"{__package__}.{found}") if isinstance(found, str) else found
 
 
 class _Commands(click.Group):
@@ -51,10 +66,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[
-        *(get, wait, list_tasks, stats, forget, sweep, purge, health, spool),
-        *(copy, import_records, backoff, demo),
-    ],
+    commands=_OnDemand(_COMMANDS),
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
     epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "
     "failed or was revoked, 5 timed out, 6 degraded.",

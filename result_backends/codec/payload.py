@@ -104,9 +104,12 @@ class Codec:
             head, details = self._dump_failure(task_id, result, traceback, extra)
         else:
             kind = b"value"
-            self._refuse_if_huge(task_id, (result, extra) if extra else result)
-            head = self._dump(task_id, "result", result)
-            details = self._dump_details(task_id, traceback, extra)
+            whole = (result, extra) if extra else result
+            if self._repeats and not sizes.is_tiny(whole):
+                self._refuse_if_huge(task_id, whole)
+            head, details = self._dump(task_id, "result", result), b""
+            if extra or traceback is not None:
+                details = self._dump_details(task_id, traceback, extra)
         size = len(head) + len(details)
         if size > self._limit:
             raise self._too_large(task_id, size)
@@ -120,7 +123,7 @@ class Codec:
     def _refuse_if_huge(self, task_id: str, value: Any) -> None:
         """Before it is encoded. One that is only a little too large gets its exact size told."""
         try:
-            size = self._repeats and sizes.evident_size_over(value, 2 * self._limit)
+            size = sizes.evident_size_over(value, 2 * self._limit)
         except self._pass_through:
             raise
         except Exception:

@@ -30,12 +30,12 @@ def size_over(value: Any, limit: int, show: Callable[[Any], str] | None = None) 
 
 def evident_size_over(value: Any, limit: int) -> int | None:
     """``size_over``, unless a sample of each large collection says that there is no need."""
-    if _is_tiny(value) or _Measure(limit, _SAMPLE, None).of(value, 0) <= limit:
+    if _Measure(limit, _SAMPLE, None).of(value, 0) <= limit:
         return None
     return size_over(value, limit)
 
 
-def _is_tiny(value: Any) -> bool:
+def is_tiny(value: Any) -> bool:
     """True for most results, at a fraction of the cost of measuring them."""
     items = [value]
     for item in items:

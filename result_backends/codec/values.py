@@ -6,6 +6,7 @@ that names its type; nesting one msgpack document in another would use 40 kB of 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
@@ -172,13 +173,23 @@ def _read_array(items: list[Any]) -> Any:
     return items[0].build(items[1:]) if items and type(items[0]) is _Tag else items
 
 
+#: Idle packers, by their fallback. Making one costs more than packing a small value.
+_packers: defaultdict[Fallback | None, list[Packer]] = defaultdict(list)
+#: A packer keeps its buffer, so one that has written more bytes than this is let go.
+_SMALL = 16_384
+
+
 def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
-    packer = Packer(
-        default=_simplify if fallback is None else partial(_simplify, fallback=fallback),
-        strict_types=True,
-        unicode_errors="surrogatepass",
-        buf_size=1024,
-    )
+    idle = _packers[fallback]
+    try:
+        packer = idle.pop()
+    except IndexError:
+        packer = Packer(
+            default=_simplify if fallback is None else partial(_simplify, fallback=fallback),
+            strict_types=True,
+            unicode_errors="surrogatepass",
+            buf_size=1024,
+        )
     try:
         # In a list, which is then cut off, as msgpack writes one level deeper than it reads.
         data: bytes = packer.pack([value])[1:]
@@ -186,6 +197,8 @@ def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
         if "recursion limit" in str(exc):
             raise RecursionError from exc
         raise
+    if len(data) <= _SMALL:
+        idle.append(packer)
     return data
 
 

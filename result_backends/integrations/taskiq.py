@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from result_backends._kit import (
+    Recorder,
     WorkerRecorder,
     error_of,
     open_backend,
@@ -68,6 +70,8 @@ class TaskiqBackend(AsyncResultBackend[T]):
         backend = open_backend(url, settings)
         self._owns_backend = not isinstance(url, Backend | AsyncBackend)
         self._keep_results = keep_results
+        #: Whether the last task had no record before its result, so that the next may have none.
+        self._last_was_new = False
         engine, codec = engine_of(backend), backend.settings.codec()
         codec.extend(_as_data)
         writer = with_engine(backend, engine.using(codec=codec))
@@ -95,18 +99,24 @@ class TaskiqBackend(AsyncResultBackend[T]):
             extra["return_value"] = result.return_value
         if result.log is not None:
             extra["log"] = result.log
+        if self._last_was_new and await self._store_if_new(task_id, result, extra):
+            return
         # Taskiq's users expect the last progress to outlive the task.
         with suppress(BackendGetMetaError, DecodeError):
             read = partial(self._writer.get_task_meta, task_id)
             meta: TaskMeta | None = await unless_down(self.backend, read)
+            self._last_was_new = meta is not None and not meta.exists
             if meta is not None and (progress := _progress(meta)):
                 extra["progress"] = progress
         writer = self._overwriter if "schedule_id" in result.labels else self._writer
-        record = WorkerRecorder(writer, task_id, extra=extra)
-        if result.is_err:
-            await record.failed(result.error)
-        else:
-            await record.succeeded(result.return_value)
+        await _record(WorkerRecorder(writer, task_id, extra=extra), result)
+
+    async def _store_if_new(
+        self, task_id: str, result: TaskiqResult[T], extra: dict[str, Any]
+    ) -> bool | None:
+        """One round trip, for a task that has stored neither its start nor any progress."""
+        record = Recorder(self._writer, task_id, extra=extra, if_absent=True)
+        return await unless_down(self.backend, partial(_record, record, result))
 
     async def is_result_ready(self, task_id: str) -> bool:
         """Whether the task has an outcome."""
@@ -155,6 +165,10 @@ class TrackStarted(TaskiqMiddleware):
             record = WorkerRecorder(results.backend, message.task_id, name=message.task_name)
             await record.progress()
         return message
+
+
+def _record(record: Recorder, result: TaskiqResult[Any]) -> Awaitable[bool]:
+    return record.failed(result.error) if result.is_err else record.succeeded(result.return_value)
 
 
 def _progress(meta: TaskMeta) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from result_backends import BackendStoreError, Write
+from result_backends import BackendStoreError, UnsupportedOperation, Write
 from tests.clusters import common
 from tests.clusters.chords import check_chords
 from tests.clusters.groups import namespaced
@@ -48,11 +48,18 @@ def test_shared_sessions_are_left_as_they_were(group, connect):
     backend = connect(namespaced(group.url()))
     for turn in range(10):
         backend.store_many(Write(f"{task_id}{turn}", 1, "SUCCESS") for task_id in "ab")
+    with pytest.raises(UnsupportedOperation, match="PgBouncer"):
+        backend._subscribe()
+    backend.mark_as_done("single")
     with group.bouncer.client() as one, group.bouncer.client() as other:
         for client in one, other:
             client.execute("BEGIN")  # each holds one of the two sessions
             left = "SELECT current_setting('lock_timeout'), count(*) FROM pg_prepared_statements"
             assert client.execute(left).fetchone() == ("0", 0)
+            assert not client.execute("SELECT pg_listening_channels()").fetchall()
+            assert not client.execute(
+                "SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"
+            ).fetchall()
 
 
 def test_batch_cut_off_by_a_partition_frees_its_rows(group, connect):

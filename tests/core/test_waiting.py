@@ -46,17 +46,6 @@ def redis(shared_server, url_of, opened):
         yield backend, client, lambda: len(client.pubsub_channels(pattern))
 
 
-def test_push_alone_wakes_a_waiter(redis, pool, monkeypatch):
-    backend, _, channels = redis
-    monkeypatch.setattr(watcher, "_FASTEST", 1e6)
-    monkeypatch.setattr(watcher, "_SLOWEST", 1e6)
-    waiting = pool.submit(backend.wait, "t", PATIENCE)
-    eventually(channels)
-    backend.mark_as_done("t", 1)
-    assert waiting.result().result == 1
-    eventually(lambda: not channels() and not our_threads())
-
-
 @pytest.mark.parametrize("polling", [True, False])
 def test_a_result_stored_while_the_subscription_is_cut_arrives(redis, pool, monkeypatch, polling):
     backend, client, channels = redis

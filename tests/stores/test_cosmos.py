@@ -24,7 +24,7 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
-from result_backends._runtime.deadline import Deadline
+from result_backends._runtime import deadline
 from result_backends.records import Change, Record
 from result_backends.stores.cosmos import CosmosBackend, account, items, transport
 from result_backends.testing import BackendContract
@@ -281,7 +281,7 @@ class TestConnecting:
     def test_an_attempt_stops_the_sdks_own_loop_but_not_its_failover(self, proxy):
         injected = proxy.inject(403, times=None, path="")
         east, west = (HttpRequest("GET", f"http://127.0.0.1:{proxy.port}/{r}") for r in "ew")
-        attempt = Deadline(60)
+        attempt = deadline.start(60)
         with transport.Transport(5) as http, transport.attempt(attempt):
             assert [http.send(r).status_code for r in (east, east, west, east)] == [403] * 4
             with patch.object(attempt, "end", 0):  # noqa: SIM117

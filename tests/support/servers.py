@@ -275,6 +275,21 @@ class MongoDB(Server):
         return f"mongodb://127.0.0.1:{port or self.port}/results"
 
 
+class LoneReplicaSet(MongoDB):
+    """One member is enough for change streams."""
+
+    def __init__(self):
+        super().__init__("--replSet", "lone")
+
+    def answers(self):
+        with self.client(serverSelectionTimeoutMS=500) as client:
+            hello = client.admin.command("hello")
+            if "setName" not in hello:
+                members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
+                client.admin.command("replSetInitiate", {"_id": "lone", "members": members})
+            return hello["isWritablePrimary"]
+
+
 class PostgreSQL(Server):
     name = "postgresql"
 

@@ -16,6 +16,7 @@ _SIZE = _HEADER.size
 HEAD_BYTES = 1500
 
 _STATES = {state.encode(): state for state in STATES}
+_STATE_BYTES = {state: state.encode() for state in STATES}
 _new = tuple.__new__
 
 
@@ -30,10 +31,10 @@ def from_utf8(data: bytes) -> str:
 def pack(record: Record) -> bytes:
     """Everything but the id, which is in the key."""
     _, state, name, payload, created, started, updated, expires, first, token, _ = record
-    state_bytes, name_bytes = utf8(state), utf8(name) if name else b""
+    state_bytes, name_bytes = _STATE_BYTES.get(state) or utf8(state), utf8(name) if name else b""
+    state_size, name_size = len(state_bytes), len(name_bytes)
     header = _HEADER.pack(
-        *(_VERSION, created, started or 0, updated, expires or 0, first, token),
-        *(len(state_bytes), len(name_bytes)),
+        _VERSION, created, started or 0, updated, expires or 0, first, token, state_size, name_size
     )
     return b"".join((header, state_bytes, name_bytes, payload))
 

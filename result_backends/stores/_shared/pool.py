@@ -11,7 +11,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from queue import Empty
 from typing import Any, Generic, TypeVar
 
@@ -21,6 +20,8 @@ from result_backends._runtime.threads import spawn
 from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores._shared.unsent import mark_unsent
 
+A = TypeVar("A")
+B = TypeVar("B")
 C = TypeVar("C")
 T = TypeVar("T")
 
@@ -46,13 +47,13 @@ class Turnstile:
         """How many calls this thread is in. Over 1 means that a signal handler is calling."""
         return self._line.count(threading.get_ident())
 
-    def run(self, work: Callable[[], T]) -> T:
+    def run(self, work: Callable[[A, B], T], first: A, second: B) -> T:
         line, me = self._line, threading.get_ident()
         try:
             line.append(me)
             if len(line) > self._most:
                 self._wait(me)
-            result = work()
+            result = work(first, second)
             self._served += 1
             return result
         except Exception:
@@ -107,7 +108,7 @@ class Pool(Generic[C]):
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
         """``work(connection, *args)``, within this thread's attempt."""
-        return self._turnstile.run(partial(self._use, work, args))
+        return self._turnstile.run(self._use, work, args)
 
     def _use(self, work: Callable[..., T], args: Any) -> T:
         idle = self._idle

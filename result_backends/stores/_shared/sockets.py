@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from result_backends._runtime import deadline
-from result_backends._runtime.deadline import STRIDE
+from result_backends._runtime.deadline import STRIDE, current
 
 T = TypeVar("T")
 
@@ -68,11 +68,13 @@ class TimedSocket:
         return getattr(self._inner, name)
 
     def progressed(self) -> None:
-        deadline.current().extend()
+        current().extend()
 
     def sendall(self, data: bytes) -> None:
         self._received = 0
         if len(data) <= _PIECE:
+            if self._moved is None and current().end - monotonic() >= self._socket_timeout:
+                return self._inner.sendall(data)
             return self._step(self._inner.sendall, data)
         self._moved = bytes_moved(self._inner)
         rest = memoryview(data)
@@ -87,7 +89,10 @@ class TimedSocket:
         return data
 
     def recv_into(self, buffer: bytearray) -> int:
-        size = self._step(self._inner.recv_into, buffer)
+        if self._moved is None and current().end - monotonic() >= self._socket_timeout:
+            size = self._inner.recv_into(buffer)
+        else:
+            size = self._step(self._inner.recv_into, buffer)
         self._count(size)
         return size
 
@@ -99,7 +104,7 @@ class TimedSocket:
             self.progressed()
 
     def _step(self, step: Callable[..., T], *args: Any) -> T:
-        if self._moved is None and deadline.current().end - monotonic() >= self._socket_timeout:
+        if self._moved is None and current().end - monotonic() >= self._socket_timeout:
             return step(*args)
         usual = self._inner.gettimeout()
         try:

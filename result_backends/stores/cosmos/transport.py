@@ -17,7 +17,7 @@ from azure.core.pipeline.transport import RequestsTransport
 from requests import Session
 from requests.adapters import HTTPAdapter
 
-from result_backends._runtime.deadline import STRIDE, Deadline
+from result_backends._runtime.deadline import STRIDE, Deadline, start
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Transport(RequestsTransport):  # type: ignore[misc]  # azure-core exports 
         self._pool.close()
 
     def send(self, request: Any, **options: Any) -> Any:
-        current = _current.get() or _Attempt(Deadline(self._timeout))
+        current = _current.get() or _Attempt(start(self._timeout))
         key, left = (request.method, request.url), current.deadline.left()
         outcome = current.failures.get(key)
         if outcome is None:

@@ -22,6 +22,7 @@ from result_backends.records import Change, Query, Record
 from result_backends.settings import WANTED_DATABASE, BackendOptions
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import faults, queries, writes
+from result_backends.stores.mongodb.changes import ChangeStream
 from result_backends.stores.mongodb.clients import Clients
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, check_size
@@ -170,6 +171,9 @@ class MongoBackend(Backend):
 
     def _count_expired(self) -> int:
         return self.__use(queries.count_expired)
+
+    def _subscribe(self) -> ChangeStream:
+        return ChangeStream(self.__use)
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         check_size(member, payload)

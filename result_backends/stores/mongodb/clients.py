@@ -54,7 +54,7 @@ class Clients:
 
     def _attempt(self, timeout: float, work: Callable[..., T], args: Any) -> T:
         deadline.start(timeout)
-        return self._turnstile.run(partial(self._use, work, args))
+        return self._turnstile.run(self._use, work, args)
 
     def _use(self, work: Callable[..., T], args: Any) -> T:
         depth = self._turnstile.depth()

@@ -33,7 +33,8 @@ class Connection:
         concern = client.write_concern
         if not concern.acknowledged:
             raise ConfigurationError("w=0 hides whether a write was refused; remove it")
-        if "w" not in concern.document and ("setName" in hello or hello.get("msg") == "isdbgrid"):
+        self.replicated = "setName" in hello or hello.get("msg") == "isdbgrid"
+        if "w" not in concern.document and self.replicated:
             # So that an acknowledged write outlives a change of primary.
             concern = WriteConcern(w="majority", **concern.document)
         tasks = table_name(namespace, "tasks")

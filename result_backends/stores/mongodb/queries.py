@@ -44,14 +44,19 @@ def _states(db: Connection) -> Iterator[str]:
 def count(db: Connection) -> dict[str, int]:
     # All less the expired, so that the large counts read an index alone. One count for each
     # state, because $group is many times slower for each record.
-    every = {state: db.tasks.count_documents({"state": state}) for state in _states(db)}
     stages: list[Document] = [
         {"$match": {"evict_at": {"$lte": db.now()}}},
         {"$group": {"_id": "$state", "n": {"$sum": 1}}},
     ]
-    expired = {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
-    counts = {unescape(state): n - expired.get(state, 0) for state, n in every.items()}
-    return {state: n for state, n in counts.items() if n > 0}
+
+    def count_the_expired() -> dict[str, int]:
+        return {row["_id"]: row["n"] for row in db.tasks.aggregate(stages)}
+
+    expired, states = count_the_expired(), list(_states(db))
+    counts = {s: db.tasks.count_documents({"state": s}) - expired.get(s, 0) for s in states}
+    if count_the_expired() != expired:  # some were being removed meanwhile
+        counts = {s: db.tasks.count_documents({"state": s, **db.live()}) for s in states}
+    return {unescape(state): n for state, n in counts.items() if n > 0}
 
 
 def purge(db: Connection, limit: int) -> int:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import compress
+from operator import itemgetter
 from typing import Any, ClassVar, Unpack, cast
 
 from redis import exceptions
@@ -32,6 +34,7 @@ from result_backends.stores.redis.topology import Servers
 from result_backends.urls import URL
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
+_FIRST_KEY = itemgetter(3)
 # These mean that we are talking to the wrong server, or to none.
 _MISDIRECTED = (
     exceptions.ReadOnlyError,
@@ -49,16 +52,19 @@ _TRANSIENT_REPLY = re.compile(_IN_SCRIPT + r"(BUSY|NOREPLICAS|MASTERDOWN|LOADING
 
 
 @lru_cache(256)
-def _guard(
+def _terms(
+    ttl: float | None,
     never: frozenset[str],
     only: frozenset[str] | None,
     create: bool,
     before: int | None,
     verbatim: bool,
-) -> bytes:
+) -> tuple[bytes, bytes]:
+    """A change's lifetime and guard, as write.lua takes them."""
     states = never if only is None else only - never
     flags = b"%d%d%d" % (create, verbatim, only is not None)
-    return b"\xff".join([flags + (before or 0).to_bytes(8), *map(utf8, states), b""])
+    guard = b"\xff".join([flags + (before or 0).to_bytes(8), *map(utf8, states), b""])
+    return milliseconds(ttl), guard
 
 
 def _is_reply(exc: object, pattern: re.Pattern[str]) -> bool:
@@ -78,20 +84,6 @@ def _with_what_to_grant(error: Exception, namespace: str) -> str:
 
 def escaped(pattern: bytes) -> bytes:
     return re.sub(rb"[][*?\\]", rb"\\\g<0>", pattern)
-
-
-def _accepted(replies: Sequence[bytes]) -> list[bool]:
-    return [outcome == ord("1") for outcome in b"".join(replies)]
-
-
-def _get(servers: Servers, keys: Sequence[bytes]) -> list[Any]:
-    if servers.one_keyspace:
-        try:
-            values: list[Any] = checked(servers.send(keys, [(b"MGET", *keys)]))[0]
-            return values
-        except exceptions.ClusterCrossSlotError:
-            servers.one_keyspace = False
-    return _unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
 
 
 def _unless_foreign(replies: list[Any]) -> list[Any]:
@@ -149,7 +141,7 @@ class RedisBackend(Backend):
 
     def __begin(self) -> Servers:
         """Start an attempt."""
-        deadline.start(self.settings.attempt_timeout)
+        deadline.start(self.__engine__.settings.attempt_timeout)
         return self.__servers.get()
 
     def _close(self) -> None:
@@ -184,20 +176,17 @@ class RedisBackend(Backend):
         """One attempt at commands that replicas must have."""
         checked(self.__begin().send(keys, commands, self.__replicas))
 
-    def __run_script(
-        self, servers: Servers, script: Script, calls: Sequence[Sequence[Any]]
-    ) -> list[Any]:
-        """Each call is a number of keys, the keys, then the arguments."""
-        keys = [call[1] for call in calls]
-        commands = [(b"EVALSHA", script.digest, *call) for call in calls]
-        replies = servers.send(keys, commands, self.__replicas)
+    def __run_script(self, servers: Servers, script: Script, calls: Sequence[Command]) -> list[Any]:
+        """Each call is EVALSHA, the script's digest, a number of keys, the keys, the arguments."""
+        keys = list(map(_FIRST_KEY, calls))
+        replies = servers.send(keys, calls, self.__replicas)
         try:
             return checked(replies)
         except exceptions.NoScriptError:
             pass
         # Only the nodes that lacked the script have yet to run their calls.
         rest = [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]
-        commands = [(b"EVAL", script.source, *calls[index]) for index in rest]
+        commands = [(b"EVAL", script.source, *calls[index][2:]) for index in rest]
         again = servers.send([keys[index] for index in rest], commands, self.__replicas)
         for index, reply in zip(rest, again, strict=True):
             replies[index] = reply
@@ -212,34 +201,40 @@ class RedisBackend(Backend):
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         keys: list[bytes] = []
         arguments: list[bytes] = []
-        for change in changes:
-            record = change.record
+        for record, ttl, never, only, create, before, verbatim in changes:
             if len(record.payload) > _LARGEST_PAYLOAD:
                 raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
-            keys.append(self.__prefix + utf8(record.task_id))
-            arguments += pack(record), milliseconds(change.ttl), _guard(*change[2:])
+            keys.append(self.__prefix + record.task_id.encode("utf-8", "surrogatepass"))
+            arguments += pack(record), *_terms(ttl, never, only, create, before, verbatim)
         servers = self.__begin()
-        # Channels are shared by all of a server's databases.
-        channel = b"%d:" % servers.database
         if servers.one_keyspace:
             try:
                 if self.__may_script:
-                    call = b"%d" % len(keys), *keys, channel, *arguments
-                    return _accepted(self.__run_script(servers, WRITE, [call]))
+                    call = b"EVALSHA", WRITE.digest, len(keys), *keys, servers.channels, *arguments
+                    return list(map(bool, self.__run_script(servers, WRITE, [call])[0]))
             except exceptions.ClusterCrossSlotError:
                 servers.one_keyspace = False
             except exceptions.NoPermissionError as exc:
                 self.__do_without_scripts(exc, servers)
         if not self.__may_script:
-            return servers.primaries()[0].use(transactions.write, keys, changes, channel)
-        calls = [(1, key, channel, *arguments[3 * i : 3 * i + 3]) for i, key in enumerate(keys)]
-        return _accepted(self.__run_script(servers, WRITE, calls))
+            return servers.primaries()[0].use(transactions.write, keys, changes, servers.channels)
+        calls = [
+            (b"EVALSHA", WRITE.digest, 1, key, servers.channels, *arguments[3 * i : 3 * i + 3])
+            for i, key in enumerate(keys)
+        ]
+        return list(map(bool, b"".join(self.__run_script(servers, WRITE, calls))))
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        prefix = self.__prefix
+        prefix, servers = self.__prefix, self.__begin()
         keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
-        values = _get(self.__begin(), keys)
-        return [unpack(i, value) for i, value in zip(task_ids, values, strict=True) if value]
+        values = servers.send(keys, [(b"MGET", *keys)])[0] if servers.one_keyspace else None
+        if type(values) is not list:
+            if not isinstance(values, exceptions.ClusterCrossSlotError | None):
+                raise values
+            servers.one_keyspace = False
+            values = _unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
+        # Those ids and values where there is a value.
+        return list(map(unpack, compress(task_ids, values), filter(None, values)))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         keys = [self.__prefix + utf8(task_id) for task_id in task_ids]
@@ -265,7 +260,7 @@ class RedisBackend(Backend):
 
     def _subscribe(self) -> Subscription:
         servers = self.__begin()
-        channels = b"%d:%b" % (servers.database, self.__prefix)
+        channels = servers.channels + self.__prefix
         return Subscription(servers.primaries()[0], channels, self.settings.attempt_timeout)
 
     def _ping(self) -> None:
@@ -283,7 +278,7 @@ class RedisBackend(Backend):
         servers, entry = self.__begin(), (self.__group_prefix + utf8(group), utf8(member), payload)
         try:
             if self.__may_script:
-                call = 1, *entry, milliseconds(ttl)
+                call = b"EVALSHA", GROUP_ADD.digest, 1, *entry, milliseconds(ttl)
                 return int(self.__run_script(servers, GROUP_ADD, [call])[0])
         except exceptions.NoPermissionError as exc:
             self.__do_without_scripts(exc, servers)

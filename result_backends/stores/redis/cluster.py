@@ -28,7 +28,7 @@ class Cluster:
     """``seeds`` lead to the cluster, and ``open_node`` to a node at the address that it gives."""
 
     one_keyspace = False
-    database = 0
+    channels = b"0:"
 
     def __init__(self, seeds: Sequence[Node], open_node: Callable[[Address], Node]) -> None:
         self._seeds = seeds

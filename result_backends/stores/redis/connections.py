@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 from operator import methodcaller
+from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from redis import (
@@ -21,20 +22,26 @@ from redis import (
     UnixDomainSocketConnection,
     exceptions,
 )
+from redis.utils import HIREDIS_AVAILABLE
 
 from result_backends._runtime import deadline
 from result_backends.stores._shared.pool import Pool
 from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores._shared.unsent import mark_unsent
 
+if HIREDIS_AVAILABLE:
+    from hiredis import pack_command
+
 T = TypeVar("T")
 Address = tuple[str, int]
-Command = Sequence[Any]
+Command = tuple[Any, ...]
 
 #: Before redis-py 5.3 a pool wants one, and since then it warns of one.
 _COMMAND_NAME = () if VERSION >= (5, 3) else ("GET",)
 #: redis-py makes these subclasses of ConnectionError, but a retry cannot mend them.
 LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
+#: Seconds between two looks at a busy connection. One that closes in between costs a retry.
+_TRUST = 0.002
 
 
 class _SecureSocket(TimedSocket):
@@ -53,7 +60,7 @@ def _timed(base: Any) -> Any:
         made = base._connect(self)  # noqa: SLF001 (the one way to its socket)
         return (_SecureSocket if isinstance(self, SSLConnection) else TimedSocket)(made)
 
-    return type(base.__name__, (base,), {"_connect": connect})
+    return type(base.__name__, (base,), {"_connect": connect, "trusted_until": 0.0})
 
 
 UNIX = _timed(UnixDomainSocketConnection)
@@ -78,6 +85,10 @@ class Node(Protocol):
 
 def _is_quiet(connection: Any) -> bool:
     """False if the server has closed it while it was idle."""
+    now = monotonic()
+    if now < connection.trusted_until:
+        return True
+    connection.trusted_until = now + _TRUST
     try:
         return not connection.can_read()
     except (exceptions.ConnectionError, exceptions.TimeoutError, OSError):
@@ -153,10 +164,13 @@ def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
 
 
 def exchange_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    if len(commands) == 1:
-        connection.send_command(*commands[0])
-    else:
-        connection.send_packed_command(connection.pack_commands(commands))
+    # redis-py calls hiredis too, but first looks at each argument in Python.
+    packed = (
+        [b"".join(map(pack_command, commands))]
+        if HIREDIS_AVAILABLE
+        else connection.pack_commands(commands)
+    )
+    connection.send_packed_command(packed, connection.health_check_interval)
     replies: list[Any] = []
     for _ in commands:
         try:

@@ -18,6 +18,7 @@ from result_backends.stores.redis.connections import (
     Node,
     checked,
     exchange,
+    exchange_on,
     node_at,
 )
 from result_backends.stores.redis.replicas import Replicas
@@ -29,7 +30,8 @@ class Server:
     """One primary, at a fixed address or wherever Sentinel says."""
 
     def __init__(self, database: int, node: Node, *others: Node) -> None:
-        self.database = database
+        #: What goes before a key to make its channel. A server's databases share their channels.
+        self.channels = b"%d:" % database
         #: Whether one command may name any keys together. A cluster's proxy may say that it cannot.
         self.one_keyspace = True
         self._node = node
@@ -42,12 +44,15 @@ class Server:
         self, keys: Sequence[bytes], commands: Sequence[Command], replicas: Replicas | None = None
     ) -> list[Any]:
         """Each command's reply or rejection, once ``replicas`` have what the commands changed."""
-        tail = [] if replicas is None else replicas.commands(keys[:1])
-        replies = exchange(self._node, [*commands, *tail])
-        if MovedError in map(type, replies):
-            self._refuse_several_shards()
-        if replicas is not None:
-            replicas.confirm(replies[: len(commands)], replies[len(commands) :])
+        every = commands if replicas is None else [*commands, *replicas.commands(keys[:1])]
+        replies = self._node.use(exchange_on, every)
+        for reply in replies:
+            if type(reply) is MovedError:
+                self._refuse_several_shards()
+                break
+        if replicas is None:
+            return replies
+        replicas.confirm(replies[: len(commands)], replies[len(commands) :])
         return replies[: len(commands)]
 
     def _refuse_several_shards(self) -> None:

@@ -4,7 +4,26 @@
 --   its lifetime in milliseconds, or 0;
 --   its guard: create, verbatim and allow-list flags (0 or 1), `before` in 8 bytes (or zeros),
 --   and the allowed or forbidden states, each between two bytes of 255.
--- Returns one character a key: 1 if it was written, 0 if refused.
+-- Returns one byte a key: 1 if it was written, 0 if refused.
+
+local function put(key, value, lifetime, ...)
+  local stored
+  if lifetime == '0' then
+    stored = redis.call('SET', key, value, ...)
+  else
+    stored = redis.call('SET', key, value, 'PX', lifetime, ...)
+  end
+  if stored then
+    -- pcall, since a user who may not publish may still write. Waiters poll too.
+    redis.pcall('PUBLISH', ARGV[1] .. key, '')
+  end
+  return stored
+end
+
+-- The commonest call, one new id, needs none of the rest.
+if #KEYS == 1 and string.byte(ARGV[4]) == 49 and put(KEYS[1], ARGV[2], ARGV[3], 'NX') then
+  return '\1'
+end
 
 local sub, byte = string.sub, string.byte
 local NONE = '\0\0\0\0\0\0\0\0'
@@ -59,17 +78,7 @@ end
 
 local outcomes = {}
 for i, key in ipairs(KEYS) do
-  local lifetime = ARGV[3 * i]
   local value = apply(redis.call('GETRANGE', key, '0', '1499'), ARGV[3 * i - 1], ARGV[3 * i + 1])
-  if value then
-    if lifetime == '0' then
-      redis.call('SET', key, value)
-    else
-      redis.call('SET', key, value, 'PX', lifetime)
-    end
-    -- pcall, since a user who may not publish may still write. Waiters poll too.
-    redis.pcall('PUBLISH', ARGV[1] .. key, '')
-  end
-  outcomes[i] = value and '1' or '0'
+  outcomes[i] = value and put(key, value, ARGV[3 * i]) and '\1' or '\0'
 end
 return table.concat(outcomes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pkgutil
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,39 +13,41 @@ from typing import Any, TypeVar, Unpack
 import sqlalchemy as sa
 
 from result_backends._core.describing import describe, secrets_in
+from result_backends._core.store import Subscription
 from result_backends._runtime import deadline
 from result_backends.backend import Backend
-from result_backends.errors import ConfigurationError, format_size, too_large
+from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.records import Change, Query, Record
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import escape
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql.database import Database
-from result_backends.stores.sql.mysql import MySQL
-from result_backends.stores.sql.postgresql import PostgreSQL
 from result_backends.stores.sql.rows import (
     microseconds,
     records_of,
     text_of,
-    write_batch,
-    write_one,
 )
-from result_backends.stores.sql.sqlite import SQLite
 from result_backends.stores.sql.statements import Statement, Statements
 from result_backends.urls import URL
 
 T = TypeVar("T")
 
-DATABASES: dict[str, type[Database]] = {
-    "sqlite": SQLite,
-    "postgresql": PostgreSQL,
-    "mysql": MySQL,
-    "mariadb": MySQL,
+#: Each is imported when it is needed.
+DATABASES = {
+    "sqlite": "sqlite:SQLite",
+    "postgresql": "postgresql:PostgreSQL",
+    "mysql": "mysql:MySQL",
+    "mariadb": "mysql:MySQL",
 }
 #: Writers remove this many expired rows every so many seconds; sooner while there are more.
 _PURGE_ROWS, _PURGE_EVERY, _PURGE_AGAIN = 500, 10.0, 0.05
 _GROUP_PAGE = 1000
+
+
+def database_class(name: str) -> type[Database]:
+    found: type[Database] = pkgutil.resolve_name(f"{__package__}.{DATABASES[name]}")
+    return found
 
 
 def _driver_error(exc: BaseException) -> BaseException:
@@ -79,7 +83,7 @@ class SQLBackend(Backend):
             given = engine.url
             hosts = ((given.host, given.port),) if given.host else ()
             self.url = URL(name, given.username, given.password, hosts, given.database or "")
-        self.__database = DATABASES[name](self.url, self.settings, engine)
+        self.__database = database_class(name)(self.url, self.settings, engine)
         self._shareable = engine is None and self.__database.shareable
         ready = engine or self.__database.engine.get()
         self.__statements = Statements(self.settings.namespace, ready.dialect)
@@ -89,11 +93,18 @@ class SQLBackend(Backend):
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen, arguments = super().__reduce__()
-        if isinstance(self.__database, SQLite):
+        if path := self.__database.path:
             # The other process may have another working folder.
-            url = replace(reopen.args[0], path=str(self.__database.path))
+            url = replace(reopen.args[0], path=str(path))
             reopen = partial(reopen.func, url, **reopen.keywords)
         return reopen, arguments
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        """``"listing"`` and ``"groups"``, and on SQLite and PostgreSQL ``"push"``."""
+        ours = getattr(self._subscribe, "__func__", None) is SQLBackend._subscribe
+        lacks = {"push"} if ours and not self.__database.pushes else set()
+        return super().capabilities - lacks
 
     @property
     def __sql(self) -> Statements:
@@ -144,7 +155,7 @@ class SQLBackend(Backend):
 
     def __use(self, work: Callable[..., T], *args: Any) -> T:
         """One attempt at ``work(cursor, *args)``, creating the tables if it finds none."""
-        deadline.start(self.settings.attempt_timeout)
+        deadline.start(self.__engine__.settings.attempt_timeout)
         database = self.__database
         try:
             return database.use(work, *args)
@@ -174,7 +185,7 @@ class SQLBackend(Backend):
         return self.__use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        accepted = self.__change(self.__write_all, self.__sql, changes)
+        accepted = self.__database.write(self.__use, self.__sql, changes)
         # In what is left of the attempt, if that is nearly all of it.
         if (
             monotonic() >= self.__purge_at
@@ -182,26 +193,6 @@ class SQLBackend(Backend):
         ):
             self.__tidy()
         return accepted
-
-    def __write_all(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:
-        for change in changes:
-            self.__check_size(cursor, change.record.task_id, change.record.payload)
-        database = self.__database
-        if len(changes) == 1:
-            return [write_one(database, sql, cursor, changes[0])]
-        if isinstance(database, SQLite):  # which has no round trips to save
-            return database.atomically(
-                cursor, lambda: [write_one(database, sql, cursor, change) for change in changes]
-            )
-        return database.atomically(cursor, partial(write_batch, sql, cursor, changes))
-
-    def __check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
-        if len(payload) > 16_384 and len(payload) > (
-            most := self.__database.largest_payload(cursor)
-        ):
-            mend = ", or raise max_allowed_packet" if isinstance(self.__database, MySQL) else ""
-            limit = f"this database accepts {format_size(most)}. Set compression{mend}."
-            raise too_large(task_id, len(payload), limit)
 
     def __tidy(self) -> None:
         """Remove some expired rows. The write before it has landed, so nothing here may fail it."""
@@ -222,9 +213,9 @@ class SQLBackend(Backend):
         return self.__change(_purge_both, self.__sql, limit)[0]
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        length, keys = self.__sql.keys(list(map(escape, task_ids)))
-        statement = self.__sql.read(length)
-        return records_of(self.__use(lambda cursor: statement.run(cursor, keys).fetchall()))
+        sql = self.__sql
+        length, keys = sql.keys(list(map(escape, task_ids)))
+        return records_of(self.__use(sql.read(length).rows, keys))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         length, keys = self.__sql.keys(list(map(escape, task_ids)))
@@ -247,21 +238,23 @@ class SQLBackend(Backend):
         )
 
     def _count(self) -> dict[str, int]:
-        # All less the expired, so that the large count reads an index alone.
-        statements = self.__sql.count(False), self.__sql.count(True)
-        every, expired = self.__use(lambda c: [dict(s.run(c, {}).fetchall()) for s in statements])
-        counts = {text_of(state): n - expired.get(state, 0) for state, n in every.items()}
+        counts: Counter[str] = Counter()
+        for state, n in self.__use(self.__sql.count().rows, {}):
+            counts[text_of(state)] += n
         return {state: n for state, n in counts.items() if n > 0}
 
     def _count_expired(self) -> int:
-        return sum(n for _, n in self.__rows(self.__sql.count(True)))
+        return sum(n for _, n in self.__rows(self.__sql.count_expired()))
+
+    def _subscribe(self) -> Subscription:
+        return self.__database.subscribe(self.__use, self.__sql)
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         values = {"group_key": group, "member": member, "data": payload, "nothing": b""}
         sql = self.__sql
 
         def add(cursor: Any) -> int:
-            self.__check_size(cursor, member, payload)
+            self.__database.check_size(cursor, member, payload)
             sql.group_add().run(cursor, {**values, "ttl": microseconds(ttl)})
             return sum(row[0] for row in sql.group_tally().run(cursor, values).fetchall())
 

@@ -8,14 +8,14 @@ import sqlalchemy as sa
 
 from result_backends.backend import Backend
 from result_backends.stores._shared.history import Row, Where
-from result_backends.stores.sql.backend import DATABASES
+from result_backends.stores.sql.backend import database_class
 
 _ENCODED = "result", "args", "kwargs", "children", "stamps"
 _PAGE = 500
 
 
 def rows(backend: Backend, where: Where) -> Generator[Row, None, None]:
-    database = DATABASES[backend.store_name](backend.url, backend.settings, None)
+    database = database_class(backend.store_name)(backend.url, backend.settings, None)
     engine = sa.create_engine(
         database.engine_url(backend.url),
         connect_args=database.connect_arguments(),

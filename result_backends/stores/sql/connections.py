@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from result_backends.stores._shared.pool import Pool
 from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores._shared.unsent import mark_unsent
+from result_backends.stores.sql.watchdog import Guard
 
 T = TypeVar("T")
 
@@ -24,14 +25,16 @@ POOL_DEFAULTS = {"pool_size": 10, "max_overflow": 10}
 class Link:
     """A driver's connection, and what we have learnt of it."""
 
-    __slots__ = ("driver", "info", "opened_at", "spoilt")
+    __slots__ = ("cursor", "driver", "guard", "info", "opened_at")
 
     def __init__(self, driver: Any, info: dict[str, Any]) -> None:
         self.driver = driver
         self.info = info
         self.opened_at = monotonic()
-        #: Whether it must not be used again, though its last work succeeded.
-        self.spoilt = False
+        #: The last one used, if it is worth keeping.
+        self.cursor: Any = None
+        #: For a connection with a socket, unless it is in SQLAlchemy's pool.
+        self.guard: Guard | None = None
 
     def close(self) -> None:
         if duplicate := self.info.pop("duplicate", None):
@@ -52,25 +55,40 @@ def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, 
     options = {**POOL_DEFAULTS, **options}
     size, overflow = options["pool_size"] or sys.maxsize, options["max_overflow"]
     recycle = options.get("pool_recycle", -1)
-    oldest = math.inf if recycle < 0 else recycle
+
+    def usable(link: Link) -> bool:
+        if link.guard and link.guard.cut:
+            return False
+        return bool(recycle < 0 or monotonic() - link.opened_at < recycle)
+
     return Pool(
         connect,
         Link.close,
         timeout,
         most=sys.maxsize if overflow < 0 else min(sys.maxsize, size + overflow),
         keep=size,
-        usable=lambda link: not link.spoilt and monotonic() - link.opened_at < oldest,
+        usable=usable,
     )
 
 
 class EnginePool:
-    """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's."""
+    """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's.
 
-    def __init__(self, engine: sa.Engine, ready: bool) -> None:
+    ``guarded`` runs a function within the attempt's time.
+    """
+
+    def __init__(
+        self, engine: sa.Engine, ready: bool, guarded: Callable[[Callable[[], Any]], Any]
+    ) -> None:
         self._engine = engine
         self._ready = ready
+        self._guarded = guarded
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
+        result: T = self._guarded(partial(self._use, work, args))
+        return result
+
+    def _use(self, work: Callable[..., T], args: Any) -> T:
         try:
             connection = self._engine.raw_connection()
         except Exception as exc:

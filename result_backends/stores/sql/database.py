@@ -10,14 +10,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from time import monotonic
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
+from result_backends._core.store import Subscription
 from result_backends._runtime.process import PerProcess
-from result_backends.errors import BackendError, ConfigurationError, missing_driver
+from result_backends.errors import (
+    BackendError,
+    ConfigurationError,
+    UnsupportedOperation,
+    format_size,
+    missing_driver,
+    too_large,
+)
+from result_backends.records import Change
 from result_backends.settings import ENGINE_CALLBACK, Settings
 from result_backends.stores._shared.unsent import unsent
+from result_backends.stores.sql import rows
 from result_backends.stores.sql.connections import (
     POOL_DEFAULTS,
     POOL_OPTIONS,
@@ -27,6 +39,7 @@ from result_backends.stores.sql.connections import (
     detached,
     own_pool,
 )
+from result_backends.stores.sql.statements import Statements
 from result_backends.urls import URL
 
 T = TypeVar("T")
@@ -34,6 +47,14 @@ T = TypeVar("T")
 #: A driver looks at its options only when it connects.
 _UNKNOWN_OPTION = re.compile("""(?:invalid connection option|keyword argument) ["'](.*?)["']""")
 _LOGIN_ATTEMPTS = 4
+#: A cursor is quicker the second time, but holds on to its last values and rows. Work that took
+#: under this many seconds cannot have had large ones, so its cursor is kept.
+_QUICK = 0.005
+
+
+class Attempt(Protocol):
+    def __call__(self, work: Callable[..., T], *args: Any) -> T:
+        """One attempt at ``work(cursor, *args)``, which creates the tables if it finds none."""
 
 
 class Database(ABC):
@@ -43,7 +64,11 @@ class Database(ABC):
     #: The drivers to choose from where the URL names none, as SQLAlchemy's name and module.
     drivers: Sequence[tuple[str, str]]
     shareable = True
+    #: The file, where there is one.
+    path: Path | None = None
+    pushes = True
     begin = "BEGIN"
+    size_mend = "Set compression."
     #: Makes processes that meet an empty database take turns.
     schema_lock: str | None = None
 
@@ -129,7 +154,7 @@ class Database(ABC):
     def _open_connections(self) -> Connections:
         engine, settings = self.engine.get(), self.settings
         if not self.has_own_pool:
-            return EnginePool(engine, ready=self.given is not None)
+            return EnginePool(engine, self.given is not None, self.guarded)
         # A login may outlast the attempt that asked for it, and serve a later one.
         timeout = _LOGIN_ATTEMPTS * settings.attempt_timeout
         return own_pool(partial(self.connect, engine), timeout, settings.driver_options)
@@ -140,13 +165,19 @@ class Database(ABC):
     def prepare(self, engine: sa.Engine) -> None:  # noqa: B027
         """Set up an engine of our own."""
 
+    def guarded(self, work: Callable[[], T]) -> T:
+        """Run work that may connect, so that it ends with the attempt."""
+        return work()
+
     def connect(self, engine: sa.Engine) -> Link:
-        return detached(engine)
+        """A new connection that is in none of SQLAlchemy's pools."""
+        return self.guarded(partial(detached, engine))
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
         """Call ``work(cursor, *args)`` on a pooled connection."""
         try:
-            return self.connections.get().use(partial(self.on_link, work, args))
+            result: T = self.connections.get().use(self.on_link, work, args)
+            return result
         except Exception as exc:
             if unsent(exc) and (unknown := _UNKNOWN_OPTION.search(str(exc))):
                 raise ConfigurationError(
@@ -154,11 +185,39 @@ class Database(ABC):
                 ) from exc
             raise
 
-    def on_link(self, work: Callable[..., T], args: Any, link: Link) -> T:
-        cursor = link.driver.cursor()
+    def on_link(self, link: Link, work: Callable[..., T], args: Any) -> T:
+        cursor, link.cursor, started = link.cursor or link.driver.cursor(), None, monotonic()
         result = work(cursor, *args)
-        cursor.close()
+        if monotonic() - started < _QUICK:
+            link.cursor = cursor
+        else:
+            cursor.close()
         return result
+
+    def write(self, attempt: Attempt, sql: Statements, changes: Sequence[Change]) -> list[bool]:
+        self.before_writing()
+        return attempt(self.write_on, sql, changes)
+
+    def write_on(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:
+        for change in changes:
+            self.check_size(cursor, change.record.task_id, change.record.payload)
+        if len(changes) == 1:
+            return [self.write_one(cursor, sql, changes[0])]
+        return self.atomically(cursor, partial(self.write_batch, cursor, sql, changes))
+
+    def write_one(self, cursor: Any, sql: Statements, change: Change) -> bool:
+        return bool(rows.write_one(sql, cursor, change).rowcount == 1)
+
+    def write_batch(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:
+        return rows.write_batch(sql, cursor, changes)
+
+    def check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
+        if len(payload) > 16_384 and len(payload) > (most := self.largest_payload(cursor)):
+            limit = f"this database accepts {format_size(most)}. {self.size_mend}"
+            raise too_large(task_id, len(payload), limit)
+
+    def subscribe(self, attempt: Attempt, sql: Statements) -> Subscription:
+        raise UnsupportedOperation(f"the {self.name} store cannot push changes")
 
     def before_writing(self) -> None:
         """Raises if a signal handler has interrupted a batch, whose locks it would wait for."""
@@ -181,9 +240,6 @@ class Database(ABC):
             return result
         finally:
             self._in_transaction.discard(me)
-
-    def accepted(self, cursor: Any, upsert: bool) -> bool:
-        return bool(cursor.rowcount == 1)
 
     def largest_payload(self, cursor: Any) -> int:
         return 1_000_000_000 - 10_000

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from result_backends.records import Change
 from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.networked import Networked
+from result_backends.stores.sql.statements import Statements
 
 T = TypeVar("T")
 
@@ -57,6 +59,8 @@ def _in_our_mode(info: dict[str, Any], work: Callable[..., T], cursor: Any, *arg
 class MySQL(Networked):
     name = "mysql"
     drivers = (("pymysql", "pymysql"), ("mysqldb", "MySQLdb"))
+    pushes = False
+    size_mend = "Set compression, or raise max_allowed_packet."
     _packet: int | None = None
 
     def connect_arguments(self) -> dict[str, Any]:
@@ -87,13 +91,14 @@ class MySQL(Networked):
         inner = getattr(connection, "_sock", None)  # PyMySQL's
         return None if inner is None else int(inner.fileno())
 
-    def on_link(self, work: Callable[..., T], args: Any, link: Link) -> T:
+    def on_link(self, link: Link, work: Callable[..., T], args: Any) -> T:
         if self.given is None:
-            return super().on_link(work, args, link)
-        return super().on_link(partial(_in_our_mode, link.info, work), args, link)
+            return super().on_link(link, work, args)
+        return super().on_link(link, partial(_in_our_mode, link.info, work), args)
 
-    def accepted(self, cursor: Any, upsert: bool) -> bool:
-        return not cursor.lastrowid if upsert else super().accepted(cursor, upsert)
+    def write_one(self, cursor: Any, sql: Statements, change: Change) -> bool:
+        updated = super().write_one(cursor, sql, change)
+        return not cursor.lastrowid if change.create else updated
 
     def largest_payload(self, cursor: Any) -> int:
         # An oversize packet looks like a lost connection, and bytes travel as hex.

@@ -13,16 +13,14 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from result_backends._runtime import deadline
-from result_backends._runtime.process import PerProcess
 from result_backends.stores._shared.pool import connect_in_time
 from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.database import Database
-from result_backends.stores.sql.watchdog import Guard, Watchdog
+from result_backends.stores.sql.watchdog import Guard
 
 T = TypeVar("T")
 
-_watchdog = PerProcess(Watchdog)
+#: The guard of the work that may be connecting.
 _guard: ContextVar[Guard] = ContextVar("guard")
 
 
@@ -58,45 +56,47 @@ class Networked(Database):
         record.info.pop("duplicate", None)
         link = Link(driver, record.info)
         try:
-            self._guard(link)
+            _guard.get().socket = self._duplicate(link)
             self.set_up(driver)
         except BaseException:
             link.close()
             raise
         return driver
 
-    def _guard(self, link: Link) -> None:
-        if "duplicate" not in link.info:
-            if (number := self.socket_number(link.driver)) is None:
-                return
+    def _duplicate(self, link: Link) -> socket.socket | None:
+        if "duplicate" not in link.info and (number := self.socket_number(link.driver)) is not None:
             link.info["duplicate"] = _Duplicate(number)
-        _guard.get().socket = link.info["duplicate"]
+        return link.info.get("duplicate")
 
     def connect(self, engine: sa.Engine) -> Link:
-        return self._guarded(partial(super().connect, engine))
+        link = super().connect(engine)
+        link.guard = Guard()
+        link.guard.socket = self._duplicate(link)
+        return link
 
-    def use(self, work: Callable[..., T], *args: Any) -> T:
+    def guarded(self, work: Callable[[], T]) -> T:
         # In a context of its own, so that a signal handler's call leaves this one's guard alone.
-        return copy_context().run(self._guarded, partial(super().use, work, *args))
-
-    def _guarded(self, work: Callable[[], T]) -> T:
-        guard = Guard(deadline.current())
-        _guard.set(guard)
+        context, guard = copy_context(), Guard()
+        context.run(_guard.set, guard)
         try:
-            return _watchdog.get().run(guard, work)
+            return context.run(guard.run, work)
         except Exception as exc:
-            if guard.cut and self.is_connection_error(getattr(exc, "orig", exc)):
-                # It says that the connection was lost. MySQL's code, in front, must stay.
-                codes = [arg for arg in exc.args if type(arg) is int]
-                late = f"the server did not answer within {guard.deadline.timeout:g} s"
-                exc.args = (*codes, late)
+            self._explain(exc, guard)
             raise
 
-    def on_link(self, work: Callable[..., T], args: Any, link: Link) -> T:
-        self._guard(link)
-        result = super().on_link(work, args, link)
-        if self.has_own_pool:
-            guard = _guard.get()
-            guard.socket = None  # another caller may have it in a moment
-            link.spoilt = guard.cut
-        return result
+    def on_link(self, link: Link, work: Callable[..., T], args: Any) -> T:
+        if (guard := link.guard) is None:
+            _guard.get().socket = self._duplicate(link)
+            return super().on_link(link, work, args)
+        try:
+            result: T = guard.run(Database.on_link, self, link, work, args)
+            return result
+        except Exception as exc:
+            self._explain(exc, guard)
+            raise
+
+    def _explain(self, exc: Exception, guard: Guard) -> None:
+        if guard.cut and self.is_connection_error(getattr(exc, "orig", exc)):
+            # It says that the connection was lost. MySQL's code, in front, must stay.
+            codes = [arg for arg in exc.args if type(arg) is int]
+            exc.args = (*codes, f"the server did not answer within {guard.deadline.timeout:g} s")

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
+from result_backends._runtime import deadline
+from result_backends._runtime.process import PerProcess
+from result_backends.errors import UnsupportedOperation
+from result_backends.events import logger
+from result_backends.records import Change
+from result_backends.settings import Settings
+from result_backends.stores.sql import notifications, rows
+from result_backends.stores.sql.connections import Link
+from result_backends.stores.sql.database import Attempt
 from result_backends.stores.sql.networked import Networked
+from result_backends.stores.sql.statements import Statements
 from result_backends.urls import URL
 
 # Connection trouble, read-only, too many connections, shutting down or starting up, idle too long.
@@ -30,16 +42,29 @@ _NEEDS_TLS = re.compile(".*pg_hba.conf.*(no encryption|SSL off)")
 # The server does not notice that we have given up on a session. It would go on waiting for a lock,
 # or after a partition keep those of a batch. A limit that the user has set stays.
 _LIMITS = {"lock_timeout": 0.5, "idle_in_transaction_session_timeout": 1.0}
+# No right to a function, no such function, not supported.
+_REFUSED_STATES = ("42501", "42883", "0A000")
 
 
 def _state(exc: BaseException) -> str:
     return getattr(exc, "sqlstate", None) or getattr(exc, "pgcode", None) or ""
 
 
+def _answer(cursor: Any, text: str) -> Sequence[Any]:
+    cursor.execute(text)
+    return cursor.fetchall() if cursor.description else ()
+
+
 class PostgreSQL(Networked):
     name = "postgresql"
     drivers = (("psycopg", "psycopg"), ("psycopg2", "psycopg2"))
     schema_lock = "SELECT pg_advisory_xact_lock(7265627465)"
+
+    def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
+        super().__init__(url, settings, engine)
+        self._announcer = PerProcess(notifications.Announcer)
+        #: False once the server has refused the functions that push needs.
+        self._announces = True
 
     def engine_url(self, url: URL) -> sa.URL:
         if len(url.hosts) < 2:
@@ -84,6 +109,69 @@ class PostgreSQL(Networked):
                 self.begin = f"BEGIN; {limits(True)}"
                 if hasattr(connection, "prepare_threshold"):
                     connection.prepare_threshold = None
+
+    def write(self, attempt: Attempt, sql: Statements, changes: Sequence[Change]) -> list[bool]:
+        if not self._announces:
+            return super().write(attempt, sql, changes)
+        self.before_writing()
+        announcer, me = self._announcer.get(), object()
+        try:
+            announcer.writes.add(me)
+            accepted, marks = attempt(self._write_and_ask, sql, changes)
+            announcer.marks += marks
+        except Exception as exc:
+            if not (_state(exc) in _REFUSED_STATES and "advisory" in str(exc)):
+                raise
+            self._announces = False
+            return super().write(attempt, sql, changes)
+        finally:
+            announcer.writes.discard(me)
+        if announcer.marks and (payloads := announcer.take()):
+            self._announce(sql.tasks.name, payloads)
+        return accepted
+
+    def _write_and_ask(
+        self, cursor: Any, sql: Statements, changes: Sequence[Change]
+    ) -> tuple[list[bool], list[int]]:
+        """Which changes were accepted, and the marks to announce. A batch does not ask."""
+        if len(changes) > 1:
+            accepted = self.write_on(cursor, sql, changes)
+            return accepted, [notifications.mark(change.record.task_id) for change in changes]
+        (change,) = changes
+        self.check_size(cursor, change.record.task_id, change.record.payload)
+        mark = notifications.mark(change.record.task_id)
+        question = notifications.is_awaited(sql.tasks.name)
+        row = rows.write_one(sql, cursor, change, question, mark % notifications.SLOTS).fetchone()
+        return [row is not None], [mark] if row and row[0] else []
+
+    def _announce(self, channel: str, payloads: list[str]) -> None:
+        """The write before it has landed, so nothing here may fail it."""
+        try:
+            self.use(notifications.notify, channel, payloads)
+        except self.settings.pass_through:
+            raise
+        except Exception as exc:
+            if _state(exc) in _REFUSED_STATES:
+                self._announces = False
+            logger.debug("could not notify waiters, who will poll: %s", type(exc).__name__)
+
+    def subscribe(self, attempt: Attempt, sql: Statements) -> notifications.Listening:
+        deadline.start(self.settings.attempt_timeout)
+        link = self.connect(self.engine.get())
+        try:
+            return notifications.Listening(link, partial(self._ask, link), sql.tasks.name)
+        except BaseException:
+            link.close()
+            raise
+
+    def _ask(self, link: Link, text: str) -> Sequence[Any]:
+        deadline.start(self.settings.attempt_timeout)
+        try:
+            return self.on_link(link, _answer, [text])
+        except Exception as exc:
+            if _state(exc) in _REFUSED_STATES:
+                raise UnsupportedOperation("the server refuses LISTEN or advisory locks") from exc
+            raise
 
     def is_connection_error(self, exc: BaseException) -> bool:
         state = _state(exc)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from result_backends.records import Change, Record
+from result_backends.records import STATES, Change, Record
 from result_backends.stores._shared.naming import escape, unescape
-from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.statements import Statements
 
 _new = tuple.__new__
@@ -21,19 +20,25 @@ def text_of(value: str | bytes) -> str:
 
 
 def records_of(rows: Sequence[Sequence[Any]]) -> list[Record]:
+    # With as few calls as can be, which matters in a bulk read.
     return [
         _new(
             Record,
             (
-                text_of(task_id),
-                text_of(state),
+                key if type(key) is str and key.isascii() and "\x01" not in key else text_of(key),
+                state if type(state) is str and state in STATES else text_of(state),
                 name and text_of(name),
-                bytes(payload),
-                *numbers,
+                payload if type(payload) is bytes else bytes(payload),
+                created,
+                started,
+                updated,
+                expires,
+                first,
+                token,
                 None,
             ),
         )
-        for task_id, state, name, payload, *numbers in rows
+        for key, state, name, payload, created, started, updated, expires, first, token in rows
     ]
 
 
@@ -47,8 +52,10 @@ def microseconds(ttl: float | None) -> int | None:
     return None if ttl is None else round(ttl * 1e6)
 
 
-def write_one(database: Database, sql: Statements, cursor: Any, change: Change) -> bool:
-    """One statement, in which the database applies the guard."""
+def write_one(
+    sql: Statements, cursor: Any, change: Change, returning: str | None = None, slot: int = 0
+) -> Any:
+    """One statement, in which the database applies the guard. Returns the cursor."""
     record, ttl, never, only, create, before, verbatim = change
     states = _guard(never, only)
     values = {
@@ -64,10 +71,11 @@ def write_one(database: Database, sql: Statements, cursor: Any, change: Change) 
         "new_token": record.token,
         "ttl": microseconds(ttl),
         "before": before,
+        "slot": slot,
         **states,
     }
     shape = create, only is not None, len(states), before is not None, verbatim
-    return database.accepted(sql.write(*shape).run(cursor, values), create)
+    return sql.write(returning, *shape).run(cursor, values)
 
 
 def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list[bool]:

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,8 +19,11 @@ import sqlalchemy as sa
 from result_backends._config import parsing
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
+from result_backends.records import Change
 from result_backends.settings import READERS
-from result_backends.stores.sql.database import Database
+from result_backends.stores.sql.database import Attempt, Database
+from result_backends.stores.sql.file_watch import FileWatch
+from result_backends.stores.sql.statements import Statements
 from result_backends.urls import URL
 
 T = TypeVar("T")
@@ -86,6 +89,7 @@ class SQLite(Database):
     drivers = (("pysqlite", "sqlite3"),)
     begin = "BEGIN IMMEDIATE"
 
+    path: Path
     #: The number of the file that the connections have open, and when to look at it again.
     _inode: int | None = None
     _look_at = 0.0
@@ -125,6 +129,13 @@ class SQLite(Database):
     def before_writing(self) -> None:
         super().before_writing()
         self._look_at = 0.0
+
+    def write_batch(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:
+        # There are no round trips to save.
+        return [self.write_one(cursor, sql, change) for change in changes]
+
+    def subscribe(self, attempt: Attempt, sql: Statements) -> FileWatch:
+        return FileWatch(attempt, sql)
 
     def _follow_the_file(self) -> None:
         """SQLite would go on using a file that has been deleted or replaced."""

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,18 +38,31 @@ _EMPTY: Any = sa.literal_column("''")
 
 
 class Statement:
-    __slots__ = ("_order", "text")
+    __slots__ = ("_in_order", "text")
 
     def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
         compiled = clause.compile(dialect=dialect)
         self.text: str = compiled.string
-        self._order: list[str] | None = compiled.positiontup
+        #: For a driver that takes its values by position.
+        self._in_order: Callable[[Mapping[str, Any]], Sequence[Any]] | None = None
+        if (order := compiled.positiontup) is not None:
+            self._in_order = itemgetter(*order) if len(order) > 1 else _at_most_one(order)
 
     def run(self, cursor: Any, values: Mapping[str, Any], **options: Any) -> Any:
-        order = self._order
-        given = values if order is None else [values[name] for name in order]
-        cursor.execute(self.text, given, **options)
+        in_order = self._in_order
+        cursor.execute(self.text, values if in_order is None else in_order(values), **options)
         return cursor
+
+    def rows(self, cursor: Any, values: Mapping[str, Any]) -> Sequence[Any]:
+        in_order = self._in_order
+        cursor.execute(self.text, values if in_order is None else in_order(values))
+        rows: Sequence[Any] = cursor.fetchall()
+        return rows
+
+
+def _at_most_one(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
+    """``itemgetter`` makes a tuple only of several."""
+    return lambda values: (values[names[0]],) if names else ()
 
 
 def _compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
@@ -67,8 +81,13 @@ def _value(name: str, column: Any = None) -> Any:
     return sa.bindparam(name, None, type_=sa.BigInteger if column is None else column.type)
 
 
+@lru_cache(64)
+def _numbered(name: str, length: int) -> list[str]:
+    return [f"{name}{index}" for index in range(length)]
+
+
 def _series(name: str, length: int, column: Any) -> list[Any]:
-    return [_value(f"{name}{index}", column) for index in range(length)]
+    return [_value(each, column) for each in _numbered(name, length)]
 
 
 class Statements:
@@ -79,7 +98,7 @@ class Statements:
         self._mysql = self._family == "mysql"
         self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
         self._now: Any = sa.literal_column(_NOW[self._family], sa.BigInteger)
-        self.tasks, self.members = tables(namespace, schema)
+        self.tasks, self.members = tables(namespace, self._family, schema)
         c = self.tasks.c
         self._expired = c.evict_at <= self._now
         self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
@@ -112,12 +131,14 @@ class Statements:
 
     def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
         """The shape and the values of ``_among``."""
-        if len(task_ids) > 1 and self._family == "postgresql":
+        if len(task_ids) == 1:
+            return 1, {"k0": task_ids[0]}
+        if self._family == "postgresql":
             return 0, {"keys": task_ids}
         # Padded to a power of two, so that few statements serve every length.
         length = 1 << (len(task_ids) - 1).bit_length()
         padded = task_ids + task_ids[:1] * (length - len(task_ids))
-        return length, {f"k{index}": task_id for index, task_id in enumerate(padded)}
+        return length, dict(zip(_numbered("k", length), padded, strict=True))
 
     def _among(self, column: Any, length: int) -> Any:
         if length == 0:
@@ -130,11 +151,23 @@ class Statements:
         return self._select.where(self._among(self.tasks.c.task_id, length))
 
     @_compiled
+    def tokens(self, length: int) -> Any:
+        c = self.tasks.c
+        return sa.select(c.task_id, c.token).where(self._among(c.task_id, length))
+
+    @_compiled
     def delete(self, length: int) -> Any:
         return sa.delete(self.tasks).where(self._among(self.tasks.c.task_id, length))
 
     @_compiled
-    def write(self, create: bool, allow: bool, states: int, before: bool, verbatim: bool) -> Any:
+    def write(self, returning: str | None, *shape: Any) -> Any:
+        """``returning`` is SQL, for what an accepted write answers. It may use ``:slot``."""
+        write = self._write(*shape)
+        if returning is None:
+            return write
+        return write.returning(sa.text(returning).bindparams(sa.bindparam("slot", None)))
+
+    def _write(self, create: bool, allow: bool, states: int, before: bool, verbatim: bool) -> Any:
         """``Change.apply``. ``allow`` says whether the states are the allowed or the forbidden."""
         c = self.tasks.c
         listed = c.state.in_(_series("s", states, c.state)) if states else _ONE != _ONE
@@ -241,14 +274,20 @@ class Statements:
                 )
         return self._limited(select.order_by(c.created_at.desc(), c.task_id.desc()))
 
-    @_compiled
-    def count(self, expired: bool) -> Any:
-        state: Any = self.tasks.c.state
-        if not expired:
-            return sa.select(state, sa.func.count()).group_by(state)
+    def _expired_by_state(self, count: Any) -> Any:
         # Grouping by an expression keeps SQLite on the index of evict_at.
-        state = sa.func.coalesce(state, state)
-        return sa.select(state, sa.func.count()).where(self._expired).group_by(state)
+        state = sa.func.coalesce(self.tasks.c.state, self.tasks.c.state)
+        return sa.select(state, count).where(self._expired).group_by(state)
+
+    @_compiled
+    def count(self) -> Any:
+        """All by state, and the expired as negative counts, so that most is read from an index."""
+        every = sa.select(self.tasks.c.state, sa.func.count()).group_by(self.tasks.c.state)
+        return sa.union_all(every, self._expired_by_state(-sa.func.count()))
+
+    @_compiled
+    def count_expired(self) -> Any:
+        return self._expired_by_state(sa.func.count())
 
     @_compiled
     def purge(self, members: bool) -> Any:

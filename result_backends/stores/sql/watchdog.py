@@ -11,9 +11,10 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from time import sleep
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from result_backends._runtime.deadline import STRIDE, Deadline
+from result_backends._runtime.deadline import STRIDE, current
+from result_backends._runtime.process import PerProcess
 from result_backends._runtime.threads import Background
 from result_backends.stores._shared.sockets import bytes_moved
 
@@ -23,41 +24,44 @@ _TICK = 0.05
 
 
 class Guard:
-    """One attempt's use of a socket."""
+    """Watches one socket at a time, during each ``run``."""
 
     #: A duplicate of the connection's, so that its number cannot be reused under us.
     socket: socket.socket | None = None
     #: The socket's count of bytes when the attempt last made progress.
     moved: int | None = None
+    #: Whether the socket may have been shut down.
     cut = False
 
-    def __init__(self, deadline: Deadline) -> None:
-        self.deadline = deadline
+    def __init__(self) -> None:
+        self._watchdog = _watchdog.get()
+        self.deadline = current()
+
+    def run(self, work: Callable[..., T], *args: Any) -> T:
+        watchdog = self._watchdog
+        self.deadline, self.moved = current(), None
+        try:
+            watchdog.guards.add(self)
+            watchdog.used = True
+            watchdog.thread.wake()
+            return work(*args)
+        finally:
+            watchdog.guards.discard(self)
 
 
-class Watchdog:
+class _Watchdog:
     """Its thread runs only while there are attempts."""
 
     def __init__(self) -> None:
-        self._guards: set[Guard] = set()
-        self._used = False
-        self._thread = Background("watchdog", self._watch, self._guards.__len__)
-
-    def run(self, guard: Guard, work: Callable[[], T]) -> T:
-        """Afterwards, ``guard.cut`` says whether the socket may have been shut down."""
-        try:
-            self._guards.add(guard)
-            self._used = True
-            self._thread.wake()
-            return work()
-        finally:
-            self._guards.discard(guard)
+        self.guards: set[Guard] = set()
+        self.used = False
+        self.thread = Background("watchdog", self._watch, self.guards.__len__)
 
     def _watch(self) -> None:
-        while self._guards or self._used:
-            self._used = False
+        while self.guards or self.used:
+            self.used = False
             sleep(_TICK)
-            for guard in list(self._guards):
+            for guard in list(self.guards):
                 self._check(guard)
 
     def _check(self, guard: Guard) -> None:
@@ -72,6 +76,9 @@ class Watchdog:
         if guard.deadline.left() <= 0:
             guard.cut = True
             # If the attempt ends after this test, its caller sees the mark.
-            if guard.socket is not None and guard in self._guards:
+            if guard in self.guards:
                 with suppress(OSError):
                     duplicate.shutdown(socket.SHUT_RDWR)
+
+
+_watchdog = PerProcess(_Watchdog)

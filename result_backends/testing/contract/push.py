@@ -9,6 +9,7 @@ import pytest
 
 from result_backends._core.store import Subscription
 from result_backends.backend import Backend, engine_of
+from result_backends.errors import UnsupportedOperation
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import eventually, needs, opener
 
@@ -34,7 +35,11 @@ def _hear(subscription: Subscription, task_ids: list[str]) -> set[str]:
 def _listening(backend: Backend) -> Iterator[Subscription]:
     """A subscription to ``_IDS`` that has taken effect, and has nothing left to say."""
     needs(backend, "push")
-    with closing(engine_of(backend).store.subscribe()) as subscription:
+    try:
+        subscription = engine_of(backend).store.subscribe()
+    except UnsupportedOperation as exc:
+        pytest.skip(str(exc))
+    with closing(subscription):
         subscription.add(_IDS)
         _hear(subscription, _IDS)
         eventually(lambda: not subscription.poll(_QUIET), _LONGEST_DELAY)

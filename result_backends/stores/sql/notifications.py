@@ -1,0 +1,142 @@
+"""Push on PostgreSQL: LISTEN, and a NOTIFY after the writes that somebody waits for.
+
+Commits that notify take turns across the whole server, so a write never notifies. It only asks
+whether anyone waits: ids fall into slots, and a listener holds a shared advisory lock on the slot
+of each of its ids. Those that are awaited are announced afterwards, many in one statement.
+"""
+
+from __future__ import annotations
+
+import selectors
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from typing import Any
+from zlib import crc32
+
+from result_backends.errors import UnsupportedOperation
+from result_backends.stores._shared.packing import utf8
+from result_backends.stores.sql.connections import Link
+
+#: The server's table of locks has room for 64 a connection, unless it is told otherwise.
+SLOTS = 32
+#: While writes overlap, the seconds between two announcements.
+_GATHER = 0.005
+#: A payload has under 8,000 bytes.
+_MOST_IN_A_PAYLOAD = 700
+#: A listener that has sent nothing for this many seconds checks its connection.
+_PING_EVERY = 20.0
+
+
+def mark(text: str) -> int:
+    """What stands for an id or a channel. Two ids that share one cost a needless read."""
+    return crc32(utf8(text)) >> 1
+
+
+@lru_cache(64)
+def is_awaited(channel: str) -> str:
+    """SQL that tells whether a listener holds ``:slot``. It gives the lock back at once."""
+    lock = f"{mark(channel)}, CAST(:slot AS INTEGER)"
+    return (
+        f"CASE WHEN pg_try_advisory_lock({lock}) THEN NOT pg_advisory_unlock({lock}) ELSE true END"
+    )
+
+
+class Announcer:
+    """The marks that one process has yet to announce. Its writers do that, on their own threads."""
+
+    def __init__(self) -> None:
+        self.marks: deque[int] = deque()
+        #: An item for each write that is under way. The last to end announces what is left.
+        self.writes: set[object] = set()
+        self._due_at = 0.0
+
+    def take(self) -> list[str]:
+        """The payloads to send now, if any."""
+        if self.writes and monotonic() < self._due_at:
+            return []
+        self._due_at, marks = monotonic() + _GATHER, []
+        with suppress(IndexError):
+            for _ in range(len(self.marks)):
+                marks.append(str(self.marks.popleft()))
+        starts = range(0, len(marks), _MOST_IN_A_PAYLOAD)
+        return [" ".join(marks[start : start + _MOST_IN_A_PAYLOAD]) for start in starts]
+
+
+def notify(cursor: Any, channel: str, payloads: Iterable[str]) -> None:
+    for payload in payloads:
+        cursor.execute("SELECT pg_notify(%s, %s)", (channel, payload))
+
+
+class Listening:
+    """A connection of its own. ``ask`` makes one attempt at a statement, and returns its rows."""
+
+    poll_seconds = 0.05
+
+    def __init__(self, link: Link, ask: Callable[[str], Sequence[Any]], channel: str) -> None:
+        self._link = link
+        self._ask = ask
+        self._channel = channel
+        #: The ids by their mark, in each slot.
+        self._slots: list[dict[str, set[str]]] = [{} for _ in range(SLOTS)]
+        self._held: set[int] = set()
+        #: Ids to report once their slots are held.
+        self._new: list[str] = []
+        self._ping_at = monotonic() + _PING_EVERY
+        link.driver.autocommit = True
+        if ask("SELECT pg_backend_pid()")[0][0] != link.driver.info.backend_pid:
+            raise UnsupportedOperation("a pooler such as PgBouncer does not keep a LISTEN")
+        ask(f"LISTEN {channel}")
+
+    def add(self, task_ids: Sequence[str]) -> None:
+        for task_id in task_ids:
+            number = mark(task_id)
+            self._slots[number % SLOTS].setdefault(str(number), set()).add(task_id)
+        self._new += task_ids
+
+    def remove(self, task_ids: Sequence[str]) -> None:
+        for task_id in task_ids:
+            number = mark(task_id)
+            slot = self._slots[number % SLOTS]
+            slot.get(str(number), set()).discard(task_id)
+            if not slot.get(str(number)):
+                slot.pop(str(number), None)
+
+    def poll(self, timeout: float) -> list[str]:
+        if self._hold_slots() and self._new:
+            new, self._new = self._new, []
+            return new
+        marks = (each for payload in self._payloads(timeout) for each in payload.split())
+        slots = self._slots
+        return [i for m in marks if m.isdecimal() for i in slots[int(m) % SLOTS].get(m, ())]
+
+    def _hold_slots(self) -> bool:
+        """Returns whether it has them all. A writer may hold one, for a moment."""
+        wanted = {number for number, slot in enumerate(self._slots) if slot}
+        if wanted != self._held or monotonic() >= self._ping_at:
+            lock, space = list(wanted - self._held), mark(self._channel)
+            calls = [f"pg_try_advisory_lock_shared({space}, {slot})" for slot in lock]
+            calls += [f"pg_advisory_unlock_shared({space}, {s})" for s in self._held - wanted]
+            (granted,) = self._ask(f"SELECT {', '.join(calls) or 1}")
+            self._held = wanted - {slot for slot, ok in zip(lock, granted, strict=False) if not ok}
+            self._ping_at = monotonic() + _PING_EVERY
+        return wanted == self._held
+
+    def _payloads(self, timeout: float) -> list[str]:
+        driver = self._link.driver
+        if callable(driver.notifies):
+            return [each.payload for each in driver.notifies(timeout=timeout, stop_after=1)]
+        # psycopg2 has a list, which poll() fills.
+        if not driver.notifies:
+            with selectors.DefaultSelector() as selector:
+                selector.register(driver, selectors.EVENT_READ)
+                selector.select(timeout)
+            driver.poll()
+        payloads = [each.payload for each in driver.notifies]
+        driver.notifies.clear()
+        return payloads
+
+    def close(self) -> None:
+        self._link.close()

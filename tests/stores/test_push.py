@@ -1,0 +1,217 @@
+"""Waits that only push can end, and what push leaves alone."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from unittest.mock import patch
+
+import pytest
+import sqlalchemy as sa
+
+from result_backends import Backend, TieredBackend, Write
+from result_backends._services import watcher
+from result_backends.backend import engine_of
+from result_backends.stores.mongodb import changes
+from result_backends.stores.sql import SQLBackend, notifications
+from result_backends.testing.contract.helpers import PATIENCE, eventually, together
+from result_backends.testing.contract.push import PushContract
+from tests.support.servers import PASSWORD, LoneReplicaSet, PostgreSQL, started
+
+pytestmark = pytest.mark.timeout(90)
+
+
+@pytest.fixture(scope="module")
+def replica_set():
+    with ExitStack() as stack:
+        yield started(stack, LoneReplicaSet())
+
+
+@pytest.fixture
+def url_for(url_of, request):
+    def url(store):
+        if store == "replica set":
+            return f"{request.getfixturevalue('replica_set').url()}?namespace=t{uuid.uuid4().hex}"
+        if store == "psycopg2":
+            return url_of("postgresql").replace("postgresql:", "postgresql+psycopg2:")
+        return url_of(store)
+
+    return url
+
+
+@pytest.fixture(params=["redis", "sqlite", "postgresql", "psycopg2", "replica set"])
+def url(request, url_for):
+    return url_for(request.param)
+
+
+@pytest.fixture
+def waiting(monkeypatch):
+    """``waiting(backend, ids)``: a wait that never polls, once push is in effect."""
+    monkeypatch.setattr(watcher, "_FASTEST", 1e6)
+    monkeypatch.setattr(watcher, "_SLOWEST", 1e6)
+    woken, wake = set(), watcher.Watcher._wake
+    monkeypatch.setattr(watcher.Watcher, "_wake", lambda w, i: (wake(w, i), woken.update(i)))
+
+    def begin(backend, task_ids):
+        future = pool.submit(lambda: list(backend.as_completed(task_ids, PATIENCE)))
+        watched = engine_of(backend).service(watcher.Watcher).get()._watched
+        eventually(lambda: woken >= set(task_ids))
+        eventually(lambda: all(not watched[i].reading and watched[i].due for i in task_ids))
+        return future
+
+    with ThreadPoolExecutor(4) as pool:
+        yield begin
+
+
+class TestReplicaSet(PushContract):
+    @pytest.fixture
+    def url(self, url_for):
+        return url_for("replica set")
+
+    @pytest.fixture
+    def another_backend(self, url, opened):
+        return lambda: opened(url)
+
+
+def test_push_alone_wakes_a_waiter(url, opened, waiting):
+    wait = waiting(opened(url), ["t\0"])
+    opened(url).mark_as_done("t\0", 1)
+    assert [meta.result for meta in wait.result()] == [1]
+
+
+def test_an_earlier_wait_still_hears_once_another_has_joined(url, opened, waiting):
+    backend, writer = opened(url), opened(url)
+    first, second = waiting(backend, ["a"]), waiting(backend, ["b"])
+    writer.mark_as_done("b", 2)
+    assert second.result()[0].result == 2
+    third = waiting(backend, ["c"])
+    writer.store_many([Write("a", 1, "SUCCESS"), Write("c", 3, "SUCCESS")])
+    assert [wait.result()[0].result for wait in (first, third)] == [1, 3]
+
+
+def test_no_write_of_many_at_once_goes_unannounced(url, opened, waiting):
+    task_ids, writer = [f"t{n}" for n in range(1200)], opened(url)
+    assert len(task_ids) > changes._MOST_IN_A_FILTER
+    wait = waiting(opened(url), task_ids)
+    writer.store_many(Write(task_id, 1, "SUCCESS") for task_id in task_ids[160:])
+    together(16, lambda n: [writer.mark_as_done(task_id) for task_id in task_ids[n:160:16]])
+    assert len(wait.result()) == len(task_ids)
+
+
+@pytest.mark.parametrize("hot", ["memory", "sqlite"])
+def test_a_woken_waiter_reads_past_the_hot_tier(hot, url_of, opened, waiting):
+    durable = opened(url_of("postgresql"))
+    tiers = TieredBackend(opened(f"{hot}://"), durable)
+    with patch("result_backends._layers.tiers._BRIEF", 1000):
+        tiers.mark_as_started("t")
+        wait = waiting(tiers, ["t"])
+        durable.mark_as_done("t", 1)  # as a writer that has yet to copy it
+        assert wait.result()[0].result == 1
+    assert (tiers.get_task_meta("t").status, tiers.get_task_meta("t").source) == ("SUCCESS", hot)
+    tiers.close()
+
+
+def test_a_watch_never_steps_back_to_a_cached_state(opened):
+    hot, durable = opened("memory://"), opened("memory://")
+    tiers = TieredBackend(hot, durable)
+    tiers.mark_as_started("t", 1)
+    (first,) = engine_of(tiers).store.read(["t"])
+    durable.mark_as_started("t", 2)
+    (second,) = engine_of(durable).store.read(["t"])
+    durable.mark_as_done("t", 3)
+    (third,) = engine_of(durable).store.read(["t"])
+    with patch.object(tiers, "_read", side_effect=[[second], [first], [third]]):
+        assert [meta.result for meta in tiers.watch("t", PATIENCE)] == [2, 3]
+
+
+def test_a_server_without_push_is_asked_once(url_of, opened):
+    backend = opened(url_of("mongodb"))
+    with (
+        ThreadPoolExecutor() as pool,
+        patch.object(backend, "_subscribe", wraps=backend._subscribe) as subscribe,
+    ):
+        service = engine_of(backend).service(watcher.Watcher).get()
+        for task_id in "ab":
+            wait = pool.submit(backend.wait, task_id, PATIENCE)
+            eventually(lambda: service._watched and not service._push)
+            backend.mark_as_done(task_id, 1)
+            assert wait.result().result == 1
+    assert subscribe.call_count == 1
+
+
+def test_a_change_stream_outlives_its_collection(url_for, replica_set, opened, waiting):
+    backend = opened(url_for("replica set"))
+    backend.mark_as_started("t")
+    with patch.object(backend, "_subscribe", wraps=backend._subscribe) as subscribe:
+        wait = waiting(backend, ["t"])
+        with replica_set.client() as client:
+            client.drop_database("results")
+        eventually(lambda: subscribe.call_count > 1)
+    backend.mark_as_done("t", 1)
+    assert wait.result()[0].result == 1
+
+
+class TestPostgreSQL:
+    @pytest.fixture
+    def url(self, url_of):
+        return url_of("postgresql")
+
+    def test_a_write_notifies_only_if_its_slot_is_awaited(self, url, opened, waiting):
+        slots = {task_id: notifications.mark(task_id) % notifications.SLOTS for task_id in "ab"}
+        assert slots["a"] != slots["b"]
+        writer = opened(url)
+        with patch.object(notifications, "notify", wraps=notifications.notify) as notify:
+            writer.mark_as_started("a")
+            wait = waiting(opened(url), ["a"])
+            writer.mark_as_done("b")
+            assert not notify.called
+            writer.mark_as_done("a")
+            assert notify.call_count == len(wait.result()) == 1
+
+    def test_a_listener_holds_few_locks_and_leaves_none(self, url, opened, shared_server):
+        backend = opened(url)
+        space = notifications.mark(f"rb_tasks_{backend.settings.namespace}")
+        locks = f"SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND classid = {space}"
+        task_ids = [f"t{n}" for n in range(5000)]
+        with shared_server("postgresql").client() as admin, closing(backend._subscribe()) as push:
+            push.add(task_ids)
+            assert push.poll(0) == task_ids
+            backend.mark_as_done("t0")
+            assert admin.execute(locks).fetchone() == (notifications.SLOTS,)
+            push.remove(task_ids)
+            assert (push.poll(0), admin.execute(locks).fetchone()) == ([], (0,))
+
+    def test_a_ready_engine_of_one_connection_pushes(self, shared_server, waiting):
+        url = shared_server("postgresql").url().replace("postgresql:", "postgresql+psycopg:")
+        engine = sa.create_engine(url, pool_size=1, max_overflow=0)
+        with SQLBackend(engine=engine, namespace=f"t{uuid.uuid4().hex[:12]}") as backend:
+            wait = waiting(backend, ["t"])
+            backend.mark_as_done("t", 1)
+            assert wait.result()[0].result == 1
+        engine.dispose()
+
+    def test_a_listener_that_is_cut_off_comes_back(self, url, opened, waiting, shared_server):
+        wait = waiting(opened(url + "&application_name=cut"), ["t"])
+        with shared_server("postgresql").client() as admin:
+            admin.execute(
+                "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+                "WHERE application_name = 'cut'"
+            )
+        opened(url).mark_as_done("t", 1)
+        assert wait.result()[0].result == 1
+
+    @pytest.mark.parametrize(
+        "function",
+        ["pg_try_advisory_lock(int, int)", "pg_advisory_unlock(int, int)", "pg_notify(text, text)"],
+    )
+    def test_a_role_that_may_not_push_writes_and_waits(self, function, own_server):
+        server = own_server(PostgreSQL())
+        with server.client() as admin:
+            admin.execute(f"CREATE ROLE plain LOGIN PASSWORD '{PASSWORD}'")
+            admin.execute("GRANT CREATE ON SCHEMA public TO plain")
+            admin.execute(f"REVOKE EXECUTE ON FUNCTION {function} FROM PUBLIC")
+        with Backend.from_url(server.url().replace("tester", "plain")) as backend:
+            assert backend.store_many(Write(i, 0, "STARTED") for i in "ab") == [True, True]
+            with ThreadPoolExecutor() as pool:
+                wait = pool.submit(backend.wait, "a", PATIENCE)
+                assert [backend.mark_as_done("a", n) for n in (1, 2)] == [True, False]
+                assert wait.result().result == 1
