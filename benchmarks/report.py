@@ -109,8 +109,8 @@ def _redis(found: Mapping[str, Any]) -> str:
     bulk, awaited = found["bulk"], found["async"]
     return (
         f"On Redis, unpinned, `store_many` writes {times(bulk['celery'] / bulk['ours'])} times as "
-        "many records a second as Celery's single writes,\nand 64 concurrent `AsyncBackend` readers "
-        f"reach {times(awaited['redis.asyncio'] / awaited['ours'])} times the rate of "
+        "many records a second as Celery's single writes,\nand 64 concurrent `AsyncBackend` "
+        f"readers reach {times(awaited['redis.asyncio'] / awaited['ours'])} times the rate of "
         "`redis.asyncio` GETs.\n"
     )
 

@@ -231,7 +231,8 @@ class Backend(Hooks):
         Raises ``BackendGetMetaError`` if the store fails.
         """
         engine, task_id = self.__engine__, check_id(task_id)
-        return engine.meta(task_id, engine.read(task_id, "get_task_meta"))
+        record = engine.read(task_id, "get_task_meta")
+        return TaskMeta(task_id, record, engine.codec, engine.store.traits.name)
 
     def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:
         """Read many tasks, in batches. Returns a meta for every id, in the order given.

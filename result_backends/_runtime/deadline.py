@@ -59,4 +59,4 @@ def start(timeout: float) -> Deadline:
 
 
 def left() -> float:
-    return current().left()
+    return current().end - monotonic()

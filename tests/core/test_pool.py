@@ -31,7 +31,7 @@ def test_waiters_are_served_in_order(pool):
     with ThreadPoolExecutor(20) as threads:
         for number in range(20):
             threads.submit(use, pool, lambda _, n=number: (free.wait(), served.append(n)))
-            eventually(lambda n=number: len(pool._turnstile._line) == n + 1)
+            eventually(lambda n=number: len(pool._line) == n + 1)
         free.set()
     assert served == list(range(20))
 
@@ -40,7 +40,7 @@ def test_a_waiter_gives_up_on_a_line_that_does_not_move(pool):
     free = threading.Event()
     with ThreadPoolExecutor() as threads:
         threads.submit(use, pool, lambda _: free.wait())
-        eventually(lambda: pool._turnstile._line)
+        eventually(lambda: pool._line)
         with pytest.raises(PoolTimeout, match="all 1 connections are in use"):
             use(pool, str, timeout=0.2)
         free.set()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty
@@ -20,8 +21,6 @@ from result_backends._runtime.threads import spawn
 from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores._shared.unsent import mark_unsent
 
-A = TypeVar("A")
-B = TypeVar("B")
 C = TypeVar("C")
 T = TypeVar("T")
 
@@ -33,7 +32,7 @@ class PoolTimeout(TimeoutError):
     """Every connection is in use, and none has finished its work for some time."""
 
 
-class Turnstile:
+class Turnstile(ABC):
     """Lets ``most`` threads or greenlets work at once. The others wait in order."""
 
     def __init__(self, most: int = sys.maxsize) -> None:
@@ -47,13 +46,18 @@ class Turnstile:
         """How many calls this thread is in. Over 1 means that a signal handler is calling."""
         return self._line.count(threading.get_ident())
 
-    def run(self, work: Callable[[A, B], T], first: A, second: B) -> T:
+    @abstractmethod
+    def serve(self, work: Callable[..., T], args: Any) -> T:
+        """Do a caller's work, now that it is their turn."""
+
+    def use(self, work: Callable[..., T], *args: Any) -> T:
+        """``work(connection, *args)``, within this thread's attempt."""
         line, me = self._line, threading.get_ident()
         try:
             line.append(me)
             if len(line) > self._most:
                 self._wait(me)
-            result = work(first, second)
+            result = self.serve(work, args)
             self._served += 1
             return result
         except Exception:
@@ -85,7 +89,7 @@ class Turnstile:
             self._wakers.pop(me, None)
 
 
-class Pool(Generic[C]):
+class Pool(Turnstile, Generic[C]):
     """Keeps up to ``keep`` idle connections. One that is no longer ``usable`` is replaced."""
 
     def __init__(
@@ -98,7 +102,7 @@ class Pool(Generic[C]):
         keep: int = sys.maxsize,
         usable: Callable[[C], bool] = bool,
     ) -> None:
-        self._turnstile = Turnstile(most)
+        super().__init__(most)
         self._connect = connect
         self._close = close
         self._timeout = timeout
@@ -106,11 +110,7 @@ class Pool(Generic[C]):
         self._usable = usable
         self._idle: list[C] = []
 
-    def use(self, work: Callable[..., T], *args: Any) -> T:
-        """``work(connection, *args)``, within this thread's attempt."""
-        return self._turnstile.run(self._use, work, args)
-
-    def _use(self, work: Callable[..., T], args: Any) -> T:
+    def serve(self, work: Callable[..., T], args: Any) -> T:
         idle = self._idle
         connection = self.take()
         try:
@@ -119,7 +119,9 @@ class Pool(Generic[C]):
             # Also on Ctrl-C or a time limit, or the next caller would read this one's reply.
             self.discard(connection)
             raise
-        self._put_back(idle, connection)
+        idle.append(connection)
+        if idle is not self._idle or len(idle) > self._keep:
+            self._trim(idle)
         return result
 
     def take(self) -> C:
@@ -146,12 +148,8 @@ class Pool(Generic[C]):
         return self._connect()
 
     def _put_back(self, idle: list[C], connection: C) -> None:
-        if len(idle) >= self._keep:
-            self.discard(connection)
-            return
         idle.append(connection)
-        if idle is not self._idle:
-            self._empty(idle)
+        self._trim(idle)
 
     def discard(self, connection: C) -> None:
         self._close(connection)
@@ -159,11 +157,12 @@ class Pool(Generic[C]):
     def close(self) -> None:
         """Close the idle connections now, and the others when they come back."""
         idle, self._idle = self._idle, []
-        self._empty(idle)
+        self._trim(idle)
 
-    def _empty(self, idle: list[C]) -> None:
+    def _trim(self, idle: list[C]) -> None:
+        """Close the connections that are too many, or from before a ``close``."""
         with suppress(IndexError):
-            while True:
+            while idle is not self._idle or len(idle) > self._keep:
                 self.discard(idle.pop())
 
 

@@ -60,12 +60,17 @@ class TimedSocket:
         self._received = 0
         #: While the kernel may still be sending a large request: its count when we last looked.
         self._moved: int | None = None
-        # redis-py asks for these before every command, and __getattr__ is slow.
+        # Drivers ask for these at every command, and __getattr__ is slow.
         self.fileno = inner.fileno
+        self.gettimeout = inner.gettimeout
         self.pending = getattr(inner, "pending", int)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
+
+    def settimeout(self, seconds: float | None) -> None:
+        self._inner.settimeout(seconds)
+        self._socket_timeout = math.inf if seconds is None else seconds - _SLACK
 
     def progressed(self) -> None:
         current().extend()
@@ -74,7 +79,7 @@ class TimedSocket:
         self._received = 0
         if len(data) <= _PIECE:
             if self._moved is None and current().end - monotonic() >= self._socket_timeout:
-                return self._inner.sendall(data)
+                return self._inner.sendall(data)  # as _step would, but sooner
             return self._step(self._inner.sendall, data)
         self._moved = bytes_moved(self._inner)
         rest = memoryview(data)
@@ -90,7 +95,7 @@ class TimedSocket:
 
     def recv_into(self, buffer: bytearray) -> int:
         if self._moved is None and current().end - monotonic() >= self._socket_timeout:
-            size = self._inner.recv_into(buffer)
+            size = self._inner.recv_into(buffer)  # as _step would, but sooner
         else:
             size = self._step(self._inner.recv_into, buffer)
         self._count(size)

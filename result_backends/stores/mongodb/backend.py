@@ -103,7 +103,7 @@ class MongoBackend(Backend):
 
     def __use(self, work: Callable[..., T], *args: Any) -> T:
         """One attempt at ``work(connection, *args)``."""
-        return self.__clients.get().use(self.settings.attempt_timeout, work, *args)
+        return self.__clients.get().attempt(self.__engine__.settings.attempt_timeout, work, *args)
 
     def _close(self) -> None:
         if clients := self.__clients.peek():
@@ -128,7 +128,7 @@ class MongoBackend(Backend):
 
     def __index(self, db: Connection, collection: Any, indexes: list[IndexModel]) -> None:
         due = db.check_indexes_at.get(collection.name)
-        if not self.settings.create_schema or (due is not None and due > monotonic()):
+        if (due is not None and due > monotonic()) or not self.settings.create_schema:
             return
         pause = _CHECK_INDEXES_EVERY
         # Apart, since a server that only imitates MongoDB may refuse the one kind.

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Client = MongoClient[Document]
 
 
-class Clients:
+class Clients(Turnstile):
     """pymongo's locks are not reentrant, and an interruption can leave one held. So a call from a
     signal handler gets a client of its own, and a client that was interrupted is replaced.
 
@@ -39,25 +39,25 @@ class Clients:
         most: int,
         ready: bool,
     ) -> None:
+        super().__init__(most)
         self._make = make
         self._connect = connect
         self._ready = ready
-        self._turnstile = Turnstile(most)
         #: Both by how many calls deep their caller is.
         self._clients: dict[int, Client] = {}
         self._connections: dict[int, Connection] = {}
 
-    def use(self, timeout: float, work: Callable[..., T], *args: Any) -> T:
+    def attempt(self, timeout: float, work: Callable[..., T], *args: Any) -> T:
         """``work(connection, *args)``, under one deadline for all of its round trips."""
         # In a context of its own, since an interruption can leave pymongo's deadline set there.
         return copy_context().run(self._attempt, timeout, work, args)
 
     def _attempt(self, timeout: float, work: Callable[..., T], args: Any) -> T:
         deadline.start(timeout)
-        return self._turnstile.run(self._use, work, args)
+        return self.use(work, *args)
 
-    def _use(self, work: Callable[..., T], args: Any) -> T:
-        depth = self._turnstile.depth()
+    def serve(self, work: Callable[..., T], args: Any) -> T:
+        depth = self.depth()
         if depth > 1 and self._ready:
             raise BackendError(
                 "a signal handler cannot use a ready MongoDB client while the call that it "

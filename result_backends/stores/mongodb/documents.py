@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from result_backends.errors import too_large
-from result_backends.records import Record
+from result_backends.records import STATES, Record
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import unreadable
 
@@ -38,19 +38,26 @@ def to_document(record: Record, evict_at: datetime | None) -> Document:
 
 
 def to_record(document: Document) -> Record:
-    task_id, name = unescape(document["_id"]), document.get("name")
+    key, name = document["_id"], document.get("name")
+    task_id = key if key.isascii() and "\x01" not in key else unescape(key)
     try:
-        return Record(
-            task_id,
-            unescape(document["state"]),
-            name and unescape(name),
-            document["payload"],
-            document["created_at"],
-            document.get("started_at"),
-            document["updated_at"],
-            document["expires_at"],
-            document["first_token"],
-            document["token"],
+        state = document["state"]
+        # Quicker than Record(), which matters in a bulk read.
+        return tuple.__new__(
+            Record,
+            (
+                task_id,
+                state if state in STATES else unescape(state),
+                name and unescape(name),
+                document["payload"],
+                document["created_at"],
+                document.get("started_at"),
+                document["updated_at"],
+                document["expires_at"],
+                document["first_token"],
+                document["token"],
+                None,
+            ),
         )
     except (AttributeError, KeyError):
         return unreadable(task_id)

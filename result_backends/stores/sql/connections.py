@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -25,12 +26,14 @@ POOL_DEFAULTS = {"pool_size": 10, "max_overflow": 10}
 class Link:
     """A driver's connection, and what we have learnt of it."""
 
-    __slots__ = ("cursor", "driver", "guard", "info", "opened_at")
+    __slots__ = ("cursor", "driver", "guard", "info", "opened_at", "sound")
 
     def __init__(self, driver: Any, info: dict[str, Any]) -> None:
         self.driver = driver
         self.info = info
         self.opened_at = monotonic()
+        #: False if it must not be used again, though its last work succeeded.
+        self.sound = True
         #: The last one used, if it is worth keeping.
         self.cursor: Any = None
         #: For a connection with a socket, unless it is in SQLAlchemy's pool.
@@ -56,10 +59,8 @@ def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, 
     size, overflow = options["pool_size"] or sys.maxsize, options["max_overflow"]
     recycle = options.get("pool_recycle", -1)
 
-    def usable(link: Link) -> bool:
-        if link.guard and link.guard.cut:
-            return False
-        return bool(recycle < 0 or monotonic() - link.opened_at < recycle)
+    def is_young_and_sound(link: Link) -> bool:
+        return link.sound and bool(monotonic() - link.opened_at < recycle)
 
     return Pool(
         connect,
@@ -67,7 +68,7 @@ def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, 
         timeout,
         most=sys.maxsize if overflow < 0 else min(sys.maxsize, size + overflow),
         keep=size,
-        usable=usable,
+        usable=attrgetter("sound") if recycle < 0 else is_young_and_sound,
     )
 
 

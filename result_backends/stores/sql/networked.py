@@ -90,6 +90,7 @@ class Networked(Database):
             return super().on_link(link, work, args)
         try:
             result: T = guard.run(Database.on_link, self, link, work, args)
+            link.sound = not guard.cut
             return result
         except Exception as exc:
             self._explain(exc, guard)

@@ -112,6 +112,7 @@ class SQLite(Database):
             self.shareable = False
         else:
             self.path = Path(url.path).expanduser().absolute()
+        self._path_text = str(self.path)
         mode = "rwc" if self.settings.create_schema else "rw"
         engine_url = super().engine_url(url).set(database=self.path.as_uri())
         return engine_url.update_query_dict({"mode": mode, **dict(url.query), "uri": "true"})
@@ -141,7 +142,7 @@ class SQLite(Database):
         """SQLite would go on using a file that has been deleted or replaced."""
         self._look_at = time.monotonic() + _LOOK_EVERY
         try:
-            inode = os.stat(self.path).st_ino
+            inode = os.stat(self._path_text).st_ino
         except OSError:
             inode = None
         if self._inode not in (None, inode):

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, wraps
-from operator import itemgetter
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from typing import Any, cast
 
 import sqlalchemy as sa
 
@@ -33,48 +32,42 @@ _POSTGRESQL_TYPES = (*["TEXT"] * 3, "BYTEA", *["BIGINT"] * 7)
 _NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
 #: The older row formats, which a server may have as its default, index at most 767 bytes.
 _INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
+#: No escaped text holds this.
+_BETWEEN_KEYS = "\x01,"
 _ONE: Any = sa.literal_column("1")
 _EMPTY: Any = sa.literal_column("''")
 
 
 class Statement:
-    __slots__ = ("_in_order", "text")
+    __slots__ = ("_order", "text")
 
     def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
         compiled = clause.compile(dialect=dialect)
         self.text: str = compiled.string
-        #: For a driver that takes its values by position.
-        self._in_order: Callable[[Mapping[str, Any]], Sequence[Any]] | None = None
-        if (order := compiled.positiontup) is not None:
-            self._in_order = itemgetter(*order) if len(order) > 1 else _at_most_one(order)
+        #: The names of its values, for a driver that takes them by position.
+        self._order: list[str] | None = compiled.positiontup
 
     def run(self, cursor: Any, values: Mapping[str, Any], **options: Any) -> Any:
-        in_order = self._in_order
-        cursor.execute(self.text, values if in_order is None else in_order(values), **options)
+        order = self._order
+        given = values if order is None else tuple(map(values.__getitem__, order))
+        cursor.execute(self.text, given, **options)
         return cursor
 
     def rows(self, cursor: Any, values: Mapping[str, Any]) -> Sequence[Any]:
-        in_order = self._in_order
-        cursor.execute(self.text, values if in_order is None else in_order(values))
+        order = self._order
+        given = values if order is None else tuple(map(values.__getitem__, order))
+        cursor.execute(self.text, given)
         rows: Sequence[Any] = cursor.fetchall()
         return rows
 
 
-def _at_most_one(names: Sequence[str]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
-    """``itemgetter`` makes a tuple only of several."""
-    return lambda values: (values[names[0]],) if names else ()
-
-
 def _compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
-    @wraps(build)
-    def statement(self: Statements, *shape: Any) -> Statement:
-        try:
-            return self._cache[build, shape]
-        except KeyError:
-            found = self._cache[build, shape] = Statement(build(self, *shape), self._dialect)
-            return found
+    """Makes a method that builds a clause return its statement, compiled once for each shape."""
 
-    return statement
+    def for_one_database(self: Statements) -> Callable[..., Statement]:
+        return cache(lambda *shape: Statement(build(self, *shape), self._dialect))
+
+    return cast("Callable[..., Statement]", cached_property(for_one_database))
 
 
 def _value(name: str, column: Any = None) -> Any:
@@ -93,7 +86,6 @@ def _series(name: str, length: int, column: Any) -> list[Any]:
 class Statements:
     def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
         self._dialect = dialect
-        self._cache: dict[Any, Statement] = {}
         self._family = "mysql" if dialect.name == "mariadb" else dialect.name
         self._mysql = self._family == "mysql"
         self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
@@ -134,7 +126,7 @@ class Statements:
         if len(task_ids) == 1:
             return 1, {"k0": task_ids[0]}
         if self._family == "postgresql":
-            return 0, {"keys": task_ids}
+            return 0, {"keys": _BETWEEN_KEYS.join(task_ids)}
         # Padded to a power of two, so that few statements serve every length.
         length = 1 << (len(task_ids) - 1).bit_length()
         padded = task_ids + task_ids[:1] * (length - len(task_ids))
@@ -142,7 +134,10 @@ class Statements:
 
     def _among(self, column: Any, length: int) -> Any:
         if length == 0:
-            return column == sa.any_(sa.bindparam("keys", None, type_=sa.ARRAY(sa.Text)))
+            # The server splits one string in far less time than a driver makes an array.
+            between: Any = sa.literal_column("chr(1) || ','")
+            parts = sa.func.string_to_array(_value("keys", column), between)
+            return column.in_(sa.select(sa.func.unnest(parts)))
         keys = _series("k", length, column)
         return column == keys[0] if length == 1 else column.in_(keys)
 

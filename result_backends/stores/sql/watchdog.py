@@ -42,8 +42,9 @@ class Guard:
         self.deadline, self.moved = current(), None
         try:
             watchdog.guards.add(self)
-            watchdog.used = True
-            watchdog.thread.wake()
+            if not watchdog.used:
+                watchdog.thread.wake()
+                watchdog.used = True
             return work(*args)
         finally:
             watchdog.guards.discard(self)
@@ -54,8 +55,9 @@ class _Watchdog:
 
     def __init__(self) -> None:
         self.guards: set[Guard] = set()
+        #: Whether there has been an attempt since the last tick. If so, the thread is running.
         self.used = False
-        self.thread = Background("watchdog", self._watch, self.guards.__len__)
+        self.thread = Background("watchdog", self._watch, lambda: self.guards or self.used)
 
     def _watch(self) -> None:
         while self.guards or self.used:
