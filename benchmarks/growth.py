@@ -57,6 +57,6 @@ def growth(url: str) -> dict[str, tuple[float, float]]:
     with Backend.from_url(url) as backend:
         for name, (job, size) in JOBS.items():
             small, large = partial(job, backend, size), partial(job, backend, 10 * size)
-            seconds = interleaved({"1": lambda _, f=small: f(), "10": lambda _, f=large: f()}, 5)
+            seconds = interleaved({"1": lambda _, f=small: f(), "10": lambda _, f=large: f()}, 7)
             found[name] = seconds["10"] / seconds["1"], _peak_bytes(large) / _peak_bytes(small)
     return found

@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.growth import JOBS
 from benchmarks.measure import table
 from benchmarks.stores import OPERATIONS, Race
+from benchmarks.waking import AWAITED
 
 #: What was measured, by store and then by name.
 Results = Mapping[str, Mapping[str, Any]]
@@ -120,12 +121,12 @@ def _delays(seconds: Sequence[float]) -> str:
 
 
 def _waits(results: Results) -> str:
-    header = ["", "After 50 ms", "After 5 s", "Beside 1 wait", "Beside 100", "10,000 waits"]
+    header = ["", "After 50 ms", "After 5 s", *(f"Beside {n:,}" for n in AWAITED), "10,000 waits"]
     rows = [
         [
             store,
             *(_delays(results[store][kind]) for kind in ("short", "long")),
-            *(f"{beside[f'rate {n}']:.2f}; {beside[f'cpu {n}']:.1%}" for n in (1, 100)),
+            *(f"{beside[f'rate {n}']:.2f}; {beside[f'cpu {n}']:.1%}" for n in AWAITED),
             "{:.0f} MB; {threads}; {connections}".format(crowd["bytes"] / 1e6, **crowd),
         ]
         for store, beside in _of(results, "writers").items()

@@ -17,6 +17,8 @@ from benchmarks.measure import VALUE, new_ids
 from result_backends import AsyncBackend, Backend, WaitTimeout, Write
 
 WRITERS = 16
+#: How many ids the waiter beside them waits for.
+AWAITED = 1, 50, 1000
 #: Seconds that a wait has lasted, once it counts as long.
 LONG = 5.0
 
@@ -54,6 +56,7 @@ def long_waits(url: str, tasks: int = 40) -> list[float]:
     ids, jitter = new_ids(tasks), random.Random(0)
     pauses = [LONG, *(jitter.uniform(0.05, 0.25) for _ in ids[1:])]
     with Backend.from_url(url) as backend, _processes() as worker:
+        worker.submit(_task, url, *new_ids(1), 0).result()
         stored = {i: worker.submit(_task, url, i, s) for i, s in zip(ids, pauses, strict=True)}
         woken = {meta.task_id: time.monotonic() for meta in backend.as_completed(ids, 60)}
         return [woken[task_id] - stored[task_id].result() for task_id in ids]
@@ -81,17 +84,17 @@ def _wait_in_vain(url: str, ids: int, start: float, end: float) -> float:
     return (readings[1] - readings[0]) / (end - start)
 
 
-def beside_writers(url: str, rounds: int = 7, seconds: float = 1.5) -> dict[str, float]:
+def beside_writers(url: str, rounds: int = 8, seconds: float = 1.0) -> dict[str, float]:
     """The writers' rate beside a waiter over their rate alone, and the waiter's share of a core."""
-    rates: dict[int, list[int]] = {0: [], 1: [], 100: []}
-    shares: dict[int, list[float]] = {1: [], 100: []}
+    rates: dict[int, list[int]] = {ids: [] for ids in (0, *AWAITED)}
+    shares: dict[int, list[float]] = {ids: [] for ids in AWAITED}
     with _processes(WRITERS) as writers, _processes() as waiter:
         ready = time.monotonic() + 10  # so that every process has started, and takes one job
         wait([writers.submit(_write_until, url, ready, ready + 1) for _ in range(WRITERS)])
         waiter.submit(_task, url, *new_ids(1), 0).result()
         for turn in range(rounds):
-            for ids in [*rates, *rates][turn % 3 :][:3]:
-                start = time.monotonic() + (2.1 if ids else 0.1)  # by then it polls at its slowest
+            for ids in [*rates, *rates][turn % len(rates) :][: len(rates)]:
+                start = time.monotonic() + 2.1  # by then a wait polls at its slowest
                 span = start, start + seconds
                 share = waiter.submit(_wait_in_vain, url, ids, *span) if ids else None
                 written = [writers.submit(_write_until, url, *span) for _ in range(WRITERS)]

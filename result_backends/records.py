@@ -127,7 +127,7 @@ if hasattr(os, "register_at_fork"):
 def new_record(
     task_id: str, state: str, payload: bytes, ttl: float | None, name: str | None = None
 ) -> Record:
-    moment = time.time_ns() // 1000
+    moment = now()
     # The pid tells apart the children of a server that forks without Python's hooks.
     token = _tokens.getrandbits(63) ^ os.getpid()
     started_at = moment if state == STARTED else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pkgutil
-from importlib.metadata import entry_points
 from typing import Any
 
 from result_backends._config import parsing
@@ -31,6 +30,8 @@ def store_class(scheme: str) -> Any:
     target = _STORES.get(scheme) or _STORES.get(scheme.partition("+")[0] + "+")
     if target:
         return pkgutil.resolve_name(target)
+    from importlib.metadata import entry_points  # slow to import
+
     plugins = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
     if scheme in plugins:
         return plugins[scheme].load()

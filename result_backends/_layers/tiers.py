@@ -78,8 +78,9 @@ class Tiers(Layer):
         return accepted
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Sequence[Record]:
-        # A fresh read misses every copy, and so renews them.
-        hits = self._read_hot([] if fresh else task_ids)
+        if fresh:
+            return self._read_past_hot(task_ids)
+        hits = self._read_hot(task_ids)
         if hits is None:
             return self._from_durable(self.inner.read(task_ids))
         found = {record.task_id for record in hits}
@@ -89,6 +90,14 @@ class Tiers(Layer):
         records = self._from_durable(self.inner.read(misses))
         self._copy(records, started)
         return [*hits, *records]
+
+    def _read_past_hot(self, task_ids: Sequence[str]) -> Sequence[Record]:
+        """Renews the copies that are behind, so that the next read does not step back."""
+        started = monotonic()
+        records = self._from_durable(self.inner.read(task_ids, True))
+        cached = {record.task_id: record.token for record in self._read_hot(task_ids) or ()}
+        self._copy([r for r in records if cached.get(r.task_id, r.token) != r.token], started)
+        return records
 
     def _read_hot(self, task_ids: Sequence[str]) -> Sequence[Record] | None:
         """The hot tier's copies, or None if it cannot be relied on now."""

@@ -155,9 +155,7 @@ class TestPostgreSQL:
     def url(self, url_of):
         return url_of("postgresql")
 
-    def test_a_write_notifies_only_if_its_slot_is_awaited(self, url, opened, waiting):
-        slots = {task_id: notifications.mark(task_id) % notifications.SLOTS for task_id in "ab"}
-        assert slots["a"] != slots["b"]
+    def test_a_write_notifies_only_if_it_is_awaited(self, url, opened, waiting):
         writer = opened(url)
         with patch.object(notifications, "notify", wraps=notifications.notify) as notify:
             writer.mark_as_started("a")
@@ -173,12 +171,12 @@ class TestPostgreSQL:
         locks = f"SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND classid = {space}"
         task_ids = [f"t{n}" for n in range(5000)]
         with shared_server("postgresql").client() as admin, closing(backend._subscribe()) as push:
-            push.add(task_ids)
-            assert push.poll(0) == task_ids
-            backend.mark_as_done("t0")
-            assert admin.execute(locks).fetchone() == (notifications.SLOTS,)
-            push.remove(task_ids)
-            assert (push.poll(0), admin.execute(locks).fetchone()) == ([], (0,))
+            for count, held in (96, 96), (5000, 1), (2, 2), (0, 0):
+                push.remove(task_ids)
+                push.add(task_ids[:count])
+                assert push.poll(0) == task_ids[:count]
+                backend.mark_as_started("not awaited")
+                assert admin.execute(locks).fetchone() == (held,)
 
     def test_a_ready_engine_of_one_connection_pushes(self, shared_server, waiting):
         url = shared_server("postgresql").url().replace("postgresql:", "postgresql+psycopg:")

@@ -1,8 +1,8 @@
 """Push on PostgreSQL: LISTEN, and a NOTIFY after the writes that somebody waits for.
 
 Commits that notify take turns across the whole server, so a write never notifies. It only asks
-whether anyone waits: ids fall into slots, and a listener holds a shared advisory lock on the slot
-of each of its ids. Those that are awaited are announced afterwards, many in one statement.
+whether anyone waits: a listener holds a shared advisory lock for each of its ids, or one for all
+ids if it has many. Those that are awaited are announced afterwards, many in one statement.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 from zlib import crc32
 
@@ -20,8 +20,11 @@ from result_backends.errors import UnsupportedOperation
 from result_backends.stores._shared.packing import utf8
 from result_backends.stores.sql.connections import Link
 
-#: The server's table of locks has room for 64 a connection, unless it is told otherwise.
-SLOTS = 32
+#: The lock that stands for every id. No mark is negative.
+_EVERY_ID = -1
+#: A listener's most locks. The server's table has room for max_locks_per_transaction a connection,
+#: and a process that listens has another connection that needs next to none.
+_MOST_LOCKS = "current_setting('max_locks_per_transaction')::int * 3 / 2"
 #: While writes overlap, the seconds between two announcements.
 _GATHER = 0.005
 #: A payload has under 8,000 bytes.
@@ -37,10 +40,11 @@ def mark(text: str) -> int:
 
 @lru_cache(64)
 def is_awaited(channel: str) -> str:
-    """SQL that tells whether a listener holds ``:slot``. It gives the lock back at once."""
-    lock = f"{mark(channel)}, CAST(:slot AS INTEGER)"
-    return (
+    """SQL that tells whether a listener waits for ``:mark``. It gives each lock back at once."""
+    locks = (f"{mark(channel)}, {key}" for key in (_EVERY_ID, "CAST(:mark AS INTEGER)"))
+    return " OR ".join(
         f"CASE WHEN pg_try_advisory_lock({lock}) THEN NOT pg_advisory_unlock({lock}) ELSE true END"
+        for lock in locks
     )
 
 
@@ -79,48 +83,47 @@ class Listening:
         self._link = link
         self._ask = ask
         self._channel = channel
-        #: The ids by their mark, in each slot.
-        self._slots: list[dict[str, set[str]]] = [{} for _ in range(SLOTS)]
+        #: The ids by their mark.
+        self._wanted: dict[int, set[str]] = {}
         self._held: set[int] = set()
-        #: Ids to report once their slots are held.
+        #: Ids to report once their locks are held.
         self._new: list[str] = []
         self._ping_at = monotonic() + _PING_EVERY
         link.driver.autocommit = True
-        if ask("SELECT pg_backend_pid()")[0][0] != link.driver.info.backend_pid:
+        ((session, self._most_locks),) = ask(f"SELECT pg_backend_pid(), {_MOST_LOCKS}")
+        if session != link.driver.info.backend_pid:
             raise UnsupportedOperation("a pooler such as PgBouncer does not keep a LISTEN")
         ask(f"LISTEN {channel}")
 
     def add(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
-            number = mark(task_id)
-            self._slots[number % SLOTS].setdefault(str(number), set()).add(task_id)
+            self._wanted.setdefault(mark(task_id), set()).add(task_id)
         self._new += task_ids
 
     def remove(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
-            number = mark(task_id)
-            slot = self._slots[number % SLOTS]
-            slot.get(str(number), set()).discard(task_id)
-            if not slot.get(str(number)):
-                slot.pop(str(number), None)
+            if others := self._wanted.pop(mark(task_id), set()) - {task_id}:
+                self._wanted[mark(task_id)] = others
 
     def poll(self, timeout: float) -> list[str]:
-        if self._hold_slots() and self._new:
+        if self._hold_locks() and self._new:
             new, self._new = self._new, []
             return new
-        marks = (each for payload in self._payloads(timeout) for each in payload.split())
-        slots = self._slots
-        return [i for m in marks if m.isdecimal() for i in slots[int(m) % SLOTS].get(m, ())]
+        marks = [int(m) for text in self._payloads(timeout) for m in text.split() if m.isdecimal()]
+        task_ids = [task_id for each in marks for task_id in self._wanted.get(each, ())]
+        if marks and not task_ids:
+            sleep(_GATHER)  # so that others' news comes in batches
+        return task_ids
 
-    def _hold_slots(self) -> bool:
+    def _hold_locks(self) -> bool:
         """Returns whether it has them all. A writer may hold one, for a moment."""
-        wanted = {number for number, slot in enumerate(self._slots) if slot}
+        wanted = set(self._wanted) if len(self._wanted) <= self._most_locks else {_EVERY_ID}
         if wanted != self._held or monotonic() >= self._ping_at:
-            lock, space = list(wanted - self._held), mark(self._channel)
-            calls = [f"pg_try_advisory_lock_shared({space}, {slot})" for slot in lock]
-            calls += [f"pg_advisory_unlock_shared({space}, {s})" for s in self._held - wanted]
-            (granted,) = self._ask(f"SELECT {', '.join(calls) or 1}")
-            self._held = wanted - {slot for slot, ok in zip(lock, granted, strict=False) if not ok}
+            keys, space = list(wanted - self._held), mark(self._channel)
+            calls = [f"pg_try_advisory_lock_shared({space}, {key})" for key in keys]
+            calls += [f"pg_advisory_unlock_shared({space}, {key})" for key in self._held - wanted]
+            ((granted,),) = self._ask(f"SELECT ARRAY[{', '.join(calls)}]::boolean[]")
+            self._held = wanted - {key for key, ok in zip(keys, granted, strict=False) if not ok}
             self._ping_at = monotonic() + _PING_EVERY
         return wanted == self._held
 

@@ -141,7 +141,7 @@ class PostgreSQL(Networked):
         self.check_size(cursor, change.record.task_id, change.record.payload)
         mark = notifications.mark(change.record.task_id)
         question = notifications.is_awaited(sql.tasks.name)
-        row = rows.write_one(sql, cursor, change, question, mark % notifications.SLOTS).fetchone()
+        row = rows.write_one(sql, cursor, change, question, mark).fetchone()
         return [row is not None], [mark] if row and row[0] else []
 
     def _announce(self, channel: str, payloads: list[str]) -> None:

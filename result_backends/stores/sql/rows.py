@@ -53,7 +53,7 @@ def microseconds(ttl: float | None) -> int | None:
 
 
 def write_one(
-    sql: Statements, cursor: Any, change: Change, returning: str | None = None, slot: int = 0
+    sql: Statements, cursor: Any, change: Change, returning: str | None = None, mark: int = 0
 ) -> Any:
     """One statement, in which the database applies the guard. Returns the cursor."""
     record, ttl, never, only, create, before, verbatim = change
@@ -71,7 +71,7 @@ def write_one(
         "new_token": record.token,
         "ttl": microseconds(ttl),
         "before": before,
-        "slot": slot,
+        "mark": mark,
         **states,
     }
     shape = create, only is not None, len(states), before is not None, verbatim

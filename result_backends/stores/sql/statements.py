@@ -54,10 +54,7 @@ class Statement:
         return cursor
 
     def rows(self, cursor: Any, values: Mapping[str, Any]) -> Sequence[Any]:
-        order = self._order
-        given = values if order is None else tuple(map(values.__getitem__, order))
-        cursor.execute(self.text, given)
-        rows: Sequence[Any] = cursor.fetchall()
+        rows: Sequence[Any] = self.run(cursor, values).fetchall()
         return rows
 
 
@@ -156,11 +153,11 @@ class Statements:
 
     @_compiled
     def write(self, returning: str | None, *shape: Any) -> Any:
-        """``returning`` is SQL, for what an accepted write answers. It may use ``:slot``."""
+        """``returning`` is SQL, for what an accepted write answers. It may use ``:mark``."""
         write = self._write(*shape)
         if returning is None:
             return write
-        return write.returning(sa.text(returning).bindparams(sa.bindparam("slot", None)))
+        return write.returning(sa.text(returning).bindparams(sa.bindparam("mark", None)))
 
     def _write(self, create: bool, allow: bool, states: int, before: bool, verbatim: bool) -> Any:
         """``Change.apply``. ``allow`` says whether the states are the allowed or the forbidden."""
