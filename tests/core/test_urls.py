@@ -237,6 +237,20 @@ print(*sorted(n for n in new - sys.stdlib_module_names if not n.startswith(("_",
     assert subprocess.check_output([sys.executable, "-c", script]) == b"msgpack result_backends\n"
 
 
+def test_a_sqlite_script_loads_only_what_it_uses():
+    script = """
+import sys, result_backends
+result_backends.Backend.from_url("sqlite://").get_task_meta("t")
+print(*sys.modules)
+assert result_backends.tracking.Tracker is result_backends.Tracker
+assert set(result_backends.__all__) <= set(dir(result_backends))
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "sql.sqlite" in loaded
+    unused = "result_backends.aio", "result_backends.tracking", ".tiered", ".mysql", ".postgresql"
+    assert [name for name in unused if name in loaded] == []
+
+
 def test_another_package_adds_a_scheme(tmp_path, monkeypatch):
     (tmp_path / "plug-1.dist-info").mkdir()
     (tmp_path / "plug-1.dist-info/METADATA").write_text("Name: plug\nVersion: 1\n")

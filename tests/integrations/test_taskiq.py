@@ -261,3 +261,20 @@ async def test_each_run_of_a_schedule_with_a_fixed_id_has_its_result():
     for run in range(3):
         await TaskiqScheduler(broker, []).on_ready(LabelScheduleSource(broker), task)
         assert (await broker.result_backend.get_result("t")).return_value == run
+
+
+async def test_a_result_with_no_progress_before_it_is_one_write():
+    results = TaskiqBackend("memory://")
+    done = TaskiqResult(is_err=False, return_value=1, execution_time=0)
+
+    async def attempts(task_id):
+        with inject_failures(results.backend.sync, 0) as seen:
+            await results.set_result(task_id, done)
+        assert (await results.get_result(task_id)).return_value == 1
+        return seen.attempts
+
+    assert [await attempts(task_id) for task_id in "abc"] == [2, 1, 1]
+    for task_id in "de":
+        await results.set_progress(task_id, TaskProgress(state="HALF", meta=50))
+    assert [await attempts(task_id) for task_id in "de"] == [3, 2]
+    assert [(await results.get_progress(task_id)).meta for task_id in "de"] == [50, 50]
