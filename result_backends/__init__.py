@@ -25,11 +25,11 @@ from result_backends.events import Event
 from result_backends.meta import Health, Page, TaskMeta, Write
 from result_backends.records import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
+from result_backends.retry.policy import RetryPolicy
 
 # These are imported on first use, so that a short script starts sooner.
 if TYPE_CHECKING:
     from result_backends.aio.backend import AsyncBackend
-    from result_backends.retry.policy import RetryPolicy
     from result_backends.stores.tiered import TieredBackend
     from result_backends.tracking import RunningTask, Tracker, current_task
 else:
@@ -37,7 +37,6 @@ else:
         **dict.fromkeys(["aio", "AsyncBackend"], "aio.backend"),
         **dict.fromkeys(["stores", "TieredBackend"], "stores.tiered"),
         **dict.fromkeys(["tracking", "RunningTask", "Tracker", "current_task"], "tracking"),
-        "RetryPolicy": "retry.policy",
     }
 
     def __getattr__(name: str) -> object:

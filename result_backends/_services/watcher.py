@@ -16,12 +16,13 @@ from time import monotonic
 from typing import Protocol
 
 from result_backends._core.engine import Engine
+from result_backends._core.requests import read_once
 from result_backends._runtime.inbox import Inbox
 from result_backends._runtime.threads import Background, Workers
 from result_backends._services.listener import Listener
 from result_backends._services.polling import Backlog
 from result_backends.errors import BackendError
-from result_backends.records import Record
+from result_backends.records import READY_STATES, Record
 
 _FASTEST = 0.002
 _SLOWEST = 0.512
@@ -65,6 +66,11 @@ class _Watched:
         self.reading = self.stale = False
         #: Whether push has told of a write, which a cache may not have yet.
         self.woken = False
+
+
+def _may_be_behind(record: Record) -> bool:
+    """Only tiers name a source. A ready copy ends a wait, whatever the durable tier is doing."""
+    return record.source is not None and record.state not in READY_STATES
 
 
 class Watcher:
@@ -144,10 +150,10 @@ class Watcher:
             if (moment := backlog.next_read_at()) is not None and moment <= now:
                 asked = {task_id: self._watched[task_id] for task_id in backlog.begin(now)}
                 self._reads_begun += 1
-                fresh = False
-                for watched in asked.values():
-                    fresh, watched.woken = fresh or watched.woken, False
-                read = partial(self._read, backlog, now, asked, self._reads_begun, fresh)
+                woken = [task_id for task_id, watched in asked.items() if watched.woken]
+                for task_id in woken:
+                    asked[task_id].woken = False
+                read = partial(self._read, backlog, now, asked, self._reads_begun, woken)
                 self._readers.submit(read)
 
     def _read(
@@ -156,14 +162,16 @@ class Watcher:
         started: float,
         asked: Mapping[str, _Watched],
         number: int,
-        fresh: bool,
+        woken: Sequence[str],
     ) -> None:
         """Runs on a reader's thread."""
         found: dict[str, Record] = {}
         error = None
         try:
-            for record in self._store.read(list(asked), fresh):
+            for record in self._store.read(list(asked)):
                 found[record.task_id] = record
+            if behind := [i for i in woken if i in found and _may_be_behind(found[i])]:
+                found |= read_once(self._store, behind, fresh=True)
         except Exception as exc:
             error = exc
         self._inbox.put(partial(self._finish_read, backlog, started, asked, number, found, error))

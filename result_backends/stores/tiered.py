@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Unpack
@@ -27,6 +28,8 @@ _CONNECTION_SETTINGS = {
     "namespace",
     "password",
 }
+#: Carries ``fresh`` through a subclass's ``_read``, which has no such argument.
+_fresh = ContextVar("fresh", default=False)
 
 
 class _TieredHooks(HookStore):
@@ -44,7 +47,11 @@ class _TieredHooks(HookStore):
         return replace(self.tiers.traits, name=self._backend.store_name)
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        return self.tiers.read(task_ids, fresh) if fresh else super().read(task_ids)
+        if not fresh:
+            return super().read(task_ids)
+        context = copy_context()
+        context.run(_fresh.set, True)
+        return context.run(lambda: list(HookStore.read(self, task_ids)))
 
     def describe(self, error: BaseException) -> str:
         return self.tiers.describe(error)
@@ -105,8 +112,10 @@ class TieredBackend(Backend):
                 self.__tiers.health(timeout, self.__engine__.store), self.__engine__
             )
 
+    def _read(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        return self.__tiers.read(task_ids, _fresh.get())
+
     _write = _to_layer("write")
-    _read = _to_layer("read")
     _delete = _to_layer("delete")
     _scan = _to_layer("scan")
     _list = _to_layer("list")

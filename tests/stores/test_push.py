@@ -2,22 +2,23 @@
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from unittest.mock import patch
 
 import pytest
 import sqlalchemy as sa
 
-from result_backends import Backend, TieredBackend, Write
+from result_backends import Backend, TieredBackend, UnsupportedOperation, Write
 from result_backends._services import watcher
 from result_backends.backend import engine_of
-from result_backends.stores.mongodb import changes
+from result_backends.stores.mongodb import MongoBackend, changes
 from result_backends.stores.sql import SQLBackend, notifications
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
 from result_backends.testing.contract.push import PushContract
 from tests.support.servers import PASSWORD, LoneReplicaSet, PostgreSQL, started
 
 pytestmark = pytest.mark.timeout(90)
+BRIEF = "result_backends._layers.tiers._BRIEF"
 
 
 @pytest.fixture(scope="module")
@@ -101,13 +102,44 @@ def test_no_write_of_many_at_once_goes_unannounced(url, opened, waiting):
 def test_a_woken_waiter_reads_past_the_hot_tier(hot, url_of, opened, waiting):
     durable = opened(url_of("postgresql"))
     tiers = TieredBackend(opened(f"{hot}://"), durable)
-    with patch("result_backends._layers.tiers._BRIEF", 1000):
+    with patch(BRIEF, 1000):
         tiers.mark_as_started("t")
         wait = waiting(tiers, ["t"])
         durable.mark_as_done("t", 1)  # as a writer that has yet to copy it
         assert wait.result()[0].result == 1
     assert (tiers.get_task_meta("t").status, tiers.get_task_meta("t").source) == ("SUCCESS", hot)
     tiers.close()
+
+
+def test_a_woken_read_goes_through_a_subclass_of_the_tiers(url_of, opened, waiting):
+    class Naming(TieredBackend):
+        def _read(self, task_ids):
+            return (record._replace(name="seen") for record in super()._read(task_ids))
+
+    durable = opened(url_of("sqlite"))
+    with Naming(opened("memory://"), durable) as tiers, patch(BRIEF, 1000):
+        tiers.mark_as_started("t")
+        wait = waiting(tiers, ["t"])
+        durable.mark_as_done("t")
+        assert wait.result()[0].name == "seen"
+
+
+def test_a_ready_hot_copy_ends_a_wait_without_the_durable_tier(url_of, opened, waiting):
+    tiers = TieredBackend(opened(url_of("redis")), opened("memory://"))
+    with tiers:
+        wait = waiting(tiers, ["t"])
+        with patch.object(tiers.durable, "_read", side_effect=AssertionError):
+            tiers.hot.mark_as_done("t", 1)
+            assert wait.result()[0].source == "redis"
+
+
+def test_streams_leave_most_of_a_shared_pool_free(replica_set):
+    with replica_set.client(maxPoolSize=10) as client, ExitStack() as stack:
+        first, second, third = (MongoBackend(client=client, namespace=name) for name in "abc")
+        stack.callback(first._subscribe().close)
+        with closing(second._subscribe()), pytest.raises(UnsupportedOperation, match="maxPoolSize"):
+            third._subscribe()
+        stack.callback(third._subscribe().close)
 
 
 def test_a_watch_never_steps_back_to_a_cached_state(opened):
@@ -181,11 +213,31 @@ class TestPostgreSQL:
     def test_a_ready_engine_of_one_connection_pushes(self, shared_server, waiting):
         url = shared_server("postgresql").url().replace("postgresql:", "postgresql+psycopg:")
         engine = sa.create_engine(url, pool_size=1, max_overflow=0)
+        sa.event.listen(engine, "checkout", lambda driver, *_: driver.execute("SELECT 1"))
         with SQLBackend(engine=engine, namespace=f"t{uuid.uuid4().hex[:12]}") as backend:
             wait = waiting(backend, ["t"])
             backend.mark_as_done("t", 1)
             assert wait.result()[0].result == 1
         engine.dispose()
+
+    @pytest.mark.parametrize("pool", [sa.StaticPool, sa.QueuePool])
+    def test_a_ready_engine_keeps_its_connection_as_it_was(self, pool, shared_server):
+        url = shared_server("postgresql").url().replace("postgresql:", "postgresql+psycopg:")
+        engine = sa.create_engine(url, poolclass=pool)
+
+        def session():
+            with closing(engine.raw_connection()) as connection:
+                return connection.dbapi_connection.info.backend_pid, connection.autocommit
+
+        before = session()
+        with suppress(UnsupportedOperation):
+            SQLBackend(engine=engine)._subscribe().close()
+        assert session() == before
+        engine.dispose()
+
+    def test_the_server_is_told_to_end_an_abandoned_listener(self, url, opened):
+        with closing(opened(url)._subscribe()) as push:
+            assert push._ask("SHOW idle_session_timeout") == [("1min",)]
 
     def test_a_listener_that_is_cut_off_comes_back(self, url, opened, waiting, shared_server):
         wait = waiting(opened(url + "&application_name=cut"), ["t"])

@@ -12,12 +12,15 @@ from ctypes import CDLL
 import dns.resolver
 import pymysql
 import pytest
+import redis
 import sqlalchemy
 from pymongo.server_api import ServerApi
+from redis.cache import CacheConfig
 
 from result_backends import Backend, BackendError, Write
 from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores.mongodb import backend as mongodb
+from result_backends.stores.redis import RedisBackend
 from result_backends.stores.sql import SQLBackend
 from result_backends.testing.contract.helpers import eventually
 from tests.support.proxy import Proxy
@@ -252,3 +255,21 @@ def test_sqlite_backends_that_are_dropped_free_their_descriptors(tmp_path):
     assert len(ours()) >= 20
     backends.clear()
     eventually(lambda: not ours())
+
+
+def test_a_pre_ping_to_a_silent_server_ends_with_the_attempt(own_server, opened):
+    server = own_server(PostgreSQL())
+    backend = opened(server.url(), driver_options={"pool_pre_ping": True})
+    assert backend.mark_as_started("t")
+    with server.paused(), pytest.raises(BackendError) as raised:
+        backend.using(call_timeout=0.5).get_task_meta("t")
+    assert raised.value.transient
+
+
+def test_a_ready_redis_client_with_its_own_cache(shared_server, monkeypatch):
+    monkeypatch.setattr(redis.connection.CacheProxyConnection, "MIN_ALLOWED_VERSION", "6.0.0")
+    url, namespace = shared_server("redis").url(), f"t{uuid.uuid4().hex}"
+    with redis.Redis.from_url(url, protocol=3, cache_config=CacheConfig()) as client:
+        client.set(namespace, "the user's")
+        client.get(namespace)
+        holds_its_guard(RedisBackend(client=client, namespace=namespace))

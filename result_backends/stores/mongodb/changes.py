@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -22,8 +23,10 @@ from result_backends.stores.mongodb.documents import Document
 _MOST_IN_A_FILTER = 1000
 #: The least seconds between two openings.
 _REOPEN_EVERY = 0.1
-#: A stream keeps one connection busy, which a smaller pool cannot spare.
-_SMALLEST_POOL = 5
+#: A stream keeps one connection busy. A pool can spare one in this many.
+_SHARE_OF_POOL = 5
+#: The client of each open stream. Several backends may share a ready one.
+_clients: dict[ChangeStream, object] = {}
 
 
 class ChangeStream:
@@ -42,7 +45,11 @@ class ChangeStream:
         #: The key of the last event. The server resumes only from one that it still lets through.
         self._last: list[Any] = []
         self._reopen_at = 0.0
-        attempt(self._open)
+        try:
+            attempt(self._open)
+        except BaseException:
+            _clients.pop(self, None)
+            raise
 
     def add(self, task_ids: Sequence[str]) -> None:
         self._wanted |= {escape(task_id): task_id for task_id in task_ids}
@@ -67,8 +74,11 @@ class ChangeStream:
     def _open(self, db: Connection) -> None:
         if not db.replicated:
             raise UnsupportedOperation("a standalone MongoDB has no change streams")
-        if 0 < (db.client.options.pool_options.max_pool_size or 0) < _SMALLEST_POOL:
-            raise UnsupportedOperation(f"push needs a maxPoolSize of {_SMALLEST_POOL} or more")
+        _clients[self] = db.client
+        streams = sum(client is db.client for client in list(_clients.values()))
+        if 0 < (db.client.options.pool_options.max_pool_size or 0) < streams * _SHARE_OF_POOL:
+            raise UnsupportedOperation(f"push needs a maxPoolSize of {streams * _SHARE_OF_POOL}")
+        self.poll_seconds = min(self.poll_seconds, deadline.current().timeout / 4)
         self._filtered = len(self._wanted) <= _MOST_IN_A_FILTER
         match: Document = {"documentKey._id": {"$in": [*self._wanted, *self._last]}}
         stages = [{"$match": match}] * self._filtered + [{"$project": {"documentKey": 1}}]
@@ -77,7 +87,7 @@ class ChangeStream:
             self._stream = db.tasks.with_options(read_concern=ReadConcern()).watch(
                 stages,
                 resume_after=old and old.resume_token,
-                max_await_time_ms=round(self.poll_seconds * 1000),
+                max_await_time_ms=math.ceil(self.poll_seconds * 1000),
             )
         except errors.OperationFailure as exc:
             if old is None and not faults.is_transient(exc, False):
@@ -101,6 +111,7 @@ class ChangeStream:
         return []
 
     def close(self) -> None:
+        _clients.pop(self, None)
         with suppress(errors.PyMongoError), pymongo.timeout(self.poll_seconds):
             deadline.start(self.poll_seconds)
             self._stream.close()

@@ -55,12 +55,18 @@ class _SecureSocket(TimedSocket):
             raise
 
 
+class _Ours:
+    """What our own connections have that a ready client's lack."""
+
+    trusted_until = 0.0
+
+
 def _timed(base: Any) -> Any:
     def connect(self: Any) -> TimedSocket:
         made = base._connect(self)  # noqa: SLF001 (the one way to its socket)
         return (_SecureSocket if isinstance(self, SSLConnection) else TimedSocket)(made)
 
-    return type(base.__name__, (base,), {"_connect": connect, "trusted_until": 0.0})
+    return type(base.__name__, (_Ours, base), {"_connect": connect})
 
 
 UNIX = _timed(UnixDomainSocketConnection)
@@ -164,13 +170,14 @@ def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
 
 
 def exchange_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    # redis-py calls hiredis too, but first looks at each argument in Python.
-    packed = (
-        [b"".join(map(pack_command, commands))]
-        if HIREDIS_AVAILABLE
-        else connection.pack_commands(commands)
-    )
-    connection.send_packed_command(packed, connection.health_check_interval)
+    if HIREDIS_AVAILABLE and issubclass(type(connection), _Ours):
+        # redis-py calls hiredis too, but first looks at each argument in Python.
+        packed = b"".join(map(pack_command, commands))
+        connection.send_packed_command([packed], connection.health_check_interval)
+    elif len(commands) == 1:
+        connection.send_command(*commands[0])
+    else:
+        connection.send_packed_command(connection.pack_commands(commands))
     replies: list[Any] = []
     for _ in commands:
         try:

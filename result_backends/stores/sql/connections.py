@@ -46,12 +46,12 @@ class Link:
             self.driver.close()
 
 
-def detached(engine: sa.Engine) -> Link:
-    """A new connection, which the engine has set up and then forgotten."""
-    connection = engine.raw_connection()
-    link = Link(connection.dbapi_connection, connection.info)
+def detached(pool: sa.Pool) -> Link:
+    """A new connection, which the pool's engine has set up and then forgotten."""
+    connection = pool.connect()
+    driver = connection.dbapi_connection
     connection.detach()
-    return link
+    return Link(driver, connection.info)
 
 
 def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, Any]) -> Pool[Link]:

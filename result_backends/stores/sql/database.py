@@ -171,7 +171,8 @@ class Database(ABC):
 
     def connect(self, engine: sa.Engine) -> Link:
         """A new connection that is in none of SQLAlchemy's pools."""
-        return self.guarded(partial(detached, engine))
+        pool = engine.pool if self.has_own_pool else engine.pool.recreate()
+        return self.guarded(partial(detached, pool))
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
         """Call ``work(cursor, *args)`` on a pooled connection."""

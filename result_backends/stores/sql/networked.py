@@ -47,6 +47,13 @@ class Networked(Database):
     def prepare(self, engine: sa.Engine) -> None:
         sa.event.listen(engine, "do_connect", self._log_in)
         sa.event.listen(engine, "close", lambda _, record: record.info.pop("duplicate", None))
+        # For pool_pre_ping, which has no event.
+        vars(engine.dialect)["do_ping"] = partial(self._ping, engine.dialect.do_ping)
+
+    def _ping(self, ping: Callable[[Any], bool], driver: Any) -> bool:
+        if (number := self.socket_number(driver)) is not None:
+            _guard.get().socket = _Duplicate(number)
+        return ping(driver)
 
     def _log_in(self, dialect: Any, record: Any, args: Any, keywords: Any) -> Any:
         """Connect ourselves, to be guarding before SQLAlchemy's first queries."""

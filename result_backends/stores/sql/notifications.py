@@ -31,6 +31,12 @@ _GATHER = 0.005
 _MOST_IN_A_PAYLOAD = 700
 #: A listener that has sent nothing for this many seconds checks its connection.
 _PING_EVERY = 20.0
+#: The server keeps every notification until each listener has read it. So it is told to end one
+#: that nobody reads, as when a forked child has inherited the socket of a parent that is gone.
+_END_IF_ABANDONED = (
+    "SELECT set_config(name, '60000', false) FROM pg_settings "
+    "WHERE name IN ('idle_session_timeout', 'tcp_user_timeout')"
+)
 
 
 def mark(text: str) -> int:
@@ -89,10 +95,10 @@ class Listening:
         #: Ids to report once their locks are held.
         self._new: list[str] = []
         self._ping_at = monotonic() + _PING_EVERY
-        link.driver.autocommit = True
         ((session, self._most_locks),) = ask(f"SELECT pg_backend_pid(), {_MOST_LOCKS}")
         if session != link.driver.info.backend_pid:
             raise UnsupportedOperation("a pooler such as PgBouncer does not keep a LISTEN")
+        ask(_END_IF_ABANDONED)
         ask(f"LISTEN {channel}")
 
     def add(self, task_ids: Sequence[str]) -> None:

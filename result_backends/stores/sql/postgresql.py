@@ -50,6 +50,11 @@ def _state(exc: BaseException) -> str:
     return getattr(exc, "sqlstate", None) or getattr(exc, "pgcode", None) or ""
 
 
+def _start_committing(cursor: Any) -> None:
+    cursor.connection.commit()  # whatever a user's listeners have set
+    cursor.connection.autocommit = True
+
+
 def _answer(cursor: Any, text: str) -> Sequence[Any]:
     cursor.execute(text)
     return cursor.fetchall() if cursor.description else ()
@@ -156,9 +161,13 @@ class PostgreSQL(Networked):
             logger.debug("could not notify waiters, who will poll: %s", type(exc).__name__)
 
     def subscribe(self, attempt: Attempt, sql: Statements) -> notifications.Listening:
+        engine = self.engine.get()
+        if not isinstance(engine.pool, sa.QueuePool | sa.NullPool):
+            raise UnsupportedOperation("this engine's pool may have only one connection to give")
         deadline.start(self.settings.attempt_timeout)
-        link = self.connect(self.engine.get())
+        link = self.connect(engine)
         try:
+            self.on_link(link, _start_committing, ())
             return notifications.Listening(link, partial(self._ask, link), sql.tasks.name)
         except BaseException:
             link.close()
