@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks import celery_tasks, chart, report, stores, waking
+from benchmarks import celery_tasks, chart, report, running, stores, waking
 from benchmarks.growth import growth
 from benchmarks.measure import one_core
 from benchmarks.start_up import start_up
@@ -75,7 +75,18 @@ def starting(store: str) -> dict[str, Any]:
     return {"start-up": start_up()} if store == "sqlite" else {}
 
 
+def jobs(store: str) -> dict[str, Any]:
+    if store in ("memcached", "replica-set"):
+        return {}
+    with serving(store) as url:
+        found: dict[str, Any] = {"death": running.leases_to_find_a_death(url)}
+        found |= running.in_writes(url)
+        found["state"] = None if store == "mongodb" else running.megabytes_for_a_state(url)
+        return {"running": found}
+
+
 PARTS = {"calls": calls, "waits": waits, "growth": sizes, "celery": celery, "start-up": starting}
+PARTS["running"] = jobs
 
 
 def main() -> None:

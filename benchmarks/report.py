@@ -172,12 +172,28 @@ def _start_up(results: Results) -> str:
     return table(["", "Milliseconds", "Over the bare script"], rows)
 
 
+def _running(results: Results) -> str:
+    calls = {"emit": "emit", "emit, full": "emit to a full journal"}
+    calls |= {"history": "write with `history`", "claim": "claim and finish"}
+    rows = [
+        [
+            store,
+            *(times(found[call]) for call in calls),
+            f"{found['death']:.1f} leases",
+            "{:.1f} / {:.0f} MB".format(*found["state"]) if found["state"] else "",
+        ]
+        for store, found in _of(results, "running").items()
+    ]
+    return table(["", *calls.values(), "a death is found in", "state of 200 MB"], rows)
+
+
 def sections(results: Results) -> dict[str, str]:
     """The text for each marked place in the docs, as far as it was measured."""
     found = _calls(results) if _of(results, "pinned") else {}
     if _of(results, "bulk"):
         found["redis"] = _redis(results["Redis"])
     rest = {"writers": _waits, "growth": _growth, "celery": _celery, "start-up": _start_up}
+    rest["running"] = _running
     return found | {name: show(results) for name, show in rest.items() if _of(results, name)}
 
 

@@ -22,7 +22,7 @@ from result_backends.errors import (
     WaitTimeout,
 )
 from result_backends.events import Event
-from result_backends.meta import Health, Page, TaskMeta, Write
+from result_backends.meta import Entry, Health, Page, TaskMeta, Write
 from result_backends.records import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
 from result_backends.retry.policy import RetryPolicy
@@ -68,6 +68,7 @@ __all__ = [
     "ConfigurationError",
     "DecodeError",
     "EncodeError",
+    "Entry",
     "Event",
     "Exponential",
     "Health",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from result_backends import urls
 from result_backends._config.celery_names import from_celery_names
@@ -14,12 +14,23 @@ from result_backends._core.engine import Engine
 from result_backends._core.health import start_check
 from result_backends._core.hook_store import HookStore, implemented_capabilities
 from result_backends._core.hooks import Hooks
-from result_backends._services import listing, upkeep, waiting
+from result_backends._layers import with_offload
+from result_backends._services import journal, listing, streaming, upkeep, waiting
 from result_backends._services.spool import attach_spool, spool_of, with_backlog
 from result_backends._services.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
-from result_backends.meta import DEFAULT, Duration, Expires, Health, Moment, Page, TaskMeta, Write
+from result_backends.meta import (
+    DEFAULT,
+    Duration,
+    Entry,
+    Expires,
+    Health,
+    Moment,
+    Page,
+    TaskMeta,
+    Write,
+)
 from result_backends.records import (
     FAILURE,
     RETRY,
@@ -39,7 +50,13 @@ from result_backends.settings import (
     split_query,
 )
 
+if TYPE_CHECKING:
+    from result_backends._running import RunningTask
+
 B = TypeVar("B", bound="Backend")
+
+#: The default of ``fail_stuck``, which it can tell from the same states given by a caller.
+USUAL_STATES = (STARTED,)
 
 
 class WriteOptions(TypedDict, total=False):
@@ -79,7 +96,7 @@ class Backend(Hooks):
         checked = read_settings({**from_query, **settings}, self._store_settings)
         self.url = replace(rest, password=checked.password or rest.password)
         hooks = HookStore(self, from_url=url is not None)
-        self.__engine__ = Engine(hooks, hooks, checked)
+        self.__engine__ = Engine(with_offload(hooks, checked), hooks, checked)
         attach_spool(self.__engine__)
 
     @classmethod
@@ -109,7 +126,7 @@ class Backend(Hooks):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Which of ``"listing"``, ``"push"`` and ``"groups"`` this store has."""
+        """Any of ``"listing"``, ``"push"``, ``"groups"``, ``"leases"`` and ``"journal"``."""
         return implemented_capabilities(self)
 
     def as_uri(self) -> str:
@@ -225,21 +242,28 @@ class Backend(Hooks):
             changes.append(engine.prepare(**vars(write)))
         return engine.write_many(changes, "store_many")
 
-    def get_task_meta(self, task_id: TaskId) -> TaskMeta:
+    def get_task_meta(self, task_id: TaskId, *, payload: bool = True) -> TaskMeta:
         """Read a task's state. An unknown or expired id is PENDING, with ``exists`` False.
+
+        With ``payload=False`` a large result stays on the server, and asking the meta for its
+        result, traceback or extra raises ``DecodeError``.
 
         Raises ``BackendGetMetaError`` if the store fails.
         """
         engine, task_id = self.__engine__, check_id(task_id)
+        if not payload:
+            return engine.states([task_id], "get_task_meta")[task_id]
         record = engine.read(task_id, "get_task_meta")
         return TaskMeta(task_id, record, engine.codec, engine.store.traits.name)
 
-    def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:
+    def get_many(self, task_ids: Iterable[TaskId], *, payload: bool = True) -> dict[str, TaskMeta]:
         """Read many tasks, in batches. Returns a meta for every id, in the order given.
 
         Raises ``BackendGetMetaError`` if the store fails. Its ``outcomes`` hold what was read.
         """
         engine, ids = self.__engine__, check_ids(task_ids)
+        if not payload:
+            return engine.states(ids, "get_many")
         return engine.metas(ids, engine.read_many(ids, "get_many"))
 
     def forget(self, task_id: TaskId) -> None:
@@ -277,6 +301,49 @@ class Backend(Hooks):
         wait = waiting.Wait(self.__engine__, [check_id(task_id)], timeout, follow=True)
         return waiting.readings(wait)
 
+    def claim(
+        self, task_id: TaskId, *, lease: Duration = 30, name: str | None = None
+    ) -> RunningTask | None:
+        """Store STARTED and take the task, unless it is final or a live run holds it.
+
+        Use the run in a ``with`` block, which renews its lease. Once anyone else has written or
+        forgotten the task, the run's own writes are refused.
+
+        Args:
+            task_id: It need not have a record. One that it has keeps its ``extra``.
+            lease: How long after this process dies another may take the task over.
+            name: As in ``store_result``.
+
+        Raises:
+            BackendStoreError: The store failed, and retries did not help.
+            UnsupportedOperation: The store has no leases.
+        """
+        from result_backends._running import claimed
+
+        return claimed(self, task_id, lease, name)
+
+    def emit(self, task_id: TaskId, value: Any) -> bool:
+        """Add an item of up to 1 MiB to the task's journal. False if it is absent or ready.
+
+        Raises as ``store_result`` does, or ``UnsupportedOperation`` if the store has no journal.
+        """
+        return journal.emit(self.__engine__, task_id, value)
+
+    def history(self, task_id: TaskId) -> list[Entry]:
+        """The task's journal, the oldest first: its items, and with ``history=True`` its states."""
+        with self.__engine__.traced("history"):
+            return journal.history(self.__engine__, task_id)
+
+    def stream(
+        self, task_id: TaskId, after: int | None = None, timeout: Duration | None = None
+    ) -> Generator[Entry, None, None]:
+        """Yield every entry of the journal, in order, until the task is ready or gone.
+
+        ``after`` is the ``seq`` of the last entry that the caller has. Without it, the stream
+        waits for a task that has no record yet. Raises as ``wait`` does.
+        """
+        return streaming.entries(streaming.Stream(self.__engine__, task_id, after, timeout))
+
     def list_tasks(
         self,
         *,
@@ -286,6 +353,7 @@ class Backend(Hooks):
         until: Moment | None = None,
         limit: int = 100,
         cursor: str | None = None,
+        payload: bool = True,
     ) -> Page:
         """Return a page of tasks, newest first.
 
@@ -297,12 +365,14 @@ class Backend(Hooks):
             until: Only tasks created before this time.
             limit: The most on a page, up to 10,000.
             cursor: The ``next_cursor`` of the page before.
+            payload: False leaves the results out, as in ``get_task_meta``.
 
         Raises:
             UnsupportedOperation: The store cannot list its records.
         """
         with self.__engine__.traced("list_tasks"):
-            return listing.list_tasks(self.__engine__, state, name, since, until, limit, cursor)
+            filters = state, name, since, until, limit, cursor
+            return listing.list_tasks(self.__engine__, *filters, "all" if payload else "none")
 
     def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
@@ -310,15 +380,20 @@ class Backend(Hooks):
             return listing.count_by_state(self.__engine__)
 
     def fail_stuck(
-        self, older_than: Duration, states: str | Iterable[str] = (STARTED,)
+        self, older_than: Duration | None = None, states: str | Iterable[str] = USUAL_STATES
     ) -> list[str]:
-        """Fail the tasks in ``states`` that have had no update for ``older_than``.
+        """Fail the tasks whose worker has died, or that have had no update for ``older_than``.
+
+        With no age it finds the lapsed leases, in any state unless ``states`` is given. If there
+        are some, it waits half a lease, in case the store has just come back. With an age it
+        looks in ``states``, and passes over live leases.
 
         Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids. Raises
         ``UnsupportedOperation`` as ``list_tasks`` does.
         """
         with self.__engine__.traced("fail_stuck"):
-            return upkeep.fail_stuck(self.__engine__, older_than, states)
+            wanted = None if states is USUAL_STATES else states
+            return upkeep.fail_stuck(self.__engine__, older_than, wanted)
 
     def purge_expired(self) -> int:
         """Remove expired records that the store still holds, in batches. Returns how many."""
@@ -339,6 +414,8 @@ class Backend(Hooks):
             spool.close()
         if watcher := self.__engine__.service(Watcher).pop():
             watcher.close()
+        if streams := self.__engine__.service(streaming.Streams).pop():
+            streams.close()
         self.__engine__.store.close()
 
     def __enter__(self) -> Self:

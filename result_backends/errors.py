@@ -103,6 +103,13 @@ def too_large(task_id: str, size: int, limit: str, how: str = "") -> ResultTooLa
     return ResultTooLarge(f"result of {task_id!r} is {how}{format_size(size)}; {limit}")
 
 
+def lacks_journal(store: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"the {store} store keeps no journal, which history, emit and stream need. Redis, "
+        "MongoDB and SQL stores do."
+    )
+
+
 def format_size(size: float) -> str:
     for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
         if size >= scale:

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, date, datetime, timedelta
-from typing import Any, Final, Literal, cast
+from typing import Any, Final, Literal, NamedTuple, TypeVar, cast, overload
 
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevoked
 from result_backends.records import FAILURE, PENDING, READY_STATES, REVOKED, SUCCESS, Record, TaskId
+
+T = TypeVar("T")
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -141,7 +143,7 @@ class TaskMeta:
 
     @property
     def started_at(self) -> datetime | None:
-        """When STARTED was first stored."""
+        """When STARTED was first stored. A rerun counts from its own start."""
         return _moment(self._record.started_at) if self._record else None
 
     @property
@@ -164,11 +166,23 @@ class TaskMeta:
         """The store that held the record, such as ``"redis"``."""
         return (self._record.source or self._source) if self._record else None
 
-    def unwrap(self) -> Any:
-        """The task's value. Raises its error, ``TaskRevoked`` or ``NotReady`` if it has none."""
+    @overload
+    def unwrap(self, kind: type[T], /) -> T: ...
+    @overload
+    def unwrap(self, kind: Any = DEFAULT, /) -> Any: ...
+    def unwrap(self, kind: Any = DEFAULT, /) -> Any:
+        """The task's value. Raises its error, ``TaskRevoked`` or ``NotReady`` if it has none.
+
+        Given a class or any annotation, it validates the value into that, with Pydantic, and
+        raises ``DecodeError`` if it does not fit.
+        """
         status = self.status
         if status == SUCCESS:
-            return self.result
+            if kind is DEFAULT:
+                return self.result
+            from result_backends.codec.validation import validated
+
+            return validated(self._task_id, self.result, kind)
         if status == REVOKED:
             reason = f": {self.result}" if self.result else ""
             raise TaskRevoked(f"task {self._task_id!r} was revoked{reason}")
@@ -250,6 +264,26 @@ def decoded(meta: TaskMeta) -> dict[str, Any]:
                 if name != "result" or isinstance(shown, BaseException):
                     fields[name] = shown
     return {**fields, "decode_error": problem}
+
+
+class Entry(NamedTuple):
+    """One entry of a task's journal."""
+
+    #: Its place, from 1. A gap means that ``journal_limit`` has dropped entries.
+    seq: int
+    #: By its writer's clock, in UTC.
+    at: datetime
+    #: ``"item"`` from ``emit``, or ``"state"`` from a write under the setting ``history``.
+    kind: Literal["item", "state"]
+    #: The state that was written. None for an item.
+    state: str | None
+    #: The item, the progress or the error. None for a SUCCESS, whose result is in the record.
+    #: A ``DecodeError`` stands in for a value that this process cannot read.
+    value: Any
+    #: The writer, as ``host:pid``.
+    worker: str
+    #: The number of the try, from 1, where the writer knew it.
+    attempt: int | None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ TaskId = str | UUID
 LONGEST_ID = 255
 LONGEST_STATE = 100
 
+#: A *head* is a record with this in place of a payload that is longer than ``SMALL_PAYLOAD``.
+OMITTED = b"omitted"
+SMALL_PAYLOAD = 16 * 1024
+#: The tokens of one run's writes differ only in this many low bits. The rest is its *stamp*.
+_COUNTER_BITS = 24
+
 
 class Record(NamedTuple):
     """What a store keeps for one task. Times are microseconds since 1970 UTC."""
@@ -78,14 +84,75 @@ class Change(NamedTuple):
             return None
         if self.verbatim:
             return new
+        rerun = current.state in READY_STATES and new.state not in READY_STATES
         return new._replace(
             name=new.name or current.name,
             created_at=current.created_at,
-            started_at=current.started_at or new.started_at,
+            started_at=new.started_at if rerun else current.started_at or new.started_at,
             # Always forward, so that it orders the writes to one id whatever the writers' clocks.
             updated_at=max(new.updated_at, current.updated_at + 1),
             first_token=current.first_token,
         )
+
+
+class Note(NamedTuple):
+    """A journal's entry, as stores see it."""
+
+    #: No two entries of a journal have the same, so that a repeated one is skipped.
+    token: int
+    #: Opaque to a store.
+    data: bytes
+    #: How many entries the journal keeps, this one included.
+    limit: int
+
+
+class Extended(Change):
+    """A change with terms that only a store with ``"leases"`` or ``"journal"`` is given."""
+
+    #: Refuse unless the stored record's token has this stamp. Such a change never creates.
+    fence: int | None = None
+    #: If the write is accepted, add this to the record's journal in the same step.
+    note: Note | None = None
+
+    def apply(self, current: Record | None) -> Record | None:
+        if current is not None and self.fence not in (None, stamp_of(current.token)):
+            return None
+        return super().apply(current)
+
+    def _replace(self, **fields: Any) -> Extended:
+        changed = super()._replace(**fields)
+        vars(changed).update(vars(self))
+        return changed
+
+
+def fenced(change: Change, stamp: int) -> Extended:
+    return _extended(change._replace(create=False), fence=stamp)
+
+
+def with_note(change: Change, note: Note) -> Extended:
+    return _extended(change, note=note)
+
+
+def _extended(change: Change, **terms: Any) -> Extended:
+    extended = Extended(*change)
+    vars(extended).update(getattr(change, "__dict__", {}), **terms)
+    return extended
+
+
+def fence_of(change: Change) -> int | None:
+    return change.fence if isinstance(change, Extended) else None
+
+
+def note_of(change: Change) -> Note | None:
+    return change.note if isinstance(change, Extended) else None
+
+
+def stamp_of(token: int) -> int:
+    return token >> _COUNTER_BITS
+
+
+def tokens_of(stamp: int) -> range:
+    return range(stamp << _COUNTER_BITS, (stamp + 1) << _COUNTER_BITS)
 
 
 class Query(NamedTuple):
@@ -115,6 +182,10 @@ def position(record: Record) -> tuple[int, str]:
     return record.created_at, record.task_id
 
 
+def without_payload(record: Record) -> Record:
+    return record if record.state == UNREADABLE else record._replace(payload=OMITTED)
+
+
 def now() -> int:
     return time.time_ns() // 1000
 
@@ -124,12 +195,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tokens.seed)
 
 
+def new_token() -> int:
+    # The pid tells apart the children of a server that forks without Python's hooks.
+    return _tokens.getrandbits(63) ^ os.getpid()
+
+
 def new_record(
     task_id: str, state: str, payload: bytes, ttl: float | None, name: str | None = None
 ) -> Record:
-    moment = now()
-    # The pid tells apart the children of a server that forks without Python's hooks.
-    token = _tokens.getrandbits(63) ^ os.getpid()
+    moment, token = now(), new_token()
     started_at = moment if state == STARTED else None
     expires_at = None if ttl is None else moment + round(ttl * 1e6)
     fields = task_id, state, name, payload, moment, started_at, moment, expires_at, token, token

@@ -44,7 +44,13 @@ _PLUS_IS_A_SPACE = "redis", "sentinel", "mongodb", "postgresql", "mysql", "maria
 # Drivers' own parameters that look like misspellings of ours.
 _LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfile"})
 # Settings that only a closer match suggests, since they resemble drivers' own, such as pool.
-_EASILY_CONFUSED = frozenset({"spool", "spool_max_bytes", "client_timeout", "redact", "tracing"})
+_EASILY_CONFUSED = frozenset(
+    {
+        *("spool", "spool_max_bytes", "client_timeout", "redact", "tracing", "heartbeat"),
+        *("history", "journal_limit", "offload", "offload_over"),
+    }
+)
+_LARGEST_OFFLOADED = 2**30
 
 
 def _retry_policy(value: Any) -> dict[str, float]:
@@ -110,6 +116,26 @@ def _spool(value: Any) -> Path | bool:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
+def _offload(value: Any) -> str | None:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"expected a folder or a URL such as s3://bucket/prefix, got {value!r}")
+    text = os.path.expandvars(os.fsdecode(value).strip())
+    if text.lower() in ("", "none", "null", "false", "off", "no", "0"):
+        return None
+    if re.search("://[^/]*:[^/]*@", text):
+        raise ValueError("it holds a password. Give logins in the environment, or to fsspec")
+    if re.search(r"^(true|on|yes|1)$|^\w\w+:/?[^/]|[$\0]", text, re.IGNORECASE):
+        raise ValueError("expected a folder or a URL such as s3://bucket/prefix")
+    scheme, is_url, rest = text.partition("://")
+    return f"{scheme.lower()}://{rest}" if is_url else os.path.abspath(os.path.expanduser(text))
+
+
+def _journal_limit(value: Any) -> int:
+    if not 0 < (limit := parsing.count(value)) < 2**31:
+        raise ValueError(f"expected a number of entries from 1 to {2**31 - 1}, got {value!r}")
+    return limit
+
+
 def _function(value: Any) -> Any:
     try:
         function = pkgutil.resolve_name(value.strip()) if isinstance(value, str) else value
@@ -168,6 +194,10 @@ class BackendOptions(RetryOptions, total=False):
     spool_max_bytes: int | str
     redact: Redact | str | None
     tracing: Any
+    history: bool | None
+    journal_limit: int
+    offload: str | os.PathLike[str] | None
+    offload_over: int | str
     create_schema: bool
     password: str | None
     driver_options: Mapping[str, Any]
@@ -227,6 +257,10 @@ class Settings:
     spool_max_bytes: int = field(default=2**30, metadata={"read": parsing.size})
     redact: Redact | None = field(default=None, metadata={"read": _optional(_function)})
     tracing: Any = field(default=None, metadata={"read": _optional(_tracing)})
+    history: bool | None = field(default=None, metadata={"read": _optional(parsing.flag)})
+    journal_limit: int = field(default=10_000, metadata={"read": _journal_limit})
+    offload: str | None = field(default=None, metadata={"read": _optional(_offload)})
+    offload_over: int = field(default=2**20, metadata={"read": parsing.size})
 
     def codec(self) -> Codec:
         limit = self.max_result_bytes
@@ -305,6 +339,8 @@ def read_settings(given: Mapping[str, Any], store_readers: Mapping[str, Reader])
     """Check every value. Of two spellings of one setting, the later wins."""
     values = _read_all(given, {**READERS, **store_readers})
     store = {name: values.pop(name) for name in store_readers if name in values}
+    if values.get("offload"):
+        values.setdefault("max_result_bytes", _LARGEST_OFFLOADED)
     return Settings(**values, store=store)
 
 

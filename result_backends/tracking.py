@@ -5,36 +5,46 @@ from __future__ import annotations
 import asyncio
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, ParamSpec
 
-from result_backends._kit import Recorder, answer, run_now, sync_of
+from result_backends._kit import Recorder, answer, blocking, run_now, sync_of
+from result_backends._running import RunningTask, as_current, current_task, storing_start
+from result_backends._services.leases.markers import check_lease
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of
-from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError, DecodeError
+from result_backends.errors import BackendError
 from result_backends.events import logger
-from result_backends.meta import TaskMeta
-from result_backends.records import LONGEST_ID, PENDING, RETRY, STARTED, TaskId, check_id
-from result_backends.retry.policy import RetryPolicy, Tries, is_async, name_of, settled
+from result_backends.meta import Duration, TaskMeta
+from result_backends.records import PENDING, RETRY, TaskId
+from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
+
+__all__ = ["RunningTask", "Tracker", "current_task"]
 
 P = ParamSpec("P")
 
 _INTERRUPTIONS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit)
-_current: ContextVar[RunningTask] = ContextVar("result_backends.task")
 
 
 class Tracker:
     """Runs functions under task ids, and records each start, retry and outcome in ``backend``.
 
     Without a ``policy`` a function gets one try. A tracker pickles if its backend and policy do.
+    With a ``lease`` each run claims its task, as ``Backend.claim`` does, so one runs at a time.
     """
 
-    def __init__(self, backend: Backend | AsyncBackend, policy: RetryPolicy | None = None) -> None:
+    _lease: float | None = None
+
+    def __init__(
+        self,
+        backend: Backend | AsyncBackend,
+        policy: RetryPolicy | None = None,
+        *,
+        lease: Duration | None = None,
+    ) -> None:
         if not isinstance(backend, Backend | AsyncBackend):
             raise TypeError("Tracker takes a backend; for a URL pass Backend.from_url(url)")
         if not isinstance(policy, RetryPolicy | None):
@@ -42,11 +52,13 @@ class Tracker:
         #: Where the tasks are recorded.
         self.backend = backend
         self._policy = policy or RetryPolicy(1)
+        if lease is not None:
+            self._lease = check_lease(engine_of(sync_of(backend)), lease)
 
     def run(
         self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> TaskMeta:
-        """Run ``fun`` on this thread, unless the id is final. Returns the task's record.
+        """Run ``fun`` on this thread, unless the id is final or held. Returns the task's record.
 
         The function's own error is recorded, not raised. A coroutine function gets a new loop.
         Raises ``BackendStoreError`` if the start or the outcome cannot be recorded.
@@ -56,7 +68,7 @@ class Tracker:
                 raise TypeError("this thread runs an event loop; await run_async instead")
             return asyncio.run(self.run_async(task_id, fun, *args, **kwargs))
         run = _Run(self, task_id, fun, self._policy, blocking=True)
-        return run_now(run.perform(partial(fun, *args, **kwargs)))
+        return run_now(run.perform(partial(fun, *args, **kwargs), self._lease))
 
     async def run_async(
         self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -68,7 +80,7 @@ class Tracker:
         async def on_a_thread() -> object:
             return await settled(await asyncio.to_thread(call))
 
-        return await run.perform(call if is_async(fun) else on_a_thread)
+        return await run.perform(call if is_async(fun) else on_a_thread, self._lease)
 
     def submit(
         self,
@@ -97,11 +109,11 @@ class Tracker:
         return future
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (pickle.dumps(sync_of(self.backend)), self._policy)
+        return _revive, (pickle.dumps(sync_of(self.backend)), self._policy, self._lease)
 
 
-def _revive(backend: bytes, policy: RetryPolicy) -> Tracker:
-    return Tracker(_reopen(backend), policy)
+def _revive(backend: bytes, policy: RetryPolicy, lease: float | None = None) -> Tracker:
+    return Tracker(_reopen(backend), policy, lease=lease)
 
 
 @lru_cache(maxsize=32)
@@ -115,65 +127,6 @@ def _on_a_loop() -> bool:
     with suppress(RuntimeError):
         return asyncio.get_running_loop().is_running()
     return False
-
-
-def current_task() -> RunningTask:
-    """The task that a ``Tracker`` is running in this thread or coroutine.
-
-    Raises ``RuntimeError`` outside one. In a test, use ``testing.fake_task``.
-    """
-    try:
-        return _current.get()
-    except LookupError:
-        raise RuntimeError(
-            "current_task() works only in a function that a Tracker runs, or under "
-            "result_backends.testing.fake_task()"
-        ) from None
-
-
-@contextmanager
-def as_current(task: RunningTask) -> Iterator[None]:
-    token = _current.set(task)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-class RunningTask:
-    """What a tracked function knows of its own run. Get it from ``current_task()``."""
-
-    def __init__(self, tracker: Tracker, task_id: TaskId, fun: Callable[..., object]) -> None:
-        self.task_id = check_id(task_id)
-        #: The number of this try, from 1.
-        self.attempt = 1
-        given = tracker.backend
-        self._backend = sync_of(given)
-        self._awaited = given if isinstance(given, AsyncBackend) else AsyncBackend(given)
-        self._name = name_of(fun)[-LONGEST_ID:]
-        #: What every write of this run carries.
-        self._extra: dict[str, Any] = {}
-        self._expires = self._backend.settings.expires
-
-    def progress(self, value: Any) -> bool:
-        """Store ``value`` as the STARTED task's result. False means stop: the id is final.
-
-        Progress that cannot be stored is dropped with a warning.
-        """
-        return run_now(self._recorder(self._backend).progress(value))
-
-    async def progress_async(self, value: Any) -> bool:
-        """``progress``, for a coroutine."""
-        return await self._recorder(self._awaited).progress(value)
-
-    def _recorder(self, backend: Backend | AsyncBackend, delay: float | None = None) -> Recorder:
-        """``delay`` is for a RETRY: the seconds until the next try, which the record outlives."""
-        extra, expires = {**self._extra, "attempt": self.attempt}, self._expires
-        if delay is not None:
-            # As text, which every serializer can hold.
-            extra["next_attempt_at"] = (datetime.now(UTC) + timedelta(seconds=delay)).isoformat()
-            expires = expires and expires + delay
-        return Recorder(backend, self.task_id, name=self._name, extra=extra, expires=expires)
 
 
 class _AlreadyFinal(Exception):
@@ -194,40 +147,37 @@ class _Run(RunningTask):
         super().__init__(tracker, task_id, fun)
         self._tries: Tries = policy.tries_of(fun)
         self._blocking = blocking
-        self._front = self._backend if blocking else self._awaited
 
-    async def perform(self, call: Callable[[], Any]) -> TaskMeta:
+    @property
+    def _front(self) -> Backend | AsyncBackend:
+        return self._backend if self._blocking else self._awaited
+
+    async def perform(self, call: Callable[[], Any], lease: float | None) -> TaskMeta:
         if self._blocking:
             self._tries.check_blocking()
         try:
-            await self._inherit()
-            if await self._recorder(self._front).started():
+            if await self._start(lease):
+                self._keeper().renew(self._hold)
                 with as_current(self):
                     await self._try_and_record(call)
         except _INTERRUPTIONS as exc:
-            with suppress(BackendError):
-                await self._recorder(self._front).revoked(f"stopped by {type(exc).__name__}")
+            # A claim that is still being made must not revoke another run's task. It lapses.
+            if lease is None or self._hold.claimed:
+                reason = f"stopped by {type(exc).__name__}"
+                with suppress(BackendError):
+                    await self._finish(self._front, lambda record: record.revoked(reason))
             raise
+        finally:
+            if lease is None or self._hold.claimed:
+                await self._end(self._front)
         return await answer(self._front.get_task_meta(self.task_id))
 
-    async def _inherit(self) -> None:
-        """Keep the ``extra`` of whoever queued the task, and its lifetime if that is longer."""
-        try:
-            meta: TaskMeta = await answer(self._front.get_task_meta(self.task_id))
-        except BackendGetMetaError as exc:
-            error = BackendStoreError(self.task_id, STARTED, str(exc))
-            error.attempts, error.transient = exc.attempts, exc.transient
-            raise error from exc.__cause__
-        if meta.updated_at is None:
-            return
-        if meta.expires_at is None:
-            self._expires = None
-        elif self._expires and meta.status != RETRY:  # a RETRY's includes its delay
-            self._expires = max(self._expires, (meta.expires_at - meta.updated_at).total_seconds())
-        storable = engine_of(self._backend).codec.storable
-        with suppress(DecodeError):
-            self._extra = {key: item for key, item in meta.extra.items() if storable([{key: item}])}
-        self._extra.pop("next_attempt_at", None)
+    async def _start(self, lease: float | None) -> bool:
+        if lease is not None:
+            return await blocking(self._front, partial(self._claim, lease))
+        with storing_start(self.task_id):
+            self._inherit(await answer(self._front.get_task_meta(self.task_id)))
+            return await self._recorder(self._front).start() is None
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -238,9 +188,9 @@ class _Run(RunningTask):
         except _AlreadyFinal:
             return
         except Exception as exc:
-            await self._recorder(self._front).failed(exc)
+            await self._finish(self._front, partial(Recorder.failed, error=exc))
         else:
-            await self._recorder(self._front).succeeded(value)
+            await self._finish(self._front, partial(Recorder.succeeded, value=value))
 
     async def _pause(self, delay: float) -> None:
         wake_at = time.monotonic() + delay
@@ -262,7 +212,7 @@ class _Run(RunningTask):
             if isinstance(error, BackendError):
                 raise error
             if future.cancelled() or isinstance(error, Exception):
-                run_now(self._inherit())
+                self._inherit(self._backend.get_task_meta(self.task_id))
                 # A cancelled duplicate must not end the original, which may have started.
                 only = PENDING if future.cancelled() else None
                 record = Recorder(

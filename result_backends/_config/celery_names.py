@@ -16,6 +16,7 @@ from result_backends.urls import URL
 ADAPTER_OPTIONS = (
     "additional_connection_errors",
     "client_timeout",
+    "heartbeat",
     "migrate_from",
     "record_pending",
 )

@@ -10,7 +10,8 @@ from typing import Any
 from result_backends import urls
 from result_backends._config.schemes import TIERED, store_class
 from result_backends._core.hook_store import store_settings
-from result_backends.errors import ConfigurationError
+from result_backends._core.hooks import Hooks
+from result_backends.errors import ConfigurationError, lacks_journal
 from result_backends.settings import canonical, overridden_by_query
 
 URL_VARIABLE = "RESULT_BACKEND_URL"
@@ -36,8 +37,12 @@ def open_tiers(
     named = store_class(tiers[0].scheme) if len(tiers) == 1 else pkgutil.resolve_name(TIERED)
     cls = preferred if named in preferred.__mro__ else named
     if len(tiers) == 1:
-        return cls(tiers[0], **settings)
-    return cls(*_open_pair(tiers[0], tiers[1], settings))
+        backend = cls(tiers[0], **settings)
+    else:
+        backend = cls(*_open_pair(tiers[0], tiers[1], settings))
+    if isinstance(backend, Hooks) and backend.settings.history and not backend.__extras__.journal:
+        raise ConfigurationError(str(lacks_journal(backend.store_name)))
+    return backend
 
 
 def _open_pair(hot: urls.URL, durable: urls.URL, settings: Mapping[str, Any]) -> tuple[Any, Any]:

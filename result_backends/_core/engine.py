@@ -12,13 +12,14 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from result_backends._config import parsing
+from result_backends._core import notes
 from result_backends._core.calls import Call
 from result_backends._core.outage import Outage
 from result_backends._core.requests import Reads, Request, Step, Writes
 from result_backends._core.store import Store
 from result_backends._runtime.process import PerProcess
 from result_backends.codec.payload import Codec
-from result_backends.errors import BackendError
+from result_backends.errors import BackendError, lacks_journal
 from result_backends.meta import DEFAULT, Expires, TaskMeta
 from result_backends.records import (
     LONGEST_ID,
@@ -31,6 +32,8 @@ from result_backends.records import (
     check_states,
     check_text,
     new_record,
+    with_note,
+    without_payload,
 )
 from result_backends.retry.loop import retry_over_time
 from result_backends.settings import Settings
@@ -78,6 +81,8 @@ class Engine:
         self.outage = Outage()
         #: A view's ``attempt_timeout``, if that is shorter than the store's own.
         self.hurry: float | None = None
+        #: What a run's view does to each change that it prepares.
+        self.adjust: Callable[[Change], Change] | None = None
         self.configure(settings)
         #: The engine that this one is a view of, or itself.
         self.root = self
@@ -120,6 +125,11 @@ class Engine:
             view.hurry = seconds if seconds < usual else None
         return view
 
+    def adjusting(self, adjust: Callable[[Change], Change]) -> Engine:
+        view = copy.copy(self)
+        view.adjust = adjust
+        return view
+
     def service(self, build: Callable[[Engine], T]) -> PerProcess[T]:
         """The one ``build(engine)`` in each process that this engine and its views share."""
         return self._services.get(build) or self._services.setdefault(
@@ -159,14 +169,25 @@ class Engine:
         if if_state is None:
             only = _NO_STATES if if_absent else None
             # Quicker than Change(), on every write.
-            return tuple.__new__(
+            change = tuple.__new__(
                 Change, (record, ttl, settings.final_states, only, True, None, False)
             )
-        if if_absent:
+        elif if_absent:
             raise ValueError("pass if_absent or if_state, not both")
-        only = check_states(if_state)
-        # An unknown id reads as PENDING, so it meets that condition too.
-        return Change(record, ttl, settings.final_states, only, PENDING in only)
+        else:
+            only = check_states(if_state)
+            # An unknown id reads as PENDING, so it meets that condition too.
+            change = Change(record, ttl, settings.final_states, only, PENDING in only)
+        if self.adjust:
+            change = self.adjust(change)
+        return self.noted(change, extra and extra.get("attempt")) if settings.history else change
+
+    def noted(self, change: Change, attempt: object = None) -> Change:
+        """With an entry for the journal, which is added if the write is accepted."""
+        if not self.store.traits.journal:
+            raise lacks_journal(self.store.traits.name)
+        note = notes.of_write(change.record, attempt, self.settings.journal_limit)
+        return with_note(change, note)
 
     def meta(self, task_id: str, record: Record | None) -> TaskMeta:
         return TaskMeta(task_id, record, self.codec, self.store.traits.name)
@@ -215,14 +236,21 @@ class Engine:
                 failed.append(exc)
         return self.finish(Reads(self, operation, [task_id]).after(started, failed)).get(task_id)
 
-    def read_many(self, task_ids: Sequence[str], operation: str) -> dict[str, Record]:
-        """The records among these distinct ids."""
-        request = Reads(self, operation, task_ids)
+    def read_many(
+        self, task_ids: Sequence[str], operation: str, *, heads: bool = False, fresh: bool = False
+    ) -> dict[str, Record]:
+        """The records, or their heads, among these distinct ids."""
+        request = Reads(self, operation, task_ids, heads, fresh)
         try:
             return self.finish(request)
         except BackendError as error:
             error.outcomes = self.metas(request.done, request.found)
             raise
+
+    def states(self, task_ids: Sequence[str], operation: str) -> dict[str, TaskMeta]:
+        """A meta for each of these distinct ids, with no payload whatever its size."""
+        heads = self.read_many(task_ids, operation, heads=True)
+        return self.metas(task_ids, {key: without_payload(head) for key, head in heads.items()})
 
     def run(self, operation: str, method: Callable[..., T], *args: Any) -> T:
         """Any other method of the store, with retries."""

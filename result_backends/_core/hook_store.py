@@ -9,8 +9,9 @@ from typing import Any
 from result_backends._core.address import address_of, anchored
 from result_backends._core.describing import describe, secrets_in
 from result_backends._core.hooks import Hooks
-from result_backends._core.store import Fault, Traits, forward
-from result_backends.records import Change, Record
+from result_backends._core.store import Fault, Journal, Traits, forward
+from result_backends.errors import lacks_journal
+from result_backends.records import Change, Query, Record
 from result_backends.settings import Reader
 
 #: A store declares a capability by implementing one of these hooks.
@@ -29,7 +30,14 @@ def _own(backend: Hooks, name: str) -> Callable[..., Any] | None:
 
 
 def implemented_capabilities(backend: Hooks) -> frozenset[str]:
-    return frozenset(name for hook, name in _CAPABILITIES.items() if _own(backend, hook))
+    by_hooks = {name for hook, name in _CAPABILITIES.items() if _own(backend, hook)}
+    declared = {name for name in ("leases", "journal") if getattr(backend.__extras__, name)}
+    return frozenset(by_hooks | declared)
+
+
+def _is_built_in(backend: Hooks, hook: str) -> bool:
+    """If not, a subclass is changing what is read, and no read may go around it."""
+    return str(getattr(getattr(backend, hook), "__module__", "")).startswith("result_backends.")
 
 
 def store_settings(cls: type[Hooks]) -> Mapping[str, Reader]:
@@ -57,6 +65,8 @@ class HookStore:
             purges=_own(backend, "_purge") is not None,
             push="push" in backend.capabilities,
             groups="groups" in backend.capabilities,
+            leases=backend.__extras__.leases,
+            journal=backend.__extras__.journal is not None,
             sharded=self.shard("any id") is not None,
             read_batch=backend._read_batch,  # noqa: SLF001 (a hook)
             write_batch=backend._write_batch,  # noqa: SLF001 (a hook)
@@ -78,6 +88,30 @@ class HookStore:
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self._backend._read(task_ids)  # noqa: SLF001 (a hook)
 
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        heads = self._backend.__extras__.heads
+        if heads and _is_built_in(self._backend, "_read"):
+            return heads(task_ids)
+        return self.read(task_ids, fresh)
+
+    def list_heads(self, query: Query) -> Sequence[Record]:
+        heads = self._backend.__extras__.list_heads
+        return (heads if heads and _is_built_in(self._backend, "_list") else self.list)(query)
+
+    def migrate(self, apply: bool) -> Sequence[str]:
+        migrate = self._backend.__extras__.migrate
+        return migrate(apply) if migrate else []
+
+    @property
+    def _journal(self) -> Journal:
+        if (journal := self._backend.__extras__.journal) is None:
+            raise lacks_journal(self._backend.store_name)
+        return journal
+
+    append = forward("_journal.append")
+    tips = forward("_journal.tips")
+    entries = forward("_journal.entries")
+    restore = forward("_journal.restore")
     delete = forward("_backend._delete")
     scan = forward("_backend._scan")
     list = forward("_backend._list")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, Unpack
 
 from result_backends._core.engine import Engine
-from result_backends._core.store import Subscription
+from result_backends._core.store import Extras, Subscription
 from result_backends.errors import UnsupportedOperation
 from result_backends.records import Change, Query, Record
 from result_backends.settings import Reader, RetryOptions, Settings
@@ -41,8 +41,9 @@ class Hooks(ABC):
     #: Whether another process that opens the same URL finds the same records.
     _shareable = True
 
-    #: Spelt so that it cannot clash with a subclass's own attribute.
+    # These are spelt so that they cannot clash with a subclass's own attributes.
     __engine__: Engine
+    __extras__ = Extras(leases=False)
 
     @property
     def settings(self) -> Settings:

@@ -74,7 +74,7 @@ class Request(Call, Generic[T]):
 class Step(Request[T]):
     """One of the store's other methods, such as ``delete`` or ``scan``."""
 
-    def __init__(self, engine: EngineView, operation: str, method: Callable[[], T]) -> None:
+    def __init__(self, engine: EngineView, operation: str, method: Callable[..., T]) -> None:
         super().__init__(engine, operation)
         self.batch = [method]
 
@@ -142,7 +142,7 @@ class Writes(Batched[list[bool]]):
         # An earlier attempt may have landed and lost its reply, and so be what refused this one.
         records = [change.record for change in changes]
         refused = [record.task_id for record, ok in zip(records, accepted, strict=True) if not ok]
-        stored = self.store.read(refused, True)
+        stored = self.store.heads(refused, True)
         tokens = {token for record in stored for token in (record.first_token, record.token)}
         return [ok or record.token in tokens for record, ok in zip(records, accepted, strict=True)]
 
@@ -175,8 +175,16 @@ def read_once(store: Store, task_ids: Sequence[str], fresh: bool = False) -> dic
 class Reads(Batched[dict[str, Record]]):
     """Its batches are ids. Records that a store yields before it fails are not asked for again."""
 
-    def __init__(self, engine: EngineView, operation: str, task_ids: Sequence[str]) -> None:
+    def __init__(
+        self,
+        engine: EngineView,
+        operation: str,
+        task_ids: Sequence[str],
+        heads: bool = False,
+        fresh: bool = False,
+    ) -> None:
         super().__init__(engine, operation, read_batches(engine.store, task_ids))
+        self._heads, self._fresh = heads, fresh
         #: The ids that have been read so far, and the records among them.
         self.done: list[str] = []
         self.found: dict[str, Record] = {}
@@ -184,7 +192,8 @@ class Reads(Batched[dict[str, Record]]):
 
     def send(self) -> dict[str, Record]:
         arrived = self._arrived = {}
-        for record in self.store.read(self.batch):
+        read = self.store.heads if self._heads else self.store.read
+        for record in read(self.batch, self._fresh):
             arrived[record.task_id] = record
         return arrived
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
-from result_backends.records import Change, Query, Record
+from result_backends.records import READY_STATES, Change, Note, Query, Record, stamp_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,10 @@ class Traits:
     push: bool
     #: Whether the ``group_`` methods work.
     groups: bool
+    #: Whether ``write`` obeys a change's ``fence``.
+    leases: bool
+    #: Whether ``write`` keeps a change's ``note``, and the methods of ``Journal`` work.
+    journal: bool
     #: Whether ``shard`` has more than one answer.
     sharded: bool
     #: The most ids in one ``read``, and the most changes in one ``write``.
@@ -40,8 +44,8 @@ class Traits:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        has = {"listing": self.listing, "push": self.push, "groups": self.groups}
-        return frozenset(name for name, present in has.items() if present)
+        names = "listing", "push", "groups", "leases", "journal"
+        return frozenset(name for name in names if getattr(self, name))
 
 
 class Fault(NamedTuple):
@@ -70,10 +74,60 @@ class Subscription(Protocol):
     def close(self) -> None: ...
 
 
-class Store(Protocol):
+class Tip(NamedTuple):
+    """A live record, without its payload, and the numbers of its journal's entries."""
+
+    record: Record
+    first: int = 1
+    #: 0 if there are none.
+    last: int = 0
+
+
+class Stored(NamedTuple):
+    """A ``Note`` in its place."""
+
+    seq: int
+    token: int
+    data: bytes
+
+
+class Journal(Protocol):
+    """A journal belongs to a record's ``first_token``, and ends with that record."""
+
+    def append(self, task_id: str, note: Note, fence: int | None, repeat: bool) -> bool:
+        """Add an entry if ``takes_items``. True also if it is there, which ``repeat`` warns of."""
+
+    def tips(self, task_ids: Sequence[str]) -> Sequence[Tip]:
+        """A tip covers every entry up to that of its record's last write."""
+
+    def entries(self, record: Record, after: int, last: int) -> Sequence[Stored]:
+        """Those that are still there with ``after < seq <= last``, in order."""
+
+    def restore(self, record: Record, entries: Sequence[Stored], limit: int) -> None:
+        """Add another store's entries under their own numbers, past those that are here."""
+
+
+def takes_items(record: Record | None, fence: int | None) -> bool:
+    if record is None or record.state in READY_STATES:
+        return False
+    return fence in (None, stamp_of(record.token))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a built-in store offers beyond the hooks, whose list cannot grow."""
+
+    leases: bool = True
+    journal: Journal | None = None
+    heads: Callable[[Sequence[str]], Iterable[Record]] | None = None
+    list_heads: Callable[[Query], Sequence[Record]] | None = None
+    migrate: Callable[[bool], Sequence[str]] | None = None
+
+
+class Store(Journal, Protocol):
     """Each method that does I/O is one attempt, and raises the driver's errors as they are.
 
-    ``Hooks`` says what each must do, under the same name with an underscore before it.
+    ``Hooks`` says what most must do, under the same name with an underscore before it.
     """
 
     @property
@@ -84,11 +138,20 @@ class Store(Protocol):
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         """With ``fresh``, no cache may answer."""
 
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        """``read``. Large payloads are ``OMITTED``, if that spares the store sending them."""
+
     def delete(self, task_ids: Sequence[str]) -> None: ...
 
     def scan(self, cursor: Any) -> tuple[Iterable[Record], Any]: ...
 
     def list(self, query: Query) -> Sequence[Record]: ...
+
+    def list_heads(self, query: Query) -> Sequence[Record]:
+        """``list``, with payloads as from ``heads``."""
+
+    def migrate(self, apply: bool) -> Sequence[str]:
+        """The statements that create whatever is missing. With ``apply`` they are run."""
 
     def count(self) -> Mapping[str, int]: ...
 

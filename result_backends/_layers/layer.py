@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from result_backends._core.store import Store, Traits, forward
 from result_backends.records import Record
@@ -13,15 +14,27 @@ class Layer:
 
     def __init__(self, inner: Store) -> None:
         self.inner = inner
-        self.traits: Traits = inner.traits
+
+    @cached_property
+    def traits(self) -> Traits:
+        return self.inner.traits
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self.inner.read(task_ids, fresh)
+
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return self.inner.heads(task_ids, fresh)
 
     write = forward("inner.write")
     delete = forward("inner.delete")
     scan = forward("inner.scan")
     list = forward("inner.list")
+    list_heads = forward("inner.list_heads")
+    migrate = forward("inner.migrate")
+    append = forward("inner.append")
+    tips = forward("inner.tips")
+    entries = forward("inner.entries")
+    restore = forward("inner.restore")
     count = forward("inner.count")
     purge = forward("inner.purge")
     count_expired = forward("inner.count_expired")

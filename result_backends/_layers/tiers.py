@@ -18,6 +18,7 @@ from result_backends.errors import ResultTooLarge
 from result_backends.events import logger
 from result_backends.meta import Duration, Health
 from result_backends.records import (
+    OMITTED,
     UNREADABLE,
     Change,
     Query,
@@ -36,6 +37,8 @@ _TOMBSTONE = 10.0
 _FORGOTTEN = " forgotten"
 #: Marks an error of the hot tier's. Only ``delete`` lets one out.
 _FROM_HOT = "_from_hot_tier"
+
+_Read = Callable[[Sequence[str]], Iterable[Record]]
 
 
 class Tiers(Layer):
@@ -78,28 +81,36 @@ class Tiers(Layer):
         return accepted
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Sequence[Record]:
+        return self._fetch(self._hot.read, self.inner.read, task_ids, fresh)
+
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Sequence[Record]:
+        return self._fetch(self._hot.heads, self.inner.heads, task_ids, fresh)
+
+    def _fetch(
+        self, hot: _Read, durable: _Read, task_ids: Sequence[str], fresh: bool
+    ) -> Sequence[Record]:
         if fresh:
-            return self._read_past_hot(task_ids)
-        hits = self._read_hot(task_ids)
+            return self._read_past_hot(durable, task_ids)
+        hits = self._read_hot(hot, task_ids)
         if hits is None:
-            return self._from_durable(self.inner.read(task_ids))
+            return self._from_durable(durable(task_ids))
         found = {record.task_id for record in hits}
         if not (misses := [task_id for task_id in task_ids if task_id not in found]):
             return hits
         started = monotonic()
-        records = self._from_durable(self.inner.read(misses))
+        records = self._from_durable(durable(misses))
         self._copy(records, started)
         return [*hits, *records]
 
-    def _read_past_hot(self, task_ids: Sequence[str]) -> Sequence[Record]:
+    def _read_past_hot(self, durable: _Read, task_ids: Sequence[str]) -> Sequence[Record]:
         """Renews the copies that are behind, so that the next read does not step back."""
         started = monotonic()
-        records = self._from_durable(self.inner.read(task_ids, True))
-        cached = {record.task_id: record.token for record in self._read_hot(task_ids) or ()}
+        records = self._from_durable(durable(task_ids))
+        cached = {r.task_id: r.token for r in self._read_hot(self._hot.heads, task_ids) or ()}
         self._copy([r for r in records if cached.get(r.task_id, r.token) != r.token], started)
         return records
 
-    def _read_hot(self, task_ids: Sequence[str]) -> Sequence[Record] | None:
+    def _read_hot(self, read: _Read, task_ids: Sequence[str]) -> Sequence[Record] | None:
         """The hot tier's copies, or None if it cannot be relied on now."""
         if not self._breaker.get().works() or self._stale_until > monotonic():
             return None
@@ -107,7 +118,7 @@ class Tiers(Layer):
             return [
                 record._replace(source=self._hot.traits.name)
                 for batch in read_batches(self._hot, _cacheable(task_ids))
-                for record in self._hot.read(batch)
+                for record in read(batch)
                 if record.state not in (_FORGOTTEN, UNREADABLE)
             ]
         except self._settings().pass_through:
@@ -142,7 +153,11 @@ class Tiers(Layer):
         return True
 
     def _copy_of(self, record: Record, read_at: float) -> Change | None:
-        if is_internal_id(record.task_id) or record.state == UNREADABLE:
+        if (
+            is_internal_id(record.task_id)
+            or record.state == UNREADABLE
+            or record.payload == OMITTED
+        ):
             return None
         final = record.state in self._settings().final_states
         brief = None if final else read_at + _BRIEF - monotonic()
@@ -171,6 +186,9 @@ class Tiers(Layer):
 
     def list(self, query: Query) -> Sequence[Record]:
         return self._from_durable(self.inner.list(query))
+
+    def list_heads(self, query: Query) -> Sequence[Record]:
+        return self._from_durable(self.inner.list_heads(query))
 
     def subscribe(self) -> Subscription:
         # Other machines' writers never reach a hot tier that is a local file.

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from result_backends._core.engine import Engine
+from result_backends._core.store import Tip
 from result_backends._services import listing
+from result_backends._services.journal import Reader
+from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
 from result_backends.records import (
     SAVED_GROUP,
@@ -49,8 +52,25 @@ def copy_records(source: Engine, destination: Engine, tally: Tally) -> Iterator[
     records = listing.walk(source, "copy", Query(_BATCH))
     wanted = (r for r in records if r.state == SAVED_GROUP or not is_internal(r.state))
     while batch := list(islice(wanted, _BATCH)):
-        copy_batch(listing.with_payloads(source, "copy", batch), destination, tally)
+        whole = listing.with_payloads(source, "copy", batch)
+        copy_batch(whole, destination, tally)
+        if source.store.traits.journal and destination.store.traits.journal:
+            _copy_journals(source, destination, [record.task_id for record in whole])
         yield
+
+
+def _copy_journals(source: Engine, destination: Engine, task_ids: list[str]) -> None:
+    def tips(engine: Engine, task_ids: list[str]) -> dict[str, Tip]:
+        found = engine.run("copy", engine.store.tips, task_ids) if task_ids else ()
+        return {tip.record.task_id: tip for tip in found}
+
+    ours = {task_id: tip for task_id, tip in tips(source, task_ids).items() if tip.last}
+    for task_id, theirs in tips(destination, list(ours)).items():
+        tip, reader = ours[task_id], Reader("copy", theirs.last)
+        while reader.after < tip.last and theirs.record.first_token == tip.record.first_token:
+            if page := reader.page(source, tip):
+                limit = tip.last - tip.first + 1
+                destination.run("copy", destination.store.restore, tip.record, page, limit)
 
 
 def copy_batch(
@@ -60,12 +80,18 @@ def copy_batch(
     is_undated: Callable[[Record], bool] = lambda record: False,
 ) -> None:
     """An undated record may be of any age. It replaces no dated one, and any other replaces it."""
-    there = destination.read_many(list({record.task_id: 0 for record in records}), "copy")
+    there = destination.read_many(
+        list({record.task_id: 0 for record in records}), "copy", heads=True
+    )
     changes = []
     for record in records:
         ttl, old = time_to_live(record), there.get(record.task_id)
         if record.state == UNREADABLE:
             tally.failed[record.task_id] = "it is damaged, or no record of this library"
+        elif record.payload.startswith(POINTER):
+            tally.failed[record.task_id] = (
+                "it is offloaded. Add ?offload= to SRC, as its writer did"
+            )
         elif old is not None and old.token == record.token:
             tally.unchanged += not is_internal(record.state)
         elif ttl is None or ttl > 0:

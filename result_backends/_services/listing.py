@@ -8,13 +8,12 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
-from functools import partial
 from itertools import islice
+from typing import Literal
 
 from result_backends._config import parsing
 from result_backends._core.batches import read_batches
 from result_backends._core.engine import Engine
-from result_backends._core.requests import read_once
 from result_backends.meta import EPOCH, Moment, Page
 from result_backends.records import (
     INTERNAL_CREATED_AT,
@@ -25,6 +24,7 @@ from result_backends.records import (
     check_text,
     is_internal,
     position,
+    without_payload,
 )
 
 #: How many records a long job takes from the store at a time.
@@ -35,10 +35,10 @@ def is_indexed(engine: Engine) -> bool:
     return engine.store.traits.listing == "index"
 
 
-def walk(engine: Engine, operation: str, query: Query) -> Iterator[Record]:
-    """Every match. From an index they come newest first; from a scan, in any order.
+def walk(engine: Engine, operation: str, query: Query, heads: bool = False) -> Iterator[Record]:
+    """Every match, or its head. From an index they come newest first; from a scan, in any order.
 
-    A scan may leave the payloads out, which ``with_payloads`` then fetches.
+    A scan may cut the payloads short, which ``with_payloads`` then fetches.
     """
     if not is_indexed(engine):
         cursor = None
@@ -48,7 +48,7 @@ def walk(engine: Engine, operation: str, query: Query) -> Iterator[Record]:
             if cursor is None:
                 return
     while True:
-        page = engine.run(operation, engine.store.list, query)
+        page = engine.run(operation, engine.store.list_heads if heads else engine.store.list, query)
         yield from page
         if len(page) < query.limit:
             return
@@ -57,14 +57,16 @@ def walk(engine: Engine, operation: str, query: Query) -> Iterator[Record]:
         query = query._replace(limit=limit, below=position(page[-1]))
 
 
-def with_payloads(engine: Engine, operation: str, records: list[Record]) -> list[Record]:
-    """Records from ``walk``, whole. Any that have gone since a scan saw them are left out."""
+def with_payloads(
+    engine: Engine, operation: str, records: list[Record], heads: bool = False
+) -> list[Record]:
+    """Records from ``walk``, whole or as heads. Any that have gone since a scan are left out."""
     if is_indexed(engine):
         return records
     task_ids = list(dict.fromkeys(record.task_id for record in records))
-    found: dict[str, Record] = {}
+    read, found = engine.store.heads if heads else engine.store.read, dict[str, Record]()
     for batch in read_batches(engine.store, task_ids):
-        found |= engine.run(operation, partial(read_once, engine.store, batch, fresh=True))
+        found |= engine.run(operation, lambda ids: {r.task_id: r for r in read(ids, True)}, batch)
     return [found[task_id] for task_id in task_ids if task_id in found]
 
 
@@ -89,7 +91,9 @@ def list_tasks(
     until: Moment | None,
     limit: int,
     cursor: str | None,
+    payloads: Literal["all", "small", "none"] = "all",
 ) -> Page:
+    heads = payloads != "all"
     if isinstance(limit, bool) or not isinstance(limit, int) or not 0 < limit <= 10_000:
         raise ValueError(f"limit is a whole number from 1 to 10000, not {limit!r}")
     states = None if state is None else check_states(state)
@@ -107,13 +111,13 @@ def list_tasks(
     if is_indexed(engine):
         query = query._replace(since=max(query.since or 0, INTERNAL_CREATED_AT + 1))
         queries = [query] if states is None else [query._replace(state=s) for s in states]
-        pages = (filter(wanted, walk(engine, "list_tasks", each)) for each in queries)
+        pages = (filter(wanted, walk(engine, "list_tasks", each, heads)) for each in queries)
         found = _newest((r for page in pages for r in islice(page, limit + 1)), limit + 1)
     else:
         found = _newest(filter(wanted, walk(engine, "list_tasks", query)), limit + 1)
-    items = filter(wanted, with_payloads(engine, "list_tasks", found[:limit]))
+    items = filter(wanted, with_payloads(engine, "list_tasks", found[:limit], heads))
     return Page(
-        [engine.meta(record.task_id, record) for record in items],
+        [engine.meta(r.task_id, without_payload(r) if payloads == "none" else r) for r in items],
         write_cursor(found[limit - 1]) if len(found) > limit else None,
     )
 
@@ -147,5 +151,7 @@ def count_by_state(engine: Engine) -> dict[str, int]:
     if engine.store.traits.counts:
         counts = engine.run("count_by_state", engine.store.count)
     else:
-        counts = Counter(record.state for record in walk(engine, "count_by_state", Query(STEP)))
+        counts = Counter(
+            record.state for record in walk(engine, "count_by_state", Query(STEP), True)
+        )
     return {state: counts[state] for state in sorted(counts) if not is_internal(state)}

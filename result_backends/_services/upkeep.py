@@ -9,22 +9,30 @@ from time import monotonic
 
 from result_backends._config import parsing
 from result_backends._core.engine import Engine
-from result_backends._services.listing import STEP, is_indexed, walk, with_payloads
+from result_backends._services.leases.markers import leases_of, require_leases
+from result_backends._services.listing import STEP, count_by_state, is_indexed, walk, with_payloads
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.meta import Duration
 from result_backends.records import (
     FAILURE,
+    OMITTED,
+    PENDING,
     READY_STATES,
+    STARTED,
+    UNREADABLE,
     Change,
     Query,
     Record,
     check_states,
+    is_internal,
     new_record,
     now,
 )
 
 #: The longest pause between two batches of a purge.
 _LONGEST_REST = 0.1
+#: If the store fails during this many waits for a renewal, those tasks are left to the next sweep.
+_MOST_GRACES = 3
 
 
 def check_unfinished(states: str | Iterable[str]) -> frozenset[str]:
@@ -34,56 +42,104 @@ def check_unfinished(states: str | Iterable[str]) -> frozenset[str]:
     return wanted
 
 
-def find_stuck(
-    engine: Engine, older_than: Duration, states: str | Iterable[str]
+def _walk(
+    engine: Engine, states: frozenset[str] | None, cutoff: int | None
 ) -> Iterator[list[Record]]:
-    """Batches of whole records in one of ``states`` that have not been updated for that long."""
+    """Batches of heads that were updated before ``cutoff``. None: in any running state."""
+
+    def wanted(record: Record) -> bool:
+        listed = _may_be_running(record.state) if states is None else record.state in states
+        return listed and (cutoff is None or record.updated_at < cutoff)
+
+    queries = [Query(STEP, until=cutoff)]
+    if is_indexed(engine):
+        some = filter(_may_be_running, count_by_state(engine)) if states is None else states
+        queries = [queries[0]._replace(state=state) for state in sorted(some)]
+    for query in queries:
+        records = filter(wanted, walk(engine, "fail_stuck", query, heads=True))
+        while batch := list(islice(records, STEP)):
+            yield list(filter(wanted, with_payloads(engine, "fail_stuck", batch, heads=True)))
+
+
+def _may_be_running(state: str) -> bool:
+    return not (state in READY_STATES or state in (PENDING, UNREADABLE) or is_internal(state))
+
+
+def find_stuck(
+    engine: Engine, older_than: Duration | None, states: str | Iterable[str] | None
+) -> Iterator[list[Record]]:
+    """Batches of heads. ``Backend.fail_stuck`` says which, and None is its default ``states``."""
+    if older_than is None:
+        require_leases(engine)
+        yield from _lapsed(engine, None if states is None else check_unfinished(states))
+        return
     try:
         cutoff = round(max(0, now() - parsing.duration(older_than) * 1e6))
     except ValueError as exc:
         raise ValueError(f"bad value for older_than: {exc}") from None
-    wanted = check_unfinished(states)
+    for batch in _walk(engine, check_unfinished(STARTED if states is None else states), cutoff):
+        leases = leases_of(engine, "fail_stuck", batch)
+        yield [r for r in batch if not (r.task_id in leases and leases[r.task_id].live)]
 
-    def stuck(record: Record) -> bool:
-        return record.state in wanted and record.updated_at < cutoff
 
-    query = Query(STEP, until=cutoff)
-    by_state = [query._replace(state=state) for state in sorted(wanted)]
-    for each in by_state if is_indexed(engine) else [query]:
-        records = filter(stuck, walk(engine, "fail_stuck", each))
+def _lapsed(engine: Engine, states: frozenset[str] | None) -> Iterator[list[Record]]:
+    by_length: dict[float, dict[str, Record]] = {}
+    for batch in _walk(engine, states, None):
+        leases = leases_of(engine, "fail_stuck", batch)
+        for record in batch:
+            if (lease := leases.get(record.task_id)) and not lease.live:
+                by_length.setdefault(lease.seconds, {})[record.task_id] = record
+    since, outages = monotonic(), engine.outage.ended
+    for seconds, by_id in sorted(by_length.items()):
+        records = iter(by_id.values())
         while batch := list(islice(records, STEP)):
-            yield list(filter(stuck, with_payloads(engine, "fail_stuck", batch)))
+            # After an outage every lease has lapsed, and the living need time to renew theirs.
+            for _ in range(_MOST_GRACES):
+                engine.sleep(max(0.0, since + seconds / 2 - monotonic()))
+                leases = leases_of(engine, "fail_stuck", batch)
+                if engine.outage.ended == outages:
+                    yield [r for r in batch if r.task_id in leases and not leases[r.task_id].live]
+                    break
+                since, outages = monotonic(), engine.outage.ended
 
 
-def fail_stuck(engine: Engine, older_than: Duration, states: str | Iterable[str]) -> list[str]:
+def fail_stuck(
+    engine: Engine, older_than: Duration | None, states: str | Iterable[str] | None
+) -> list[str]:
     failed: list[str] = []
-    for records in find_stuck(engine, older_than, states):
-        changes = [_failure(engine, record) for record in records]
+    for heads in find_stuck(engine, older_than, states):
+        changes = [_failure(engine, head, older_than is None) for head in heads]
         accepted = engine.write_many(changes, "fail_stuck")
-        failed += [record.task_id for record, ok in zip(records, accepted, strict=True) if ok]
+        failed += [head.task_id for head, ok in zip(heads, accepted, strict=True) if ok]
     return failed
 
 
-def _failure(engine: Engine, record: Record) -> Change:
+def _failure(engine: Engine, record: Record, lapsed: bool) -> Change:
     idle = timedelta(seconds=round((now() - record.updated_at) / 1e6))
-    error = TaskStuck(f"no update for {idle} in state {record.state}")
+    why = "its worker stopped renewing the lease" if lapsed else f"no update for {idle}"
+    return ending(engine, record, FAILURE, TaskStuck(f"{why} in state {record.state}"))
+
+
+def ending(engine: Engine, record: Record, state: str, result: object) -> Change:
+    """An end for another writer's task, if it is unchanged. It keeps its extra and its lifetime."""
+    whole = engine.read(record.task_id, "fail_stuck") if record.payload == OMITTED else record
     try:
-        extra = engine.meta(record.task_id, record).extra
+        extra = engine.meta(record.task_id, whole).extra
     except DecodeError:
         extra = None
-    # The failure gets the lifetime that the task's writer chose, and not the sweeper's setting.
     ttl = None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
     if ttl is not None and ttl <= 0:  # an earlier writer's clock was ahead
         ttl = engine.settings.expires
-    payload = engine.codec.encode(record.task_id, error, None, extra)
-    return Change(
-        new_record(record.task_id, FAILURE, payload, ttl),
+    payload = engine.codec.encode(record.task_id, result, None, extra)
+    change = Change(
+        new_record(record.task_id, state, payload, ttl),
         ttl,
         engine.settings.final_states,
         only=frozenset({record.state}),
         create=False,
         before=record.updated_at + 1,
     )
+    return engine.noted(change) if engine.settings.history else change
 
 
 def purge_expired(engine: Engine) -> int:
@@ -94,6 +150,17 @@ def purge_expired(engine: Engine) -> int:
         total += removed
         # A short batch ends it. An empty one may never come, as records keep expiring.
         if removed < STEP:
+            _remove_unused_objects(engine)
             return total
         # Without a pause, SQLite's other writers would never find its one lock free.
         engine.sleep(min(monotonic() - started, _LONGEST_REST))
+
+
+def _remove_unused_objects(engine: Engine) -> None:
+    if engine.settings.offload:
+        from result_backends._layers.offload import Offload
+
+        if isinstance(store := engine.store, Offload):
+            names = engine.run("purge_expired", store.old_objects)
+            for start in range(0, len(names), 100):
+                engine.run("purge_expired", store.remove_unused, names[start : start + 100])

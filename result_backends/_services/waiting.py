@@ -38,7 +38,7 @@ def _follows(record: Record | None, seen: Record | None) -> bool:
 
 
 class Wait:
-    """``see`` and ``read_failed`` run on the watcher's thread; the rest on the caller's."""
+    """``wants``, ``see`` and ``read_failed`` run on the watcher's threads, as ``Waiter`` says."""
 
     __slots__ = (
         *(
@@ -51,6 +51,8 @@ class Wait:
         ),
         *("engine", "pending", "post", "task_ids"),
     )
+
+    eager = False
 
     def __init__(
         self, engine: Engine, task_ids: Sequence[str], timeout: Duration | None, follow: bool
@@ -82,13 +84,17 @@ class Wait:
             set(self.task_ids) if self._first_read_deadline > self._deadline else None
         )
 
+    def wants(self, task_id: str, record: Record | None) -> bool:
+        if record is not None and record.state in _ENDS_A_WAIT:
+            return True
+        return self._seen is not None and _follows(record, self._seen.get(task_id))
+
     def see(self, task_id: str, record: Record | None) -> bool:
         self._last_error = None
-        news = done = record is not None and record.state in _ENDS_A_WAIT
-        if self._seen is not None:
-            news = done or _follows(record, self._seen.get(task_id))
-            if news:
-                self._seen[task_id] = record and record._replace(payload=b"")
+        done = record is not None and record.state in _ENDS_A_WAIT
+        news = done or self.wants(task_id, record)
+        if news and self._seen is not None:
+            self._seen[task_id] = record and record._replace(payload=b"")
         if news:
             self.post((task_id, record))
         if self._not_yet_read:

@@ -16,13 +16,12 @@ from time import monotonic
 from typing import Protocol
 
 from result_backends._core.engine import Engine
-from result_backends._core.requests import read_once
 from result_backends._runtime.inbox import Inbox
 from result_backends._runtime.threads import Background, Workers
 from result_backends._services.listener import Listener
 from result_backends._services.polling import Backlog
 from result_backends.errors import BackendError
-from result_backends.records import READY_STATES, Record
+from result_backends.records import OMITTED, READY_STATES, Record
 
 _FASTEST = 0.002
 _SLOWEST = 0.512
@@ -34,15 +33,22 @@ _LINGER = 0.1
 _LINGER_WITH_PUSH = 1.0
 #: The ids of a wait for more than this many are read apart, so that they delay no small wait.
 _FEW = 16
+#: After a change, the id of an eager waiter is read as that of a wait of this age.
+_AGE_AFTER_A_CHANGE = 0.04
 _MOST_READERS = 64
 
 
 class Waiter(Protocol):
-    """Its methods but ``begin`` run on the watcher's thread, and must be quick."""
+    """Its methods but ``begin`` run on the watcher's threads, and must be quick."""
 
     task_ids: Sequence[str]
+    #: Whether one change makes another likely, so that the id is read more often again.
+    eager: bool
 
     def begin(self) -> None: ...
+
+    def wants(self, task_id: str, record: Record | None) -> bool:
+        """Whether it has a use for this record's payload. If not, it may be shown the head."""
 
     def see(self, task_id: str, record: Record | None) -> bool:
         """Take one reading. Returns whether the waiter has finished with that id."""
@@ -168,13 +174,32 @@ class Watcher:
         found: dict[str, Record] = {}
         error = None
         try:
-            for record in self._store.read(list(asked)):
-                found[record.task_id] = record
-            if behind := [i for i in woken if i in found and _may_be_behind(found[i])]:
-                found |= read_once(self._store, behind, fresh=True)
+            self._fetch(asked, woken, found)
         except Exception as exc:
             error = exc
         self._inbox.put(partial(self._finish_read, backlog, started, asked, number, found, error))
+
+    def _fetch(
+        self, asked: Mapping[str, _Watched], woken: Sequence[str], found: dict[str, Record]
+    ) -> None:
+        """Heads first, and then the large payloads that somebody waits for."""
+        store, large = self._store, dict[str, Record]()
+
+        def take(records: Iterable[Record]) -> None:
+            for record in records:
+                task_id = record.task_id
+                found.pop(task_id, None)
+                wanted = record.payload == OMITTED and any(
+                    waiter.wants(task_id, record) for waiter in list(asked[task_id].waiters)
+                )
+                (large if wanted else found)[task_id] = record
+
+        take(store.heads(list(asked)))
+        if behind := [i for i in woken if i in found and _may_be_behind(found[i])]:
+            take(store.heads(behind, True))
+        if large:
+            for record in store.read(list(large), any(task_id in large for task_id in behind)):
+                found[record.task_id] = record
 
     def _finish_read(
         self,
@@ -206,6 +231,8 @@ class Watcher:
         watched = self._watched[task_id]
         stale, watched.reading, watched.stale = watched.stale, False, False
         for waiter, reads_before in list(watched.waiters.items()):
+            if waiter.eager and waiter.wants(task_id, record):
+                watched.since = max(watched.since, now - _AGE_AFTER_A_CHANGE)
             if reads_before < number and waiter.see(task_id, record):
                 self._drop(task_id, waiter)
         if not watched.waiters:

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from result_backends import urls
 from result_backends._core.calls import Call
 from result_backends._core.engine import Engine
+from result_backends._services.streaming import Stream
 from result_backends._services.waiting import Wait
 from result_backends.aio.dispatch import Dispatcher, retry
 from result_backends.aio.waiting import readings
-from result_backends.backend import Backend, WriteOptions, engine_of
+from result_backends.backend import USUAL_STATES, Backend, WriteOptions, engine_of
 from result_backends.codec.tracebacks import format_traceback
-from result_backends.meta import DEFAULT, Duration, Expires, Health, Moment, Page, TaskMeta, Write
+from result_backends.meta import (
+    DEFAULT,
+    Duration,
+    Entry,
+    Expires,
+    Health,
+    Moment,
+    Page,
+    TaskMeta,
+    Write,
+)
 from result_backends.records import (
     FAILURE,
     RETRY,
@@ -28,12 +40,20 @@ from result_backends.records import (
 )
 from result_backends.settings import OpenOptions, RetryOptions
 
+if TYPE_CHECKING:
+    from result_backends._running import RunningTask
+
 T = TypeVar("T")
 
 
 async def _traced(engine: Engine, operation: str, call: Awaitable[T]) -> T:
     with engine.traced(operation):
         return await call
+
+
+def _unless_usual(payload: bool) -> dict[str, bool]:
+    """A subclass's own method may not take the keyword."""
+    return {} if payload else {"payload": False}
 
 
 class AsyncBackend:
@@ -67,7 +87,7 @@ class AsyncBackend:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Which of ``"listing"``, ``"push"`` and ``"groups"`` this store has."""
+        """Any of ``"listing"``, ``"push"``, ``"groups"``, ``"leases"`` and ``"journal"``."""
         return self.sync.capabilities
 
     def as_uri(self) -> str:
@@ -184,12 +204,17 @@ class AsyncBackend:
         """
         return await self.__on_a_thread(self.sync.store_many, list(writes))
 
-    async def get_task_meta(self, task_id: TaskId) -> TaskMeta:
+    async def get_task_meta(self, task_id: TaskId, *, payload: bool = True) -> TaskMeta:
         """Read a task's state. An unknown or expired id is PENDING, with ``exists`` False.
+
+        With ``payload=False`` a large result stays on the server, and asking the meta for its
+        result, traceback or extra raises ``DecodeError``.
 
         Raises ``BackendGetMetaError`` if the store fails.
         """
         engine, task_id = self.__engine, check_id(task_id)
+        if not payload:
+            return (await self.__on_a_thread(engine.states, [task_id], "get_task_meta"))[task_id]
         if engine.hooks.own_ensure():
             record = await self.__on_a_thread(engine.read, task_id, "get_task_meta")
         else:
@@ -197,12 +222,16 @@ class AsyncBackend:
             record = await (_traced(engine, "get_task_meta", read) if engine.tracing else read)
         return engine.meta(task_id, record)
 
-    async def get_many(self, task_ids: Iterable[TaskId]) -> dict[str, TaskMeta]:
+    async def get_many(
+        self, task_ids: Iterable[TaskId], *, payload: bool = True
+    ) -> dict[str, TaskMeta]:
         """Read many tasks, in batches. Returns a meta for every id, in the order given.
 
         Raises ``BackendGetMetaError`` if the store fails. Its ``outcomes`` hold what was read.
         """
-        return await self.__on_a_thread(self.sync.get_many, check_ids(task_ids))
+        return await self.__on_a_thread(
+            self.sync.get_many, check_ids(task_ids), **_unless_usual(payload)
+        )
 
     async def forget(self, task_id: TaskId) -> None:
         """Delete the record, final or not, so that the id can be used again."""
@@ -236,6 +265,42 @@ class AsyncBackend:
         """
         return readings(Wait(self.__engine, [check_id(task_id)], timeout, follow=True))
 
+    async def claim(
+        self, task_id: TaskId, *, lease: Duration = 30, name: str | None = None
+    ) -> RunningTask | None:
+        """Store STARTED and take the task, unless it is final or a live run holds it.
+
+        Use the run in an ``async with`` block, and its methods that end in ``_async``. See
+        ``Backend.claim``.
+        """
+        return await self.__on_a_thread(self.sync.claim, task_id, lease=lease, name=name)
+
+    async def emit(self, task_id: TaskId, value: Any) -> bool:
+        """Add an item of up to 1 MiB to the task's journal. False if it is absent or ready."""
+        return await self.__on_a_thread(self.sync.emit, task_id, value)
+
+    async def history(self, task_id: TaskId) -> list[Entry]:
+        """The task's journal, the oldest first: its items, and with ``history=True`` its states."""
+        return await self.__on_a_thread(self.sync.history, task_id)
+
+    def stream(
+        self, task_id: TaskId, after: int | None = None, timeout: Duration | None = None
+    ) -> AsyncGenerator[Entry, None]:
+        """For ``async for``: every entry of the journal, until the task is ready or gone.
+
+        ``after`` is the ``seq`` of the last entry that the caller has. Raises as ``wait`` does.
+        """
+        return self.__entries(Stream(self.__engine, task_id, after, timeout))
+
+    async def __entries(self, stream: Stream) -> AsyncGenerator[Entry, None]:
+        async with aclosing(readings(stream.wait)) as tips:
+            async for tip in tips:
+                if not stream.see(tip):
+                    return
+                while stream.is_behind():
+                    for entry in await self.__on_a_thread(stream.fetch):
+                        yield entry
+
     async def list_tasks(
         self,
         *,
@@ -245,6 +310,7 @@ class AsyncBackend:
         until: Moment | None = None,
         limit: int = 100,
         cursor: str | None = None,
+        payload: bool = True,
     ) -> Page:
         """Return up to ``limit`` tasks with ``since <= created_at < until``, newest first.
 
@@ -259,6 +325,7 @@ class AsyncBackend:
             until=until,
             limit=limit,
             cursor=cursor,
+            **_unless_usual(payload),
         )
 
     async def count_by_state(self) -> dict[str, int]:
@@ -266,11 +333,12 @@ class AsyncBackend:
         return await self.__on_a_thread(self.sync.count_by_state)
 
     async def fail_stuck(
-        self, older_than: Duration, states: str | Iterable[str] = (STARTED,)
+        self, older_than: Duration | None = None, states: str | Iterable[str] = USUAL_STATES
     ) -> list[str]:
-        """Fail the tasks in ``states`` that have had no update for ``older_than``.
+        """Fail the tasks whose worker has died, or that have had no update for ``older_than``.
 
-        Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids.
+        Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids. See
+        ``Backend.fail_stuck``.
         """
         return await self.__on_a_thread(self.sync.fail_stuck, older_than, states)
 

@@ -16,10 +16,11 @@ from result_backends.cli.exits import one_line_errors
 #: Each command's module and function, in the order of the help.
 _COMMANDS = {
     **{name: f"tasks:{name}" for name in ("get", "wait")},
+    "watch": "watch:watch",
     "list": "listing:list_tasks",
     "stats": "stats:stats",
-    "forget": "tasks:forget",
-    **{name: f"upkeep:{name}" for name in ("sweep", "purge", "health")},
+    **{name: f"tasks:{name}" for name in ("cancel", "forget")},
+    **{name: f"upkeep:{name}" for name in ("sweep", "purge", "migrate", "health")},
     "spool": "spool:spool",
     "copy": "copy:copy",
     "import": "importing:import_records",

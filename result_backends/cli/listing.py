@@ -7,20 +7,23 @@ from functools import partial
 
 import click
 
-from result_backends._services.listing import read_cursor
+from result_backends._services import listing
+from result_backends.backend import engine_of
 from result_backends.cli import options, output
 from result_backends.cli.values import run_time, shown
 from result_backends.codec.jsonable import jsonable
-from result_backends.meta import TaskMeta, decoded
-from result_backends.records import LONGEST_ID, check_text
+from result_backends.meta import TaskMeta, decoded, parts_of
+from result_backends.records import LONGEST_ID, OMITTED, check_text
 
 _NAME = options.Parsed("name", partial(check_text, "a name", longest=LONGEST_ID))
-_CURSOR = options.Parsed("cursor", lambda text: text and read_cursor(text) and text)
+_CURSOR = options.Parsed("cursor", lambda text: text and listing.read_cursor(text) and text)
 
 
 def _row(meta: TaskMeta) -> list[output.Cell]:
     task, took = decoded(meta), run_time(meta)
-    if task["result"] is not None:
+    if (record := parts_of(meta)[1]) and record.payload == OMITTED:
+        result = "(large)"
+    elif task["result"] is not None:
         result = shown(task["result"], brief=True)
     else:
         result = "(cannot decode)" if task["decode_error"] else "-"
@@ -62,9 +65,8 @@ def list_tasks(
     """List tasks, newest first."""
     backend = options.check(options.open_for_long_steps(url))
     wanted = options.stored_spellings(backend, states) or None
-    page = backend.list_tasks(
-        state=wanted, name=name, since=since, until=until, limit=limit, cursor=cursor
-    )
+    filters = wanted, name, since, until, limit, cursor
+    page = listing.list_tasks(engine_of(backend), *filters, "all" if as_json else "small")
     if as_json:
         items = [jsonable(decoded(meta)) for meta in page.items]
         output.say_json({"items": items, "next_cursor": page.next_cursor})

@@ -17,7 +17,7 @@ _SAMPLE = 1000
 
 
 def _run_times(backend: Backend) -> dict[str, Any] | None:
-    newest = backend.list_tasks(state=SUCCESS, limit=_SAMPLE).items
+    newest = backend.list_tasks(state=SUCCESS, limit=_SAMPLE, payload=False).items
     times = sorted(seconds for seconds in map(run_time, newest) if seconds is not None)
     if not times:
         return None

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 
 import click
 
+from result_backends._services.cancelling import cancel_task
+from result_backends.backend import Backend, engine_of
 from result_backends.cli import output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.options import DURATION, ids_argument, json_option, open_store, url_option
 from result_backends.cli.values import run_time, shown
 from result_backends.meta import TaskMeta, decoded
-from result_backends.records import SUCCESS
+from result_backends.records import SUCCESS, check_ids
 
 
 def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
@@ -51,6 +53,10 @@ def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
     return seen
 
 
+def _states(backend: Backend, task_ids: Iterable[str]) -> list[TaskMeta]:
+    return list(engine_of(backend).states(check_ids(task_ids), "get_many").values())
+
+
 def _named(task_ids: list[str]) -> str:
     more = f" and {len(task_ids) - 3:,} more" if len(task_ids) > 3 else ""
     return ", ".join(map(repr, task_ids[:3])) + more
@@ -79,7 +85,7 @@ def wait(task_ids: tuple[str, ...], timeout: float | None, url: str | None, as_j
     """Wait for tasks, and show each as it finishes."""
     backend = open_store(url)
     # Read first, because a wait would take a mistyped URL for an outage and never end.
-    unknown = [meta.task_id for meta in backend.get_many(task_ids).values() if not meta.exists]
+    unknown = [meta.task_id for meta in _states(backend, task_ids) if not meta.exists]
     if unknown and timeout is None:
         output.note(f"Waiting for what is not stored yet: {_named(unknown)}")
     metas = _show(backend.as_completed(task_ids, timeout), as_json)
@@ -94,7 +100,7 @@ def wait(task_ids: tuple[str, ...], timeout: float | None, url: str | None, as_j
 def forget(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
     """Delete tasks, finished or not."""
     backend = open_store(url)
-    metas = backend.get_many(task_ids).values()
+    metas = _states(backend, task_ids)
     for meta in metas:
         backend.forget(meta.task_id)
         if as_json:
@@ -102,3 +108,35 @@ def forget(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
         elif meta.exists:
             output.say(f"Forgot {meta.task_id} ({meta.status}).")
     _fail_if_unknown(metas)
+
+
+@click.command()
+@ids_argument
+@click.option("--reason", default="cancelled", show_default=True, help="Stored as the result.")
+@click.option("--unknown", is_flag=True, help="Also ids with no record, which may be queued.")
+@url_option
+@json_option
+def cancel(
+    task_ids: tuple[str, ...], reason: str, unknown: bool, url: str | None, as_json: bool
+) -> None:
+    """Revoke tasks that have not finished."""
+    engine, missing, any_cancelled = engine_of(open_store(url)), [], False
+    for task_id in check_ids(task_ids):
+        cancelled, was = cancel_task(engine, task_id, reason, unknown)
+        any_cancelled |= cancelled
+        if not (cancelled or was):
+            missing.append(task_id)
+        if as_json:
+            output.say_json({"task_id": task_id, "cancelled": cancelled, "was": was})
+        elif cancelled:
+            output.say(f"Cancelled {task_id} ({was or 'no record'}).")
+        elif was:
+            output.say(f"Left {task_id}, which has ended in {was}.")
+    if any_cancelled:
+        output.note(
+            "A running task stops when it looks. Celery's workers never do before a start, so "
+            "there it may still run: use 'celery -A yourapp control revoke' too."
+        )
+    if missing:
+        hint = "For a task that is queued and has no record, add --unknown"
+        raise Failure(f"unknown or expired: {_named(missing)}. {hint}", Exit.UNKNOWN_TASK)

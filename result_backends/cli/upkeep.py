@@ -7,9 +7,10 @@ from dataclasses import asdict
 from shlex import quote
 
 import click
+from click.core import ParameterSource
 
 from result_backends._services import upkeep
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import USUAL_STATES, Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.meta import decoded
@@ -21,14 +22,17 @@ def _unfinished(text: str) -> list[str]:
 
 
 def _note_what_is_left(
-    backend: Backend, older_than: float, states: list[str], task_ids: list[str]
+    backend: Backend, older_than: float | None, states: list[str], task_ids: list[str]
 ) -> None:
-    metas = backend.get_many(task_ids).values()
+    engine = engine_of(backend)
+    metas = engine.metas(task_ids, engine.read_many(task_ids, "sweep", heads=True)).values()
     if in_chords := sum(bool((decoded(meta)["extra"] or {}).get("in_chord")) for meta in metas):
         output.note(
             f"Warning: {output.counted(in_chords, 'task')} in a Celery chord, which this command "
             "cannot fail. Sweep with 'celery -A yourapp result-backend sweep' to run its errback."
         )
+    if older_than is None:
+        return
     others = backend.count_by_state().keys() - STATES - {*states, UNREADABLE}
     batches = upkeep.find_stuck(engine_of(backend), older_than, others) if others else ()
     for state, count in Counter(record.state for batch in batches for record in batch).items():
@@ -39,8 +43,7 @@ def _note_what_is_left(
 @click.option(
     "--older-than",
     type=options.DURATION,
-    required=True,
-    help="How long without an update, such as 30m.",
+    help="How long without an update, such as 30m. Default: go by leases.",
 )
 @click.option(
     "--state",
@@ -48,23 +51,27 @@ def _note_what_is_left(
     type=options.Parsed("states", _unfinished),
     multiple=True,
     default=[STARTED],
-    show_default=True,
-    help="The states to look in.",
+    help="The states to look in. Default: STARTED with an age, and any without.",
 )
 @options.dry_run_option
 @options.url_option
 @options.json_option
 def sweep(
-    older_than: float, states: tuple[list[str], ...], dry_run: bool, url: str | None, as_json: bool
+    older_than: float | None,
+    states: tuple[list[str], ...],
+    dry_run: bool,
+    url: str | None,
+    as_json: bool,
 ) -> None:
     """Fail tasks that are stuck, and print their ids."""
     backend = options.check(options.open_for_long_steps(url))
     wanted = options.stored_spellings(backend, states)
+    usual = click.get_current_context().get_parameter_source("states") is ParameterSource.DEFAULT
     if dry_run:
-        batches = upkeep.find_stuck(engine_of(backend), older_than, wanted)
+        batches = upkeep.find_stuck(engine_of(backend), older_than, None if usual else wanted)
         task_ids = list({record.task_id: None for batch in batches for record in batch})
     else:
-        task_ids = backend.fail_stuck(older_than, wanted)
+        task_ids = backend.fail_stuck(older_than, USUAL_STATES if usual else wanted)
     _note_what_is_left(backend, older_than, wanted, task_ids)
     if as_json:
         output.say_json({"dry_run": dry_run, "task_ids": task_ids})
@@ -73,7 +80,10 @@ def sweep(
         output.say(task_id)
     tasks = output.counted(len(task_ids), "task")
     verb = "Would fail" if dry_run else "Failed"
-    output.note(f"{verb} {tasks} with no update for {output.span(older_than)}.")
+    if older_than is None:
+        output.note(f"{verb} {tasks} whose lease has lapsed. For others, add --older-than.")
+    else:
+        output.note(f"{verb} {tasks} with no update for {output.span(older_than)}.")
 
 
 @click.command()
@@ -90,6 +100,22 @@ def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
     else:
         verb = "Would remove" if dry_run else "Removed"
         output.say(f"{verb} {output.counted(count, 'expired record')}.")
+
+
+@click.command()
+@click.option("--sql", "print_only", is_flag=True, help="Print the statements, and run none.")
+@options.url_option
+def migrate(print_only: bool, url: str | None) -> None:
+    """Create the tables and indexes that are missing. Nothing is changed or removed."""
+    backend = options.open_for_long_steps(url, create_schema=not print_only)
+    engine = engine_of(backend if print_only else options.check(backend))
+    statements = engine.run("migrate", engine.store.migrate, not print_only)
+    if not print_only:
+        output.say(f"{backend.as_uri()} is up to date.")
+    elif statements:
+        click.echo("".join(f"{statement};\n" for statement in statements), nl=False)
+    else:
+        raise click.UsageError("--sql is for a SQL store.")
 
 
 @click.command()

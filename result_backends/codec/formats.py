@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from result_backends._config import parsing
-from result_backends.codec import values
+from result_backends.codec import plain, values
 from result_backends.errors import ConfigurationError, format_size
 
 
@@ -21,8 +21,17 @@ class Serializer(NamedTuple):
     safe: bool
 
 
+def _for_json(value: Any) -> Any:
+    try:
+        return plain.as_data(value)
+    except TypeError:
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable") from None
+
+
 def _dump_json(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    text = json.dumps(
+        value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_for_json
+    )
     # A lone surrogate has no UTF-8 form; this writes it as the JSON escape \udXXX.
     return text.encode("utf-8", "backslashreplace")
 

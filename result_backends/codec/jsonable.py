@@ -40,6 +40,13 @@ def jsonable(value: Any, depth: int = 0) -> Any:
             return value.total_seconds()
         case BaseException():
             return {key: outline(value)[key] for key in ("type", "module", "message")}
+    if type(value).__module__.partition(".")[0] in ("numpy", "pandas"):
+        if hasattr(value, "columns"):
+            rows = list(value.itertuples(index=False, name=None))
+            table = {"index": value.index, "columns": value.columns, "data": rows}
+            return jsonable(table, depth + 1)
+        if hasattr(value, "tolist") and type(items := value.tolist()) is not type(value):
+            return jsonable(items, depth + 1)
     return printed(str, value)
 
 

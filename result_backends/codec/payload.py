@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from result_backends.codec import error_data, exceptions, formats, sizes, values
+from result_backends.codec import error_data, exceptions, formats, plain, sizes, values
 from result_backends.codec.printing import abridge, printed, sketched
 from result_backends.codec.redaction import Redact, Redactor
 from result_backends.errors import DecodeError, EncodeError, format_size, too_large
+from result_backends.records import OMITTED
 
 VERSION = b"rb1"
+#: What starts a payload that only names the object which holds the real one.
+POINTER = b"rb1 offloaded - pointer 0\n"
 _WORTH_COMPRESSING = 256
 #: A failure above this size is abridged, so that every store can hold it.
 _LARGEST_FAILURE = 512 * 1024
@@ -141,6 +144,8 @@ class Codec:
         return size is not None and size <= self._limit
 
     def _stored_size(self, value: Any, most: int) -> int | None:
+        """None also for what would come back as other data, as a dataclass would."""
+        before = plain.converting.set(False)
         try:
             return (self._repeats and sizes.size_over(value, most)) or len(
                 self._dump("", "", value)
@@ -149,6 +154,8 @@ class Codec:
             raise
         except Exception:
             return None
+        finally:
+            plain.converting.reset(before)
 
     def _dump(self, task_id: str, part: str, value: Any) -> bytes:
         try:
@@ -229,6 +236,12 @@ class Codec:
         return traceback, extra or {}
 
     def _open(self, payload: bytes) -> tuple[Callable[[bytes], Any], bytes, int, bytes]:
+        if payload == OMITTED:
+            raise LookupError("it was read with payload=False. Read the task again without that")
+        if payload.startswith(POINTER):
+            raise LookupError(
+                "it was offloaded. Set offload as its writer did; if that is set, it is lost"
+            )
         line, _, body = payload.partition(b"\n")
         fields = line.split(b" ", 5)
         if fields[0] != VERSION or len(fields) != 5:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from itertools import islice
 from typing import Any
 
+from result_backends.codec import arrays, plain
 from result_backends.codec.values import is_registered
 
 _DEEPEST = 100
@@ -71,6 +72,12 @@ class _Measure:
                 return self._of_parts(value, depth, value)
             if isinstance(value, BaseException):
                 return self._of_parts(value, depth, value.args)
+            if not self._show and plain.converting.get():
+                fields = plain.fields_of(value)
+                if fields is None:
+                    return arrays.size_of(value)
+                # By the object's id, since its fields are a new dict each time.
+                return self._of_parts(value, depth, fields.values())
         return len(self._show(value)) if self._show and depth else 0
 
     def _of_parts(self, value: Any, depth: int, *parts: Collection[Any]) -> int:

@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 
 from msgpack import ExtType, Packer, unpackb
 
+from result_backends.codec import arrays, plain
 from result_backends.errors import ConfigurationError
 
 T = TypeVar("T")
@@ -103,12 +104,8 @@ def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
         with suppress(TypeError):
             # Tagged, because msgpack asks about each value once and this one may need more.
             return [ExtType(_CONTAINER, b"="), fallback(value)]
-    kind = type(value)
-    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-    raise TypeError(
-        f"the type {name} is not storable. Convert it, teach it to "
-        "register_type(), or choose another serializer"
-    )
+    parts = arrays.split(value) if plain.converting.get() else None
+    return [ExtType(_CONTAINER, b"="), *(parts or [plain.as_data(value)])]
 
 
 def _clock_text(iso: str, value: datetime | time) -> bytes:
@@ -154,9 +151,13 @@ def _read_scalar(code: int, data: bytes) -> Any:
     return _SCALARS[code](data)
 
 
+def _stood_for(items: list[Any]) -> Any:
+    return items[0] if len(items) == 1 else arrays.join(items[0], items[1])
+
+
 def _read_extension(lenient: bool, code: int, data: bytes) -> Any:
     if code == _CONTAINER:
-        return _Tag((lambda items: items[0]) if data == b"=" else _CONTAINERS[data])
+        return _Tag(_stood_for if data == b"=" else _CONTAINERS[data])
     if code == _REGISTERED:
         name = data.decode()
         if name not in _decoders and lenient:

@@ -60,10 +60,17 @@ def command(ctx: click.Context) -> None:
 
 
 @command.command()
-@click.option("--older-than", required=True, help="How long without an update, such as 30m.")
-@click.option("--state", "states", multiple=True, help="The states to look in. Default: STARTED.")
+@click.option(
+    "--older-than", help="How long without an update, such as 30m. Default: go by heartbeats."
+)
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    help="The states to look in. With an age, STARTED by default.",
+)
 @click.pass_context
-def sweep(ctx: click.Context, older_than: str, states: tuple[str, ...]) -> None:
+def sweep(ctx: click.Context, older_than: str | None, states: tuple[str, ...]) -> None:
     """Fail tasks that are stuck, and their chords, and print their ids."""
     from result_backends.integrations.celery.sweeping import sweep_app
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextvars import ContextVar
 from typing import Any, Unpack
 
 from result_backends._kit import (
@@ -16,13 +17,20 @@ from result_backends._kit import (
 from result_backends.backend import Backend, engine_of
 from result_backends.codec.error_data import outline
 from result_backends.errors import WaitTimeout, missing_driver
-from result_backends.meta import DEFAULT
+from result_backends.integrations._runs import (
+    WorkerRun,
+    check_heartbeat,
+    warn_of_idle_heartbeat,
+    with_attempt,
+)
+from result_backends.meta import DEFAULT, Duration
 from result_backends.records import RETRY
 from result_backends.settings import OpenOptions
 
 try:
     from dramatiq import Broker, Encoder, JSONEncoder, Message, MessageProxy, Middleware
     from dramatiq.common import q_name
+    from dramatiq.middleware import SkipMessage
     from dramatiq.results import ResultBackend, ResultFailure, ResultMissing, Results, ResultTimeout
     from dramatiq.results.backend import DEFAULT_TIMEOUT
     from dramatiq.results.middleware import DEFAULT_RESULT_TTL
@@ -36,13 +44,16 @@ _STOCK_OPTIONS = {
     **dict.fromkeys(["host", "port", "db", "servers", "pool"], "put the address in the URL"),
     "use_namespace_prefix_keys": "keys always start with the namespace, so leave it out",
 }
+#: The message that this thread of a worker is processing, and its run unless it was revoked.
+_processing: ContextVar[tuple[Any, WorkerRun | None]] = ContextVar("message", default=(None, None))
 
 
 class DramatiqBackend(ResultBackend):
     """Keeps each message's outcome under its message id. Pass it to ``Results(backend=...)``.
 
     Takes a URL and settings, as ``Backend.from_url`` does, or an open backend. With an
-    ``encoder``, that writes the results in place of the backend's serializer.
+    ``encoder``, that writes the results in place of the backend's serializer. With a
+    ``heartbeat``, such as 30, and ``TrackStarted``, ``fail_stuck()`` finds a dead worker's tasks.
     """
 
     def __init__(
@@ -50,11 +61,15 @@ class DramatiqBackend(ResultBackend):
         url: str | Backend | None = None,
         *,
         encoder: Encoder | None = None,
+        heartbeat: Duration | None = None,
         **settings: Unpack[OpenOptions],
     ) -> None:
         refuse_foreign_options(settings, _STOCK_OPTIONS)
         #: The store underneath, for listings, health and the rest.
         self.backend = self._store_with_encoder = open_backend(url, settings)
+        #: In seconds, or None.
+        self.heartbeat = check_heartbeat(self.backend, heartbeat)
+        self._may_warn = heartbeat is not None
         super().__init__(namespace=self.backend.settings.namespace, encoder=encoder)
         self._always_encodes = encoder is not None
         if encoder or type(self.encoder) is not JSONEncoder:
@@ -68,19 +83,27 @@ class DramatiqBackend(ResultBackend):
                     stacklevel=2,
                 )
 
-    def build_message_key(self, message: Message[Any] | str) -> str:
+    def build_message_key(self, message: Message[Any] | MessageProxy | str) -> str:
         """The task id of a message, which is its message id."""
         return getattr(message, "message_id", message)  # type: ignore[arg-type]
 
     def store_result(self, message: Message[Any], result: Any, ttl: int) -> None:
         """Record SUCCESS, or FAILURE if ``result`` cannot be stored. ``ttl`` is in milliseconds."""
+        processing, run = _processing.get()
+        if self._may_warn and processing is not message and isinstance(message, MessageProxy):
+            self._may_warn = False
+            warn_of_idle_heartbeat("Dramatiq")
+        skipped = processing is message and run is None
         # After message.fail() Dramatiq stores a result and then a failure, which must win.
-        if not getattr(message, "failed", False):
+        if not (skipped or getattr(message, "failed", False)):
             run_now(self._recorder(message, ttl, result).succeeded(result))
 
     def store_exception(self, message: Message[Any], exception: Exception, ttl: int) -> None:
         """Record FAILURE, with the traceback. ``ttl`` is in milliseconds."""
-        run_now(self._recorder(message, ttl).failed(exception))
+        try:
+            run_now(self._recorder(message, ttl).failed(exception))
+        finally:
+            _end_run(message)
 
     def _store(self, message_key: str, result: Any, ttl: int) -> None:
         """For code that calls the method under Dramatiq's own ``store_result``."""
@@ -97,7 +120,7 @@ class DramatiqBackend(ResultBackend):
             backend,
             self.build_message_key(message),
             name=message.actor_name,
-            extra={"queue": message.queue_name},
+            extra=with_attempt(backend, {"queue": message.queue_name}, _attempt(message)),
             # Dramatiq passes this very object only where nobody has set result_ttl.
             expires=DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000,
         )
@@ -128,32 +151,64 @@ class DramatiqBackend(ResultBackend):
 class TrackStarted(Middleware):
     """Records PENDING, STARTED and RETRY, of which Dramatiq tells a result backend nothing.
 
-    It passes over messages whose results are not stored, since nothing would end their records.
+    It skips a message that has been revoked, and gives an actor ``current_task()``. It passes
+    over messages whose results are not stored, since nothing would end their records.
     """
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         """Record PENDING, or RETRY. If the store is down, the message is sent all the same."""
-        if record := _recorder_for(broker, message):
+        if results := _results_for(broker, message):
+            task_id, extra = results.build_message_key(message), _extra(message)
+            record = WorkerRecorder(results.backend, task_id, name=message.actor_name, extra=extra)
             is_retry = message.options.get("retries") and "traceback" in message.options
             run_now(record.progress(None, RETRY) if is_retry else record.queued())
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         """Record the start. If the store is down, the actor runs all the same."""
-        if record := _recorder_for(broker, message):
-            run_now(record.progress())
+        _end_run(_processing.get()[0])  # if the broker failed before the last one's end
+        if results := _results_for(broker, message):
+            task_id, about = (
+                results.build_message_key(message),
+                (_extra(message), _attempt(message)),
+            )
+            run = WorkerRun(results.backend, task_id, message.actor_name, *about)
+            if run_now(run.is_revoked_at_start()):
+                _processing.set((message, None))
+                raise SkipMessage("it was revoked")
+            _processing.set((message, run))
+            run_now(run.begin(results.heartbeat))
+
+    def before_ack(self, broker: Broker, message: MessageProxy) -> None:
+        """End the run. That of a message which has failed ends once its failure is stored."""
+        _end_run(message)
 
 
-def _recorder_for(broker: Broker, message: Any) -> WorkerRecorder | None:
+def _end_run(message: Any) -> None:
+    processing, run = _processing.get()
+    if processing is message:
+        _processing.set((None, None))
+        if run:
+            run.end(blocking=True)
+
+
+def _results_for(broker: Broker, message: Any) -> DramatiqBackend | None:
     actor = broker.actors.get(message.actor_name)
     options = {**(actor.options if actor else {}), **message.options}
     for results in broker.middleware:
         if not (isinstance(results, Results) and isinstance(results.backend, DramatiqBackend)):
             continue
         if options.get("store_results", results.store_results):
-            backend, extra = results.backend, {"queue": q_name(message.queue_name)}
-            task_id = backend.build_message_key(message)
-            return WorkerRecorder(backend.backend, task_id, name=message.actor_name, extra=extra)
+            return results.backend
     return None
+
+
+def _extra(message: Any) -> dict[str, str]:
+    return {"queue": q_name(message.queue_name)}
+
+
+def _attempt(message: Any) -> int:
+    processing, run = _processing.get()  # Dramatiq counts a failure before it is stored
+    return run.attempt if run and processing is message else message.options.get("retries", 0) + 1
 
 
 def _failure(error: Exception) -> ResultFailure:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,10 +19,17 @@ from result_backends._kit import (
     unless_down,
     writing_with,
 )
+from result_backends._running import current
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.errors import BackendGetMetaError, DecodeError, missing_driver
-from result_backends.meta import TaskMeta
+from result_backends.integrations._runs import (
+    WorkerRun,
+    check_heartbeat,
+    warn_of_idle_heartbeat,
+    with_attempt,
+)
+from result_backends.meta import Duration, TaskMeta
 from result_backends.records import FAILURE, PENDING, RETRY, STARTED
 from result_backends.settings import OpenOptions
 
@@ -31,7 +39,7 @@ try:
     from taskiq import AsyncResultBackend, TaskiqMessage, TaskiqMiddleware, TaskiqResult
     from taskiq.abc.serializer import TaskiqSerializer
     from taskiq.depends.progress_tracker import TaskProgress, TaskState
-    from taskiq.exceptions import ResultGetError
+    from taskiq.exceptions import NoResultError, ResultGetError
 except ModuleNotFoundError as exc:
     raise missing_driver("taskiq", "taskiq") from exc
 
@@ -54,6 +62,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
     Takes a URL and settings, as ``Backend.from_url`` does, or an open backend. ``serializer``
     may also be one of Taskiq's. With ``keep_results=False`` a result is deleted once it is read.
+    With a ``heartbeat`` and ``TrackStarted``, ``fail_stuck()`` finds a dead worker's tasks.
     """
 
     def __init__(
@@ -61,6 +70,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
         url: str | Backend | AsyncBackend | None = None,
         *,
         keep_results: bool = True,
+        heartbeat: Duration | None = None,
         **settings: Unpack[OpenOptions],
     ) -> None:
         refuse_foreign_options(settings, _STOCK_OPTIONS)
@@ -68,6 +78,9 @@ class TaskiqBackend(AsyncResultBackend[T]):
         if isinstance(theirs, TaskiqSerializer):
             del settings["serializer"]
         backend = open_backend(url, settings)
+        #: In seconds, or None.
+        self.heartbeat = check_heartbeat(backend, heartbeat)
+        self._may_warn = heartbeat is not None
         self._owns_backend = not isinstance(url, Backend | AsyncBackend)
         self._keep_results = keep_results
         #: Whether the last task had no record before its result, so that the next may have none.
@@ -95,6 +108,10 @@ class TaskiqBackend(AsyncResultBackend[T]):
     async def set_result(self, task_id: str, result: TaskiqResult[T]) -> None:
         """Record the outcome. A value that cannot be stored becomes a FAILURE."""
         extra: dict[str, Any] = {"execution_time": result.execution_time, "labels": result.labels}
+        if self._may_warn and current.get() is None:
+            self._may_warn = False
+            warn_of_idle_heartbeat("Taskiq")
+        extra = with_attempt(self.backend, extra, _attempt(result.labels))
         if result.is_err and result.return_value is not None:
             extra["return_value"] = result.return_value
         if result.log is not None:
@@ -156,15 +173,50 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
 
 class TrackStarted(TaskiqMiddleware):
-    """Records STARTED and the task's name, of which Taskiq tells a result backend nothing."""
+    """Records STARTED and the task's name, of which Taskiq tells a result backend nothing.
+
+    It skips a task that has been revoked, and gives a task ``current_task()``.
+    """
 
     async def pre_execute(self, message: TaskiqMessage) -> TaskiqMessage:
         """Record the start. If the store is down, the task runs all the same."""
         results = self.broker.result_backend
-        if isinstance(results, TaskiqBackend):
-            record = WorkerRecorder(results.backend, message.task_id, name=message.task_name)
-            await record.progress()
+        if not isinstance(results, TaskiqBackend):
+            return message
+        attempt = _attempt(message.labels)
+        run = WorkerRun(results.backend, message.task_id, message.task_name, {}, attempt)
+        if await run.is_revoked_at_start():
+            return message.model_copy(update={"args": _Revoked(message.args)})
+        await run.begin(results.heartbeat)
+        if task := asyncio.current_task():  # in case Taskiq fails before the hooks below
+            task.add_done_callback(lambda _: run.end(blocking=False))
         return message
+
+    def post_execute(self, message: TaskiqMessage, result: TaskiqResult[Any]) -> None:
+        """End a run that stores no result."""
+        if isinstance(result.error, NoResultError):
+            self.post_save(message, result)
+
+    def post_save(self, message: TaskiqMessage, result: TaskiqResult[Any]) -> None:
+        """End the run."""
+        if isinstance(run := current.get(), WorkerRun) and run.task_id == message.task_id:
+            run.end(blocking=False)
+
+
+class _Revoked(list[Any]):
+    """Arguments that cannot be passed, so that Taskiq never calls the function.
+
+    Taskiq has no hook that skips a task. An error from a middleware would leave the message
+    unacknowledged, to come back for ever.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NoResultError
+
+
+def _attempt(labels: dict[str, Any]) -> int:
+    retries = str(labels.get("_retries", 0))
+    return int(retries) + 1 if retries.isdecimal() else 1
 
 
 def _record(record: Recorder, result: TaskiqResult[Any]) -> Awaitable[bool]:

@@ -12,6 +12,7 @@ from typing import Any, Self, Unpack
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._core.store import Extras
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
@@ -114,6 +115,7 @@ class MemcachedBackend(Backend):
     connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
     # Each write is its own exchange, so each has its own attempt and a known outcome.
     _write_batch = 1
+    __extras__ = Extras()
 
     def __init__(
         self,

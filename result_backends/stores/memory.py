@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
 from time import monotonic
 from typing import Any, Unpack
 
+from result_backends._core.store import Extras, Stored, Tip, takes_items
 from result_backends.backend import Backend
-from result_backends.records import Change, Record
+from result_backends.records import Change, Extended, Note, Record
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.options import driver_options
 from result_backends.urls import URL
@@ -26,11 +28,73 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class _Log:
+    """One record's journal."""
+
+    def __init__(self, first_token: int) -> None:
+        self.first_token = first_token
+        self.entries: dict[int, Stored] = {}
+        #: The numbers of the entries by their tokens, the oldest first.
+        self.numbers: OrderedDict[int, int] = OrderedDict()
+        self.first, self.last = 1, 0
+
+    def add(self, entry: Stored, limit: int) -> None:
+        if entry.seq > self.last and entry.token not in self.numbers:
+            self.entries[entry.seq], self.numbers[entry.token] = entry, entry.seq
+            self.last = entry.seq
+            while (first := next(iter(self.numbers.values()))) <= entry.seq - limit:
+                del self.entries[self.numbers.popitem(last=False)[1]]
+            self.first = first
+
+
 class _Tables:
+    """One store's data, and its ``Journal``."""
+
     def __init__(self) -> None:
         self.records: dict[str, tuple[Record, float]] = {}
         self.groups: dict[str, tuple[dict[str, bytes], float]] = {}
+        self.logs: dict[str, _Log] = {}
         self.writes_until_purge = 1000
+
+    def live(self, task_id: str) -> Record | None:
+        record, end = self.records.get(task_id) or (None, 0.0)
+        return record if end > monotonic() else None
+
+    def remove(self, task_id: str) -> None:
+        self.records.pop(task_id, None)
+        self.logs.pop(task_id, None)
+
+    def _log(self, record: Record) -> _Log:
+        log = self.logs.get(record.task_id)
+        return log if log and log.first_token == record.first_token else _Log(record.first_token)
+
+    def note(self, record: Record, note: Note) -> None:
+        log = self.logs[record.task_id] = self._log(record)
+        log.add(Stored(log.last + 1, note.token, note.data), note.limit)
+
+    def append(self, task_id: str, note: Note, fence: int | None, repeat: bool) -> bool:
+        with _lock:
+            if (record := self.live(task_id)) and takes_items(record, fence):
+                self.note(record, note)
+            return record is not None and note.token in self._log(record).numbers
+
+    def tips(self, task_ids: Sequence[str]) -> list[Tip]:
+        with _lock:
+            logs = [(record, self._log(record)) for record in map(self.live, task_ids) if record]
+            return [Tip(record, log.first, log.last) for record, log in logs]
+
+    def entries(self, record: Record, after: int, last: int) -> list[Stored]:
+        with _lock:
+            return list(
+                filter(None, map(self._log(record).entries.get, range(after + 1, last + 1)))
+            )
+
+    def restore(self, record: Record, entries: Sequence[Stored], limit: int) -> None:
+        with _lock:
+            if (live := self.live(record.task_id)) and live.first_token == record.first_token:
+                log = self.logs[record.task_id] = self._log(record)
+                for entry in entries:
+                    log.add(entry, limit)
 
 
 _named: dict[tuple[Any, ...], _Tables] = {}
@@ -53,10 +117,7 @@ class MemoryBackend(Backend):
         if self.url.hosts or self.url.path:
             name = self.url.hosts, self.url.path, self.settings.namespace
             self.__tables = _named.setdefault(name, self.__tables)
-
-    def __live(self, task_id: str) -> Record | None:
-        record, end = self.__tables.records.get(task_id) or (None, 0.0)
-        return record if end > monotonic() else None
+        self.__extras__ = Extras(journal=self.__tables)
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         tables = self.__tables
@@ -80,20 +141,24 @@ class MemoryBackend(Backend):
             # a loop's end, so none comes between this test and the assignment.
             if (records[task_id] if task_id in records else None) is old:  # noqa: SIM401
                 records[task_id] = new
+                if type(change) is Extended and change.note:
+                    self.__tables.note(record, change.note)
                 return True
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        return [record for task_id in task_ids if (record := self.__live(task_id))]
+        return [record for task_id in task_ids if (record := self.__tables.live(task_id))]
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         with _lock:
             for task_id in task_ids:
-                self.__tables.records.pop(task_id, None)
+                self.__tables.remove(task_id)
 
     def _scan(self, cursor: Any) -> tuple[list[Record], None]:
         with _lock:
             return [
-                record for task_id in [*self.__tables.records] if (record := self.__live(task_id))
+                record
+                for task_id in [*self.__tables.records]
+                if (record := self.__tables.live(task_id))
             ], None
 
     def __expired(self, table: dict[str, tuple[Any, float]], limit: int | None) -> list[str]:
@@ -110,7 +175,7 @@ class MemoryBackend(Backend):
                 del tables.groups[group]
             task_ids = self.__expired(tables.records, limit)
             for task_id in task_ids:
-                del tables.records[task_id]
+                tables.remove(task_id)
         return len(task_ids)
 
     def _count_expired(self) -> int:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from result_backends._core.engine import Engine
 from result_backends._core.hook_store import HookStore
-from result_backends._core.store import Traits, forward
+from result_backends._core.store import Extras, Store, Traits, forward
+from result_backends._layers import with_offload
 from result_backends._layers.tiers import Tiers
 from result_backends._services.spool import attach_spool, with_backlog
 from result_backends.backend import Backend, engine_of
@@ -32,6 +33,14 @@ _CONNECTION_SETTINGS = {
 _fresh = ContextVar("fresh", default=False)
 
 
+def _freshly(
+    read: Callable[[Sequence[str]], Iterable[Record]], task_ids: Sequence[str]
+) -> list[Record]:
+    context = copy_context()
+    context.run(_fresh.set, True)
+    return context.run(lambda: list(read(task_ids)))
+
+
 class _TieredHooks(HookStore):
     """Calls go through the backend's hooks, which a subclass may override, and on to the layer.
 
@@ -47,11 +56,10 @@ class _TieredHooks(HookStore):
         return replace(self.tiers.traits, name=self._backend.store_name)
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        if not fresh:
-            return super().read(task_ids)
-        context = copy_context()
-        context.run(_fresh.set, True)
-        return context.run(lambda: list(HookStore.read(self, task_ids)))
+        return _freshly(super().read, task_ids) if fresh else super().read(task_ids)
+
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return _freshly(super().heads, task_ids) if fresh else super().heads(task_ids)
 
     def describe(self, error: BaseException) -> str:
         return self.tiers.describe(error)
@@ -61,7 +69,7 @@ class _TieredHooks(HookStore):
 
 
 def _to_layer(method: str) -> Any:
-    return forward(f"__engine__.store.tiers.{method}")
+    return forward(f"__engine__.hooks.tiers.{method}")
 
 
 class TieredBackend(Backend):
@@ -78,19 +86,32 @@ class TieredBackend(Backend):
             raise ConfigurationError("TieredBackend takes two backends; for URLs use from_url")
         if isinstance(hot, TieredBackend) or isinstance(durable, TieredBackend):
             raise ConfigurationError("a tier cannot itself have tiers; the most is hot;durable")
-        front, back = engine_of(hot).store, engine_of(durable).store
+        # Without a tier's own offload. The pair has that, so that the hot tier holds pointers.
+        front, back = (cast("Store", engine_of(tier).hooks) for tier in (hot, durable))
         if front.traits.place == back.traits.place:
             raise ConfigurationError("the hot and the durable tier are the same store")
         names = set(map(canonical, settings))
         if misplaced := names & _CONNECTION_SETTINGS:
             raise ConfigurationError(f"give {min(misplaced)} to the tier that it is meant for")
         super().__init__(None, **settings)
+        if (
+            "offload" in names
+            and self.settings.max_result_bytes > durable.settings.max_result_bytes
+        ):
+            names.add("max_result_bytes")  # whose default is higher with offload
         merged = replace(durable.settings, **{name: getattr(self.settings, name) for name in names})
         self.hot, self.durable = hot, durable
         self.__given = settings
         self.__tiers = Tiers(front, hot.settings, back, lambda: self.settings)
+        self.__extras__ = Extras(
+            leases=back.traits.leases,
+            journal=back if back.traits.journal else None,
+            heads=lambda task_ids: self.__tiers.heads(task_ids, _fresh.get()),
+            list_heads=self.__tiers.list_heads,
+            migrate=back.migrate,
+        )
         hooks = _TieredHooks(self, self.__tiers)
-        self.__engine__ = Engine(hooks, hooks, merged)
+        self.__engine__ = Engine(with_offload(hooks, merged), hooks, merged)
         attach_spool(self.__engine__)
 
     def __reduce__(self) -> tuple[Any, ...]:

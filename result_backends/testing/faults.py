@@ -16,10 +16,10 @@ from result_backends.backend import Backend, engine_of
 
 #: The store's methods that each value of ``on`` covers.
 _METHODS = {
-    "write": ["write", "group_add"],
-    "read": ["read", "group_count", "group_read"],
+    "write": ["write", "group_add", "append", "restore"],
+    "read": ["read", "heads", "group_count", "group_read", "tips", "entries"],
     "delete": ["delete", "group_drop"],
-    "upkeep": ["scan", "list", "count", "purge", "ping"],
+    "upkeep": ["scan", "list", "list_heads", "count", "purge", "ping"],
 }
 
 

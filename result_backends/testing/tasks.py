@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from result_backends._running import RunningTask, as_current
 from result_backends.backend import Backend
 from result_backends.records import TaskId
-from result_backends.tracking import RunningTask, Tracker, as_current
+from result_backends.tracking import Tracker
 
 
 class FakeTask(RunningTask):
@@ -19,6 +20,12 @@ class FakeTask(RunningTask):
         self.attempt = attempt
         #: Each value that was given to ``progress`` or ``progress_async``, in order.
         self.reported: list[Any] = []
+        backend.mark_as_started(task_id)
+
+    @property
+    def emitted(self) -> list[Any]:
+        """Each item that ``emit`` or ``emit_async`` has added, in order."""
+        return [entry.value for entry in self._backend.history(self.task_id)]
 
     def progress(self, value: Any) -> bool:
         """Note ``value`` in ``reported``, and store it. False once the task is revoked."""
@@ -30,8 +37,14 @@ class FakeTask(RunningTask):
         return self.progress(value)
 
     def revoke(self) -> None:
-        """Cancel the task, so that ``progress`` returns False from now on."""
+        """Cancel the task, so that it is ``cancelled`` and ``progress`` returns False."""
+        self._hold.cancelled = True
         self._backend.mark_as_revoked(self.task_id)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether ``revoke`` has been called."""
+        return self._hold.cancelled
 
 
 @contextmanager

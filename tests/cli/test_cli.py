@@ -330,7 +330,7 @@ def test_a_dead_server_is_one_line_and_no_long_wait(store, silent):
         (["list", "--name", ""], "a name has 1 to 255"),
         (["list", "--limit", "0"], "--limit"),
         (["list", "--cursor", "x"], "bad cursor"),
-        (["sweep"], "Missing option '--older-than'"),
+        (["sweep", "--older-than", "soon"], "expected a duration"),
         (["sweep", "--older-than", "1h", "--state", "success"], "SUCCESS has finished"),
         (["health", "--timeout", "0"], "more than 0 seconds"),
         (["list", "--url", "results.db"], "does not start with a scheme"),

@@ -132,8 +132,8 @@ def test_a_registered_type_comes_back_and_fails_only_its_reader(monkeypatch):
     monkeypatch.setattr(values, "_encoders", {})
     monkeypatch.setattr(values, "_decoders", {})
     backend = Backend.from_url("memory://")
-    with pytest.raises(EncodeError, match=r"Invoice is not storable.*register_type"):
-        backend.mark_as_done("t", Invoice(3))
+    with pytest.raises(EncodeError, match=r"complex is not storable.*register_type"):
+        backend.mark_as_done("t", Invoice(3j))
     register_type(Invoice, "invoice", lambda invoice: (invoice.total,), lambda row: Invoice(*row))
     backend.mark_as_done("t", {"all": [Invoice(3)]}, extra={"user": 1})
     assert backend.get_task_meta("t").result == {"all": [Invoice(3)]}

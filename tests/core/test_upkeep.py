@@ -12,7 +12,7 @@ import pytest
 from result_backends import Backend, UnsupportedOperation, Write, records
 from result_backends._services.groups import Group
 from result_backends.backend import engine_of
-from result_backends.stores.sql.statements import Statement
+from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.records import IDS
 from tests.support import bulk
 from tests.support.servers import Redis

@@ -23,6 +23,8 @@ PROGRAMS = {
     "dramatiq": "import result_backends.integrations.dramatiq as d; d.DramatiqBackend('memory://')",
     "taskiq": "import result_backends.integrations.taskiq as t; t.TaskiqBackend('memory://')",
     "opentelemetry": _USE.format("memory://?tracing=true"),
+    "offload": _USE.format("memory://?offload=objects&offload_over=1"),
+    "validation": _USE.format("memory://") + "; b.get_task_meta('t').unwrap(list[int])",
     "prometheus": "import result_backends.prometheus as p; p.PrometheusObserver()",
     "testing": "import result_backends.testing as t; "
     "[t.fake_backend(name).forget('t') for name in t.FAKES]",

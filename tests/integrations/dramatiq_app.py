@@ -10,16 +10,21 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import CurrentMessage
 from dramatiq.results import Results
 
-from result_backends.integrations.dramatiq import DramatiqBackend
+from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from tests.support import functions
 
 
 def build():
     broker = RedisBroker(url=os.environ["TEST_BROKER"], namespace=os.environ["TEST_QUEUE"])
-    results = DramatiqBackend()
+    heartbeat = os.environ.get("TEST_HEARTBEAT")
+    results = DramatiqBackend(heartbeat=heartbeat)
     broker.add_middleware(CurrentMessage())
     broker.add_middleware(Results(backend=results, store_results=True))
+    if heartbeat:
+        broker.add_middleware(TrackStarted())
     actor = partial(dramatiq.actor, broker=broker, max_retries=0)
+    actor(functions.until_cancelled)
+    actor(functions.killed_at)
 
     @actor
     def add(x, y):

@@ -49,12 +49,22 @@ class Invoice(BaseModel):
 def build():
     # With no_result_on_retry off, each failed attempt is stored, and the next must replace it.
     retries = SimpleRetryMiddleware(no_result_on_retry=False)
-    broker = ListBroker().with_result_backend(TaskiqBackend())
+    broker = ListBroker().with_result_backend(
+        TaskiqBackend(heartbeat=os.environ.get("TEST_HEARTBEAT"))
+    )
     broker.add_middlewares(retries, TrackStarted(), NoteSaves())
 
     async def gate():
         while not await broker.redis.blpop(f"{broker.queue}:gate", 1):
             pass
+
+    @broker.task("until_cancelled")
+    def until_cancelled(folder):
+        return functions.until_cancelled(folder)
+
+    @broker.task("killed_at")
+    def killed_at(gate):
+        functions.killed_at(gate)
 
     @broker.task("add")
     def add(x, y):

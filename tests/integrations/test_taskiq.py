@@ -191,7 +191,7 @@ async def test_a_borrowed_backend_is_left_as_it_was():
     await TaskiqBackend(borrowed).set_result("t", result)
     assert borrowed.get_task_meta("t").result == {"pages": 3}
     with pytest.raises(EncodeError):
-        borrowed.mark_as_done("u", Report(3))
+        borrowed.mark_as_done("u", Report(3j))  # which Taskiq's own conversion would take
 
 
 @pytest.mark.slow

@@ -67,7 +67,8 @@ def test_a_changed_signature_is_noticed(new, why):
 
 def test_every_released_flag_and_argument_is_there():
     old, new = released("commands"), command_surface()
-    assert {name: new.get(name) for name in old} == old
+    for name, facts in old.items():  # what was required may have become optional
+        assert new.get(name) in (facts, {**facts, "required": False}), name
     commands = {name.split(" ")[0] for name in old}
     added = [name for name in new.keys() - old.keys() if name.split(" ")[0] in commands]
     assert [name for name in added if new[name]["required"]] == []

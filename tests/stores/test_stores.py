@@ -21,7 +21,7 @@ from result_backends import (
 )
 from result_backends.stores.memcached import MemcachedBackend
 from result_backends.stores.sql import backend as sql
-from result_backends.stores.sql.statements import Statement
+from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.helpers import eventually, expired
 from tests.support.servers import PASSWORD, SERVERS, free_port
 

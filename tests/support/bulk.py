@@ -7,6 +7,7 @@ One in 50 is a FAILURE and the rest are SUCCESS. One in 50 is named ``rare`` and
 from result_backends._services.listing import write_cursor
 from result_backends.records import Record
 from result_backends.stores._shared.packing import pack
+from result_backends.stores.redis.connections import checked
 
 #: When record 0 was created, in microseconds since 1970.
 START = 1_700_000_000_000_000
@@ -130,4 +131,6 @@ def _fill_redis(backend, count, payload, end):
     rest = pack(Record("", "SUCCESS", "usual", payload, START, None, START, None, 1, 1))[9:]
     for first in range(1, count + 1, 50_000):
         arguments = first, min(count, first + 49_999), START, prefix, rest
-        backend._RedisBackend__change([prefix], [("EVAL", _FILL_REDIS, 0, *arguments)])
+        checked(
+            backend._RedisBackend__begin().send([prefix], [("EVAL", _FILL_REDIS, 0, *arguments)])
+        )

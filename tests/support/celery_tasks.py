@@ -7,6 +7,7 @@ import time
 import uuid
 
 from celery import Celery, chord, group, shared_task
+from celery.contrib.abortable import AbortableTask
 from celery.exceptions import Ignore
 
 from result_backends._services import groups
@@ -137,3 +138,26 @@ die = shared_task(name="die", bind=True)(_die_holding_the_claim)
 die_and_come_again = shared_task(
     name="die_and_come_again", bind=True, acks_late=True, reject_on_worker_lost=True
 )(_die_holding_the_claim)
+
+
+@shared_task(name="until_cancelled")
+def until_cancelled(folder):
+    return functions.until_cancelled(folder)
+
+
+@shared_task(name="killed_at", bind=True)
+def killed_at(self, gate):
+    self.update_state(state="PROGRESS", meta={"done": 0})
+    functions.killed_at(gate)
+
+
+@shared_task(name="abortable", bind=True, base=AbortableTask, track_started=True)
+def abortable(self):
+    return self.is_aborted()
+
+
+@shared_task(name="chatty", bind=True)
+def chatty(self, count):
+    for n in range(count):
+        self.update_state(state="PROGRESS", meta=n)
+    return "done"

@@ -1,6 +1,7 @@
 """Jobs for process pools, in a module that is quick to import."""
 
 import os
+import signal
 import time
 from collections import Counter
 from pathlib import Path
@@ -50,3 +51,19 @@ def runs(folder):
     """How often ``tallied`` has run for each id."""
     path = Path(folder, "runs")
     return Counter(path.read_text().split() if path.exists() else [])
+
+
+def until_cancelled(folder):
+    """Emits once, and leaves a file when it has seen that it is cancelled."""
+    current_task().emit("working")
+    while not current_task().cancelled:
+        time.sleep(0.01)
+    Path(folder, "stopped").touch()
+    return "too late"
+
+
+def killed_at(gate):
+    """Its process is killed once that file exists."""
+    while not Path(gate).exists():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -7,9 +7,11 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -386,6 +388,33 @@ class MariaDB(Server):
 
     def url(self, port=None):
         return f"mariadb://tester:{PASSWORD}@127.0.0.1:{port or self.port}/results"
+
+
+class S3(Server):
+    """moto's, with one bucket."""
+
+    name = "s3"
+
+    def __init__(self):
+        super().__init__()
+        self._account = {}
+
+    def command(self):
+        pytest.importorskip("moto")
+        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", self.port]
+
+    def answers(self):
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+            connection.request("PUT", "/bucket")
+            return connection.getresponse().status == 200
+
+    def environment(self, port=None):
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}",
+            "AWS_ACCESS_KEY_ID": "tester",
+            "AWS_SECRET_ACCESS_KEY": PASSWORD,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
 
 
 SERVERS = {cls.name: cls for cls in (Redis, MongoDB, PostgreSQL, MariaDB, Memcached)}

@@ -133,6 +133,8 @@ class Replay:
 
         A SUCCESS that is final needs no rerun, and so gives way only to the guard.
         """
+        if self._engine.settings.history:
+            changes = list(map(self._engine.noted, changes))
         guarded = [
             c
             if c.record.state == SUCCESS and SUCCESS in c.never

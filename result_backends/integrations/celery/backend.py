@@ -18,7 +18,7 @@ from result_backends._kit import Recorder, run_now, unless_down
 from result_backends._services.groups import SavedGroups
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.celery import hiding, notices
+from result_backends.integrations.celery import heartbeats, hiding, notices
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
 from result_backends.integrations.celery.joining import Joining, Meta
@@ -78,11 +78,14 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             raise ImproperlyConfigured(f"result_backend: {exc}") from None
         super().__init__(app, url=url, **kwargs)
         # Where this is False, beat calls cleanup each day.
-        self.supports_autoexpire = not self._engine.store.traits.purges and (
+        needs_purges = self._engine.store.traits.purges or self.store.settings.offload
+        self.supports_autoexpire = not needs_purges and (
             self.old_backend is None or self.old_backend.expires_by_itself
         )
         self._has_groups = "groups" in self.store.capabilities
         if type(self) not in setup.checked:
+            if setup.heartbeat:
+                heartbeats.connect()
             setup.checked.add(type(self))
             for notice in notices.about_classes(app, type(self), CeleryBackend):
                 warn(notice)

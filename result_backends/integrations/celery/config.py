@@ -19,6 +19,7 @@ from result_backends._services.spool import attach_spool, spool_of
 from result_backends._services.spool.service import Spool
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._runs import check_heartbeat
 from result_backends.integrations.celery import drivers, notices, serializers
 from result_backends.integrations.celery.internals import without_defaults
 from result_backends.meta import DEFAULT, Expires
@@ -59,6 +60,9 @@ class Setup:
     chord_expires: Expires
     migrate_from: str | None
     record_pending: bool
+    heartbeat: float | None
+    #: Whether unfinished states go in the journal without ``history``, for ``on_message``.
+    keeps_updates: bool
     #: The backend classes that have been checked for overrides that have no effect.
     checked: set[type] = field(default_factory=set)
     #: Holds ``backend.client``, from its first use.
@@ -129,6 +133,9 @@ def _build(given: Mapping[str, Any], url: str | None) -> Setup:
         _read("result_chord_expires", given, parsing.lifetime, DEFAULT),
         _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),
         _read("record_pending", own, parsing.flag, False),
+        check_heartbeat(store, own["heartbeat"]),
+        # Celery's own Redis backend shows every update. A subclass may change what is stored.
+        store.settings.history is None and type(store).__module__.endswith(".stores.redis.backend"),
     )
 
 

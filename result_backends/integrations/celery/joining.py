@@ -20,6 +20,7 @@ from result_backends._services import waiting
 from result_backends._services.watcher import Watcher
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import WaitTimeout
+from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import cache_meta, cached_meta
 from result_backends.integrations.celery.migration import FIRST_LOOK, OldBackend
 from result_backends.integrations.celery.translation import (
@@ -27,6 +28,7 @@ from result_backends.integrations.celery.translation import (
     our_id,
     translating,
 )
+from result_backends.integrations.celery.updates import Updates
 from result_backends.records import Record, check_ids
 
 Meta = dict[str, Any]
@@ -94,6 +96,7 @@ class Joining:
 
     store: Backend
     old_backend: OldBackend | None
+    _setup: Setup
     _promised: dict[int, _ThenWait]
     _ensure_not_eager: Callable[[], None]
 
@@ -111,8 +114,10 @@ class Joining:
         )
         left = set(wait.task_ids)
         tick = max(0.01, 0.5 if interval is None else interval)
+        journaled = self.store.settings.history or self._setup.keeps_updates
+        updates = Updates(wait.engine) if on_message and journaled else None
         with translating:
-            for meta in self._readings_of_both(wait, left, tick, on_interval):
+            for meta in self._readings_of_both(wait, left, tick, on_interval, updates):
                 if meta["task_id"] in left:
                     if on_message:
                         on_message(meta)
@@ -123,7 +128,12 @@ class Joining:
                     return
 
     def _readings_of_both(
-        self, wait: waiting.Wait, left: set[str], tick: float, on_interval: Hook
+        self,
+        wait: waiting.Wait,
+        left: set[str],
+        tick: float,
+        on_interval: Hook,
+        updates: Updates | None,
     ) -> Iterator[Meta]:
         """Our readings, and every ``tick`` the old backend's."""
         old = self.old_backend
@@ -132,6 +142,7 @@ class Joining:
             with closing(waiting.readings_and_ticks(wait, lambda: due)) as readings:
                 for reading in readings:
                     if reading is not None:
+                        yield from map(celery_meta, updates.before(reading) if updates else ())
                         yield old.merged(celery_meta(reading)) if old else celery_meta(reading)
                     if reading is None or monotonic() >= due:
                         if old:

@@ -9,15 +9,15 @@ import click
 from celery import exceptions
 
 from result_backends._config import parsing
+from result_backends.backend import USUAL_STATES
 from result_backends.errors import BackendError
-from result_backends.records import STARTED
 
 
-def sweep_app(app: Any, older_than: str, states: Sequence[str]) -> None:
+def sweep_app(app: Any, older_than: str | None, states: Sequence[str]) -> None:
     app.loader.import_default_modules()  # the errbacks are among the tasks
-    wanted = [state for given in states for state in parsing.words(given)] or [STARTED]
+    wanted = [state for given in states for state in parsing.words(given)]
     try:
-        task_ids = app.backend.store.fail_stuck(older_than, wanted)
+        task_ids = app.backend.store.fail_stuck(older_than, wanted or USUAL_STATES)
         for task_id in task_ids:
             click.echo(task_id if task_id.isprintable() else ascii(task_id))
         in_chords = app.backend.fail_chords_of(task_ids)

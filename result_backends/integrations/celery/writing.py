@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from celery import states
+from celery import exceptions, states
 from celery.result import ResultBase
 
 from result_backends._core.engine import Engine
 from result_backends._core.needs import BRIEFLY, Need, needing
 from result_backends._kit import run_now, unless_down, warn_of_refusal
+from result_backends._services import starting
+from result_backends._services.leases.holds import ABORTED
 from result_backends.backend import Backend
 from result_backends.codec.printing import sketched
 from result_backends.errors import EncodeError
+from result_backends.integrations._runs import WorkerRun
 from result_backends.integrations.celery import hiding
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.joining import Meta
@@ -28,7 +33,7 @@ from result_backends.integrations.celery.translation import (
 )
 from result_backends.integrations.celery.workers import in_worker
 from result_backends.meta import DEFAULT, Expires
-from result_backends.records import LONGEST_ID, Record
+from result_backends.records import LONGEST_ID, Change, Record
 
 #: The retry settings of the call in progress, where Celery has asked for fewer retries.
 bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
@@ -38,6 +43,23 @@ _RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name
 
 def _as_lists(value: Any) -> Any:
     return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
+
+
+def attempt_of(request: Any) -> int:
+    return int(getattr(request, "retries", 0) or 0) + 1
+
+
+def _names_a_worker(result: Any) -> bool:
+    """As Celery's own STARTED does, unlike a task's progress."""
+    return type(result) is dict and result.keys() == {"pid", "hostname"}
+
+
+def _start(engine: Engine, change: Change) -> bool:
+    """An abort that was sent while the task was queued stays, for the task to see."""
+    first_run = change._replace(only=starting.NOT_RUNNING)
+    return engine.write(first_run, "store_result") or not starting.restart(
+        engine, change, [ABORTED]
+    )
 
 
 class Writing:
@@ -160,7 +182,12 @@ class Writing:
                 # To Celery, "success" is a custom state like any other.
                 record = change.record._replace(state=state.strip(), started_at=None)
                 change = change._replace(record=record)
-            if engine.write(change, "store_result"):
+            if engine.settings.history or (
+                setup.keeps_updates and state not in states.READY_STATES
+            ):
+                change = engine.noted(change, request and attempt_of(request))
+            is_start = state == states.STARTED and request is not None and _names_a_worker(result)
+            if _start(engine, change) if is_start else engine.write(change, "store_result"):
                 return change.record
             if state in (states.SUCCESS, states.FAILURE) and request is not None:
                 warn_of_refusal(task_id, state)
@@ -177,6 +204,20 @@ class Writing:
             if key in ("args", "kwargs") or not codec.storable([[value]]):
                 facts[key] = sketched(repr, codec.redacted(key, value))[:1024]
         return write()
+
+    def begin_run(self, task: Any) -> WorkerRun | None:
+        """With ``heartbeat``, make the task one that a sweep can find if its worker dies."""
+        request, heartbeat = task.request, self._setup.heartbeat
+        if heartbeat is None or request.is_eager or request.ignore_result or task.ignore_result:
+            return None
+        if not task.track_started:
+            worker = {"pid": os.getpid(), "hostname": request.hostname}
+            with suppress(exceptions.BackendError):
+                self.store_result(request.id, worker, states.STARTED, request=request)
+        facts = {k: v for k, v in self._facts(request).items() if k not in _RECORD_FIELDS}
+        run = WorkerRun(self.store, our_id(request.id), task.name, facts, attempt_of(request))
+        run_now(run.begin(heartbeat))
+        return run
 
     def _facts(self, request: Any) -> Meta:
         # Always STARTED here, since for a ready state Celery would build a date that we drop.

@@ -13,6 +13,7 @@ from azure.cosmos.exceptions import CosmosClientTimeoutError, CosmosHttpResponse
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._core.store import Extras
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
@@ -120,6 +121,7 @@ class CosmosBackend(Backend):
     # Small, so that a throttled attempt has little to repeat.
     _read_batch = 100
     _write_batch = 1
+    __extras__ = Extras()
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from pymongo import IndexModel, MongoClient, errors
 from pymongo.common import VALIDATORS, validate
 
 from result_backends._core.describing import describe, secrets_in
+from result_backends._core.store import Extras
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
@@ -21,7 +22,7 @@ from result_backends.events import logger
 from result_backends.records import Change, Query, Record
 from result_backends.settings import WANTED_DATABASE, BackendOptions
 from result_backends.stores._shared.naming import escape
-from result_backends.stores.mongodb import faults, queries, writes
+from result_backends.stores.mongodb import faults, journal, queries, writes
 from result_backends.stores.mongodb.changes import ChangeStream
 from result_backends.stores.mongodb.clients import Clients
 from result_backends.stores.mongodb.connection import Connection
@@ -40,10 +41,21 @@ _LISTING_INDEXES = [
 ]
 #: Seconds between a writer's looks at the indexes. A write recreates a dropped collection bare.
 _CHECK_INDEXES_EVERY = 5.0
+_JOURNAL_INDEX = IndexModel("check_at")
+#: Those who write journals look at this many old entries, every so many seconds.
+_TIDY_ENTRIES, _TIDY_EVERY = 200, 2.0
 
 
 def _lacks(collection: Any, indexes: list[IndexModel]) -> bool:
     return not {index.document["name"] for index in indexes} <= set(collection.index_information())
+
+
+class _Journal:
+    def __init__(self, attempt: Callable[..., Any]) -> None:
+        self.append: Any = partial(attempt, journal.append)
+        self.tips: Any = partial(attempt, journal.tips)
+        self.entries: Any = partial(attempt, journal.entries)
+        self.restore: Any = partial(attempt, journal.restore)
 
 
 class MongoBackend(Backend):
@@ -81,6 +93,12 @@ class MongoBackend(Backend):
         most = int(given.get("maxpoolsize", 100) or 0) or sys.maxsize
         self.__clients = PerProcess(
             partial(Clients, self.__make_client, connect, most, ready=client is not None)
+        )
+        self.__extras__ = Extras(
+            journal=_Journal(self.__use_journals),
+            heads=lambda task_ids: self.__use(queries.heads, list(map(escape, task_ids))),
+            list_heads=lambda query: self.__use(queries.page, query, True),
+            migrate=self.__migrate,
         )
 
     def __make_client(self) -> MongoClient[Document]:
@@ -144,12 +162,45 @@ class MongoBackend(Backend):
                 pause = math.inf
         db.check_indexes_at[collection.name] = monotonic() + pause
 
+    def __migrate(self, apply: bool) -> list[str]:
+        def create(db: Connection) -> None:
+            db.tasks.create_indexes([_EXPIRY_INDEX, *_LISTING_INDEXES])
+            db.members.create_indexes([_EXPIRY_INDEX])
+            db.journal.create_indexes([_JOURNAL_INDEX])
+
+        if apply:
+            self.__use(create)
+        return []
+
+    def __use_journals(self, work: Callable[..., T], *args: Any) -> T:
+        def tidily(db: Connection) -> T:
+            if db.has_journals:
+                self.__tidy_journals(db)
+            return work(db, *args)
+
+        return self.__use(tidily)
+
+    def __tidy_journals(self, db: Connection) -> None:
+        if db.tidy_journals_at > monotonic():
+            return
+        first, db.tidy_journals_at = not db.tidy_journals_at, monotonic() + _TIDY_EVERY
+        try:
+            if first and self.settings.create_schema:
+                db.journal.create_indexes([_JOURNAL_INDEX])
+            if journal.remove_orphans(db, _TIDY_ENTRIES) == _TIDY_ENTRIES:
+                db.tidy_journals_at = monotonic() + 0.05
+        except errors.OperationFailure as exc:
+            reason = describe(exc, secrets_in(self.url, self.settings))
+            logger.info("could not remove the entries of expired records: %s", reason)
+
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         for change in changes:
             check_size(change.record.task_id, change.record.payload)
 
         def write(db: Connection) -> list[bool]:
             self.__index(db, db.tasks, _LISTING_INDEXES)
+            if db.has_journals:
+                self.__tidy_journals(db)
             return writes.write(db, changes)
 
         return self.__use(write)
@@ -158,7 +209,8 @@ class MongoBackend(Backend):
         return self.__use(queries.read, list(map(escape, task_ids)))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
-        self.__use(lambda db: db.tasks.delete_many({"_id": {"$in": list(map(escape, task_ids))}}))
+        for task_id in task_ids:
+            self.__use(journal.forget, escape(task_id))
 
     def _list(self, query: Query) -> list[Record]:
         return self.__use(queries.page, query)

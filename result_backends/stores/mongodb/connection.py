@@ -29,6 +29,11 @@ class Connection:
         #: When to look again at each collection's indexes.
         self.check_indexes_at: dict[str, float] = {}
         self.new_ids_in_a_row = 0
+        #: Whether this process has moved entries to ``journal``, which it must then look after.
+        self.has_journals = False
+        self.tidy_journals_at = 0.0
+        #: Whether a projection may hold expressions, as it may since MongoDB 4.4.
+        self.computes_fields = True
         hello = self._read_clock()
         concern = client.write_concern
         if not concern.acknowledged:
@@ -45,6 +50,7 @@ class Connection:
         )
         self.tasks = db[tasks]
         self.members = db[table_name(namespace, "members")]
+        self.journal = db[table_name(namespace, "journal")]
 
     def _read_clock(self) -> Mapping[str, Any]:
         try:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from result_backends.records import Query, Record
+from pymongo import errors
+
+from result_backends.records import OMITTED, SMALL_PAYLOAD, Query, Record
 from result_backends.stores._shared.naming import escape, unescape
+from result_backends.stores.mongodb import faults, journal
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, alive, to_record
 
 NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
+_IS_SMALL = {"$lte": [{"$binarySize": "$payload"}, SMALL_PAYLOAD]}
+_HEAD = {
+    **dict.fromkeys([*Record._fields[1:-1], "evict_at"], 1),
+    "payload": {"$cond": [_IS_SMALL, "$payload", "$$REMOVE"]},
+}
 
 
 def read(db: Connection, keys: Sequence[str]) -> list[Record]:
@@ -18,7 +27,28 @@ def read(db: Connection, keys: Sequence[str]) -> list[Record]:
     return [to_record(document) for document in documents if alive(document, now)]
 
 
-def page(db: Connection, query: Query) -> list[Record]:
+def heads(db: Connection, keys: Sequence[str]) -> list[Record]:
+    documents, now = _heads(db, partial(db.find, keys)), db.now()
+    return [to_record(document) for document in documents if alive(document, now)]
+
+
+def _heads(db: Connection, find: Callable[..., Iterable[Document]]) -> list[Document]:
+    found = None
+    if db.computes_fields:
+        try:
+            found = list(find(projection=_HEAD))
+        except errors.OperationFailure as exc:
+            if faults.is_transient(exc, False):
+                raise
+    if found is None:
+        found = list(find(projection={"payload": 0}))
+        db.computes_fields = False
+    for document in found:
+        document.setdefault("payload", OMITTED)
+    return found
+
+
+def page(db: Connection, query: Query, heads: bool = False) -> list[Record]:
     where = db.live()
     for field, value in ("state", query.state), ("name", query.name):
         if value is not None:
@@ -30,8 +60,9 @@ def page(db: Connection, query: Query) -> list[Record]:
         created_at, task_id = query.below
         span["$lte"] = created_at
         where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
-    found = db.tasks.find({**where, "created_at": span}, sort=NEWEST_FIRST, limit=query.limit)
-    return list(map(to_record, found.batch_size(query.limit + 1)))
+    options = {"sort": NEWEST_FIRST, "limit": query.limit, "batch_size": query.limit + 1}
+    find = partial(db.tasks.find, {**where, "created_at": span}, **options)
+    return list(map(to_record, _heads(db, find) if heads else find()))
 
 
 def _states(db: Connection) -> Iterator[str]:
@@ -69,6 +100,7 @@ def purge(db: Connection, limit: int) -> int:
         )
 
     remove(db.members)
+    journal.remove_orphans(db, limit)
     return remove(db.tasks)
 
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from pymongo import UpdateOne, errors
 
-from result_backends.records import Change, Record
+from result_backends.records import READY_STATES, Change, Record, note_of
 from result_backends.stores._shared.naming import escape
+from result_backends.stores.mongodb import journal
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import (
     Document,
@@ -32,12 +33,16 @@ def write(db: Connection, changes: Sequence[Change]) -> list[bool]:
         for change in [*blocked, *(change for change in changes if not change.create)]
     }
     stored = db.heads(list(rest))
+    for document in stored.values():
+        journal.move_out(db, document)
     landed = _swap_many(db, rest, stored) if len(rest) > 1 else set()
     refused = {
         change.record.task_id
         for key, change in rest.items()
         if not (key in landed or _swap(db, change, stored.get(key)))
     }
+    if large := [c for c in changes if (note := note_of(c)) and not journal.is_small(note)]:
+        journal.move_out_of(db, [escape(change.record.task_id) for change in large])
     return [change.record.task_id not in refused for change in changes]
 
 
@@ -47,11 +52,18 @@ def _insert(db: Connection, change: Change) -> bool:
     if not change.create or db.new_ids_in_a_row < _A_RUN_OF_NEW_IDS:
         return False
     try:
-        db.tasks.insert_one(to_document(record, db.end(change.ttl)))
+        db.tasks.insert_one(_new_document(db, change, record))
     except errors.DuplicateKeyError:
         db.new_ids_in_a_row = 0
         return False
     return True
+
+
+def _new_document(db: Connection, change: Change, record: Record) -> Document:
+    document = to_document(record, db.end(change.ttl))
+    if note := note_of(change):
+        document["journal"] = journal.started_with(note)
+    return document
 
 
 def _upsert(db: Connection, changes: Sequence[Change]) -> set[int]:
@@ -64,7 +76,9 @@ def _upsert(db: Connection, changes: Sequence[Change]) -> set[int]:
     for change in changes:
         record = change.record
         fields = to_fields(record, db.end(change.ttl))
-        states: Document = {"$nin": [escape(state) for state in change.never]}
+        # A rerun has its own started_at, and so is left too.
+        never = change.never if record.state in READY_STATES else change.never | READY_STATES
+        states: Document = {"$nin": [escape(state) for state in never]}
         if change.only is not None or change.verbatim:
             only = () if change.verbatim else change.only or ()
             # Never one value alone, which the server would take for the insert's own state.
@@ -77,6 +91,8 @@ def _upsert(db: Connection, changes: Sequence[Change]) -> set[int]:
         }
         if record.started_at:
             update["$min"] = {"started_at": fields.pop("started_at")}
+        if note := note_of(change):
+            where, update = where | journal.HAS_ROOM, journal.with_entry(update, note)
         updates.append((where | db.live(), update))
     try:
         if len(updates) == 1:
@@ -99,6 +115,23 @@ def _applied(db: Connection, change: Change, old: Document | None) -> Record | N
     return change.apply(to_record(old) if old and alive(old, db.now()) else None)
 
 
+def _replacing(db: Connection, change: Change, record: Record, old: Document) -> Document:
+    """The update from ``old`` to ``record``. An emit may come between, so the journal is spared."""
+    update: Document = {"$set": to_fields(record, db.end(change.ttl))}
+    kept, note = {"_id"}, note_of(change)
+    if alive(old, db.now()) and old.get("first_token") == record.first_token:
+        kept.add("journal")
+        # By the writer's clock, a repeat is no newer than the record that its first attempt left.
+        repeat = "journal" in old and old["updated_at"] >= change.record.updated_at
+        if note and not journal.holds(db, old, note.token, repeat):
+            update = journal.with_entry(update, note)
+    elif note:
+        update["$set"]["journal"] = journal.started_with(note)
+    if dropped := old.keys() - update["$set"].keys() - kept:
+        update["$unset"] = dict.fromkeys(dropped, "")
+    return update
+
+
 def _swap_many(
     db: Connection, changes: Mapping[str, Change], stored: dict[str, Document]
 ) -> set[str]:
@@ -109,9 +142,7 @@ def _swap_many(
     updates = {}
     for key, old in stored.items():
         if record := _applied(db, changes[key], old):
-            update: Document = {"$set": to_fields(record, db.end(changes[key].ttl))}
-            if dropped := old.keys() - update["$set"].keys() - {"_id"}:
-                update["$unset"] = dict.fromkeys(dropped, "")
+            update = _replacing(db, changes[key], record, old)
             updates[key] = UpdateOne({"_id": key, "token": old.get("token")}, update)
     requests = list(updates.values())
     if not requests or db.tasks.bulk_write(requests, ordered=False).matched_count == len(requests):
@@ -133,12 +164,12 @@ def _swap(db: Connection, change: Change, old: Document | None) -> bool:
                 # that changes nothing still waits for one.
                 db.tasks.update_one({"_id": key}, {"$max": {"updated_at": 0}})
             return False
-        new = to_document(record, db.end(change.ttl))
         try:
             if old is None:
-                db.tasks.insert_one(new)
+                db.tasks.insert_one(_new_document(db, change, record))
                 return True
-            if db.tasks.replace_one({"_id": key, "token": old.get("token")}, new).matched_count:
+            unchanged = {"_id": key, "token": old.get("token")}
+            if db.tasks.update_one(unchanged, _replacing(db, change, record, old)).matched_count:
                 return True
         except errors.DuplicateKeyError:
             pass

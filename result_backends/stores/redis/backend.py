@@ -6,35 +6,37 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import compress
-from operator import itemgetter
+from itertools import chain, compress
 from typing import Any, ClassVar, Unpack, cast
 
 from redis import exceptions
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._core.store import Extras
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, too_large
-from result_backends.records import Change, Record, is_chord_id
+from result_backends.records import OMITTED, SMALL_PAYLOAD, Change, Record, is_chord_id
 from result_backends.settings import BackendOptions, Reader, RedisOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
 from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
 from result_backends.stores._shared.pool import PoolTimeout
 from result_backends.stores._shared.unsent import unsent
-from result_backends.stores.redis import options, topology, transactions
+from result_backends.stores.redis import journal, options, topology, transactions
 from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
-from result_backends.stores.redis.scripts import GROUP_ADD, WRITE, Script, milliseconds
+from result_backends.stores.redis.scripts import GROUP_ADD, HEADS, WRITE, milliseconds
+from result_backends.stores.redis.sending import Scripting, is_reply, run_script, unless_foreign
 from result_backends.stores.redis.topology import Servers
 from result_backends.urls import URL
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
-_FIRST_KEY = itemgetter(3)
+_CLOSING_BRACE = ord("}")
+_HEAD_READ = HEAD_BYTES + SMALL_PAYLOAD
 # These mean that we are talking to the wrong server, or to none.
 _MISDIRECTED = (
     exceptions.ReadOnlyError,
@@ -47,7 +49,6 @@ _PERMANENT = re.compile("CERTIFICATE_VERIFY_FAILED|CERTIFICATE_REQUIRED|UNKNOWN_
 # Redis 6 puts the error of a script's command behind words of its own.
 _IN_SCRIPT = r"(?:Error running script .*: -)?"
 _READ_ONLY_REPLY = re.compile(_IN_SCRIPT + r"(READONLY|UNBLOCKED)\b")
-_FOREIGN_REPLY = re.compile("WRONGTYPE")
 _TRANSIENT_REPLY = re.compile(_IN_SCRIPT + r"(BUSY|NOREPLICAS|MASTERDOWN|LOADING)\b")
 
 
@@ -67,12 +68,6 @@ def _terms(
     return milliseconds(ttl), guard
 
 
-def _is_reply(exc: object, pattern: re.Pattern[str]) -> bool:
-    return isinstance(exc, exceptions.ResponseError) and any(
-        pattern.match(str(text)) for text in (exc, getattr(exc, "status_code", ""))
-    )
-
-
 @error_text.register(exceptions.NoPermissionError)
 def _with_what_to_grant(error: Exception, namespace: str) -> str:
     keys = escaped(key_prefix(namespace, "").removesuffix(b":")).decode()
@@ -86,9 +81,19 @@ def escaped(pattern: bytes) -> bytes:
     return re.sub(rb"[][*?\\]", rb"\\\g<0>", pattern)
 
 
-def _unless_foreign(replies: list[Any]) -> list[Any]:
-    """None for a key under our prefix that holds no string, as MGET answers."""
-    return checked([None if _is_reply(reply, _FOREIGN_REPLY) else reply for reply in replies])
+def _write_call(
+    servers: Servers, keys: list[bytes], arguments: list[bytes], more: Sequence[Change]
+) -> Command:
+    if more:
+        keys = [*keys, *map(journal.key_of, keys)]
+        arguments = [*arguments, *chain.from_iterable(map(journal.more_terms, more))]
+    return b"EVALSHA", WRITE.digest, len(keys), *keys, servers.channels, *arguments
+
+
+def _head(task_id: str, start: bytes) -> Record:
+    """From the first ``_HEAD_READ`` bytes of a value, and one more."""
+    record = unpack(task_id, start)
+    return record._replace(payload=OMITTED) if len(record.payload) > SMALL_PAYLOAD else record
 
 
 def _task_ids(keys: Sequence[bytes], prefix: bytes) -> Iterator[tuple[bytes, str]]:
@@ -137,7 +142,12 @@ class RedisBackend(Backend):
         self.__group_prefix = key_prefix(self.settings.namespace, "group")
         wanted = store.get("wait_for_replicas")
         self.__replicas = Replicas(wanted) if wanted else None
-        self.__may_script = True
+        self.__scripting = Scripting(self.__replicas)
+        self.__has_braces = b"{" in self.__prefix
+        self.__extras__ = Extras(
+            journal=journal.RedisJournal(self.__begin, self.__scripting, self.__prefix),
+            heads=self.__heads,
+        )
 
     def __begin(self) -> Servers:
         """Start an attempt."""
@@ -149,7 +159,7 @@ class RedisBackend(Backend):
             servers.close()
 
     def _is_connection_error(self, exc: Exception) -> bool:
-        return _is_reply(exc, _READ_ONLY_REPLY) or (
+        return is_reply(exc, _READ_ONLY_REPLY) or (
             isinstance(exc, self.connection_errors)
             and not any(isinstance(error, LOGIN_ERRORS) for error in (exc, exc.__cause__))
             and not _PERMANENT.search(str(exc))
@@ -159,7 +169,7 @@ class RedisBackend(Backend):
         return (
             isinstance(exc, exceptions.TryAgainError)
             or self._is_connection_error(exc)
-            or _is_reply(exc, _TRANSIENT_REPLY)
+            or is_reply(exc, _TRANSIENT_REPLY)
         )
 
     def on_connection_error(self, exc: Exception) -> None:
@@ -172,57 +182,36 @@ class RedisBackend(Backend):
         rejected = isinstance(exc, (exceptions.ResponseError, *LOGIN_ERRORS))
         return not (unsent(exc) or rejected or demoted)
 
-    def __change(self, keys: Sequence[bytes], commands: Sequence[Command]) -> None:
-        """One attempt at commands that replicas must have."""
-        checked(self.__begin().send(keys, commands, self.__replicas))
-
-    def __run_script(self, servers: Servers, script: Script, calls: Sequence[Command]) -> list[Any]:
-        """Each call is EVALSHA, the script's digest, a number of keys, the keys, the arguments."""
-        keys = list(map(_FIRST_KEY, calls))
-        replies = servers.send(keys, calls, self.__replicas)
-        try:
-            return checked(replies)
-        except exceptions.NoScriptError:
-            pass
-        # Only the nodes that lacked the script have yet to run their calls.
-        rest = [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]
-        commands = [(b"EVAL", script.source, *calls[index][2:]) for index in rest]
-        again = servers.send([keys[index] for index in rest], commands, self.__replicas)
-        for index, reply in zip(rest, again, strict=True):
-            replies[index] = reply
-        return checked(replies)
-
-    def __do_without_scripts(self, error: Exception, servers: Servers) -> None:
-        """Raises ``error`` if transactions are no answer to it."""
-        if self.__replicas or not (servers.one_keyspace and transactions.forbids_scripts(error)):
-            raise error
-        self.__may_script = False
-
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         keys: list[bytes] = []
         arguments: list[bytes] = []
-        for record, ttl, never, only, create, before, verbatim in changes:
+        # Whether write.lua needs the journals' keys, and the further terms.
+        more = self.__has_braces
+        for change in changes:
+            record, ttl, never, only, create, before, verbatim = change
             if len(record.payload) > _LARGEST_PAYLOAD:
                 raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
-            keys.append(self.__prefix + record.task_id.encode("utf-8", "surrogatepass"))
+            keys.append(key := self.__prefix + record.task_id.encode("utf-8", "surrogatepass"))
             arguments += pack(record), *_terms(ttl, never, only, create, before, verbatim)
-        servers = self.__begin()
+            more = more or type(change) is not Change or _CLOSING_BRACE in key
+        servers, scripting = self.__begin(), self.__scripting
         if servers.one_keyspace:
             try:
-                if self.__may_script:
-                    call = b"EVALSHA", WRITE.digest, len(keys), *keys, servers.channels, *arguments
-                    return list(map(bool, self.__run_script(servers, WRITE, [call])[0]))
+                if scripting.allowed:
+                    call = _write_call(servers, keys, arguments, changes if more else ())
+                    return list(map(bool, run_script(servers, WRITE, [call], self.__replicas)[0]))
             except exceptions.ClusterCrossSlotError:
                 servers.one_keyspace = False
             except exceptions.NoPermissionError as exc:
-                self.__do_without_scripts(exc, servers)
-        if not self.__may_script:
-            return servers.primaries()[0].use(transactions.write, keys, changes, servers.channels)
+                scripting.do_without(exc, servers)
+        if not scripting.allowed:
+            node, journals = servers.primaries()[0], list(map(journal.key_of, keys))
+            return node.use(transactions.write, keys, journals, changes, servers.channels)
         calls = [
-            (b"EVALSHA", WRITE.digest, 1, key, servers.channels, *arguments[3 * i : 3 * i + 3])
+            _write_call(servers, [key], arguments[3 * i : 3 * i + 3], [changes[i]] if more else ())
             for i, key in enumerate(keys)
         ]
-        return list(map(bool, b"".join(self.__run_script(servers, WRITE, calls))))
+        return list(map(bool, b"".join(run_script(servers, WRITE, calls, self.__replicas))))
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         prefix, servers = self.__prefix, self.__begin()
@@ -232,13 +221,29 @@ class RedisBackend(Backend):
             if not isinstance(values, exceptions.ClusterCrossSlotError | None):
                 raise values
             servers.one_keyspace = False
-            values = _unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
+            values = unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
         # Those ids and values where there is a value.
         return list(map(unpack, compress(task_ids, values), filter(None, values)))
 
+    def __heads(self, task_ids: Sequence[str]) -> list[Record]:
+        prefix, servers, starts = self.__prefix, self.__begin(), None
+        keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
+        if len(keys) > 1 and servers.one_keyspace and self.__scripting.allowed:
+            # One command is quicker, where the server and this user's rights allow it.
+            with suppress(exceptions.ResponseError):
+                call = b"EVALSHA", HEADS.digest, len(keys), *keys, _HEAD_READ
+                (starts,) = run_script(servers, HEADS, [call])
+        if starts is None:
+            commands = [(b"GETRANGE", key, 0, _HEAD_READ) for key in keys]
+            starts = unless_foreign(servers.send(keys, commands))
+        return list(map(_head, compress(task_ids, starts), filter(None, starts)))
+
     def _delete(self, task_ids: Sequence[str]) -> None:
         keys = [self.__prefix + utf8(task_id) for task_id in task_ids]
-        self.__change(keys, [(b"DEL", key) for key in keys])
+        journals = list(map(journal.key_of, keys))
+        commands = [*((b"DEL", key) for key in keys), *((b"UNLINK", key) for key in journals)]
+        # A user with no right to a journal's key has written none.
+        checked(self.__begin().send(keys + journals, commands, self.__replicas)[: len(keys)])
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         servers = self.__begin()
@@ -253,7 +258,7 @@ class RedisBackend(Backend):
         ids = dict(_task_ids(keys, self.__prefix))
         keys = list(ids)
         commands = [(b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES) for key in keys]
-        heads = _unless_foreign(servers.send(keys, commands)) if keys else []
+        heads = unless_foreign(servers.send(keys, commands)) if keys else []
         records = [unpack(ids[key], head) for key, head in zip(keys, heads, strict=True) if head]
         node += int(place) == 0
         return records, (node, place) if node < len(nodes) else None
@@ -275,14 +280,13 @@ class RedisBackend(Backend):
         return checked(self.__begin().send([key], [(command, key, *arguments)]))[0]
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
-        servers, entry = self.__begin(), (self.__group_prefix + utf8(group), utf8(member), payload)
-        try:
-            if self.__may_script:
-                call = b"EVALSHA", GROUP_ADD.digest, 1, *entry, milliseconds(ttl)
-                return int(self.__run_script(servers, GROUP_ADD, [call])[0])
-        except exceptions.NoPermissionError as exc:
-            self.__do_without_scripts(exc, servers)
-        return servers.primaries()[0].use(transactions.group_add, *entry, ttl)
+        entry = self.__group_prefix + utf8(group), utf8(member), payload
+        return self.__scripting.run(
+            self.__begin(),
+            GROUP_ADD,
+            (1, *entry, milliseconds(ttl)),
+            lambda connection: transactions.group_add(connection, *entry, ttl),
+        )
 
     def _group_count(self, group: str) -> int:
         return int(self.__ask_group("HLEN", group))

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from importlib.resources import files
+
+
+def _source(name: str) -> bytes:
+    text = files("result_backends.stores.redis").joinpath(name).read_bytes()
+    return re.sub(rb"-- include (\S+)", lambda line: _source(line[1].decode()), text)
 
 
 class Script:
     def __init__(self, name: str) -> None:
-        self.source = files("result_backends.stores.redis").joinpath(name).read_bytes()
+        self.source = _source(name)
         self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
 WRITE, GROUP_ADD, TOUCH = Script("write.lua"), Script("group_add.lua"), Script("touch.lua")
+APPEND, HEADS = Script("append.lua"), Script("heads.lua")
 
 
 def milliseconds(ttl: float | None) -> bytes:

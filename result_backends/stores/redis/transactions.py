@@ -2,40 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from redis.exceptions import NoPermissionError, TryAgainError
 
+from result_backends._core.store import Stored
 from result_backends._runtime import deadline
-from result_backends.records import UNREADABLE, Change
+from result_backends.records import UNREADABLE, Change, Record, note_of
 from result_backends.stores._shared.packing import HEAD_BYTES, pack, unpack
 from result_backends.stores.redis.connections import Command, checked, exchange_on
 from result_backends.stores.redis.scripts import milliseconds
 
 
+def _commit(connection: Any, commands: Sequence[Command], afterwards: Sequence[Command]) -> bool:
+    """False if a watched key has changed. The user may lack the right to ``afterwards``."""
+    replies = exchange_on(connection, [(b"MULTI",), *commands, (b"EXEC",), *afterwards])
+    return checked(replies[: len(commands) + 2])[-1] is not None
+
+
+def _record(task_id: str, head: bytes) -> Record | None:
+    record = unpack(task_id, head)
+    return None if record.state == UNREADABLE else record
+
+
 def write(
-    connection: Any, keys: Sequence[bytes], changes: Sequence[Change], channel: bytes
+    connection: Any,
+    keys: Sequence[bytes],
+    journals: Sequence[bytes],
+    changes: Sequence[Change],
+    channel: bytes,
 ) -> list[bool]:
     """What write.lua does."""
     look: list[Command] = [(b"WATCH", *keys), *((b"GETRANGE", k, 0, HEAD_BYTES) for k in keys)]
     while deadline.left() > 0:
         _, *heads = checked(exchange_on(connection, look))
-        sets = [_set(*each) for each in zip(keys, changes, heads, strict=True)]
-        commands = [command for command in sets if command]
-        # After EXEC, so that a user who may not publish can still write.
-        news = [(b"PUBLISH", channel + command[1], b"") for command in commands]
-        replies = exchange_on(connection, [(b"MULTI",), *commands, (b"EXEC",), *news])
-        if checked(replies[: len(commands) + 2])[-1] is not None:
-            return list(map(bool, sets))
+        commands: list[Command] = []
+        afterwards: list[Command] = []
+        accepted = []
+        for key, journal, change, head in zip(keys, journals, changes, heads, strict=True):
+            new = change.apply(_record(change.record.task_id, head))
+            accepted.append(new is not None)
+            if new is None:
+                continue
+            lifetime = () if change.ttl is None else (b"PX", milliseconds(change.ttl))
+            commands.append((b"SET", key, pack(new), *lifetime))
+            afterwards.append((b"PUBLISH", channel + key, b""))
+            end = (b"PEXPIRE", journal, lifetime[1]) if lifetime else (b"PERSIST", journal)
+            if note := note_of(change):
+                entry = Stored(0, note.token, note.data)
+                commands += *_noting(connection, journal, new, [entry], note.limit), end
+            elif head:
+                afterwards.append(end)
+        if _commit(connection, commands, afterwards):
+            return accepted
     raise TryAgainError("other writers kept changing the record")
 
 
-def _set(key: bytes, change: Change, head: bytes) -> Command | None:
-    old = unpack(change.record.task_id, head)
-    new = change.apply(None if old.state == UNREADABLE else old)
-    lifetime = () if change.ttl is None else (b"PX", milliseconds(change.ttl))
-    return None if new is None else (b"SET", key, pack(new), *lifetime)
+def append(
+    connection: Any,
+    key: bytes,
+    journal: bytes,
+    channel: bytes,
+    entries: Sequence[Stored],
+    limit: int,
+    accepts: Callable[[Record], bool],
+) -> int:
+    """What append.lua does."""
+    look: list[Command] = [(b"WATCH", key), (b"GETRANGE", key, 0, HEAD_BYTES), (b"PTTL", key)]
+    while deadline.left() > 0:
+        _, head, left = checked(exchange_on(connection, look))
+        if not ((record := _record("", head)) and accepts(record)):
+            ask = b"HEXISTS", journal, b"t" + entries[0].token.to_bytes(8)
+            return int(checked(exchange_on(connection, [(b"UNWATCH",), ask]))[1])
+        end = (b"PERSIST", journal) if left < 0 else (b"PEXPIRE", journal, left + 1)
+        commands = [*_noting(connection, journal, record, entries, limit), end]
+        if _commit(connection, commands, [(b"PUBLISH", channel + key, b"")]):
+            return 1
+    raise TryAgainError("other writers kept changing the journal")
+
+
+def _noting(
+    connection: Any, journal: bytes, record: Record, entries: Sequence[Stored], limit: int
+) -> list[Command]:
+    """Watch the journal, and return the commands that do what note.lua does."""
+    stamp, tokens = record.first_token.to_bytes(8), [e.token.to_bytes(8) for e in entries]
+    ask = b"HMGET", journal, b"stamp", b"first", b"last", *(b"t" + token for token in tokens)
+    _, (known, first, last, *seen) = checked(exchange_on(connection, [(b"WATCH", journal), ask]))
+    commands: list[Command] = []
+    if known != stamp:
+        commands.append((b"UNLINK", journal))
+        first, last, seen = entries[0].seq or 1, 0, [None] * len(entries)
+    first, last = int(first), int(last)
+    for entry, token, is_there in zip(entries, tokens, seen, strict=True):
+        if not is_there and (seq := entry.seq or last + 1) > last:
+            commands.append((b"HSET", journal, seq, token + entry.data, b"t" + token, seq))
+            last = seq
+    if dropped := range(first, min(last - limit + 1, first + 100)):
+        (old,) = checked(exchange_on(connection, [(b"HMGET", journal, *dropped)]))
+        commands.append((b"HDEL", journal, *dropped, *(b"t" + each[:8] for each in old if each)))
+    ends = b"stamp", stamp, b"first", first + len(dropped), b"last", last
+    return [*commands, (b"HSET", journal, *ends)]
 
 
 def group_add(connection: Any, key: bytes, member: bytes, payload: bytes, ttl: float | None) -> int:

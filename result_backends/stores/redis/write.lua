@@ -4,6 +4,8 @@
 --   its lifetime in milliseconds, or 0;
 --   its guard: create, verbatim and allow-list flags (0 or 1), `before` in 8 bytes (or zeros),
 --   and the allowed or forbidden states, each between two bytes of 255.
+-- If any change has more to it, the journals' keys follow the records', and each record has four
+-- more arguments: its fence, and its entry's token, data and limit. Any of them may be empty.
 -- Returns one byte a key: 1 if it was written, 0 if refused.
 
 local function put(key, value, lifetime, ...)
@@ -24,6 +26,8 @@ end
 if #KEYS == 1 and string.byte(ARGV[4]) == 49 and put(KEYS[1], ARGV[2], ARGV[3], 'NX') then
   return '\1'
 end
+
+-- include note.lua
 
 local sub, byte = string.sub, string.byte
 local NONE = '\0\0\0\0\0\0\0\0'
@@ -49,14 +53,18 @@ local function ends(value)
   return state_end, state_end + c * 256 + d
 end
 
-local function apply(old, new, guard)
+local function apply(old, new, guard, fence)
   if #old < 53 or byte(old) ~= 1 then
     return byte(guard, 1) == 49 and new
   end
   local state_end, name_end = ends(old)
-  local listed = string.find(guard, '\255' .. sub(old, 54, state_end) .. '\255', 12, true) ~= nil
+  local state = sub(old, 54, state_end)
+  local listed = string.find(guard, '\255' .. state .. '\255', 12, true) ~= nil
   local updated, before = number(old, 18), number(guard, 4)
   if listed ~= (byte(guard, 3) == 49) or (before > 0 and updated >= before) then
+    return false
+  end
+  if fence ~= '' and fence ~= sub(old, 42, 46) then
     return false
   end
   if byte(guard, 2) == 49 then
@@ -64,8 +72,9 @@ local function apply(old, new, guard)
   end
   local new_state_end, new_name_end = ends(new)
   local named = new_name_end > new_state_end
+  local rerun = is_ready(state) and not is_ready(sub(new, 54, new_state_end))
   return sub(old, 1, 9)
-    .. sub(sub(old, 10, 17) == NONE and new or old, 10, 17)
+    .. sub((rerun or sub(old, 10, 17) == NONE) and new or old, 10, 17)
     .. (number(new, 18) > updated and sub(new, 18, 25) or bytes(updated + 1))
     .. sub(new, 26, 33)
     .. sub(old, 34, 41)
@@ -76,9 +85,24 @@ local function apply(old, new, guard)
     .. sub(new, new_name_end + 1)
 end
 
-local outcomes = {}
-for i, key in ipairs(KEYS) do
-  local value = apply(redis.call('GETRANGE', key, '0', '1499'), ARGV[3 * i - 1], ARGV[3 * i + 1])
-  outcomes[i] = value and put(key, value, ARGV[3 * i]) and '\1' or '\0'
+-- What journal.py's key_of gives for a key without braces.
+local function journal_of(key)
+  return sub(key, 1, string.find(key, 'rb:task:', 1, true) + 2) .. 'group:{' .. key .. '}'
+end
+
+local more = #ARGV > 3 * #KEYS + 1
+local count, outcomes = more and #KEYS / 2 or #KEYS, {}
+for i = 1, count do
+  local key, lifetime, at = KEYS[i], ARGV[3 * i], 3 * count + 4 * i - 2
+  local old = redis.call('GETRANGE', key, '0', '1499')
+  local value = apply(old, ARGV[3 * i - 1], ARGV[3 * i + 1], more and ARGV[at] or '')
+  outcomes[i] = value and put(key, value, lifetime) and '\1' or '\0'
+  local noted = more and ARGV[at + 1] ~= ''
+  if value and noted then
+    note(KEYS[count + i], sub(value, 34, 41), ARGV[at + 1], ARGV[at + 2], ARGV[at + 3])
+  end
+  if value and (noted or old ~= '') then
+    end_in(more and KEYS[count + i] or journal_of(key), lifetime)
+  end
 end
 return table.concat(outcomes)

@@ -6,30 +6,34 @@ import pkgutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from time import monotonic
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 import sqlalchemy as sa
 
 from result_backends._core.describing import describe, secrets_in
-from result_backends._core.store import Subscription
+from result_backends._core.store import Extras, Journal, Subscription
 from result_backends._runtime import deadline
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
-from result_backends.records import Change, Query, Record
+from result_backends.records import Change, Query, Record, note_of
 from result_backends.settings import BackendOptions
-from result_backends.stores._shared.naming import escape
+from result_backends.stores._shared.naming import escape, table_name
 from result_backends.stores._shared.unsent import unsent
-from result_backends.stores.sql.database import Database
+from result_backends.stores.sql.compiling import Statement
+from result_backends.stores.sql.database import Attempt, Database
 from result_backends.stores.sql.rows import (
     microseconds,
     records_of,
     text_of,
 )
-from result_backends.stores.sql.statements import Statement, Statements
+from result_backends.stores.sql.statements import Statements
 from result_backends.urls import URL
+
+if TYPE_CHECKING:
+    from result_backends.stores.sql.journal import SQLJournal
 
 T = TypeVar("T")
 
@@ -56,6 +60,16 @@ def _driver_error(exc: BaseException) -> BaseException:
 
 def _purge_both(cursor: Any, sql: Statements, limit: int) -> list[int]:
     return [sql.purge(members).run(cursor, {"most": limit}).rowcount for members in (False, True)]
+
+
+class _OnFirstUse:
+    """The journal, whose statements only those who use it should pay for."""
+
+    def __init__(self, build: Callable[[], SQLJournal]) -> None:
+        self._journal = cache(build)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._journal(), name)
 
 
 class SQLBackend(Backend):
@@ -90,6 +104,12 @@ class SQLBackend(Backend):
         #: The schema that the engine puts tables in, until the first call has decided on it.
         self.__schema = (ready.get_execution_options().get("schema_translate_map") or {}).get(None)
         self.__purge_at = 0.0
+        self.__extras__ = Extras(
+            journal=cast("Journal", _OnFirstUse(self.__open_journal)),
+            heads=partial(self.__fetch, heads=True),
+            list_heads=partial(self.__page, heads=True),
+            migrate=self.__migrate,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen, arguments = super().__reduce__()
@@ -101,7 +121,7 @@ class SQLBackend(Backend):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """``"listing"`` and ``"groups"``, and on SQLite and PostgreSQL ``"push"``."""
+        """Every capability, except that MySQL and MariaDB lack ``"push"``."""
         ours = getattr(self._subscribe, "__func__", None) is SQLBackend._subscribe
         lacks = {"push"} if ours and not self.__database.pushes else set()
         return super().capabilities - lacks
@@ -160,23 +180,35 @@ class SQLBackend(Backend):
         try:
             return database.use(work, *args)
         except Exception as exc:
-            if not database.is_missing_table(exc):
+            journal = table_name(self.settings.namespace, "journal")
+            if not database.is_missing_table(exc) or journal in str(exc).partition("\n")[0]:
                 raise
             if not self.settings.create_schema:
                 raise ConfigurationError(
                     f"{self.as_uri()} has no table {self.__sql.tasks.name}. Check the URL and the "
                     "namespace, or use it once with create_schema on."
                 ) from exc
-        database.use(self.__create_schema)
+        database.use(database.create, self.__sql.schema())
         return database.use(work, *args)
 
     def __change(self, work: Callable[..., T], *args: Any) -> T:
         self.__database.before_writing()
         return self.__use(work, *args)
 
-    def __create_schema(self, cursor: Any) -> None:
-        statements = filter(None, [self.__database.schema_lock, *self.__sql.schema()])
-        self.__database.atomically(cursor, lambda: [cursor.execute(text) for text in statements])
+    def __open_journal(self) -> SQLJournal:
+        from result_backends.stores.sql.journal import SQLJournal
+
+        return SQLJournal(self.__database, self.__use, self.__sql)
+
+    @property
+    def __journal(self) -> SQLJournal:
+        return cast("SQLJournal", self.__extras__.journal)
+
+    def __migrate(self, apply: bool) -> list[str]:
+        statements = [*self.__sql.schema(), *self.__journal.sql.schema()]
+        if apply:
+            self.__change(self.__database.create, statements)
+        return statements
 
     def __rows(self, statement: Statement, **values: Any) -> list[Any]:
         # Planned for these values. PostgreSQL's one plan for all would read the whole table to
@@ -185,7 +217,12 @@ class SQLBackend(Backend):
         return self.__use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        accepted = self.__database.write(self.__use, self.__sql, changes)
+        attempt: Attempt = self.__use
+        for change in changes:
+            if type(change) is not Change and note_of(change):
+                attempt = self.__journal.noting(changes)
+                break
+        accepted = self.__database.write(attempt, self.__sql, changes)
         # In what is left of the attempt, if that is nearly all of it.
         if (
             monotonic() >= self.__purge_at
@@ -213,21 +250,27 @@ class SQLBackend(Backend):
         return self.__change(_purge_both, self.__sql, limit)[0]
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        return self.__fetch(task_ids, False)
+
+    def __fetch(self, task_ids: Sequence[str], heads: bool) -> list[Record]:
         sql = self.__sql
         length, keys = sql.keys(list(map(escape, task_ids)))
-        return records_of(self.__use(sql.read(length).rows, keys))
+        return records_of(self.__use(sql.read(length, heads).rows, keys))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         length, keys = self.__sql.keys(list(map(escape, task_ids)))
         self.__change(self.__sql.delete(length).run, keys)
 
     def _list(self, query: Query) -> list[Record]:
+        return self.__page(query, False)
+
+    def __page(self, query: Query, heads: bool) -> list[Record]:
         latest, below = min(
             query.below or (2**62, ""), (2**62 if query.until is None else query.until, "")
         )
         return records_of(
             self.__rows(
-                self.__sql.page(query.state is not None, query.name is not None),
+                self.__sql.page(query.state is not None, query.name is not None, heads),
                 since=query.since or 0,
                 latest=latest,
                 below=escape(below),

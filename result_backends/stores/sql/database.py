@@ -231,6 +231,8 @@ class Database(ABC):
     def atomically(self, cursor: Any, work: Callable[[], T]) -> T:
         """Run ``work`` in one transaction, which on an error ends with the connection."""
         me = threading.get_ident()
+        if me in self._in_transaction:
+            return work()
         try:
             self._in_transaction.add(me)
             if self.given is not None:
@@ -241,6 +243,11 @@ class Database(ABC):
             return result
         finally:
             self._in_transaction.discard(me)
+
+    def create(self, cursor: Any, statements: Sequence[str]) -> None:
+        """Change the schema, taking turns with other processes."""
+        every = filter(None, [self.schema_lock, *statements])
+        self.atomically(cursor, lambda: [cursor.execute(text) for text in every])
 
     def largest_payload(self, cursor: Any) -> int:
         return 1_000_000_000 - 10_000
@@ -254,6 +261,10 @@ class Database(ABC):
 
     def is_read_only(self, exc: BaseException) -> bool:
         """Whether a server that has stepped down turned the statement away."""
+        return False
+
+    def is_forbidden(self, exc: BaseException) -> bool:
+        """Whether the user lacks a right."""
         return False
 
     @abstractmethod

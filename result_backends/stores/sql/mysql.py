@@ -118,6 +118,9 @@ class MySQL(Networked):
     def is_read_only(self, exc: BaseException) -> bool:
         return _code(exc) in _READ_ONLY_CODES
 
+    def is_forbidden(self, exc: BaseException) -> bool:
+        return _code(exc) in (1044, 1142)
+
     def is_transient(self, exc: BaseException) -> bool:
         return _code(exc) in _TRANSIENT_CODES
 

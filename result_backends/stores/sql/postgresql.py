@@ -196,6 +196,9 @@ class PostgreSQL(Networked):
     def is_read_only(self, exc: BaseException) -> bool:
         return _state(exc) == "25006"
 
+    def is_forbidden(self, exc: BaseException) -> bool:
+        return _state(exc) == "42501"
+
     def is_transient(self, exc: BaseException) -> bool:
         return _state(exc).startswith(_TRANSIENT_STATES)
 

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from result_backends.records import STATES, Change, Record
+from result_backends.records import (
+    OMITTED,
+    READY_STATES,
+    STATES,
+    Change,
+    Record,
+    fence_of,
+    tokens_of,
+)
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores.sql.statements import Statements
 
@@ -19,6 +27,10 @@ def text_of(value: str | bytes) -> str:
     return unescape(value if isinstance(value, str) else value.decode())
 
 
+def _payload_of(value: Any) -> bytes:
+    return OMITTED if value is None else bytes(value)
+
+
 def records_of(rows: Sequence[Sequence[Any]]) -> list[Record]:
     # With as few calls as can be, which matters in a bulk read.
     return [
@@ -28,7 +40,7 @@ def records_of(rows: Sequence[Sequence[Any]]) -> list[Record]:
                 key if type(key) is str and key.isascii() and "\x01" not in key else text_of(key),
                 state if type(state) is str and state in STATES else text_of(state),
                 name and text_of(name),
-                payload if type(payload) is bytes else bytes(payload),
+                payload if type(payload) is bytes else _payload_of(payload),
                 created,
                 started,
                 updated,
@@ -74,8 +86,18 @@ def write_one(
         "mark": mark,
         **states,
     }
-    shape = create, only is not None, len(states), before is not None, verbatim
-    return sql.write(returning, *shape).run(cursor, values)
+    fence = None if type(change) is Change else fence_of(change)
+    if fence is not None:
+        values |= fence_values(fence)
+    unready = record.state not in READY_STATES
+    shape = create, only is not None, len(states), before is not None, verbatim, unready
+    return sql.write(returning, *shape, fence is not None).run(cursor, values)
+
+
+def fence_values(stamp: int | None) -> dict[str, int]:
+    """The tokens that pass."""
+    tokens = range(2**63) if stamp is None else tokens_of(stamp)
+    return {"least_token": tokens.start, "most_token": tokens.stop - 1}
 
 
 def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list[bool]:
@@ -88,7 +110,7 @@ def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list
     if placeholders := [(key, *_PLACEHOLDER) for key, change in by_id.items() if change.create]:
         sql.put_rows(cursor, placeholders, replace=False)
     length, keys = sql.keys(list(by_id))
-    heads = sql.heads(length).run(cursor, keys).fetchall()
+    heads = sql.lock(length).run(cursor, keys).fetchall()
     rows, accepted = [], set()
     for key, state, name, _, *numbers, evict_at, now in heads:
         (stored,) = records_of([(key, state, name, b"", *numbers)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,15 +11,34 @@ from result_backends.records import LONGEST_ID, LONGEST_STATE
 from result_backends.stores._shared.naming import ESCAPED_BYTES, table_name
 
 
+def _text(family: str, most_bytes: int) -> Any:
+    """Text that compares exactly. Every MySQL collation ignores trailing spaces, or more."""
+    if family == "mysql":
+        return sa.VARBINARY(most_bytes)
+    return sa.Text(collation="C" if family == "postgresql" else None)
+
+
+def journal_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
+    """Its rows go with their task's, whoever deletes that. On SQLite a trigger sees to it."""
+    owner = [] if family == "sqlite" else [sa.ForeignKey(tasks.c.task_id, ondelete="CASCADE")]
+    return sa.Table(
+        table_name(namespace, "journal"),
+        tasks.metadata,
+        sa.Column("task_id", tasks.c.task_id.type, *owner, primary_key=True),
+        sa.Column("first_token", sa.BigInteger, primary_key=True),
+        sa.Column("seq", sa.BigInteger, primary_key=True),
+        sa.Column("token", sa.BigInteger, nullable=False),
+        # How many entries the journal holds, up to this one. Older rows are removed in batches.
+        sa.Column("kept", sa.BigInteger, nullable=False),
+        sa.Column("data", tasks.c.payload.type, nullable=False),
+        sa.UniqueConstraint("task_id", "first_token", "token"),
+        keep_existing=True,
+    )
+
+
 def tables(namespace: str, family: str, schema: str | None) -> tuple[sa.Table, sa.Table]:
     """The tasks and the members of groups. Only the dialect of ``family`` is imported."""
-
-    def text(most_bytes: int) -> Any:
-        """Text that compares exactly. Every MySQL collation ignores trailing spaces, or more."""
-        if family == "mysql":
-            return sa.VARBINARY(most_bytes)
-        return sa.Text(collation="C" if family == "postgresql" else None)
-
+    text = partial(_text, family)
     blob: Any = sa.LargeBinary()
     named: dict[str, Any] = {f"{family}_where": sa.text("name IS NOT NULL")}
     if family == "mysql":

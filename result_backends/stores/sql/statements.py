@@ -1,104 +1,36 @@
-"""Every statement, built with SQLAlchemy Core and compiled once for the driver.
-
-Running the compiled text on a pooled connection skips SQLAlchemy's work for each execution, which
-costs as much as the round trip.
-"""
+"""The statements on tasks and groups."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property, lru_cache
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends.stores.sql.schema import tables
-
-_NOW = {
-    "postgresql": "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)",
-    "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)",
-    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
-}
-#: In the order of Record's fields.
-FIELDS = (
-    *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
-    *("expires_at", "first_token", "token"),
+from result_backends.records import SMALL_PAYLOAD
+from result_backends.stores.sql.compiling import (
+    EMPTY,
+    FIELDS,
+    INNODB,
+    ONE,
+    READY,
+    Builder,
+    compiled,
+    series,
+    value,
 )
+
 COLUMNS = (*FIELDS, "evict_at")
 _POSTGRESQL_TYPES = (*["TEXT"] * 3, "BYTEA", *["BIGINT"] * 7)
 #: What MySQL indexes in place of the name. A name, a time and an id would pass its 3,072 bytes for
 #: a key, and a page would then sort every task of that name.
 _NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
-#: The older row formats, which a server may have as its default, index at most 767 bytes.
-_INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
-#: No escaped text holds this.
-_BETWEEN_KEYS = "\x01,"
-_ONE: Any = sa.literal_column("1")
-_EMPTY: Any = sa.literal_column("''")
 
 
-class Statement:
-    __slots__ = ("_order", "text")
-
-    def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
-        compiled = clause.compile(dialect=dialect)
-        self.text: str = compiled.string
-        #: The names of its values, for a driver that takes them by position.
-        self._order: list[str] | None = compiled.positiontup
-
-    def run(self, cursor: Any, values: Mapping[str, Any], **options: Any) -> Any:
-        order = self._order
-        given = values if order is None else tuple(map(values.__getitem__, order))
-        cursor.execute(self.text, given, **options)
-        return cursor
-
-    def rows(self, cursor: Any, values: Mapping[str, Any]) -> Sequence[Any]:
-        rows: Sequence[Any] = self.run(cursor, values).fetchall()
-        return rows
-
-
-def _compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
-    """Makes a method that builds a clause return its statement, compiled once for each shape."""
-
-    def for_one_database(self: Statements) -> Callable[..., Statement]:
-        return cache(lambda *shape: Statement(build(self, *shape), self._dialect))
-
-    return cast("Callable[..., Statement]", cached_property(for_one_database))
-
-
-def _value(name: str, column: Any = None) -> Any:
-    return sa.bindparam(name, None, type_=sa.BigInteger if column is None else column.type)
-
-
-@lru_cache(64)
-def _numbered(name: str, length: int) -> list[str]:
-    return [f"{name}{index}" for index in range(length)]
-
-
-def _series(name: str, length: int, column: Any) -> list[Any]:
-    return [_value(each, column) for each in _numbered(name, length)]
-
-
-class Statements:
-    def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
-        self._dialect = dialect
-        self._family = "mysql" if dialect.name == "mariadb" else dialect.name
-        self._mysql = self._family == "mysql"
-        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
-        self._now: Any = sa.literal_column(_NOW[self._family], sa.BigInteger)
-        self.tasks, self.members = tables(namespace, self._family, schema)
-        c = self.tasks.c
-        self._expired = c.evict_at <= self._now
-        self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
-        self._select = sa.select(*(c[field] for field in FIELDS)).where(self._live)
-
+class Statements(Builder):
     def schema(self) -> list[str]:
         """Statements that create whatever is missing."""
-
-        def text(ddl: Any) -> str:
-            return str(ddl.compile(dialect=self._dialect)).strip()
-
+        text = self._text
         statements = []
         for table in self.tasks, self.members:
             create = text(sa.schema.CreateTable(table, if_not_exists=True))
@@ -109,49 +41,33 @@ class Statements:
                 for index in indexes:
                     keys = ["name_crc" if c.key == "name" else c.key for c in index.columns]
                     inline.append(f", INDEX {index.name} ({', '.join(keys)})")
-                statements.append(f"{create[:-1]}{''.join(inline)}) {_INNODB}")
+                statements.append(f"{create[:-1]}{''.join(inline)}) {INNODB}")
             else:
                 statements.append(create)
                 statements += [text(sa.schema.CreateIndex(i, if_not_exists=True)) for i in indexes]
         return statements
 
-    def name_of(self, table: sa.Table) -> str:
-        return self._dialect.identifier_preparer.format_table(table)
+    def _select(self, heads: bool) -> Any:
+        """Live records. A head has NULL for a large payload."""
+        payload = self.tasks.c.payload
+        small = sa.func.length(payload) <= sa.literal_column(str(SMALL_PAYLOAD))
+        fields = self._fields(sa.case((small, payload)) if heads else payload)
+        return sa.select(*fields).where(self._live)
 
-    def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
-        """The shape and the values of ``_among``."""
-        if len(task_ids) == 1:
-            return 1, {"k0": task_ids[0]}
-        if self._family == "postgresql":
-            return 0, {"keys": _BETWEEN_KEYS.join(task_ids)}
-        # Padded to a power of two, so that few statements serve every length.
-        length = 1 << (len(task_ids) - 1).bit_length()
-        padded = task_ids + task_ids[:1] * (length - len(task_ids))
-        return length, dict(zip(_numbered("k", length), padded, strict=True))
+    @compiled
+    def read(self, length: int, heads: bool = False) -> Any:
+        return self._select(heads).where(self._among(self.tasks.c.task_id, length))
 
-    def _among(self, column: Any, length: int) -> Any:
-        if length == 0:
-            # The server splits one string in far less time than a driver makes an array.
-            between: Any = sa.literal_column("chr(1) || ','")
-            parts = sa.func.string_to_array(_value("keys", column), between)
-            return column.in_(sa.select(sa.func.unnest(parts)))
-        keys = _series("k", length, column)
-        return column == keys[0] if length == 1 else column.in_(keys)
-
-    @_compiled
-    def read(self, length: int) -> Any:
-        return self._select.where(self._among(self.tasks.c.task_id, length))
-
-    @_compiled
+    @compiled
     def tokens(self, length: int) -> Any:
         c = self.tasks.c
         return sa.select(c.task_id, c.token).where(self._among(c.task_id, length))
 
-    @_compiled
+    @compiled
     def delete(self, length: int) -> Any:
         return sa.delete(self.tasks).where(self._among(self.tasks.c.task_id, length))
 
-    @_compiled
+    @compiled
     def write(self, returning: str | None, *shape: Any) -> Any:
         """``returning`` is SQL, for what an accepted write answers. It may use ``:mark``."""
         write = self._write(*shape)
@@ -159,21 +75,33 @@ class Statements:
             return write
         return write.returning(sa.text(returning).bindparams(sa.bindparam("mark", None)))
 
-    def _write(self, create: bool, allow: bool, states: int, before: bool, verbatim: bool) -> Any:
+    def _write(
+        self,
+        create: bool,
+        allow: bool,
+        states: int,
+        before: bool,
+        verbatim: bool,
+        unready: bool,
+        fence: bool,
+    ) -> Any:
         """``Change.apply``. ``allow`` says whether the states are the allowed or the forbidden."""
         c = self.tasks.c
-        listed = c.state.in_(_series("s", states, c.state)) if states else _ONE != _ONE
+        listed = c.state.in_(series("s", states, c.state)) if states else ONE != ONE
         guard = listed if allow else sa.not_(listed)
         if before:
-            guard = sa.and_(guard, c.updated_at < _value("before"))
-        given = {field: _value(f"new_{field}", c[field]) for field in FIELDS}
-        given["evict_at"] = self._now + _value("ttl")
+            guard = sa.and_(guard, c.updated_at < value("before"))
+        given = {field: value(f"new_{field}", c[field]) for field in FIELDS}
+        given["evict_at"] = self._now + value("ttl")
         if not create:
-            where = c.task_id == given["task_id"], self._live, guard
-            return sa.update(self.tasks).where(*where).values(self._merged(given, verbatim))
+            where = [c.task_id == given["task_id"], self._live, guard]
+            where += [self._within_fence()] * fence
+            merged = self._merged(given, verbatim, unready)
+            merged["state"] = merged.pop("state")  # last, for MySQL: see below
+            return sa.update(self.tasks).where(*where).ordered_values(*merged.items())
         insert = self._insert(self.tasks).values(given).inline()
         new = insert.inserted if self._mysql else insert.excluded
-        merged = self._merged(new, verbatim)
+        merged = self._merged(new, verbatim, unready)
         if not verbatim:
             for field in "name", "created_at", "started_at", "updated_at", "first_token":
                 merged[field] = sa.case(
@@ -190,7 +118,7 @@ class Statements:
         # refusal signals through LAST_INSERT_ID.
         accepted = sa.or_(c.token == new.token, guard)
         last = ["updated_at"] * before + ["state", "evict_at"]
-        refused = c.token + sa.func.last_insert_id(_ONE) - _ONE
+        refused = c.token + sa.func.last_insert_id(ONE) - ONE
         return insert.on_duplicate_key_update(
             [
                 *(
@@ -203,12 +131,13 @@ class Statements:
             ]
         )
 
-    @_compiled
-    def heads(self, length: int) -> Any:
+    @compiled
+    def lock(self, length: int) -> Any:
         """Locks these rows, live or not. Each comes without its payload, and with its end."""
         c = self.tasks.c
-        fields = [_EMPTY if field == "payload" else c[field] for field in FIELDS]
-        select = sa.select(*fields, c.evict_at, self._now).where(self._among(c.task_id, length))
+        select = sa.select(*self._fields(EMPTY), c.evict_at, self._now).where(
+            self._among(c.task_id, length)
+        )
         return select.order_by(c.task_id).with_for_update()
 
     def put_rows(self, cursor: Any, rows: Sequence[Sequence[Any]], replace: bool) -> None:
@@ -230,30 +159,31 @@ class Statements:
             [list(column) for column in zip(*rows, strict=True)],
         )
 
-    def _merged(self, new: Any, verbatim: bool) -> dict[str, Any]:
+    def _merged(self, new: Any, verbatim: bool, unready: bool) -> dict[str, Any]:
         merged: dict[str, Any] = {field: new[field] for field in (*FIELDS[1:], "evict_at")}
         if not verbatim:
             c: Any = self.tasks.c
             greatest: Any = sa.func.max if self._family == "sqlite" else sa.func.greatest
             merged["name"] = sa.func.coalesce(new["name"], c.name)
-            merged["started_at"] = sa.func.coalesce(c.started_at, new["started_at"])
-            merged["updated_at"] = greatest(new["updated_at"], c.updated_at + _ONE)
+            started = sa.case((c.state.not_in(READY), c.started_at)) if unready else c.started_at
+            merged["started_at"] = sa.func.coalesce(started, new["started_at"])
+            merged["updated_at"] = greatest(new["updated_at"], c.updated_at + ONE)
             del merged["created_at"], merged["first_token"]
         return merged
 
     def _limited(self, select: Any) -> Any:
         # Not limit(), for which SQLite's compiler adds a parameter of its own.
-        return select.suffix_with(sa.text("LIMIT :most").bindparams(_value("most")))
+        return select.suffix_with(sa.text("LIMIT :most").bindparams(value("most")))
 
-    @_compiled
-    def page(self, state: bool, name: bool) -> Any:
+    @compiled
+    def page(self, state: bool, name: bool, heads: bool = False) -> Any:
         c = self.tasks.c
-        select = self._select.where(
-            c.created_at >= _value("since"),
-            c.created_at <= _value("latest"),
-            sa.or_(c.created_at < _value("latest"), c.task_id < _value("below", c.task_id)),
-            *([c.state == _value("state", c.state)] if state else []),
-            *([c.name == _value("name", c.name)] if name else []),
+        select = self._select(heads).where(
+            c.created_at >= value("since"),
+            c.created_at <= value("latest"),
+            sa.or_(c.created_at < value("latest"), c.task_id < value("below", c.task_id)),
+            *([c.state == value("state", c.state)] if state else []),
+            *([c.name == value("name", c.name)] if name else []),
         )
         if self._mysql:
             # Left to choose, MariaDB reaches a deep page of a common value from the very top.
@@ -261,9 +191,7 @@ class Statements:
             indexes = ", ".join(f"ix_{kind}_{self.tasks.name}" for kind in kinds)
             select = select.with_hint(self.tasks, f"FORCE INDEX ({indexes})")
             if name:
-                select = select.where(
-                    sa.column("name_crc") == sa.func.crc32(_value("name", c.name))
-                )
+                select = select.where(sa.column("name_crc") == sa.func.crc32(value("name", c.name)))
         return self._limited(select.order_by(c.created_at.desc(), c.task_id.desc()))
 
     def _expired_by_state(self, count: Any) -> Any:
@@ -271,24 +199,24 @@ class Statements:
         state = sa.func.coalesce(self.tasks.c.state, self.tasks.c.state)
         return sa.select(state, count).where(self._expired).group_by(state)
 
-    @_compiled
+    @compiled
     def count(self) -> Any:
         """All by state, and the expired as negative counts, so that most is read from an index."""
         every = sa.select(self.tasks.c.state, sa.func.count()).group_by(self.tasks.c.state)
         return sa.union_all(every, self._expired_by_state(-sa.func.count()))
 
-    @_compiled
+    @compiled
     def count_expired(self) -> Any:
         return self._expired_by_state(sa.func.count())
 
-    @_compiled
+    @compiled
     def purge(self, members: bool) -> Any:
         table = self.members if members else self.tasks
         expired = table.c.evict_at <= self._now
         if self._mysql:
-            where = expired.compile(dialect=self._dialect)
+            where = expired.compile(dialect=self.dialect)
             text = f"DELETE FROM {self.name_of(table)} WHERE {where} ORDER BY evict_at LIMIT :most"
-            return sa.text(text).bindparams(_value("most"))
+            return sa.text(text).bindparams(value("most"))
         row: Any = sa.literal_column("rowid" if self._family == "sqlite" else "ctid")
         some = self._limited(
             sa.select(row).where(expired).order_by(table.c.evict_at).correlate(None)
@@ -300,49 +228,49 @@ class Statements:
         return sa.delete(table).where(row == sa.any_(sa.func.array(some.scalar_subquery())))
 
     def _in_group(self) -> Any:
-        return self.members.c.group_id == _value("group_key", self.members.c.group_id)
+        return self.members.c.group_id == value("group_key", self.members.c.group_id)
 
-    @_compiled
+    @compiled
     def group_add(self) -> Any:
         """The member's row and the tally's, together. Both count every report."""
         c = self.members.c
         shared = {
-            "group_id": _value("group_key", c.group_id),
-            "reports": _ONE,
-            "evict_at": self._now + _value("ttl"),
+            "group_id": value("group_key", c.group_id),
+            "reports": ONE,
+            "evict_at": self._now + value("ttl"),
         }
         insert = self._insert(self.members).values(
             [
                 {
                     **shared,
-                    "member_id": _value("member", c.member_id),
-                    "payload": _value("data", c.payload),
+                    "member_id": value("member", c.member_id),
+                    "payload": value("data", c.payload),
                 },
-                {**shared, "member_id": _EMPTY, "payload": _value("nothing", c.payload)},
+                {**shared, "member_id": EMPTY, "payload": value("nothing", c.payload)},
             ]
         )
-        changes = {"reports": c.reports + _ONE, "evict_at": shared["evict_at"]}
+        changes = {"reports": c.reports + ONE, "evict_at": shared["evict_at"]}
         if self._mysql:
             return insert.on_duplicate_key_update(changes)
         return insert.on_conflict_do_update(index_elements=[c.group_id, c.member_id], set_=changes)
 
-    @_compiled
+    @compiled
     def group_tally(self) -> Any:
         c = self.members.c
-        return sa.select(c.reports).where(self._in_group(), c.member_id == _EMPTY)
+        return sa.select(c.reports).where(self._in_group(), c.member_id == EMPTY)
 
-    @_compiled
+    @compiled
     def group_count(self) -> Any:
-        return sa.select(sa.func.count()).where(self._in_group(), self.members.c.member_id > _EMPTY)
+        return sa.select(sa.func.count()).where(self._in_group(), self.members.c.member_id > EMPTY)
 
-    @_compiled
+    @compiled
     def group_read(self) -> Any:
         c = self.members.c
-        after = c.member_id > _value("after", c.member_id)
+        after = c.member_id > value("after", c.member_id)
         return self._limited(
             sa.select(c.member_id, c.payload).where(self._in_group(), after).order_by(c.member_id)
         )
 
-    @_compiled
+    @compiled
     def group_drop(self) -> Any:
         return sa.delete(self.members).where(self._in_group())

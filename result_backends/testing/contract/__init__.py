@@ -2,6 +2,9 @@
 
 from result_backends.testing.contract.groups import GroupContract
 from result_backends.testing.contract.guards import GuardContract
+from result_backends.testing.contract.journal import JournalContract
+from result_backends.testing.contract.leases import LeaseContract
+from result_backends.testing.contract.payloads import PayloadContract
 from result_backends.testing.contract.push import PushContract
 from result_backends.testing.contract.records import RecordContract
 from result_backends.testing.contract.sharing import SharingContract
@@ -19,6 +22,9 @@ class BackendContract(
     SharingContract,
     GroupContract,
     PushContract,
+    PayloadContract,
+    LeaseContract,
+    JournalContract,
 ):
     """Subclass this as ``TestYourStore`` and give it a fixture named ``backend``.
 

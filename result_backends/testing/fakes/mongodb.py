@@ -10,13 +10,8 @@ from typing import Any
 
 import mongomock
 from pymongo import WriteConcern
-from pymongo.errors import BulkWriteError, DuplicateKeyError
+from pymongo.errors import BulkWriteError, DuplicateKeyError, OperationFailure
 from pymongo.read_concern import ReadConcern
-
-
-class _Found(list[Any]):
-    def batch_size(self, size: int) -> _Found:
-        return self
 
 
 def _arguments_of(update: Any) -> tuple[Any, Any, bool]:
@@ -42,9 +37,15 @@ class _Collection:
         def locked(*args: Any, **keywords: Any) -> Any:
             with self._lock:
                 result = getattr(self._collection, name)(*args, **keywords)
-                return _Found(result) if isinstance(result, Iterator) else result
+                return list(result) if isinstance(result, Iterator) else result
 
         return locked
+
+    def find(self, where: Any, projection: Any = None, **options: Any) -> list[Any]:
+        if isinstance(projection, dict) and isinstance(projection.get("payload"), dict):
+            raise OperationFailure("no expressions in a projection, as before MongoDB 4.4", 2)
+        with self._lock:
+            return list(self._collection.find(where, projection, **options))
 
     def create_indexes(self, indexes: Any) -> None:
         pass

@@ -1,0 +1,69 @@
+"""A journal's entries as bytes. docs/storage-format.md describes them."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import Any, Literal, NamedTuple
+
+import msgpack
+
+from result_backends._core.store import Stored
+from result_backends.codec.payload import Codec
+from result_backends.errors import DecodeError, format_size, too_large
+from result_backends.meta import Entry, time_of
+from result_backends.records import OMITTED, SUCCESS, Note, Record, new_token, now
+
+_LARGEST_VALUE = 2**20
+
+
+class Unpacked(NamedTuple):
+    at: int
+    kind: Literal["item", "state"]
+    state: str | None
+    worker: str
+    attempt: int | None
+    #: As a record's. Empty for a SUCCESS, and ``OMITTED`` if it was too large.
+    payload: bytes
+
+
+def _pack(at: int, kind: str, state: str | None, attempt: object, payload: bytes) -> bytes:
+    worker = f"{socket.gethostname()}:{os.getpid()}"
+    number = attempt if type(attempt) is int and 0 < attempt < 2**31 else None
+    data: bytes = msgpack.packb(
+        [at, kind, state, worker, number, payload], unicode_errors="surrogatepass"
+    )
+    return data
+
+
+def of_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> Note:
+    if len(payload) > _LARGEST_VALUE:
+        mend = f"an emitted item may have {format_size(_LARGEST_VALUE)}. Emit it in parts."
+        raise too_large(task_id, len(payload), mend)
+    return Note(new_token(), _pack(now(), "item", None, attempt, payload), limit)
+
+
+def of_write(record: Record, attempt: object, limit: int) -> Note:
+    payload = b"" if record.state == SUCCESS else record.payload
+    kept = payload if len(payload) <= _LARGEST_VALUE else OMITTED
+    return Note(record.token, _pack(record.updated_at, "state", record.state, attempt, kept), limit)
+
+
+def unpack(task_id: str, stored: Stored) -> Unpacked:
+    try:
+        fields = msgpack.unpackb(stored.data, unicode_errors="surrogatepass")
+        return Unpacked(*fields[: len(Unpacked._fields)])
+    except (TypeError, ValueError, KeyError):
+        raise DecodeError(f"entry {stored.seq} of {task_id!r} is damaged") from None
+
+
+def entry(task_id: str, stored: Stored, codec: Codec) -> Entry:
+    at, kind, state, worker, attempt, payload = unpack(task_id, stored)
+    value: Any
+    try:
+        if payload == OMITTED:
+            raise DecodeError(f"the journal keeps no value over {format_size(_LARGEST_VALUE)}")
+        value = codec.result(task_id, payload) if payload else None
+    except DecodeError as exc:
+        value = exc  # raising it would keep the reader from every later entry
+    return Entry(stored.seq, time_of(at), kind, state, value, worker, attempt)

@@ -1,0 +1,90 @@
+"""``watch``: one task's updates and items, as they come."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import click
+
+from result_backends._core import notes
+from result_backends._services.streaming import Stream
+from result_backends._services.waiting import readings
+from result_backends.backend import Backend, engine_of
+from result_backends.cli import options, output
+from result_backends.cli.exits import Exit, Failure
+from result_backends.cli.values import shown
+from result_backends.codec.jsonable import jsonable
+from result_backends.errors import DecodeError
+from result_backends.meta import TaskMeta, decoded, parts_of
+from result_backends.records import READY_STATES, SUCCESS, check_id
+
+Line = dict[str, Any]
+
+
+def _line_of(meta: TaskMeta) -> Line:
+    task = decoded(meta)
+    value = DecodeError(task["decode_error"]) if task["decode_error"] else task["result"]
+    known = {"at": meta.updated_at, "kind": "state", "state": meta.status, "value": value}
+    return {"seq": None, **known, "worker": None, "attempt": None}
+
+
+def _changes(backend: Backend, task_id: str, timeout: float | None) -> Iterator[Line]:
+    with closing(backend.watch(task_id, timeout)) as metas:
+        for meta in metas:
+            if not meta.exists:
+                return
+            yield _line_of(meta)
+
+
+def _entries_and_changes(backend: Backend, task_id: str, timeout: float | None) -> Iterator[Line]:
+    """The journal, and whatever is seen of the writes that left no entry in it."""
+    engine = engine_of(backend)
+    stream, told = Stream(engine, task_id, None, timeout), set[int]()
+    with closing(readings(stream.wait)) as tips:
+        for tip in tips:
+            if not (stream.see(tip) and stream.tip):
+                return
+            while stream.is_behind():
+                for stored in stream.fetch_stored():
+                    entry = notes.entry(task_id, stored, engine.codec)
+                    # The last line is the record's own, which has the result.
+                    is_last = tip.ready and stored.token == stream.tip.record.token
+                    if not (is_last or stored.token in told):
+                        told.update([stored.token] * (entry.kind == "state"))
+                        yield entry._asdict()
+            if stream.tip.record.token not in told:
+                meta = backend.get_task_meta(task_id)
+                record = parts_of(meta)[1]
+                # One that has changed again comes with a later reading, after its entries.
+                if record and (record.token == stream.tip.record.token or tip.ready):
+                    told.add(record.token)
+                    yield _line_of(meta)
+
+
+@click.command()
+@click.argument("task_id", metavar="ID", type=options.Parsed("id", check_id))
+@click.option("--timeout", type=options.DURATION, help="Such as 30s. Default: none.")
+@options.url_option
+@options.json_option
+def watch(task_id: str, timeout: float | None, url: str | None, as_json: bool) -> None:
+    """Show a task's updates and items as they come, until it finishes."""
+    backend = options.open_store(url)
+    # Read first, because a wait would take a mistyped URL for an outage and never end.
+    if not backend.get_task_meta(task_id, payload=False).exists and timeout is None:
+        output.note(f"Waiting for what is not stored yet: {task_id!r}")
+    lines = _entries_and_changes if "journal" in backend.capabilities else _changes
+    state = None
+    for line in lines(backend, task_id, timeout):
+        state = line["state"]
+        if as_json:
+            output.say_json(jsonable(line))
+        else:
+            value = line["value"]
+            text = value if isinstance(value, str) else "" if value is None else shown(value)
+            output.say(f"{output.moment(line['at'])}  {state or 'item':<8}  {text}".rstrip())
+    if state not in READY_STATES:
+        raise Failure(f"forgotten or expired: {task_id!r}", Exit.UNKNOWN_TASK)
+    if state != SUCCESS:
+        raise Failure(f"did not succeed: {task_id!r}", Exit.TASK_FAILED)

@@ -1,0 +1,134 @@
+"""NumPy's and pandas' values, each as plain data and a hint of how to build it again.
+
+The plain data may hold more such values. A reader without the library gets it as it is.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from datetime import datetime
+from typing import Any
+
+#: Up to this many numbers are stored as lists, which any reader can use.
+_MOST_AS_A_LIST = 1000
+
+
+def size_of(value: Any) -> int:
+    """The least bytes that a large array takes, or 0."""
+    numpy = sys.modules.get("numpy")
+    return int(value.nbytes) if numpy and type(value) is numpy.ndarray and value.size > 1000 else 0
+
+
+def split(value: Any) -> tuple[Any, list[Any]] | None:
+    if numpy := sys.modules.get("numpy"):
+        if type(value) in (numpy.ndarray, numpy.memmap):
+            return _split_array(numpy, value, "ndarray")
+        if isinstance(value, numpy.generic):
+            return _split_array(numpy, numpy.asarray(value), "scalar")
+    pandas = sys.modules.get("pandas")
+    return _split_pandas(pandas, value) if pandas else None
+
+
+def _split_array(numpy: Any, array: Any, kind: str) -> tuple[Any, list[Any]]:
+    dtype, shape = array.dtype, list(array.shape)
+    if dtype.kind in "OT":  # objects, and strings of any length
+        return array.ravel().tolist(), [kind, dtype.kind, shape]
+    if dtype.hasobject:
+        raise TypeError("a structured array with objects in it is not storable")
+    small = dtype.kind in "biuf" and dtype.itemsize <= 8 and array.size <= _MOST_AS_A_LIST
+    described = numpy.lib.format.dtype_to_descr(dtype)
+    return array.tolist() if small else array.tobytes(), [kind, described, shape]
+
+
+def _build_array(numpy: Any, data: Any, described: Any, shape: list[int]) -> Any:
+    if described in ("O", "T"):
+        items = numpy.fromiter(data, object, len(data))
+        return items.astype(described).reshape(shape)
+    dtype = numpy.lib.format.descr_to_dtype(described)
+    if isinstance(data, bytes):
+        return numpy.frombuffer(data, dtype).reshape(shape).copy()
+    if dtype.kind not in "biuf":
+        raise ValueError("its array is damaged")
+    return numpy.array(data, dtype).reshape(shape)
+
+
+def _values(column: Any) -> Any:
+    is_numpys = type(column.dtype).__module__.startswith("numpy")
+    return column.to_numpy() if is_numpys else column.array
+
+
+def _split_pandas(pandas: Any, value: Any) -> tuple[Any, list[Any]] | None:
+    if value is pandas.NA:
+        return None, ["NA"]
+    if isinstance(value, pandas.DataFrame):
+        columns = [_values(column) for _, column in value.items()]
+        return {"columns": value.columns, "index": value.index, "data": columns}, ["DataFrame"]
+    if isinstance(value, pandas.Series):
+        return {"name": value.name, "index": value.index, "data": _values(value)}, ["Series"]
+    if isinstance(value, pandas.RangeIndex):
+        return [value.start, value.stop, value.step], ["RangeIndex", value.name]
+    if isinstance(value, pandas.MultiIndex):
+        return [value.get_level_values(n) for n in range(value.nlevels)], ["MultiIndex"]
+    if isinstance(value, pandas.Index):
+        step = None if isinstance(value, pandas.PeriodIndex) else getattr(value, "freqstr", None)
+        return _values(value), ["Index", value.name, step]
+    if not isinstance(value, pandas.api.extensions.ExtensionArray):
+        return None
+    if isinstance(value, pandas.Categorical):
+        return [value.codes, value.categories], ["Categorical", value.ordered]
+    if isinstance(value, pandas.arrays.IntervalArray):
+        return [value.left, value.right], ["IntervalArray", value.closed]
+    if isinstance(value.dtype, pandas.DatetimeTZDtype):
+        return value.tz_convert(None).to_numpy(), ["zoned", datetime(2000, 1, 1, tzinfo=value.tz)]
+    plain = str if isinstance(value.dtype, pandas.PeriodDtype) else lambda item: item
+    items = zip(value.astype(object), value.isna(), strict=True)
+    return [None if gap else plain(item) for item, gap in items], ["array", str(value.dtype)]
+
+
+def _series(pandas: Any, values: Any, **keywords: Any) -> Any:
+    return pandas.Series(values, dtype=values.dtype, **keywords)  # or it would guess another
+
+
+def _frame(pandas: Any, data: dict[str, Any]) -> Any:
+    columns = {n: _series(pandas, values) for n, values in enumerate(data["data"])}
+    frame = pandas.DataFrame(columns) if columns else pandas.DataFrame(index=data["index"])
+    frame.index, frame.columns = data["index"], data["columns"]
+    return frame
+
+
+def _index(pandas: Any, values: Any, name: Any, step: str | None) -> Any:
+    index = pandas.Index(values, dtype=values.dtype, name=name, tupleize_cols=False)
+    if step:
+        try:
+            index.freq = step
+        except ValueError:  # a step with holidays of its own, or another version's name for it
+            return index
+    return index
+
+
+_BUILDERS: dict[str, Any] = {
+    "ndarray": _build_array,
+    "scalar": lambda *arguments: _build_array(*arguments)[()],
+    "NA": lambda pandas, _: pandas.NA,
+    "DataFrame": _frame,
+    "Series": lambda pandas, d: _series(pandas, d["data"], index=d["index"], name=d["name"]),
+    "RangeIndex": lambda pandas, bounds, name: pandas.RangeIndex(*bounds, name=name),
+    "MultiIndex": lambda pandas, levels: pandas.MultiIndex.from_arrays(levels),
+    "Index": _index,
+    "Categorical": lambda pandas, d, ordered: pandas.Categorical.from_codes(*d, ordered=ordered),
+    "IntervalArray": lambda pandas, d, closed: pandas.arrays.IntervalArray.from_arrays(*d, closed),
+    "zoned": lambda pandas, utc, at: pandas.array(utc).tz_localize("UTC").tz_convert(at.tzinfo),
+    "array": lambda pandas, items, dtype: pandas.array(items, dtype=dtype),
+}
+
+
+def join(data: Any, hint: list[Any]) -> Any:
+    kind, *details = hint
+    if kind not in _BUILDERS:  # a later version's
+        return data
+    try:
+        library = importlib.import_module("numpy" if kind in ("ndarray", "scalar") else "pandas")
+    except ImportError:
+        return data
+    return _BUILDERS[kind](library, data, *details)

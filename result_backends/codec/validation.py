@@ -1,0 +1,74 @@
+"""Stored data as an instance of any annotation, through Pydantic."""
+
+from __future__ import annotations
+
+import operator
+import types
+from functools import lru_cache, partial, reduce
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from result_backends.errors import DecodeError, missing_driver
+
+try:
+    from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
+except ModuleNotFoundError:
+    raise missing_driver("pydantic", "validation") from None
+
+
+def validated(task_id: str, value: Any, kind: Any) -> Any:
+    try:
+        return _validate(value, kind)
+    except ValidationError as exc:
+        # Without the inputs, which may be large or secret.
+        problems = [
+            f"{'.'.join(map(str, problem['loc'][1:])) or 'the value'}: {problem['msg']}"
+            for problem in exc.errors(include_input=False)[:5]
+        ]
+        name = kind.__name__ if isinstance(kind, type) else repr(kind)
+        raise DecodeError(f"the result of {task_id!r} is no {name}: {'; '.join(problems)}") from exc
+
+
+def _validate(value: Any, kind: Any) -> Any:
+    try:
+        hash(kind)
+    except TypeError:
+        adapter = _adapter.__wrapped__(kind)
+    else:
+        adapter = _adapter(kind, repr(kind))  # int | str and str | int are equal, but not alike
+    return adapter.validate_python((value,), by_name=True)[0]
+
+
+@lru_cache(256)
+def _adapter(kind: Any, spelling: str = "") -> TypeAdapter[Any]:
+    # In a tuple, since Pydantic takes no settings beside a class that could have its own.
+    wrapped: Any = types.GenericAlias(tuple, (_for_pydantic(kind),))
+    return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _for_pydantic(kind: Any) -> Any:
+    """With a validator for each attrs class, which Pydantic does not know."""
+    if isinstance(kind, type) and hasattr(kind, "__attrs_attrs__"):
+        return Annotated[Any, AfterValidator(partial(_attrs_instance, kind))]
+    origin, given = get_origin(kind), get_args(kind)
+    arguments = tuple(map(_for_pydantic, given))
+    if all(map(operator.is_, arguments, given)):
+        return kind
+    return reduce(operator.or_, arguments) if origin is types.UnionType else origin[arguments]
+
+
+def _attrs_instance(kind: Any, data: Any) -> Any:
+    if isinstance(data, kind):
+        return data
+    if not isinstance(data, dict):
+        raise ValueError(f"expected the fields of {kind.__name__}")
+    hints, fields = get_type_hints(kind, include_extras=True), {}
+    for field in kind.__attrs_attrs__:
+        if field.init and field.name in data:
+            try:
+                fields[field.alias] = _validate(data[field.name], hints.get(field.name, Any))
+            except ValidationError as exc:
+                raise ValueError(f"{field.name}: {exc.errors()[0]['msg']}") from None
+    try:
+        return kind(**fields)
+    except TypeError as exc:
+        raise ValueError(str(exc)) from None

@@ -1,0 +1,88 @@
+"""A run in a task system's worker. It never fences, so that a redelivery runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from result_backends._kit import WorkerRecorder, blocking, sync_of, unless_down
+from result_backends._running import Front, RunningTask, current
+from result_backends._services.leases.holds import ABORTED, Hold
+from result_backends._services.leases.markers import check_lease
+from result_backends.backend import engine_of
+from result_backends.errors import BackendError, ConfigurationError
+from result_backends.events import logger
+from result_backends.meta import Duration
+from result_backends.records import REVOKED, Change
+
+
+def check_heartbeat(backend: Front, heartbeat: Duration | None) -> float | None:
+    if heartbeat is None:
+        return None
+    try:
+        return check_lease(engine_of(sync_of(backend)), heartbeat, "heartbeat")
+    except ValueError as exc:
+        raise ConfigurationError(str(exc)) from None
+
+
+def warn_of_idle_heartbeat(system: str) -> None:
+    logger.warning(
+        "heartbeat has no effect without the middleware TrackStarted, as %s tells a result "
+        "backend nothing of a start",
+        system,
+    )
+
+
+def with_attempt(backend: Front, extra: Mapping[str, Any], attempt: int) -> dict[str, Any]:
+    """The journal takes an entry's attempt from ``extra``."""
+    return {**extra, "attempt": attempt} if sync_of(backend).settings.history else dict(extra)
+
+
+def _sparing_a_cancellation(change: Change) -> Change:
+    """Where REVOKED is not final, progress must still not hide it."""
+    return change._replace(never=change.never | {REVOKED, ABORTED})
+
+
+class WorkerRun(RunningTask):
+    """Await its methods for an ``AsyncBackend``. For a ``Backend``, pass them to ``run_now``."""
+
+    _recorder_class = WorkerRecorder
+
+    def __init__(
+        self, front: Front, task_id: str, name: str, extra: Mapping[str, Any], attempt: int
+    ) -> None:
+        self._set_up(front, task_id, name)
+        self._front, self._extra, self.attempt = front, dict(extra), attempt
+        self._outer: RunningTask | None = None
+
+    def _facts(self) -> dict[str, Any]:
+        return with_attempt(self._backend, self._extra, self.attempt)
+
+    async def is_revoked_at_start(self) -> bool:
+        """Record STARTED, unless it is."""
+        return await self._recorder(self._front).start([REVOKED]) == REVOKED
+
+    async def begin(self, heartbeat: float | None) -> None:
+        """Become ``current_task()``, until ``end``."""
+        self._write_through(_sparing_a_cancellation)
+        self._outer = current.get()
+        current.set(self)
+        if heartbeat:
+            engine = engine_of(self._backend)
+            self._hold = hold = Hold(self.task_id, heartbeat)
+            hold.life = hold.lifetime(self._expires)
+
+            async def mark() -> list[bool]:
+                write = partial(engine.write_many, hold.first_writes(), "renew")
+                return await blocking(self._front, write)
+
+            with suppress(BackendError):  # its first renewal makes up for this
+                _: list[bool] | None = await unless_down(self._front, mark)
+            self._keeper().renew(hold)
+
+    def end(self, blocking: bool) -> None:
+        if current.get() is self:
+            current.set(self._outer)
+        self._keeper().end(self._hold, blocking)

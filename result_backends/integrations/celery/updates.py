@@ -1,0 +1,63 @@
+"""The updates that came between two readings of a wait, from the journal, for ``on_message``."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from result_backends._core import notes
+from result_backends._core.engine import Engine
+from result_backends._services.journal import Reader
+from result_backends.errors import BackendError
+from result_backends.meta import TaskMeta, parts_of
+from result_backends.records import OMITTED, READY_STATES, Record
+
+
+class _Place:
+    def __init__(self) -> None:
+        self.reader = Reader("wait")
+        #: Updates that have been fetched, and are later than the last reading.
+        self.ahead: deque[Record] = deque()
+
+
+class Updates:
+    def __init__(self, engine: Engine) -> None:
+        # Briefly, since the wait must outlast an outage, and keep its own timeout.
+        self._engine = engine.hurrying({"call_timeout": 1.0})
+        self._places: defaultdict[tuple[str, int], _Place] = defaultdict(_Place)
+
+    def before(self, reading: TaskMeta) -> Iterator[TaskMeta]:
+        """Those that the wait has not shown, the oldest first."""
+        task_id, record, _, _ = parts_of(reading)
+        if record is None:
+            return
+        place = self._places[task_id, record.first_token]
+        try:
+            self._fetch(record, place)
+        except BackendError as exc:
+            if not exc.transient:
+                raise
+        noted = any(update.token == record.token for update in place.ahead)
+        while place.ahead and (noted or reading.ready or _is_older(place.ahead[0], record)):
+            update = place.ahead.popleft()
+            if update.token == record.token:
+                return
+            # A ready state here is an earlier run's, and would end the wait.
+            if update.state not in READY_STATES and update.payload != OMITTED:
+                yield self._engine.meta(task_id, update)
+
+    def _fetch(self, record: Record, place: _Place) -> None:
+        engine, task_id = self._engine, record.task_id
+        if any(update.token == record.token for update in place.ahead):
+            return
+        for tip in engine.run("wait", engine.store.tips, [task_id]):
+            if tip.record.first_token == record.first_token:
+                for stored in place.reader.rest(engine, tip):
+                    at, _, state, _, _, payload = notes.unpack(task_id, stored)
+                    if state is not None:
+                        update = record._replace(state=state, payload=payload, updated_at=at)
+                        place.ahead.append(update._replace(token=stored.token))
+
+
+def _is_older(update: Record, record: Record) -> bool:
+    return update.updated_at <= record.updated_at

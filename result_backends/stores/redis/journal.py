@@ -1,0 +1,104 @@
+"""Journals, each in a hash beside its record. note.lua lays it out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import chain, count
+from typing import Any
+
+from redis.crc import key_slot
+
+from result_backends._core.store import Stored, Tip, takes_items
+from result_backends.records import Change, Note, Record, fence_of, note_of
+from result_backends.stores._shared.packing import HEAD_BYTES, unpack, utf8
+from result_backends.stores.redis import transactions
+from result_backends.stores.redis.connections import Command
+from result_backends.stores.redis.scripts import APPEND
+from result_backends.stores.redis.sending import Scripting, unless_foreign
+from result_backends.stores.redis.topology import Servers
+
+
+def key_of(key: bytes) -> bytes:
+    """The journal of a record's key, in the same slot of a cluster."""
+    prefix = key[: key.index(b"rb:task:")] + b"rb:group:"
+    return _with_braces(prefix, key) if b"}" in key or b"{" in prefix else b"%b{%b}" % (prefix, key)
+
+
+@lru_cache(1024)
+def _with_braces(prefix: bytes, key: bytes) -> bytes:
+    """A cluster hashes what is between a key's first braces, so find text that hashes alike."""
+    tags = chain([key.partition(b"{")[2].partition(b"}")[0]], (b"%d" % n for n in count()))
+    names, slot = (b"%b{%b}%b" % (prefix, tag, key) for tag in tags), key_slot(key)
+    return next(name for name in names if key_slot(name) == slot)
+
+
+def _fence(stamp: int | None) -> bytes:
+    return b"" if stamp is None else stamp.to_bytes(5)
+
+
+def more_terms(change: Change) -> tuple[Any, ...]:
+    """A change's fence and entry, as write.lua takes them."""
+    note = note_of(change)
+    entry = (note.token.to_bytes(8), note.data, note.limit) if note else (b"", b"", b"")
+    return _fence(fence_of(change)), *entry
+
+
+class RedisJournal:
+    """``begin`` starts an attempt, and ``prefix`` is that of the records' keys."""
+
+    def __init__(self, begin: Callable[[], Servers], scripting: Scripting, prefix: bytes) -> None:
+        self._begin = begin
+        self._scripting = scripting
+        self._prefix = prefix
+
+    def append(self, task_id: str, note: Note, fence: int | None, repeat: bool) -> bool:
+        entry = Stored(0, note.token, note.data)
+        terms = note.limit, _fence(fence), b""
+        return self._add(task_id, [entry], terms, partial(takes_items, fence=fence))
+
+    def restore(self, record: Record, entries: Sequence[Stored], limit: int) -> None:
+        terms = limit, b"", record.first_token.to_bytes(8)
+        self._add(record.task_id, entries, terms, lambda old: old.first_token == record.first_token)
+
+    def _add(
+        self,
+        task_id: str,
+        entries: Sequence[Stored],
+        terms: tuple[int, bytes, bytes],
+        accepts: Callable[[Record], bool],
+    ) -> bool:
+        servers, key = self._begin(), self._prefix + utf8(task_id)
+        keys, channel = (key, key_of(key)), servers.channels
+        each = [(entry.seq or b"", entry.token.to_bytes(8), entry.data) for entry in entries]
+        return bool(
+            self._scripting.run(
+                servers,
+                APPEND,
+                (2, *keys, channel, *terms, *chain.from_iterable(each)),
+                lambda link: transactions.append(link, *keys, channel, entries, terms[0], accepts),
+            )
+        )
+
+    def tips(self, task_ids: Sequence[str]) -> list[Tip]:
+        keys = [self._prefix + utf8(task_id) for task_id in task_ids]
+        commands: list[Command] = []
+        for key in keys:  # the record first, so that its journal is no older than it
+            commands.append((b"GETRANGE", key, 0, HEAD_BYTES))
+            commands.append((b"HMGET", key_of(key), b"stamp", b"first", b"last"))
+        replies = unless_foreign(self._begin().send([c[1] for c in commands], commands))
+        tips = []
+        for task_id, head, known in zip(task_ids, replies[::2], replies[1::2], strict=True):
+            if head:
+                record = unpack(task_id, head)
+                own = known and known[0] == record.first_token.to_bytes(8)
+                tips.append(Tip(record, int(known[1]), int(known[2])) if own else Tip(record))
+        return tips
+
+    def entries(self, record: Record, after: int, last: int) -> list[Stored]:
+        key, numbers = key_of(self._prefix + utf8(record.task_id)), range(after + 1, last + 1)
+        (reply,) = unless_foreign(self._begin().send([key], [(b"HMGET", key, b"stamp", *numbers)]))
+        if not reply or reply[0] != record.first_token.to_bytes(8):
+            return []
+        found = zip(numbers, reply[1:], strict=True)
+        return [Stored(seq, int.from_bytes(each[:8]), each[8:]) for seq, each in found if each]

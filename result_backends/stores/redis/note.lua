@@ -1,0 +1,40 @@
+-- Adds an entry to a journal, unless its token is there. The hash holds:
+--   stamp: the first_token of its record;  first, last: the numbers of its entries;
+--   <number>: a token and the entry's data;  t<token>: that number.
+-- With no `seq`, the entry goes last.
+local function note(journal, stamp, token, data, limit, seq)
+  local known = redis.call('HMGET', journal, 'stamp', 'first', 'last', 't' .. token)
+  local first, last = seq or 1, 0
+  if known[1] == stamp then
+    first, last = tonumber(known[2]), tonumber(known[3])
+    if known[4] or (seq and seq <= last) then
+      return
+    end
+  elseif known[1] then
+    redis.call('UNLINK', journal)
+  end
+  seq = seq or last + 1
+  -- A few at a time, in case the limit has been lowered by much.
+  for _ = first, math.min(seq - tonumber(limit), first + 99) do
+    local old = redis.call('HGET', journal, first)
+    if old then
+      redis.call('HDEL', journal, first, 't' .. string.sub(old, 1, 8))
+    end
+    first = first + 1
+  end
+  redis.call('HSET', journal, 'stamp', stamp, 'first', first, 'last', seq,
+    seq, token .. data, 't' .. token, seq)
+end
+
+-- A journal ends with its record. pcall, since a plain write has not declared the journal's key.
+local function end_in(journal, milliseconds)
+  if milliseconds == '0' then
+    redis.pcall('PERSIST', journal)
+  else
+    redis.pcall('PEXPIRE', journal, milliseconds)
+  end
+end
+
+local function is_ready(state)
+  return state == 'SUCCESS' or state == 'FAILURE' or state == 'REVOKED'
+end

@@ -1,0 +1,75 @@
+"""One attempt at commands or a script, on whichever servers hold their keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from redis import exceptions
+
+from result_backends.stores.redis import transactions
+from result_backends.stores.redis.connections import Command, checked
+from result_backends.stores.redis.replicas import Replicas
+from result_backends.stores.redis.scripts import Script
+from result_backends.stores.redis.topology import Servers
+
+_FIRST_KEY = itemgetter(3)
+_FOREIGN_REPLY = re.compile("WRONGTYPE")
+
+
+def is_reply(exc: object, pattern: re.Pattern[str]) -> bool:
+    return isinstance(exc, exceptions.ResponseError) and any(
+        pattern.match(str(text)) for text in (exc, getattr(exc, "status_code", ""))
+    )
+
+
+def unless_foreign(replies: list[Any]) -> list[Any]:
+    """None for a key under our prefix that holds another type, as MGET answers."""
+    return checked([None if is_reply(reply, _FOREIGN_REPLY) else reply for reply in replies])
+
+
+def run_script(
+    servers: Servers, script: Script, calls: Sequence[Command], replicas: Replicas | None = None
+) -> list[Any]:
+    """Each call is EVALSHA, the script's digest, a number of keys, the keys, the arguments."""
+    keys = list(map(_FIRST_KEY, calls))
+    replies = servers.send(keys, calls, replicas)
+    try:
+        return checked(replies)
+    except exceptions.NoScriptError:
+        pass
+    # Only the nodes that lacked the script have yet to run their calls.
+    rest = [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]
+    commands = [(b"EVAL", script.source, *calls[index][2:]) for index in rest]
+    again = servers.send([keys[index] for index in rest], commands, replicas)
+    for index, reply in zip(rest, again, strict=True):
+        replies[index] = reply
+    return checked(replies)
+
+
+class Scripting:
+    """Runs the scripts that change data, or their twins for a user who may not run any."""
+
+    def __init__(self, replicas: Replicas | None) -> None:
+        self.replicas = replicas
+        self.allowed = True
+
+    def do_without(self, error: Exception, servers: Servers) -> None:
+        """Raises ``error`` if transactions are no answer to it."""
+        if self.replicas or not (servers.one_keyspace and transactions.forbids_scripts(error)):
+            raise error
+        self.allowed = False
+
+    def run(
+        self, servers: Servers, script: Script, call: Sequence[Any], twin: Callable[[Any], int]
+    ) -> int:
+        """``call`` starts with the number of keys. ``twin`` takes a connection."""
+        try:
+            if self.allowed:
+                command = b"EVALSHA", script.digest, *call
+                return int(run_script(servers, script, [command], self.replicas)[0])
+        except exceptions.NoPermissionError as exc:
+            self.do_without(exc, servers)
+        return servers.primaries()[0].use(twin)

@@ -1,0 +1,130 @@
+"""What statements are built from. Each is made with SQLAlchemy Core, and compiled once.
+
+Running the compiled text on a pooled connection skips SQLAlchemy's work for each execution, which
+costs as much as the round trip.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache
+from typing import Any, cast
+
+import sqlalchemy as sa
+
+from result_backends.records import READY_STATES
+from result_backends.stores.sql.schema import tables
+
+_NOW = {
+    "postgresql": "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)",
+    "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)",
+    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+}
+#: In the order of Record's fields.
+FIELDS = (
+    *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
+    *("expires_at", "first_token", "token"),
+)
+#: The older row formats, which a server may have as its default, index at most 767 bytes.
+INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
+#: No escaped text holds this.
+_BETWEEN_KEYS = "\x01,"
+ONE: Any = sa.literal_column("1")
+EMPTY: Any = sa.literal_column("''")
+READY: list[Any] = [sa.literal_column(f"'{state}'") for state in sorted(READY_STATES)]
+
+
+class Statement:
+    __slots__ = ("_order", "text")
+
+    def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
+        built = clause.compile(dialect=dialect)
+        self.text: str = built.string
+        #: The names of its values, for a driver that takes them by position.
+        self._order: list[str] | None = built.positiontup
+
+    def run(self, cursor: Any, values: Mapping[str, Any], **options: Any) -> Any:
+        order = self._order
+        given = values if order is None else tuple(map(values.__getitem__, order))
+        cursor.execute(self.text, given, **options)
+        return cursor
+
+    def run_many(self, cursor: Any, rows: Sequence[Mapping[str, Any]]) -> None:
+        order = self._order
+        given = rows if order is None else [tuple(map(row.__getitem__, order)) for row in rows]
+        cursor.executemany(self.text, given)
+
+    def rows(self, cursor: Any, values: Mapping[str, Any]) -> Sequence[Any]:
+        rows: Sequence[Any] = self.run(cursor, values).fetchall()
+        return rows
+
+
+def compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
+    """Makes a method that builds a clause return its statement, compiled once for each shape."""
+
+    def for_one_database(self: Builder) -> Callable[..., Statement]:
+        return cache(lambda *shape: Statement(build(self, *shape), self.dialect))
+
+    return cast("Callable[..., Statement]", cached_property(for_one_database))
+
+
+def value(name: str, column: Any = None) -> Any:
+    return sa.bindparam(name, None, type_=sa.BigInteger if column is None else column.type)
+
+
+@lru_cache(64)
+def _numbered(name: str, length: int) -> list[str]:
+    return [f"{name}{index}" for index in range(length)]
+
+
+def series(name: str, length: int, column: Any) -> list[Any]:
+    return [value(each, column) for each in _numbered(name, length)]
+
+
+class Builder:
+    """The tables of one namespace, in one database's dialect."""
+
+    def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
+        self.dialect = dialect
+        self._family = "mysql" if dialect.name == "mariadb" else dialect.name
+        self._mysql = self._family == "mysql"
+        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
+        self._now: Any = sa.literal_column(_NOW[self._family], sa.BigInteger)
+        self.tasks, self.members = tables(namespace, self._family, schema)
+        c = self.tasks.c
+        self._expired = c.evict_at <= self._now
+        self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
+
+    def _text(self, ddl: Any) -> str:
+        return str(ddl.compile(dialect=self.dialect)).strip()
+
+    def _fields(self, payload: Any) -> list[Any]:
+        """A record's columns, with something else for its payload."""
+        return [payload if field == "payload" else self.tasks.c[field] for field in FIELDS]
+
+    def _within_fence(self) -> Any:
+        return self.tasks.c.token.between(value("least_token"), value("most_token"))
+
+    def name_of(self, table: sa.Table) -> str:
+        return self.dialect.identifier_preparer.format_table(table)
+
+    def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
+        """The shape and the values of ``_among``."""
+        if len(task_ids) == 1:
+            return 1, {"k0": task_ids[0]}
+        if self._family == "postgresql":
+            return 0, {"keys": _BETWEEN_KEYS.join(task_ids)}
+        # Padded to a power of two, so that few statements serve every length.
+        length = 1 << (len(task_ids) - 1).bit_length()
+        padded = task_ids + task_ids[:1] * (length - len(task_ids))
+        return length, dict(zip(_numbered("k", length), padded, strict=True))
+
+    def _among(self, column: Any, length: int) -> Any:
+        if length == 0:
+            # The server splits one string in far less time than a driver makes an array.
+            between: Any = sa.literal_column("chr(1) || ','")
+            parts = sa.func.string_to_array(value("keys", column), between)
+            return column.in_(sa.select(sa.func.unnest(parts)))
+        keys = series("k", length, column)
+        return column == keys[0] if length == 1 else column.in_(keys)

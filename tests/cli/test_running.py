@@ -1,0 +1,68 @@
+"""``cancel`` and ``watch``."""
+
+import json
+
+import pytest
+
+from tests.support.commands import run, run_json, start
+
+
+@pytest.fixture
+def url(url_of):
+    return url_of("sqlite")
+
+
+def test_cancel_revokes_what_has_not_finished_and_keeps_its_facts(backend, url):
+    backend.store_result("queued", None, "PENDING", name="n", extra={"a": 1}, expires=None)
+    backend.mark_as_failure("failed", KeyError())
+    task = backend.claim("running")
+    done = run("cancel", "queued", "running", "failed", "--reason", "a slip", "--url", url)
+    assert done.stdout.splitlines() == [
+        "Cancelled queued (PENDING).",
+        "Cancelled running (STARTED).",
+        "Left failed, which has ended in FAILURE.",
+    ]
+    assert "Celery" in done.stderr
+    meta = backend.get_task_meta("queued")
+    assert (meta.status, meta.result, meta.name) == ("REVOKED", "a slip", "n")
+    assert (meta.extra, meta.expires_at, task.done(1)) == ({"a": 1}, None, False)
+
+
+def test_cancel_takes_an_unknown_id_for_a_slip_unless_told(backend, url):
+    backend.health()
+    assert "--unknown" in run("cancel", "t", "--url", url, code=3).stderr
+    assert not backend.get_task_meta("t").exists
+    told = run_json("cancel", "t", "--unknown", "--url", url)
+    assert told == {"task_id": "t", "cancelled": True, "was": None}
+    assert backend.get_task_meta("t").status == "REVOKED"
+
+
+@pytest.mark.parametrize("store", ["sqlite", "redis", "mongodb"])
+def test_watch_shows_every_update_and_item_once(store, url_of, opened):
+    url = url_of(store)
+    backend = opened(url, history=True)
+    backend.mark_as_started("t", 0)
+    with start("watch", "t", "--json", "--url", url) as watching:
+        lines = [watching.stdout.readline()]
+        for n in range(1, 200):
+            assert backend.mark_as_started("t", n) if n % 5 else backend.emit("t", n)
+        backend.mark_as_done("t", "the result")
+        lines += watching.stdout
+        assert watching.wait(60) == 0
+    assert [json.loads(line)["value"] for line in lines] == [*range(200), "the result"]
+
+
+@pytest.mark.parametrize("store", ["sqlite", "memcached"])
+def test_watch_without_history_shows_what_it_sees(store, url_of, opened):
+    url = url_of(store)
+    backend = opened(url)
+    backend.mark_as_started("t", "half\x1b[2J")
+    assert "not ready" in run("watch", "t", "--timeout", "50ms", "--url", url, code=5).stderr
+    for end, code in (backend.forget, 3), (lambda i: backend.mark_as_failure(i, KeyError("k")), 4):
+        backend.mark_as_started("t", "half\x1b[2J")
+        with start("watch", "t", "--url", url) as watching:
+            assert watching.stdout.readline().endswith("STARTED   half\\x1b[2J\n")
+            end("t")
+            rest = watching.stdout.read()
+            assert watching.wait(60) == code
+    assert rest.endswith("FAILURE   KeyError: 'k'\n")

@@ -1,0 +1,194 @@
+import asyncio
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from result_backends import (
+    Backend,
+    BackendStoreError,
+    EncodeError,
+    RetryPolicy,
+    Tracker,
+    current_task,
+)
+from result_backends._services.leases.keeper import Keeper
+from result_backends.backend import engine_of
+from result_backends.testing import fake_task, inject_failures
+from result_backends.testing.contract.helpers import eventually
+from tests.support.commands import run, run_json
+
+
+@pytest.fixture
+def backend(opened):
+    return opened("memory://")
+
+
+def keepers():
+    return sum(thread.name == "result-backends-leases" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("lease", [0, -1, None, True, "soon", float("inf"), float("nan"), "1y"])
+def test_a_bad_lease_is_named(backend, lease):
+    with pytest.raises(ValueError, match="bad value for lease"):
+        backend.claim("t", lease=lease)
+    assert not backend.get_task_meta("t").exists
+
+
+def test_a_thousand_runs_share_a_thread_and_two_calls_a_renewal(opened):
+    calls = []
+    backend = opened("memory://", on_event=calls.append)
+    eventually(lambda: not keepers())
+    with ExitStack() as stack:
+        for n in range(1000):
+            stack.enter_context(backend.claim(f"t{n}", lease="1500ms"))
+        holds = list(engine_of(backend).service(Keeper).get()._holds)
+        eventually(lambda: all(hold.mark_at for hold in holds))
+        calls.clear()
+        with inject_failures(backend, times=0) as seen:
+            eventually(lambda: len(calls) >= 6)
+        assert seen.attempts <= len(calls) + 1
+        assert keepers() == 1
+        assert backend.claim("t0") is backend.claim("t999") is None
+    eventually(lambda: not keepers())
+
+
+def test_a_lease_that_was_given_up_is_swept_unless_it_is_claimed_again(backend):
+    for task_id in "left", "resumed":
+        with backend.claim(task_id, lease=0.1):
+            pass
+    backend.claim("resumed")
+    assert backend.fail_stuck() == ["left"]
+
+
+def test_an_interruption_leaves_the_task_for_another_run(backend):
+    with pytest.raises(KeyboardInterrupt), backend.claim("t"):
+        raise KeyboardInterrupt
+    assert backend.claim("t").attempt == 2
+
+
+def test_a_finished_run_leaves_nothing_behind(backend):
+    with backend.claim("t", lease=0.1) as task:
+        assert current_task() is task
+        assert task.done(1)
+    with pytest.raises(RuntimeError):
+        current_task()
+    eventually(lambda: len(engine_of(backend).store.scan(None)[0]) == 1)
+
+
+def test_a_run_has_one_outcome_even_where_failure_is_not_final(opened):
+    backend = opened("memory://", final_states="SUCCESS")
+    with backend.claim("t") as task:
+        assert task.done(object())
+        assert [task.progress(1), task.done(2), task.cancelled] == [False] * 3
+    assert isinstance(backend.get_task_meta("t").result, EncodeError)
+    assert backend.claim("t").attempt == 2
+
+
+def test_the_tasks_error_is_raised_though_the_store_is_down(backend, caplog):
+    task = backend.claim("t")
+    with inject_failures(backend, times=None), pytest.raises(KeyError), task:
+        raise KeyError("page")
+    assert "could not store 'FAILURE'" in caplog.text
+    assert eventually(lambda: backend.claim("t")).attempt == 2  # its thread gave the lease up
+
+
+@pytest.mark.parametrize("passing", range(3))
+def test_a_claim_that_fails_at_any_step_says_so(backend, passing):
+    with inject_failures(backend, times=None, after=passing), pytest.raises(BackendStoreError):
+        backend.claim("t")
+    assert backend.claim("t")
+
+
+def test_a_sweeper_that_meets_an_outage_while_it_waits_waits_again(backend):
+    task = backend.claim("t", lease=0.05)
+    eventually(lambda: run_is_lapsed(backend))
+    # A scan, its heads, the markers and the signs pass. The second look fails at first.
+    with inject_failures(backend, after=4) as seen:
+        assert backend.fail_stuck() == ["t"]
+    assert len(seen.sleeps) == 3
+    assert not task.done()
+
+
+def run_is_lapsed(backend):
+    return not any(r.state == " alive" for r in engine_of(backend).store.scan(None)[0])
+
+
+def test_a_tracker_with_a_lease_runs_an_id_once_at_a_time(backend):
+    tracker, running, go_on = Tracker(backend, lease=30), threading.Event(), threading.Event()
+
+    def slow():
+        running.set()
+        assert go_on.wait(60)
+        return "first"
+
+    with ThreadPoolExecutor() as pool:
+        first = tracker.submit(pool, "t", slow)
+        assert running.wait(60)
+        assert tracker.run("t", pytest.fail).status == "STARTED"
+        assert asyncio.run(tracker.run_async("t", pytest.fail)).status == "STARTED"
+        go_on.set()
+        assert first.result().result == "first"
+
+
+def test_a_tracker_with_a_lease_retries_and_does_not_recreate_what_was_forgotten(opened):
+    backend = opened("memory://", history=True)
+
+    def job():
+        if current_task().attempt == 1:
+            raise OSError
+        seen.extend((entry.state, entry.attempt) for entry in backend.history("t"))
+        backend.forget("t")
+
+    seen = []
+    assert not Tracker(backend, RetryPolicy(2, backoff=0), lease=30).run("t", job).exists
+    assert seen == [("STARTED", 1), ("RETRY", 1), ("STARTED", 2)]
+
+
+def test_a_trackers_lease_is_pickled(tmp_path):
+    with Backend.from_url(tmp_path / "r.db") as backend:
+        backend.claim("t")
+        tracker = pickle.loads(pickle.dumps(Tracker(backend, lease="1m")))
+        assert tracker.run("t", pytest.fail).status == "STARTED"
+
+
+@pytest.mark.parametrize("lease", [None, 30])
+def test_a_tracked_function_sees_that_it_is_cancelled(backend, lease):
+    def job():
+        assert not current_task().cancelled
+        backend.mark_as_revoked("t")
+        stopped.append(eventually(lambda: current_task().cancelled))
+
+    stopped = []
+    assert Tracker(backend, lease=lease).run("t", job).status == "REVOKED"
+    assert stopped == [True]
+    eventually(lambda: not keepers())
+
+
+def test_a_job_that_is_run_again_after_a_crash_counts_from_its_own_start(backend):
+    backend.mark_as_started("t")
+    crashed = backend.get_task_meta("t")
+    meta = Tracker(backend).run("t", int)
+    assert (meta.started_at > crashed.started_at, meta.created_at) == (True, crashed.created_at)
+
+
+def test_a_fake_task_emits_and_is_cancelled():
+    with fake_task() as task:
+        assert (current_task().emit("a"), task.cancelled) == (True, False)
+        task.revoke()
+        assert (task.emit("b"), task.cancelled, task.emitted) == (False, True, ["a"])
+
+
+def test_the_command_sweeps_by_lease(tmp_path, opened):
+    url = f"sqlite:///{tmp_path}/r.db"
+    backend = opened(url)
+    backend.mark_as_started("no lease")
+    backend.claim("alive")
+    with backend.claim("dead", lease=0.1):
+        pass
+    assert run_json("sweep", "--dry-run", "--url", url)["task_ids"] == ["dead"]
+    assert run_json("sweep", "--state", "retry", "--url", url)["task_ids"] == []
+    assert run("sweep", "--url", url).stdout == "dead\n"
+    assert run("sweep", "--older-than", "0", "--url", url).stdout == "no lease\n"
