@@ -22,7 +22,7 @@ from result_backends.errors import (
     WaitTimeout,
 )
 from result_backends.events import Event
-from result_backends.meta import Entry, Health, Page, TaskMeta, Write
+from result_backends.meta import Entry, FailureGroup, Health, Page, Stats, TaskMeta, Timing, Write
 from result_backends.records import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
 from result_backends.retry.policy import RetryPolicy
@@ -71,6 +71,7 @@ __all__ = [
     "Entry",
     "Event",
     "Exponential",
+    "FailureGroup",
     "Health",
     "Linear",
     "NotReady",
@@ -82,10 +83,12 @@ __all__ = [
     "RetryPolicy",
     "RunningTask",
     "Schedule",
+    "Stats",
     "TaskMeta",
     "TaskRevoked",
     "TaskStuck",
     "TieredBackend",
+    "Timing",
     "Tracker",
     "UnsupportedOperation",
     "WaitTimeout",

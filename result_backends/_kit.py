@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from result_backends._core.needs import Need, needing
-from result_backends._services import starting
 from result_backends._services.spool import attach_spool, spool_of
 from result_backends.aio.backend import AsyncBackend
 from result_backends.aio.dispatch import Dispatcher
 from result_backends.backend import Backend, WriteOptions, engine_of, with_engine
 from result_backends.errors import (
-    BackendGetMetaError,
     BackendStoreError,
     ConfigurationError,
     EncodeError,
@@ -147,14 +145,8 @@ class Recorder:
         options: WriteOptions = {**self._options, "if_absent": True}
         return await answer(self._backend.store_result(self._task_id, None, PENDING, **options))
 
-    async def start(self, leave: Collection[str] = ()) -> str | None:
-        """STARTED, for a new run. Returns the state in its way: a final one, or in ``leave``."""
-        options: WriteOptions = {**self._options, "if_state": starting.NOT_RUNNING}
-        if await answer(self._backend.mark_as_started(self._task_id, **options)):
-            return None
-        engine = engine_of(sync_of(self._backend))
-        change = engine.prepare(self._task_id, None, STARTED, **self._options)
-        return await blocking(self._backend, partial(starting.restart, engine, change, leave))
+    async def start(self) -> bool:
+        return await answer(self._backend.mark_as_started(self._task_id, **self._options))
 
     async def progress(self, value: Any = None, state: str = STARTED) -> bool:
         """If this cannot be stored, it is dropped with a warning."""
@@ -192,14 +184,6 @@ class WorkerRecorder(Recorder):
         except BackendStoreError as exc:
             logger.warning("%s; the task is sent all the same", exc)
             return True
-
-    async def start(self, leave: Collection[str] = ()) -> str | None:
-        """The task runs all the same if this cannot be stored."""
-        try:
-            return await unless_down(self._backend, partial(super().start, leave))
-        except (BackendStoreError, BackendGetMetaError) as exc:
-            logger.warning("%s; the task goes on", exc)
-            return None
 
     async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
         return await unless_down(self._backend, write) is not False

@@ -9,8 +9,10 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Protocol, Self
 
+from result_backends._core.facts import RunExtra, this_process
 from result_backends._kit import Recorder, blocking, run_now, sync_of
-from result_backends._services import journal, starting
+from result_backends._services import journal
+from result_backends._services.leases import claiming
 from result_backends._services.leases.holds import Hold
 from result_backends._services.leases.keeper import Keeper
 from result_backends._services.leases.markers import check_lease
@@ -204,9 +206,9 @@ class RunningTask:
         finally:
             end(blocking=False)
 
-    def _recorder(self, front: Front, delay: float | None = None) -> Recorder:
+    def _recorder(self, front: Front, delay: float | None = None, starts: bool = False) -> Recorder:
         """``delay`` is for a RETRY: the seconds until the next try, which the record outlives."""
-        extra, expires = self._facts(), self._expires
+        extra, expires = self._run_extra(starts), self._expires
         if delay is not None:
             # As text, which every serializer can hold.
             extra["next_attempt_at"] = (datetime.now(UTC) + timedelta(seconds=delay)).isoformat()
@@ -215,8 +217,9 @@ class RunningTask:
             front, self.task_id, name=self._name, extra=extra, expires=expires
         )
 
-    def _facts(self) -> dict[str, Any]:
-        return {**self._extra, "attempt": self.attempt}
+    def _run_extra(self, starts: bool) -> RunExtra:
+        extra = {**self._extra, "attempt": self.attempt}
+        return RunExtra(extra, starts=starts, worker=this_process())
 
     def _inherit(self, meta: TaskMeta) -> None:
         """Keep the ``extra`` of whoever queued the task, and its lifetime if that is longer."""
@@ -245,11 +248,11 @@ class RunningTask:
             self._inherit(engine.meta(self.task_id, old))
             tries = self._extra.get("attempt")
             self.attempt = tries + 1 if type(tries) is int and old and old.started_at else 1
-            about = self._name, self._facts(), self._expires
+            about = self._name, self._run_extra(True), self._expires
             return engine.prepare(self.task_id, None, STARTED, None, *about)
 
         with engine.traced("claim"), storing_start(self.task_id):
-            return starting.claim(engine, hold, start)
+            return claiming.claim(engine, hold, start)
 
 
 class _Claim(RunningTask):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from result_backends import urls
 from result_backends._config.celery_names import from_celery_names
@@ -15,7 +15,8 @@ from result_backends._core.health import start_check
 from result_backends._core.hook_store import HookStore, implemented_capabilities
 from result_backends._core.hooks import Hooks
 from result_backends._layers import with_offload
-from result_backends._services import journal, listing, streaming, upkeep, waiting
+from result_backends._services import journal, listing, statistics, streaming, upkeep, waiting
+from result_backends._services.filters import Filters, MoreFilters, select
 from result_backends._services.spool import attach_spool, spool_of, with_backlog
 from result_backends._services.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
@@ -25,9 +26,11 @@ from result_backends.meta import (
     Duration,
     Entry,
     Expires,
+    FailureGroup,
     Health,
     Moment,
     Page,
+    Stats,
     TaskMeta,
     Write,
 )
@@ -67,6 +70,7 @@ class WriteOptions(TypedDict, total=False):
     expires: Expires
     if_absent: bool
     if_state: str | Iterable[str] | None
+    tags: str | Iterable[str] | None
 
 
 class Backend(Hooks):
@@ -126,7 +130,7 @@ class Backend(Hooks):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Any of ``"listing"``, ``"push"``, ``"groups"``, ``"leases"`` and ``"journal"``."""
+        """Any of the words listing, push, groups, leases, journal and tags."""
         return implemented_capabilities(self)
 
     def as_uri(self) -> str:
@@ -155,6 +159,7 @@ class Backend(Hooks):
         expires: Expires = DEFAULT,
         if_absent: bool = False,
         if_state: str | Iterable[str] | None = None,
+        tags: str | Iterable[str] | None = None,
     ) -> bool:
         """Store a task's state and result in one atomic write. A final state is never replaced.
 
@@ -168,6 +173,7 @@ class Backend(Hooks):
             expires: How long the record lives, in place of the setting. None is for ever.
             if_absent: Write only if there is no record.
             if_state: Write only over this state, or one of these. No record counts as PENDING.
+            tags: Up to 32 words to find the task by. They are kept until a write gives others.
 
         Returns:
             False if the write was refused. With the setting ``spool``, True may mean that the
@@ -179,7 +185,7 @@ class Backend(Hooks):
         """
         engine = self.__engine__
         change = engine.prepare(
-            task_id, result, state, traceback, name, extra, expires, if_absent, if_state
+            task_id, result, state, traceback, name, extra, expires, if_absent, if_state, tags
         )
         return engine.write(change, "store_result")
 
@@ -354,6 +360,7 @@ class Backend(Hooks):
         limit: int = 100,
         cursor: str | None = None,
         payload: bool = True,
+        **filters: Unpack[MoreFilters],
     ) -> Page:
         """Return a page of tasks, newest first.
 
@@ -366,13 +373,53 @@ class Backend(Hooks):
             limit: The most on a page, up to 10,000.
             cursor: The ``next_cursor`` of the page before.
             payload: False leaves the results out, as in ``get_task_meta``.
+            tag: Only tasks with this tag.
+            name_like: Only names that match, where ``*`` stands for any text.
+            error_type: Only failures with this class of error, such as ``"KeyError"``.
+            worker: Only tasks whose last write named this worker.
+            queue: The same, for a queue.
+            finished_since: Only tasks that became ready at or after this time.
+            finished_until: Only tasks that became ready before this time.
 
         Raises:
             UnsupportedOperation: The store cannot list its records.
         """
         with self.__engine__.traced("list_tasks"):
-            filters = state, name, since, until, limit, cursor
-            return listing.list_tasks(self.__engine__, *filters, "all" if payload else "none")
+            wanted = select(
+                {"state": state, "name": name, "since": since, "until": until, **filters}
+            )
+            payloads: Literal["all", "none"] = "all" if payload else "none"
+            return listing.list_tasks(self.__engine__, wanted, limit, cursor, payloads)
+
+    def count_tasks(self, **filters: Unpack[Filters]) -> int:
+        """Count the tasks that ``list_tasks`` would give with these filters."""
+        with self.__engine__.traced("count_tasks"):
+            return sum(statistics.count_states(self.__engine__, select(filters)).values())
+
+    def stats(
+        self,
+        *,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        every: Duration | None = None,
+    ) -> list[Stats]:
+        """For each name: counts by state, and the median and 95th percentile of its tasks' times.
+
+        ``since`` and ``until`` go by the time of creation. With ``every``, such as ``"1h"``, each
+        name has a row for each such step that holds a task. Counts are exact. For a name with over
+        5,000 tasks the times come from a sample, and say so.
+        """
+        with self.__engine__.traced("stats"):
+            wanted = select({"since": since, "until": until})
+            return statistics.stats(self.__engine__, wanted, statistics.read_step(every))
+
+    def failures(
+        self, *, since: Moment | None = None, until: Moment | None = None
+    ) -> list[FailureGroup]:
+        """The tasks that failed in that time, by name and class of error, the most first."""
+        with self.__engine__.traced("failures"):
+            wanted = select({"finished_since": since, "finished_until": until})
+            return statistics.failures(self.__engine__, wanted)
 
     def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""

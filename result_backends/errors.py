@@ -110,6 +110,12 @@ def lacks_journal(store: str) -> UnsupportedOperation:
     )
 
 
+def lacks_tags(store: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"the {store} store keeps no tags. Every built-in store that can list its records does."
+    )
+
+
 def format_size(size: float) -> str:
     for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
         if size >= scale:

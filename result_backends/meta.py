@@ -10,10 +10,22 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Final, Literal, NamedTuple, TypeVar, cast, overload
 
+from result_backends.codec.facts import latest_of
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevoked
-from result_backends.records import FAILURE, PENDING, READY_STATES, REVOKED, SUCCESS, Record, TaskId
+from result_backends.records import (
+    FAILURE,
+    PENDING,
+    READY_STATES,
+    REVOKED,
+    SUCCESS,
+    Latest,
+    Record,
+    TaskId,
+    facts_of,
+    run_start,
+)
 
 T = TypeVar("T")
 
@@ -46,6 +58,7 @@ class Write:
     expires: Expires = DEFAULT
     if_absent: bool = False
     if_state: str | Iterable[str] | None = None
+    tags: str | Iterable[str] | None = None
 
 
 class _RemoteTraceback(Exception):
@@ -75,6 +88,7 @@ class TaskMeta:
     _FIELDS = (
         *("task_id", "status", "result", "traceback", "name", "extra", "created_at"),
         *("started_at", "updated_at", "date_done", "expires_at", "exists", "ready", "source"),
+        *("tags", "worker", "queue", "attempt", "error_type", "run_started_at"),
     )
 
     def __init__(self, task_id: str, record: Record | None, codec: Codec, source: str) -> None:
@@ -137,14 +151,47 @@ class TaskMeta:
         return self._record.name if self._record else None
 
     @property
+    def tags(self) -> list[str]:
+        """The last tags that any write gave."""
+        return list(facts_of(self._record).tags or ()) if self._record else []
+
+    def _latest(self) -> Latest:
+        return latest_of(self._record, self._codec) if self._record else Latest()
+
+    @property
+    def worker(self) -> str | None:
+        """Who ran the task, if its last write said."""
+        return self._latest().worker
+
+    @property
+    def queue(self) -> str | None:
+        """The queue that the task came from, if its last write said."""
+        return self._latest().queue
+
+    @property
+    def attempt(self) -> int | None:
+        """The number of the try, from 1, if its last write said."""
+        return self._latest().attempt
+
+    @property
+    def error_type(self) -> str | None:
+        """For a FAILURE, the name of its error's class, such as ``"KeyError"``."""
+        return self._latest().error_type
+
+    @property
     def created_at(self) -> datetime | None:
         """When the record was first written."""
         return _moment(self._record.created_at) if self._record else None
 
     @property
     def started_at(self) -> datetime | None:
-        """When STARTED was first stored. A rerun counts from its own start."""
+        """When STARTED was first stored."""
         return _moment(self._record.started_at) if self._record else None
+
+    @property
+    def run_started_at(self) -> datetime | None:
+        """When the last run started, which after a retry or a rerun is later than the first."""
+        return _moment(run_start(self._record)) if self._record else None
 
     @property
     def updated_at(self) -> datetime | None:
@@ -292,6 +339,46 @@ class Page:
 
     items: list[TaskMeta]
     next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long some tasks took, in seconds."""
+
+    median: float
+    p95: float
+    #: How many tasks these figures come from, and whether those are only a sample.
+    tasks: int
+    sampled: bool
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The tasks of one name that were created in one time step."""
+
+    name: str | None
+    #: The start of the step, or None if no steps were asked for.
+    start: datetime | None
+    #: By state. These are exact.
+    counts: dict[str, int]
+    #: From creation to the first start, where both were stored.
+    queue_time: Timing | None
+    #: From the last start to SUCCESS, where both were stored.
+    run_time: Timing | None
+
+
+@dataclass(frozen=True)
+class FailureGroup:
+    """The failures that have one name and one class of error."""
+
+    name: str | None
+    error_type: str | None
+    count: int
+    #: When the first and the last of them failed.
+    first: datetime
+    last: datetime
+    #: The id of the newest.
+    example: str
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ TaskId = str | UUID
 
 LONGEST_ID = 255
 LONGEST_STATE = 100
+#: For a tag, a worker, a queue or an error's class. MySQL can index no more.
+LONGEST_FACT = 100
 
 #: A *head* is a record with this in place of a payload that is longer than ``SMALL_PAYLOAD``.
 OMITTED = b"omitted"
@@ -51,6 +53,63 @@ class Record(NamedTuple):
     token: int
     #: The store that answered, where that is not the backend itself. Never stored.
     source: str | None = None
+
+
+class Latest(NamedTuple):
+    """What searches know of a record's last write."""
+
+    worker: str | None = None
+    queue: str | None = None
+    attempt: int | None = None
+    #: The class of a FAILURE's error.
+    error_type: str | None = None
+
+
+class Facts(NamedTuple):
+    """What a store with ``"tags"`` keeps beside a record. None is "not known"."""
+
+    #: These two are kept until a write gives others.
+    tags: tuple[str, ...] | None = None
+    run_started_at: int | None = None
+    latest: Latest | None = None
+
+
+NO_FACTS = Facts()
+
+
+class RequiredTags(tuple[str, ...]):
+    """A caller's own, which are an error where they cannot be kept. Others are then dropped."""
+
+
+class Described(Record):
+    """A record with its facts."""
+
+    facts: Facts
+
+    def _replace(self, **fields: Any) -> Described:
+        return with_facts(super()._replace(**fields), self.facts)
+
+
+def with_facts(record: Record, facts: Facts) -> Described:
+    described = tuple.__new__(Described, record)
+    described.facts = facts
+    return described
+
+
+def facts_of(record: Record) -> Facts:
+    return record.facts if type(record) is Described else NO_FACTS
+
+
+def run_start(record: Record) -> int | None:
+    return facts_of(record).run_started_at or record.started_at
+
+
+def _keeping_facts(new: Record, old: Record) -> Record:
+    if new.first_token != old.first_token:
+        return new
+    given, kept = facts_of(new), facts_of(old)
+    tags = kept.tags if given.tags is None else given.tags
+    return with_facts(new, Facts(tags, given.run_started_at or kept.run_started_at, given.latest))
 
 
 class Change(NamedTuple):
@@ -82,17 +141,16 @@ class Change(NamedTuple):
             or (self.before is not None and current.updated_at >= self.before)
         ):
             return None
-        if self.verbatim:
-            return new
-        rerun = current.state in READY_STATES and new.state not in READY_STATES
-        return new._replace(
-            name=new.name or current.name,
-            created_at=current.created_at,
-            started_at=new.started_at if rerun else current.started_at or new.started_at,
-            # Always forward, so that it orders the writes to one id whatever the writers' clocks.
-            updated_at=max(new.updated_at, current.updated_at + 1),
-            first_token=current.first_token,
-        )
+        if not self.verbatim:
+            new = new._replace(
+                name=new.name or current.name,
+                created_at=current.created_at,
+                started_at=current.started_at or new.started_at,
+                # Always forward, so that it orders an id's writes whatever the writers' clocks.
+                updated_at=max(new.updated_at, current.updated_at + 1),
+                first_token=current.first_token,
+            )
+        return _keeping_facts(new, current) if type(current) is Described else new
 
 
 class Note(NamedTuple):
@@ -180,10 +238,6 @@ class Query(NamedTuple):
 
 def position(record: Record) -> tuple[int, str]:
     return record.created_at, record.task_id
-
-
-def without_payload(record: Record) -> Record:
-    return record if record.state == UNREADABLE else record._replace(payload=OMITTED)
 
 
 def now() -> int:

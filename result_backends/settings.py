@@ -47,7 +47,7 @@ _LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfi
 _EASILY_CONFUSED = frozenset(
     {
         *("spool", "spool_max_bytes", "client_timeout", "redact", "tracing", "heartbeat"),
-        *("history", "journal_limit", "offload", "offload_over"),
+        *("history", "journal_limit", "offload", "offload_over", "index"),
     }
 )
 _LARGEST_OFFLOADED = 2**30
@@ -209,6 +209,7 @@ class RedisOptions(BackendOptions, total=False):
     sentinel_kwargs: Mapping[str, Any]
     sentinel_password: str
     wait_for_replicas: int
+    index: bool
 
 
 class CosmosOptions(BackendOptions, total=False):

@@ -177,7 +177,7 @@ class _Run(RunningTask):
             return await blocking(self._front, partial(self._claim, lease))
         with storing_start(self.task_id):
             self._inherit(await answer(self._front.get_task_meta(self.task_id)))
-            return await self._recorder(self._front).start() is None
+            return await self._recorder(self._front, starts=True).start()
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -199,7 +199,7 @@ class _Run(RunningTask):
         sleep = time.sleep if self._blocking else asyncio.sleep
         await answer(sleep(max(0.0, wake_at - time.monotonic())))
         self.attempt += 1
-        if not await self._recorder(self._front).progress():
+        if not await self._recorder(self._front, starts=True).progress():
             raise _AlreadyFinal
 
     def queue(self) -> bool:

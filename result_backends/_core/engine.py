@@ -14,16 +14,22 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from result_backends._config import parsing
 from result_backends._core import notes
 from result_backends._core.calls import Call
+from result_backends._core.facts import check_tags, facts_for
 from result_backends._core.outage import Outage
 from result_backends._core.requests import Reads, Request, Step, Writes
 from result_backends._core.store import Store
 from result_backends._runtime.process import PerProcess
+from result_backends.codec.facts import latest_of
 from result_backends.codec.payload import Codec
-from result_backends.errors import BackendError, lacks_journal
+from result_backends.errors import BackendError, lacks_journal, lacks_tags
 from result_backends.meta import DEFAULT, Expires, TaskMeta
 from result_backends.records import (
+    FAILURE,
     LONGEST_ID,
+    OMITTED,
     PENDING,
+    SUCCESS,
+    UNREADABLE,
     Change,
     Record,
     TaskId,
@@ -31,9 +37,10 @@ from result_backends.records import (
     check_state,
     check_states,
     check_text,
+    facts_of,
     new_record,
+    with_facts,
     with_note,
-    without_payload,
 )
 from result_backends.retry.loop import retry_over_time
 from result_backends.settings import Settings
@@ -149,6 +156,7 @@ class Engine:
         expires: Expires = DEFAULT,
         if_absent: bool = False,
         if_state: str | Iterable[str] | None = None,
+        tags: str | Iterable[str] | None = None,
     ) -> Change:
         """Check and encode the arguments of one ``store_result``."""
         task_id, state, settings = check_id(task_id), check_state(state), self.settings
@@ -156,16 +164,16 @@ class Engine:
             name = None if name == "" else check_text("a name", name, LONGEST_ID)
         if not (traceback is None or isinstance(traceback, str)):
             raise TypeError(f"a traceback is a string, not {type(traceback).__name__}")
-        if extra is not None:
-            if not isinstance(extra, Mapping):
-                raise TypeError(f"extra is a dict, not {type(extra).__name__}")
-            extra = dict(extra)
+        if not (extra is None or isinstance(extra, Mapping)):
+            raise TypeError(f"extra is a dict, not {type(extra).__name__}")
         try:
             ttl = settings.expires if expires is DEFAULT else parsing.lifetime(expires)
         except ValueError as exc:
             raise ValueError(f"bad value for expires: {exc}") from None
-        payload = self.codec.encode(task_id, result, traceback, extra)
+        payload = self.codec.encode(task_id, result, traceback, dict(extra) if extra else None)
         record = new_record(task_id, state, payload, ttl, name)
+        if not (state == SUCCESS and extra is None and tags is None):  # which has no facts
+            record = self.described(record, result, extra, tags)
         if if_state is None:
             only = _NO_STATES if if_absent else None
             # Quicker than Change(), on every write.
@@ -180,14 +188,37 @@ class Engine:
             change = Change(record, ttl, settings.final_states, only, PENDING in only)
         if self.adjust:
             change = self.adjust(change)
-        return self.noted(change, extra and extra.get("attempt")) if settings.history else change
+        return self.noted(change) if settings.history else change
 
-    def noted(self, change: Change, attempt: object = None) -> Change:
+    def described(
+        self,
+        record: Record,
+        result: object,
+        extra: Mapping[str, Any] | None,
+        tags: str | Iterable[str] | None = None,
+    ) -> Record:
+        """With the facts that searches go by, if it has any and the store keeps them."""
+        checked, traits = None if tags is None else check_tags(tags), self.store.traits
+        if not traits.tags:
+            if checked:
+                raise lacks_tags(traits.name)
+            return record
+        reruns = FAILURE not in self.settings.final_states
+        facts = facts_for(record, result, extra, checked, reruns, self.codec)
+        return record if facts is None else with_facts(record, facts)
+
+    def noted(self, change: Change) -> Change:
         """With an entry for the journal, which is added if the write is accepted."""
         if not self.store.traits.journal:
             raise lacks_journal(self.store.traits.name)
-        note = notes.of_write(change.record, attempt, self.settings.journal_limit)
-        return with_note(change, note)
+        return with_note(change, notes.of_write(change.record, self.settings.journal_limit))
+
+    def without_payload(self, head: Record) -> Record:
+        """It keeps the facts that only its payload shows."""
+        if head.state == UNREADABLE:
+            return head
+        facts = facts_of(head)._replace(latest=latest_of(head, self.codec))
+        return with_facts(head._replace(payload=OMITTED), facts)
 
     def meta(self, task_id: str, record: Record | None) -> TaskMeta:
         return TaskMeta(task_id, record, self.codec, self.store.traits.name)
@@ -250,7 +281,7 @@ class Engine:
     def states(self, task_ids: Sequence[str], operation: str) -> dict[str, TaskMeta]:
         """A meta for each of these distinct ids, with no payload whatever its size."""
         heads = self.read_many(task_ids, operation, heads=True)
-        return self.metas(task_ids, {key: without_payload(head) for key, head in heads.items()})
+        return self.metas(task_ids, {k: self.without_payload(head) for k, head in heads.items()})
 
     def run(self, operation: str, method: Callable[..., T], *args: Any) -> T:
         """Any other method of the store, with retries."""

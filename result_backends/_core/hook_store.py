@@ -11,7 +11,7 @@ from result_backends._core.describing import describe, secrets_in
 from result_backends._core.hooks import Hooks
 from result_backends._core.store import Fault, Journal, Traits, forward
 from result_backends.errors import lacks_journal
-from result_backends.records import Change, Query, Record
+from result_backends.records import Change, Record
 from result_backends.settings import Reader
 
 #: A store declares a capability by implementing one of these hooks.
@@ -31,7 +31,7 @@ def _own(backend: Hooks, name: str) -> Callable[..., Any] | None:
 
 def implemented_capabilities(backend: Hooks) -> frozenset[str]:
     by_hooks = {name for hook, name in _CAPABILITIES.items() if _own(backend, hook)}
-    declared = {name for name in ("leases", "journal") if getattr(backend.__extras__, name)}
+    declared = {name for name in ("leases", "journal", "tags") if getattr(backend.__extras__, name)}
     return frozenset(by_hooks | declared)
 
 
@@ -67,6 +67,9 @@ class HookStore:
             groups="groups" in backend.capabilities,
             leases=backend.__extras__.leases,
             journal=backend.__extras__.journal is not None,
+            tags=backend.__extras__.tags,
+            finds=backend.__extras__.finder is not None
+            and all(_is_built_in(backend, hook) for hook in ("_list", "_scan", "_count")),
             sharded=self.shard("any id") is not None,
             read_batch=backend._read_batch,  # noqa: SLF001 (a hook)
             write_batch=backend._write_batch,  # noqa: SLF001 (a hook)
@@ -94,10 +97,6 @@ class HookStore:
             return heads(task_ids)
         return self.read(task_ids, fresh)
 
-    def list_heads(self, query: Query) -> Sequence[Record]:
-        heads = self._backend.__extras__.list_heads
-        return (heads if heads and _is_built_in(self._backend, "_list") else self.list)(query)
-
     def migrate(self, apply: bool) -> Sequence[str]:
         migrate = self._backend.__extras__.migrate
         return migrate(apply) if migrate else []
@@ -112,6 +111,8 @@ class HookStore:
     tips = forward("_journal.tips")
     entries = forward("_journal.entries")
     restore = forward("_journal.restore")
+    find = forward("_backend.__extras__.finder.find")
+    tally = forward("_backend.__extras__.finder.tally")
     delete = forward("_backend._delete")
     scan = forward("_backend._scan")
     list = forward("_backend._list")

@@ -43,7 +43,7 @@ class Hooks(ABC):
 
     # These are spelt so that they cannot clash with a subclass's own attributes.
     __engine__: Engine
-    __extras__ = Extras(leases=False)
+    __extras__ = Extras(leases=False, tags=False)
 
     @property
     def settings(self) -> Settings:

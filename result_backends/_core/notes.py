@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import socket
 from typing import Any, Literal, NamedTuple
 
 import msgpack
 
+from result_backends._core.facts import this_process
 from result_backends._core.store import Stored
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError, format_size, too_large
 from result_backends.meta import Entry, time_of
-from result_backends.records import OMITTED, SUCCESS, Note, Record, new_token, now
+from result_backends.records import OMITTED, SUCCESS, Note, Record, facts_of, new_token, now
 
 _LARGEST_VALUE = 2**20
 
@@ -27,11 +26,9 @@ class Unpacked(NamedTuple):
     payload: bytes
 
 
-def _pack(at: int, kind: str, state: str | None, attempt: object, payload: bytes) -> bytes:
-    worker = f"{socket.gethostname()}:{os.getpid()}"
-    number = attempt if type(attempt) is int and 0 < attempt < 2**31 else None
+def _pack(at: int, kind: str, state: str | None, attempt: int | None, payload: bytes) -> bytes:
     data: bytes = msgpack.packb(
-        [at, kind, state, worker, number, payload], unicode_errors="surrogatepass"
+        [at, kind, state, this_process(), attempt, payload], unicode_errors="surrogatepass"
     )
     return data
 
@@ -43,7 +40,8 @@ def of_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> No
     return Note(new_token(), _pack(now(), "item", None, attempt, payload), limit)
 
 
-def of_write(record: Record, attempt: object, limit: int) -> Note:
+def of_write(record: Record, limit: int) -> Note:
+    attempt = latest.attempt if (latest := facts_of(record).latest) else None
     payload = b"" if record.state == SUCCESS else record.payload
     kept = payload if len(payload) <= _LARGEST_VALUE else OMITTED
     return Note(record.token, _pack(record.updated_at, "state", record.state, attempt, kept), limit)

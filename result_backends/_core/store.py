@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
+from result_backends._core.search import Finder
 from result_backends.records import READY_STATES, Change, Note, Query, Record, stamp_of
 
 
@@ -30,6 +31,10 @@ class Traits:
     leases: bool
     #: Whether ``write`` keeps a change's ``note``, and the methods of ``Journal`` work.
     journal: bool
+    #: Whether records keep their ``Facts``.
+    tags: bool
+    #: Whether the methods of ``Finder`` work.
+    finds: bool
     #: Whether ``shard`` has more than one answer.
     sharded: bool
     #: The most ids in one ``read``, and the most changes in one ``write``.
@@ -44,7 +49,7 @@ class Traits:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        names = "listing", "push", "groups", "leases", "journal"
+        names = "listing", "push", "groups", "leases", "journal", "tags"
         return frozenset(name for name in names if getattr(self, name))
 
 
@@ -118,13 +123,14 @@ class Extras:
     """What a built-in store offers beyond the hooks, whose list cannot grow."""
 
     leases: bool = True
+    tags: bool = True
     journal: Journal | None = None
     heads: Callable[[Sequence[str]], Iterable[Record]] | None = None
-    list_heads: Callable[[Query], Sequence[Record]] | None = None
+    finder: Finder | None = None
     migrate: Callable[[bool], Sequence[str]] | None = None
 
 
-class Store(Journal, Protocol):
+class Store(Journal, Finder, Protocol):
     """Each method that does I/O is one attempt, and raises the driver's errors as they are.
 
     ``Hooks`` says what most must do, under the same name with an underscore before it.
@@ -146,9 +152,6 @@ class Store(Journal, Protocol):
     def scan(self, cursor: Any) -> tuple[Iterable[Record], Any]: ...
 
     def list(self, query: Query) -> Sequence[Record]: ...
-
-    def list_heads(self, query: Query) -> Sequence[Record]:
-        """``list``, with payloads as from ``heads``."""
 
     def migrate(self, apply: bool) -> Sequence[str]:
         """The statements that create whatever is missing. With ``apply`` they are run."""

@@ -13,6 +13,7 @@ from functools import cached_property
 
 from result_backends._core.batches import read_batches
 from result_backends._core.describing import describe
+from result_backends._core.search import Found, Search
 from result_backends._core.store import Fault, Store
 from result_backends._layers.layer import Layer
 from result_backends._layers.objects import ObjectFault, Objects
@@ -121,8 +122,9 @@ class Offload(Layer):
     def list(self, query: Query) -> Sequence[Record]:
         return [*self._whole(self.inner.list(query))]
 
-    def list_heads(self, query: Query) -> Sequence[Record]:
-        return [*map(_head, self.inner.list_heads(query))]
+    def find(self, search: Search, heads: bool) -> Found:
+        records, below = self.inner.find(search, heads)
+        return Found([*map(_head, records)] if heads else [*self._whole(records)], below)
 
     def delete(self, task_ids: Sequence[str]) -> None:
         names = self._pointed_to(task_ids)

@@ -10,6 +10,7 @@ from time import monotonic
 from result_backends._core.batches import read_batches, write_batches
 from result_backends._core.describing import describe
 from result_backends._core.health import start_check
+from result_backends._core.search import Found, Search
 from result_backends._core.store import Fault, Store, Subscription
 from result_backends._layers.breaker import Breaker
 from result_backends._layers.layer import Layer
@@ -23,9 +24,11 @@ from result_backends.records import (
     Change,
     Query,
     Record,
+    facts_of,
     internal_id,
     is_internal_id,
     new_record,
+    run_start,
     time_to_live,
 )
 from result_backends.settings import Settings
@@ -39,6 +42,10 @@ _FORGOTTEN = " forgotten"
 _FROM_HOT = "_from_hot_tier"
 
 _Read = Callable[[Sequence[str]], Iterable[Record]]
+
+
+def _needs_no_facts(record: Record) -> bool:
+    return not facts_of(record).tags and run_start(record) == record.started_at
 
 
 class Tiers(Layer):
@@ -157,6 +164,7 @@ class Tiers(Layer):
             is_internal_id(record.task_id)
             or record.state == UNREADABLE
             or record.payload == OMITTED
+            or not (self._hot.traits.tags or _needs_no_facts(record))
         ):
             return None
         final = record.state in self._settings().final_states
@@ -187,8 +195,9 @@ class Tiers(Layer):
     def list(self, query: Query) -> Sequence[Record]:
         return self._from_durable(self.inner.list(query))
 
-    def list_heads(self, query: Query) -> Sequence[Record]:
-        return self._from_durable(self.inner.list_heads(query))
+    def find(self, search: Search, heads: bool) -> Found:
+        records, below = self.inner.find(search, heads)
+        return Found(self._from_durable(records), below)
 
     def subscribe(self) -> Subscription:
         # Other machines' writers never reach a hot tier that is a local file.

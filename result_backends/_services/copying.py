@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from result_backends._core.engine import Engine
+from result_backends._core.search import Search
 from result_backends._core.store import Tip
-from result_backends._services import listing
+from result_backends._services.filters import STEP
 from result_backends._services.journal import Reader
+from result_backends._services.walking import batched, pages, reread, scan
+from result_backends.codec.facts import latest_of
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
 from result_backends.records import (
     SAVED_GROUP,
     UNREADABLE,
     Change,
-    Query,
     Record,
+    facts_of,
     is_internal,
     time_to_live,
+    with_facts,
 )
-
-_BATCH = 500
 
 
 @dataclass
@@ -49,10 +50,10 @@ def copy_records(source: Engine, destination: Engine, tally: Tally) -> Iterator[
 
     The source is only read, and each write is guarded, so both may be in use and it may be rerun.
     """
-    records = listing.walk(source, "copy", Query(_BATCH))
-    wanted = (r for r in records if r.state == SAVED_GROUP or not is_internal(r.state))
-    while batch := list(islice(wanted, _BATCH)):
-        whole = listing.with_payloads(source, "copy", batch)
+    scans = source.store.traits.listing != "index"
+    records = scan(source, "copy") if scans else pages(source, "copy", Search(STEP), False, True)
+    for batch in batched(r for r in records if r.state == SAVED_GROUP or not is_internal(r.state)):
+        whole = reread(source, "copy", batch) if scans else batch
         copy_batch(whole, destination, tally)
         if source.store.traits.journal and destination.store.traits.journal:
             _copy_journals(source, destination, [record.task_id for record in whole])
@@ -96,6 +97,7 @@ def copy_batch(
             tally.unchanged += not is_internal(record.state)
         elif ttl is None or ttl > 0:
             final = destination.settings.final_states
+            record = _for(destination, record)
             change = Change(record, ttl, final, before=record.updated_at, verbatim=True)
             if old is not None and is_undated(old):
                 change = change._replace(before=old.updated_at + 1)
@@ -103,6 +105,15 @@ def copy_batch(
                 change = change._replace(only=frozenset())
             changes.append(change)
     _write(changes, destination, tally)
+
+
+def _for(destination: Engine, record: Record) -> Record:
+    """With any facts that only its payload shows, so that searches there find it."""
+    if not destination.store.traits.tags or is_internal(record.state):
+        return Record(*record)
+    if not any(latest := latest_of(record, destination.codec)):
+        return record
+    return with_facts(record, facts_of(record)._replace(latest=latest))
 
 
 def _write(changes: list[Change], destination: Engine, tally: Tally) -> None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from itertools import islice
 from time import monotonic
 
 from result_backends._config import parsing
 from result_backends._core.engine import Engine
+from result_backends._core.facts import RunExtra
+from result_backends._core.search import Search
+from result_backends._services.filters import STEP, Selection
 from result_backends._services.leases.markers import leases_of, require_leases
-from result_backends._services.listing import STEP, count_by_state, is_indexed, walk, with_payloads
+from result_backends._services.listing import count_by_state
+from result_backends._services.walking import batched, is_ordered, reread, walk
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.meta import Duration
 from result_backends.records import (
@@ -21,7 +24,6 @@ from result_backends.records import (
     STARTED,
     UNREADABLE,
     Change,
-    Query,
     Record,
     check_states,
     is_internal,
@@ -51,14 +53,13 @@ def _walk(
         listed = _may_be_running(record.state) if states is None else record.state in states
         return listed and (cutoff is None or record.updated_at < cutoff)
 
-    queries = [Query(STEP, until=cutoff)]
-    if is_indexed(engine):
-        some = filter(_may_be_running, count_by_state(engine)) if states is None else states
-        queries = [queries[0]._replace(state=state) for state in sorted(some)]
-    for query in queries:
-        records = filter(wanted, walk(engine, "fail_stuck", query, heads=True))
-        while batch := list(islice(records, STEP)):
-            yield list(filter(wanted, with_payloads(engine, "fail_stuck", batch, heads=True)))
+    some = states
+    if states is None and is_ordered(engine):
+        some = frozenset(filter(_may_be_running, count_by_state(engine)))
+    selection = Selection(Search(STEP, until=cutoff), some)
+    for batch in batched(filter(wanted, walk(engine, "fail_stuck", selection))):
+        heads = batch if is_ordered(engine) else reread(engine, "fail_stuck", batch, heads=True)
+        yield list(filter(wanted, heads))
 
 
 def _may_be_running(state: str) -> bool:
@@ -82,17 +83,24 @@ def find_stuck(
         yield [r for r in batch if not (r.task_id in leases and leases[r.task_id].live)]
 
 
-def _lapsed(engine: Engine, states: frozenset[str] | None) -> Iterator[list[Record]]:
-    by_length: dict[float, dict[str, Record]] = {}
+def with_lapsed_leases(
+    engine: Engine, states: frozenset[str] | None = None
+) -> Iterator[tuple[Record, float]]:
+    """Each head, with the length of its lease. After an outage, the living are among them."""
     for batch in _walk(engine, states, None):
         leases = leases_of(engine, "fail_stuck", batch)
         for record in batch:
             if (lease := leases.get(record.task_id)) and not lease.live:
-                by_length.setdefault(lease.seconds, {})[record.task_id] = record
+                yield record, lease.seconds
+
+
+def _lapsed(engine: Engine, states: frozenset[str] | None) -> Iterator[list[Record]]:
+    by_length: dict[float, dict[str, Record]] = {}
+    for record, seconds in with_lapsed_leases(engine, states):
+        by_length.setdefault(seconds, {})[record.task_id] = record
     since, outages = monotonic(), engine.outage.ended
     for seconds, by_id in sorted(by_length.items()):
-        records = iter(by_id.values())
-        while batch := list(islice(records, STEP)):
+        for batch in batched(by_id.values()):
             # After an outage every lease has lapsed, and the living need time to renew theirs.
             for _ in range(_MOST_GRACES):
                 engine.sleep(max(0.0, since + seconds / 2 - monotonic()))
@@ -123,16 +131,18 @@ def _failure(engine: Engine, record: Record, lapsed: bool) -> Change:
 def ending(engine: Engine, record: Record, state: str, result: object) -> Change:
     """An end for another writer's task, if it is unchanged. It keeps its extra and its lifetime."""
     whole = engine.read(record.task_id, "fail_stuck") if record.payload == OMITTED else record
+    meta = engine.meta(record.task_id, whole)
     try:
-        extra = engine.meta(record.task_id, whole).extra
+        extra = meta.extra
     except DecodeError:
         extra = None
     ttl = None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
     if ttl is not None and ttl <= 0:  # an earlier writer's clock was ahead
         ttl = engine.settings.expires
     payload = engine.codec.encode(record.task_id, result, None, extra)
+    run = RunExtra({}, worker=meta.worker, queue=meta.queue, attempt=meta.attempt)
     change = Change(
-        new_record(record.task_id, state, payload, ttl),
+        engine.described(new_record(record.task_id, state, payload, ttl), result, run),
         ttl,
         engine.settings.final_states,
         only=frozenset({record.state}),

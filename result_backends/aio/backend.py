@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from result_backends import urls
 from result_backends._core.calls import Call
 from result_backends._core.engine import Engine
+from result_backends._services.filters import Filters, MoreFilters
 from result_backends._services.streaming import Stream
 from result_backends._services.waiting import Wait
 from result_backends.aio.dispatch import Dispatcher, retry
@@ -22,9 +23,11 @@ from result_backends.meta import (
     Duration,
     Entry,
     Expires,
+    FailureGroup,
     Health,
     Moment,
     Page,
+    Stats,
     TaskMeta,
     Write,
 )
@@ -87,7 +90,7 @@ class AsyncBackend:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Any of ``"listing"``, ``"push"``, ``"groups"``, ``"leases"`` and ``"journal"``."""
+        """Any of the words listing, push, groups, leases, journal and tags."""
         return self.sync.capabilities
 
     def as_uri(self) -> str:
@@ -131,6 +134,7 @@ class AsyncBackend:
         expires: Expires = DEFAULT,
         if_absent: bool = False,
         if_state: str | Iterable[str] | None = None,
+        tags: str | Iterable[str] | None = None,
     ) -> bool:
         """Store a task's state and result in one atomic write. A final state is never replaced.
 
@@ -145,7 +149,7 @@ class AsyncBackend:
             BackendStoreError: The store failed, and retries did not help.
         """
         engine = self.__engine
-        arguments = result, state, traceback, name, extra, expires, if_absent, if_state
+        arguments = result, state, traceback, name, extra, expires, if_absent, if_state, tags
         if engine.hooks.own_ensure():  # a subclass's own retry loop blocks
             return await self.__on_a_thread(
                 lambda: engine.write(engine.prepare(task_id, *arguments), "store_result")
@@ -311,11 +315,12 @@ class AsyncBackend:
         limit: int = 100,
         cursor: str | None = None,
         payload: bool = True,
+        **filters: Unpack[MoreFilters],
     ) -> Page:
         """Return up to ``limit`` tasks with ``since <= created_at < until``, newest first.
 
-        ``state`` and ``name`` filter them, and ``cursor`` is the ``next_cursor`` of the page
-        before. Raises ``UnsupportedOperation`` if the store cannot list its records.
+        The filters are those of ``Backend.list_tasks``, and ``cursor`` is the ``next_cursor`` of
+        the page before. Raises ``UnsupportedOperation`` if the store cannot list.
         """
         return await self.__on_a_thread(
             self.sync.list_tasks,
@@ -326,7 +331,28 @@ class AsyncBackend:
             limit=limit,
             cursor=cursor,
             **_unless_usual(payload),
+            **filters,
         )
+
+    async def count_tasks(self, **filters: Unpack[Filters]) -> int:
+        """Count the tasks that ``list_tasks`` would give with these filters."""
+        return await self.__on_a_thread(self.sync.count_tasks, **filters)
+
+    async def stats(
+        self,
+        *,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        every: Duration | None = None,
+    ) -> list[Stats]:
+        """Counts by state, queue times and run times, for each name. See ``Backend.stats``."""
+        return await self.__on_a_thread(self.sync.stats, since=since, until=until, every=every)
+
+    async def failures(
+        self, *, since: Moment | None = None, until: Moment | None = None
+    ) -> list[FailureGroup]:
+        """The tasks that failed in that time, by name and class of error, the most first."""
+        return await self.__on_a_thread(self.sync.failures, since=since, until=until)
 
     async def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""

@@ -16,9 +16,11 @@ from result_backends.cli.exits import one_line_errors
 #: Each command's module and function, in the order of the help.
 _COMMANDS = {
     **{name: f"tasks:{name}" for name in ("get", "wait")},
-    "watch": "watch:watch",
+    **{name: f"watch:{name}" for name in ("watch", "history")},
     "list": "listing:list_tasks",
+    "failures": "failures:failures",
     "stats": "stats:stats",
+    "web": "web:web",
     **{name: f"tasks:{name}" for name in ("cancel", "forget")},
     **{name: f"upkeep:{name}" for name in ("sweep", "purge", "migrate", "health")},
     "spool": "spool:spool",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import click
-from rich import progress
-from rich.console import Console
 
 from result_backends._services.copying import Tally, copy_records
 from result_backends.backend import Backend, engine_of
@@ -42,20 +41,14 @@ def _refuse_celerys_records(source: Backend) -> None:
 
 
 def show_progress(title: str, steps: Iterator[None], tally: Tally, total: int | None) -> None:
-    console = Console(stderr=True)
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    if console.is_interactive:
-        with progress.Progress(title, *columns, console=console, transient=True) as bar:
-            task = bar.add_task("", total=total)
-            for _ in steps:
-                bar.update(task, completed=tally.seen, total=total and max(total, tally.seen))
-        return
     lines = 0
-    for _ in steps:
-        if tally.seen // _LINE_EVERY > lines:
-            lines = tally.seen // _LINE_EVERY
-            of = f" of {max(total, tally.seen):,}" if total else ""
-            output.note(f"{tally.seen:,}{of} tasks")
+    with output.progress_bar(title, total) as show_count:
+        for _ in steps:
+            show_count(tally.seen)
+            if tally.seen // _LINE_EVERY > lines and not sys.stderr.isatty():
+                lines = tally.seen // _LINE_EVERY
+                of = f" of {max(total, tally.seen):,}" if total else ""
+                output.note(f"{tally.seen:,}{of} tasks")
 
 
 @click.command()

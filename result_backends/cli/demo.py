@@ -23,6 +23,7 @@ from rich.table import Table
 from rich.text import Text
 
 from result_backends.backend import Backend, engine_of
+from result_backends.cli import options
 from result_backends.meta import TaskMeta, Write
 
 _WORKERS = 2
@@ -83,9 +84,24 @@ def _table(metas: list[TaskMeta]) -> Table:
     return table
 
 
+def _serve_a_shop(url: str, port: int | None) -> None:
+    from result_backends.cli.demo_jobs import Shop
+    from result_backends.cli.web import serve
+
+    with Backend.from_url(url) as probe:
+        history = "journal" in probe.capabilities
+    rerunning = {"SUCCESS", "REVOKED"}
+    with Backend.from_url(url, expires=3600, history=history, final_states=rerunning) as backend:
+        shop = Shop(options.check(backend))
+        with shop.open():
+            serve(backend, shop, port=port)
+
+
 @click.command()
 @click.argument("url", required=False)
-def demo(url: str | None) -> None:
+@click.option("--web", is_flag=True, help="Keep jobs running, and serve the dashboard.")
+@click.option("--port", type=click.IntRange(0, 65535), help="The dashboard's port.")
+def demo(url: str | None, web: bool, port: int | None) -> None:
     """Run a few jobs in worker processes and read their states back.
 
     With no URL it uses a temporary SQLite file. It removes its records afterwards.
@@ -94,6 +110,9 @@ def demo(url: str | None) -> None:
         if url is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             url = f"sqlite:///{quote(folder)}/demo.db"
+        if web:
+            _serve_a_shop(url, port)
+            return
         backend = stack.enter_context(Backend.from_url(url, expires=3600, call_timeout=3))
         click.echo(f"Store: {backend.as_uri()}\n")
         run = uuid.uuid4().hex[:6]

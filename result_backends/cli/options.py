@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from result_backends._config import parsing
 from result_backends._config.opening import open_tiers, tiers_of
 from result_backends._core.health import start_check
+from result_backends._services.upkeep import check_unfinished
 from result_backends.backend import Backend, engine_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.records import STATES, check_id, check_state
 from result_backends.settings import overridden_by_query
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 #: Seconds that a dead server can hold up a command.
 PATIENCE = 3.0
 #: Seconds for one step of a long command, such as counting a large table.
 _LONG_STEP = 60.0
+#: For building an index.
+LONGEST_STEP = 3600.0
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -49,16 +56,45 @@ def read_states(text: str) -> list[str]:
 
 DURATION = Parsed("duration", _seconds)
 TIME = Parsed("when", parsing.moment)
+ID = Parsed("id", check_id)
 STATE_LIST = Parsed("states", read_states)
+UNFINISHED_STATES = Parsed("states", lambda text: sorted(check_unfinished(read_states(text))))
 
-url_option = click.option(
-    "--url", metavar="URL", help="The store. Default: $RESULT_BACKEND_URL, or sqlite:///results.db."
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+def _import_modules(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> None:
+    if names and "" not in sys.path:
+        sys.path.append("")  # the current folder
+    for name in names:
+        try:
+            importlib.import_module(name.strip().removesuffix(".py").replace("/", "."))
+        except Exception as exc:
+            raise click.BadParameter(f"{type(exc).__name__}: {exc}.") from None
+
+
+def url_option(command: F) -> F:
+    """And ``--import``, which any command that reads a store may need."""
+    command = click.option(
+        "--import",
+        metavar="MODULE",
+        multiple=True,
+        expose_value=False,
+        callback=_import_modules,
+        help="Import this first, for your own types and errors.",
+    )(command)
+    about = "The store. Default: $RESULT_BACKEND_URL, or sqlite:///results.db."
+    return click.option("--url", metavar="URL", help=about)(command)
+
+
+def _only_format(ctx: click.Context, param: click.Parameter, as_csv: bool) -> bool:
+    if as_csv and ctx.params.get("as_json"):
+        raise click.UsageError("give --json or --csv, not both.")
+    return as_csv
+
+
+json_option = click.option("--json", "as_json", is_flag=True, is_eager=True, help="Print JSON.")
+csv_option = click.option("--csv", "as_csv", is_flag=True, callback=_only_format, help="Print CSV.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Report, and change nothing.")
-ids_argument = click.argument(
-    "task_ids", metavar="ID...", nargs=-1, required=True, type=Parsed("id", check_id)
-)
+ids_argument = click.argument("task_ids", metavar="ID...", nargs=-1, required=True, type=ID)
 
 
 def open_store(url: str | None, **settings: Any) -> Backend:
@@ -72,13 +108,15 @@ def open_store(url: str | None, **settings: Any) -> Backend:
 
 def open_for_long_steps(url: str | None, **settings: Any) -> Backend:
     """A backend with time for large queries. ``check`` it first, or a dead server gets that too."""
-    return open_store(url, attempt_timeout=_LONG_STEP, call_timeout=_LONG_STEP / 2, **settings)
+    patience = {"attempt_timeout": _LONG_STEP, "call_timeout": _LONG_STEP / 2}
+    return open_store(url, **(patience | settings))
 
 
 def check(backend: Backend) -> Backend:
     timeout = backend.settings.attempt_timeout
     # Not health(), which also waits for a hot tier.
-    report = start_check(engine_of(backend).store, PATIENCE if timeout == _LONG_STEP else timeout)()
+    is_ours = timeout in (_LONG_STEP, LONGEST_STEP)
+    report = start_check(engine_of(backend).store, PATIENCE if is_ours else timeout)()
     if not report:
         raise Failure(f"cannot use {backend.as_uri()}: {report.cause}", Exit.STORE_FAILED)
     return backend

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +15,10 @@ import click
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
+
+from result_backends._display.words import counted as counted
+from result_backends._display.words import printable
+from result_backends._display.words import span as span
 
 #: A string, or a string and its style.
 Cell = str | tuple[str, str]
@@ -30,41 +38,16 @@ _COLOURS = {
 }
 
 
-def printable(text: str) -> str:
-    """One line, with whatever a terminal might act on written as a Python escape."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def coloured(status: str) -> Cell:
     return status, _COLOURS.get(status, "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def moment(time: datetime | None) -> str:
     return "" if time is None else f"{time:%Y-%m-%d %H:%M:%S}Z"
 
 
-def span(seconds: float) -> str:
-    """A duration in its two largest units, in a form that options accept."""
-    if 0 < seconds < 0.9995:
-        return f"{round(seconds * 1000, 3):.3g}ms"
-    if seconds < 59.95:
-        return f"{max(seconds, 0):.3g}s"
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (rest, "s")]
-    (large, unit), (small, small_unit) = parts[0 if days else 1 if hours else 2 :][:2]
-    return f"{large}{unit}{small:02d}{small_unit}" if small else f"{large}{unit}"
-
-
 def say(line: str = "") -> None:
-    click.echo(printable(line))
+    click.echo(printable(line), sys.stdout)  # as it is now, which a progress bar replaces
 
 
 def note(line: str) -> None:
@@ -74,6 +57,39 @@ def note(line: str) -> None:
 
 def say_json(value: Any) -> None:
     click.echo(json.dumps(value, allow_nan=False))
+
+
+def say_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([header, *(map(_csv_cell, r) for r in rows)])
+    click.echo(text.getvalue(), nl=False)
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would take it for a formula.
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
+@contextmanager
+def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the count so far. Only a terminal shows anything."""
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield lambda count: None
+        return
+    from rich import progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    # Lines that are printed meanwhile go above the bar, unless they are meant for a pipe.
+    with progress.Progress(
+        title, *columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda count: bar.update(task, completed=count, total=total and max(total, count))
 
 
 def _text(cell: Cell) -> Text:

@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
-from result_backends._services import upkeep
+from result_backends._display.values import run_time
+from result_backends._services import statistics, upkeep
 from result_backends.backend import Backend, engine_of
-from result_backends.cli import options, output
-from result_backends.cli.values import run_time
+from result_backends.cli import options, output, stats_by_name
+from result_backends.cli.filters import any_given, filter_options, selection
 from result_backends.records import FAILURE, STARTED, SUCCESS
 
 _SAMPLE = 1000
@@ -34,11 +35,38 @@ def _run_times(backend: Backend) -> dict[str, Any] | None:
     show_default=True,
     help="A STARTED task is stuck after this long without an update.",
 )
+@click.option("--by-name", is_flag=True, help="A row for each name.")
+@click.option(
+    "--every",
+    type=options.Parsed("duration", statistics.read_step),
+    help="A row for each name and each such step, such as 1h.",
+)
+@filter_options
 @options.url_option
 @options.json_option
-def stats(stuck_after: float, url: str | None, as_json: bool) -> None:
-    """Show counts, success rate, run time and stuck tasks."""
+@options.csv_option
+def stats(
+    stuck_after: float,
+    by_name: bool,
+    every: int | None,
+    url: str | None,
+    as_json: bool,
+    as_csv: bool,
+    **filters: Any,
+) -> None:
+    """Show counts, success rate, run time and stuck tasks.
+
+    Any filter, --every or --csv implies --by-name.
+    """
     backend = options.check(options.open_for_long_steps(url))
+    if by_name or every or as_csv or any_given(filters):
+        rows = statistics.stats(engine_of(backend), selection(backend, filters), every or 0)
+        stats_by_name.show(rows, as_json, as_csv)
+    else:
+        _show_totals(backend, stuck_after, as_json)
+
+
+def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
     counts = backend.count_by_state()
     total, successes = sum(counts.values()), counts.get(SUCCESS, 0)
     ended = successes + counts.get(FAILURE, 0)

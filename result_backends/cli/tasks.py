@@ -1,17 +1,29 @@
-"""``get``, ``wait`` and ``forget``: tasks by their ids."""
+"""``get``, ``wait``, ``forget`` and ``cancel``."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import click
 
-from result_backends._services.cancelling import cancel_task
+from result_backends._display.values import run_time, shown
+from result_backends._display.words import MAY_STILL_RUN
+from result_backends._services.actions import Operator
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import output
+from result_backends.cli.acting import bulk_options, carry_out, check_choice, reason_option
 from result_backends.cli.exits import Exit, Failure
-from result_backends.cli.options import DURATION, ids_argument, json_option, open_store, url_option
-from result_backends.cli.values import run_time, shown
+from result_backends.cli.options import (
+    DURATION,
+    check,
+    ids_argument,
+    json_option,
+    open_for_long_steps,
+    open_store,
+    url_option,
+)
 from result_backends.meta import TaskMeta, decoded
 from result_backends.records import SUCCESS, check_ids
 
@@ -35,6 +47,9 @@ def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
                     ("id", meta.task_id),
                     ("state", output.coloured(meta.status)),
                     ("name", meta.name or ""),
+                    ("tags", " ".join(meta.tags)),
+                    ("worker", meta.worker or ""),
+                    ("queue", meta.queue or ""),
                     ("created", output.moment(meta.created_at)),
                     ("started", output.moment(meta.started_at)),
                     ("finished" if meta.ready else "updated", output.moment(meta.updated_at)),
@@ -94,11 +109,20 @@ def wait(task_ids: tuple[str, ...], timeout: float | None, url: str | None, as_j
 
 
 @click.command()
-@ids_argument
+@bulk_options
 @url_option
-@json_option
-def forget(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
-    """Delete tasks, finished or not."""
+def forget(task_ids: tuple[str, ...], dry_run: bool, url: str | None, **given: Any) -> None:
+    """Delete tasks, finished or not, by id or by filter."""
+    check_choice(task_ids, given)
+    if task_ids and not dry_run:
+        _forget_by_id(url, task_ids, given["as_json"])
+        return
+    backend = check(open_for_long_steps(url))
+    act = Operator(engine_of(backend), dry_run=dry_run).forget
+    carry_out("forget", backend, act, task_ids, dry_run, **given)
+
+
+def _forget_by_id(url: str | None, task_ids: Iterable[str], as_json: bool) -> None:
     backend = open_store(url)
     metas = _states(backend, task_ids)
     for meta in metas:
@@ -111,32 +135,26 @@ def forget(task_ids: tuple[str, ...], url: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@ids_argument
-@click.option("--reason", default="cancelled", show_default=True, help="Stored as the result.")
+@bulk_options
+@reason_option
 @click.option("--unknown", is_flag=True, help="Also ids with no record, which may be queued.")
 @url_option
-@json_option
 def cancel(
-    task_ids: tuple[str, ...], reason: str, unknown: bool, url: str | None, as_json: bool
+    task_ids: tuple[str, ...],
+    dry_run: bool,
+    reason: str,
+    unknown: bool,
+    url: str | None,
+    **given: Any,
 ) -> None:
-    """Revoke tasks that have not finished."""
-    engine, missing, any_cancelled = engine_of(open_store(url)), [], False
-    for task_id in check_ids(task_ids):
-        cancelled, was = cancel_task(engine, task_id, reason, unknown)
-        any_cancelled |= cancelled
-        if not (cancelled or was):
-            missing.append(task_id)
-        if as_json:
-            output.say_json({"task_id": task_id, "cancelled": cancelled, "was": was})
-        elif cancelled:
-            output.say(f"Cancelled {task_id} ({was or 'no record'}).")
-        elif was:
-            output.say(f"Left {task_id}, which has ended in {was}.")
-    if any_cancelled:
-        output.note(
-            "A running task stops when it looks. Celery's workers never do before a start, so "
-            "there it may still run: use 'celery -A yourapp control revoke' too."
-        )
+    """Revoke tasks that have not finished, by id or by filter."""
+    check_choice(task_ids, given)
+    backend = open_store(url) if task_ids else check(open_for_long_steps(url))
+    operator = Operator(engine_of(backend), dry_run=dry_run)
+    missing = [m.task_id for m in _states(backend, task_ids) if not (m.exists or unknown)]
+    act = partial(operator.cancel, reason=reason, even_if_unknown=unknown)
+    if carry_out("cancel", backend, act, task_ids, dry_run, **given)[0] and not dry_run:
+        output.note(f"{MAY_STILL_RUN} Use 'celery -A yourapp result-backend cancel' there.")
     if missing:
         hint = "For a task that is queued and has no record, add --unknown"
         raise Failure(f"unknown or expired: {_named(missing)}. {hint}", Exit.UNKNOWN_TASK)

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import asdict
+from itertools import accumulate
 from shlex import quote
 
 import click
 from click.core import ParameterSource
 
 from result_backends._services import upkeep
+from result_backends._services.migrating import describe_old_records
 from result_backends.backend import USUAL_STATES, Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.meta import decoded
 from result_backends.records import STARTED, STATES, UNREADABLE
-
-
-def _unfinished(text: str) -> list[str]:
-    return sorted(upkeep.check_unfinished(options.read_states(text)))
 
 
 def _note_what_is_left(
@@ -48,7 +46,7 @@ def _note_what_is_left(
 @click.option(
     "--state",
     "states",
-    type=options.Parsed("states", _unfinished),
+    type=options.UNFINISHED_STATES,
     multiple=True,
     default=[STARTED],
     help="The states to look in. Default: STARTED with an age, and any without.",
@@ -106,16 +104,28 @@ def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
 @click.option("--sql", "print_only", is_flag=True, help="Print the statements, and run none.")
 @options.url_option
 def migrate(print_only: bool, url: str | None) -> None:
-    """Create the tables and indexes that are missing. Nothing is changed or removed."""
-    backend = options.open_for_long_steps(url, create_schema=not print_only)
+    """Create missing tables, columns and indexes, and make old records searchable."""
+    backend = options.open_for_long_steps(
+        url, create_schema=not print_only, attempt_timeout=options.LONGEST_STEP
+    )
+    if print_only and engine_of(backend).store.traits.name not in (
+        "sqlite",
+        "postgresql",
+        "mysql",
+        "mariadb",
+    ):
+        raise click.UsageError("--sql is for a SQL store.")
     engine = engine_of(backend if print_only else options.check(backend))
     statements = engine.run("migrate", engine.store.migrate, not print_only)
-    if not print_only:
-        output.say(f"{backend.as_uri()} is up to date.")
-    elif statements:
+    if print_only and statements:
         click.echo("".join(f"{statement};\n" for statement in statements), nl=False)
+    elif print_only:
+        output.note("Nothing is missing.")
     else:
-        raise click.UsageError("--sql is for a SQL store.")
+        with output.progress_bar("Describing old records", None) as show_count:
+            for count in accumulate(describe_old_records(engine)):
+                show_count(count)
+        output.say(f"{backend.as_uri()} is up to date.")
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""``watch``: one task's updates and items, as they come."""
+"""``watch`` and ``history``: one task's updates and items."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import Any
 import click
 
 from result_backends._core import notes
+from result_backends._display.values import shown
 from result_backends._services.streaming import Stream
 from result_backends._services.waiting import readings
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
-from result_backends.cli.values import shown
 from result_backends.codec.jsonable import jsonable
 from result_backends.errors import DecodeError
-from result_backends.meta import TaskMeta, decoded, parts_of
-from result_backends.records import READY_STATES, SUCCESS, check_id
+from result_backends.meta import Entry, TaskMeta, decoded, parts_of
+from result_backends.records import READY_STATES, SUCCESS
 
 Line = dict[str, Any]
 
@@ -63,8 +63,40 @@ def _entries_and_changes(backend: Backend, task_id: str, timeout: float | None) 
                     yield _line_of(meta)
 
 
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else shown(value)
+
+
+def _show(line: Line, as_json: bool) -> None:
+    if as_json:
+        output.say_json(jsonable(line))
+    else:
+        state = line["state"] or "item"
+        output.say(f"{output.moment(line['at'])}  {state:<8}  {_text(line['value'])}".rstrip())
+
+
 @click.command()
-@click.argument("task_id", metavar="ID", type=options.Parsed("id", check_id))
+@click.argument("task_id", metavar="ID", type=options.ID)
+@options.url_option
+@options.json_option
+@options.csv_option
+def history(task_id: str, url: str | None, as_json: bool, as_csv: bool) -> None:
+    """Show a task's journal: its items, and its states if its writers set history."""
+    backend = options.open_store(url)
+    entries = backend.history(task_id)
+    if not (entries or backend.get_task_meta(task_id, payload=False).exists):
+        raise Failure(f"unknown or expired: {task_id!r}", Exit.UNKNOWN_TASK)
+    if as_csv:
+        output.say_csv(Entry._fields, (e._replace(value=_text(e.value)) for e in entries))
+    else:
+        for entry in entries:
+            _show(entry._asdict(), as_json)
+    if not entries:
+        output.note("Its journal is empty. For states to be kept, writers need history=True.")
+
+
+@click.command()
+@click.argument("task_id", metavar="ID", type=options.ID)
 @click.option("--timeout", type=options.DURATION, help="Such as 30s. Default: none.")
 @options.url_option
 @options.json_option
@@ -78,12 +110,7 @@ def watch(task_id: str, timeout: float | None, url: str | None, as_json: bool) -
     state = None
     for line in lines(backend, task_id, timeout):
         state = line["state"]
-        if as_json:
-            output.say_json(jsonable(line))
-        else:
-            value = line["value"]
-            text = value if isinstance(value, str) else "" if value is None else shown(value)
-            output.say(f"{output.moment(line['at'])}  {state or 'item':<8}  {text}".rstrip())
+        _show(line, as_json)
     if state not in READY_STATES:
         raise Failure(f"forgotten or expired: {task_id!r}", Exit.UNKNOWN_TASK)
     if state != SUCCESS:

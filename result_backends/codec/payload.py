@@ -63,6 +63,10 @@ class Codec:
         vars(twin).update(vars(self), **{"_plain": {}, "_readers": dict(self._readers), **changes})
         return twin
 
+    @property
+    def redacts(self) -> bool:
+        return self._redactor is not None
+
     def unredacted(self) -> Codec:
         """For the library's own bookkeeping, which holds only ids."""
         return self if self._redactor is None else self._with(_redactor=None)
@@ -75,6 +79,20 @@ class Codec:
         """For showing a payload once. A type that is unknown here reads as its stored data."""
         loads = partial(values.loads, lenient=True)
         return self._with(_readers={**self._readers, b"msgpack": loads})
+
+    def cautious(self) -> Codec:
+        """For showing what anyone may have stored. It reads no format that could run code."""
+        known = formats.SERIALIZERS
+        safe = {name.encode() for name in known if known[name].safe}
+        return self._with(_readers={k: v for k, v in self._readers.items() if k in safe}, accept=())
+
+    def reads(self, payload: bytes) -> bool:
+        """Whether it knows and accepts this payload's serializer."""
+        name = b"".join(payload[:100].split(b" ", 2)[1:2])
+        try:
+            return bool(self._readers.get(name) or self._reader(name))
+        except (LookupError, PermissionError, ValueError):
+            return False
 
     def writing(self, name: str, dumps: Callable[[Any], bytes]) -> Codec:
         """A twin that writes an integration's own format. ``substitute`` gives it the reader."""

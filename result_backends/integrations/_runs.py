@@ -7,15 +7,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from result_backends._core.facts import MOST_TAGS, RunExtra
 from result_backends._kit import WorkerRecorder, blocking, sync_of, unless_down
 from result_backends._running import Front, RunningTask, current
 from result_backends._services.leases.holds import ABORTED, Hold
 from result_backends._services.leases.markers import check_lease
+from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import engine_of
-from result_backends.errors import BackendError, ConfigurationError
+from result_backends.errors import BackendError, BackendGetMetaError, ConfigurationError
 from result_backends.events import logger
-from result_backends.meta import Duration
-from result_backends.records import REVOKED, Change
+from result_backends.meta import Duration, TaskMeta
+from result_backends.records import LONGEST_FACT, REVOKED, Change
 
 
 def check_heartbeat(backend: Front, heartbeat: Duration | None) -> float | None:
@@ -35,9 +37,15 @@ def warn_of_idle_heartbeat(system: str) -> None:
     )
 
 
-def with_attempt(backend: Front, extra: Mapping[str, Any], attempt: int) -> dict[str, Any]:
-    """The journal takes an entry's attempt from ``extra``."""
-    return {**extra, "attempt": attempt} if sync_of(backend).settings.history else dict(extra)
+def tags_in(headers: Mapping[str, Any] | None) -> tuple[str, ...] | None:
+    """A sender's ``tags``: a list, or text with commas. What cannot be a tag is passed over."""
+    given = headers.get("tags") if headers else None
+    if isinstance(given, str):  # Taskiq turns a list into its repr
+        given = [word.strip("'\" ") for word in given[:10_000].strip("[]()").split(",")]
+    if not isinstance(given, list | tuple | set | frozenset):
+        return None
+    words = (str(tag).strip()[:LONGEST_FACT] for tag in given if isinstance(tag, str | int))
+    return tuple(dict.fromkeys(filter(None, words)))[:MOST_TAGS] or None
 
 
 def _sparing_a_cancellation(change: Change) -> Change:
@@ -50,23 +58,29 @@ class WorkerRun(RunningTask):
 
     _recorder_class = WorkerRecorder
 
-    def __init__(
-        self, front: Front, task_id: str, name: str, extra: Mapping[str, Any], attempt: int
-    ) -> None:
+    def __init__(self, front: Front, task_id: str, name: str, extra: RunExtra) -> None:
         self._set_up(front, task_id, name)
-        self._front, self._extra, self.attempt = front, dict(extra), attempt
+        self._write_through(_sparing_a_cancellation)
+        self._front = self._awaited if isinstance(front, AsyncBackend) else self._backend
+        self._given, self.attempt = extra, extra.about["attempt"]
         self._outer: RunningTask | None = None
 
-    def _facts(self) -> dict[str, Any]:
-        return with_attempt(self._backend, self._extra, self.attempt)
+    def _run_extra(self, starts: bool) -> RunExtra:
+        given = self._given
+        return RunExtra(given, tags=given.tags if starts else None, starts=starts, **given.about)
 
     async def is_revoked_at_start(self) -> bool:
-        """Record STARTED, unless it is."""
-        return await self._recorder(self._front).start([REVOKED]) == REVOKED
+        """Record STARTED, unless it is. If the store is down, the task runs."""
+        if await self._recorder(self._front, starts=True).progress():
+            return False
+        with suppress(BackendGetMetaError):
+            read = partial(self._front.get_task_meta, self.task_id, payload=False)
+            meta: TaskMeta | None = await unless_down(self._front, read)
+            return meta is not None and meta.status == REVOKED
+        return False
 
     async def begin(self, heartbeat: float | None) -> None:
         """Become ``current_task()``, until ``end``."""
-        self._write_through(_sparing_a_cancellation)
         self._outer = current.get()
         current.set(self)
         if heartbeat:

@@ -6,6 +6,7 @@ of a worker. It stays light because every ``celery`` command imports it.
 
 from __future__ import annotations
 
+import pkgutil
 import re
 from collections.abc import Callable
 from typing import Any
@@ -43,10 +44,21 @@ def _on_worker_init(sender: Any, **_: Any) -> None:
         workers.on_worker_init(sender)
 
 
-@click.group("result-backend", invoke_without_command=True)
+class _Subcommands(click.Group):
+    """They are imported only when one is used."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return ["retry", "cancel", "sweep", "web"]
+
+    def get_command(self, ctx: click.Context, name: str) -> Any:
+        known = name in self.list_commands(ctx)
+        return pkgutil.resolve_name(f"result_backends.cli.for_celery:{name}") if known else None
+
+
+@click.group("result-backend", cls=_Subcommands, invoke_without_command=True)
 @click.pass_context
 def command(ctx: click.Context) -> None:
-    """Check the app's rb+ result backend."""
+    """Check the app's rb+ result backend, or act on its tasks."""
     backend = ctx.obj.app.backend
     if not backend.as_uri().startswith("rb+"):
         raise click.ClickException("this app's result_backend does not start with rb+")
@@ -57,24 +69,6 @@ def command(ctx: click.Context) -> None:
     if health.backlog:
         click.echo(f"spool: {health.backlog:,} waiting, the oldest for {health.backlog_age:.0f} s")
     ctx.exit(0 if health else 1)
-
-
-@command.command()
-@click.option(
-    "--older-than", help="How long without an update, such as 30m. Default: go by heartbeats."
-)
-@click.option(
-    "--state",
-    "states",
-    multiple=True,
-    help="The states to look in. With an age, STARTED by default.",
-)
-@click.pass_context
-def sweep(ctx: click.Context, older_than: str | None, states: tuple[str, ...]) -> None:
-    """Fail tasks that are stuck, and their chords, and print their ids."""
-    from result_backends.integrations.celery.sweeping import sweep_app
-
-    sweep_app(ctx.obj.app, older_than, states)
 
 
 _mask_reports()

@@ -6,6 +6,7 @@ import warnings
 from contextvars import ContextVar
 from typing import Any, Unpack
 
+from result_backends._core.facts import RunExtra, this_process
 from result_backends._kit import (
     WorkerRecorder,
     error_of,
@@ -20,8 +21,8 @@ from result_backends.errors import WaitTimeout, missing_driver
 from result_backends.integrations._runs import (
     WorkerRun,
     check_heartbeat,
+    tags_in,
     warn_of_idle_heartbeat,
-    with_attempt,
 )
 from result_backends.meta import DEFAULT, Duration
 from result_backends.records import RETRY
@@ -120,7 +121,7 @@ class DramatiqBackend(ResultBackend):
             backend,
             self.build_message_key(message),
             name=message.actor_name,
-            extra=with_attempt(backend, {"queue": message.queue_name}, _attempt(message)),
+            extra=_extra(message, message.queue_name, worker=this_process()),
             # Dramatiq passes this very object only where nobody has set result_ttl.
             expires=DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000,
         )
@@ -158,7 +159,10 @@ class TrackStarted(Middleware):
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         """Record PENDING, or RETRY. If the store is down, the message is sent all the same."""
         if results := _results_for(broker, message):
-            task_id, extra = results.build_message_key(message), _extra(message)
+            task_id, extra = (
+                results.build_message_key(message),
+                _extra(message, q_name(message.queue_name)),
+            )
             record = WorkerRecorder(results.backend, task_id, name=message.actor_name, extra=extra)
             is_retry = message.options.get("retries") and "traceback" in message.options
             run_now(record.progress(None, RETRY) if is_retry else record.queued())
@@ -167,11 +171,9 @@ class TrackStarted(Middleware):
         """Record the start. If the store is down, the actor runs all the same."""
         _end_run(_processing.get()[0])  # if the broker failed before the last one's end
         if results := _results_for(broker, message):
-            task_id, about = (
-                results.build_message_key(message),
-                (_extra(message), _attempt(message)),
-            )
-            run = WorkerRun(results.backend, task_id, message.actor_name, *about)
+            extra = _extra(message, q_name(message.queue_name), worker=this_process())
+            task_id = results.build_message_key(message)
+            run = WorkerRun(results.backend, task_id, message.actor_name, extra)
             if run_now(run.is_revoked_at_start()):
                 _processing.set((message, None))
                 raise SkipMessage("it was revoked")
@@ -202,8 +204,9 @@ def _results_for(broker: Broker, message: Any) -> DramatiqBackend | None:
     return None
 
 
-def _extra(message: Any) -> dict[str, str]:
-    return {"queue": q_name(message.queue_name)}
+def _extra(message: Any, queue: str, worker: str | None = None) -> RunExtra:
+    tags, attempt = tags_in(message.options), _attempt(message)
+    return RunExtra({"queue": queue}, tags=tags, worker=worker, attempt=attempt)
 
 
 def _attempt(message: Any) -> int:

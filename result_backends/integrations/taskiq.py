@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from result_backends._core.facts import RunExtra, this_process
 from result_backends._kit import (
     Recorder,
     WorkerRecorder,
@@ -26,8 +27,8 @@ from result_backends.errors import BackendGetMetaError, DecodeError, missing_dri
 from result_backends.integrations._runs import (
     WorkerRun,
     check_heartbeat,
+    tags_in,
     warn_of_idle_heartbeat,
-    with_attempt,
 )
 from result_backends.meta import Duration, TaskMeta
 from result_backends.records import FAILURE, PENDING, RETRY, STARTED
@@ -111,7 +112,8 @@ class TaskiqBackend(AsyncResultBackend[T]):
         if self._may_warn and current.get() is None:
             self._may_warn = False
             warn_of_idle_heartbeat("Taskiq")
-        extra = with_attempt(self.backend, extra, _attempt(result.labels))
+        if result.labels or result.is_err or current.get():  # otherwise it is not worth its cost
+            extra = _with_facts(extra, result.labels)
         if result.is_err and result.return_value is not None:
             extra["return_value"] = result.return_value
         if result.log is not None:
@@ -159,7 +161,9 @@ class TaskiqBackend(AsyncResultBackend[T]):
     async def set_progress(self, task_id: str, progress: TaskProgress[Any]) -> None:
         """Progress that calls itself SUCCESS or FAILURE is no result, and never replaces one."""
         state = progress.state.value if isinstance(progress.state, TaskState) else progress.state
-        extra, unfinished = {"progress_state": state}, (PENDING, STARTED, RETRY)
+        attempt = run.attempt if (run := current.get()) else None
+        extra = RunExtra({"progress_state": state}, worker=this_process(), attempt=attempt)
+        unfinished = PENDING, STARTED, RETRY
         record = WorkerRecorder(self._writer, task_id, extra=extra, if_state=unfinished)
         await record.progress(progress.meta, RETRY if state == RETRY else STARTED)
 
@@ -183,8 +187,8 @@ class TrackStarted(TaskiqMiddleware):
         results = self.broker.result_backend
         if not isinstance(results, TaskiqBackend):
             return message
-        attempt = _attempt(message.labels)
-        run = WorkerRun(results.backend, message.task_id, message.task_name, {}, attempt)
+        extra = _with_facts({}, message.labels)
+        run = WorkerRun(results.backend, message.task_id, message.task_name, extra)
         if await run.is_revoked_at_start():
             return message.model_copy(update={"args": _Revoked(message.args)})
         await run.begin(results.heartbeat)
@@ -214,9 +218,12 @@ class _Revoked(list[Any]):
         raise NoResultError
 
 
-def _attempt(labels: dict[str, Any]) -> int:
+def _with_facts(extra: dict[str, Any], labels: dict[str, Any]) -> RunExtra:
     retries = str(labels.get("_retries", 0))
-    return int(retries) + 1 if retries.isdecimal() else 1
+    attempt, queue = int(retries) + 1 if retries.isdecimal() else 1, labels.get("queue_name")
+    return RunExtra(
+        extra, tags=tags_in(labels), worker=this_process(), queue=queue, attempt=attempt
+    )
 
 
 def _record(record: Recorder, result: TaskiqResult[Any]) -> Awaitable[bool]:

@@ -115,7 +115,7 @@ class MemcachedBackend(Backend):
     connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
     # Each write is its own exchange, so each has its own attempt and a known outcome.
     _write_batch = 1
-    __extras__ = Extras()
+    __extras__ = Extras(tags=False)
 
     def __init__(
         self,

@@ -53,7 +53,8 @@ class _TieredHooks(HookStore):
 
     @cached_property
     def traits(self) -> Traits:
-        return replace(self.tiers.traits, name=self._backend.store_name)
+        finds = HookStore(self._backend).traits.finds
+        return replace(self.tiers.traits, name=self._backend.store_name, finds=finds)
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return _freshly(super().read, task_ids) if fresh else super().read(task_ids)
@@ -107,7 +108,8 @@ class TieredBackend(Backend):
             leases=back.traits.leases,
             journal=back if back.traits.journal else None,
             heads=lambda task_ids: self.__tiers.heads(task_ids, _fresh.get()),
-            list_heads=self.__tiers.list_heads,
+            tags=back.traits.tags,
+            finder=self.__tiers if back.traits.finds else None,
             migrate=back.migrate,
         )
         hooks = _TieredHooks(self, self.__tiers)

@@ -19,7 +19,7 @@ _METHODS = {
     "write": ["write", "group_add", "append", "restore"],
     "read": ["read", "heads", "group_count", "group_read", "tips", "entries"],
     "delete": ["delete", "group_drop"],
-    "upkeep": ["scan", "list", "list_heads", "count", "purge", "ping"],
+    "upkeep": ["scan", "list", "find", "tally", "count", "purge", "ping"],
 }
 
 

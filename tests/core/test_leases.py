@@ -171,7 +171,7 @@ def test_a_job_that_is_run_again_after_a_crash_counts_from_its_own_start(backend
     backend.mark_as_started("t")
     crashed = backend.get_task_meta("t")
     meta = Tracker(backend).run("t", int)
-    assert (meta.started_at > crashed.started_at, meta.created_at) == (True, crashed.created_at)
+    assert (meta.run_started_at > crashed.started_at, meta.created_at) == (True, crashed.created_at)
 
 
 def test_a_fake_task_emits_and_is_cancelled():

@@ -140,7 +140,7 @@ def test_a_redelivery_runs_and_counts_from_its_own_start(stub):
     crashed = app.backend.get_task_meta("t")
     app.send(lambda: 1)
     meta = app.backend.wait("t", PATIENCE)
-    assert (meta.result, meta.started_at > crashed.started_at) == (1, True)
+    assert (meta.result, meta.run_started_at > crashed.started_at) == (1, True)
 
 
 def test_the_history_of_a_retried_message_has_its_attempts(stub):

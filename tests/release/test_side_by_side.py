@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from uv import find_uv_bin
 
+from result_backends.testing.contract.helpers import listed
 from tests.support import ROOT
+from tests.support.commands import run
 from tests.support.runs import script
 
 pytestmark = pytest.mark.slow
@@ -114,3 +116,24 @@ def test_a_journal_outlives_its_writes_and_not_its_forget(old, new):
     assert new.history("t") == []
     assert new.emit("t", "afresh")
     assert [(entry.seq, entry.value) for entry in new.history("t")] == [(1, "afresh")]
+
+
+def test_searches_find_what_the_release_wrote(old, new, url, store):
+    if "listing" not in new.capabilities:
+        pytest.skip("Memcached cannot list")
+    assert old("old.mark_as_failure('theirs', KeyError(), name='n', extra={'worker': 'w'})")
+    assert old("old.mark_as_done('done', extra={'worker': 'w'})")
+    new.mark_as_failure("ours", KeyError(), name="n", extra={"worker": "w"}, tags=["a"])
+    new.mark_as_started("passed on", extra={"worker": "w"}, tags=["a"])
+    assert old("old.mark_as_failure('passed on', OSError())")
+    before = new.get_many(["theirs", "done"])
+    for _ in "as they are", "migrated":
+        assert [(g.error_type, g.count) for g in new.failures()] == [
+            ("KeyError", 2),
+            ("OSError", 1),
+        ]
+        assert listed(new, worker="w") == ["ours", "done", "theirs"]
+        assert listed(new, tag="a") == ["passed on", "ours"]
+        run("migrate", "--url", url)
+    assert new.get_many(["theirs", "done"]) == before
+    assert old("old.count_by_state()") == {"FAILURE": 3, "SUCCESS": 1}

@@ -2,8 +2,9 @@ import uuid
 
 import pytest
 
-from result_backends import TieredBackend
+from result_backends import ConfigurationError, TieredBackend
 from result_backends.testing import FAKES, BackendContract, fake_backend
+from result_backends.testing.contract import GuardContract, SearchContract, UpkeepContract
 from tests.support.servers import PASSWORD
 
 
@@ -18,13 +19,29 @@ class TestPsycopg2(BackendContract):
         return url_of("postgresql").replace("postgresql:", "postgresql+psycopg2:")
 
 
+@pytest.fixture
+def unscripted(url_of, shared_server):
+    with shared_server("redis").client() as admin:
+        rights = "on", ">pw", "~*", "allchannels", "+@all", "-@scripting"
+        admin.execute_command("ACL", "SETUSER", "unscripted", *rights)
+    return url_of("redis").replace(f":{PASSWORD}@", "unscripted:pw@")
+
+
 class TestRedisWithoutScripts(BackendContract):
     @pytest.fixture
-    def url(self, url_of, shared_server):
-        with shared_server("redis").client() as admin:
-            rights = "on", ">pw", "~*", "allchannels", "+@all", "-@scripting"
-            admin.execute_command("ACL", "SETUSER", "unscripted", *rights)
-        return url_of("redis").replace(f":{PASSWORD}@", "unscripted:pw@")
+    def url(self, unscripted):
+        return unscripted
+
+
+class TestRedisWithIndex(SearchContract, UpkeepContract, GuardContract):
+    @pytest.fixture
+    def url(self, url_of):
+        return url_of("redis") + "&index=true"
+
+
+def test_the_index_needs_scripts(unscripted, opened):
+    with pytest.raises(ConfigurationError, match="index needs one Redis server that runs scripts"):
+        opened(unscripted, index=True).mark_as_done("t")
 
 
 class TestFakes(BackendContract):

@@ -6,7 +6,17 @@ import zlib
 
 import msgpack
 
-from result_backends.records import READY_STATES, Change, Record, is_internal_id, time_to_live
+from result_backends.records import (
+    READY_STATES,
+    Change,
+    Facts,
+    Latest,
+    Record,
+    facts_of,
+    is_internal_id,
+    time_to_live,
+    with_facts,
+)
 
 _VERSION = b"rbs1"
 _BODY_AT = 8
@@ -26,7 +36,7 @@ def can_be_spooled(change: Change) -> bool:
 
 
 def dump(change: Change) -> bytes:
-    fields = *change.record[:-1], sorted(change.never)
+    fields = *change.record[:-1], sorted(change.never), facts_of(change.record)
     body: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
     return _head(body) + body
 
@@ -36,8 +46,10 @@ def load(data: bytes) -> Change:
     body = data[_BODY_AT:]
     if data[:_BODY_AT] != _head(body):
         raise Damaged("its checksum is wrong")
-    *fields, never = msgpack.unpackb(body, unicode_errors="surrogatepass")
-    record = Record(*fields)
+    *fields, never, facts = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
+    record, (tags, run_started_at, latest) = Record(*fields), facts
+    if latest:
+        record = with_facts(record, Facts(tags, run_started_at, Latest(*latest)))
     return Change(record, time_to_live(record), frozenset(never))
 
 

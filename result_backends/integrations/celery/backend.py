@@ -14,10 +14,12 @@ from celery.result import result_from_tuple
 from celery.utils.imports import symbol_by_name
 
 from result_backends import urls
+from result_backends._core.facts import RunExtra
 from result_backends._kit import Recorder, run_now, unless_down
 from result_backends._services.groups import SavedGroups
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._runs import tags_in
 from result_backends.integrations.celery import heartbeats, hiding, notices
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
@@ -175,10 +177,11 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     def _before_sending(self, task_id: Any, name: str, body: Any, headers: Meta) -> None:
         hiding.mark(self.app, body, headers)
         if self._setup.record_pending:
-            self._record_pending(our_id(task_id), name)
+            self._record_pending(our_id(task_id), name, headers)
 
-    def _record_pending(self, task_id: str, name: str) -> None:
-        record = Recorder(self._store_for_clients(), task_id, name=name)
+    def _record_pending(self, task_id: str, name: str, headers: Meta) -> None:
+        extra = RunExtra({}, tags=tags_in(headers))
+        record = Recorder(self._store_for_clients(), task_id, name=name, extra=extra)
         run_now(unless_down(self.store, record.queued) if self._spools() else record.queued())
 
     # Saved groups.

@@ -13,15 +13,15 @@ from celery import exceptions, states
 from celery.result import ResultBase
 
 from result_backends._core.engine import Engine
+from result_backends._core.facts import RunExtra
 from result_backends._core.needs import BRIEFLY, Need, needing
 from result_backends._kit import run_now, unless_down, warn_of_refusal
-from result_backends._services import starting
 from result_backends._services.leases.holds import ABORTED
 from result_backends.backend import Backend
 from result_backends.codec.printing import sketched
 from result_backends.errors import EncodeError
-from result_backends.integrations._runs import WorkerRun
-from result_backends.integrations.celery import hiding
+from result_backends.integrations._runs import WorkerRun, tags_in
+from result_backends.integrations.celery import hiding, rerunning
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.joining import Meta
 from result_backends.integrations.celery.migration import OldBackend
@@ -33,7 +33,7 @@ from result_backends.integrations.celery.translation import (
 )
 from result_backends.integrations.celery.workers import in_worker
 from result_backends.meta import DEFAULT, Expires
-from result_backends.records import LONGEST_ID, Change, Record
+from result_backends.records import LONGEST_ID, Record
 
 #: The retry settings of the call in progress, where Celery has asked for fewer retries.
 bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
@@ -41,25 +41,32 @@ bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=No
 _RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name")
 
 
+def _beside_the_record(meta: Meta) -> Meta:
+    return {key: value for key, value in meta.items() if key not in _RECORD_FIELDS}
+
+
 def _as_lists(value: Any) -> Any:
     return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
 
 
-def attempt_of(request: Any) -> int:
-    return int(getattr(request, "retries", 0) or 0) + 1
+def _with_run(facts: Meta, request: Any, starts: bool) -> Meta:
+    """With what searches go by, if the request is a worker's."""
+    worker = getattr(request, "hostname", None)
+    if not worker:
+        return facts
+    return RunExtra(
+        facts,
+        tags=tags_in(getattr(request, "headers", None)),
+        starts=starts,
+        worker=worker,
+        queue=(getattr(request, "delivery_info", None) or {}).get("routing_key"),
+        attempt=int(getattr(request, "retries", 0) or 0) + 1,
+    )
 
 
 def _names_a_worker(result: Any) -> bool:
     """As Celery's own STARTED does, unlike a task's progress."""
     return type(result) is dict and result.keys() == {"pid", "hostname"}
-
-
-def _start(engine: Engine, change: Change) -> bool:
-    """An abort that was sent while the task was queued stays, for the task to see."""
-    first_run = change._replace(only=starting.NOT_RUNNING)
-    return engine.write(first_run, "store_result") or not starting.restart(
-        engine, change, [ABORTED]
-    )
 
 
 class Writing:
@@ -169,8 +176,9 @@ class Writing:
         setup = self._setup
         name = getattr(request, "task", None)
         name = name[:LONGEST_ID] if isinstance(name, str) else None
-        facts = self._facts(request) if extra is None else extra
-        facts = {key: value for key, value in facts.items() if key not in _RECORD_FIELDS}
+        is_start = state == states.STARTED and request is not None and _names_a_worker(result)
+        facts = self._facts(request, state) if extra is None else _beside_the_record(extra)
+        facts = _with_run(facts, request, is_start)
         if expires is DEFAULT and state == states.FAILURE:
             expires = setup.failure_expires
         engine = self._engine.using(policy=self._policy_for(state))
@@ -185,9 +193,10 @@ class Writing:
             if engine.settings.history or (
                 setup.keeps_updates and state not in states.READY_STATES
             ):
-                change = engine.noted(change, request and attempt_of(request))
-            is_start = state == states.STARTED and request is not None and _names_a_worker(result)
-            if _start(engine, change) if is_start else engine.write(change, "store_result"):
+                change = engine.noted(change)
+            if is_start:  # an abort that was sent while the task was queued stays, for it to see
+                change = change._replace(never=change.never | {ABORTED})
+            if engine.write(change, "store_result"):
                 return change.record
             if state in (states.SUCCESS, states.FAILURE) and request is not None:
                 warn_of_refusal(task_id, state)
@@ -214,19 +223,27 @@ class Writing:
             worker = {"pid": os.getpid(), "hostname": request.hostname}
             with suppress(exceptions.BackendError):
                 self.store_result(request.id, worker, states.STARTED, request=request)
-        facts = {k: v for k, v in self._facts(request).items() if k not in _RECORD_FIELDS}
-        run = WorkerRun(self.store, our_id(request.id), task.name, facts, attempt_of(request))
+        facts = _with_run(self._facts(request, states.STARTED), request, False)
+        if not isinstance(facts, RunExtra):
+            return None
+        run = WorkerRun(self.store, our_id(request.id), task.name, facts)
         run_now(run.begin(heartbeat))
         return run
 
-    def _facts(self, request: Any) -> Meta:
+    def _facts(self, request: Any, state: str) -> Meta:
         # Always STARTED here, since for a ready state Celery would build a date that we drop.
-        facts: Meta = self._get_result_meta(None, states.STARTED, None, request)
+        facts = _beside_the_record(self._get_result_meta(None, states.STARTED, None, request))
         if not facts["children"]:
             del facts["children"]
         if self._has_groups and getattr(request, "chord", None):
             facts["in_chord"] = True
-        return facts | hiding.texts_shown(request) if "args" in facts else facts
+        if "args" not in facts:
+            return facts
+        facts |= hiding.texts_shown(request)
+        # A sweep may turn a running task into a failure, with the facts that it has.
+        if state == states.FAILURE or (self._setup.heartbeat and state not in states.READY_STATES):
+            facts[rerunning.KEY] = rerunning.recipe(request, facts, self._engine.codec)
+        return facts
 
     def _policy_for(self, state: str) -> Mapping[str, Any] | None:
         if bounded.get() or state not in states.READY_STATES:

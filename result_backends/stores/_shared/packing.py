@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from struct import Struct
 from struct import error as StructError
 
-from result_backends.records import STATES, UNREADABLE, Record
+import msgpack
+
+from result_backends.records import STATES, UNREADABLE, Facts, Latest, Record, facts_of, with_facts
 
 _VERSION = 1
 # Version; created_at, started_at, updated_at, expires_at (0 for none); first_token, token; the
@@ -18,6 +21,10 @@ HEAD_BYTES = 1500
 _STATES = {state.encode(): state for state in STATES}
 _STATE_BYTES = {state: state.encode() for state in STATES}
 _new = tuple.__new__
+# first_token and token; run_started_at, and the length of the tags. redis/facts.lua relies on them.
+_STAMPS, _FACTS = Struct(">2q"), Struct(">qH")
+_packb = partial(msgpack.packb, unicode_errors="surrogatepass")
+_unpackb = partial(msgpack.unpackb, unicode_errors="surrogatepass")
 
 
 def utf8(text: str) -> bytes:
@@ -73,3 +80,30 @@ def unpack(task_id: str, data: bytes) -> Record:
 
 def unreadable(task_id: str) -> Record:
     return Record(task_id, UNREADABLE, None, b"", 0, None, 0, None, 0, 0)
+
+
+def pack_facts(facts: Facts) -> bytes:
+    """Without the stamps that ``unpack_facts`` expects in front, which only the store knows."""
+    tags, latest = (b"" if part is None else _packb(part) for part in (facts.tags, facts.latest))
+    return _FACTS.pack(facts.run_started_at or 0, len(tags)) + tags + latest
+
+
+def stamped_facts(record: Record) -> bytes:
+    return _STAMPS.pack(record.first_token, record.token) + pack_facts(facts_of(record))
+
+
+def unpack_facts(record: Record, data: bytes | None) -> Record:
+    """The record, with as much of these facts as is its own. Never raises."""
+    try:
+        first_token, token = _STAMPS.unpack_from(data or b"")
+        if not data or first_token != record.first_token:
+            return record
+        run_started_at, size = _FACTS.unpack_from(data, _STAMPS.size)
+        rest = data[_STAMPS.size + _FACTS.size :]
+        latest = (
+            Latest(*_unpackb(rest[size:])[:4]) if rest[size:] and token == record.token else None
+        )
+        tags = tuple(_unpackb(rest[:size])) if size else None
+    except (StructError, TypeError, ValueError, KeyError):
+        return record
+    return with_facts(record, Facts(tags, run_started_at or None, latest))

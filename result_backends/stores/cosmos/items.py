@@ -8,9 +8,15 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any
 
-from result_backends.records import Record, digest, now
+from result_backends.records import Described, Record, digest, now
 from result_backends.stores._shared.naming import escape, unescape
-from result_backends.stores._shared.packing import pack, unpack, unreadable
+from result_backends.stores._shared.packing import (
+    pack,
+    stamped_facts,
+    unpack,
+    unpack_facts,
+    unreadable,
+)
 
 Item = Mapping[str, Any]
 
@@ -41,6 +47,8 @@ def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
         # Packed, because the server's numbers are doubles, which would round the tokens.
         "record": b64encode(pack(record)).decode(),
     }
+    if isinstance(record, Described):
+        item["facts"] = b64encode(stamped_facts(record)).decode()
     if ttl is not None:
         item["evict_at"] = milliseconds() + math.ceil(ttl * 1000)
     return item
@@ -49,7 +57,8 @@ def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
 def to_record(item: Item, task_id: str) -> Record:
     """Never raises. ``task_id`` serves for an item that is not ours."""
     try:
-        return unpack(unescape(item["task_id"]), b64decode(item["record"]))
+        record = unpack(unescape(item["task_id"]), b64decode(item["record"]))
+        return unpack_facts(record, b64decode(item["facts"])) if "facts" in item else record
     except (KeyError, TypeError, ValueError):
         return unreadable(task_id)
 

@@ -14,6 +14,7 @@ from pymongo import IndexModel, MongoClient, errors
 from pymongo.common import VALIDATORS, validate
 
 from result_backends._core.describing import describe, secrets_in
+from result_backends._core.search import Search
 from result_backends._core.store import Extras
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
@@ -22,32 +23,23 @@ from result_backends.events import logger
 from result_backends.records import Change, Query, Record
 from result_backends.settings import WANTED_DATABASE, BackendOptions
 from result_backends.stores._shared.naming import escape
-from result_backends.stores.mongodb import faults, journal, queries, writes
+from result_backends.stores.mongodb import faults, journal, queries, searching, writes
 from result_backends.stores.mongodb.changes import ChangeStream
 from result_backends.stores.mongodb.clients import Clients
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, check_size
 from result_backends.stores.mongodb.internals import PATIENT_SOCKETS
-from result_backends.stores.mongodb.queries import NEWEST_FIRST
+from result_backends.stores.mongodb.searching import LISTING_INDEXES, SEARCH_INDEXES, lacks
 from result_backends.urls import URL
 
 T = TypeVar("T")
 
 _EXPIRY_INDEX = IndexModel("evict_at", expireAfterSeconds=0)
-_LISTING_INDEXES = [
-    IndexModel(NEWEST_FIRST),
-    IndexModel([("state", 1), *NEWEST_FIRST]),
-    IndexModel([("name", 1), *NEWEST_FIRST], partialFilterExpression={"name": {"$exists": True}}),
-]
 #: Seconds between a writer's looks at the indexes. A write recreates a dropped collection bare.
 _CHECK_INDEXES_EVERY = 5.0
 _JOURNAL_INDEX = IndexModel("check_at")
 #: Those who write journals look at this many old entries, every so many seconds.
 _TIDY_ENTRIES, _TIDY_EVERY = 200, 2.0
-
-
-def _lacks(collection: Any, indexes: list[IndexModel]) -> bool:
-    return not {index.document["name"] for index in indexes} <= set(collection.index_information())
 
 
 class _Journal:
@@ -56,6 +48,12 @@ class _Journal:
         self.tips: Any = partial(attempt, journal.tips)
         self.entries: Any = partial(attempt, journal.entries)
         self.restore: Any = partial(attempt, journal.restore)
+
+
+class _Finder:
+    def __init__(self, attempt: Callable[..., Any]) -> None:
+        self.find: Any = partial(attempt, searching.find)
+        self.tally: Any = partial(attempt, searching.tally)
 
 
 class MongoBackend(Backend):
@@ -97,7 +95,7 @@ class MongoBackend(Backend):
         self.__extras__ = Extras(
             journal=_Journal(self.__use_journals),
             heads=lambda task_ids: self.__use(queries.heads, list(map(escape, task_ids))),
-            list_heads=lambda query: self.__use(queries.page, query, True),
+            finder=_Finder(self.__use),
             migrate=self.__migrate,
         )
 
@@ -152,8 +150,9 @@ class MongoBackend(Backend):
         # Apart, since a server that only imitates MongoDB may refuse the one kind.
         for wanted, cost in ([_EXPIRY_INDEX], "expired records stay"), (indexes, "listing is slow"):
             try:
-                if wanted and (due is None or _lacks(collection, wanted)):
-                    collection.create_indexes(wanted)
+                if wanted and (due is None or lacks(collection, wanted)):
+                    is_new = wanted is LISTING_INDEXES and not collection.find_one({}, ["_id"])
+                    collection.create_indexes(wanted + SEARCH_INDEXES * is_new)
             except errors.OperationFailure as exc:
                 if self.exception_safe_to_retry(exc):
                     raise
@@ -164,7 +163,7 @@ class MongoBackend(Backend):
 
     def __migrate(self, apply: bool) -> list[str]:
         def create(db: Connection) -> None:
-            db.tasks.create_indexes([_EXPIRY_INDEX, *_LISTING_INDEXES])
+            db.tasks.create_indexes([_EXPIRY_INDEX, *LISTING_INDEXES, *SEARCH_INDEXES])
             db.members.create_indexes([_EXPIRY_INDEX])
             db.journal.create_indexes([_JOURNAL_INDEX])
 
@@ -198,7 +197,7 @@ class MongoBackend(Backend):
             check_size(change.record.task_id, change.record.payload)
 
         def write(db: Connection) -> list[bool]:
-            self.__index(db, db.tasks, _LISTING_INDEXES)
+            self.__index(db, db.tasks, LISTING_INDEXES)
             if db.has_journals:
                 self.__tidy_journals(db)
             return writes.write(db, changes)
@@ -213,7 +212,7 @@ class MongoBackend(Backend):
             self.__use(journal.forget, escape(task_id))
 
     def _list(self, query: Query) -> list[Record]:
-        return self.__use(queries.page, query)
+        return list(self.__use(searching.find, Search(*query), False).records)
 
     def _count(self) -> dict[str, int]:
         return self.__use(queries.count)

@@ -34,6 +34,8 @@ class Connection:
         self.tidy_journals_at = 0.0
         #: Whether a projection may hold expressions, as it may since MongoDB 4.4.
         self.computes_fields = True
+        #: Whether the indexes for searches have been seen.
+        self.is_indexed = False
         hello = self._read_clock()
         concern = client.write_concern
         if not concern.acknowledged:

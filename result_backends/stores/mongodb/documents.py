@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from result_backends.errors import too_large
-from result_backends.records import STATES, Record
+from result_backends.records import FAILURE, STATES, Described, Facts, Latest, Record, with_facts
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import unreadable
 
 Document = dict[str, Any]
 
+FACT_FIELDS = "tags", "run_started_at", "latest"
 _LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
 
 
@@ -30,7 +31,29 @@ def to_fields(record: Record, evict_at: datetime | None) -> Document:
         document["name"] = escape(record.name)
     if record.started_at:
         document["started_at"] = record.started_at
+    return document | _fact_fields(record) if type(record) is Described else document
+
+
+def _fact_fields(record: Described) -> Document:
+    """The kept ones need no stamp, as no writer keeps them in a document that it starts afresh."""
+    tags, run_started_at, latest = record.facts
+    fields = {"tags": tags and list(map(escape, tags)), "run_started_at": run_started_at}
+    document: Document = {name: each for name, each in fields.items() if each is not None}
+    if latest:
+        error_type = (latest.error_type or "") if record.state == FAILURE else None
+        about = latest._replace(error_type=error_type)._asdict()
+        known = {k: escape(v) if type(v) is str else v for k, v in about.items() if v is not None}
+        document["latest"] = {"token": record.token, **known}
     return document
+
+
+def _described(record: Record, document: Document) -> Record:
+    tags, latest = document.get("tags"), None
+    if (about := document.get("latest", {})).get("token") == record.token:
+        each = map(about.get, Latest._fields)
+        latest = Latest(*(unescape(v) or None if type(v) is str else v for v in each))  # type: ignore[arg-type]
+    kept = None if tags is None else tuple(map(unescape, tags)), document.get("run_started_at")
+    return with_facts(record, Facts(*kept, latest))
 
 
 def to_document(record: Record, evict_at: datetime | None) -> Document:
@@ -43,7 +66,7 @@ def to_record(document: Document) -> Record:
     try:
         state = document["state"]
         # Quicker than Record(), which matters in a bulk read.
-        return tuple.__new__(
+        record = tuple.__new__(
             Record,
             (
                 task_id,
@@ -59,7 +82,8 @@ def to_record(document: Document) -> Record:
                 None,
             ),
         )
-    except (AttributeError, KeyError):
+        return record if document.keys().isdisjoint(FACT_FIELDS) else _described(record, document)
+    except (AttributeError, KeyError, TypeError):
         return unreadable(task_id)
 
 

@@ -1,4 +1,4 @@
-"""Reads, listings, purges and groups."""
+"""Reads, counts, purges and groups."""
 
 from __future__ import annotations
 
@@ -8,16 +8,15 @@ from typing import Any
 
 from pymongo import errors
 
-from result_backends.records import OMITTED, SMALL_PAYLOAD, Query, Record
-from result_backends.stores._shared.naming import escape, unescape
+from result_backends.records import OMITTED, SMALL_PAYLOAD, Record
+from result_backends.stores._shared.naming import unescape
 from result_backends.stores.mongodb import faults, journal
 from result_backends.stores.mongodb.connection import Connection
-from result_backends.stores.mongodb.documents import Document, alive, to_record
+from result_backends.stores.mongodb.documents import FACT_FIELDS, Document, alive, to_record
 
-NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
 _IS_SMALL = {"$lte": [{"$binarySize": "$payload"}, SMALL_PAYLOAD]}
 _HEAD = {
-    **dict.fromkeys([*Record._fields[1:-1], "evict_at"], 1),
+    **dict.fromkeys([*Record._fields[1:-1], "evict_at", *FACT_FIELDS], 1),
     "payload": {"$cond": [_IS_SMALL, "$payload", "$$REMOVE"]},
 }
 
@@ -28,11 +27,11 @@ def read(db: Connection, keys: Sequence[str]) -> list[Record]:
 
 
 def heads(db: Connection, keys: Sequence[str]) -> list[Record]:
-    documents, now = _heads(db, partial(db.find, keys)), db.now()
+    documents, now = as_heads(db, partial(db.find, keys)), db.now()
     return [to_record(document) for document in documents if alive(document, now)]
 
 
-def _heads(db: Connection, find: Callable[..., Iterable[Document]]) -> list[Document]:
+def as_heads(db: Connection, find: Callable[..., Iterable[Document]]) -> list[Document]:
     found = None
     if db.computes_fields:
         try:
@@ -46,23 +45,6 @@ def _heads(db: Connection, find: Callable[..., Iterable[Document]]) -> list[Docu
     for document in found:
         document.setdefault("payload", OMITTED)
     return found
-
-
-def page(db: Connection, query: Query, heads: bool = False) -> list[Record]:
-    where = db.live()
-    for field, value in ("state", query.state), ("name", query.name):
-        if value is not None:
-            where[field] = escape(value)
-    span = {"$gte": query.since or 0}
-    if query.until is not None:
-        span["$lt"] = query.until
-    if query.below is not None:
-        created_at, task_id = query.below
-        span["$lte"] = created_at
-        where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
-    options = {"sort": NEWEST_FIRST, "limit": query.limit, "batch_size": query.limit + 1}
-    find = partial(db.tasks.find, {**where, "created_at": span}, **options)
-    return list(map(to_record, _heads(db, find) if heads else find()))
 
 
 def _states(db: Connection) -> Iterator[str]:

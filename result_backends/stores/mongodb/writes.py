@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pymongo import UpdateOne, errors
 
-from result_backends.records import READY_STATES, Change, Record, note_of
+from result_backends.records import Change, Record, note_of
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import journal
 from result_backends.stores.mongodb.connection import Connection
@@ -76,9 +76,7 @@ def _upsert(db: Connection, changes: Sequence[Change]) -> set[int]:
     for change in changes:
         record = change.record
         fields = to_fields(record, db.end(change.ttl))
-        # A rerun has its own started_at, and so is left too.
-        never = change.never if record.state in READY_STATES else change.never | READY_STATES
-        states: Document = {"$nin": [escape(state) for state in never]}
+        states: Document = {"$nin": [escape(state) for state in change.never]}
         if change.only is not None or change.verbatim:
             only = () if change.verbatim else change.only or ()
             # Never one value alone, which the server would take for the insert's own state.

@@ -5,6 +5,10 @@
 
 -- include note.lua
 
+local function is_ready(state)
+  return state == 'SUCCESS' or state == 'FAILURE' or state == 'REVOKED'
+end
+
 local sub = string.sub
 local head = redis.call('GETRANGE', KEYS[1], '0', '499')
 if #head < 53 or string.byte(head) ~= 1 then

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import chain, compress
+from functools import lru_cache, partial
+from itertools import compress
 from typing import Any, ClassVar, Unpack, cast
 
 from redis import exceptions
@@ -18,15 +18,34 @@ from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, too_large
-from result_backends.records import OMITTED, SMALL_PAYLOAD, Change, Record, is_chord_id
+from result_backends.records import (
+    OMITTED,
+    SMALL_PAYLOAD,
+    Change,
+    Described,
+    Record,
+    RequiredTags,
+    facts_of,
+    is_chord_id,
+)
 from result_backends.settings import BackendOptions, Reader, RedisOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
-from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, pack, unpack, utf8
+from result_backends.stores._shared.packing import (
+    HEAD_BYTES,
+    from_utf8,
+    pack,
+    pack_facts,
+    unpack,
+    unpack_facts,
+    utf8,
+)
 from result_backends.stores._shared.pool import PoolTimeout
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.redis import journal, options, topology, transactions
 from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
+from result_backends.stores.redis.index import Index, entries_of
+from result_backends.stores.redis.keys import facts_keys, journal_key
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
 from result_backends.stores.redis.scripts import GROUP_ADD, HEADS, WRITE, milliseconds
@@ -36,6 +55,7 @@ from result_backends.urls import URL
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
 _CLOSING_BRACE = ord("}")
+_NO_INDEX = "index needs one Redis server that runs scripts, to keep it in step with the records"
 _HEAD_READ = HEAD_BYTES + SMALL_PAYLOAD
 # These mean that we are talking to the wrong server, or to none.
 _MISDIRECTED = (
@@ -81,13 +101,14 @@ def escaped(pattern: bytes) -> bytes:
     return re.sub(rb"[][*?\\]", rb"\\\g<0>", pattern)
 
 
-def _write_call(
-    servers: Servers, keys: list[bytes], arguments: list[bytes], more: Sequence[Change]
-) -> Command:
-    if more:
-        keys = [*keys, *map(journal.key_of, keys)]
-        arguments = [*arguments, *chain.from_iterable(map(journal.more_terms, more))]
-    return b"EVALSHA", WRITE.digest, len(keys), *keys, servers.channels, *arguments
+def _values(servers: Servers, keys: list[bytes]) -> list[Any]:
+    values = servers.send(keys, [(b"MGET", *keys)])[0] if servers.one_keyspace else None
+    if type(values) is list:
+        return values
+    if not isinstance(values, exceptions.ClusterCrossSlotError | None):
+        raise values
+    servers.one_keyspace = False
+    return unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
 
 
 def _head(task_id: str, start: bytes) -> Record:
@@ -117,6 +138,7 @@ class RedisBackend(Backend):
         "sentinel_kwargs": parsing.mapping,
         "sentinel_password": parsing.text,
         "wait_for_replicas": parsing.count,
+        "index": parsing.flag,
     }
 
     def __init__(
@@ -132,6 +154,8 @@ class RedisBackend(Backend):
         if url.scheme.endswith("+cluster"):
             if given["db"]:
                 raise ConfigurationError("Redis Cluster has database 0 alone; use a namespace")
+            if store.get("index"):
+                raise ConfigurationError(_NO_INDEX)
         elif len(url.hosts) > 1 and url.scheme != "sentinel":
             raise ConfigurationError("for several Redis hosts use sentinel:// or redis+cluster://")
         self.__owned = self._shareable = client is None
@@ -144,9 +168,15 @@ class RedisBackend(Backend):
         self.__replicas = Replicas(wanted) if wanted else None
         self.__scripting = Scripting(self.__replicas)
         self.__has_braces = b"{" in self.__prefix
+        #: False once it turns out that this user has a right to the records' keys alone.
+        self.__keeps_facts = True
+        self.__index = (
+            Index(self.__prefix, self.__begin, self.__fetch) if store.get("index") else None
+        )
         self.__extras__ = Extras(
             journal=journal.RedisJournal(self.__begin, self.__scripting, self.__prefix),
-            heads=self.__heads,
+            heads=partial(self.__fetch, heads=True),
+            finder=self.__index,
         )
 
     def __begin(self) -> Servers:
@@ -183,10 +213,21 @@ class RedisBackend(Backend):
         return not (unsent(exc) or rejected or demoted)
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
+        try:
+            return self.__write(changes, self.__keeps_facts)
+        except exceptions.NoPermissionError:
+            tags = {type(facts_of(change.record).tags) for change in changes}
+            if RequiredTags in tags or not self.__keeps_facts:
+                raise
+        accepted = self.__write(changes, False)
+        self.__keeps_facts = False
+        return accepted
+
+    def __write(self, changes: Sequence[Change], facts: bool) -> list[bool]:
         keys: list[bytes] = []
         arguments: list[bytes] = []
-        # Whether write.lua needs the journals' keys, and the further terms.
-        more = self.__has_braces
+        # Whether write.lua needs the further keys and terms.
+        more = self.__has_braces or self.__index is not None
         for change in changes:
             record, ttl, never, only, create, before, verbatim = change
             if len(record.payload) > _LARGEST_PAYLOAD:
@@ -194,56 +235,82 @@ class RedisBackend(Backend):
             keys.append(key := self.__prefix + record.task_id.encode("utf-8", "surrogatepass"))
             arguments += pack(record), *_terms(ttl, never, only, create, before, verbatim)
             more = more or type(change) is not Change or _CLOSING_BRACE in key
-        servers, scripting = self.__begin(), self.__scripting
+            if type(record) is not Record:
+                more = more or facts or type(facts_of(record).tags) is RequiredTags
+        servers, scripting, index = self.__begin(), self.__scripting, self.__index
         if servers.one_keyspace:
             try:
                 if scripting.allowed:
-                    call = _write_call(servers, keys, arguments, changes if more else ())
-                    return list(map(bool, run_script(servers, WRITE, [call], self.__replicas)[0]))
+                    call = self.__call(servers, keys, arguments, changes if more else ())
+                    (outcomes,) = run_script(servers, WRITE, [call], self.__replicas)
+                    if index:
+                        index.trim_after(servers, changes)
+                    return list(map(bool, outcomes))
             except exceptions.ClusterCrossSlotError:
                 servers.one_keyspace = False
             except exceptions.NoPermissionError as exc:
                 scripting.do_without(exc, servers)
+        if index:
+            raise ConfigurationError(_NO_INDEX)
         if not scripting.allowed:
-            node, journals = servers.primaries()[0], list(map(journal.key_of, keys))
-            return node.use(transactions.write, keys, journals, changes, servers.channels)
+            write = partial(transactions.write, with_facts=facts)
+            return servers.primaries()[0].use(write, keys, changes, servers.channels)
         calls = [
-            _write_call(servers, [key], arguments[3 * i : 3 * i + 3], [changes[i]] if more else ())
+            self.__call(servers, [key], arguments[3 * i : 3 * i + 3], [changes[i]] if more else ())
             for i, key in enumerate(keys)
         ]
         return list(map(bool, b"".join(run_script(servers, WRITE, calls, self.__replicas))))
 
-    def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        prefix, servers = self.__prefix, self.__begin()
-        keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
-        values = servers.send(keys, [(b"MGET", *keys)])[0] if servers.one_keyspace else None
-        if type(values) is not list:
-            if not isinstance(values, exceptions.ClusterCrossSlotError | None):
-                raise values
-            servers.one_keyspace = False
-            values = unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
-        # Those ids and values where there is a value.
-        return list(map(unpack, compress(task_ids, values), filter(None, values)))
+    def __call(
+        self, servers: Servers, keys: list[bytes], arguments: list[Any], more: Sequence[Change]
+    ) -> Command:
+        if more:
+            index, arguments = self.__index, list(arguments)
+            for change in more:
+                record = change.record
+                facts = pack_facts(record.facts) if type(record) is Described else b""
+                arguments += (
+                    *journal.more_terms(change),
+                    facts,
+                    entries_of(record) if index else b"",
+                )
+            arguments.append(len(more))
+            beside = [*map(journal_key, keys), *facts_keys(self.__prefix, keys)]
+            keys = keys + beside + ([index.key] if index else [])
+        return b"EVALSHA", WRITE.digest, len(keys), *keys, servers.channels, *arguments
 
-    def __heads(self, task_ids: Sequence[str]) -> list[Record]:
-        prefix, servers, starts = self.__prefix, self.__begin(), None
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        return self.__fetch(task_ids, False)
+
+    def __fetch(self, task_ids: Sequence[str], heads: bool) -> list[Record]:
+        prefix, servers, read = self.__prefix, self.__begin(), self.__starts if heads else _values
         keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
-        if len(keys) > 1 and servers.one_keyspace and self.__scripting.allowed:
+        try:
+            values = read(servers, keys + facts_keys(prefix, keys) if self.__keeps_facts else keys)
+        except exceptions.NoPermissionError:
+            if not self.__keeps_facts:
+                raise
+            values = read(servers, keys)
+            self.__keeps_facts = False
+        values, facts = values[: len(keys)], values[len(keys) :]
+        # Those ids and values where there is a value.
+        records = map(_head if heads else unpack, compress(task_ids, values), filter(None, values))
+        return list(map(unpack_facts, records, compress(facts, values)) if any(facts) else records)
+
+    def __starts(self, servers: Servers, keys: list[bytes]) -> list[Any]:
+        if len(keys) > 2 and servers.one_keyspace and self.__scripting.allowed:
             # One command is quicker, where the server and this user's rights allow it.
             with suppress(exceptions.ResponseError):
                 call = b"EVALSHA", HEADS.digest, len(keys), *keys, _HEAD_READ
-                (starts,) = run_script(servers, HEADS, [call])
-        if starts is None:
-            commands = [(b"GETRANGE", key, 0, _HEAD_READ) for key in keys]
-            starts = unless_foreign(servers.send(keys, commands))
-        return list(map(_head, compress(task_ids, starts), filter(None, starts)))
+                return list(run_script(servers, HEADS, [call])[0])
+        return unless_foreign(servers.send(keys, [(b"GETRANGE", k, 0, _HEAD_READ) for k in keys]))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         keys = [self.__prefix + utf8(task_id) for task_id in task_ids]
-        journals = list(map(journal.key_of, keys))
-        commands = [*((b"DEL", key) for key in keys), *((b"UNLINK", key) for key in journals)]
-        # A user with no right to a journal's key has written none.
-        checked(self.__begin().send(keys + journals, commands, self.__replicas)[: len(keys)])
+        beside = [*map(journal_key, keys), *facts_keys(self.__prefix, keys)]
+        commands = [*((b"DEL", key) for key in keys), *((b"UNLINK", key) for key in beside)]
+        # A user with no right to the keys beside a record has written none.
+        checked(self.__begin().send(keys + beside, commands, self.__replicas)[: len(keys)])
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         servers = self.__begin()

@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from itertools import chain, count
+from functools import partial
+from itertools import chain
 from typing import Any
-
-from redis.crc import key_slot
 
 from result_backends._core.store import Stored, Tip, takes_items
 from result_backends.records import Change, Note, Record, fence_of, note_of
 from result_backends.stores._shared.packing import HEAD_BYTES, unpack, utf8
 from result_backends.stores.redis import transactions
 from result_backends.stores.redis.connections import Command
+from result_backends.stores.redis.keys import journal_key
 from result_backends.stores.redis.scripts import APPEND
 from result_backends.stores.redis.sending import Scripting, unless_foreign
 from result_backends.stores.redis.topology import Servers
-
-
-def key_of(key: bytes) -> bytes:
-    """The journal of a record's key, in the same slot of a cluster."""
-    prefix = key[: key.index(b"rb:task:")] + b"rb:group:"
-    return _with_braces(prefix, key) if b"}" in key or b"{" in prefix else b"%b{%b}" % (prefix, key)
-
-
-@lru_cache(1024)
-def _with_braces(prefix: bytes, key: bytes) -> bytes:
-    """A cluster hashes what is between a key's first braces, so find text that hashes alike."""
-    tags = chain([key.partition(b"{")[2].partition(b"}")[0]], (b"%d" % n for n in count()))
-    names, slot = (b"%b{%b}%b" % (prefix, tag, key) for tag in tags), key_slot(key)
-    return next(name for name in names if key_slot(name) == slot)
 
 
 def _fence(stamp: int | None) -> bytes:
@@ -69,7 +54,7 @@ class RedisJournal:
         accepts: Callable[[Record], bool],
     ) -> bool:
         servers, key = self._begin(), self._prefix + utf8(task_id)
-        keys, channel = (key, key_of(key)), servers.channels
+        keys, channel = (key, journal_key(key)), servers.channels
         each = [(entry.seq or b"", entry.token.to_bytes(8), entry.data) for entry in entries]
         return bool(
             self._scripting.run(
@@ -85,7 +70,7 @@ class RedisJournal:
         commands: list[Command] = []
         for key in keys:  # the record first, so that its journal is no older than it
             commands.append((b"GETRANGE", key, 0, HEAD_BYTES))
-            commands.append((b"HMGET", key_of(key), b"stamp", b"first", b"last"))
+            commands.append((b"HMGET", journal_key(key), b"stamp", b"first", b"last"))
         replies = unless_foreign(self._begin().send([c[1] for c in commands], commands))
         tips = []
         for task_id, head, known in zip(task_ids, replies[::2], replies[1::2], strict=True):
@@ -96,7 +81,7 @@ class RedisJournal:
         return tips
 
     def entries(self, record: Record, after: int, last: int) -> list[Stored]:
-        key, numbers = key_of(self._prefix + utf8(record.task_id)), range(after + 1, last + 1)
+        key, numbers = journal_key(self._prefix + utf8(record.task_id)), range(after + 1, last + 1)
         (reply,) = unless_foreign(self._begin().send([key], [(b"HMGET", key, b"stamp", *numbers)]))
         if not reply or reply[0] != record.first_token.to_bytes(8):
             return []

@@ -26,15 +26,11 @@ local function note(journal, stamp, token, data, limit, seq)
     seq, token .. data, 't' .. token, seq)
 end
 
--- A journal ends with its record. pcall, since a plain write has not declared the journal's key.
+-- What is beside a record ends with it. pcall, since a plain write has not declared those keys.
 local function end_in(journal, milliseconds)
   if milliseconds == '0' then
     redis.pcall('PERSIST', journal)
   else
     redis.pcall('PEXPIRE', journal, milliseconds)
   end
-end
-
-local function is_ready(state)
-  return state == 'SUCCESS' or state == 'FAILURE' or state == 'REVOKED'
 end

@@ -20,7 +20,7 @@ class Script:
 
 
 WRITE, GROUP_ADD, TOUCH = Script("write.lua"), Script("group_add.lua"), Script("touch.lua")
-APPEND, HEADS = Script("append.lua"), Script("heads.lua")
+APPEND, HEADS, TRIM = Script("append.lua"), Script("heads.lua"), Script("trim.lua")
 
 
 def milliseconds(ttl: float | None) -> bytes:

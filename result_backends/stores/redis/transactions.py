@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from redis.exceptions import NoPermissionError, TryAgainError
 
 from result_backends._core.store import Stored
 from result_backends._runtime import deadline
-from result_backends.records import UNREADABLE, Change, Record, note_of
-from result_backends.stores._shared.packing import HEAD_BYTES, pack, unpack
+from result_backends.records import UNREADABLE, Change, Described, Record, note_of
+from result_backends.stores._shared.packing import (
+    HEAD_BYTES,
+    pack,
+    stamped_facts,
+    unpack,
+    unpack_facts,
+)
 from result_backends.stores.redis.connections import Command, checked, exchange_on
+from result_backends.stores.redis.keys import facts_key, journal_key
 from result_backends.stores.redis.scripts import milliseconds
 
 
@@ -29,31 +37,38 @@ def _record(task_id: str, head: bytes) -> Record | None:
 def write(
     connection: Any,
     keys: Sequence[bytes],
-    journals: Sequence[bytes],
     changes: Sequence[Change],
     channel: bytes,
+    with_facts: bool,
 ) -> list[bool]:
     """What write.lua does."""
+    described = [with_facts and type(change.record) is Described for change in changes]
     look: list[Command] = [(b"WATCH", *keys), *((b"GETRANGE", k, 0, HEAD_BYTES) for k in keys)]
+    look += [(b"GET", facts_key(key)) for key in compress(keys, described)]
     while deadline.left() > 0:
-        _, *heads = checked(exchange_on(connection, look))
+        _, *replies = checked(exchange_on(connection, look))
+        old_facts = dict(zip(compress(keys, described), replies[len(keys) :], strict=True))
         commands: list[Command] = []
         afterwards: list[Command] = []
         accepted = []
-        for key, journal, change, head in zip(keys, journals, changes, heads, strict=True):
-            new = change.apply(_record(change.record.task_id, head))
+        for key, change, head in zip(keys, changes, replies, strict=False):
+            old = _record(change.record.task_id, head)
+            new = change.apply(old and unpack_facts(old, old_facts.get(key)))
             accepted.append(new is not None)
             if new is None:
                 continue
             lifetime = () if change.ttl is None else (b"PX", milliseconds(change.ttl))
             commands.append((b"SET", key, pack(new), *lifetime))
             afterwards.append((b"PUBLISH", channel + key, b""))
-            end = (b"PEXPIRE", journal, lifetime[1]) if lifetime else (b"PERSIST", journal)
+            end, journal = (b"PEXPIRE" if lifetime else b"PERSIST"), journal_key(key)
             if note := note_of(change):
                 entry = Stored(0, note.token, note.data)
-                commands += *_noting(connection, journal, new, [entry], note.limit), end
-            elif head:
-                afterwards.append(end)
+                commands += _noting(connection, journal, new, [entry], note.limit)
+                commands.append((end, journal, *lifetime[1:]))
+            if key in old_facts:
+                commands.append((b"SET", facts_key(key), stamped_facts(new), *lifetime))
+            if head:
+                afterwards += [(end, each, *lifetime[1:]) for each in (journal, facts_key(key))]
         if _commit(connection, commands, afterwards):
             return accepted
     raise TryAgainError("other writers kept changing the record")

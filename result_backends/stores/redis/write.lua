@@ -4,8 +4,10 @@
 --   its lifetime in milliseconds, or 0;
 --   its guard: create, verbatim and allow-list flags (0 or 1), `before` in 8 bytes (or zeros),
 --   and the allowed or forbidden states, each between two bytes of 255.
--- If any change has more to it, the journals' keys follow the records', and each record has four
--- more arguments: its fence, and its entry's token, data and limit. Any of them may be empty.
+-- If any change has more to it, the records' keys are followed by the journals', the facts', and
+-- perhaps the index's. Each record then has six more arguments, any of which may be empty: its
+-- fence; its entry's token, data and limit; its facts; and what to index it under, each part ending
+-- in a byte of 255. The last argument is then the number of records.
 -- Returns one byte a key: 1 if it was written, 0 if refused.
 
 local function put(key, value, lifetime, ...)
@@ -28,6 +30,7 @@ if #KEYS == 1 and string.byte(ARGV[4]) == 49 and put(KEYS[1], ARGV[2], ARGV[3], 
 end
 
 -- include note.lua
+-- include facts.lua
 
 local sub, byte = string.sub, string.byte
 local NONE = '\0\0\0\0\0\0\0\0'
@@ -72,9 +75,8 @@ local function apply(old, new, guard, fence)
   end
   local new_state_end, new_name_end = ends(new)
   local named = new_name_end > new_state_end
-  local rerun = is_ready(state) and not is_ready(sub(new, 54, new_state_end))
   return sub(old, 1, 9)
-    .. sub((rerun or sub(old, 10, 17) == NONE) and new or old, 10, 17)
+    .. sub(sub(old, 10, 17) == NONE and new or old, 10, 17)
     .. (number(new, 18) > updated and sub(new, 18, 25) or bytes(updated + 1))
     .. sub(new, 26, 33)
     .. sub(old, 34, 41)
@@ -85,24 +87,62 @@ local function apply(old, new, guard, fence)
     .. sub(new, new_name_end + 1)
 end
 
--- What journal.py's key_of gives for a key without braces.
-local function journal_of(key)
-  return sub(key, 1, string.find(key, 'rb:task:', 1, true) + 2) .. 'group:{' .. key .. '}'
+-- What keys.py gives for a key without braces. `kind` is 'f' for facts, and empty for a journal.
+local function beside(key, kind)
+  return sub(key, 1, string.find(key, 'rb:task:', 1, true) + 2) .. 'group:' .. kind .. '{' .. key .. '}'
 end
 
-local more = #ARGV > 3 * #KEYS + 1
-local count, outcomes = more and #KEYS / 2 or #KEYS, {}
+-- index.py describes the members.
+local function enter(index, key, old, value, others)
+  local state_end, name_end = ends(value)
+  local place = sub(value, 2, 9) .. sub(key, string.find(key, 'rb:task:', 1, true) + 8)
+  local members = {'0', 's' .. sub(value, 54, state_end) .. '\255' .. place}
+  if #old >= 53 then
+    local before = 's' .. sub(old, 54, (ends(old))) .. '\255' .. place
+    if before ~= members[2] then
+      redis.call('ZREM', index, before)
+    end
+  end
+  if name_end > state_end then
+    others = 'n' .. sub(value, state_end + 1, name_end) .. '\255' .. others
+  end
+  for part in string.gmatch(others, '[^\255]*\255') do
+    members[#members + 1] = '0'
+    members[#members + 1] = part .. place
+  end
+  redis.call('ZADD', index, unpack(members))
+end
+
+local more = #ARGV % 3 == 2
+local count, outcomes = more and tonumber(ARGV[#ARGV]) or #KEYS, {}
+local index, longest = more and KEYS[3 * count + 1], 0
+local index_left = index and redis.call('PTTL', index)
 for i = 1, count do
-  local key, lifetime, at = KEYS[i], ARGV[3 * i], 3 * count + 4 * i - 2
+  local key, lifetime, at = KEYS[i], ARGV[3 * i], 3 * count + 6 * i - 4
   local old = redis.call('GETRANGE', key, '0', '1499')
   local value = apply(old, ARGV[3 * i - 1], ARGV[3 * i + 1], more and ARGV[at] or '')
   outcomes[i] = value and put(key, value, lifetime) and '\1' or '\0'
-  local noted = more and ARGV[at + 1] ~= ''
-  if value and noted then
-    note(KEYS[count + i], sub(value, 34, 41), ARGV[at + 1], ARGV[at + 2], ARGV[at + 3])
+  if value then
+    local noted = more and ARGV[at + 1] ~= ''
+    if noted then
+      note(KEYS[count + i], sub(value, 34, 41), ARGV[at + 1], ARGV[at + 2], ARGV[at + 3])
+    end
+    if noted or old ~= '' then
+      end_in(more and KEYS[count + i] or beside(key, ''), lifetime)
+    end
+    if more and ARGV[at + 4] ~= '' then
+      describe(KEYS[2 * count + i], value, ARGV[at + 4], lifetime, old ~= '')
+    elseif old ~= '' then
+      end_in(more and KEYS[2 * count + i] or beside(key, 'f'), lifetime)
+    end
+    if index and byte(value, 54) ~= 32 then  -- none of the library's own records
+      enter(index, key, old, value, ARGV[at + 5])
+      longest = math.max(longest, lifetime == '0' and math.huge or tonumber(lifetime))
+    end
   end
-  if value and (noted or old ~= '') then
-    end_in(more and KEYS[count + i] or journal_of(key), lifetime)
-  end
+end
+-- The index outlives its records, and not by much.
+if longest > 0 and index_left ~= -1 and index_left < longest then
+  end_in(index, longest == math.huge and '0' or string.format('%d', longest * 1.1 + 1))
 end
 return table.concat(outcomes)

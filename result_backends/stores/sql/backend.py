@@ -8,32 +8,37 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from time import monotonic
+from types import NoneType
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 import sqlalchemy as sa
 
 from result_backends._core.describing import describe, secrets_in
-from result_backends._core.store import Extras, Journal, Subscription
+from result_backends._core.search import Search
+from result_backends._core.store import Extras, Subscription
 from result_backends._runtime import deadline
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
-from result_backends.records import Change, Query, Record, note_of
+from result_backends.records import Change, Query, Record, RequiredTags, facts_of, note_of
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import escape, table_name
 from result_backends.stores._shared.unsent import unsent
-from result_backends.stores.sql.compiling import Statement
-from result_backends.stores.sql.database import Attempt, Database
+from result_backends.stores.sql import upgrading
+from result_backends.stores.sql.compiling import FACTS, Statement
+from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.rows import (
     microseconds,
     records_of,
     text_of,
 )
+from result_backends.stores.sql.side_tables import NeedsMigration
 from result_backends.stores.sql.statements import Statements
 from result_backends.urls import URL
 
 if TYPE_CHECKING:
     from result_backends.stores.sql.journal import SQLJournal
+    from result_backends.stores.sql.searching import SQLFinder
 
 T = TypeVar("T")
 
@@ -63,13 +68,13 @@ def _purge_both(cursor: Any, sql: Statements, limit: int) -> list[int]:
 
 
 class _OnFirstUse:
-    """The journal, whose statements only those who use it should pay for."""
+    """A part whose statements only those who use it should pay for."""
 
-    def __init__(self, build: Callable[[], SQLJournal]) -> None:
-        self._journal = cache(build)
+    def __init__(self, build: Callable[[], object]) -> None:
+        self._part = cache(build)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._journal(), name)
+        return getattr(self._part(), name)
 
 
 class SQLBackend(Backend):
@@ -104,10 +109,12 @@ class SQLBackend(Backend):
         #: The schema that the engine puts tables in, until the first call has decided on it.
         self.__schema = (ready.get_execution_options().get("schema_translate_map") or {}).get(None)
         self.__purge_at = 0.0
+        self.__journal = cast("SQLJournal", _OnFirstUse(self.__open_journal))
+        self.__finder = cast("SQLFinder", _OnFirstUse(self.__open_finder))
         self.__extras__ = Extras(
-            journal=cast("Journal", _OnFirstUse(self.__open_journal)),
+            journal=self.__journal,
             heads=partial(self.__fetch, heads=True),
-            list_heads=partial(self.__page, heads=True),
+            finder=self.__finder,
             migrate=self.__migrate,
         )
 
@@ -174,22 +181,42 @@ class SQLBackend(Backend):
         return not rejected and self._is_connection_error(exc)
 
     def __use(self, work: Callable[..., T], *args: Any) -> T:
-        """One attempt at ``work(cursor, *args)``, creating the tables if it finds none."""
+        """One attempt at ``work(cursor, *args)``, which adds what the schema turns out to lack."""
         deadline.start(self.__engine__.settings.attempt_timeout)
-        database = self.__database
         try:
-            return database.use(work, *args)
+            return self.__database.use(work, *args)
         except Exception as exc:
-            journal = table_name(self.settings.namespace, "journal")
-            if not database.is_missing_table(exc) or journal in str(exc).partition("\n")[0]:
+            if not self.__mend(exc):
                 raise
-            if not self.settings.create_schema:
-                raise ConfigurationError(
-                    f"{self.as_uri()} has no table {self.__sql.tasks.name}. Check the URL and the "
-                    "namespace, or use it once with create_schema on."
-                ) from exc
-        database.use(database.create, self.__sql.schema())
-        return database.use(work, *args)
+        try:
+            return self.__database.use(work, *args)
+        except Exception as exc:  # the first release may have made the table just before us
+            if not (self.__database.is_missing_column(exc) and self.__mend(exc)):
+                raise
+        return self.__database.use(work, *args)
+
+    def __mend(self, exc: Exception) -> bool:
+        database, sql = self.__database, self.__sql
+        if database.is_missing_column(exc) and any(column in str(exc) for column in FACTS):
+            if not upgrading.add_columns(database, sql):
+                raise upgrading.NoFacts from exc
+            return True
+        sides = (table_name(self.settings.namespace, kind) for kind in ("journal", "tags"))
+        message = str(exc).partition("\n")[0]
+        if not database.is_missing_table(exc) or any(name in message for name in sides):
+            return False
+        if not self.settings.create_schema:
+            raise ConfigurationError(
+                f"{self.as_uri()} has no table {sql.tasks.name}. Check the URL and the "
+                "namespace, or use it once with create_schema on."
+            ) from exc
+        try:
+            database.use(database.create, sql.schema())
+        except Exception as error:
+            if not database.is_missing_column(error):
+                raise
+            database.use(database.create, sql.schema(for_searches=False))
+        return True
 
     def __change(self, work: Callable[..., T], *args: Any) -> T:
         self.__database.before_writing()
@@ -200,29 +227,44 @@ class SQLBackend(Backend):
 
         return SQLJournal(self.__database, self.__use, self.__sql)
 
-    @property
-    def __journal(self) -> SQLJournal:
-        return cast("SQLJournal", self.__extras__.journal)
+    def __open_finder(self) -> SQLFinder:
+        from result_backends.stores.sql.searching import SQLFinder
+
+        return SQLFinder(self.__database, self.__use, self.__sql)
 
     def __migrate(self, apply: bool) -> list[str]:
-        statements = [*self.__sql.schema(), *self.__journal.sql.schema()]
-        if apply:
-            self.__change(self.__database.create, statements)
-        return statements
+        deadline.start(self.settings.attempt_timeout)
+        sides = self.__journal.side, self.__finder.side
+        return upgrading.migrate(self.__database, self.__sql, sides, apply)
 
     def __rows(self, statement: Statement, **values: Any) -> list[Any]:
-        # Planned for these values. PostgreSQL's one plan for all would read the whole table to
-        # find a rare name.
-        options = {"prepare": False} if self.__database.engine.get().driver == "psycopg" else {}
-        return self.__use(lambda cursor: list(statement.run(cursor, values, **options).fetchall()))
+        return self.__use(self.__database.planned_rows, statement, values)
+
+    def __write_with_more(self, changes: Sequence[Change]) -> list[bool]:
+        """For changes that have facts, fences or entries for a journal."""
+        sql, attempt = self.__sql, self.__use
+        tags = {type(facts_of(change.record).tags) for change in changes}
+        if RequiredTags in tags:
+            sql.lacks_facts_until = 0.0  # so that it looks again
+        if any(map(note_of, changes)):
+            attempt = self.__journal.noting(attempt, changes)
+        if tags != {NoneType} and sql.has_facts:
+            attempt = self.__finder.tagging(attempt, changes)
+        try:
+            return self.__database.write(attempt, sql, changes)
+        except upgrading.NoFacts as exc:
+            if RequiredTags in tags:
+                need = f"tags need more columns in {sql.tasks.name}"
+                raise NeedsMigration(need, "this process could not add them") from exc.__cause__
+        return self.__write_with_more(changes)
 
     def _write(self, changes: Sequence[Change]) -> list[bool]:
-        attempt: Attempt = self.__use
         for change in changes:
-            if type(change) is not Change and note_of(change):
-                attempt = self.__journal.noting(changes)
+            if type(change) is not Change or type(change.record) is not Record:
+                accepted = self.__write_with_more(changes)
                 break
-        accepted = self.__database.write(attempt, self.__sql, changes)
+        else:
+            accepted = self.__database.write(self.__use, self.__sql, changes)
         # In what is left of the attempt, if that is nearly all of it.
         if (
             monotonic() >= self.__purge_at
@@ -255,30 +297,17 @@ class SQLBackend(Backend):
     def __fetch(self, task_ids: Sequence[str], heads: bool) -> list[Record]:
         sql = self.__sql
         length, keys = sql.keys(list(map(escape, task_ids)))
-        return records_of(self.__use(sql.read(length, heads).rows, keys))
+        try:
+            return records_of(self.__use(sql.read(length, heads, sql.has_facts).rows, keys))
+        except upgrading.NoFacts:
+            return self.__fetch(task_ids, heads)
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         length, keys = self.__sql.keys(list(map(escape, task_ids)))
         self.__change(self.__sql.delete(length).run, keys)
 
     def _list(self, query: Query) -> list[Record]:
-        return self.__page(query, False)
-
-    def __page(self, query: Query, heads: bool) -> list[Record]:
-        latest, below = min(
-            query.below or (2**62, ""), (2**62 if query.until is None else query.until, "")
-        )
-        return records_of(
-            self.__rows(
-                self.__sql.page(query.state is not None, query.name is not None, heads),
-                since=query.since or 0,
-                latest=latest,
-                below=escape(below),
-                state=query.state and escape(query.state),
-                name=query.name and escape(query.name),
-                most=query.limit,
-            )
-        )
+        return list(self.__finder.find(Search(*query), False).records)
 
     def _count(self) -> dict[str, int]:
         counts: Counter[str] = Counter()

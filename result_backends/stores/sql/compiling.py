@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from result_backends.records import READY_STATES
+from result_backends.records import READY_STATES, SMALL_PAYLOAD
 from result_backends.stores.sql.schema import tables
 
 _NOW = {
@@ -26,6 +26,9 @@ FIELDS = (
     *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
     *("expires_at", "first_token", "token"),
 )
+KEPT_FACTS = "tags", "run_started_at", "facts_first_token"
+LATEST_FACTS = "facts_token", "worker", "queue", "attempt", "error_type"
+FACTS = *KEPT_FACTS, *LATEST_FACTS
 #: The older row formats, which a server may have as its default, index at most 767 bytes.
 INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 #: No escaped text holds this.
@@ -87,11 +90,11 @@ class Builder:
 
     def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
         self.dialect = dialect
-        self._family = "mysql" if dialect.name == "mariadb" else dialect.name
-        self._mysql = self._family == "mysql"
-        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self._family}").insert
-        self._now: Any = sa.literal_column(_NOW[self._family], sa.BigInteger)
-        self.tasks, self.members = tables(namespace, self._family, schema)
+        self.family = "mysql" if dialect.name == "mariadb" else dialect.name
+        self._mysql = self.family == "mysql"
+        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self.family}").insert
+        self._now: Any = sa.literal_column(_NOW[self.family], sa.BigInteger)
+        self.tasks, self.members = tables(namespace, self.family, schema)
         c = self.tasks.c
         self._expired = c.evict_at <= self._now
         self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
@@ -99,9 +102,42 @@ class Builder:
     def _text(self, ddl: Any) -> str:
         return str(ddl.compile(dialect=self.dialect)).strip()
 
-    def _fields(self, payload: Any) -> list[Any]:
+    def _fields(self, payload: Any, facts: bool = False) -> list[Any]:
         """A record's columns, with something else for its payload."""
-        return [payload if field == "payload" else self.tasks.c[field] for field in FIELDS]
+        fields = (*FIELDS, *FACTS) if facts else FIELDS
+        return [payload if field == "payload" else self.tasks.c[field] for field in fields]
+
+    def _select(self, heads: bool, facts: bool) -> Any:
+        """Live records. A head has NULL for a large payload."""
+        payload = self.tasks.c.payload
+        small = sa.func.length(payload) <= sa.literal_column(str(SMALL_PAYLOAD))
+        fields = self._fields(sa.case((small, payload)) if heads else payload, facts)
+        return sa.select(*fields).where(self._live)
+
+    def _limited(self, select: Any) -> Any:
+        # Not limit(), for which SQLite's compiler adds a parameter of its own.
+        return select.suffix_with(sa.text("LIMIT :most").bindparams(value("most")))
+
+    def creation(self, table: sa.Table, *inline: str) -> list[str]:
+        """Statements that create a table and its indexes. ``inline`` is more for MySQL's."""
+        create = self._text(sa.schema.CreateTable(table, if_not_exists=True))
+        indexes = sorted(table.indexes, key=lambda index: str(index.name))
+        if not self._mysql:
+            each = (sa.schema.CreateIndex(index, if_not_exists=True) for index in indexes)
+            return [create, *map(self._text, each)]
+        # MySQL has neither CREATE INDEX IF NOT EXISTS nor transactions around DDL.
+        for index in indexes:
+            keys = ["name_crc" if column.key == "name" else column.key for column in index.columns]
+            inline += (f"INDEX {index.name} ({', '.join(keys)})",)
+        return [f"{', '.join([create[:-1], *inline])}) {INNODB}"]
+
+    def side_creation(self, table: sa.Table) -> list[str]:
+        """``creation``, for a table whose rows end with their task's."""
+        trigger = (
+            f"CREATE TRIGGER IF NOT EXISTS {self.name_of(table)}_ends AFTER DELETE ON "
+            f"{self.tasks.name} BEGIN DELETE FROM {table.name} WHERE task_id = OLD.task_id; END"
+        )
+        return self.creation(table) + [trigger] * (self.family == "sqlite")
 
     def _within_fence(self) -> Any:
         return self.tasks.c.token.between(value("least_token"), value("most_token"))
@@ -109,11 +145,17 @@ class Builder:
     def name_of(self, table: sa.Table) -> str:
         return self.dialect.identifier_preparer.format_table(table)
 
+    def columns_of(self, cursor: Any, table: sa.Table) -> set[str]:
+        """As the database has them."""
+        cursor.execute(f"SELECT * FROM {self.name_of(table)} WHERE 1 = 0")
+        cursor.fetchall()
+        return {column[0] for column in cursor.description}
+
     def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
         """The shape and the values of ``_among``."""
         if len(task_ids) == 1:
             return 1, {"k0": task_ids[0]}
-        if self._family == "postgresql":
+        if self.family == "postgresql":
             return 0, {"keys": _BETWEEN_KEYS.join(task_ids)}
         # Padded to a power of two, so that few statements serve every length.
         length = 1 << (len(task_ids) - 1).bit_length()

@@ -30,6 +30,7 @@ from result_backends.records import Change
 from result_backends.settings import ENGINE_CALLBACK, Settings
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql import rows
+from result_backends.stores.sql.compiling import Statement
 from result_backends.stores.sql.connections import (
     POOL_DEFAULTS,
     POOL_OPTIONS,
@@ -195,6 +196,11 @@ class Database(ABC):
             cursor.close()
         return result
 
+    def planned_rows(self, cursor: Any, statement: Statement, values: dict[str, Any]) -> list[Any]:
+        """PostgreSQL's one plan for all values would read the whole table to find a rare name."""
+        options = {"prepare": False} if self.engine.get().driver == "psycopg" else {}
+        return list(statement.run(cursor, values, **options).fetchall())
+
     def write(self, attempt: Attempt, sql: Statements, changes: Sequence[Change]) -> list[bool]:
         self.before_writing()
         return attempt(self.write_on, sql, changes)
@@ -273,3 +279,6 @@ class Database(ABC):
 
     @abstractmethod
     def is_missing_table(self, exc: BaseException) -> bool: ...
+
+    @abstractmethod
+    def is_missing_column(self, exc: BaseException) -> bool: ...

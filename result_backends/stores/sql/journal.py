@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
 from result_backends._core.store import Stored, Tip, takes_items
 from result_backends._runtime import deadline
-from result_backends.errors import ConfigurationError
 from result_backends.records import Change, Note, Record, note_of
 from result_backends.stores._shared.naming import escape
-from result_backends.stores.sql.compiling import INNODB, READY, Builder, compiled, value
+from result_backends.stores.sql.compiling import READY, Builder, compiled, value
 from result_backends.stores.sql.database import Attempt, Database
 from result_backends.stores.sql.rows import fence_values, records_of
 from result_backends.stores.sql.schema import journal_table
+from result_backends.stores.sql.side_tables import NeedsMigration, SideTable
 from result_backends.stores.sql.statements import Statements
-
-T = TypeVar("T")
 
 #: Rows past a journal's limit are removed at every entry whose number is a multiple of this.
 _TRIM_EVERY = 100
@@ -27,21 +25,10 @@ _TRIM_EVERY = 100
 class JournalStatements(Builder):
     def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None) -> None:
         super().__init__(namespace, dialect, schema)
-        self.journal = journal_table(self.tasks, namespace, self._family)
+        self.journal = journal_table(self.tasks, namespace, self.family)
         c = self.journal.c
         self._given = {column.name: value(f"new_{column.name}", column) for column in c}
         self._own = c.task_id == self._given["task_id"], c.first_token == self._given["first_token"]
-
-    def schema(self) -> list[str]:
-        create = self._text(sa.schema.CreateTable(self.journal, if_not_exists=True))
-        if self._family != "sqlite":
-            return [f"{create} {INNODB}" if self._mysql else create]
-        journal = self.name_of(self.journal)
-        trigger = (
-            f"CREATE TRIGGER IF NOT EXISTS {journal}_ends AFTER DELETE ON {self.tasks.name} "
-            f"BEGIN DELETE FROM {self.journal.name} WHERE task_id = OLD.task_id; END"
-        )
-        return [create, trigger]
 
     @compiled
     def tips(self, length: int) -> Any:
@@ -116,36 +103,8 @@ class SQLJournal:
         self._on_tasks = attempt
         self._tasks = tasks
         self.sql = JournalStatements(database.settings.namespace, tasks.dialect, tasks.tasks.schema)
-
-    def _attempt(self, work: Callable[..., T], *args: Any) -> T:
-        try:
-            return self._on_tasks(work, *args)
-        except Exception as exc:
-            # MySQL tells a user with no right to a table the same whether or not it exists.
-            if self._database.is_forbidden(exc) and self.sql.journal.name in str(exc):
-                raise self._missing("this user has no right to it") from exc
-            if not self._database.is_missing_table(exc):
-                raise
-            if not self._database.settings.create_schema:
-                raise self._missing("create_schema is off") from exc
-        try:
-            self._on_tasks(self._create)
-        except Exception as exc:
-            if self._database.is_forbidden(exc):
-                raise self._missing("this user may not create it") from exc
-            raise
-        return self._on_tasks(work, *args)
-
-    def _create(self, cursor: Any) -> None:
-        self._tasks.read(1).rows(cursor, {"k0": "any"})  # so that its table is made first
-        self._database.create(cursor, self.sql.schema())
-
-    def _missing(self, why: str) -> _NoTable:
-        return _NoTable(
-            f"the journal needs the table {self.sql.journal.name}, and {why}. Run "
-            "'result-backends migrate' as a user who may create it, or with --sql to see how, "
-            "and grant this user the same rights as to the other tables."
-        )
+        self.side = SideTable(database, attempt, self.sql, self.sql.journal, "the journal needs")
+        self._attempt = self.side.attempt
 
     def _tips(self, cursor: Any, task_ids: Sequence[str]) -> list[Tip]:
         length, keys = self.sql.keys(list(map(escape, task_ids)))
@@ -159,7 +118,7 @@ class SQLJournal:
     def tips(self, task_ids: Sequence[str]) -> list[Tip]:
         try:
             return self._attempt(self._tips, task_ids)
-        except _NoTable:  # so nobody has written an entry
+        except NeedsMigration:  # so nobody has written an entry
             length, keys = self._tasks.keys(list(map(escape, task_ids)))
             heads = records_of(self._on_tasks(self._tasks.read(length, True).rows, keys))
             return list(map(Tip, heads))
@@ -203,23 +162,15 @@ class SQLJournal:
             self.sql.add().run_many(cursor, rows)
             self._trim(cursor, rows)
 
-    def noting(self, changes: Sequence[Change]) -> Attempt:
+    def noting(self, attempt: Attempt, changes: Sequence[Change]) -> Attempt:
         """An attempt at these writes, which adds their entries in the same transaction."""
         notes = {c.record.task_id: note for c in changes if (note := note_of(c))}
 
-        def both(cursor: Any, work: Callable[..., T], args: Any) -> T:
-            result = work(cursor, *args)
+        def add(cursor: Any) -> None:
             pairs = [(tip, notes[tip.record.task_id]) for tip in self._tips(cursor, list(notes))]
-            self._add(
-                cursor, [_next_row(t, note) for t, note in pairs if t.record.token == note.token]
-            )
-            return result
+            self._add(cursor, [_next_row(t, n) for t, n in pairs if t.record.token == n.token])
 
-        def attempt(work: Callable[..., T], *args: Any) -> T:
-            atomically = self._database.atomically
-            return self._attempt(lambda c: atomically(c, lambda: both(c, work, args)))
-
-        return attempt
+        return self.side.followed_by(attempt, add) if notes else attempt
 
     def restore(self, record: Record, entries: Sequence[Stored], limit: int) -> None:
         def add(cursor: Any) -> None:
@@ -232,7 +183,3 @@ class SQLJournal:
 
         self._database.before_writing()
         self._attempt(lambda cursor: self._database.atomically(cursor, lambda: add(cursor)))
-
-
-class _NoTable(ConfigurationError):
-    pass

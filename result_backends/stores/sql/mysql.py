@@ -126,3 +126,6 @@ class MySQL(Networked):
 
     def is_missing_table(self, exc: BaseException) -> bool:
         return _code(exc) == 1146
+
+    def is_missing_column(self, exc: BaseException) -> bool:
+        return _code(exc) == 1054

@@ -204,3 +204,6 @@ class PostgreSQL(Networked):
 
     def is_missing_table(self, exc: BaseException) -> bool:
         return _state(exc) == "42P01"
+
+    def is_missing_column(self, exc: BaseException) -> bool:
+        return _state(exc) == "42703"

@@ -7,8 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends.records import LONGEST_ID, LONGEST_STATE
+from result_backends.records import LONGEST_FACT, LONGEST_ID, LONGEST_STATE
 from result_backends.stores._shared.naming import ESCAPED_BYTES, table_name
+
+#: A space stands for "not known", since PostgreSQL keeps an index's order for "=" alone.
+ERROR_KEY = "coalesce(error_type, ' ')"
 
 
 def _text(family: str, most_bytes: int) -> Any:
@@ -18,13 +21,29 @@ def _text(family: str, most_bytes: int) -> Any:
     return sa.Text(collation="C" if family == "postgresql" else None)
 
 
-def journal_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
+def _owner(tasks: sa.Table, family: str) -> sa.Column[Any]:
     """Its rows go with their task's, whoever deletes that. On SQLite a trigger sees to it."""
-    owner = [] if family == "sqlite" else [sa.ForeignKey(tasks.c.task_id, ondelete="CASCADE")]
+    key = [] if family == "sqlite" else [sa.ForeignKey(tasks.c.task_id, ondelete="CASCADE")]
+    return sa.Column("task_id", tasks.c.task_id.type, *key, primary_key=True)
+
+
+def tags_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
+    name = table_name(namespace, "tags")
+    return sa.Table(
+        name,
+        tasks.metadata,
+        _owner(tasks, family),
+        sa.Column("tag", tasks.c.worker.type, primary_key=True),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Index(f"ix_tag_{name}", "tag", "created_at", "task_id"),
+    )
+
+
+def journal_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
     return sa.Table(
         table_name(namespace, "journal"),
         tasks.metadata,
-        sa.Column("task_id", tasks.c.task_id.type, *owner, primary_key=True),
+        _owner(tasks, family),
         sa.Column("first_token", sa.BigInteger, primary_key=True),
         sa.Column("seq", sa.BigInteger, primary_key=True),
         sa.Column("token", sa.BigInteger, nullable=False),
@@ -32,7 +51,6 @@ def journal_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
         sa.Column("kept", sa.BigInteger, nullable=False),
         sa.Column("data", tasks.c.payload.type, nullable=False),
         sa.UniqueConstraint("task_id", "first_token", "token"),
-        keep_existing=True,
     )
 
 
@@ -61,6 +79,15 @@ def tables(namespace: str, family: str, schema: str | None) -> tuple[sa.Table, s
         sa.Column("evict_at", sa.BigInteger),
         sa.Column("first_token", sa.BigInteger, nullable=False),
         sa.Column("token", sa.BigInteger, nullable=False),
+        # Each of these is the token that the columns after it belong to.
+        sa.Column("facts_first_token", sa.BigInteger),
+        sa.Column("tags", sa.Text),
+        sa.Column("run_started_at", sa.BigInteger),
+        sa.Column("facts_token", sa.BigInteger),
+        sa.Column("worker", text(LONGEST_FACT * ESCAPED_BYTES)),
+        sa.Column("queue", text(LONGEST_FACT * ESCAPED_BYTES)),
+        sa.Column("attempt", sa.Integer),
+        sa.Column("error_type", text(LONGEST_FACT * 4)),  # which needs no escapes
         sa.Column("payload", blob, nullable=False),
         sa.Index(f"ix_created_{name}", "created_at"),
         sa.Index(f"ix_state_{name}", "state", "created_at"),
@@ -80,3 +107,13 @@ def tables(namespace: str, family: str, schema: str | None) -> tuple[sa.Table, s
         sa.Index(f"ix_evict_{name}", "evict_at"),
     )
     return tasks, members
+
+
+def search_indexes(tasks: str, family: str) -> dict[str, tuple[str, str]]:
+    """By name: the keys, and the rows that it holds. Only ``migrate`` adds them to an old table."""
+    indexes = {
+        f"ix_{column}_{tasks}": (f"{column}, created_at", f"{column} IS NOT NULL")
+        for column in ("worker", "queue")
+    }
+    keys = "state, error_type" if family == "mysql" else f"({ERROR_KEY})"
+    return indexes | {f"ix_error_{tasks}": (f"{keys}, created_at", "state = 'FAILURE'")}

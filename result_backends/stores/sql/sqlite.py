@@ -179,6 +179,11 @@ class SQLite(Database):
     def is_missing_table(self, exc: BaseException) -> bool:
         return isinstance(exc, sqlite3.OperationalError) and "no such table" in str(exc)
 
+    def is_missing_column(self, exc: BaseException) -> bool:
+        return isinstance(exc, sqlite3.OperationalError) and any(
+            words in str(exc) for words in ("no such column", "has no column")
+        )
+
 
 def _code(exc: BaseException) -> int:
     return int(getattr(exc, "sqlite_errorcode", 0)) & 255

@@ -3,60 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends.records import SMALL_PAYLOAD
 from result_backends.stores.sql.compiling import (
     EMPTY,
+    FACTS,
     FIELDS,
-    INNODB,
     ONE,
-    READY,
     Builder,
     compiled,
     series,
     value,
 )
+from result_backends.stores.sql.schema import search_indexes
 
 COLUMNS = (*FIELDS, "evict_at")
-_POSTGRESQL_TYPES = (*["TEXT"] * 3, "BYTEA", *["BIGINT"] * 7)
+_POSTGRESQL_TYPES = {
+    **dict.fromkeys(["task_id", "state", "name", "tags", "worker", "queue", "error_type"], "TEXT"),
+    "payload": "BYTEA",
+}
 #: What MySQL indexes in place of the name. A name, a time and an id would pass its 3,072 bytes for
 #: a key, and a page would then sort every task of that name.
 _NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
 
 
 class Statements(Builder):
-    def schema(self) -> list[str]:
-        """Statements that create whatever is missing."""
-        text = self._text
-        statements = []
-        for table in self.tasks, self.members:
-            create = text(sa.schema.CreateTable(table, if_not_exists=True))
-            indexes = sorted(table.indexes, key=lambda index: str(index.name))
-            if self._mysql:
-                # MySQL has neither CREATE INDEX IF NOT EXISTS nor transactions around DDL.
-                inline = [f", {_NAME_CRC}"] if table is self.tasks else []
-                for index in indexes:
-                    keys = ["name_crc" if c.key == "name" else c.key for c in index.columns]
-                    inline.append(f", INDEX {index.name} ({', '.join(keys)})")
-                statements.append(f"{create[:-1]}{''.join(inline)}) {INNODB}")
-            else:
-                statements.append(create)
-                statements += [text(sa.schema.CreateIndex(i, if_not_exists=True)) for i in indexes]
-        return statements
+    #: Until then, by ``monotonic``, the table is taken to lack the columns for facts.
+    lacks_facts_until = 0.0
 
-    def _select(self, heads: bool) -> Any:
-        """Live records. A head has NULL for a large payload."""
-        payload = self.tasks.c.payload
-        small = sa.func.length(payload) <= sa.literal_column(str(SMALL_PAYLOAD))
-        fields = self._fields(sa.case((small, payload)) if heads else payload)
-        return sa.select(*fields).where(self._live)
+    @property
+    def has_facts(self) -> bool:
+        return not self.lacks_facts_until or self.lacks_facts_until < monotonic()
+
+    def schema(self, for_searches: bool = True) -> list[str]:
+        """Statements that create the two tables that every use needs, if they are missing."""
+        indexes = search_indexes(self.tasks.name, self.family) if for_searches else {}
+        if self._mysql:
+            inline = [f"INDEX {name} ({keys})" for name, (keys, _) in indexes.items()]
+            return self.creation(self.tasks, _NAME_CRC, *inline) + self.creation(self.members)
+        more = list(map(self.index_creation, indexes))
+        return self.creation(self.tasks) + more + self.creation(self.members)
+
+    def index_creation(self, name: str, how: str = "") -> str:
+        keys, rows = search_indexes(self.tasks.name, self.family)[name]
+        table = self.name_of(self.tasks)
+        if self._mysql:
+            return f"CREATE INDEX {name} ON {table} ({keys})"
+        if self.family == "sqlite":  # where the index has the schema's name, and not the table
+            name, table = table.removesuffix(self.tasks.name) + name, self.tasks.name
+        return f"CREATE INDEX {how}IF NOT EXISTS {name} ON {table} ({keys}) WHERE {rows}"
 
     @compiled
-    def read(self, length: int, heads: bool = False) -> Any:
-        return self._select(heads).where(self._among(self.tasks.c.task_id, length))
+    def read(self, length: int, heads: bool = False, facts: bool = False) -> Any:
+        return self._select(heads, facts).where(self._among(self.tasks.c.task_id, length))
 
     @compiled
     def tokens(self, length: int) -> Any:
@@ -82,8 +84,8 @@ class Statements(Builder):
         states: int,
         before: bool,
         verbatim: bool,
-        unready: bool,
         fence: bool,
+        facts: bool,
     ) -> Any:
         """``Change.apply``. ``allow`` says whether the states are the allowed or the forbidden."""
         c = self.tasks.c
@@ -91,22 +93,26 @@ class Statements(Builder):
         guard = listed if allow else sa.not_(listed)
         if before:
             guard = sa.and_(guard, c.updated_at < value("before"))
-        given = {field: value(f"new_{field}", c[field]) for field in FIELDS}
+        given = {field: value(f"new_{field}", c[field]) for field in FIELDS + FACTS * facts}
         given["evict_at"] = self._now + value("ttl")
         if not create:
             where = [c.task_id == given["task_id"], self._live, guard]
             where += [self._within_fence()] * fence
-            merged = self._merged(given, verbatim, unready)
+            merged = self._merged(given, verbatim)
+            if facts:
+                merged |= self._merged_facts(given, merged.get("first_token", c.first_token))
             merged["state"] = merged.pop("state")  # last, for MySQL: see below
             return sa.update(self.tasks).where(*where).ordered_values(*merged.items())
         insert = self._insert(self.tasks).values(given).inline()
         new = insert.inserted if self._mysql else insert.excluded
-        merged = self._merged(new, verbatim, unready)
+        merged = self._merged(new, verbatim)
         if not verbatim:
             for field in "name", "created_at", "started_at", "updated_at", "first_token":
                 merged[field] = sa.case(
                     (self._expired, new[field]), else_=merged.get(field, c[field])
                 )
+        if facts:
+            merged |= self._merged_facts(new, merged["first_token"])
         guard = sa.or_(self._expired, guard)
         if not self._mysql:
             return insert.on_conflict_do_update(
@@ -132,67 +138,55 @@ class Statements(Builder):
         )
 
     @compiled
-    def lock(self, length: int) -> Any:
+    def lock(self, length: int, facts: bool = False) -> Any:
         """Locks these rows, live or not. Each comes without its payload, and with its end."""
         c = self.tasks.c
-        select = sa.select(*self._fields(EMPTY), c.evict_at, self._now).where(
+        select = sa.select(*self._fields(EMPTY, facts), c.evict_at, self._now).where(
             self._among(c.task_id, length)
         )
         return select.order_by(c.task_id).with_for_update()
 
     def put_rows(self, cursor: Any, rows: Sequence[Sequence[Any]], replace: bool) -> None:
-        """Insert rows of ``COLUMNS`` in one round trip. One that is there is replaced or locked."""
-        into = f"INSERT INTO {self.name_of(self.tasks)} ({', '.join(COLUMNS)})"
+        """Insert rows in one round trip. One that is there is replaced or locked.
+
+        Each has ``COLUMNS``, and either all or none have ``FACTS`` too.
+        """
+        columns = (*COLUMNS, *FACTS)[: len(rows[0])]
+        into = f"INSERT INTO {self.name_of(self.tasks)} ({', '.join(columns)})"
         if self._mysql:
             # Both drivers turn executemany on this form into one statement.
             sets = ", ".join(
-                f"{c} = VALUES({c})" for c in (COLUMNS[1:] if replace else COLUMNS[:1])
+                f"{c} = VALUES({c})" for c in (columns[1:] if replace else columns[:1])
             )
-            marks = ", ".join(["%s"] * len(COLUMNS))
+            marks = ", ".join(["%s"] * len(columns))
             cursor.executemany(f"{into} VALUES ({marks}) ON DUPLICATE KEY UPDATE {sets}", rows)
             return
-        arrays = ", ".join(f"CAST(%s AS {kind}[])" for kind in _POSTGRESQL_TYPES)
-        sets = ", ".join(f"{c} = excluded.{c}" for c in COLUMNS[1:])
+        arrays = ", ".join(f"CAST(%s AS {_POSTGRESQL_TYPES.get(c, 'BIGINT')}[])" for c in columns)
+        sets = ", ".join(f"{c} = excluded.{c}" for c in columns[1:])
         cursor.execute(
             f"{into} SELECT * FROM unnest({arrays}) "
             f"ON CONFLICT (task_id) DO UPDATE SET {sets} WHERE {replace}",
             [list(column) for column in zip(*rows, strict=True)],
         )
 
-    def _merged(self, new: Any, verbatim: bool, unready: bool) -> dict[str, Any]:
+    def _merged(self, new: Any, verbatim: bool) -> dict[str, Any]:
         merged: dict[str, Any] = {field: new[field] for field in (*FIELDS[1:], "evict_at")}
         if not verbatim:
             c: Any = self.tasks.c
-            greatest: Any = sa.func.max if self._family == "sqlite" else sa.func.greatest
+            greatest: Any = sa.func.max if self.family == "sqlite" else sa.func.greatest
             merged["name"] = sa.func.coalesce(new["name"], c.name)
-            started = sa.case((c.state.not_in(READY), c.started_at)) if unready else c.started_at
-            merged["started_at"] = sa.func.coalesce(started, new["started_at"])
+            merged["started_at"] = sa.func.coalesce(c.started_at, new["started_at"])
             merged["updated_at"] = greatest(new["updated_at"], c.updated_at + ONE)
             del merged["created_at"], merged["first_token"]
         return merged
 
-    def _limited(self, select: Any) -> Any:
-        # Not limit(), for which SQLite's compiler adds a parameter of its own.
-        return select.suffix_with(sa.text("LIMIT :most").bindparams(value("most")))
-
-    @compiled
-    def page(self, state: bool, name: bool, heads: bool = False) -> Any:
-        c = self.tasks.c
-        select = self._select(heads).where(
-            c.created_at >= value("since"),
-            c.created_at <= value("latest"),
-            sa.or_(c.created_at < value("latest"), c.task_id < value("below", c.task_id)),
-            *([c.state == value("state", c.state)] if state else []),
-            *([c.name == value("name", c.name)] if name else []),
-        )
-        if self._mysql:
-            # Left to choose, MariaDB reaches a deep page of a common value from the very top.
-            kinds = ["state"] * state + ["name"] * name or ["created"]
-            indexes = ", ".join(f"ix_{kind}_{self.tasks.name}" for kind in kinds)
-            select = select.with_hint(self.tasks, f"FORCE INDEX ({indexes})")
-            if name:
-                select = select.where(sa.column("name_crc") == sa.func.crc32(value("name", c.name)))
-        return self._limited(select.order_by(c.created_at.desc(), c.task_id.desc()))
+    def _merged_facts(self, new: Any, first_token: Any) -> dict[str, Any]:
+        """In the order of ``FACTS``, so that MySQL assigns the stamp after its last use."""
+        merged, c = {field: new[field] for field in FACTS}, self.tasks.c
+        for field in "tags", "run_started_at":
+            kept = sa.case((c.facts_first_token == first_token, c[field]))
+            merged[field] = sa.func.coalesce(new[field], kept)
+        return merged | {"facts_first_token": first_token}
 
     def _expired_by_state(self, count: Any) -> Any:
         # Grouping by an expression keeps SQLite on the index of evict_at.
@@ -217,11 +211,11 @@ class Statements(Builder):
             where = expired.compile(dialect=self.dialect)
             text = f"DELETE FROM {self.name_of(table)} WHERE {where} ORDER BY evict_at LIMIT :most"
             return sa.text(text).bindparams(value("most"))
-        row: Any = sa.literal_column("rowid" if self._family == "sqlite" else "ctid")
+        row: Any = sa.literal_column("rowid" if self.family == "sqlite" else "ctid")
         some = self._limited(
             sa.select(row).where(expired).order_by(table.c.evict_at).correlate(None)
         )
-        if self._family == "sqlite":
+        if self.family == "sqlite":
             return sa.delete(table).where(row.in_(some))
         # Skipping locked rows means that a purge never waits for a writer, nor deadlocks one.
         some = some.suffix_with("FOR UPDATE SKIP LOCKED")

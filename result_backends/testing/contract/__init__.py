@@ -7,6 +7,7 @@ from result_backends.testing.contract.leases import LeaseContract
 from result_backends.testing.contract.payloads import PayloadContract
 from result_backends.testing.contract.push import PushContract
 from result_backends.testing.contract.records import RecordContract
+from result_backends.testing.contract.search import SearchContract
 from result_backends.testing.contract.sharing import SharingContract
 from result_backends.testing.contract.upkeep import UpkeepContract
 from result_backends.testing.contract.values import ValueContract
@@ -19,6 +20,7 @@ class BackendContract(
     ValueContract,
     WaitingContract,
     UpkeepContract,
+    SearchContract,
     SharingContract,
     GroupContract,
     PushContract,

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import pytest
 
+from result_backends import records
 from result_backends.backend import Backend, engine_of
 from result_backends.settings import READERS
 
@@ -94,3 +95,17 @@ def configured(backend: Backend, **values: Any) -> Iterator[None]:
 def needs(backend: Backend, capability: str) -> None:
     if capability not in backend.capabilities:
         pytest.skip(f"the {backend.store_name} store has no {capability}")
+
+
+def listed(backend: Backend, **filters: Any) -> list[str]:
+    page = backend.list_tasks(**filters)
+    task_ids = [meta.task_id for meta in page.items]
+    while page.next_cursor:
+        page = backend.list_tasks(**filters, cursor=page.next_cursor)
+        task_ids += [meta.task_id for meta in page.items]
+    return task_ids
+
+
+def ago(seconds: float) -> Any:
+    """Write as if it were that much earlier."""
+    return patch.object(records, "now", return_value=records.now() - round(seconds * 1e6))

@@ -75,8 +75,8 @@ class LeaseContract:
         meta = backend.get_task_meta("t")
         assert (meta.status, meta.result, second.attempt) == ("STARTED", None, 2)
         assert began
-        assert meta.started_at
-        assert meta.started_at > began
+        assert meta.started_at == began
+        assert (meta.run_started_at != began) == ("tags" in backend.capabilities)
         assert second.done("fresh")
 
     @pytest.mark.parametrize("foreign", ["revoke", "forget", "write", "forget and queue"])
@@ -143,6 +143,7 @@ class LeaseContract:
         assert _claim(backend).done(1)
 
     def test_a_rerun_counts_from_its_own_start(self, backend: Backend) -> None:
+        needs(backend, "tags")
         needs(backend, "leases")
         with configured(backend, final_states="SUCCESS"):
             for task_id in "a", "b", "c", "d":
@@ -154,8 +155,8 @@ class LeaseContract:
             backend.store_many([Write("c", None, "STARTED"), Write("d", None, "PENDING")])
         *again, queued = backend.get_many(list("abcd")).values()
         assert failed.date_done
-        assert all(meta.started_at and meta.started_at > failed.date_done for meta in again)
-        assert (queued.started_at, queued.created_at) == (None, failed.created_at)
+        assert all(m.run_started_at and m.run_started_at > failed.date_done for m in again)
+        assert (queued.started_at, queued.created_at) == (failed.started_at, failed.created_at)
 
     def test_an_awaited_claim(self, backend: Backend) -> None:
         needs(backend, "leases")

@@ -8,26 +8,11 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends import records
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import TaskStuck, UnsupportedOperation
 from result_backends.meta import Write
-from result_backends.testing.contract.helpers import expired, needs
+from result_backends.testing.contract.helpers import ago, expired, listed, needs
 from result_backends.testing.contract.records import IDS
-
-
-def _listed(backend: Backend, **filters: Any) -> list[str]:
-    page = backend.list_tasks(**filters)
-    task_ids = [meta.task_id for meta in page.items]
-    while page.next_cursor:
-        page = backend.list_tasks(**filters, cursor=page.next_cursor)
-        task_ids += [meta.task_id for meta in page.items]
-    return task_ids
-
-
-def _ago(seconds: float) -> Any:
-    """Write as if it were that much earlier."""
-    return patch.object(records, "now", return_value=records.now() - round(seconds * 1e6))
 
 
 def _let_expire(backend: Backend, count: int, after: float = 0.1) -> None:
@@ -54,31 +39,31 @@ class UpkeepContract:
     def test_listing_filters_and_pages_newest_first(self, backend: Backend) -> None:
         needs(backend, "listing")
         for n in range(9):
-            with _ago(100 - n):
+            with ago(100 - n):
                 state = ["STARTED", "SUCCESS", "FAILURE"][n % 3]
                 backend.store_result(f"t{n}", n, state, name="Odd" if n % 2 else "odd")
         backend.mark_as_started("t0", 0)  # a later write does not move it
         items = backend.list_tasks(limit=9).items
         assert [meta.result for meta in items] == list(range(8, -1, -1))
         assert backend.list_tasks(limit=9).next_cursor is None
-        assert _listed(backend, limit=2) == [meta.task_id for meta in items]
-        assert _listed(backend, limit=2, state="success") == ["t7", "t4", "t1"]
-        assert _listed(backend, limit=1, state=["SUCCESS", "STARTED"], name="Odd") == [
+        assert listed(backend, limit=2) == [meta.task_id for meta in items]
+        assert listed(backend, limit=2, state="success") == ["t7", "t4", "t1"]
+        assert listed(backend, limit=1, state=["SUCCESS", "STARTED"], name="Odd") == [
             "t7",
             "t3",
             "t1",
         ]
         span = {"since": items[5].created_at, "until": items[2].created_at}
-        assert _listed(backend, limit=2, **span) == ["t5", "t4", "t3"]
-        assert _listed(backend, name="%") == _listed(backend, state="*") == []
+        assert listed(backend, limit=2, **span) == ["t5", "t4", "t3"]
+        assert listed(backend, name="%") == listed(backend, state="*") == []
         assert backend.count_by_state() == {"FAILURE": 3, "STARTED": 3, "SUCCESS": 3}
 
     def test_paging_loses_nothing_among_equal_times(self, backend: Backend) -> None:
         needs(backend, "listing")
-        with _ago(1):
+        with ago(1):
             backend.store_many(Write(task_id, None, "SUCCESS") for task_id in IDS)
         for state in None, ["SUCCESS", "STARTED"]:
-            assert sorted(_listed(backend, limit=3, state=state)) == sorted(IDS)
+            assert sorted(listed(backend, limit=3, state=state)) == sorted(IDS)
 
     def test_expired_records_are_neither_listed_nor_counted(self, backend: Backend) -> None:
         needs(backend, "listing")
@@ -86,11 +71,11 @@ class UpkeepContract:
         backend.mark_as_started("gone", expires=0.1)
         expired(backend, "gone")
         assert backend.fail_stuck(0) == []
-        assert (_listed(backend), backend.count_by_state()) == (["kept"], {"SUCCESS": 1})
+        assert (listed(backend), backend.count_by_state()) == (["kept"], {"SUCCESS": 1})
 
     def test_fail_stuck_fails_only_what_is_old_and_unfinished(self, backend: Backend) -> None:
         needs(backend, "listing")
-        with _ago(3600):
+        with ago(3600):
             backend.mark_as_started("stuck", name="render", extra={"user": 7}, expires=None)
             backend.mark_as_started("alive")
             backend.mark_as_done("done")
@@ -105,7 +90,7 @@ class UpkeepContract:
 
     def test_fail_stuck_spares_a_task_that_changes_meanwhile(self, backend: Backend) -> None:
         needs(backend, "listing")
-        with _ago(3600):
+        with ago(3600):
             backend.store_many([Write("revived", 1, "STARTED"), Write("forgotten", 1, "PENDING")])
         engine = engine_of(backend)
         write_many = engine.write_many

@@ -22,11 +22,11 @@ def test_an_abort_that_was_sent_while_the_task_was_queued_is_seen(app):
 
 @pytest.mark.parametrize("before", ["STARTED", "PROGRESS", "FAILURE", "REVOKED"])
 def test_a_rerun_counts_from_its_own_start_and_progress_does_not(configured, before):
-    backend, request = configured(), Context(id="t", task="job")
+    backend, request = configured(), Context(id="t", task="job", hostname="celery@a")
 
     def started_at(result, state):
         backend.store_result("t", result, state, request=request)
-        return backend.store.get_task_meta("t").started_at
+        return backend.store.get_task_meta("t").run_started_at
 
     worker_names = {"pid": 1, "hostname": "celery@a"}
     first = started_at(worker_names, "STARTED")

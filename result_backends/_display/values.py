@@ -9,7 +9,8 @@ from typing import Any
 from result_backends.codec.error_data import outline
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.printing import printed
-from result_backends.meta import TaskMeta
+from result_backends.meta import TaskMeta, decoded, parts_of
+from result_backends.records import OMITTED
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
@@ -21,6 +22,8 @@ def shown(value: Any, *, brief: bool = False) -> str:
     if isinstance(value, BaseException):
         error = outline(value)
         text = error["type"] + (f": {error['message']}" if error["message"] else "")
+    elif brief and isinstance(value, bytes):
+        text = repr(value[:200])
     else:
         text = printed(_brief.repr if brief else repr, value)
         if text.startswith("<unprintable"):  # too deep, or an integer too long
@@ -28,8 +31,18 @@ def shown(value: Any, *, brief: bool = False) -> str:
     return f"{text[:197]}..." if brief and len(text) > 200 else text
 
 
+def summary(meta: TaskMeta) -> str:
+    """A task's result in one short line, which is empty if it has none."""
+    if (record := parts_of(meta)[1]) and record.payload == OMITTED:
+        return "(large)"
+    task = decoded(meta)
+    if task["result"] is not None:
+        return shown(task["result"], brief=True)
+    return "(cannot decode)" if task["decode_error"] else ""
+
+
 def run_time(meta: TaskMeta) -> float | None:
-    """Seconds from the first STARTED to the ready state, where both were stored."""
-    if meta.started_at is None or meta.date_done is None:
+    """Seconds from the last start to the ready state, where both were stored."""
+    if meta.run_started_at is None or meta.date_done is None:
         return None
-    return (meta.date_done - meta.started_at).total_seconds()
+    return max(0.0, (meta.date_done - meta.run_started_at).total_seconds())

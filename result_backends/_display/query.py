@@ -1,0 +1,53 @@
+"""``TaskQuery``: the filters in a page's URL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from urllib.parse import urlencode
+
+from result_backends._config import parsing
+from result_backends._services.filters import Selection, select
+
+#: Each parameter, and what people call it. All but the first are keywords of ``list_tasks``.
+LABELS = {
+    "q": "Search",
+    "state": "State",
+    "name": "Name",
+    "tag": "Tag",
+    "error_type": "Error",
+    "worker": "Worker",
+    "queue": "Queue",
+    "since": "Created since",
+    "until": "Created before",
+    "finished_since": "Finished since",
+    "finished_until": "Finished before",
+}
+TIMES = "since", "until", "finished_since", "finished_until"
+
+
+def query_string(params: Mapping[str, object]) -> str:
+    given = {name: value for name, value in params.items() if value not in (None, "")}
+    return "?" + urlencode(given, errors="surrogatepass") if given else ""
+
+
+class TaskQuery:
+    def __init__(self, params: Mapping[str, str]) -> None:
+        self.given = {name: text for name in LABELS if (text := params.get(name, "").strip())}
+
+    def selection(self) -> Selection:
+        """Raises ``ValueError`` for what cannot be a filter."""
+        filters = dict(self.given)
+        if text := filters.pop("q", None):
+            filters["name_like"] = text if "*" in text else f"*{text}*"
+        return select(filters)
+
+    def but(self, **changes: str | None) -> TaskQuery:
+        return TaskQuery({**self.given, **{name: text or "" for name, text in changes.items()}})
+
+    def as_of_now(self) -> TaskQuery:
+        """With ages turned into times, and without the tasks that are yet to come."""
+        now = datetime.now(UTC)
+        times = {name: parsing.moment(self.given[name]) for name in TIMES if name in self.given}
+        times["until"] = min(times.get("until", now), now)
+        return self.but(**{name: time.isoformat() for name, time in times.items()})

@@ -1,0 +1,140 @@
+"""``TaskView``: all that a page shows of one task."""
+
+from __future__ import annotations
+
+import pprint
+import reprlib
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from result_backends._core import notes
+from result_backends._core.engine import Engine
+from result_backends._display.tracebacks import parts_of_traceback
+from result_backends._display.values import run_time, shown
+from result_backends._services.journal import Reader
+from result_backends.codec.printing import abridge, printed
+from result_backends.codec.sizes import size_over
+from result_backends.meta import Entry, TaskMeta, decoded
+from result_backends.records import PENDING, STARTED, SUCCESS
+
+#: In characters, for a value and for one entry of the journal.
+_LONGEST, _LONGEST_ENTRY = 20_000, 500
+_LAST_ENTRIES = 500
+#: Keys of ``extra`` that have a place of their own, or are bookkeeping.
+_NOT_LISTED = {"args", "kwargs", "worker", "queue", "attempt", "retries", "rerun", "children"}
+
+_outline = reprlib.Repr()
+_outline.maxlevel, _outline.maxstring, _outline.maxother = 3, 200, 1000
+_outline.maxdict = _outline.maxlist = _outline.maxtuple = _outline.maxset = 30
+
+
+class Text(NamedTuple):
+    text: str
+    abridged: bool
+
+
+class Step(NamedTuple):
+    """A point on a task's timeline."""
+
+    at: datetime
+    state: str
+    attempt: int | None = None
+    worker: str | None = None
+    note: str = ""
+
+
+def text_of(value: Any) -> Text:
+    if isinstance(value, BaseException):
+        text = shown(value)
+    elif isinstance(value, str):
+        text = value
+    elif size_over(value, _LONGEST, repr):
+        start = value[: _LONGEST // 4] if isinstance(value, bytes) else value
+        return Text(abridge(printed(_outline.repr, start), _LONGEST), True)
+    else:
+        text = printed(lambda each: pprint.pformat(each, width=88, sort_dicts=False), value)
+    return Text(abridge(text, _LONGEST), len(text) > _LONGEST)
+
+
+def share_done(progress: Any) -> float | None:
+    """From 0 to 1, if a task's progress has one of the usual forms."""
+    pair: tuple[Any, Any]
+    if isinstance(progress, Mapping):
+        done = next((progress[key] for key in ("done", "current") if key in progress), None)
+        pair = (
+            (progress["percent"], 100) if "percent" in progress else (done, progress.get("total"))
+        )
+    else:
+        pair = (progress if type(progress) is float else None), 1
+    if all(type(each) in (int, float) for each in pair) and 0 <= pair[0] <= pair[1] != 0:
+        return float(pair[0] / pair[1])
+    return None
+
+
+def _line(value: Any) -> str:
+    if isinstance(value, str):
+        return abridge(value, _LONGEST_ENTRY).removesuffix("\n")
+    return "" if value is None else shown(value, brief=True)
+
+
+class TaskView:
+    def __init__(self, engine: Engine, meta: TaskMeta, needs_trust: bool) -> None:
+        #: Whether the backend would read it, in a format that can run code.
+        self.needs_trust = needs_trust
+        self.meta, task = meta, decoded(meta)
+        value, extra = task["result"], task["extra"] or {}
+        self.decode_error: str | None = task["decode_error"]
+        if needs_trust:
+            self.decode_error = (
+                "It is in a format that can run code when it is read, such as pickle"
+            )
+        has_value = value is not None or (meta.status == SUCCESS and not self.decode_error)
+        self.result = text_of(value) if has_value else None
+        self.is_error = isinstance(value, BaseException)
+        self.share = None if meta.ready else share_done(value)
+        self.traceback = parts_of_traceback(abridge(task["traceback"] or "", 5 * _LONGEST))
+        self.arguments = {key: text_of(extra[key]) for key in ("args", "kwargs") if key in extra}
+        others = [(str(k), v) for k, v in extra.items() if k not in _NOT_LISTED]
+        self.extra = {key: _line(item) for key, item in others[:50]}
+        self.run_time = run_time(meta)
+        self.has_journal = engine.store.traits.journal
+        entries = _last_entries(engine, meta.task_id) if self.has_journal else []
+        #: How many older entries there are, or were.
+        self.earlier = entries[0].seq - 1 if entries else 0
+        self.output = [(entry.at, _line(entry.value)) for entry in entries if entry.kind == "item"]
+        states = [entry for entry in entries if entry.kind == "state"]
+        self.timeline, self.has_history = _timeline(meta, states), bool(states or self.earlier)
+
+
+def _last_entries(engine: Engine, task_id: str) -> list[Entry]:
+    def brief(entry: Entry) -> Entry:  # at once, since each may hold a megabyte
+        return entry._replace(value=_line(entry.value))
+
+    return [
+        brief(notes.entry(task_id, stored, engine.codec))
+        for tip in engine.run("history", engine.store.tips, [task_id])
+        for stored in Reader("history", max(0, tip.last - _LAST_ENTRIES)).rest(engine, tip)
+    ]
+
+
+def _timeline(meta: TaskMeta, entries: list[Entry]) -> list[Step]:
+    """The journal's states, and the record's own times where the journal lacks them."""
+    steps = [Step(e.at, e.state or "", e.attempt, e.worker, e.value) for e in entries]
+    own = [
+        (meta.updated_at, meta.status, meta.attempt, meta.worker),
+        (meta.run_started_at, STARTED, meta.attempt, meta.worker),
+        (meta.started_at, STARTED, None, None),
+        (meta.created_at, PENDING, None, None),
+    ]
+    for at, state, attempt, worker in own:
+        if at and all(step.at != at for step in steps):
+            steps.append(Step(at, state, attempt, worker))
+    merged: list[Step] = []
+    for step in sorted(steps, key=lambda step: step.at):
+        last = merged[-1] if merged else None
+        if last and (last.state, last.attempt) == (step.state, step.attempt):  # progress
+            merged[-1] = last._replace(note=step.note or last.note)
+        else:
+            merged.append(step)
+    return merged

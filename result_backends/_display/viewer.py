@@ -1,0 +1,97 @@
+"""``Viewer``: what pages ask of a store."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
+from time import monotonic
+from typing import Any, TypeVar
+
+from result_backends._display.query import TaskQuery
+from result_backends._display.task import TaskView
+from result_backends._services import listing, statistics
+from result_backends.backend import Backend, engine_of
+from result_backends.errors import BackendError
+from result_backends.meta import Health, Page, TaskMeta, parts_of
+from result_backends.records import LONGEST_ID, STATES, check_id
+
+T = TypeVar("T")
+
+PAGE_SIZE = 50
+#: Seconds after which a store that is silent counts as down.
+_PATIENCE = 2.0
+#: An answer is reused for this many times as long as it took, so open pages cannot busy a store.
+_REUSE = 4
+_USUAL_ORDER = "FAILURE", "STARTED", "RETRY", "PENDING", "SUCCESS", "REVOKED"
+
+
+class _Kept:
+    """One question's last answer."""
+
+    def __init__(self, question: Hashable) -> None:
+        self._lock, self._until = threading.Lock(), 0.0
+        self._answer: Any = None
+
+    def get(self, ask: Callable[[], T]) -> T:
+        with self._lock:
+            if (started := monotonic()) >= self._until:
+                self._answer = ask()
+                self._until = monotonic() + _REUSE * (monotonic() - started)
+            answer: T = self._answer
+            return answer
+
+
+class Viewer:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        #: For actions, which may read whatever the backend accepts.
+        self.trusting = engine_of(backend)
+        self.engine = self.trusting.using(
+            codec=self.trusting.codec.cautious(), policy={"max_retries": 1}
+        )
+        self._kept = lru_cache(128)(_Kept)
+
+    def kept(self, question: Hashable, ask: Callable[[], T]) -> T:
+        return self._kept(question).get(ask)
+
+    def forget_answers(self) -> None:
+        self._kept.cache_clear()
+
+    def check(self) -> Health:
+        """Before any query, which may take far longer to find that the store is down."""
+        health = self.backend.health(_PATIENCE)
+        if not health:
+            raise BackendError(f"cannot use {self.backend.as_uri()}: {health.cause}")
+        return health
+
+    def page(self, query: TaskQuery, cursor: str | None) -> Page:
+        return listing.list_tasks(self.engine, query.selection(), PAGE_SIZE, cursor, "small")
+
+    def counts(self, query: TaskQuery) -> dict[str, int]:
+        """For each state, whichever one the query asks for."""
+        query = query.but(state=None)
+        counts = self.kept(
+            ("counts", *query.given.items()),
+            lambda: statistics.count_states(self.engine, query.selection()),
+        )
+        return {state: counts.get(state, 0) for state in states_in_order(counts)}
+
+    def exists(self, text: str) -> bool:
+        return 0 < len(text) <= LONGEST_ID and self.engine.states([text], "get_many")[text].exists
+
+    def meta(self, task_id: str, trusted: bool = False) -> TaskMeta:
+        engine, task_id = self.trusting if trusted else self.engine, check_id(task_id)
+        return engine.meta(task_id, self.engine.read(task_id, "get_task_meta"))
+
+    def task(self, task_id: str, trusted: bool = False) -> TaskView:
+        """``trusted``: somebody has asked for formats that can run code, such as pickle."""
+        meta = self.meta(task_id, trusted)
+        if trusted or not (record := parts_of(meta)[1]):
+            return TaskView(self.trusting, meta, False)
+        reads = [engine.codec.reads(record.payload) for engine in (self.engine, self.trusting)]
+        return TaskView(self.engine, meta, reads == [False, True])
+
+
+def states_in_order(present: Iterable[str] = ()) -> list[str]:
+    return [*_USUAL_ORDER, *sorted(set(present) - STATES)]

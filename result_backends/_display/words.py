@@ -1,0 +1,35 @@
+"""Numbers, durations and other people's text, in words."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """One line, with whatever a terminal might act on written as a Python escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    """A duration in its two largest units, in a form that options accept."""
+    if 0 < seconds < 0.9995:
+        return f"{round(seconds * 1000, 3):.3g}ms"
+    if seconds < 59.95:
+        return f"{max(seconds, 0):.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (rest, "s")]
+    (large, unit), (small, small_unit) = parts[0 if days else 1 if hours else 2 :][:2]
+    return f"{large}{unit}{small:02d}{small_unit}" if small else f"{large}{unit}"
+
+
+DONE = {"retry": "Retried", "cancel": "Cancelled", "forget": "Forgot"}
+MAY_STILL_RUN = (
+    "A running task stops when it looks. Celery's workers never do before a start, so a Celery "
+    "task may still run."
+)

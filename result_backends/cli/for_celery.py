@@ -1,0 +1,95 @@
+"""The subcommands of ``celery result-backend``, which have the app and so the broker."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import click
+
+from result_backends._config import parsing
+from result_backends._services.actions import Operator
+from result_backends.backend import USUAL_STATES, engine_of
+from result_backends.cli import options, output
+from result_backends.cli.acting import bulk_options, carry_out, check_choice, reason_option
+from result_backends.cli.exits import Exit, Failure, one_line_errors
+from result_backends.cli.web import serve, web_options
+from result_backends.integrations.celery.rerunning import CeleryBroker
+
+
+def _app() -> Any:
+    return click.get_current_context().obj.app
+
+
+def _operator(dry_run: bool) -> Operator:
+    store = options.check(_app().backend.store)
+    return Operator(engine_of(store), CeleryBroker(_app()), dry_run)
+
+
+def _per_second(text: str) -> float:
+    count, _, period = text.strip().lower().partition("/")
+    try:
+        period = period.strip() or "s"
+        seconds = parsing.positive_duration(period if period[0].isdigit() else f"1{period}")
+        if rate := parsing.number(count) / seconds:
+            return rate
+    except ValueError:
+        pass
+    raise ValueError(f"expected a rate such as 10/s or 100/m, got {text!r}")
+
+
+@click.command()
+@bulk_options
+@click.option("--rate", type=options.Parsed("rate", _per_second), help="At most, such as 10/s.")
+@one_line_errors()
+def retry(task_ids: tuple[str, ...], dry_run: bool, rate: float | None, **given: Any) -> None:
+    """Run failed tasks again, by id or by filter."""
+    check_choice(task_ids, given)
+    act = partial(_operator(dry_run).retry, per_second=rate)
+    _, left = carry_out("retry", _app().backend.store, act, task_ids, dry_run, **given)
+    if left:
+        raise Failure(f"could not retry {output.counted(left, 'task')}", Exit.TASK_FAILED)
+
+
+@click.command()
+@bulk_options
+@reason_option
+@one_line_errors()
+def cancel(task_ids: tuple[str, ...], dry_run: bool, reason: str, **given: Any) -> None:
+    """Revoke tasks in the store and in the workers, by id or by filter."""
+    check_choice(task_ids, given)
+    act = partial(_operator(dry_run).cancel, reason=reason)
+    carry_out("cancel", _app().backend.store, act, task_ids, dry_run, **given)
+
+
+@click.command()
+@web_options
+@one_line_errors()
+def web(**given: Any) -> None:
+    """Serve the dashboard, which here can also run tasks again."""
+    serve(_app().backend.store, CeleryBroker(_app()), **given)
+
+
+@click.command()
+@click.option(
+    "--older-than",
+    type=options.DURATION,
+    help="How long without an update, such as 30m. Default: go by heartbeats.",
+)
+@click.option(
+    "--state",
+    "states",
+    type=options.UNFINISHED_STATES,
+    multiple=True,
+    help="The states to look in. With an age, STARTED by default.",
+)
+@one_line_errors()
+def sweep(older_than: float | None, states: tuple[list[str], ...]) -> None:
+    """Fail tasks that are stuck, and their chords, and print their ids."""
+    app, wanted = _app(), [state for given in states for state in given]
+    app.loader.import_default_modules()  # the errbacks are among the tasks
+    task_ids = app.backend.store.fail_stuck(older_than, wanted or USUAL_STATES)
+    for task_id in task_ids:
+        output.say(task_id)
+    in_chords = app.backend.fail_chords_of(task_ids)
+    output.note(f"Failed {len(task_ids):,}, of which {len(in_chords):,} in chords.")

@@ -1,0 +1,128 @@
+"""Sending a failed task again, if that can be done just as it was sent the first time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from result_backends._core.describing import describe
+from result_backends._services.actions import BrokerError, Refused, Sending
+from result_backends.codec.payload import Codec
+from result_backends.errors import BackendError, DecodeError
+from result_backends.integrations.celery import hiding
+from result_backends.meta import TaskMeta
+
+#: In ``extra``: the options to send the task with, or as text the reason why it cannot be sent.
+KEY = "rerun"
+
+_KEPT_HEADERS = frozenset({"tags", "periodic_task_name"})
+#: The beginnings of headers that tell of one delivery or one trace, and not of the task.
+_PASSING_HEADERS = (
+    *("traceparent", "tracestate", "baggage", "sentry-", "x-datadog-", "dd_meta", "b3", "x-b3-"),
+    *("elastic-apm-", "newrelic", "x-death", "x-first-death", "x-last-death", "x-delivery-count"),
+    *("redelivered", "result_backends_run", hiding.HEADER),
+)
+_OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"} | {
+    name: name for name in ("group_index", "shadow", "expires")
+}
+#: Seconds for which a broker that is down may hold up an operator.
+_PATIENCE = 4
+
+
+def recipe(request: Any, facts: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:
+    """What a worker stores under ``KEY``, beside the arguments in ``facts``."""
+
+    def given(name: str) -> Any:
+        return getattr(request, name, None)
+
+    headers, delivery = given("headers") or {}, given("delivery_info") or {}
+    if given("chord") or given("chain"):
+        return f"it ran in a {'chord' if given('chord') else 'chain'}, which would not go on"
+    if given("is_eager") or not (given("hostname") and delivery):
+        return "no worker ran it"
+    if given("callbacks") or given("errbacks"):
+        return "it has a callback or an errback, which is not stored"
+    for name, value in headers.items():
+        if value and name not in _KEPT_HEADERS and not str(name).startswith(_PASSING_HEADERS):
+            return f"it has the header {name!r}, which is not stored"
+    hard, soft = given("timelimit") or (None, None)
+    stamps = {name: facts.get(name) for name in facts.get("stamped_headers") or ()}
+    options = {option: given(name) for option, name in _OPTIONS.items()}
+    options |= {"time_limit": hard, "soft_time_limit": soft, "priority": delivery.get("priority")}
+    options |= {"headers": {name: headers[name] for name in _KEPT_HEADERS & headers.keys()} or None}
+    options |= {**stamps, "stamped_headers": list(stamps) or None}
+    if delivery.get("exchange"):
+        options |= {name: delivery.get(name) for name in ("exchange", "routing_key")}
+    else:
+        options["queue"] = delivery.get("routing_key")
+    options = {name: value for name, value in options.items() if value is not None}
+    whole = {"args": list(request.args or ()), "kwargs": request.kwargs, KEY: options}
+    if hiding.texts_shown(request) or not _comes_back(whole, codec):
+        return "its arguments are hidden, redacted or not stored whole"
+    return options
+
+
+def _comes_back(extra: dict[str, Any], codec: Codec) -> bool:
+    try:
+        return bool(codec.details("", codec.encode("", None, None, extra))[1] == extra)
+    except (BackendError, ValueError):  # an array cannot say whether it is equal
+        return False
+
+
+class CeleryBroker:
+    """The ``Broker`` of a Celery app."""
+
+    def __init__(self, app: Any) -> None:
+        app.loader.import_default_modules()
+        self._app = app
+
+    def connect(self) -> None:
+        try:
+            with self._app.connection_for_write(connect_timeout=_PATIENCE) as connection:
+                connection.ensure_connection(max_retries=0)
+        except Exception as exc:
+            raise self._failure(exc) from None
+
+    def _failure(self, error: Exception) -> BrokerError:
+        password = self._app.connection_for_write().password
+        return BrokerError(
+            f"cannot use the broker: {describe(error, [password] if password else [])}"
+        )
+
+    def sending(self, meta: TaskMeta) -> Sending:
+        try:
+            extra = meta.extra
+        except DecodeError as exc:
+            raise Refused(str(exc)) from None
+        options, args, kwargs = extra.get(KEY), extra.get("args"), extra.get("kwargs")
+        if "args" not in extra:
+            raise Refused("its arguments were not stored. Workers need result_extended = True")
+        if not isinstance(options, dict):
+            raise Refused(str(options or "its worker did not record how it was sent"))
+        if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
+            raise Refused("its arguments are not stored whole")
+        if (task := self._app.tasks.get(meta.name)) is None:
+            raise Refused(f"this app has no task {meta.name!r}")
+        if expires := options.get("expires"):
+            options = {**options, "expires": maybe_make_aware(maybe_iso8601(expires))}
+            if options["expires"] <= datetime.now(UTC):
+                raise Refused("its sender let it expire")
+
+        def send() -> None:
+            try:
+                task.apply_async(args, kwargs, task_id=meta.task_id, retry=False, **options)
+            except TypeError as exc:
+                raise Refused(f"its arguments no longer fit: {exc}") from None
+            except Exception as exc:
+                raise self._failure(exc) from None
+
+        return send
+
+    def revoke(self, task_ids: Sequence[str]) -> None:
+        try:
+            self._app.control.revoke(list(task_ids))
+        except Exception as exc:
+            raise self._failure(exc) from None

@@ -1,0 +1,233 @@
+"""Searches and tallies, and the table that finds tasks by their tags."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from result_backends._core.search import (
+    SAMPLE_MODULUS,
+    Field,
+    Found,
+    Search,
+    Tally,
+    as_glob,
+    found_of,
+)
+from result_backends.records import FAILURE, Change, RequiredTags, facts_of
+from result_backends.stores._shared.naming import escape
+from result_backends.stores.sql.compiling import EMPTY, Builder, Statement, compiled, value
+from result_backends.stores.sql.database import Attempt, Database
+from result_backends.stores.sql.rows import records_of, text_of
+from result_backends.stores.sql.schema import ERROR_KEY, search_indexes, tags_table
+from result_backends.stores.sql.side_tables import NeedsMigration, SideTable
+from result_backends.stores.sql.statements import Statements
+from result_backends.stores.sql.upgrading import LOOK_AGAIN_AFTER, NoFacts, index_names
+
+T = TypeVar("T")
+
+_ZERO: Any = sa.literal_column("0")
+_EXACT = "state", "name", "worker", "queue"
+
+
+class SearchStatements(Builder):
+    """A search's *shape* is the names of its filters, and these words:
+
+    ``nameless``, ``described``, ``undescribed`` and ``failures`` for such filters, ``facts`` if
+    the table has their columns, and ``indexed`` if it has their indexes.
+    """
+
+    def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None) -> None:
+        super().__init__(namespace, dialect, schema)
+        self.tags = tags_table(self.tasks, namespace, self.family)
+
+    def _ordered(self, shape: frozenset[str]) -> Any:
+        """The columns of the table whose index gives the order."""
+        return (self.tags if "tag" in shape else self.tasks).c
+
+    def _filtered(self, select: Any, shape: frozenset[str]) -> Any:
+        c, order = self.tasks.c, self._ordered(shape)
+        like = "GLOB" if self.family == "sqlite" else "LIKE"
+        # As text, since SQLite uses a partial index only where it can see that it applies.
+        failed = c.state == sa.literal_column(f"'{FAILURE}'")
+        error_key = c.error_type if self._mysql else sa.literal_column(ERROR_KEY, sa.Text)
+        tests = {
+            **{field: c[field] == value(field, c[field]) for field in _EXACT},
+            "failures": failed,
+            "nameless": c.name.is_(None),
+            "name_like": c.name.bool_op(like)(value("name_like", c.name)),
+            "updated_since": c.updated_at >= value("updated_since"),
+            "updated_until": c.updated_at < value("updated_until"),
+            "error_type": error_key == value("error_type", c.error_type),
+            "described": c.facts_token == c.token,
+            "undescribed": sa.or_(c.facts_token.is_(None), c.facts_token != c.token),
+            "sample": c.created_at % sa.literal_column(str(SAMPLE_MODULUS)) % value("sample")
+            == _ZERO,
+        }
+        select = select.where(
+            order.created_at >= value("since"),
+            order.created_at <= value("latest"),
+            sa.or_(order.created_at < value("latest"), order.task_id < value("below", c.task_id)),
+            *(tests[word] for word in sorted(shape & tests.keys())),
+        )
+        if {"undescribed", "indexed"} <= shape:
+            unknown = c.error_type.is_(None) if self._mysql else error_key == sa.text("' '")
+            select = select.where(failed, unknown)
+        if "tag" in shape:
+            own = (order.task_id == c.task_id) & (order.created_at == c.created_at)
+            select = select.select_from(self.tags.join(self.tasks, own))
+            return select.where(order.tag == value("tag", order.tag))
+        if self._mysql and "name" in shape:
+            select = select.where(sa.column("name_crc") == sa.func.crc32(value("name", c.name)))
+        return select
+
+    def _with_hint(self, select: Any, shape: frozenset[str]) -> Any:
+        """Left to choose, MariaDB reaches a deep page of a common value from the very top."""
+        if "tag" in shape:
+            return select.with_hint(self.tags, f"FORCE INDEX (ix_tag_{self.tags.name})", "mysql")
+        kinds = {"state": "state", "failures": "state", "name": "name"}
+        if "indexed" in shape:
+            kinds |= {"worker": "worker", "queue": "queue"}
+            if shape & {"error_type", "undescribed"}:
+                kinds |= {"failures": "error", "undescribed": "error"}
+        chosen = sorted({kinds[word] for word in shape & kinds.keys()}) or ["created"]
+        indexes = ", ".join(f"ix_{kind}_{self.tasks.name}" for kind in chosen)
+        return select.with_hint(self.tasks, f"FORCE INDEX ({indexes})")
+
+    @compiled
+    def page(self, shape: frozenset[str], heads: bool) -> Any:
+        select, order = self._select(heads, "facts" in shape), self._ordered(shape)
+        if "sample" in shape:
+            select = select.with_only_columns(*self._fields(sa.null(), "facts" in shape))
+        select = self._filtered(select, shape)
+        if self._mysql:
+            select = self._with_hint(select, shape)
+        return self._limited(select.order_by(order.created_at.desc(), order.task_id.desc()))
+
+    @compiled
+    def tally(self, shape: frozenset[str], by: tuple[Field, ...], step: int) -> Any:
+        c, f = self.tasks.c, sa.func
+        keys: list[Any] = [
+            c[field] if field == "state" else f.coalesce(c[field], EMPTY) for field in by
+        ]
+        if step:
+            keys.append(c.created_at - c.created_at % sa.literal_column(f"{step:d}"))
+        totals = f.count(), f.min(c.updated_at), f.max(c.updated_at), f.max(c.created_at)
+        return self._filtered(sa.select(*keys, *totals).where(self._live), shape).group_by(*keys)
+
+    @compiled
+    def owners(self, length: int) -> Any:
+        c = self.tasks.c
+        return sa.select(c.task_id, c.token, c.created_at).where(self._among(c.task_id, length))
+
+    @compiled
+    def untag(self, length: int) -> Any:
+        return sa.delete(self.tags).where(self._among(self.tags.c.task_id, length))
+
+    @compiled
+    def tag(self) -> Any:
+        return sa.insert(self.tags).values({c.name: value(c.name, c) for c in self.tags.c}).inline()
+
+
+class SQLFinder:
+    """``attempt`` creates the tasks' table if it is missing, and may raise ``NoFacts``."""
+
+    def __init__(self, database: Database, attempt: Attempt, tasks: Statements) -> None:
+        self._database = database
+        self._attempt = attempt
+        self._tasks = tasks
+        self._sql = SearchStatements(database.settings.namespace, tasks.dialect, tasks.tasks.schema)
+        self.side = SideTable(database, attempt, self._sql, self._sql.tags, "tags need")
+        self._is_indexed = False
+        self._lacks_table_until = 0.0
+
+    def _indexed(self) -> bool:
+        """If so, this release made the table, or ``migrate`` has described its older records."""
+        if not self._is_indexed:
+            wanted = search_indexes(self._tasks.tasks.name, self._tasks.family)
+            self._is_indexed = wanted.keys() <= self._attempt(index_names, self._tasks)
+        return self._is_indexed
+
+    def _rows(self, search: Search, build: Callable[[frozenset[str]], Statement]) -> Sequence[Any]:
+        values = {name: each for name, each in search._asdict().items() if each is not None}
+        shape = {*values} - {"limit", "since", "until", "below", "described"}
+        for name, instead, word in ("name", "", "nameless"), ("state", FAILURE, "failures"):
+            if values.get(name) == instead:
+                shape ^= {name, word}
+        if self._tasks.has_facts:
+            shape.add("facts")
+            if search.described is not None:
+                shape.add("described" if search.described else "undescribed")
+                shape.update(["indexed"] * self._indexed())
+        elif search.described or search.tag is not None:
+            return []
+        if search.name_like:
+            like = re.sub(r"[\\%_]", r"\\\g<0>", search.name_like).replace("*", "%")
+            values["name_like"] = (
+                as_glob(search.name_like) if self._sql.family == "sqlite" else like
+            )
+        latest, below = min(search.below or (2**62, ""), (values.get("until", 2**62), ""))
+        values |= {
+            "since": search.since or 0,
+            "latest": latest,
+            "below": below,
+            "most": search.limit,
+        }
+        values = {
+            name: escape(each) if isinstance(each, str) else each for name, each in values.items()
+        }
+        try:
+            return self._attempt(self._database.planned_rows, build(frozenset(shape)), values)
+        except NoFacts:
+            return self._rows(search, build)
+        except Exception as exc:
+            if self.side.is_lacking(exc) and not self._database.is_forbidden(exc):
+                return []  # nothing has been tagged
+            raise
+
+    def find(self, search: Search, heads: bool) -> Found:
+        rows = self._rows(search, lambda shape: self._sql.page(shape, heads))
+        return found_of(records_of(rows), search.limit)
+
+    def tally(self, search: Search, by: Sequence[Field], step: int) -> list[Tally]:
+        rows = self._rows(search, lambda shape: self._sql.tally(shape, tuple(by), step))
+        return [
+            Tally((*map(text_of, row[: len(by)]), int(row[len(by)]) if step else 0), *row[-4:])
+            for row in rows
+        ]
+
+    def tagging(self, attempt: Attempt, changes: Sequence[Change]) -> Attempt:
+        """An attempt at these writes, which replaces their tags' rows in the same transaction."""
+        given = {c.record.token: facts_of(c.record).tags for c in changes}
+        task_ids = [escape(c.record.task_id) for c in changes if given[c.record.token] is not None]
+        required = any(type(tags) is RequiredTags for tags in given.values())
+
+        def replace(cursor: Any) -> None:
+            length, keys = self._sql.keys(task_ids)
+            stored = self._sql.owners(length).rows(cursor, keys)
+            if written := [row for row in stored if given.get(row[1]) is not None]:
+                length, keys = self._sql.keys([escape(text_of(row[0])) for row in written])
+                self._sql.untag(length).run(cursor, keys)
+                rows = [
+                    {"task_id": escape(text_of(key)), "tag": escape(tag), "created_at": created_at}
+                    for key, token, created_at in written
+                    for tag in given[token] or ()
+                ]
+                if rows:
+                    self._sql.tag().run_many(cursor, rows)
+
+        def if_possible(work: Callable[..., T], *args: Any) -> T:
+            if required or self._lacks_table_until < monotonic():
+                try:
+                    return self.side.followed_by(attempt, replace)(work, *args)
+                except NeedsMigration:
+                    if required:
+                        raise
+                    self._lacks_table_until = monotonic() + LOOK_AGAIN_AFTER
+            return attempt(work, *args)
+
+        return if_possible

@@ -1,0 +1,51 @@
+"""Retry, cancel and delete: first a confirmation, then the work and its report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from starlette.responses import Response
+
+from result_backends._display.orders import Order, Report
+from result_backends._display.query import TaskQuery
+from result_backends.web.safety import Forbidden
+from result_backends.web.visit import Visit
+
+
+def _order(visit: Visit) -> Order:
+    site, form = visit.site, visit.form
+    if site.read_only:
+        raise Forbidden("This dashboard is read-only.")
+    # Quoted once more, since a browser would change the line breaks in a field.
+    task_ids = [unquote(each, errors="surrogatepass") for each in form.getlist("id")]
+    query = TaskQuery(form) if form.get("scope") == "filter" else None
+    return Order(site.viewer.trusting, site.broker, form.get("action", ""), task_ids, query)
+
+
+def _way_back(visit: Visit, order: Order, task_is_gone: bool = False) -> str:
+    """The form's address holds the filters of the page that it began on."""
+    if "task" in visit.params and order.task_ids and not task_is_gone:
+        return visit.url("/task", id=order.task_ids[0])
+    return visit.url("/tasks", **TaskQuery(visit.params).given)
+
+
+def confirm(visit: Visit) -> Response:
+    order = _order(visit)
+    shown = {"preview": order.preview(), "order": order, "origin": dict(visit.params)}
+    return visit.page("confirm.html", back=_way_back(visit, order), **shown)
+
+
+def act(visit: Visit) -> Response:
+    order, confirmed = _order(visit), visit.form.get("count", "")
+    if not confirmed.isdecimal():
+        raise ValueError("the action has not been confirmed")
+    targets = order.targets(int(confirmed))
+    report = Report(len(targets))
+
+    def work() -> Iterator[int]:
+        yield from order.carry_out(targets, report)
+        visit.site.viewer.forget_answers()
+
+    back = _way_back(visit, order, task_is_gone=order.action == "forget")
+    return visit.streamed_page("report.html", order=order, report=report, work=work(), back=back)

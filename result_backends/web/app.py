@@ -1,0 +1,104 @@
+"""Putting the dashboard together: its routes, and the one way that every request takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from result_backends._display.viewer import Viewer
+from result_backends._kit import sync_of
+from result_backends.aio.backend import AsyncBackend
+from result_backends.backend import Backend
+from result_backends.errors import BackendError, UnsupportedOperation
+from result_backends.web import acting, overview, safety, tasks
+from result_backends.web.visit import Site, Visit
+
+Authorize = Callable[[Request], bool | Awaitable[bool]]
+Page = Callable[[Visit], Response]
+
+_PAGES: dict[tuple[str, str], Page] = {
+    ("GET", "/"): overview.page,
+    ("GET", "/part/activity"): overview.activity,
+    ("GET", "/part/failures"): overview.failures,
+    ("GET", "/part/lapsed"): overview.lapsed,
+    ("GET", "/tasks"): tasks.page,
+    ("GET", "/part/tabs"): tasks.tabs,
+    ("GET", "/task"): tasks.one,
+    ("GET", "/download"): tasks.download,
+    ("POST", "/task"): partial(tasks.one, trusted=True),
+    ("POST", "/download"): partial(tasks.download, trusted=True),
+    ("POST", "/confirm"): acting.confirm,
+    ("POST", "/act"): acting.act,
+}
+
+
+def create_app(
+    backend: Backend | AsyncBackend,
+    *,
+    authorize: Authorize,
+    read_only: bool = False,
+    celery: Any = None,
+) -> ASGIApp:
+    """The dashboard, to mount under any prefix.
+
+    Args:
+        backend: The store to show.
+        authorize: Takes each of Starlette's requests, and returns whether to answer it. It may be
+            a coroutine function.
+        read_only: Refuse to retry, cancel or delete.
+        celery: The Celery app. With it tasks can be run again, and a cancel reaches the workers.
+    """
+    if not isinstance(backend, Backend | AsyncBackend):
+        raise TypeError("create_app takes a backend: Backend.from_url(url), or app.backend.store")
+    if not callable(authorize):
+        raise TypeError("authorize is a function that takes a request and returns a bool")
+    broker = None
+    if celery is not None:
+        from result_backends.integrations.celery.rerunning import CeleryBroker
+
+        broker = CeleryBroker(celery)
+    return app_for(Site(Viewer(sync_of(backend)), broker, read_only), authorize)
+
+
+def app_for(site: Site, authorize: Authorize) -> ASGIApp:
+    routes = [
+        Route(path, partial(_answer, site, authorize, page), methods=[method])
+        for (method, path), page in _PAGES.items()
+    ]
+    static = StaticFiles(directory=Path(__file__).with_name("static"))
+    return safety.with_headers(Starlette(routes=[*routes, Mount("/static", static)]))
+
+
+async def _answer(site: Site, authorize: Authorize, page: Page, request: Request) -> Response:
+    allowed = await run_in_threadpool(authorize, request)
+    if not (await allowed if inspect.isawaitable(allowed) else allowed):
+        return Visit(None, request).problem(403, "Not allowed", "You may not see this dashboard.")
+    visit = Visit(site, request)
+    try:
+        if request.method == "POST":
+            visit.form = await safety.checked_form(request)
+        return await run_in_threadpool(_checked, page, visit)
+    except safety.Forbidden as exc:
+        return visit.problem(403, "Not allowed", str(exc))
+    except UnsupportedOperation as exc:
+        return visit.problem(501, "This store cannot do that", str(exc), "search")
+    except BackendError as exc:
+        return visit.problem(503, "The store does not answer", str(exc), "outage")
+    except ValueError as exc:
+        return visit.problem(400, "That did not work", str(exc))
+
+
+def _checked(page: Page, visit: Visit) -> Response:
+    visit.health = visit.site.viewer.check()
+    return page(visit)
