@@ -26,7 +26,7 @@ VERBS = {
 _EFFECTS = {
     "retry": "Each is sent to its queue again, with the same id and arguments.",
     "cancel": "Each is marked as revoked.",
-    "forget": "Their results and history are removed for good. A running task is not stopped.",
+    "forget": "Results and history are removed for good. A running task is not stopped.",
 }
 _MOST_NAMED = 200
 _SECONDS_BETWEEN_COUNTS = 0.25

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pprint
 import reprlib
 from collections.abc import Mapping
@@ -59,7 +60,6 @@ def text_of(value: Any) -> Text:
 
 def share_done(progress: Any) -> float | None:
     """From 0 to 1, if a task's progress has one of the usual forms."""
-    pair: tuple[Any, Any]
     if isinstance(progress, Mapping):
         done = next((progress[key] for key in ("done", "current") if key in progress), None)
         pair = (
@@ -67,9 +67,8 @@ def share_done(progress: Any) -> float | None:
         )
     else:
         pair = (progress if type(progress) is float else None), 1
-    if all(type(each) in (int, float) for each in pair) and 0 <= pair[0] <= pair[1] != 0:
-        return float(pair[0] / pair[1])
-    return None
+    part, whole = (each if isinstance(each, int | float) else -1 for each in pair)
+    return part / whole if 0 <= part <= whole and 0 < whole < math.inf else None
 
 
 def _line(value: Any) -> str:

@@ -52,7 +52,8 @@ def copy_records(source: Engine, destination: Engine, tally: Tally) -> Iterator[
     """
     scans = source.store.traits.listing != "index"
     records = scan(source, "copy") if scans else pages(source, "copy", Search(STEP), False, True)
-    for batch in batched(r for r in records if r.state == SAVED_GROUP or not is_internal(r.state)):
+    wanted = (r for r in records if r.state == SAVED_GROUP or not is_internal(r.state))
+    for batch in batched(wanted, STEP):
         whole = reread(source, "copy", batch) if scans else batch
         copy_batch(whole, destination, tally)
         if source.store.traits.journal and destination.store.traits.journal:

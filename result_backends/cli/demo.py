@@ -94,7 +94,7 @@ def _serve_a_shop(url: str, port: int | None) -> None:
     with Backend.from_url(url, expires=3600, history=history, final_states=rerunning) as backend:
         shop = Shop(options.check(backend))
         with shop.open():
-            serve(backend, shop, port=port)
+            serve(backend, shop, port=port, period="5m")
 
 
 @click.command()

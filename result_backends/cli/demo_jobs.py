@@ -94,7 +94,7 @@ class Shop:
         self._pool.submit(self._tracker.run, task_id, job, customer, **kwargs)
 
     def _keep_adding(self) -> None:
-        for _ in range(30):
+        for _ in range(12):
             self._add()
         while not _over.wait(random.expovariate(3)):
             self._add()

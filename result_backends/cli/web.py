@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
 from result_backends._services.actions import Broker
 from result_backends.backend import Backend
@@ -70,6 +71,7 @@ def serve(
     token: str | None = None,
     hosts: tuple[str, ...] = (),
     read_only: bool = False,
+    period: str | None = None,
 ) -> None:
     """Until Ctrl-C."""
     host, token = host.strip().strip("[]").lower(), token and token.strip()
@@ -92,7 +94,8 @@ def serve(
         app = standalone_app(Site(Viewer(backend), broker, read_only), secret, port, [host, *hosts])
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
         # One that the user chose is a password, and stays out of the output.
-        output.say(f"Dashboard: {address}{'' if token else f'?token={secret}'}")
+        params = {"period": period, "token": None if token else secret}
+        output.say(f"Dashboard: {address}{query_string(params)}")
         output.note(f"It shows {backend.as_uri()}. Stop it with Ctrl-C.")
         quiet: dict[str, Any] = {"log_level": "warning", "access_log": False}
         config = uvicorn.Config(app, timeout_graceful_shutdown=2, lifespan="off", **quiet)

@@ -18,6 +18,7 @@ from result_backends.web.visit import Visit
 
 #: Each period's number of bars, and the seconds of one.
 PERIODS = {
+    "5m": (60, 5),
     "15m": (60, 15),
     "1h": (60, 60),
     "6h": (72, 300),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -63,10 +63,13 @@ class Visit:
     def __init__(self, site: Site | None, request: Request) -> None:
         self._site, self._request = site, request
         self._prefix = quote(request.scope.get("root_path", "").rstrip("/"))
-        self.params = safety.params_in(request.scope["query_string"])
         self.form = safety.Params()
         self.health: Health | None = None
         self._csrf = safety.csrf_token(request)
+
+    @cached_property
+    def params(self) -> safety.Params:
+        return safety.params_in(self._request.scope["query_string"])
 
     @property
     def site(self) -> Site:

@@ -18,9 +18,9 @@ def test_cancel_revokes_what_has_not_finished_and_keeps_its_facts(backend, url):
     task = backend.claim("running")
     done = run("cancel", "queued", "running", "failed", "--reason", "a slip", "--url", url)
     assert done.stdout.splitlines() == [
-        "Cancelled queued (PENDING).",
-        "Cancelled running (STARTED).",
-        "Left failed, which has ended in FAILURE.",
+        "Cancelled queued.",
+        "Cancelled running.",
+        "Left failed: it has ended in FAILURE.",
     ]
     assert "Celery" in done.stderr
     meta = backend.get_task_meta("queued")
@@ -33,7 +33,7 @@ def test_cancel_takes_an_unknown_id_for_a_slip_unless_told(backend, url):
     assert "--unknown" in run("cancel", "t", "--url", url, code=3).stderr
     assert not backend.get_task_meta("t").exists
     told = run_json("cancel", "t", "--unknown", "--url", url)
-    assert told == {"task_id": "t", "cancelled": True, "was": None}
+    assert told == {"task_id": "t", "done": True, "reason": None, "dry_run": False}
     assert backend.get_task_meta("t").status == "REVOKED"
 
 

@@ -44,7 +44,7 @@ def test_records_arrive_as_they_are_and_a_rerun_changes_nothing(pair, stores):
     source.mark_as_done(IDS[1], {1: b"\0"}, expires=600)
     source.mark_as_done("gone", expires=0.01)
     expired(source, "gone")
-    with patch.object(copying, "_BATCH", 3):
+    with patch.object(copying, "STEP", 3):
         assert copy() == {**NOTHING, "copied": len(IDS)}
         assert copy() == {**NOTHING, "unchanged": len(IDS)}
     assert destination.get_many([*IDS, "gone"]) == source.get_many([*IDS, "gone"])

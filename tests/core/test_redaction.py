@@ -63,7 +63,7 @@ def test_each_part_has_a_name():
     backend.mark_as_done("done", 1, extra={"user": 7})
     Tracker(backend).run("failed", fail)
     assert names == {
-        *("result", "traceback", "extra.user", "extra.attempt"),
+        *("result", "traceback", "extra.user", "extra.attempt", "extra.worker"),
         *(
             "error.message",
             "error.args",

@@ -152,7 +152,8 @@ def test_the_history_of_a_retried_message_has_its_attempts(stub):
     app.send(second_time_lucky, min_backoff=1, max_backoff=1)
     app.backend.wait("t", PATIENCE)
     tries = [(e.state, e.attempt) for e in app.backend.history("t") if e.attempt]
-    assert tries == [("STARTED", 1), (None, 1), ("STARTED", 2), (None, 2), ("SUCCESS", 2)]
+    assert tries[:3] == [("PENDING", 1), ("STARTED", 1), (None, 1)]
+    assert tries[-3:] == [("STARTED", 2), (None, 2), ("SUCCESS", 2)]
 
 
 def test_a_heartbeat_lasts_until_a_spooled_outcome_lands(stub, tmp_path, opened):

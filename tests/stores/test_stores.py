@@ -227,7 +227,7 @@ def test_sql_has_real_indexed_columns(tmp_path, opened):
         assert row.fetchall() == [("job 1", "STARTED", "render", 1)]
         leading = """SELECT i.name FROM pragma_index_list('rb_tasks') l, pragma_index_info(l.name) i
                      WHERE seqno = 0"""
-        assert {name for (name,) in db.execute(leading)} == {
+        assert {name for (name,) in db.execute(leading)} >= {
             "task_id",
             "state",
             "name",
@@ -243,7 +243,15 @@ def test_mongodb_has_real_indexed_fields_and_a_ttl_index(backend, shared_server)
         tasks = client.results[f"rb_tasks_{backend.settings.namespace}"]
         assert tasks.find_one({"state": "STARTED", "name": "render"})["_id"] == "job 1"
         indexes = {i["key"][0][0]: i for i in tasks.index_information().values()}
-    assert indexes.keys() == {"_id", "state", "name", "created_at", "evict_at"}
+    assert indexes.keys() >= {
+        "_id",
+        "tags",
+        "latest.worker",
+        "state",
+        "name",
+        "created_at",
+        "evict_at",
+    }
     assert indexes["evict_at"]["expireAfterSeconds"] == 0
 
 

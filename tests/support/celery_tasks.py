@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import uuid
+from pathlib import Path
 
 from celery import Celery, chord, group, shared_task
 from celery.contrib.abortable import AbortableTask
@@ -161,3 +162,17 @@ def chatty(self, count):
     for n in range(count):
         self.update_state(state="PROGRESS", meta=n)
     return "done"
+
+
+@shared_task(name="fails_until", bind=True)
+def fails_until(self, folder, *args, **kwargs):
+    """Leaves a file for each run, and fails until the folder holds one named ``mended``."""
+    Path(folder, f"{self.request.id} {uuid.uuid4()}").touch()
+    if not Path(folder, "mended").exists():
+        raise KeyError("broken")
+    request = self.request
+    return [args, kwargs, request.delivery_info["routing_key"], request.timelimit, request.headers]
+
+
+def without_passwords(name, value):
+    return {**value, "password": "***"} if name == "extra.kwargs" and "password" in value else value

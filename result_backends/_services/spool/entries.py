@@ -20,6 +20,7 @@ from result_backends.records import (
 
 _VERSION = b"rbs1"
 _BODY_AT = 8
+_RECORD_FIELDS = 10
 
 
 class Damaged(ValueError):
@@ -46,10 +47,11 @@ def load(data: bytes) -> Change:
     body = data[_BODY_AT:]
     if data[:_BODY_AT] != _head(body):
         raise Damaged("its checksum is wrong")
-    *fields, never, facts = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
-    record, (tags, run_started_at, latest) = Record(*fields), facts
-    if latest:
-        record = with_facts(record, Facts(tags, run_started_at, Latest(*latest)))
+    fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
+    record, (never, *facts) = Record(*fields[:_RECORD_FIELDS]), fields[_RECORD_FIELDS:]
+    for tags, run_started_at, latest in facts[:1]:  # an entry may end without them
+        if latest:
+            record = with_facts(record, Facts(tags, run_started_at, Latest(*latest)))
     return Change(record, time_to_live(record), frozenset(never))
 
 

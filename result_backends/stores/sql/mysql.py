@@ -23,7 +23,7 @@ _CONNECTION_CODES = {
     *_READ_ONLY_CODES,
 }
 # Lock wait, deadlock, a snapshot gone stale, interrupted, statement timeouts, a group's conflict.
-_TRANSIENT_CODES = {1020, 1205, 1213, 1317, 1969, 3024, 3101}
+_TRANSIENT_CODES = {1020, 1205, 1213, 1317, 1412, 1969, 3024, 3101}
 _BAD_TLS_SETUP = re.compile("certificate|SSL is required", re.IGNORECASE)
 
 # The statements are written for this mode. These flags of a session's own would change what they

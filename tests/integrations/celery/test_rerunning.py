@@ -1,0 +1,156 @@
+"""Running failed tasks again, with a real worker."""
+
+import subprocess
+import uuid
+from unittest.mock import patch
+
+import pytest
+from celery import chain, chord
+from kombu.exceptions import OperationalError
+
+from result_backends._services import actions
+from result_backends._services.actions import BrokerError, Operator
+from result_backends.backend import engine_of
+from result_backends.integrations.celery.rerunning import CeleryBroker
+from result_backends.testing.contract.helpers import PATIENCE, eventually, together
+from tests.support.celery_tasks import echo, fails_until, make_app
+from tests.support.celery_workers import broker_config, celery_command, worker
+
+
+@pytest.fixture(scope="module")
+def config(shared_server):
+    return {
+        **broker_config(shared_server("redis")),
+        "result_backend": "rb+" + shared_server("postgresql").url(),
+        "result_backend_transport_options": {
+            "namespace": f"c{uuid.uuid4().hex[:8]}",
+            "redact": "tests.support.celery_tasks.without_passwords",
+            "history": True,
+        },
+        "result_extended": True,
+        "task_queues": {name: {"routing_key": name} for name in ("celery", "exports")},
+    }
+
+
+@pytest.fixture(scope="module")
+def running(config):
+    with worker(config) as app:
+        yield app
+
+
+def failed(app, result):
+    assert app.backend.store.wait(result.id, PATIENCE).status == "FAILURE"
+    return result.id
+
+
+def retry(app, *task_ids, **options):
+    engine = engine_of(app.backend.store)
+    operator = Operator(engine, CeleryBroker(app), **options)
+    return [reason for _, reason in operator.retry(actions.named(engine, task_ids))]
+
+
+def command(config, *arguments, code=0):
+    keywords = celery_command(config, "result-backend", *arguments)
+    done = subprocess.run(**keywords, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def test_a_rerun_keeps_id_queue_arguments_limits_and_tags(app, tmp_path):
+    options = {"queue": "exports", "time_limit": 99, "headers": {"tags": ["customer:42"]}}
+    task_id = failed(app, fails_until.apply_async([str(tmp_path), 1], {"a": [2]}, **options))
+    before = app.backend.store.get_task_meta(task_id)
+    assert (before.tags, before.queue, before.attempt) == (["customer:42"], "exports", 1)
+    assert before.worker.startswith("celery@")
+    (tmp_path / "mended").touch()
+    assert retry(app, task_id, dry_run=True) == [None]
+    assert app.backend.store.get_task_meta(task_id) == before
+    assert retry(app, task_id) == [None]
+    after = app.backend.store.wait(task_id, PATIENCE)
+    assert after.result[:4] == [(1,), {"a": [2]}, "exports", [99, None]]
+    assert after.result[4]["tags"] == after.tags == ["customer:42"]
+    states = [entry.state for entry in app.backend.store.history(task_id)]
+    assert states == ["FAILURE", "PENDING", "SUCCESS"]
+
+
+def test_two_operators_send_a_task_once_though_it_fails_again(app, tmp_path):
+    task_ids = [failed(app, fails_until.delay(str(tmp_path))) for _ in range(10)]
+    engine = engine_of(app.backend.store)
+    targets, operator = actions.named(engine, task_ids), Operator(engine, CeleryBroker(app))
+    reports = together(4, lambda _: list(operator.retry(targets)))
+    list(app.backend.store.as_completed(task_ids, PATIENCE))
+    reports.append(list(operator.retry(targets)))
+    sent = [task_id for report in reports for task_id, reason in report if reason is None]
+    assert (sorted(sent), len(list(tmp_path.iterdir()))) == (sorted(task_ids), 20)
+
+
+def test_what_cannot_be_rerun_faithfully_is_named_and_left(app, tmp_path):
+    job = fails_until.s(str(tmp_path))
+    in_chain = chain(job.clone(), echo.s()).delay()
+    cases = {
+        "ran in a chain": in_chain.parent,
+        "no worker ran it": in_chain,
+        "ran in a chord": chord([job.clone(), job.clone()], echo.s()).delay().parent.results[0],
+        "errback": job.clone().apply_async(link_error=echo.si(1)),
+        "header 'tenant'": job.clone().apply_async(headers={"tenant": "a"}),
+        "hidden": job.clone().apply_async(argsrepr="(...)"),
+        "redacted": job.clone().apply_async(kwargs={"password": "hunter2"}),
+    }
+    task_ids = [failed(app, result) for result in cases.values()]
+    before = app.backend.store.get_many(task_ids)
+    reasons = dict(zip(cases, retry(app, *task_ids), strict=True))
+    assert {case: reason for case, reason in reasons.items() if case not in str(reason)} == {}
+    assert app.backend.store.get_many(task_ids) == before
+    done = echo.delay(1)
+    done.get(PATIENCE)
+    assert retry(app, done.id, "nobody") == [
+        "it is SUCCESS, not FAILURE",
+        "it is unknown or has expired",
+    ]
+
+
+def test_a_final_failure_is_left(app, config, tmp_path):
+    task_id = failed(app, fails_until.delay(str(tmp_path)))
+    options = {**config["result_backend_transport_options"], "final_states": "SUCCESS,FAILURE"}
+    strict = make_app(**config | {"result_backend_transport_options": options})
+    with strict.backend.store:
+        assert "final_states" in retry(strict, task_id)[0]
+
+
+def test_the_failure_is_restored_if_sending_fails(app, tmp_path):
+    task_id = failed(app, fails_until.delay(str(tmp_path)))
+    before = app.backend.store.get_task_meta(task_id)
+    down = patch.object(app, "send_task", side_effect=OperationalError("gone"))
+    with down, pytest.raises(BrokerError, match="gone"):
+        retry(app, task_id)
+    after = app.backend.store.get_task_meta(task_id)
+    kept = "status", "traceback", "extra", "error_type", "worker", "created_at"
+    assert [after[key] for key in kept] == [before[key] for key in kept]
+    assert retry(app, task_id) == [None]
+
+
+def test_a_rate_spaces_the_tasks_out(app, tmp_path):
+    task_ids = [failed(app, fails_until.delay(str(tmp_path))) for _ in range(3)]
+    engine = engine_of(app.backend.store)
+    with patch.object(engine, "sleep") as sleep:
+        list(Operator(engine, CeleryBroker(app)).retry(actions.named(engine, task_ids), 0.001))
+    assert [round(call.args[0], -2) for call in sleep.call_args_list] == [0, 1000, 1000]
+
+
+def test_the_command_retries_by_filter_and_asks_first(app, config, tmp_path):
+    send = lambda tag: fails_until.apply_async([str(tmp_path)], headers={"tags": tag})  # noqa: E731
+    *wanted, other = [failed(app, send(tag)) for tag in ("paged", "paged, b", "b")]
+    (tmp_path / "mended").touch()
+    assert "Retry 2 tasks? Add --yes" in command(config, "retry", "--tag", "paged", code=2).stderr
+    done = command(config, "retry", "--tag", "paged", "--yes", "--rate", "6000/m")
+    assert done.stdout.splitlines() == [f"Retried {task_id}." for task_id in wanted]
+    states = [app.backend.store.wait(each, PATIENCE).status for each in [*wanted, other]]
+    assert states == ["SUCCESS", "SUCCESS", "FAILURE"]
+    assert "it is SUCCESS" in command(config, "retry", wanted[0], code=4).stdout
+
+
+def test_the_command_cancels_in_the_workers(app, config):
+    queued = echo.apply_async([1], countdown=3600)
+    assert command(config, "cancel", queued.id).stdout == f"Cancelled {queued.id}.\n"
+    assert queued.state == "REVOKED"
+    eventually(lambda: queued.id in str(app.control.inspect(timeout=1, limit=1).revoked()))
