@@ -26,6 +26,8 @@ PROGRAMS = {
     "offload": _USE.format("memory://?offload=objects&offload_over=1"),
     "validation": _USE.format("memory://") + "; b.get_task_meta('t').unwrap(list[int])",
     "prometheus": "import result_backends.prometheus as p; p.PrometheusObserver()",
+    "web": _OPEN.format("memory://") + "import result_backends.web as w, uvicorn; "
+    "w.create_app(b, authorize=bool)",
     "testing": "import result_backends.testing as t; "
     "[t.fake_backend(name).forget('t') for name in t.FAKES]",
 }

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from result_backends import records
+from result_backends._core.facts import RunExtra
 from tests.release.test_golden import GOLDEN, MOMENT
 from tests.support.servers import Redis
 
@@ -87,3 +88,47 @@ def test_format_2_in_mongodb(shared_server, check):
         ).items():
             client.golden2[name].insert_many(documents)
     check(server.url().replace("/results", "/golden2"))
+
+
+def write_facts(backend):
+    """The calls that made the files ``format2.facts``."""
+    for later, state in enumerate(["STARTED", "RETRY", "STARTED", "FAILURE"]):
+        with patch.object(records, "now", return_value=int(MOMENT.timestamp() + later) * 10**6):
+            about = {"worker": "w", "queue": "é", "attempt": 2}
+            extra = RunExtra({}, starts=state == "STARTED", **about)
+            tags = None if later else ["a:1", "é"]
+            backend.store_result("t", KeyError(), state, extra=extra, tags=tags, expires=None)
+
+
+def check_facts(backend):
+    (meta,) = backend.list_tasks(tag="é", worker="w", queue="é", error_type="KeyError").items
+    assert (meta.tags, meta.attempt) == (["a:1", "é"], 2)
+    assert (meta.run_started_at - meta.started_at).total_seconds() == 2
+
+
+def test_facts_in_sqlite(tmp_path, opened):
+    with closing(sqlite3.connect(tmp_path / "r.db")) as db:
+        db.executescript((GOLDEN / "format2.facts.sql").read_text())
+    check_facts(opened(f"sqlite:///{tmp_path}/r.db"))
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_facts_in_redis(own_server, opened, index):
+    server = own_server(Redis())
+    with server.client() as client:
+        for key, value in json.loads((GOLDEN / "format2.facts.redis.json").read_text()).items():
+            if isinstance(value, str):
+                client.set(key, bytes.fromhex(value))
+            else:
+                client.zadd(key, dict.fromkeys(map(bytes.fromhex, value), 0))
+    check_facts(opened(server.url(), index=index))
+
+
+def test_facts_in_mongodb(shared_server, opened):
+    from bson import json_util
+
+    server = shared_server("mongodb")
+    with server.client() as client:
+        document = json_util.loads((GOLDEN / "format2.facts.mongodb.json").read_text())
+        client.facts2.rb_tasks.insert_one(document)
+    check_facts(opened(server.url().replace("/results", "/facts2")))
