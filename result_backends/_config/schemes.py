@@ -23,7 +23,7 @@ _STORES = {
         ("cosmos", "cosmos:CosmosBackend"),
     ]
     for scheme in schemes.split()
-}
+} | {"django": "result_backends.integrations.django.backend:DjangoBackend"}
 
 
 def store_class(scheme: str) -> Any:

@@ -128,6 +128,8 @@ class Extras:
     heads: Callable[[Sequence[str]], Iterable[Record]] | None = None
     finder: Finder | None = None
     migrate: Callable[[bool], Sequence[str]] | None = None
+    #: Removes every record, group and journal at once. It is for tests.
+    clear: Callable[[], None] | None = None
 
 
 class Store(Journal, Finder, Protocol):

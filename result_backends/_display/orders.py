@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import cast
+from typing import Any, cast
+from urllib.parse import quote, unquote
 
 from result_backends._core.engine import Engine
 from result_backends._display.query import TaskQuery
@@ -30,6 +31,11 @@ _EFFECTS = {
 }
 _MOST_NAMED = 200
 _SECONDS_BETWEEN_COUNTS = 0.25
+
+
+def field_of(task_id: str) -> str:
+    """An id as a form's field, whose line breaks a browser would otherwise change."""
+    return quote(task_id, safe="", errors="surrogatepass")
 
 
 @dataclass
@@ -56,21 +62,17 @@ class Report:
 
 
 class Order:
-    """For ``task_ids``, or if there is a ``query`` for all that match it."""
+    """``form`` has an ``action``, and each task's ``id`` or with ``scope=filter`` the filters."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        broker: Broker | None,
-        action: str,
-        task_ids: Sequence[str],
-        query: TaskQuery | None,
-    ) -> None:
+    def __init__(self, engine: Engine, broker: Broker | None, form: Any) -> None:
+        action = form.get("action", "")
+        task_ids = [unquote(each, errors="surrogatepass") for each in form.getlist("id")]
+        query = TaskQuery(form) if form.get("scope") == "filter" else None
         if action not in VERBS:
             raise ValueError(f"there is no action {action!r}")
         if not (task_ids or query):
             raise ValueError("no task is selected")
-        self._engine, self._broker = engine, broker
+        self._engine, self._broker, self._confirmed = engine, broker, form.get("count", "")
         self.action = cast("Action", action)
         self.verb, self.past = VERBS[action]
         self.task_ids, self.query = [] if query else check_ids(task_ids), query
@@ -97,7 +99,11 @@ class Order:
         count = sum(statistics.count_states(self._engine, self._selection(self.query)).values())
         return Report(count, count)
 
-    def targets(self, confirmed: int) -> list[Target]:
+    def targets(self) -> list[Target]:
+        """For the form of a confirmation, which has the preview's ``count``."""
+        if not self._confirmed.isdecimal():
+            raise ValueError("the action has not been confirmed")
+        confirmed = int(self._confirmed)
         if self.query is None:
             return actions.named(self._engine, self.task_ids)
         found = actions.matching(self._engine, self._selection(self.query))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
 from urllib.parse import urlencode
 
 from result_backends._config import parsing
@@ -44,6 +45,16 @@ class TaskQuery:
 
     def but(self, **changes: str | None) -> TaskQuery:
         return TaskQuery({**self.given, **{name: text or "" for name, text in changes.items()}})
+
+    def in_zone(self, zone: tzinfo) -> TaskQuery:
+        """With that zone on each time that names none, which would otherwise be UTC."""
+        times = {}
+        for name in filter(self.given.__contains__, TIMES):
+            with suppress(ValueError):
+                time = datetime.fromisoformat(self.given[name].upper())
+                if time.tzinfo is None and not self.given[name].isdecimal():  # as a Unix time is
+                    times[name] = time.replace(tzinfo=zone).isoformat()
+        return self.but(**times)
 
     def as_of_now(self) -> TaskQuery:
         """With ages turned into times, and without the tasks that are yet to come."""

@@ -9,6 +9,7 @@ from typing import Any
 from result_backends.codec.error_data import outline
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.printing import printed
+from result_backends.errors import DecodeError
 from result_backends.meta import TaskMeta, decoded, parts_of
 from result_backends.records import OMITTED
 
@@ -46,3 +47,22 @@ def run_time(meta: TaskMeta) -> float | None:
     if meta.run_started_at is None or meta.date_done is None:
         return None
     return max(0.0, (meta.date_done - meta.run_started_at).total_seconds())
+
+
+def download(meta: TaskMeta) -> tuple[bytes, dict[str, str]]:
+    """A task's whole result as a file, and the headers to send it with."""
+    try:
+        value = meta.result
+    except DecodeError as exc:
+        raise ValueError(str(exc)) from None
+    if isinstance(value, bytes):
+        data, suffix = value, "bin"
+    elif isinstance(value, str):
+        data, suffix = value.encode(errors="backslashreplace"), "txt"
+    else:
+        data, suffix = json.dumps(jsonable(value)).encode(), "json"
+    return data, {
+        "Content-Type": "application/octet-stream",
+        "Content-Disposition": f'attachment; filename="result.{suffix}"',
+        "Cache-Control": "no-store",
+    }

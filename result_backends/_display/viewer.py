@@ -77,8 +77,11 @@ class Viewer:
         )
         return {state: counts.get(state, 0) for state in states_in_order(counts)}
 
-    def exists(self, text: str) -> bool:
-        return 0 < len(text) <= LONGEST_ID and self.engine.states([text], "get_many")[text].exists
+    def id_in(self, search: str) -> str | None:
+        """The task that a search names by its id, if there is one."""
+        ids = [text for text in {search: 0, search.strip(): 0} if 0 < len(text) <= LONGEST_ID]
+        found = self.engine.states(ids, "get_many")
+        return next((task_id for task_id in ids if found[task_id].exists), None)
 
     def meta(self, task_id: str, trusted: bool = False) -> TaskMeta:
         engine, task_id = self.trusting if trusted else self.engine, check_id(task_id)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from result_backends.records import STATES
+
 
 def printable(text: str) -> str:
     """One line, with whatever a terminal might act on written as a Python escape."""
@@ -33,3 +35,12 @@ MAY_STILL_RUN = (
     "A running task stops when it looks. Celery's workers never do before a start, so a Celery "
     "task may still run."
 )
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + "." * (not text.endswith((".", "?")))
+
+
+def state_class(state: str) -> str:
+    """For a style sheet."""
+    return state.lower() if state in STATES else "custom"

@@ -7,6 +7,7 @@ import logging
 import pkgutil
 import sys
 from collections import UserDict
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -67,16 +68,21 @@ class _Commands(click.Group):
             root.removeHandler(silence)
 
 
-@click.group(
-    cls=_Commands,
-    commands=_OnDemand(_COMMANDS),
-    context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
-    epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "
-    "failed or was revoked, 5 timed out, 6 degraded.",
-)
-@click.version_option(package_name="result-backends")
-def main() -> None:
-    """Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB.
+def group_of(more: Mapping[str, str], about: str) -> click.Group:
+    """The program, with ``more`` commands beside or in place of its own."""
+    group = _Commands(
+        "main",
+        commands=_OnDemand({**_COMMANDS, **more}),
+        help=about,
+        context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
+        epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "
+        "failed or was revoked, 5 timed out, 6 degraded.",
+    )
+    return click.version_option(package_name="result-backends")(group)
 
-    The store is --url, or $RESULT_BACKEND_URL, or else sqlite:///results.db.
-    """
+
+main = group_of(
+    {},
+    "Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB.\n\n"
+    "The store is --url, or $RESULT_BACKEND_URL, or else sqlite:///results.db.",
+)

@@ -24,7 +24,7 @@ def _durable(backend: Backend) -> Backend:
     return backend.durable if isinstance(backend, TieredBackend) else backend
 
 
-def open_destination(url: str, **settings: Any) -> Backend:
+def open_destination(url: str | None, **settings: Any) -> Backend:
     destination = _durable(options.open_for_long_steps(url, create_schema=True, **settings))
     if not engine_of(destination).store.traits.shareable:
         raise click.UsageError("DST would end with this command; name a server or a file.")

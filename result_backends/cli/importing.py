@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from datetime import UTC, tzinfo
 from itertools import islice
+from typing import Any
 
 import click
 
 from result_backends._services.copying import Tally, copy_batch
-from result_backends.backend import engine_of
+from result_backends.backend import Backend, engine_of
 from result_backends.cli import copy, options, output
 from result_backends.cli.celery_records import rows_of
 from result_backends.cli.exits import Exit, Failure
@@ -19,9 +21,21 @@ from result_backends.stores._shared.history import Row, Where
 _BATCH = 500
 
 
+def _open_source(src: str) -> tuple[Backend, tzinfo]:
+    """And the zone of any time there that names none."""
+    if not src.strip().lower().startswith(("django-db", "django:")):
+        return options.open_for_long_steps(src), UTC
+    if options.project() is None:
+        raise click.UsageError("for django-db, run 'manage.py result_backends import django-db'.")
+    from result_backends.integrations.django.history import old_database
+
+    url, driver_options, zone = old_database(src.strip())
+    return options.open_for_long_steps(url, driver_options=driver_options), zone
+
+
 @click.command("import")
 @click.argument("src")
-@click.argument("dst")
+@click.argument("dst", required=False)
 @click.option("--serializer", default="json", show_default=True, help="Its result_serializer.")
 @click.option("--unpickle", is_flag=True, help="Read pickled records, which can run code.")
 @click.option("--key-prefix", help="Redis: its global_keyprefix.")
@@ -35,19 +49,24 @@ _BATCH = 500
 @options.json_option
 def import_records(
     src: str,
-    dst: str,
+    dst: str | None,
     serializer: str,
     unpickle: bool,
     expires: float | None,
     as_json: bool,
-    **where: str | None,
+    **where: Any,
 ) -> None:
-    """Import the results of Celery's own backend.
+    """Import the results of Celery's own backend, or of django-celery-results.
 
-    SRC is the old result_backend, on Redis, SQL or MongoDB. DST is a URL, and may be the same. SRC
-    is only read, and a newer record in DST stays, so it is safe to run again while both are in use.
+    SRC is the old result_backend, on Redis, SQL or MongoDB. DST is a URL, and may be the same.
+    Under manage.py, SRC may be django-db, and DST is by default the project's store.
+
+    SRC is only read, and a newer record in DST stays, so it is safe to run again while both are in
+    use.
     """
-    source = options.open_for_long_steps(src)
+    if dst is None and options.project() is None:
+        raise click.UsageError("Missing argument 'DST'.")
+    source, zone = _open_source(src)
     destination = copy.open_destination(dst, final_states=[SUCCESS])
     try:
         from result_backends.integrations.celery.history import Converter, is_undated
@@ -55,7 +74,7 @@ def import_records(
         raise missing_driver("celery", "celery") from None
     engine, tally = engine_of(destination), Tally()
     converter = Converter(engine, serializer.strip().lower(), unpickle, expires)
-    rows = rows_of(source, Where(**where))
+    rows = rows_of(source, Where(**where, zone=zone))
     first = list(islice(rows, _BATCH))
     if not first:
         raise Failure(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
@@ -18,6 +18,7 @@ from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.records import STATES, check_id, check_state
 from result_backends.settings import overridden_by_query
+from result_backends.urls import Location
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +28,19 @@ PATIENCE = 3.0
 _LONG_STEP = 60.0
 #: For building an index.
 LONGEST_STEP = 3600.0
+
+
+class Project(NamedTuple):
+    """The context's object under ``manage.py``."""
+
+    #: Opens its store, with any settings on top.
+    open: Callable[..., Backend]
+    #: Its Celery app, if it has one.
+    app: Any
+
+
+def project() -> Project | None:
+    return click.get_current_context().find_object(Project)
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -97,16 +111,19 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="Report, and chang
 ids_argument = click.argument("task_ids", metavar="ID...", nargs=-1, required=True, type=ID)
 
 
-def open_store(url: str | None, **settings: Any) -> Backend:
+def open_store(url: Location | None, **settings: Any) -> Backend:
     """A backend that creates nothing and gives up soon, unless the URL's query says otherwise."""
     defaults = {"create_schema": False, "attempt_timeout": PATIENCE, "call_timeout": 1, **settings}
-    # Not through from_url, which would start to replay any spool that the URL names.
-    tiers = tiers_of(url)
-    backend: Backend = open_tiers(tiers, overridden_by_query(defaults, tiers[-1]))
+    if url is None and (configured := project()):
+        backend = configured.open(**defaults)
+    else:
+        # Not through from_url, which would start to replay any spool that the URL names.
+        tiers = tiers_of(url)
+        backend = open_tiers(tiers, overridden_by_query(defaults, tiers[-1]))
     return click.get_current_context().with_resource(backend)
 
 
-def open_for_long_steps(url: str | None, **settings: Any) -> Backend:
+def open_for_long_steps(url: Location | None, **settings: Any) -> Backend:
     """A backend with time for large queries. ``check`` it first, or a dead server gets that too."""
     patience = {"attempt_timeout": _LONG_STEP, "call_timeout": _LONG_STEP / 2}
     return open_store(url, **(patience | settings))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from urllib.parse import unquote
 
 from starlette.responses import Response
 
@@ -14,13 +13,9 @@ from result_backends.web.visit import Visit
 
 
 def _order(visit: Visit) -> Order:
-    site, form = visit.site, visit.form
-    if site.read_only:
+    if visit.site.read_only:
         raise Forbidden("This dashboard is read-only.")
-    # Quoted once more, since a browser would change the line breaks in a field.
-    task_ids = [unquote(each, errors="surrogatepass") for each in form.getlist("id")]
-    query = TaskQuery(form) if form.get("scope") == "filter" else None
-    return Order(site.viewer.trusting, site.broker, form.get("action", ""), task_ids, query)
+    return Order(visit.site.viewer.trusting, visit.site.broker, visit.form)
 
 
 def _way_back(visit: Visit, order: Order, task_is_gone: bool = False) -> str:
@@ -37,10 +32,8 @@ def confirm(visit: Visit) -> Response:
 
 
 def act(visit: Visit) -> Response:
-    order, confirmed = _order(visit), visit.form.get("count", "")
-    if not confirmed.isdecimal():
-        raise ValueError("the action has not been confirmed")
-    targets = order.targets(int(confirmed))
+    order = _order(visit)
+    targets = order.targets()
     report = Report(len(targets))
 
     def work() -> Iterator[int]:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import json
-
 from starlette.responses import Response
 
+from result_backends._display import values
 from result_backends._display.query import TaskQuery
 from result_backends._display.viewer import states_in_order
-from result_backends.codec.jsonable import jsonable
-from result_backends.errors import DecodeError
 from result_backends.meta import Page
 from result_backends.web.visit import Visit
 
 
 def page(visit: Visit) -> Response:
     viewer, query = visit.site.viewer, TaskQuery(visit.params)
-    cursor, text = visit.params.get("cursor"), visit.params.get("q", "")
-    for task_id in dict.fromkeys([text, text.strip()]):
-        if viewer.exists(task_id):
-            return visit.redirect("/task", id=task_id)
+    cursor = visit.params.get("cursor")
+    if task_id := viewer.id_in(visit.params.get("q", "")):
+        return visit.redirect("/task", id=task_id)
     try:
         found, mistake = viewer.page(query, cursor), None
     except ValueError as exc:
@@ -44,18 +40,5 @@ def download(visit: Visit, trusted: bool = False) -> Response:
     meta = visit.site.viewer.meta(visit.params.get("id", ""), trusted)
     if not meta.exists:
         return visit.problem(404, "No such task", "It has expired or been deleted.")
-    try:
-        value = meta.result
-    except DecodeError as exc:
-        raise ValueError(str(exc)) from None
-    if isinstance(value, bytes):
-        data, suffix = value, "bin"
-    elif isinstance(value, str):
-        data, suffix = value.encode(errors="backslashreplace"), "txt"
-    else:
-        data, suffix = json.dumps(jsonable(value)).encode(), "json"
-    headers = {
-        "Content-Disposition": f'attachment; filename="result.{suffix}"',
-        "Cache-Control": "no-store",
-    }
-    return Response(data, 200, headers, "application/octet-stream")
+    data, headers = values.download(meta)
+    return Response(data, 200, headers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -13,21 +13,12 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
 from result_backends._display import values, words
+from result_backends._display.orders import field_of
 from result_backends._display.query import LABELS, TIMES, query_string
 from result_backends._display.viewer import Viewer
 from result_backends._services.actions import Broker
 from result_backends.meta import Health
-from result_backends.records import STATES
 from result_backends.web import safety
-
-
-def _state_class(state: str) -> str:
-    return state.lower() if state in STATES else "custom"
-
-
-def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + "." * (not text.endswith((".", "?")))
-
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
@@ -44,9 +35,9 @@ _templates.filters |= {
     "summary": values.summary,
     "run_time": values.run_time,
     "iso": datetime.isoformat,
-    "quoted": partial(quote, safe="", errors="surrogatepass"),
-    "state_class": _state_class,
-    "sentence": _sentence,
+    "quoted": field_of,
+    "state_class": words.state_class,
+    "sentence": words.sentence,
 }
 _templates.globals |= {"LABELS": LABELS, "TIMES": TIMES}
 

@@ -5,6 +5,7 @@ Its other modules are imported only by a backend that has one.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -15,6 +16,13 @@ from result_backends.meta import Health
 
 if TYPE_CHECKING:
     from result_backends._services.spool.service import Spool
+
+#: While one of these is true, no spool takes or replays anything. A test framework adds its own.
+suspensions: list[Callable[[], bool]] = []
+
+
+def is_suspended() -> bool:
+    return any(condition() for condition in suspensions)
 
 
 def spool_of(engine: Engine) -> Spool | None:

@@ -16,6 +16,7 @@ from result_backends._core.needs import Need, current_need, needing
 from result_backends._core.outage import UntilItAnswers
 from result_backends._core.requests import Writes
 from result_backends._runtime.process import PerProcess
+from result_backends._services.spool import is_suspended
 from result_backends._services.spool.entries import can_be_spooled
 from result_backends._services.spool.folder import Folder
 from result_backends._services.spool.replay import Replay
@@ -55,7 +56,7 @@ class Spool:
 
     def has_entries(self) -> bool:
         with suppress(OSError):
-            return self.folder.has_entries()
+            return not is_suspended() and self.folder.has_entries()
         return False
 
     def start(self) -> Replayer:
@@ -78,7 +79,8 @@ class Spool:
         )
 
     def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes:
-        if (self.asked_for or current_need() is Need.OUTCOME) and all(map(can_be_spooled, changes)):
+        wanted = (self.asked_for or current_need() is Need.OUTCOME) and not is_suspended()
+        if wanted and all(map(can_be_spooled, changes)):
             self.start()
             return SpooledWrites(engine, operation, changes, self)
         return Writes(engine, operation, changes)
@@ -98,7 +100,7 @@ class Spool:
     # Calls that a worker can do without.
 
     def store_is_down(self) -> bool:
-        return self._down.is_set()
+        return self._down.is_set() and not is_suspended()
 
     @contextmanager
     def optional(self) -> Iterator[None]:
@@ -115,6 +117,8 @@ class Spool:
 
     def replay(self, replayer: Replayer) -> None:
         """One pass of the background thread."""
+        if is_suspended():
+            return
         if self.asked_for and not self._checked:
             self._checked = True
             try:

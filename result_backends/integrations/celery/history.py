@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
+from base64 import b64decode
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -11,6 +13,7 @@ from celery import states
 from celery.backends import base
 from celery.result import ResultBase
 from kombu import serialization
+from kombu.exceptions import DecodeError
 
 from result_backends._config import parsing
 from result_backends._core.engine import Engine
@@ -32,7 +35,11 @@ from result_backends.records import (
 )
 from result_backends.stores._shared.history import Row
 
-_OWN_FIELDS = "task_id", "status", "result", "traceback", "date_done", "name"
+_OWN_FIELDS = (
+    *("task_id", "status", "result", "traceback", "name"),
+    *("date_done", "date_created", "date_started"),
+)
+_PICKLE = "application/x-python-serialize"
 
 
 class Converter:
@@ -55,6 +62,8 @@ class Converter:
         """Raises any kind of error for a row that is bad."""
         if isinstance(row.data, bytes):
             meta = self._decoded(row.data)
+        elif row.format:
+            meta = self._from_django(row.data, row.encoded, row.format)
         else:
             meta = {k: self._decoded(v) if k in row.encoded else v for k, v in row.data.items()}
         done = _microseconds(meta.get("date_done"))
@@ -78,9 +87,9 @@ class Converter:
             record_id, state = check_id(row.id), check_text("a state", meta["status"].strip(), 100)
             name = (meta.get("name") or "")[:LONGEST_ID] or None
             payload = self._payload(row.id, meta)
-            created_at = at
+            created_at = _microseconds(meta.get("date_created")) or at
         token = _token(record_id, state, done)
-        times = created_at, None, at, expires_at
+        times = created_at, _microseconds(meta.get("date_started")), at, expires_at
         return Record(record_id, state, name, payload, *times, token, token)
 
     def _payload(self, task_id: str, meta: Mapping[str, Any]) -> bytes:
@@ -94,17 +103,37 @@ class Converter:
             result = result.as_tuple()
         return self._codec.encode(task_id, result, meta.get("traceback"), extra)
 
+    def _from_django(
+        self, columns: Mapping[str, Any], encoded: tuple[str, ...], form: tuple[str, str]
+    ) -> dict[str, Any]:
+        def decoded(text: str | None) -> Any:
+            data = text and (b64decode(text) if form[1] == "binary" else text)
+            return self._loads(data, None if form[0] == _PICKLE else form) if data else None
+
+        meta = dict(columns)
+        for name in filter(meta.__contains__, encoded):
+            # Its early releases kept arguments as plain text.
+            with suppress(*(DecodeError, ValueError) if name in ("args", "kwargs") else ()):
+                meta[name] = decoded(meta[name])
+        more = meta.pop("more", None) or {}
+        return {**more, **meta}
+
     def _decoded(self, data: Any) -> Any:
         if data is None or self._is_bson:
             return data
         if hasattr(base, "decompress_payload"):  # since Celery 5.7
             data = base.decompress_payload(data)
         # Before 5.7 Celery's SQL backend pickled its results, whatever the serializer.
-        if self._format is None or (isinstance(data, bytes) and data[:1] == b"\x80" and data[1:]):
-            if not self._unpickle:
-                raise PermissionError("it is pickled. If you trust its writers, add --unpickle")
-            return pickle.loads(data)
-        return serialization.loads(data, *self._format, accept={self._format[0]})
+        is_pickled = isinstance(data, bytes) and data[:1] == b"\x80" and data[1:]
+        return self._loads(data, None if is_pickled else self._format)
+
+    def _loads(self, data: Any, form: tuple[str, str] | None) -> Any:
+        """With no content type and encoding, it is a pickle."""
+        if form:
+            return serialization.loads(data, *form, accept={form[0]})
+        if not self._unpickle:
+            raise PermissionError("it is pickled. If you trust its writers, add --unpickle")
+        return pickle.loads(data)
 
 
 def _token(record_id: str, state: str, done: int | None) -> int:

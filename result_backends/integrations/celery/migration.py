@@ -35,10 +35,12 @@ class OldBackend:
             )
         try:
             cls, rest = by_url(url, app.loader)
-        except (ImportError, exceptions.ImproperlyConfigured):
-            raise ConfigurationError(
-                "migrate_from is not a URL that Celery knows. One for SQL starts with db+"
-            ) from None
+        except (ImportError, RuntimeError, exceptions.ImproperlyConfigured):
+            if url == "django-db":
+                problem = "needs django-celery-results installed, and in INSTALLED_APPS"
+            else:
+                problem = "is not a URL that Celery knows. One for SQL starts with db+"
+            raise ConfigurationError(f"migrate_from {problem}") from None
         self._open = partial(cls, app=app, url=rest)
         self.expires_by_itself: bool = cls.supports_autoexpire
         self._resume_at = 0.0

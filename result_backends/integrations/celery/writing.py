@@ -237,6 +237,8 @@ class Writing:
             del facts["children"]
         if self._has_groups and getattr(request, "chord", None):
             facts["in_chord"] = True
+        if periodic := getattr(request, "periodic_task_name", None):  # from django-celery-beat
+            facts["periodic_task_name"] = periodic
         if "args" not in facts:
             return facts
         facts |= hiding.texts_shown(request)

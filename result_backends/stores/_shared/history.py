@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import UTC, tzinfo
 from typing import Any, NamedTuple
 
 
@@ -12,6 +13,8 @@ class Where(NamedTuple):
     key_prefix: str | None = None
     table: str | None = None
     group_table: str | None = None
+    #: Of django-celery-results' times, where the database keeps no zone.
+    zone: tzinfo = UTC
 
 
 class Row(NamedTuple):
@@ -22,3 +25,5 @@ class Row(NamedTuple):
     encoded: tuple[str, ...] = ()
     #: The seconds that it has left, where the store knows.
     ttl: float | None = None
+    #: The content type and encoding of ``encoded``, where the row says.
+    format: tuple[str, str] | None = None

@@ -116,6 +116,7 @@ class SQLBackend(Backend):
             heads=partial(self.__fetch, heads=True),
             finder=self.__finder,
             migrate=self.__migrate,
+            clear=partial(self.__change, self.__clear),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -236,6 +237,15 @@ class SQLBackend(Backend):
         deadline.start(self.settings.attempt_timeout)
         sides = self.__journal.side, self.__finder.side
         return upgrading.migrate(self.__database, self.__sql, sides, apply)
+
+    def __clear(self, cursor: Any) -> None:
+        sql = self.__sql
+        for table in sql.tasks, sql.members, self.__journal.side.table, self.__finder.side.table:
+            try:
+                cursor.execute(f"DELETE FROM {sql.name_of(table)}")
+            except Exception as exc:
+                if not self.__database.is_missing_table(exc):
+                    raise
 
     def __rows(self, statement: Statement, **values: Any) -> list[Any]:
         return self.__use(self.__database.planned_rows, statement, values)

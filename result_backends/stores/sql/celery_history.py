@@ -1,17 +1,25 @@
-"""Reading the tables of Celery's own database backend."""
+"""Reading the tables of Celery's own database backend, and those of django-celery-results."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
 from result_backends.backend import Backend
+from result_backends.settings import ENGINE_CALLBACK
 from result_backends.stores._shared.history import Row, Where
 from result_backends.stores.sql.backend import database_class
 
 _ENCODED = "result", "args", "kwargs", "children", "stamps"
 _PAGE = 500
+_TASK_TABLES = "celery_taskmeta", "django_celery_results_taskresult"
+_GROUP_TABLES = "celery_tasksetmeta", "django_celery_results_groupresult"
+#: django-celery-results' columns that Celery has under other names.
+_RENAMED = {"task_name": "name", "task_args": "args", "task_kwargs": "kwargs", "meta": "more"}
+_ENCODED_BY_DJANGO = "result", "args", "kwargs", "more"
 
 
 def rows(backend: Backend, where: Where) -> Generator[Row, None, None]:
@@ -22,12 +30,23 @@ def rows(backend: Backend, where: Where) -> Generator[Row, None, None]:
         isolation_level="AUTOCOMMIT",
         poolclass=sa.NullPool,
     )
+    if callback := backend.settings.driver_options.get(ENGINE_CALLBACK):
+        callback(engine)
     with engine.connect() as connection:
-        yield from _of_table(connection, where.table or "celery_taskmeta", "task_id")
-        yield from _of_table(connection, where.group_table or "celery_tasksetmeta", "taskset_id")
+        for is_group, chosen, usual in [
+            (False, where.table, _TASK_TABLES),
+            (True, where.group_table, _GROUP_TABLES),
+        ]:
+            for table in [chosen] if chosen else usual:
+                for columns in _of_table(connection, table):
+                    if "content_type" in columns:
+                        yield _djangos_row(columns, is_group, where)
+                    else:
+                        row_id = columns.pop("taskset_id" if is_group else "task_id")
+                        yield Row(str(row_id), is_group, columns, _ENCODED)
 
 
-def _of_table(connection: sa.Connection, dotted: str, key: str) -> Iterator[Row]:
+def _of_table(connection: sa.Connection, dotted: str) -> Iterator[dict[str, Any]]:
     schema, _, name = dotted.rpartition(".")
     if not sa.inspect(connection).has_table(name, schema or None):
         return
@@ -36,6 +55,15 @@ def _of_table(connection: sa.Connection, dotted: str, key: str) -> Iterator[Row]
     page = connection.execute(query).mappings().all()
     while page:
         for row in page:
-            columns = {column: value for column, value in row.items() if column not in ("id", key)}
-            yield Row(str(row[key]), key == "taskset_id", columns, _ENCODED)
+            yield {column: value for column, value in row.items() if column != "id"}
         page = connection.execute(query.where(table.c.id > page[-1]["id"])).mappings().all()
+
+
+def _djangos_row(columns: Mapping[str, Any], is_group: bool, where: Where) -> Row:
+    data = {_RENAMED.get(name, name): value for name, value in columns.items()}
+    row_id = data.pop("group_id" if is_group else "task_id")
+    content = data.pop("content_type"), data.pop("content_encoding")
+    for name, value in data.items():
+        if isinstance(value, datetime) and value.tzinfo is None:
+            data[name] = value.replace(tzinfo=where.zone)
+    return Row(row_id, is_group, data, _ENCODED_BY_DJANGO, format=content)

@@ -28,7 +28,7 @@ _BAD_TLS_SETUP = re.compile("certificate|SSL is required", re.IGNORECASE)
 
 # The statements are written for this mode. These flags of a session's own would change what they
 # mean: which values an assignment sees, what an empty string is, or the whole dialect.
-_SET_MODE = "SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'"
+SET_MODE = "SET SESSION sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'"
 _HARMFUL_MODES = re.compile("ORACLE|MSSQL|SIMULTANEOUS|EMPTY_STRING|HIGH_NOT|NO_\\w+_OPTIONS")
 
 
@@ -50,7 +50,7 @@ def _in_our_mode(info: dict[str, Any], work: Callable[..., T], cursor: Any, *arg
         info["sql_mode"] = cursor.fetchone()[0] or ""
     if not _HARMFUL_MODES.search(info["sql_mode"]):
         return work(cursor, *args)
-    cursor.execute(_SET_MODE)
+    cursor.execute(SET_MODE)
     result = work(cursor, *args)
     cursor.execute("SET SESSION sql_mode = %s", [info["sql_mode"]])
     return result
@@ -83,7 +83,7 @@ class MySQL(Networked):
         return {**timeouts, "init_command": limits, "charset": "utf8mb4"}
 
     def set_up(self, connection: Any) -> None:
-        connection.cursor().execute(_SET_MODE)
+        connection.cursor().execute(SET_MODE)
         if self.socket_number(connection) is not None:
             leave_timeouts_to_watchdog(connection, self.settings.attempt_timeout)
 

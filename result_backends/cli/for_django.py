@@ -1,0 +1,31 @@
+"""The command line under ``manage.py``, which has the project's store and any Celery app."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from result_backends.cli import app
+from result_backends.cli.exits import Failure, one_line_errors
+from result_backends.cli.options import Project
+from result_backends.integrations.django import project
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit code."""
+    try:
+        with one_line_errors():
+            source = project.source()
+    except Failure as failure:
+        failure.show()
+        return failure.exit_code
+    names = ["retry", "cancel", "sweep", "web"] if source.app else []
+    group = app.group_of(
+        {name: f"for_celery:{name}" for name in names},
+        "Task states and results in this project's store.",
+    )
+    try:
+        group.main(
+            list(arguments), "manage.py result_backends", obj=Project(source.open, source.app)
+        )
+    except SystemExit as end:
+        return int(end.code or 0)

@@ -1,0 +1,113 @@
+"""The store behind ``django://`` URLs: the SQL store, wherever an alias points at the moment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Unpack, cast
+
+from result_backends._core.address import address_of
+from result_backends._core.describing import describe, secrets_in
+from result_backends._core.store import Store, Subscription, Traits, forward
+from result_backends._layers.layer import Layer
+from result_backends.backend import engine_of
+from result_backends.errors import ConfigurationError, UnsupportedOperation
+from result_backends.integrations.django import sandbox
+from result_backends.integrations.django.aliases import Alias, alias_in
+from result_backends.settings import BackendOptions, Settings
+from result_backends.stores._shared.layered import LayeredBackend, stand_on
+from result_backends.stores.sql.backend import SQLBackend
+from result_backends.stores.sql.logins import without_pool
+from result_backends.urls import URL
+
+
+class DjangoBackend(LayeredBackend):
+    def __init__(self, url: URL, **settings: Unpack[BackendOptions]) -> None:
+        super().__init__(url, **settings)
+        if self.settings.password:
+            raise ConfigurationError("django:// takes its password from DATABASES")
+        alias = Alias(alias_in(self.url))
+        self.store_name = alias.vendor
+        stand_on(self, AliasStore(alias, self.url, lambda: self.settings), self.settings)
+
+
+class AliasStore(Layer):
+    """``url`` is the ``django://`` one, whose query holds what is meant for the driver."""
+
+    def __init__(self, alias: Alias, url: URL, settings: Callable[[], Settings]) -> None:
+        self._alias, self._url, self._settings = alias, url, settings
+        self._latest = self._key(), self._open()
+
+    def _key(self) -> Hashable:
+        # Each of a parallel run's processes has a temporary file of its own.
+        return self._alias.place(), sandbox.in_tests() and os.getpid()
+
+    @property
+    def _opened(self) -> Store:
+        return cast("Store", engine_of(self._latest[1]).hooks)
+
+    @property
+    def inner(self) -> Store:  # type: ignore[override]
+        if (key := self._key()) != self._latest[0]:
+            (_, stale), self._latest = self._latest, (key, self._open())
+            stale.close()
+        if sandbox.in_tests():
+            sandbox.empty_once_a_test((self._alias.name, key), self._latest[1])
+        return self._opened
+
+    def _open(self) -> SQLBackend:
+        settings, testing = self._settings(), sandbox.in_tests()
+        options: dict[str, Any] = {**settings.driver_options}
+        if self._alias.vendor == "sqlite":
+            url = replace(self._file(testing), query=self._url.query)
+        elif testing and not sandbox.has_test_database(self._alias):
+            url, options = self._file(testing), {}
+        else:
+            # An idle connection would keep Django from copying or dropping the test database.
+            url, options = self._alias.connecting(without_pool(options) if testing else options)
+            url = replace(url, query=self._url.query)
+        return SQLBackend(
+            url,
+            namespace=settings.namespace,
+            create_schema=settings.create_schema or testing,
+            attempt_timeout=settings.attempt_timeout,
+            pass_through=settings.pass_through,
+            driver_options=options,
+        )
+
+    def _file(self, temporary: bool) -> URL:
+        """Beside Django's, in which an open transaction would shut us out."""
+        if temporary or (own := self._alias.file()) is None:
+            return URL("sqlite", path=sandbox.temporary_file(self._alias))
+        return URL("sqlite", path=str(own.with_name(f"{own.stem}-results{own.suffix}")))
+
+    def subscribe(self) -> Subscription:
+        if sandbox.in_tests():
+            raise UnsupportedOperation("a listening connection would outlive the test")
+        subscription: Subscription = self.inner.subscribe()
+        return subscription
+
+    # The rest does no I/O, so it must not go through ``inner``, which may.
+
+    @cached_property
+    def traits(self) -> Traits:
+        secrets = secrets_in(self._alias.url(), self._settings())
+        return replace(self._opened.traits, place=self.address(), secrets=secrets)
+
+    def address(self) -> str | None:
+        if self._alias.vendor == "sqlite":
+            return self._opened.address()
+        return address_of(self._alias.url(), self._settings())
+
+    def describe(self, error: BaseException) -> str:
+        return describe(error, secrets_in(self._alias.url(), self._settings()))
+
+    def uri(self) -> str:
+        return self._url.render()
+
+    shard = forward("_opened.shard")
+    classify = forward("_opened.classify")
+    reset = forward("_opened.reset")
+    close = forward("_opened.close")

@@ -1,0 +1,60 @@
+"""System checks. None of them connects to anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.conf import settings
+from django.core import checks
+
+from result_backends.errors import ConfigurationError
+from result_backends.integrations.django import project
+from result_backends.integrations.django.project import OPTIONS_SETTING, URL_SETTING
+from result_backends.settings import READERS, canonical
+
+_THE_LINE = 'Write CELERY_RESULT_BACKEND = "rb+django://default".'
+
+
+def check_settings(**_: Any) -> list[checks.CheckMessage]:
+    return [*(list(_celerys_url()) or _opening()), *_unread_settings()]
+
+
+def _celerys_url() -> Iterator[checks.CheckMessage]:
+    url, written = project.celerys_url(), getattr(settings, "CELERY_RESULT_BACKEND", None)
+    text = url.strip().lower() if isinstance(url, str) else ""
+    is_well_formed = project.is_ours(url) and ("://" in text or "=" in text)
+    if text.startswith(("django:", "rb+", "rb:")) and not is_well_formed:
+        problem = "Celery cannot load its result backend, which needs rb+ and then a URL."
+        yield checks.Error(problem, _THE_LINE, id="result_backends.E001")
+    elif project.is_ours(written) and not project.is_ours(url):
+        yield checks.Error(
+            "The Celery app does not use CELERY_RESULT_BACKEND.",
+            'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and set '
+            "the backend nowhere else.",
+            id="result_backends.E002",
+        )
+
+
+def _opening() -> Iterator[checks.CheckMessage]:
+    try:
+        project.source().check()
+    except ConfigurationError as exc:
+        yield checks.Error(f"The result backend is misconfigured: {exc}", id="result_backends.E003")
+
+
+def _unread_settings() -> Iterator[checks.CheckMessage]:
+    url, given = project.celerys_url(), [n for n in dir(settings) if n.startswith("RESULT_BACKEND")]
+    if url and not project.is_ours(url) and URL_SETTING not in given:
+        problem = "Celery stores its results elsewhere, so the admin will not show them."
+        yield checks.Warning(problem, _THE_LINE, id="result_backends.W001")
+    for name in given:
+        if project.is_ours(url):
+            hint = "Celery's backend is the project's. Use CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS."
+        elif name in (URL_SETTING, OPTIONS_SETTING):
+            continue
+        elif canonical(name) in READERS:
+            hint = f"Put {canonical(name)!r} in {OPTIONS_SETTING}."
+        else:
+            hint = f"The settings are {URL_SETTING} and {OPTIONS_SETTING}."
+        yield checks.Warning(f"{name} has no effect.", hint, id="result_backends.W002")

@@ -1,0 +1,22 @@
+"""It makes no table. Without it, ``makemigrations`` would write one into this package."""
+
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    initial = True
+    operations = (
+        migrations.CreateModel(
+            name="Task",
+            fields=[("id", models.CharField(max_length=255, primary_key=True, serialize=False))],
+            options={
+                "managed": False,
+                "base_manager_name": "objects",
+                "default_permissions": ("view", "delete"),
+                "permissions": (
+                    ("retry_task", "Can retry task"),
+                    ("cancel_task", "Can cancel task"),
+                ),
+            },
+        ),
+    )

@@ -1,0 +1,53 @@
+"""``Visit``: one request to the admin, and rendering its answer."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from django.contrib.admin import AdminSite
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.loader import render_to_string
+from django.urls import reverse
+
+from result_backends._display.query import query_string
+from result_backends._display.viewer import Viewer
+from result_backends._services.actions import Broker
+from result_backends.integrations.django import project
+from result_backends.integrations.django.models import Task
+
+_viewer_of = lru_cache(1)(Viewer)
+
+
+class Visit:
+    """``allowed`` are the actions that this user may take."""
+
+    def __init__(self, request: HttpRequest, site: AdminSite, allowed: list[str]) -> None:
+        self.request, self._site, self.allowed = request, site, allowed
+        self.params = request.GET.dict()
+        self.viewer = _viewer_of(project.get_backend())
+        request.current_app = site.name  # type: ignore[attr-defined, unused-ignore]
+
+    def broker(self) -> Broker | None:
+        if (app := project.source().app) is None:
+            return None
+        from result_backends.integrations.celery.rerunning import CeleryBroker
+
+        return CeleryBroker(app)
+
+    def url(self, page: str, /, **params: object) -> str:
+        name = f"admin:result_backends_task_{page}"
+        return reverse(name, current_app=self._site.name) + query_string(params)
+
+    def redirect(self, address: str) -> HttpResponse:
+        return HttpResponseRedirect(address)
+
+    def page(self, name: str, title: str, status: int = 200, /, **context: Any) -> HttpResponse:
+        offered = [each for each in self.allowed if each != "retry" or project.source().app]
+        shared = {"opts": Task._meta, "title": title, "visit": self, "offered": offered}  # noqa: SLF001 (Django's public name)
+        context = self._site.each_context(self.request) | shared | context
+        text = render_to_string(f"admin/result_backends/{name}.html", context, self.request)
+        return HttpResponse(text.encode(errors="backslashreplace"), status=status)
+
+    def problem(self, status: int, title: str, cause: object) -> HttpResponse:
+        return self.page("problem", title, status, cause=str(cause))

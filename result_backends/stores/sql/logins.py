@@ -1,0 +1,51 @@
+"""Connecting with another program's login, such as Django's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from result_backends.settings import ENGINE_CALLBACK
+from result_backends.stores.sql.mysql import SET_MODE
+
+
+class Login(NamedTuple):
+    #: For the driver's ``connect``.
+    keywords: Mapping[str, Any]
+    #: The role to take on PostgreSQL, and a statement to begin with on MySQL.
+    role: str | None = None
+    statement: str | None = None
+
+
+def logging_in(options: Mapping[str, Any], ask: Callable[[], Login]) -> dict[str, Any]:
+    """These ``driver_options``, so that each new connection asks for its login."""
+
+    def before(dialect: Any, record: Any, args: Any, keywords: dict[str, Any]) -> None:
+        login = record.info["login"] = ask()
+        keywords.update(login.keywords)
+
+    def after(driver: Any, record: Any) -> None:
+        login = record.info.pop("login")
+        with closing(driver.cursor()) as cursor:
+            if login.role:
+                cursor.execute("SELECT set_config('role', %s, false)", [login.role])
+            if login.statement:
+                cursor.execute(login.statement)
+                cursor.execute(SET_MODE)  # which such a statement often replaces
+
+    def listen(engine: sa.Engine) -> None:
+        sa.event.listen(engine, "do_connect", before)
+        sa.event.listen(engine, "connect", after)
+        if callback := options.get(ENGINE_CALLBACK):
+            callback(engine)
+
+    return {**options, ENGINE_CALLBACK: listen}
+
+
+def without_pool(options: Mapping[str, Any]) -> dict[str, Any]:
+    """These ``driver_options``, so that no connection outlives its call."""
+    kept = {k: v for k, v in options.items() if not k.startswith(("pool", "max_overflow"))}
+    return {**kept, "poolclass": sa.NullPool}

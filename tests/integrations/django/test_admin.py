@@ -1,0 +1,196 @@
+"""The admin: in Chromium, and its guards through Django's test client."""
+
+import re
+import socket
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect
+
+from result_backends import Write
+from tests.integrations.django.projects import Project
+from tests.support.browser import chromium, watched_page
+from tests.support.servers import eventually, free_port
+
+HOSTILE = "<img src=x onerror=alert(1)>/../\n&?"
+
+
+@contextmanager
+def admin_page(project):
+    """The list of tasks, for a superuser."""
+    project.manage("migrate")
+    project.python("""
+        from django.contrib.auth.models import User
+        User.objects.create_superuser("root", password="pw")
+    """)
+    port = free_port()
+    server = project.running("manage.py", "runserver", "--noreload", f"127.0.0.1:{port}")
+    with server as log, chromium() as browser, watched_page(browser) as page:
+        eventually(lambda: socket.create_connection(("127.0.0.1", port)).close() is None)
+        page.goto(f"http://127.0.0.1:{port}/admin/")
+        page.get_by_label("Username").fill("root")
+        page.get_by_label("Password:").fill("pw")
+        page.get_by_role("button", name="Log in").click()
+        page.locator(".app-result_backends").get_by_role("link", name="Tasks").click()
+        yield page
+        assert "Internal Server Error" not in log.read_text()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def confirm(page, question, answer):
+    expect(page.locator("#content h1")).to_have_text(question)
+    press(page, "Yes, I\N{RIGHT SINGLE QUOTATION MARK}m sure")
+    expect(page.locator(".messagelist .success")).to_have_text(answer)
+
+
+def test_finding_cancelling_and_deleting_on_another_store(project, url_of, opened):
+    backend = opened(url := url_of("redis"))
+    backend.store_many(Write(f"ok{n}", n, "SUCCESS", name="mail.send") for n in range(60))
+    backend.mark_as_started("running", name="video.encode")
+    backend.mark_as_failure(HOSTILE, ValueError(HOSTILE), name=HOSTILE, extra={HOSTILE: HOSTILE})
+    with admin_page(project.without_celery().set(RESULT_BACKEND_URL=url)) as page:
+        rows = page.locator("#result_list tbody tr")
+        expect(rows).to_have_count(50)
+        expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+        page.get_by_role("link", name="Older").click()
+        expect(rows).to_have_count(12)
+        page.get_by_role("link", name="Show counts").click()
+        page.get_by_role("link", name="FAILURE (1)").click()
+        rows.get_by_role("link").click()
+        expect(page.locator("#result")).to_contain_text("ValueError: <img src=x")
+        press(page, "Delete")
+        confirm(page, "Delete 1 task?", "Deleted 1 task.")
+
+        page.get_by_label("Select all on this page").check()
+        press(page, "Cancel")
+        confirm(page, "Cancel 1 task?", "Cancelled 1 task.")
+        expect(page.locator(".messagelist .warning")).to_contain_text("Left 49 tasks")
+
+        page.get_by_label("Search").fill(" running ")
+        press(page, "Search")
+        expect(page.locator(".rb-state")).to_have_text("REVOKED")
+        page.go_back()
+        page.get_by_label("Search").fill("mail")
+        page.get_by_label("Created since").fill("soon")
+        press(page, "Apply")
+        expect(page.get_by_role("alert")).to_contain_text("Bad value for since")
+        page.get_by_label("Created since").fill("1h")
+        press(page, "Apply")
+        page.get_by_label("Act on").select_option("All that match")
+        press(page, "Delete")
+        confirm(page, "Delete 60 tasks?", "Deleted 60 tasks.")
+        expect(page.locator("#content")).to_contain_text("No task matches")
+    assert backend.count_by_state() == {"REVOKED": 1}
+
+
+@pytest.mark.slow
+def test_the_example_with_a_real_worker_and_beat(tmp_path, shared_server):
+    pytest.importorskip("django_celery_beat")
+    project = Project(tmp_path / "project", as_it_is=True).use_broker(shared_server("redis"))
+    assert "Ran 2 tests" in project.manage("test")
+    beat = project.running("-m", "celery", "-A", "shop", "beat")
+    with admin_page(project) as page, project.worker(), beat:
+        call = "-m", "celery", "-A", "shop", "call", "shop.tasks.greet", "--args", '["ada"]'
+        task_id = project.run(*call).split()[-1]
+        project.manage("result_backends", "wait", task_id, "--timeout", "90s", code=4)
+        assert "DoesNotExist" in project.manage("result_backends", "failures")
+        done = page.locator("tr", has_text="SUCCESS").filter(has_text="Count the customers")
+        eventually(lambda: page.reload() and done.count())
+
+        page.get_by_role("link", name=task_id).click()
+        expect(page.locator("#args")).to_have_text("['ada']")
+        expect(page.locator("#traceback")).to_contain_text("User.objects.get(username=username)")
+        project.python("""
+            from shop.tasks import import_customers
+            assert import_customers.delay(["ada"]).get(60) == 1
+        """)
+        press(page, "Retry")
+        confirm(page, "Retry 1 task?", "Retried 1 task.")
+        eventually(lambda: page.reload() and page.get_by_text("Hello, ada").count())
+        states = re.findall("[A-Z]{7}", page.locator("#history").inner_text())
+        assert states[-4:] == ["FAILURE", "PENDING", "STARTED", "SUCCESS"]
+        page.get_by_role("link", name="Home").click()
+        page.get_by_role("link", name=f"Retried {task_id}").click()
+        expect(page.locator("#result")).to_have_text("Hello, ada")
+
+
+_GUARDS = """
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+from django.contrib.auth.models import Permission, User
+from django.test import Client, TestCase, override_settings
+from result_backends.integrations.django import get_backend
+
+DEAD = "redis://:hunter2@127.0.0.1:PORT"
+LIST = "/admin/result_backends/task/"
+
+class Guards(TestCase):
+    def may(self, *verbs):
+        user = User.objects.create(username=str(verbs), is_staff=True)
+        names = [f"{verb}_task" for verb in verbs]
+        user.user_permissions.set(Permission.objects.filter(codename__in=names))
+        self.client.force_login(user)
+        return user
+
+    def act(self, action, **form):
+        return self.client.post(LIST + "act/", {"action": action, "id": "t", "count": 1, **form})
+
+    def test_each_page_needs_the_right_to_view(self):
+        for page in "", "detail/?id=t", "download/?id=t", "confirm/", "act/", "t/change/":
+            self.assertIn("/login/", Client().get(LIST + page).url)
+        self.may("retry", "cancel", "delete")
+        for page in "", "detail/?id=t", "download/?id=t", "confirm/", "act/", "t/change/":
+            self.assertEqual(self.client.get(LIST + page).status_code, 403)
+
+    def test_each_action_needs_its_own_right(self):
+        get_backend().mark_as_started("t")
+        rights = {"retry": "retry", "cancel": "cancel", "forget": "delete"}
+        for action, right in rights.items():
+            self.may("view", *set(rights.values()) - {right})
+            self.assertNotContains(self.client.get(LIST), f'value="{action}"')
+            self.assertEqual(self.act(action).status_code, 403)
+        self.assertEqual(get_backend().get_task_meta("t").status, "STARTED")
+
+    def test_an_action_needs_a_confirmed_post(self):
+        get_backend().mark_as_started("t")
+        forged = Client(enforce_csrf_checks=True)
+        forged.force_login(self.may("view", "delete"))
+        form = {"action": "forget", "id": "t", "count": 1}
+        self.assertEqual(forged.post(LIST + "act/", form).status_code, 403)
+        self.assertEqual(self.client.get(LIST + "act/?action=forget&id=t&count=1").status_code, 400)
+        self.assertEqual(self.act("forget", count="").status_code, 400)
+        grown = self.act("forget", scope="filter", count=0)
+        self.assertContains(grown, "more than", status_code=400)
+        self.assertTrue(get_backend().get_task_meta("t").exists)
+
+    def test_odd_and_large_values(self):
+        self.may("view")
+        get_backend().mark_as_done("t", "\\ud800" + "x" * 50_000, extra={"items": 1})
+        self.assertContains(self.client.get(LIST + "detail/?id=t"), "This is abridged")
+        self.assertEqual(len(self.client.get(LIST + "download/?id=t").content), 50_006)
+        self.assertEqual(self.client.get(LIST + "detail/?id=none").status_code, 404)
+        self.assertEqual(self.client.get(LIST + "?cursor=junk").status_code, 400)
+
+    @override_settings(TIME_ZONE="Asia/Tokyo")
+    def test_a_typed_time_is_in_the_zone_that_is_shown(self):
+        self.may("view")
+        get_backend().mark_as_done("t", 1, name="found")
+        earlier = datetime.now(ZoneInfo("Asia/Tokyo")) - timedelta(hours=1)
+        self.assertContains(self.client.get(LIST, {"since": f"{earlier:%Y-%m-%d %H:%M}"}), "found")
+
+    @override_settings(CELERY_RESULT_BACKEND=None, RESULT_BACKEND_URL=DEAD)
+    def test_a_store_that_is_down(self):
+        self.may("view")
+        answer = self.client.get(LIST)
+        self.assertContains(answer, "refused", status_code=503)
+        self.assertNotContains(answer, "hunter2", status_code=503)
+        self.assertContains(self.client.get("/admin/"), "Tasks")
+"""
+
+
+def test_its_guards(project):
+    project.add("shop/test_guards.py", _GUARDS.replace("PORT", str(free_port())))
+    assert "Ran 6 tests" in project.manage("test", "shop.test_guards")
