@@ -139,9 +139,14 @@ class Tiers(Layer):
 
     def _copy(self, records: Iterable[Record], read_at: float) -> bool:
         """Copy records to the hot tier, over older ones only. Returns whether it was reached."""
-        hot = self._hot
-        changes = [change for record in records if (change := self._copy_of(record, read_at))]
+        hot, changes, unfit = self._hot, [], []
+        for record in records:
+            if not (hot.traits.tags or _needs_no_facts(record)):
+                unfit.append(record.task_id)
+            elif change := self._copy_of(record, read_at):
+                changes.append(change)
         try:
+            self._drop_copies(unfit)
             for indexes in write_batches(hot, changes):
                 if monotonic() - read_at > _TOMBSTONE / 2:
                     return False  # the tombstone of a forget since then may already have expired
@@ -149,9 +154,7 @@ class Tiers(Layer):
                 try:
                     hot.write(batch)
                 except ResultTooLarge:
-                    task_ids = [change.record.task_id for change in batch]
-                    if stale := [r.task_id for r in hot.read(task_ids) if r.state != _FORGOTTEN]:
-                        hot.delete(stale)
+                    self._drop_copies([change.record.task_id for change in batch])
         except self._settings().pass_through:
             raise
         except Exception as exc:
@@ -159,12 +162,17 @@ class Tiers(Layer):
             return False
         return True
 
+    def _drop_copies(self, task_ids: Sequence[str]) -> None:
+        """Of records that the hot tier cannot hold, or it would serve their earlier states."""
+        for batch in read_batches(self._hot, task_ids):
+            if stale := [r.task_id for r in self._hot.read(batch) if r.state != _FORGOTTEN]:
+                self._hot.delete(stale)
+
     def _copy_of(self, record: Record, read_at: float) -> Change | None:
         if (
             is_internal_id(record.task_id)
             or record.state == UNREADABLE
             or record.payload == OMITTED
-            or not (self._hot.traits.tags or _needs_no_facts(record))
         ):
             return None
         final = record.state in self._settings().final_states

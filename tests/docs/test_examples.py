@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -13,7 +12,8 @@ from tests.support import ROOT
 from tests.support.servers import PASSWORD, free_port
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
-SNIPPET = re.compile(r"(?<!<!-- no-run -->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+#: One that follows a comment is run by a test of its own, or cannot be run.
+SNIPPET = re.compile(r"(?<!-->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
@@ -120,6 +120,10 @@ def test_the_demo_explains_a_dead_server(run):
     assert PASSWORD not in done.stdout + done.stderr
 
 
+def files_in(folder):
+    return {p.relative_to(folder) for p in folder.rglob("*.*") if "__pycache__" not in p.parts}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_from_a_fresh_install_outside_the_checkout(run, source, tmp_path):
@@ -130,10 +134,6 @@ def test_the_demo_runs_from_a_fresh_install_outside_the_checkout(run, source, tm
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, copy)
         (target,) = tmp_path.glob("*.whl")
-        shipped = {
-            name.removeprefix("result_backends/") for name in zipfile.ZipFile(target).namelist()
-        }
-        assert {"py.typed", "stores/redis/write.lua", "testing/contract/guards.py"} <= shipped
     else:
         git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
         for step in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]:
@@ -141,5 +141,7 @@ def test_the_demo_runs_from_a_fresh_install_outside_the_checkout(run, source, tm
         target = f"git+{copy.as_uri()}"
     run(sys.executable, "-m", "venv", "fresh")
     run(tmp_path / "fresh/bin/pip", "install", target)
+    (installed,) = tmp_path.glob("fresh/lib/*/site-packages/result_backends")
+    assert files_in(installed) == files_in(copy / "result_backends")  # scripts and templates too
     shutil.rmtree(copy)
     check_demo(run(tmp_path / "fresh/bin/result-backends", "demo"))

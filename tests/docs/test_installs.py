@@ -28,6 +28,8 @@ PROGRAMS = {
     "prometheus": "import result_backends.prometheus as p; p.PrometheusObserver()",
     "web": _OPEN.format("memory://") + "import result_backends.web as w, uvicorn; "
     "w.create_app(b, authorize=bool)",
+    "django": "import django, django.conf; django.conf.settings.configure(DATABASES={'default': "
+    "{'ENGINE': 'django.db.backends.sqlite3', 'NAME': 'db'}}); " + _USE.format("django://default"),
     "testing": "import result_backends.testing as t; "
     "[t.fake_backend(name).forget('t') for name in t.FAKES]",
 }

@@ -80,6 +80,11 @@ def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
     return known.get(key) or known.setdefault(key, _build(given, url))
 
 
+def separate_setup(app: Any, url: str, options: Mapping[str, Any]) -> Setup:
+    """One that is not shared, with these transport options in place of the app's."""
+    return _build({**_set_by_user(app.conf), "result_backend_transport_options": options}, url)
+
+
 def open_spools() -> list[Spool]:
     setups = [setup for known in list(_setups.values()) for setup in list(known.values())]
     return [spool for setup in setups if (spool := spool_of(engine_of(setup.store)))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ _THE_LINE = 'Write CELERY_RESULT_BACKEND = "rb+django://default".'
 
 
 def check_settings(**_: Any) -> list[checks.CheckMessage]:
-    return [*(list(_celerys_url()) or _opening()), *_unread_settings()]
+    return [*_celerys_url()] or [*_opening(), *_unread_settings()]
 
 
 def _celerys_url() -> Iterator[checks.CheckMessage]:
@@ -36,11 +37,16 @@ def _celerys_url() -> Iterator[checks.CheckMessage]:
         )
 
 
-def _opening() -> Iterator[checks.CheckMessage]:
-    try:
-        project.source().check()
-    except ConfigurationError as exc:
-        yield checks.Error(f"The result backend is misconfigured: {exc}", id="result_backends.E003")
+def _opening() -> list[checks.CheckMessage]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            project.source().check()
+        except ConfigurationError as exc:
+            problem = f"The result backend is misconfigured: {exc}"
+            return [checks.Error(problem, id="result_backends.E003")]
+    notices = [str(each.message) for each in caught if each.category is UserWarning]
+    return [checks.Warning(notice, id="result_backends.W003") for notice in notices]
 
 
 def _unread_settings() -> Iterator[checks.CheckMessage]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.core.signals import setting_changed
@@ -18,6 +18,9 @@ from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.records import SUCCESS
 from result_backends.settings import overridden_by_query
+
+if TYPE_CHECKING:
+    from result_backends.integrations.celery.config import Setup
 
 URL_SETTING, OPTIONS_SETTING = "RESULT_BACKEND_URL", "RESULT_BACKEND_OPTIONS"
 DEFAULT_URL = "django://default"
@@ -74,22 +77,20 @@ class _CelerySource(Source):
         super().__init__(url, app.conf.result_backend_transport_options or {})
         self.app = app
 
-    def open(self, **overrides: Any) -> Backend:
-        from result_backends.integrations.celery.config import setup_for
+    def _setup(self, **overrides: Any) -> Setup:
+        from result_backends.integrations.celery.config import separate_setup
 
-        options = {"result_backend_transport_options": {**self._options, **overrides}}
-        return setup_for(self.app, self._url.removeprefix("rb+"), options).store
+        return separate_setup(self.app, self._url, {**self._options, **overrides})
+
+    def open(self, **overrides: Any) -> Backend:
+        return self._setup(**overrides).store
 
     def check(self) -> None:
         """Not through ``app.backend``, which would keep a test from configuring another."""
-        from celery.exceptions import ImproperlyConfigured
+        from result_backends.integrations.celery.migration import OldBackend
 
-        from result_backends.integrations.celery import CeleryBackend
-
-        try:
-            CeleryBackend(self.app, self._url)
-        except ImproperlyConfigured as exc:
-            raise ConfigurationError(str(exc).removeprefix("result_backend: ")) from None
+        if (setup := self._setup()).migrate_from:
+            OldBackend(self.app, setup.migrate_from, setup.store)
 
     def shared(self) -> Backend:
         backend: Backend = self.app.backend.store

@@ -228,6 +228,8 @@ def test_a_sweep_with_the_app_fails_a_stuck_members_chord(shared_server, tmp_pat
         header = [echo.s(1), app.signature("gated", args=["never"])]
         result = chord(header, callback.on_error(note_error.s("errback"))).delay()
         eventually(lambda: store.count_by_state() == {"SUCCESS": 2, "PROGRESS": 1})
+        members, first = app.backend._chord(result.parent.id).group, result.parent.results[0]
+        eventually(lambda: not members.awaits(first.id))  # it reports after it has stored
     options = "sweep", "--older-than", "0s", "--state", "PROGRESS"
     assert (
         "celery -A yourapp result-backend sweep" in run(*options, "--dry-run", "--url", url).stderr

@@ -35,7 +35,8 @@ def test_the_checks_name_each_mistake(project):
         for url, wanted in {cases!r}.items():
             check(wanted, CELERY_RESULT_BACKEND=url)
         for options, wanted in [
-            ({{"histroy": True}}, "E003.*history"),
+            ({{"expirs": 5}}, "E003.*expires"),
+            ({{"colour": "red"}}, "W003.*colour"),
             ({{"migrate_from": "django-db"}}, "E003.*INSTALLED_APPS"),
         ]:
             check(wanted, CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS=options)
@@ -64,7 +65,7 @@ def test_the_command_line_runs_on_the_projects_store(project):
         except CommandError as exc:
             show(out.getvalue(), exc.returncode)
     """)
-    assert seen == ["Forgot t.\n", 3]
+    assert seen == ["Forgot t (FAILURE).\n", 3]
 
 
 def test_a_bad_url_is_one_line(project):

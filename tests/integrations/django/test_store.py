@@ -134,12 +134,27 @@ def test_the_contract_holds(on):
         "test_contract.py",
         """
         import uuid, pytest
+        from result_backends import Backend
         from result_backends.testing import BackendContract
         class TestDjango(BackendContract):
             @pytest.fixture
-            def url(self):
-                return f"django://default?namespace=t{uuid.uuid4().hex[:12]}"
+            def another_backend(self):
+                url, opened = f"django://default?namespace=t{uuid.uuid4().hex[:12]}", []
+                yield lambda **more: opened.append(Backend.from_url(url, **more)) or opened[-1]
+                for backend in opened:
+                    backend.close()
+            @pytest.fixture
+            def backend(self, another_backend):
+                return another_backend()
         """,
     )
-    output = project.run("-m", "pytest", "-q", "-pno:django", "--rootdir", ROOT, "test_contract.py")
-    assert int(re.search(r"(\d+) passed", output)[1]) > 100
+    output = project.run("-m", "pytest", "-q", "-pno:django", "test_contract.py")
+    assert int(re.search(r"(\d+) passed", output)[1]) >= 100
+
+
+def test_the_guides_samples(project):
+    guide = (ROOT / "docs/django.md").read_text()
+    settings, code = re.findall(r"-->\n```python\n(.*?)```", guide, re.DOTALL)
+    project.add("shop/settings.py", "del CELERY_RESULT_BACKEND, INSTALLED_APPS[0]\n" + settings)
+    project.manage("migrate")
+    assert project.python(code + "show(get_backend().as_uri())") == "django://default"
