@@ -21,6 +21,7 @@ from result_backends.errors import (
 from result_backends.events import logger
 from result_backends.meta import TaskMeta
 from result_backends.records import FAILURE, LONGEST_ID, PENDING, REVOKED, STARTED, SUCCESS
+from result_backends.retry.policy import settled
 
 T = TypeVar("T")
 
@@ -100,11 +101,6 @@ def error_of(meta: TaskMeta) -> Exception | None:
     return None
 
 
-async def answer(returned: Awaitable[T] | T) -> T:
-    """The result of a call to either kind of backend."""
-    return await returned if isinstance(returned, Awaitable) else returned
-
-
 async def blocking(backend: Backend | AsyncBackend, call: Callable[[], T]) -> T:
     """Make a call that blocks: on a thread for an ``AsyncBackend``, and otherwise here."""
     if not isinstance(backend, AsyncBackend):
@@ -143,10 +139,10 @@ class Recorder:
     async def queued(self) -> bool:
         """PENDING, unless the task has a record already."""
         options: WriteOptions = {**self._options, "if_absent": True}
-        return await answer(self._backend.store_result(self._task_id, None, PENDING, **options))
+        return await settled(self._backend.store_result(self._task_id, None, PENDING, **options))
 
     async def start(self) -> bool:
-        return await answer(self._backend.mark_as_started(self._task_id, **self._options))
+        return await settled(self._backend.mark_as_started(self._task_id, **self._options))
 
     async def progress(self, value: Any = None, state: str = STARTED) -> bool:
         """If this cannot be stored, it is dropped with a warning."""
@@ -158,20 +154,20 @@ class Recorder:
             return True
 
     async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
-        return await answer(write())
+        return await settled(write())
 
     async def succeeded(self, value: Any) -> bool:
         """SUCCESS, or FAILURE if the value cannot be stored, so that waiters learn why."""
         try:
-            return await answer(self._backend.mark_as_done(self._task_id, value, **self._options))
+            return await settled(self._backend.mark_as_done(self._task_id, value, **self._options))
         except EncodeError as exc:
             return await self.failed(exc)
 
     async def failed(self, error: object) -> bool:
-        return await answer(self._backend.mark_as_failure(self._task_id, error, **self._options))
+        return await settled(self._backend.mark_as_failure(self._task_id, error, **self._options))
 
     async def revoked(self, reason: str) -> bool:
-        return await answer(self._backend.mark_as_revoked(self._task_id, reason, **self._options))
+        return await settled(self._backend.mark_as_revoked(self._task_id, reason, **self._options))
 
 
 class WorkerRecorder(Recorder):
@@ -215,8 +211,8 @@ async def unless_down(
     """Make a call that a worker can do without. With a spool, None if the store is down."""
     spool = spool_of(engine_of(sync_of(backend)))
     if spool is None:
-        return await answer(call())
+        return await settled(call())
     if not spool.store_is_down():
         with spool.optional():
-            return await answer(call())
+            return await settled(call())
     return None

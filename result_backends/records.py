@@ -282,6 +282,10 @@ def internal_id(kind: str, key: str) -> str:
     return f"{kind}-{digest(key)}".ljust(LONGEST_ID + 1, "-")
 
 
+def internal_record(record_id: str, state: str, payload: bytes, ttl: float | None) -> Record:
+    return new_record(record_id, state, payload, ttl)._replace(created_at=INTERNAL_CREATED_AT)
+
+
 def digest(key: str) -> str:
     return hashlib.sha256(key.encode("utf-8", "surrogatepass")).hexdigest()
 

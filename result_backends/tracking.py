@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, ParamSpec
 
-from result_backends._kit import Recorder, answer, blocking, run_now, sync_of
+from result_backends._kit import Recorder, blocking, run_now, sync_of
 from result_backends._running import RunningTask, as_current, current_task, storing_start
 from result_backends._services.leases.markers import check_lease
 from result_backends.aio.backend import AsyncBackend
@@ -170,13 +170,13 @@ class _Run(RunningTask):
         finally:
             if lease is None or self._hold.claimed:
                 await self._end(self._front)
-        return await answer(self._front.get_task_meta(self.task_id))
+        return await settled(self._front.get_task_meta(self.task_id))
 
     async def _start(self, lease: float | None) -> bool:
         if lease is not None:
             return await blocking(self._front, partial(self._claim, lease))
         with storing_start(self.task_id):
-            self._inherit(await answer(self._front.get_task_meta(self.task_id)))
+            self._inherit(await settled(self._front.get_task_meta(self.task_id)))
             return await self._recorder(self._front, starts=True).start()
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
@@ -197,7 +197,7 @@ class _Run(RunningTask):
         if not await self._recorder(self._front, delay).progress(self._tries.error, RETRY):
             raise _AlreadyFinal
         sleep = time.sleep if self._blocking else asyncio.sleep
-        await answer(sleep(max(0.0, wake_at - time.monotonic())))
+        await settled(sleep(max(0.0, wake_at - time.monotonic())))
         self.attempt += 1
         if not await self._recorder(self._front, starts=True).progress():
             raise _AlreadyFinal

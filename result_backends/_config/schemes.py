@@ -10,6 +10,7 @@ from result_backends.errors import ConfigurationError
 
 ENTRY_POINT_GROUP = "result_backends.stores"
 TIERED = "result_backends.stores.tiered:TieredBackend"
+SQL_STORES = "sqlite", "postgresql", "mysql", "mariadb"
 
 # A scheme that ends in + takes any driver's name after it.
 _STORES = {

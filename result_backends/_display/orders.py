@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, cast
@@ -81,6 +81,11 @@ class Order:
     def effect(self) -> str:
         unsure = self.action == "cancel" and self._broker is None
         return _EFFECTS[self.action] + f" {MAY_STILL_RUN}" * unsure
+
+    def task_to_return_to(self, params: Mapping[str, str], after_acting: bool) -> str | None:
+        """None for the list. ``params`` are the form's address's, and tell where it began."""
+        is_gone = after_acting and self.action == "forget"
+        return self.task_ids[0] if "task" in params and self.task_ids and not is_gone else None
 
     def _selection(self, query: TaskQuery) -> Selection:
         return actions.narrowed(self._engine, self.action, query.selection())

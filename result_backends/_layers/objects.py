@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import errno
-import os
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from queue import Empty
 from time import monotonic
 from typing import Any, TypeVar
 
 from result_backends._runtime import deadline
+from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._runtime.inbox import Inbox
 from result_backends._runtime.process import PerProcess
 from result_backends._runtime.threads import Workers
@@ -82,7 +83,7 @@ class Objects:
                 if system.size(path) == len(header) + len(data):
                     return False
             if "file" in system.protocol:
-                _write_file(path, header, data)
+                _write_file(Path(path), header, data)
             else:
                 system.pipe_file(path, header + data)
             return True
@@ -133,23 +134,8 @@ def _open(url: str) -> tuple[Any, str]:
     return system, root.rstrip("/")
 
 
-def _write_file(path: str, *parts: bytes) -> None:
+def _write_file(path: Path, *parts: bytes) -> None:
     """fsspec's own would neither sync it, nor keep a reader from seeing half of it."""
-    folder, draft = os.path.dirname(path), f"{path}.{secrets.token_hex(4)}"
-    os.makedirs(folder, exist_ok=True)
-    try:
-        with open(draft, "wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError:
-        with suppress(OSError):
-            os.remove(draft)
-        raise
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, Path(f"{path}.{secrets.token_hex(4)}"), parts)
+    sync_folder(path.parent)

@@ -1,1 +1,1 @@
-"""Threads and fork."""
+"""Threads, deadlines, fork and files."""

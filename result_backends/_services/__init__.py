@@ -1,1 +1,1 @@
-"""What is built on the engine: waiting, listing, upkeep, groups and copying."""
+"""What is built on the engine: waiting, searching, actions, leases, journals and the like."""

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Literal, NamedTuple, Protocol
 
 from result_backends._core.engine import Engine
-from result_backends._services.cancelling import cancel_task
+from result_backends._services.cancelling import cancel_task, ended_states
 from result_backends._services.filters import Selection
 from result_backends._services.listing import count_by_state
 from result_backends._services.walking import batched, walk
@@ -16,9 +16,7 @@ from result_backends.meta import TaskMeta
 from result_backends.records import (
     FAILURE,
     PENDING,
-    READY_STATES,
     REVOKED,
-    UNREADABLE,
     Change,
     Record,
     fenced,
@@ -76,12 +74,10 @@ def narrowed(engine: Engine, action: Action, selection: Selection) -> Selection:
     if action == "retry":
         states = frozenset({FAILURE}) & ({FAILURE} if states is None else states)
     elif action == "cancel":
-        states = frozenset(count_by_state(engine) if states is None else states) - _ended(engine)
+        states = frozenset(count_by_state(engine) if states is None else states) - ended_states(
+            engine
+        )
     return Selection(selection.search, states)
-
-
-def _ended(engine: Engine) -> frozenset[str]:
-    return READY_STATES | engine.settings.final_states | {UNREADABLE}
 
 
 def matching(engine: Engine, selection: Selection) -> list[Target]:
@@ -169,7 +165,7 @@ class Operator:
     ) -> Iterator[Outcome]:
         if self._broker and not self._dry_run:
             self._broker.connect()
-        ended, blind = _ended(self._engine), even_if_unknown or self._broker is not None
+        ended, blind = ended_states(self._engine), even_if_unknown or self._broker is not None
         for batch in batched(targets, _BATCH):
             # Celery's workers never ask the store, and a queued task need not have a record.
             live = [target.task_id for target in batch if target.state not in ended]
@@ -180,7 +176,7 @@ class Operator:
 
     def _cancel(self, target: Target, reason: str, blind: bool) -> str | None:
         was = target.state
-        if was not in _ended(self._engine) and (was or blind):
+        if was not in ended_states(self._engine) and (was or blind):
             if self._dry_run:
                 return None
             cancelled, was = cancel_task(self._engine, target.task_id, reason, blind)

@@ -7,6 +7,11 @@ from result_backends._services.upkeep import ending
 from result_backends.records import READY_STATES, REVOKED, UNREADABLE
 
 
+def ended_states(engine: Engine) -> frozenset[str]:
+    """Those that cannot be cancelled."""
+    return READY_STATES | engine.settings.final_states | {UNREADABLE}
+
+
 def cancel_task(
     engine: Engine, task_id: str, reason: str, even_if_unknown: bool
 ) -> tuple[bool, str | None]:
@@ -14,7 +19,7 @@ def cancel_task(
     while True:
         head = engine.read_many([task_id], "cancel", heads=True, fresh=True).get(task_id)
         if head is not None:
-            if head.state in READY_STATES | engine.settings.final_states | {UNREADABLE}:
+            if head.state in ended_states(engine):
                 return False, head.state
             # However often it reports progress meanwhile.
             change = ending(engine, head, REVOKED, reason)._replace(before=None)

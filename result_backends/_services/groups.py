@@ -18,13 +18,12 @@ from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError
 from result_backends.meta import DEFAULT, Expires
 from result_backends.records import (
-    INTERNAL_CREATED_AT,
     SAVED_GROUP,
     Change,
     Record,
     digest,
     internal_id,
-    new_record,
+    internal_record,
 )
 
 #: Seconds that a claim lasts. Its holder renews it, so it lapses only if the holder dies.
@@ -41,7 +40,7 @@ def _get(engine: Engine, record_id: str) -> Record | None:
 def _put(
     engine: Engine, record_id: str, state: str, payload: bytes, ttl: float | None, **guard: Any
 ) -> bool:
-    record = new_record(record_id, state, payload, ttl)._replace(created_at=INTERNAL_CREATED_AT)
+    record = internal_record(record_id, state, payload, ttl)
     return engine.write(Change(record, ttl, **guard), "group")
 
 

@@ -9,10 +9,10 @@ from result_backends._core.engine import Engine
 from result_backends._core.requests import read_once
 from result_backends.errors import format_size, too_large
 from result_backends.records import (
-    INTERNAL_CREATED_AT,
     Change,
     Record,
     internal_id,
+    internal_record,
     new_record,
     time_to_live,
 )
@@ -25,7 +25,7 @@ def id_of(key: bytes) -> str:
 
 
 def _record(record_id: str, value: bytes, ttl: float | None) -> Record:
-    return new_record(record_id, _KEY, value, ttl)._replace(created_at=INTERNAL_CREATED_AT)
+    return internal_record(record_id, _KEY, value, ttl)
 
 
 def put(engine: Engine, key: bytes, value: bytes, ttl: float | None) -> None:

@@ -142,12 +142,15 @@ class _Sample:
             self.times.append(_Times(created_at, queued, ran if record.state == SUCCESS else None))
 
 
+def percentile(ordered: Sequence[float], share: float) -> float:
+    return ordered[math.ceil(share * len(ordered)) - 1]
+
+
 def _timing(microseconds: Iterable[int | None], sampled: bool) -> Timing | None:
     times = sorted(each for each in microseconds if each is not None)
     if not times:
         return None
-    median, p95 = (times[math.ceil(share * len(times)) - 1] / 1e6 for share in (0.5, 0.95))
-    return Timing(median, p95, len(times), sampled)
+    return Timing(percentile(times, 0.5) / 1e6, percentile(times, 0.95) / 1e6, len(times), sampled)
 
 
 def read_step(every: Duration | None) -> int:

@@ -41,17 +41,9 @@ class Wait:
     """``wants``, ``see`` and ``read_failed`` run on the watcher's threads, as ``Waiter`` says."""
 
     __slots__ = (
-        *(
-            "_deadline",
-            "_first_read_deadline",
-            "_last_error",
-            "_timeout",
-            "_seen",
-            "_not_yet_read",
-        ),
-        *("engine", "pending", "post", "task_ids"),
+        *("_deadline", "_first_read_deadline", "_last_error", "_not_yet_read", "_seen"),
+        *("_timeout", "engine", "pending", "post", "task_ids"),
     )
-
     eager = False
 
     def __init__(

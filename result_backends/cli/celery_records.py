@@ -6,13 +6,12 @@ import importlib
 from collections.abc import Generator
 from contextlib import closing, suppress
 
+from result_backends._config.schemes import SQL_STORES
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.stores._shared.history import Row, Where
 
-_PACKAGES = {"redis": "redis", "mongodb": "mongodb"} | dict.fromkeys(
-    ["sqlite", "postgresql", "mysql", "mariadb"], "sql"
-)
+_PACKAGES = {"redis": "redis", "mongodb": "mongodb"} | dict.fromkeys(SQL_STORES, "sql")
 
 
 def rows_of(backend: Backend, where: Where) -> Generator[Row, None, None]:

@@ -9,10 +9,11 @@ import click
 
 from result_backends._config import parsing
 from result_backends._services.actions import Operator
-from result_backends.backend import USUAL_STATES, engine_of
+from result_backends.backend import engine_of
 from result_backends.cli import options, output
 from result_backends.cli.acting import bulk_options, carry_out, check_choice, reason_option
 from result_backends.cli.exits import Exit, Failure, one_line_errors
+from result_backends.cli.upkeep import sweep_options, swept
 from result_backends.cli.web import serve, web_options
 from result_backends.integrations.celery.rerunning import CeleryBroker
 
@@ -71,25 +72,22 @@ def web(**given: Any) -> None:
 
 
 @click.command()
-@click.option(
-    "--older-than",
-    type=options.DURATION,
-    help="How long without an update, such as 30m. Default: go by heartbeats.",
-)
-@click.option(
-    "--state",
-    "states",
-    type=options.UNFINISHED_STATES,
-    multiple=True,
-    help="The states to look in. With an age, STARTED by default.",
-)
+@sweep_options
+@options.json_option
 @one_line_errors()
-def sweep(older_than: float | None, states: tuple[list[str], ...]) -> None:
+def sweep(
+    older_than: float | None, states: tuple[list[str], ...], dry_run: bool, as_json: bool
+) -> None:
     """Fail tasks that are stuck, and their chords, and print their ids."""
-    app, wanted = _app(), [state for given in states for state in given]
+    app, store = _app(), _app().backend.store
     app.loader.import_default_modules()  # the errbacks are among the tasks
-    task_ids = app.backend.store.fail_stuck(older_than, wanted or USUAL_STATES)
-    for task_id in task_ids:
+    task_ids = swept(store, older_than, options.stored_spellings(store, states), dry_run)
+    if as_json:
+        output.say_json({"dry_run": dry_run, "task_ids": task_ids})
+    for task_id in [] if as_json else task_ids:
         output.say(task_id)
-    in_chords = app.backend.fail_chords_of(task_ids)
-    output.note(f"Failed {len(task_ids):,}, of which {len(in_chords):,} in chords.")
+    if dry_run:
+        output.note(f"Would fail {output.counted(len(task_ids), 'task')}.")
+    else:
+        in_chords = app.backend.fail_chords_of(task_ids)
+        output.note(f"Failed {len(task_ids):,}, of which {len(in_chords):,} in chords.")

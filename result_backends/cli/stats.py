@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import click
@@ -23,7 +22,7 @@ def _run_times(backend: Backend) -> dict[str, Any] | None:
     if not times:
         return None
     shares = {"median": 0.5, "p95": 0.95, "max": 1}
-    ranked = {name: times[math.ceil(share * len(times)) - 1] for name, share in shares.items()}
+    ranked = {name: statistics.percentile(times, share) for name, share in shares.items()}
     return {"tasks": len(times), **ranked}
 
 

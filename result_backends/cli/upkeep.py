@@ -1,4 +1,4 @@
-"""``sweep``, ``purge`` and ``health``: looking after a store."""
+"""``sweep``, ``purge``, ``migrate`` and ``health``: looking after a store."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from shlex import quote
 import click
 from click.core import ParameterSource
 
+from result_backends._config.schemes import SQL_STORES
 from result_backends._services import upkeep
 from result_backends._services.migrating import describe_old_records
 from result_backends.backend import USUAL_STATES, Backend, engine_of
@@ -37,21 +38,40 @@ def _note_what_is_left(
         output.note(f"Passed over {output.counted(count, 'task')}; add --state {quote(state)}.")
 
 
+def sweep_options(command: options.F) -> options.F:
+    """The command passes them to ``swept``."""
+    for option in (
+        options.dry_run_option,
+        click.option(
+            "--state",
+            "states",
+            type=options.UNFINISHED_STATES,
+            multiple=True,
+            default=[STARTED],
+            help="The states to look in. Default: STARTED with an age, and any without.",
+        ),
+        click.option(
+            "--older-than",
+            type=options.DURATION,
+            help="How long without an update, such as 30m. Default: go by leases.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def swept(
+    backend: Backend, older_than: float | None, states: list[str], dry_run: bool
+) -> list[str]:
+    usual = click.get_current_context().get_parameter_source("states") is ParameterSource.DEFAULT
+    if not dry_run:
+        return backend.fail_stuck(older_than, USUAL_STATES if usual else states)
+    batches = upkeep.find_stuck(engine_of(backend), older_than, None if usual else states)
+    return list({record.task_id: None for batch in batches for record in batch})
+
+
 @click.command()
-@click.option(
-    "--older-than",
-    type=options.DURATION,
-    help="How long without an update, such as 30m. Default: go by leases.",
-)
-@click.option(
-    "--state",
-    "states",
-    type=options.UNFINISHED_STATES,
-    multiple=True,
-    default=[STARTED],
-    help="The states to look in. Default: STARTED with an age, and any without.",
-)
-@options.dry_run_option
+@sweep_options
 @options.url_option
 @options.json_option
 def sweep(
@@ -64,12 +84,7 @@ def sweep(
     """Fail tasks that are stuck, and print their ids."""
     backend = options.check(options.open_for_long_steps(url))
     wanted = options.stored_spellings(backend, states)
-    usual = click.get_current_context().get_parameter_source("states") is ParameterSource.DEFAULT
-    if dry_run:
-        batches = upkeep.find_stuck(engine_of(backend), older_than, None if usual else wanted)
-        task_ids = list({record.task_id: None for batch in batches for record in batch})
-    else:
-        task_ids = backend.fail_stuck(older_than, USUAL_STATES if usual else wanted)
+    task_ids = swept(backend, older_than, wanted, dry_run)
     _note_what_is_left(backend, older_than, wanted, task_ids)
     if as_json:
         output.say_json({"dry_run": dry_run, "task_ids": task_ids})
@@ -108,12 +123,7 @@ def migrate(print_only: bool, url: str | None) -> None:
     backend = options.open_for_long_steps(
         url, create_schema=not print_only, attempt_timeout=options.LONGEST_STEP
     )
-    if print_only and engine_of(backend).store.traits.name not in (
-        "sqlite",
-        "postgresql",
-        "mysql",
-        "mariadb",
-    ):
+    if print_only and engine_of(backend).store.traits.name not in SQL_STORES:
         raise click.UsageError("--sql is for a SQL store.")
     engine = engine_of(backend if print_only else options.check(backend))
     statements = engine.run("migrate", engine.store.migrate, not print_only)

@@ -18,10 +18,9 @@ def _order(visit: Visit) -> Order:
     return Order(visit.site.viewer.trusting, visit.site.broker, visit.form)
 
 
-def _way_back(visit: Visit, order: Order, task_is_gone: bool = False) -> str:
-    """The form's address holds the filters of the page that it began on."""
-    if "task" in visit.params and order.task_ids and not task_is_gone:
-        return visit.url("/task", id=order.task_ids[0])
+def _way_back(visit: Visit, order: Order, after_acting: bool = False) -> str:
+    if task_id := order.task_to_return_to(visit.params, after_acting):
+        return visit.url("/task", id=task_id)
     return visit.url("/tasks", **TaskQuery(visit.params).given)
 
 
@@ -40,5 +39,5 @@ def act(visit: Visit) -> Response:
         yield from order.carry_out(targets, report)
         visit.site.viewer.forget_answers()
 
-    back = _way_back(visit, order, task_is_gone=order.action == "forget")
+    back = _way_back(visit, order, after_acting=True)
     return visit.streamed_page("report.html", order=order, report=report, work=work(), back=back)

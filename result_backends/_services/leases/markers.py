@@ -9,7 +9,6 @@ from result_backends._config import parsing
 from result_backends._core.engine import Engine
 from result_backends.errors import UnsupportedOperation
 from result_backends.records import (
-    INTERNAL_CREATED_AT,
     PENDING,
     READY_STATES,
     RETRY,
@@ -17,7 +16,7 @@ from result_backends.records import (
     Record,
     fenced,
     internal_id,
-    new_record,
+    internal_record,
     stamp_of,
     tokens_of,
 )
@@ -59,8 +58,7 @@ def marker_id(task_id: str, stamp: int | None) -> str:
 
 
 def _put(record_id: str, state: str, payload: bytes, ttl: float | None) -> Change:
-    record = new_record(record_id, state, payload, ttl)._replace(created_at=INTERNAL_CREATED_AT)
-    return Change(record, ttl)
+    return Change(internal_record(record_id, state, payload, ttl), ttl)
 
 
 def sign_of_life(holder: str, seconds: float) -> Change:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from result_backends import records
+from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._services.spool import entries
 from result_backends.errors import format_size
 from result_backends.records import Change
@@ -103,7 +104,7 @@ class Folder:
         self.create()
         for entry, data in files:
             self._write(entry.name, data)
-        _sync_directory(self.path)
+        sync_folder(self.path)
         self._known = self._known.plus([entry for entry, _ in files])
 
     def create(self) -> None:
@@ -112,19 +113,10 @@ class Folder:
             self.path.mkdir(0o700, exist_ok=True)
             self.path.chmod(0o700)  # fails if someone else made it
             self._write(LABEL, f"{self._label}\n".encode(errors="backslashreplace"))
-            _sync_directory(self.path.parent)
+            sync_folder(self.path.parent)
 
     def _write(self, name: str, data: bytes) -> None:
-        unfinished = self.path / f"{os.urandom(8).hex()}.tmp"
-        try:
-            with open(unfinished, "xb", opener=_for_owner_alone) as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            unfinished.replace(self.path / name)
-        except BaseException:
-            unfinished.unlink(missing_ok=True)
-            raise
+        write_whole(self.path / name, self.path / f"{os.urandom(8).hex()}.tmp", [data], 0o600)
 
     def read(self, entry: Entry) -> Change:
         return entries.load((self.path / entry.name).read_bytes())
@@ -165,12 +157,3 @@ def _file(change: Change) -> tuple[Entry, bytes]:
 
 def _for_owner_alone(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
-
-
-def _sync_directory(path: Path) -> None:
-    if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -16,12 +16,11 @@ from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
 from result_backends.records import (
     FAILURE,
-    INTERNAL_CREATED_AT,
     PENDING,
     SUCCESS,
     Change,
     internal_id,
-    new_record,
+    internal_record,
 )
 
 _BATCH_ENTRIES = 500
@@ -46,9 +45,8 @@ class Replay:
 
     def probe(self) -> None:
         """A small write, since a store that is read-only or full still answers a ping."""
-        record = new_record(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
-        change = Change(record._replace(created_at=INTERNAL_CREATED_AT), _PROBE_TTL)
-        _write(self._engine.using(policy={"max_retries": 0}), [change])
+        record = internal_record(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
+        _write(self._engine.using(policy={"max_retries": 0}), [Change(record, _PROBE_TTL)])
 
     def batches(self) -> Iterator[None]:
         """Deliver the entries, the oldest first. Yields between batches."""

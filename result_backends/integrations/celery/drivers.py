@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from result_backends._config.schemes import SQL_STORES
 from result_backends.errors import ConfigurationError
 from result_backends.settings import ENGINE_CALLBACK, WANTED_DATABASE
 from result_backends.urls import URL
@@ -45,7 +46,7 @@ def _complete(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
         url, options = _redis(given, url)
     elif family == "mongodb":
         url, options = _mongodb(given.get("mongodb_backend_settings") or {}, url)
-    elif family in ("sqlite", "postgresql", "mysql", "mariadb"):
+    elif family in SQL_STORES:
         options = _sql(given)
     in_query = {name.lower() for name, _ in url.query}
     return url, {name: value for name, value in options.items() if name.lower() not in in_query}

@@ -123,10 +123,9 @@ def _order(visit: Visit) -> Order:
     return Order(visit.viewer.trusting, broker, form)
 
 
-def _way_back(visit: Visit, order: Order, task_is_gone: bool = False) -> str:
-    """The form's address holds the filters of the page that it began on."""
-    if "task" in visit.params and order.task_ids and not task_is_gone:
-        return visit.url("detail", id=order.task_ids[0])
+def _way_back(visit: Visit, order: Order, after_acting: bool = False) -> str:
+    if task_id := order.task_to_return_to(visit.params, after_acting):
+        return visit.url("detail", id=task_id)
     return visit.url("changelist", **TaskQuery(visit.params).given)
 
 
@@ -159,7 +158,7 @@ def act(visit: Visit) -> HttpResponse:
     if report.problem:
         to_go = report.total - report.seen
         messages.error(request, f"It stopped with {to_go:,} to go. {sentence(report.problem)}")
-    return visit.redirect(_way_back(visit, order, task_is_gone=order.action == "forget"))
+    return visit.redirect(_way_back(visit, order, after_acting=True))
 
 
 def _log(visit: Visit, order: Order, summary: str) -> None:

@@ -45,7 +45,7 @@ from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.redis import journal, options, topology, transactions
 from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
 from result_backends.stores.redis.index import Index, entries_of
-from result_backends.stores.redis.keys import facts_keys, journal_key
+from result_backends.stores.redis.keys import escaped, facts_keys, journal_key
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
 from result_backends.stores.redis.scripts import GROUP_ADD, HEADS, WRITE, milliseconds
@@ -95,10 +95,6 @@ def _with_what_to_grant(error: Exception, namespace: str) -> str:
         f"NoPermissionError: {error}. Grant this Redis user the keys ~{keys}* and the commands "
         "+@read +@write +@scripting +@connection, and for quick waits +@pubsub allchannels"
     )
-
-
-def escaped(pattern: bytes) -> bytes:
-    return re.sub(rb"[][*?\\]", rb"\\\g<0>", pattern)
 
 
 def _values(servers: Servers, keys: list[bytes]) -> list[Any]:

@@ -7,8 +7,8 @@ from itertools import islice
 
 from result_backends.backend import Backend
 from result_backends.stores._shared.history import Row, Where
-from result_backends.stores.redis.backend import escaped
 from result_backends.stores.redis.clients import client_for
+from result_backends.stores.redis.keys import escaped
 
 _TASK, _GROUP = b"celery-task-meta-", b"celery-taskset-meta-"
 #: What a chord in progress keeps under its group's key.

@@ -1,7 +1,8 @@
-"""The keys beside a record's, which are in the same slot of a cluster."""
+"""The keys beside a record's, which are in the same slot of a cluster, and patterns of keys."""
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 from itertools import chain, count
 
@@ -35,3 +36,8 @@ def _with_braces(prefix: bytes, key: bytes) -> bytes:
     tags = chain([key.partition(b"{")[2].partition(b"}")[0]], (b"%d" % n for n in count()))
     names, slot = (b"%b{%b}%b" % (prefix, tag, key) for tag in tags), key_slot(key)
     return next(name for name in names if key_slot(name) == slot)
+
+
+def escaped(key: bytes) -> bytes:
+    """As a pattern that matches only itself."""
+    return re.sub(rb"[][*?\\]", rb"\\\g<0>", key)
