@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 
 from result_backends._core.batches import read_batches
 from result_backends._core.describing import describe
@@ -59,7 +58,7 @@ class Offload(Layer):
         #: Objects that we have written for writes whose outcome is not known yet.
         self._undecided: set[str] = set()
 
-    @cached_property
+    @property
     def _folder(self) -> str:
         return digest(self.inner.address() or f"{self.inner.uri()} {self._namespace}")[:32]
 

@@ -16,6 +16,7 @@ from result_backends.meta import TaskMeta
 from result_backends.records import (
     FAILURE,
     PENDING,
+    READY_STATES,
     REVOKED,
     Change,
     Record,
@@ -97,6 +98,11 @@ def named(engine: Engine, task_ids: Sequence[str]) -> list[Target]:
         else Target(task_id, None, None)
         for task_id in task_ids
     ]
+
+
+def _is_as_seen(now: Target, seen: Target) -> bool:
+    """More progress is no change, but another outcome is."""
+    return now == seen if seen.state in READY_STATES else now.state == seen.state
 
 
 class Operator:
@@ -189,7 +195,7 @@ class Operator:
         for batch in batched(targets, _BATCH):
             current = named(engine, [target.task_id for target in batch])
             outcomes = [
-                Outcome(new.task_id, None if new.state == old.state else _CHANGED)
+                Outcome(new.task_id, None if _is_as_seen(new, old) else _CHANGED)
                 if new.state
                 else Outcome(new.task_id, _UNKNOWN)
                 for old, new in zip(batch, current, strict=True)

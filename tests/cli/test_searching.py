@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from result_backends._services import actions
+from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import listed
 from tests.support.commands import run, run_json, start
 
@@ -94,3 +96,13 @@ def test_import_makes_a_users_type_known(backend, url, tmp_path, monkeypatch):
     with start("get", "m", "--import", "money", "--url", url, PYTHONPATH=str(tmp_path)) as done:
         assert "EUR 3" in done.stdout.read()
     assert "No module named" in run("get", "m", "--import", "mony", "--url", url, code=2).stderr
+
+
+def test_forgetting_spares_an_outcome_that_came_after_the_choice(opened):
+    backend = opened("memory://", final_states="SUCCESS")
+    backend.mark_as_failure("t", KeyError())
+    chosen = actions.named(engine_of(backend), ["t"])
+    backend.mark_as_failure("t", ValueError())
+    (outcome,) = actions.Operator(engine_of(backend)).forget(chosen)
+    assert outcome.reason == "it has changed meanwhile"
+    assert backend.get_task_meta("t").error_type == "ValueError"

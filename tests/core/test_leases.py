@@ -3,12 +3,14 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 
 from result_backends import (
     Backend,
     BackendStoreError,
+    DecodeError,
     EncodeError,
     RetryPolicy,
     Tracker,
@@ -192,3 +194,33 @@ def test_the_command_sweeps_by_lease(tmp_path, opened):
     assert run_json("sweep", "--state", "retry", "--url", url)["task_ids"] == []
     assert run("sweep", "--url", url).stdout == "dead\n"
     assert run("sweep", "--older-than", "0", "--url", url).stdout == "no lease\n"
+
+
+def test_a_release_that_keeps_failing_slowly_stops_no_renewal(opened):
+    backend = opened("memory://")
+    write, renewals, gate = backend._write, [], threading.Event()
+
+    def failing_to_release(changes):
+        if any(change.record.state == " released" for change in changes):
+            gate.wait(0.6)  # longer than the pause between two tries
+            raise PermissionError("this shard is slow, and refuses")
+        renewals.extend(c for c in changes if c.record.state == " alive")
+        return write(changes)
+
+    with patch.object(backend, "_write", failing_to_release), backend.claim("t", lease=3) as run:
+        with backend.claim("other") as other:
+            assert asyncio.run(other.fail_async(KeyError()))
+        renewals.clear()
+        eventually(lambda: len(renewals) >= 2, 20)
+        gate.set()
+        assert run.done(1)
+
+
+def test_a_claim_of_a_damaged_record_ends(opened, shared_server):
+    backend = opened(shared_server("redis").url(), namespace="damaged")
+    with shared_server("redis").client() as client:
+        client.set("damaged:rb:task:t", b"\x01" + b"\xff" * 80)
+    with pytest.raises(DecodeError, match="damaged"):
+        backend.claim("t")
+    backend.forget("t")
+    assert backend.claim("t")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from result_backends._core.engine import Engine
 from result_backends._services.leases import markers
 from result_backends._services.leases.holds import Hold
-from result_backends.errors import BackendError
+from result_backends.errors import BackendError, DecodeError
 from result_backends.records import (
     OMITTED,
     UNREADABLE,
@@ -17,11 +17,6 @@ from result_backends.records import (
     fenced,
     stamp_of,
 )
-
-
-def _head(engine: Engine, task_id: str) -> Record | None:
-    head = engine.read_many([task_id], "claim", heads=True, fresh=True).get(task_id)
-    return None if head is None or head.state == UNREADABLE else head
 
 
 def _over(old: Record | None, start: Change) -> Change:
@@ -33,9 +28,10 @@ def _over(old: Record | None, start: Change) -> Change:
 
 def claim(engine: Engine, hold: Hold, prepare: Callable[[Record | None], Change]) -> bool:
     """``prepare`` makes the STARTED that follows a record, with the hold's stamp."""
-    task_id = hold.task_id
+    task_id, tries_over_damage = hold.task_id, 0
     while True:
-        old = _head(engine, task_id)
+        head = engine.read_many([task_id], "claim", heads=True, fresh=True).get(task_id)
+        old = None if head is None or head.state == UNREADABLE else head
         if old and old.state in engine.settings.final_states:
             break
         lease = markers.leases_of(engine, "claim", [old]).get(task_id) if old else None
@@ -55,6 +51,8 @@ def claim(engine: Engine, hold: Hold, prepare: Callable[[Record | None], Change]
             if lease:
                 _tidy(engine, markers.removal(lease.marker.task_id, stamp_of(lease.marker.token)))
             return True
+        if head and not old and (tries_over_damage := tries_over_damage + 1) > 1:
+            raise DecodeError(f"the record of {task_id!r} is damaged. Forget it to claim it")
     if hold.marked:
         _tidy(engine, hold.release())
     return False

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty
 from time import monotonic
 
@@ -109,30 +110,41 @@ class Keeper:
                     return
 
     def _step(self, holds: Sequence[Hold], moment: float) -> None:
-        try:
-            if ended := [hold for hold in holds if hold.release_at <= moment]:
-                self._release(ended)
-            for seconds in sorted({hold.seconds or 0 for hold in holds if hold.renew_at <= moment}):
-                self._renew([h for h in holds if h.seconds == seconds and h.renew_at < math.inf])
-            if any(hold.look_at <= monotonic() for hold in holds):
-                self._look(self._briefly(None), [h for h in holds if h.look_at < math.inf])
-        except Exception as exc:
-            if not self._failing:
-                logger.warning("could not look after running tasks, and will keep trying: %s", exc)
-            self._failing = True
-        else:
-            self._failing = False
+        """Renewals go first, and no part's failure keeps another from its turn."""
+        parts: list[Callable[[], object]] = [
+            partial(self._renew, [h for h in holds if h.seconds == each and h.renew_at < math.inf])
+            for each in sorted({hold.seconds or 0 for hold in holds if hold.renew_at <= moment})
+        ]
+        if ended := [hold for hold in holds if hold.release_at <= moment]:
+            parts.append(partial(self._release, ended))
+        parts.append(partial(self._look_if_due, holds))
+        failing = False
+        for part in parts:
+            try:
+                part()
+            except Exception as exc:
+                if not (failing or self._failing):
+                    logger.warning(
+                        "could not look after running tasks, and will keep trying: %s", exc
+                    )
+                failing = True
+        self._failing = failing
+
+    def _look_if_due(self, holds: Sequence[Hold]) -> None:
+        if any(hold.look_at <= monotonic() for hold in holds):
+            self._look(self._briefly(None), [hold for hold in holds if hold.look_at < math.inf])
 
     def _release(self, holds: Sequence[Hold]) -> None:
-        waits = self._outcome_may_be_spooled()
-        for hold in holds:
-            hold.release_at = monotonic() + _RELEASE_AGAIN
-            if not waits:
-                hold.renew_at = math.inf
-        if not waits:
-            self._briefly(None).write_many([hold.release() for hold in holds], "release")
+        try:
+            if not self._outcome_may_be_spooled():
+                for hold in holds:
+                    hold.renew_at = math.inf
+                self._briefly(None).write_many([hold.release() for hold in holds], "release")
+                for hold in holds:
+                    self._holds.pop(hold, None)
+        finally:
             for hold in holds:
-                self._holds.pop(hold, None)
+                hold.release_at = monotonic() + _RELEASE_AGAIN
 
     def _renew(self, holds: Sequence[Hold]) -> None:
         """These have leases of one length."""

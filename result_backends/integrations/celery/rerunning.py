@@ -76,8 +76,17 @@ class CeleryBroker:
     """The ``Broker`` of a Celery app."""
 
     def __init__(self, app: Any) -> None:
-        app.loader.import_default_modules()
         self._app = app
+        self._has_imported = False
+
+    def import_tasks(self) -> None:
+        self._app.loader.import_default_modules()
+
+    def _task(self, name: str | None) -> Any:
+        if name not in self._app.tasks and not self._has_imported:
+            self.import_tasks()
+            self._has_imported = True
+        return self._app.tasks.get(name)
 
     def connect(self) -> None:
         try:
@@ -104,7 +113,7 @@ class CeleryBroker:
             raise Refused(str(options or "its worker did not record how it was sent"))
         if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
             raise Refused("its arguments are not stored whole")
-        if (task := self._app.tasks.get(meta.name)) is None:
+        if (task := self._task(meta.name)) is None:
             raise Refused(f"this app has no task {meta.name!r}")
         if expires := options.get("expires"):
             options = {**options, "expires": maybe_make_aware(maybe_iso8601(expires))}

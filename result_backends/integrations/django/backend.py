@@ -48,13 +48,17 @@ class AliasStore(Layer):
     def _opened(self) -> Store:
         return cast("Store", engine_of(self._latest[1]).hooks)
 
-    @property
-    def inner(self) -> Store:  # type: ignore[override]
+    def _follow_the_alias(self) -> None:
         if (key := self._key()) != self._latest[0]:
             (_, stale), self._latest = self._latest, (key, self._open())
             stale.close()
+
+    @property
+    def inner(self) -> Store:  # type: ignore[override]
+        self._follow_the_alias()
         if sandbox.in_tests():
-            sandbox.empty_once_a_test((self._alias.name, key), self._latest[1])
+            key, backend = self._latest
+            sandbox.empty_once_a_test((self._alias.name, key), backend)
         return self._opened
 
     def _open(self) -> SQLBackend:
@@ -89,7 +93,7 @@ class AliasStore(Layer):
         subscription: Subscription = self.inner.subscribe()
         return subscription
 
-    # The rest does no I/O, so it must not go through ``inner``, which may.
+    # The rest must not go through ``inner``, which may empty the store.
 
     @cached_property
     def traits(self) -> Traits:
@@ -97,7 +101,9 @@ class AliasStore(Layer):
         return replace(self._opened.traits, place=self.address(), secrets=secrets)
 
     def address(self) -> str | None:
-        if self._alias.vendor == "sqlite":
+        """In tests it is never the real one, by which a purge would find the real objects."""
+        self._follow_the_alias()
+        if self._opened.traits.name == "sqlite":
             return self._opened.address()
         return address_of(self._alias.url(), self._settings())
 

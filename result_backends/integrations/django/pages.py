@@ -119,8 +119,7 @@ def _order(visit: Visit) -> Order:
     form = visit.request.POST
     if form.get("action") in VERBS.keys() - visit.allowed:
         raise PermissionDenied
-    broker = None if form.get("action") == "forget" else visit.broker()
-    return Order(visit.viewer.trusting, broker, form)
+    return Order(visit.viewer.trusting, visit.broker(), form)
 
 
 def _way_back(visit: Visit, order: Order, after_acting: bool = False) -> str:
@@ -138,7 +137,10 @@ def confirm(visit: Visit) -> HttpResponse:
         question if preview.done else f"No task to {order.verb.lower()}",
         order=order,
         preview=preview,
-        filters=[(LABELS[name], text) for name, text in TaskQuery(visit.params).given.items()],
+        filters=[
+            (LABELS[name], text)
+            for name, text in TaskQuery(visit.request.POST.dict()).given.items()
+        ],
         act_link=visit.url("act", **visit.params),
         back=_way_back(visit, order),
     )

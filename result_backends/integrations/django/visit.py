@@ -31,9 +31,9 @@ class Visit:
     def broker(self) -> Broker | None:
         if (app := project.source().app) is None:
             return None
-        from result_backends.integrations.celery.rerunning import CeleryBroker
+        from result_backends.integrations.django.broker import broker_of
 
-        return CeleryBroker(app)
+        return broker_of(app)
 
     def url(self, page: str, /, **params: object) -> str:
         name = f"admin:result_backends_task_{page}"

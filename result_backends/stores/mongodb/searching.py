@@ -82,9 +82,8 @@ def _where(db: Connection, search: Search) -> Document:
         if db.is_indexed:
             where["$and"] = [*where.get("$and", []), {"state": FAILURE, "latest.error_type": None}]
     if (search.sample or 1) > 1:
-        where["$expr"] = {
-            "$eq": [{"$mod": [{"$mod": ["$created_at", SAMPLE_MODULUS]}, search.sample]}, 0]
-        }
+        chosen = {"$eq": [{"$mod": [{"$mod": ["$created_at", SAMPLE_MODULUS]}, search.sample]}, 0]}
+        where["$expr"] = {"$and": [where["$expr"], chosen]} if "$expr" in where else chosen
     return where
 
 

@@ -122,6 +122,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 from django.contrib.auth.models import Permission, User
 from django.test import Client, TestCase, override_settings
+from django.test.utils import override_script_prefix
 from result_backends.integrations.django import get_backend
 
 DEAD = "redis://:hunter2@127.0.0.1:PORT"
@@ -166,6 +167,15 @@ class Guards(TestCase):
         self.assertContains(grown, "more than", status_code=400)
         self.assertTrue(get_backend().get_task_meta("t").exists)
 
+    def test_a_retry_keeps_the_sites_prefix(self):
+        self.may("view", "retry")
+        sent = {"args": [], "kwargs": {}, "rerun": {}}
+        get_backend().mark_as_failure("t", KeyError(), name="unknown", extra=sent)
+        with override_script_prefix("/shop/"):
+            answer = self.client.post(LIST + "confirm/", {"action": "retry", "id": "t"})
+        self.assertContains(answer, "this app has no task")
+        self.assertContains(answer, f'action="/shop{LIST}act/"')
+
     def test_odd_and_large_values(self):
         self.may("view")
         get_backend().mark_as_done("t", "\\ud800" + "x" * 50_000, extra={"items": 1})
@@ -193,4 +203,4 @@ class Guards(TestCase):
 
 def test_its_guards(project):
     project.add("shop/test_guards.py", _GUARDS.replace("PORT", str(free_port())))
-    assert "Ran 6 tests" in project.manage("test", "shop.test_guards")
+    assert "Ran 7 tests" in project.manage("test", "shop.test_guards")

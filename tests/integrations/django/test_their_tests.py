@@ -111,3 +111,19 @@ def test_a_developers_spool_is_not_replayed_into_the_test_database(project):
         """,
     ).run(*_DJANGO)
     assert project.python("show(get_backend().wait('spooled', 30).result)") == 1
+
+
+def test_a_purge_in_a_test_leaves_the_real_offloaded_results(on):
+    project = on("postgresql").set(CELERY_RESULT_BACKEND="rb+django://default?offload=objects")
+    seen = project.python("""
+        import os, pathlib
+        from django.test.utils import setup_test_environment, teardown_test_environment
+        get_backend().mark_as_done("real", "x" * 2_000_000)
+        for path in pathlib.Path("objects").glob("*/*"):
+            os.utime(path, (0, 0))
+        setup_test_environment()
+        get_backend().purge_expired()
+        teardown_test_environment()
+        show(len(get_backend().get_task_meta("real").result))
+    """)
+    assert seen == 2_000_000
