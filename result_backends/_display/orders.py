@@ -26,7 +26,7 @@ VERBS = {
 }
 _EFFECTS = {
     "retry": "Each is sent to its queue again, with the same id and arguments.",
-    "cancel": "Each is marked as revoked.",
+    "cancel": "Each is marked as revoked. One that is running is not interrupted.",
     "forget": "Results and history are removed for good. A running task is not stopped.",
 }
 _MOST_NAMED = 200

@@ -80,6 +80,7 @@ def copy_batch(
     destination: Engine,
     tally: Tally,
     is_undated: Callable[[Record], bool] = lambda record: False,
+    is_mirror: Callable[[Record, Record], bool] = lambda record, old: False,
 ) -> None:
     """An undated record may be of any age. It replaces no dated one, and any other replaces it."""
     there = destination.read_many(
@@ -96,6 +97,8 @@ def copy_batch(
             )
         elif old is not None and old.token == record.token:
             tally.unchanged += not is_internal(record.state)
+        elif old is not None and is_mirror(record, old):
+            tally.kept += not is_internal(record.state)
         elif ttl is None or ttl > 0:
             final = destination.settings.final_states
             record = _for(destination, record)

@@ -69,7 +69,7 @@ def import_records(
     source, zone = _open_source(src)
     destination = copy.open_destination(dst, final_states=[SUCCESS])
     try:
-        from result_backends.integrations.celery.history import Converter, is_undated
+        from result_backends.integrations.celery.history import Converter, is_mirror, is_undated
     except ModuleNotFoundError:
         raise missing_driver("celery", "celery") from None
     engine, tally = engine_of(destination), Tally()
@@ -96,7 +96,7 @@ def import_records(
                 continue
             expired += record.expires_at is not None and record.expires_at <= now()
             records.append(record)
-        copy_batch(records, engine, tally, is_undated)
+        copy_batch(records, engine, tally, is_undated, is_mirror)
 
     def steps() -> Iterator[None]:
         batch = first

@@ -48,7 +48,7 @@ def tags_in(headers: Mapping[str, Any] | None) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(filter(None, words)))[:MOST_TAGS] or None
 
 
-def _sparing_a_cancellation(change: Change) -> Change:
+def sparing_a_cancellation(change: Change) -> Change:
     """Where REVOKED is not final, progress must still not hide it."""
     return change._replace(never=change.never | {REVOKED, ABORTED})
 
@@ -60,7 +60,7 @@ class WorkerRun(RunningTask):
 
     def __init__(self, front: Front, task_id: str, name: str, extra: RunExtra) -> None:
         self._set_up(front, task_id, name)
-        self._write_through(_sparing_a_cancellation)
+        self._write_through(sparing_a_cancellation)
         self._front = self._awaited if isinstance(front, AsyncBackend) else self._backend
         self._given, self.attempt = extra, extra.about["attempt"]
         self._outer: RunningTask | None = None

@@ -146,6 +146,14 @@ def is_undated(record: Record) -> bool:
     return record.token == _token(record.task_id, record.state, None)
 
 
+def is_mirror(imported: Record, ours: Record) -> bool:
+    """Whether it may be ``migrate_from``'s copy of our own write, which is later and holds less."""
+    was_imported = is_undated(ours) or ours.token == _token(
+        ours.task_id, ours.state, ours.updated_at
+    )
+    return imported.state == ours.state and not was_imported
+
+
 def _microseconds(when: datetime | str | None) -> int | None:
     return (parsing.moment(when) - EPOCH) // timedelta(microseconds=1) if when else None
 

@@ -20,7 +20,7 @@ from result_backends._services.leases.holds import ABORTED
 from result_backends.backend import Backend
 from result_backends.codec.printing import sketched
 from result_backends.errors import EncodeError
-from result_backends.integrations._runs import WorkerRun, tags_in
+from result_backends.integrations._runs import WorkerRun, sparing_a_cancellation, tags_in
 from result_backends.integrations.celery import hiding, rerunning
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.joining import Meta
@@ -39,6 +39,7 @@ from result_backends.records import LONGEST_ID, Record
 bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)
 # What Celery puts in a meta, and a record holds in its own fields.
 _RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name")
+_NOT_PROGRESS = states.READY_STATES | {states.PENDING, states.RETRY, ABORTED}
 
 
 def _beside_the_record(meta: Meta) -> Meta:
@@ -196,6 +197,8 @@ class Writing:
                 change = engine.noted(change)
             if is_start:  # an abort that was sent while the task was queued stays, for it to see
                 change = change._replace(never=change.never | {ABORTED})
+            elif request is not None and state not in _NOT_PROGRESS:
+                change = sparing_a_cancellation(change)
             if engine.write(change, "store_result"):
                 return change.record
             if state in (states.SUCCESS, states.FAILURE) and request is not None:

@@ -54,6 +54,8 @@ def _unread_settings() -> Iterator[checks.CheckMessage]:
     if url and not project.is_ours(url) and URL_SETTING not in given:
         problem = "Celery stores its results elsewhere, so the admin will not show them."
         yield checks.Warning(problem, _THE_LINE, id="result_backends.W001")
+    if hasattr(settings, f"CELERY_{OPTIONS_SETTING}"):
+        given.append(f"CELERY_{OPTIONS_SETTING}")
     for name in given:
         if project.is_ours(url):
             hint = "Celery's backend is the project's. Use CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS."

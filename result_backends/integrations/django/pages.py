@@ -21,7 +21,7 @@ from result_backends._display.words import counted, printable, sentence
 from result_backends.errors import UnsupportedOperation
 from result_backends.integrations.django.models import Task
 from result_backends.integrations.django.visit import Visit
-from result_backends.meta import Page
+from result_backends.meta import Page, TaskMeta, decoded
 
 _PERIODS = {"": "Any time", "1h": "Past hour", "24h": "Past 24 hours", "7d": "Past 7 days"}
 _MOST_REASONS = 10
@@ -37,6 +37,10 @@ class Choice(NamedTuple):
 def _query(visit: Visit) -> TaskQuery:
     """Times that name no zone are in the one that the admin shows."""
     return TaskQuery(visit.params).in_zone(timezone.get_current_timezone())
+
+
+def _periodic_task(meta: TaskMeta) -> str:
+    return str((decoded(meta)["extra"] or {}).get("periodic_task_name") or "")
 
 
 def tasks(visit: Visit) -> HttpResponse:
@@ -59,11 +63,13 @@ def tasks(visit: Visit) -> HttpResponse:
 
     seen = [*counts, *(meta.status for meta in page.items), *filter(None, [params.get("state")])]
     states = [choice("state", state, state, counts.get(state)) for state in states_in_order(seen)]
+    rows = [(meta, _periodic_task(meta)) for meta in page.items]
     return visit.page(
         "tasks",
         "Tasks",
         status,
-        page=page,
+        rows=rows,
+        any_periodic=any(periodic for _, periodic in rows),
         mistake=mistake,
         query=query.given,
         typed=typed.given,
@@ -131,12 +137,14 @@ def _way_back(visit: Visit, order: Order, after_acting: bool = False) -> str:
 def confirm(visit: Visit) -> HttpResponse:
     order = _order(visit)
     preview = order.preview()
+    left = {outcome.task_id for outcome in preview.left}
     question = f"{order.verb} {counted(preview.done, 'task')}?"
     return visit.page(
         "confirm",
         question if preview.done else f"No task to {order.verb.lower()}",
         order=order,
         preview=preview,
+        chosen=[task_id for task_id in order.task_ids if task_id not in left],
         filters=[
             (LABELS[name], text)
             for name, text in TaskQuery(visit.request.POST.dict()).given.items()

@@ -5,7 +5,8 @@ import uuid
 from unittest.mock import patch
 
 import pytest
-from celery import chain, chord
+from celery import Celery, chain, chord
+from celery.app.task import Context
 from kombu.exceptions import OperationalError
 
 from result_backends._services import actions
@@ -154,3 +155,13 @@ def test_the_command_cancels_in_the_workers(app, config):
     assert command(config, "cancel", queued.id).stdout == f"Cancelled {queued.id}.\n"
     assert queued.state == "REVOKED"
     eventually(lambda: queued.id in str(app.control.inspect(timeout=1, limit=1).revoked()))
+
+
+def test_progress_does_not_undo_a_cancellation():
+    backend = Celery(backend="rb+memory://", set_as_current=False).backend
+    request = Context(id="t", task="any", hostname="w")
+    backend.mark_as_revoked("t")
+    backend.store_result("t", {"done": 1}, "PROGRESS", request=request)
+    assert backend.get_state("t") == "REVOKED"
+    backend.store_result("t", {"pid": 1, "hostname": "w"}, "STARTED", request=request)  # a rerun
+    assert backend.get_state("t") == "STARTED"

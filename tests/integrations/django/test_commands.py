@@ -41,6 +41,7 @@ def test_the_checks_name_each_mistake(project):
         ]:
             check(wanted, CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS=options)
         check("W002.*TRANSPORT_OPTIONS", RESULT_BACKEND_URL="memory://")
+        check("W002.*TRANSPORT_OPTIONS", CELERY_RESULT_BACKEND_OPTIONS={{}})
         check("W002.*Put 'expires'", CELERY_RESULT_BACKEND=None, RESULT_BACKEND_EXPIRES=5)
         check("E003.*a dict", CELERY_RESULT_BACKEND=None, RESULT_BACKEND_OPTIONS="a")
         app.backend_cls = "rpc://"
@@ -141,9 +142,14 @@ def test_migrate_from_covers_the_switch(project):
     with_old_results(project)
     project.set(CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS={"migrate_from": "django-db"})
     seen = project.python("""
+        from django.core.management import call_command
         from django_celery_results.models import TaskResult
         from shop import app
         app.backend.mark_as_done("new", 5)
-        show(app.AsyncResult("done").get(20), TaskResult.objects.get(task_id="new").result)
+        old, mirrored = app.AsyncResult("done").get(20), TaskResult.objects.get(task_id="new")
+        app.backend.mark_as_failure("ours", KeyError())
+        before = get_backend().get_task_meta("ours")
+        call_command("result_backends", "import", "django-db")
+        show(old, mirrored.result, get_backend().get_task_meta("ours") == before)
     """)
-    assert seen == [{"n": [1, 2]}, "5"]
+    assert seen == [{"n": [1, 2]}, "5", True]

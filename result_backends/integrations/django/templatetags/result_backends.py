@@ -9,7 +9,6 @@ from django import template
 from django.utils import formats, timezone
 
 from result_backends._display import orders, values, words
-from result_backends.meta import TaskMeta, decoded
 
 register = template.Library()
 
@@ -26,11 +25,6 @@ register.filter("field", orders.field_of)
 def moment(time: datetime) -> str:
     """In the user's zone, also without ``USE_TZ``, and to the second."""
     return formats.date_format(time.astimezone(timezone.get_current_timezone()), "Y-m-d H:i:s")
-
-
-@register.filter
-def periodic_task(meta: TaskMeta) -> str:
-    return str((decoded(meta)["extra"] or {}).get("periodic_task_name") or "")
 
 
 @register.filter
