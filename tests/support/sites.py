@@ -144,7 +144,8 @@ class MongoSite(Site):
     @contextmanager
     def read_only(self):
         """A lone server has no such mode, so its test hook answers as a secondary does."""
-        failure = {"failCommands": ["insert", "update", "delete"], "errorCode": 10107}
+        commands = ["insert", "update", "delete", "findAndModify"]
+        failure = {"failCommands": commands, "errorCode": 10107}
         with self.server.client() as admin:
             hook = {"configureFailPoint": "failCommand"}
             admin.admin.command({**hook, "mode": "alwaysOn", "data": failure})

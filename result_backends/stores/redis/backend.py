@@ -49,7 +49,13 @@ from result_backends.stores.redis.keys import escaped, facts_keys, journal_key
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
 from result_backends.stores.redis.scripts import GROUP_ADD, HEADS, WRITE, milliseconds
-from result_backends.stores.redis.sending import Scripting, is_reply, run_script, unless_foreign
+from result_backends.stores.redis.sending import (
+    Scripting,
+    is_reply,
+    replies_to,
+    run_script,
+    unless_foreign,
+)
 from result_backends.stores.redis.topology import Servers
 from result_backends.urls import URL
 
@@ -111,6 +117,10 @@ def _head(task_id: str, start: bytes) -> Record:
     """From the first ``_HEAD_READ`` bytes of a value, and one more."""
     record = unpack(task_id, start)
     return record._replace(payload=OMITTED) if len(record.payload) > SMALL_PAYLOAD else record
+
+
+def _can_go_bare(change: Change) -> bool:
+    return type(change) is Change and type(facts_of(change.record).tags) is not RequiredTags
 
 
 def _task_ids(keys: Sequence[bytes], prefix: bytes) -> Iterator[tuple[bytes, str]]:
@@ -251,11 +261,29 @@ class RedisBackend(Backend):
         if not scripting.allowed:
             write = partial(transactions.write, with_facts=facts)
             return servers.primaries()[0].use(write, keys, changes, servers.channels)
-        calls = [
-            self.__call(servers, [key], arguments[3 * i : 3 * i + 3], [changes[i]] if more else ())
-            for i, key in enumerate(keys)
-        ]
-        return list(map(bool, b"".join(run_script(servers, WRITE, calls, self.__replicas))))
+        return self.__write_apart(servers, keys, arguments, changes, more)
+
+    def __write_apart(
+        self,
+        servers: Servers,
+        keys: list[bytes],
+        arguments: list[bytes],
+        changes: Sequence[Change],
+        more: bool,
+    ) -> list[bool]:
+        """A call for each key, as a cluster needs."""
+
+        def call(i: int, more: bool) -> Command:
+            own = arguments[3 * i : 3 * i + 3]
+            return self.__call(servers, [keys[i]], own, [changes[i]] * more)
+
+        calls = [call(i, more) for i in range(len(keys))]
+        replies = replies_to(servers, WRITE, calls, self.__replicas)
+        for i, change in enumerate(changes):
+            # A slot that is moving takes no call with several keys. The record matters most.
+            if more and isinstance(replies[i], exceptions.TryAgainError) and _can_go_bare(change):
+                (replies[i],) = replies_to(servers, WRITE, [call(i, False)], self.__replicas)
+        return list(map(bool, b"".join(checked(replies))))
 
     def __call(
         self, servers: Servers, keys: list[bytes], arguments: list[Any], more: Sequence[Change]

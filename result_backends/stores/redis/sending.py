@@ -34,19 +34,24 @@ def run_script(
     servers: Servers, script: Script, calls: Sequence[Command], replicas: Replicas | None = None
 ) -> list[Any]:
     """Each call is EVALSHA, the script's digest, a number of keys, the keys, the arguments."""
+    return checked(replies_to(servers, script, calls, replicas))
+
+
+def replies_to(
+    servers: Servers, script: Script, calls: Sequence[Command], replicas: Replicas | None
+) -> list[Any]:
+    """``run_script``, with each rejection in the place of its reply."""
     keys = list(map(_FIRST_KEY, calls))
     replies = servers.send(keys, calls, replicas)
-    try:
-        return checked(replies)
-    except exceptions.NoScriptError:
-        pass
+    if exceptions.NoScriptError not in map(type, replies):
+        return replies
     # Only the nodes that lacked the script have yet to run their calls.
     rest = [i for i, reply in enumerate(replies) if isinstance(reply, exceptions.NoScriptError)]
     commands = [(b"EVAL", script.source, *calls[index][2:]) for index in rest]
     again = servers.send([keys[index] for index in rest], commands, replicas)
     for index, reply in zip(rest, again, strict=True):
         replies[index] = reply
-    return checked(replies)
+    return replies
 
 
 class Scripting:
