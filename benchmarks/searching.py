@@ -10,6 +10,7 @@ from functools import partial
 
 from starlette.testclient import TestClient
 
+from benchmarks import django_admin
 from benchmarks.measure import VALUE, new_ids, table
 from benchmarks.upkeep import INDEXED, SMALL, medians, timed, url_of
 from result_backends import Backend, Write
@@ -28,6 +29,7 @@ FILTERS = {
     "queue": "rare",
 }
 PAGES = "/", "/tasks", "/tasks?tag=rare", "/task?id=t0000001"
+ADMIN_PAGES = "", "?state=FAILURE", "?tag=rare", "detail/?id=t0000001"
 
 
 def _write(n, count):
@@ -72,11 +74,13 @@ def measure(store, large):
         shown = medians(
             [lambda path=path: client.get(path).raise_for_status() for path in PAGES], 1
         )
+        with django_admin.showing(f"{url}?namespace=n{large}{'&index=true' * bool(settings)}"):
+            in_admin = medians([partial(django_admin.get, page) for page in ADMIN_PAGES], 1)
         calls = partial(many.count_tasks, tag="usual 1"), many.failures, many.stats
         totals = [f"{timed(call):.2f}" for call in calls]
         return [store, *pages], [
             store,
-            f"{max(shown) * 1e3:.0f}",
+            *(f"{max(times) * 1e3:.0f}" for times in (shown, in_admin)),
             *totals,
             f"{_peak(many.stats):.1f}",
         ]
@@ -121,7 +125,7 @@ def main():
     pages, totals = zip(*(measure(store, options.records) for store in options.stores), strict=True)
     print(table(["Store", *FILTERS], pages))
     calls = "count_tasks, s", "failures, s", "stats, s", "Peak of stats, MiB"
-    print(table(["Store", "Slowest dashboard page, ms", *calls], totals))
+    print(table(["Store", "Dashboard, ms", "Admin, ms", *calls], totals))
     if "redis" in options.stores:
         print(table(["Each task has", "Server's CPU", "More bytes a record"], index_cost()))
 
