@@ -105,6 +105,7 @@ class Batched(Request[T]):
     def pause(self, exc: Exception) -> float | None:
         delay = super().pause(exc)
         if delay is not None and self._size.failed(len(self.batch), self._seconds(), exc):
+            self.in_doubt = True  # whatever the error, a store may have got part of the way
             self._take([*self.batch, *self._rest])
         return delay
 

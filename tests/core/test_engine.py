@@ -178,3 +178,13 @@ def test_a_view_of_an_engine_shares_its_store_and_leaves_it_as_it_was():
         assert raised_by(lambda: view.read("view", "test")).attempts == 1
         assert backend.mark_as_done("own", (1,))
     assert [meta.result for meta in backend.get_many(["view", "own"]).values()] == [[1], (1,)]
+
+
+def test_a_split_batch_recognises_the_writes_that_landed_before_its_last_step_failed(opened):
+    class NoServerTimeout(ConnectionRefusedError):
+        """As MongoDB's, when a batch's second round trip finds no server."""
+
+    backend = opened("memory://")
+    backend.connection_errors = (NoServerTimeout,)
+    with inject_failures(backend, error=NoServerTimeout(), on="write", lose_reply=True):
+        assert backend.store_many(Write(name, 1, "SUCCESS") for name in "abc") == [True] * 3
