@@ -177,7 +177,7 @@ def test_a_copy_that_a_paused_server_applies_late_is_not_served(redis, behind):
         backend.mark_as_done("t", 1)
         wait(60)
         redis.signal(signal.SIGCONT)
-        eventually(engine_of(backend).store.tiers._breaker.get().works)
+        eventually(backend.__layer__._breaker.get().works)
         assert backend.hot.get_task_meta("t").status == "STARTED"
         assert seen(backend) == ("SUCCESS", 1, "mongodb")
 
