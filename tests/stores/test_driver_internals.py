@@ -6,6 +6,7 @@ import signal
 import threading
 from contextlib import closing
 
+import hiredis
 import pymemcache
 import pymongo
 import pymysql
@@ -20,7 +21,7 @@ from result_backends.integrations.celery import internals
 from result_backends.stores import memcached
 from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores.mongodb.internals import PATIENT_SOCKETS
-from result_backends.stores.redis import connections
+from result_backends.stores.redis import RedisBackend, connections
 from result_backends.stores.sql.mysql import MySQL, leave_timeouts_to_watchdog
 from result_backends.testing.fakes import mongodb as fake_mongodb
 
@@ -128,3 +129,25 @@ def test_celery_retries_reaching_the_broker_from_5_7(app):
     publish = internals.publisher(app)
     assert publish(abs, -1) == 1
     assert (publish is not operator.call) == (version_info >= (5, 7))
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_hiredis_is_given_no_number_to_format(shared_server, opened, url_of, monkeypatch, ready):
+    """It would crash the process if a signal handler raised meanwhile."""
+    kinds, real = set(), hiredis.pack_command
+
+    def pack(command):
+        kinds.update(map(type, command))
+        return real(command)
+
+    with shared_server("redis").client() as client:
+        backend = RedisBackend(client=client) if ready else opened(url_of("redis"))
+        backend.mark_as_done("connected")
+        monkeypatch.setattr(hiredis, "pack_command", pack)
+        monkeypatch.setattr(connections, "pack_command", pack)
+        backend.mark_as_started("t", tags=["a"])
+        backend.get_task_meta("t", payload=False)
+        backend.list_tasks()
+        backend.forget("t")
+    assert bytes in kinds
+    assert not kinds & {int, float}

@@ -301,7 +301,7 @@ class RedisBackend(Backend):
             arguments.append(len(more))
             beside = [*map(journal_key, keys), *facts_keys(self.__prefix, keys)]
             keys = keys + beside + ([index.key] if index else [])
-        return b"EVALSHA", WRITE.digest, len(keys), *keys, servers.channels, *arguments
+        return b"EVALSHA", WRITE.digest, b"%d" % len(keys), *keys, servers.channels, *arguments
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
         return self.__fetch(task_ids, False)

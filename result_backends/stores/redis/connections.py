@@ -42,6 +42,7 @@ _COMMAND_NAME = () if VERSION >= (5, 3) else ("GET",)
 LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 #: Seconds between two looks at a busy connection. One that closes in between costs a retry.
 _TRUST = 0.002
+_NUMBERS = frozenset({int, float})
 
 
 class _SecureSocket(TimedSocket):
@@ -169,7 +170,15 @@ def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
     return node.use(exchange_on, commands)
 
 
+def _numbers_as_text(command: Command) -> Command:
+    """hiredis crashes the process if a signal handler raises while it formats a number."""
+    if _NUMBERS.isdisjoint(map(type, command)):
+        return command
+    return tuple([repr(part) if type(part) in _NUMBERS else part for part in command])
+
+
 def exchange_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
+    commands = list(map(_numbers_as_text, commands))
     if HIREDIS_AVAILABLE and issubclass(type(connection), _Ours):
         # redis-py calls hiredis too, but first looks at each argument in Python.
         packed = b"".join(map(pack_command, commands))
