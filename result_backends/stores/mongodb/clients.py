@@ -85,14 +85,14 @@ class Clients(Turnstile):
     def _keep(self, depth: int, client: Client) -> Client:
         kept = self._clients.setdefault(depth, client)
         if kept is not client:
-            client.close()
+            _close_later(client)
         return kept
 
     def drop(self, depth: int = 1) -> None:
         """Close a client without waiting for it."""
         self._connections.pop(depth, None)
         if (client := self._clients.pop(depth, None)) is not None and not self._ready:
-            spawn("close", partial(_close, client, 1.0))
+            _close_later(client)
 
     def close(self, timeout: float) -> None:
         self._connections.clear()
@@ -113,6 +113,11 @@ def _repeat_signal(error: InvalidBSON) -> None:
         handler = signal.getsignal(number)
         if callable(handler) and getattr(handler, "__code__", None) in ran:
             handler(number, None)
+
+
+def _close_later(client: Client) -> None:
+    """On another thread, since pymongo drops what a signal handler raises while it closes."""
+    spawn("close", partial(_close, client, 1.0))
 
 
 def _close(client: Client, timeout: float) -> None:
