@@ -106,6 +106,8 @@ class Dispatcher:
         request.after(asked_at, [share.error] if share.error is not None and share.tried else [])
         if share.error is not None:
             request.in_doubt = share.merged  # a store may get part of the way through a batch
+            if share.progress:  # time in which the link was at work is not time spent retrying
+                request.started = max(request.started, share.progress.at)
             grace = request.settings.attempt_timeout
 
             async def attempt() -> Any:

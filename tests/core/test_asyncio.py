@@ -3,6 +3,7 @@ import inspect
 import pickle
 import threading
 from contextlib import contextmanager
+from time import monotonic
 from unittest.mock import patch
 
 import pytest
@@ -194,6 +195,26 @@ def test_a_caller_stuck_behind_others_still_ends_on_time():
         await asyncio.gather(*forgets[:-1])
 
     asyncio.run(main())
+
+
+def test_time_behind_batches_that_succeed_is_not_taken_from_a_callers_retries():
+    front = AsyncBackend.from_url("memory://", call_timeout=1, attempt_timeout=PATIENCE)
+    front.sync.exception_safe_to_retry = lambda exc: True
+    real, attempts = front.sync._write, []
+
+    def slow_then_failing(batch):
+        attempts.append(monotonic())
+        if len(attempts) == 1:
+            eventually(lambda: monotonic() > attempts[0] + 1)
+        if len(attempts) == 2:
+            raise ConnectionError
+        return real(batch)
+
+    async def main():  # a repeated id starts a second batch
+        return await asyncio.gather(front.mark_as_started("t"), front.mark_as_done("t"))
+
+    with patch.object(front.sync, "_write", slow_then_failing):
+        assert asyncio.run(main()) == [True, True]
 
 
 def test_one_instance_serves_successive_loops_threads_and_forks(backend):
