@@ -316,8 +316,8 @@ class RedisBackend(Backend):
                 raise
             values = read(servers, keys)
             self.__keeps_facts = False
-        values, facts = values[: len(keys)], values[len(keys) :]
-        # Those ids and values where there is a value.
+        facts = values[len(keys) :]
+        # Those ids and values where there is a value. The ids run out before the facts begin.
         records = map(_head if heads else unpack, compress(task_ids, values), filter(None, values))
         return list(map(unpack_facts, records, compress(facts, values)) if any(facts) else records)
 

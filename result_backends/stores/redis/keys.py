@@ -8,6 +8,8 @@ from itertools import chain, count
 
 from redis.crc import key_slot
 
+_CLOSING_BRACE = ord("}")
+
 
 def journal_key(key: bytes) -> bytes:
     return _beside(key, b"rb:group:")
@@ -19,10 +21,16 @@ def facts_key(key: bytes) -> bytes:
 
 def facts_keys(prefix: bytes, keys: list[bytes]) -> list[bytes]:
     """Of keys that start with ``prefix``, quickly, since every read needs them."""
-    if b"{" in prefix or b"}" in b"".join(keys):
-        return list(map(facts_key, keys))
-    pattern = prefix.removesuffix(b"task:").replace(b"%", b"%%") + b"group:f{%b}"
-    return [pattern % key for key in keys]
+    start = _facts_prefix(prefix)
+    return [
+        start + key + b"}" if start and _CLOSING_BRACE not in key else facts_key(key)
+        for key in keys
+    ]
+
+
+@lru_cache(256)
+def _facts_prefix(prefix: bytes) -> bytes | None:
+    return None if b"{" in prefix else prefix.removesuffix(b"task:") + b"group:f{"
 
 
 def _beside(key: bytes, kind: bytes) -> bytes:
