@@ -8,7 +8,7 @@ Result and details are separate documents, so that an unreadable result hides no
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from result_backends.codec import error_data, exceptions, formats, plain, sizes, values
@@ -21,6 +21,9 @@ VERSION = b"rb1"
 #: What starts a payload that only names the object which holds the real one.
 POINTER = b"rb1 offloaded - pointer 0\n"
 _WORTH_COMPRESSING = 256
+_LONGEST_LINE = 1000
+#: Above this size, reading a payload's first line is too small a part of the work to remember.
+_MOST_PLAIN = 4096
 #: A failure above this size is abridged, so that every store can hold it.
 _LARGEST_FAILURE = 512 * 1024
 _TOO_DEEP = "it holds itself, or is nested too deeply (the limit is about 1,000 levels)"
@@ -28,6 +31,15 @@ _TOO_DEEP = "it holds itself, or is nested too deeply (the limit is about 1,000 
 
 class Unverified(DecodeError):
     """The record lacks the signature that this reader demands."""
+
+
+@lru_cache(1024)
+def _fields_of(line: bytes) -> tuple[bytes, bytes, bytes, int]:
+    """The serializer, compression, kind and length in a payload's first line."""
+    fields = line.split(b" ", 5)
+    if fields[0] != VERSION or len(fields) != 5:
+        raise ValueError("it is damaged, or was written by a newer result_backends")
+    return fields[1], fields[2], fields[3], int(fields[4])
 
 
 class Codec:
@@ -51,8 +63,8 @@ class Codec:
         self._redactor = redact and Redactor(redact, pass_through)
         #: Whether it reads its own serializer alone, as it must if that verifies a signature.
         self.exclusive = False
-        #: The first lines of the commonest kind of payload, already read, with their lengths.
-        self._plain: dict[bytes, int] = {}
+        #: The first lines of payloads that held a msgpack value alone, by the payload's length.
+        self._plain: dict[int, bytes] = {}
         self._readers: dict[bytes, Callable[[bytes], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -226,9 +238,9 @@ class Codec:
 
     def result(self, task_id: str, payload: bytes) -> Any:
         try:
-            line, _, body = payload.partition(b"\n")
-            if length := self._plain.get(line):
-                return values.loads(body[:length])
+            body = payload.removeprefix(self._plain.get(len(payload), b""))
+            if len(body) < len(payload):
+                return values.loads(body)
             loads, kind, length, body = self._open(payload)
             value = loads(body[:length])
             return value if kind == b"value" else exceptions.rebuild(value, self._pass_through)
@@ -261,18 +273,15 @@ class Codec:
                 "it was offloaded. Set offload as its writer did; if that is set, it is lost"
             )
         line, _, body = payload.partition(b"\n")
-        fields = line.split(b" ", 5)
-        if fields[0] != VERSION or len(fields) != 5:
-            raise ValueError("it is damaged, or was written by a newer result_backends")
-        _, name, compression, kind, length = fields
+        name, compression, kind, length = _fields_of(line[:_LONGEST_LINE])
         if self.exclusive and name != self._name:
             raise PermissionError("it is not signed")
         loads = self._readers.get(name) or self._reader(name)
         if compression != b"-":
             body = formats.decompress(compression.decode(), body, self._limit)
-        elif (name, kind) == (b"msgpack", b"value") and len(self._plain) < 4096:
-            self._plain[line] = int(length)
-        return loads, kind, int(length), body
+        elif length == len(body) < _MOST_PLAIN and (name, kind) == (b"msgpack", b"value"):
+            self._plain[len(payload)] = line + b"\n"
+        return loads, kind, length, body
 
     def _reader(self, stored_name: bytes) -> Callable[[bytes], Any]:
         name = stored_name.decode()

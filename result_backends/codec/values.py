@@ -205,10 +205,8 @@ def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
 
 def loads(data: bytes, lenient: bool = False) -> Any:
     try:
-        return unpackb(
-            data, ext_hook=_read_scalar, strict_map_key=False, unicode_errors="surrogatepass"
-        )
-    except _HasContainers:
+        return unpackb(data, ext_hook=_read_scalar, strict_map_key=False)
+    except (_HasContainers, UnicodeDecodeError):  # the second is a lone surrogate
         pass
     return unpackb(
         data,

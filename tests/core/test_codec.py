@@ -29,6 +29,7 @@ from result_backends import (
     register_type,
 )
 from result_backends.codec import values
+from result_backends.codec.payload import Codec
 from result_backends.settings import Settings
 
 any_text = st.text(st.characters(exclude_categories=()))
@@ -89,6 +90,19 @@ def test_any_bytes_decode_or_raise_decode_error(body, line):
         Settings().codec().result("t", line + body)
     except DecodeError as exc:
         assert "cannot decode the result of 't'" in str(exc)  # noqa: PT017
+
+
+def test_payloads_of_one_length_are_each_read_by_their_own_first_line():
+    reader = Codec("msgpack", None, (), 1000)
+    writers = [Codec(name, None, (), 1000) for name in ("msgpack", "json")]
+    written = [
+        (text, writer.encode("t", text, traceback, None))
+        for text in ("x" * size for size in range(120))
+        for writer in writers
+        for traceback in (None, "trace")
+    ]
+    for text, payload in written * 2:
+        assert reader.result("t", payload) == text
 
 
 def test_a_repeated_hour_keeps_its_fold():
