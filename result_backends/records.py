@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import random
+import struct
 import time
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar, cast
 from uuid import UUID
+
+T = TypeVar("T")
 
 PENDING = "PENDING"
 STARTED = "STARTED"
@@ -81,18 +84,44 @@ class RequiredTags(tuple[str, ...]):
     """A caller's own, which are an error where they cannot be kept. Others are then dropped."""
 
 
+class _DecodedOnUse:
+    """Few readers ask for a record's facts. (``cached_property`` has a lock that fork can copy.)"""
+
+    def __get__(self, record: Described, owner: type) -> Facts:
+        try:
+            facts = record.decode_facts(record, record.stored_facts)
+        except (AttributeError, KeyError, TypeError, ValueError, struct.error):  # they are damaged
+            facts = NO_FACTS
+        vars(record)["facts"] = facts
+        return facts
+
+
 class Described(Record):
     """A record with its facts."""
 
-    facts: Facts
+    facts = cast("Facts", _DecodedOnUse())
+    stored_facts: Any
+    decode_facts: Callable[[Record, Any], Facts]
 
     def _replace(self, **fields: Any) -> Described:
         return with_facts(super()._replace(**fields), self.facts)
+
+    def __getstate__(self) -> dict[str, Facts]:
+        return {"facts": self.facts}
 
 
 def with_facts(record: Record, facts: Facts) -> Described:
     described = tuple.__new__(Described, record)
     described.facts = facts
+    return described
+
+
+def with_stored_facts(
+    fields: tuple[Any, ...], stored: T, decode: Callable[[Record, T], Facts]
+) -> Described:
+    """A record whose facts are ``decode(record, stored)``, once somebody asks for them."""
+    described = tuple.__new__(Described, fields)
+    described.stored_facts, described.decode_facts = stored, decode
     return described
 
 

@@ -1,5 +1,6 @@
 """What the contract cannot say about searches: samples, upgrades and Redis's index."""
 
+import pickle
 import sqlite3
 from contextlib import closing
 
@@ -133,3 +134,24 @@ def test_migrate_fills_redis_index(url_of, opened):
 def test_a_store_that_cannot_list_says_so(url_of, opened, call):
     with pytest.raises(UnsupportedOperation, match="list"):
         getattr(opened(url_of("memcached")), call)()
+
+
+def test_a_pickled_meta_has_its_facts_and_names_no_store(url_of, opened, store):
+    backend = opened(url_of(store))
+    if "tags" not in backend.capabilities:
+        pytest.skip(f"the {store} store has no tags")
+    backend.mark_as_done("t", tags=["a"], extra={"queue": "q"})
+    data = pickle.dumps(backend.get_task_meta("t"))
+    assert b"stores" not in data
+    assert (pickle.loads(data).tags, pickle.loads(data).queue) == (["a"], "q")
+
+
+@pytest.mark.parametrize("keep", [3, 20, 27])
+def test_damaged_facts_on_redis_hide_nothing_else(url_of, opened, shared_server, keep):
+    backend = opened(url_of("redis"))
+    backend.mark_as_done("t", 1, tags=["customer"])
+    with shared_server("redis").client() as client:
+        (key,) = client.keys(f"{backend.settings.namespace}:rb:group:f*")
+        client.set(key, client.get(key)[:keep])
+    meta = backend.get_task_meta("t")
+    assert (meta.result, meta.tags, meta.worker) == (1, [], None)

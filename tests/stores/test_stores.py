@@ -4,7 +4,7 @@ import itertools
 import os
 import sqlite3
 import traceback
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -39,6 +39,7 @@ def counting(store):
         "mongodb": (Connection, ["receive_message"]),
         "memcached": (pymemcache.Client, ["_fetch_cmd", "_store_cmd"]),
     }.get(store, (Statement, ["run"]))
+    reader = sql.database_class(store) if store in SQL else None
     calls = []
 
     def spy(method):
@@ -49,7 +50,10 @@ def counting(store):
 
         return counted
 
-    with patch.multiple(owner, **{name: spy(getattr(owner, name)) for name in names}):
+    with (
+        patch.multiple(owner, **{name: spy(getattr(owner, name)) for name in names}),
+        patch.object(reader, "fetch", spy(reader.fetch)) if reader else nullcontext(),
+    ):
         yield calls
 
 
@@ -70,6 +74,20 @@ def test_round_trips(store, backend, monkeypatch):
         counts.append(len(calls))
     expected = {"mongodb": [1, 1, 2, 1, 1], "memcached": [1, 2, 2, 1, 1]}
     assert counts == expected.get(store, [1] * 5)
+
+
+@pytest.mark.parametrize("store", SQL)
+def test_a_reader_asks_for_facts_from_the_first_row_that_has_any(store, url_of, opened):
+    url = url_of(store)
+    writer, reader = opened(url), opened(url)
+    writer.mark_as_done("plain")
+    writer.mark_as_done("tagged", tags=["a"], extra={"queue": "q"})
+    seen = []
+    for task_id in "plain", "tagged", "tagged", "plain":
+        with counting(store) as calls:
+            meta = reader.get_task_meta(task_id)
+        seen.append((meta.tags, meta.queue, len(calls)))
+    assert seen == [([], None, 1), (["a"], "q", 2), (["a"], "q", 1), ([], None, 1)]
 
 
 @pytest.mark.parametrize("store", ["mongodb"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Sequence
 
 # Each escape starts with the nearest storable character, so that text keeps its order.
 _UNSAFE = re.compile("[\x00\x01\ud7ff-\udfff]")
@@ -15,6 +16,13 @@ ESCAPED_BYTES = 7
 def escape(text: str) -> str:
     """Text without NUL and lone surrogates. Ordinary text is unchanged."""
     return text if text.isascii() and text.isprintable() else _UNSAFE.sub(_escape_one, text)
+
+
+def escape_all(texts: Sequence[str]) -> Sequence[str]:
+    """``escape`` of each, with no work for each if all are ordinary."""
+    whole = "".join(texts)
+    ordinary = whole.isascii() and "\x00" not in whole and "\x01" not in whole
+    return texts if ordinary else list(map(escape, texts))
 
 
 def _escape_one(match: re.Match[str]) -> str:

@@ -8,7 +8,16 @@ from struct import error as StructError
 
 import msgpack
 
-from result_backends.records import STATES, UNREADABLE, Facts, Latest, Record, facts_of, with_facts
+from result_backends.records import (
+    NO_FACTS,
+    STATES,
+    UNREADABLE,
+    Facts,
+    Latest,
+    Record,
+    facts_of,
+    with_stored_facts,
+)
 
 _VERSION = 1
 # Version; created_at, started_at, updated_at, expires_at (0 for none); first_token, token; the
@@ -18,7 +27,10 @@ _SIZE = _HEADER.size
 #: No header, state and name are longer than this together.
 HEAD_BYTES = 1500
 
-_STATES = {state.encode(): state for state in STATES}
+_NUMBERS, _LENGTHS = Struct(">B6q"), Struct(">2H")
+#: What ``_state_and_name`` gives for the usual states, which all have seven letters, and no name.
+_NAMELESS = {_LENGTHS.pack(7, 0) + s.encode(): (s, None, _SIZE + 7) for s in STATES if len(s) == 7}
+_NAMELESS_PART = slice(_NUMBERS.size, _SIZE + 7)
 _STATE_BYTES = {state: state.encode() for state in STATES}
 _new = tuple.__new__
 # first_token and token; run_started_at, and the length of the tags. redis/facts.lua relies on them.
@@ -46,36 +58,27 @@ def pack(record: Record) -> bytes:
     return b"".join((header, state_bytes, name_bytes, payload))
 
 
+def _state_and_name(data: bytes) -> tuple[str, str | None, int]:
+    """And where the payload starts."""
+    state_size, name_size = _LENGTHS.unpack_from(data, _NUMBERS.size)
+    name_at = _SIZE + state_size
+    if (payload_at := name_at + name_size) > len(data):
+        raise StructError
+    return from_utf8(data[_SIZE:name_at]), from_utf8(data[name_at:payload_at]) or None, payload_at
+
+
 def unpack(task_id: str, data: bytes) -> Record:
     """Never raises, so that one damaged value cannot fail a whole batch."""
     try:
-        version, created, started, updated, expires, first, token, state_size, name_size = (
-            _HEADER.unpack_from(data)
-        )
-        name_at = _SIZE + state_size
-        payload_at = name_at + name_size
-        if version == _VERSION and payload_at <= len(data):
-            state = data[_SIZE:name_at]
-            # Quicker than Record(), which matters in a bulk read.
-            return _new(
-                Record,
-                (
-                    task_id,
-                    _STATES.get(state) or from_utf8(state),
-                    from_utf8(data[name_at:payload_at]) if name_size else None,
-                    data[payload_at:],
-                    created,
-                    started or None,
-                    updated,
-                    expires or None,
-                    first,
-                    token,
-                    None,
-                ),
-            )
+        version, created, started, updated, expires, first, token = _NUMBERS.unpack_from(data)
+        state, name, at = _NAMELESS.get(data[_NAMELESS_PART]) or _state_and_name(data)
     except (StructError, UnicodeDecodeError):
-        pass
-    return unreadable(task_id)
+        return unreadable(task_id)
+    if version != _VERSION:
+        return unreadable(task_id)
+    started, expires = started or None, expires or None
+    fields = task_id, state, name, data[at:], created, started, updated, expires, first, token, None
+    return _new(Record, fields)  # quicker than Record(), which matters in a bulk read
 
 
 def unreadable(task_id: str) -> Record:
@@ -94,16 +97,14 @@ def stamped_facts(record: Record) -> bytes:
 
 def unpack_facts(record: Record, data: bytes | None) -> Record:
     """The record, with as much of these facts as is its own. Never raises."""
-    try:
-        first_token, token = _STAMPS.unpack_from(data or b"")
-        if not data or first_token != record.first_token:
-            return record
-        run_started_at, size = _FACTS.unpack_from(data, _STAMPS.size)
-        rest = data[_STAMPS.size + _FACTS.size :]
-        latest = (
-            Latest(*_unpackb(rest[size:])[:4]) if rest[size:] and token == record.token else None
-        )
-        tags = tuple(_unpackb(rest[:size])) if size else None
-    except (StructError, TypeError, ValueError, KeyError):
-        return record
-    return with_facts(record, Facts(tags, run_started_at or None, latest))
+    return with_stored_facts(record, data, _own_facts) if data else record
+
+
+def _own_facts(record: Record, data: bytes) -> Facts:
+    first_token, token = _STAMPS.unpack_from(data)
+    if first_token != record.first_token:
+        return NO_FACTS
+    run_started_at, size = _FACTS.unpack_from(data, _STAMPS.size)
+    rest = data[_STAMPS.size + _FACTS.size :]
+    latest = Latest(*_unpackb(rest[size:])[:4]) if rest[size:] and token == record.token else None
+    return Facts(tuple(_unpackb(rest[:size])) if size else None, run_started_at or None, latest)

@@ -112,7 +112,12 @@ class Pool(Turnstile, Generic[C]):
 
     def serve(self, work: Callable[..., T], args: Any) -> T:
         idle = self._idle
-        connection = self.take()
+        try:
+            connection = idle.pop()
+        except IndexError:
+            connection = None
+        if connection is None or not self._usable(connection):
+            connection = self.take(connection)
         try:
             result = work(connection, *args)
         except BaseException:
@@ -124,8 +129,10 @@ class Pool(Turnstile, Generic[C]):
             self._trim(idle)
         return result
 
-    def take(self) -> C:
-        """A connection of the caller's own, which it must ``discard``."""
+    def take(self, stale: C | None = None) -> C:
+        """A connection of the caller's own, which it must ``discard``, in place of a stale one."""
+        if stale is not None:
+            self.discard(stale)
         while True:
             try:
                 connection = self._idle.pop()

@@ -73,6 +73,10 @@ class TimedSocket:
         self._socket_timeout = math.inf if seconds is None else seconds - _SLACK
 
     def progressed(self) -> None:
+        self._received = 0
+        self.extend_attempt()
+
+    def extend_attempt(self) -> None:
         current().extend()
 
     def sendall(self, data: bytes) -> None:
@@ -90,7 +94,9 @@ class TimedSocket:
 
     def recv(self, size: int, flags: int = 0) -> bytes:
         data = self._step(self._inner.recv, size, flags)
-        self._count(len(data))
+        self._moved, self._received = None, self._received + len(data)
+        if self._received >= STRIDE:
+            self.progressed()
         return data
 
     def recv_into(self, buffer: bytearray) -> int:
@@ -98,15 +104,10 @@ class TimedSocket:
             size = self._inner.recv_into(buffer)  # as _step would, but sooner
         else:
             size = self._step(self._inner.recv_into, buffer)
-        self._count(size)
-        return size
-
-    def _count(self, size: int) -> None:
-        self._moved = None
-        self._received += size
+        self._moved, self._received = None, self._received + size
         if self._received >= STRIDE:
-            self._received = 0
             self.progressed()
+        return size
 
     def _step(self, step: Callable[..., T], *args: Any) -> T:
         if self._moved is None and current().end - monotonic() >= self._socket_timeout:

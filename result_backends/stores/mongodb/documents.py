@@ -6,7 +6,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 from result_backends.errors import too_large
-from result_backends.records import FAILURE, STATES, Described, Facts, Latest, Record, with_facts
+from result_backends.records import (
+    FAILURE,
+    STATES,
+    Described,
+    Facts,
+    Latest,
+    Record,
+    with_stored_facts,
+)
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import unreadable
 
@@ -14,6 +22,7 @@ Document = dict[str, Any]
 
 FACT_FIELDS = "tags", "run_started_at", "latest"
 _LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
+_new = tuple.__new__
 
 
 def to_fields(record: Record, evict_at: datetime | None) -> Document:
@@ -47,13 +56,13 @@ def _fact_fields(record: Described) -> Document:
     return document
 
 
-def _described(record: Record, document: Document) -> Record:
+def _own_facts(record: Record, document: Document) -> Facts:
     tags, latest = document.get("tags"), None
     if (about := document.get("latest", {})).get("token") == record.token:
         each = map(about.get, Latest._fields)
         latest = Latest(*(unescape(v) or None if type(v) is str else v for v in each))  # type: ignore[arg-type]
     kept = None if tags is None else tuple(map(unescape, tags)), document.get("run_started_at")
-    return with_facts(record, Facts(*kept, latest))
+    return Facts(*kept, latest)
 
 
 def to_document(record: Record, evict_at: datetime | None) -> Document:
@@ -61,30 +70,29 @@ def to_document(record: Record, evict_at: datetime | None) -> Document:
 
 
 def to_record(document: Document) -> Record:
-    key, name = document["_id"], document.get("name")
+    # With as few calls as can be, which matters in a bulk read.
+    key = document["_id"]
     task_id = key if key.isascii() and "\x01" not in key else unescape(key)
     try:
         state = document["state"]
-        # Quicker than Record(), which matters in a bulk read.
-        record = tuple.__new__(
-            Record,
-            (
-                task_id,
-                state if state in STATES else unescape(state),
-                name and unescape(name),
-                document["payload"],
-                document["created_at"],
-                document.get("started_at"),
-                document["updated_at"],
-                document["expires_at"],
-                document["first_token"],
-                document["token"],
-                None,
-            ),
+        fields = (
+            task_id,
+            state if state in STATES else unescape(state),
+            document["name"] and unescape(document["name"]) if "name" in document else None,
+            document["payload"],
+            document["created_at"],
+            document.get("started_at"),
+            document["updated_at"],
+            document["expires_at"],
+            document["first_token"],
+            document["token"],
+            None,
         )
-        return record if document.keys().isdisjoint(FACT_FIELDS) else _described(record, document)
     except (AttributeError, KeyError, TypeError):
         return unreadable(task_id)
+    if "latest" in document or "tags" in document or "run_started_at" in document:
+        return with_stored_facts(fields, document, _own_facts)
+    return _new(Record, fields)
 
 
 def check_size(task_id: str, payload: bytes) -> None:

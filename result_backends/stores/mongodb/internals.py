@@ -18,16 +18,16 @@ from result_backends.stores._shared.sockets import TimedSocket
 
 
 class _Socket(TimedSocket):
-    def progressed(self) -> None:
+    def extend_attempt(self) -> None:
         # Outside an attempt, as on pymongo's own threads, nothing would ever reset the deadline.
         if _csot.get_timeout() is not None:
-            super().progressed()
+            super().extend_attempt()
             _csot.DEADLINE.set(deadline.current().end)  # for the attempt's later commands
 
     def settimeout(self, seconds: float | None) -> None:
         # pymongo reckons these from the deadline that its command began with.
         attempt = deadline.current()
-        super().settimeout(attempt.timeout if attempt.extended else seconds)
+        TimedSocket.settimeout(self, attempt.timeout if attempt.extended else seconds)
 
 
 class _Condition(threading.Condition):

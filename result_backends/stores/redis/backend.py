@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import compress
 from typing import Any, ClassVar, Unpack, cast
 
 from redis import exceptions
@@ -43,9 +42,15 @@ from result_backends.stores._shared.packing import (
 from result_backends.stores._shared.pool import PoolTimeout
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.redis import journal, options, topology, transactions
-from result_backends.stores.redis.connections import LOGIN_ERRORS, Command, checked, exchange
+from result_backends.stores.redis.connections import (
+    LOGIN_ERRORS,
+    Command,
+    checked,
+    exchange,
+    numbers_as_text,
+)
 from result_backends.stores.redis.index import Index, entries_of
-from result_backends.stores.redis.keys import escaped, facts_keys, journal_key
+from result_backends.stores.redis.keys import ReadKeys, escaped, facts_key, journal_key
 from result_backends.stores.redis.push import Subscription
 from result_backends.stores.redis.replicas import NotReplicated, Replicas
 from result_backends.stores.redis.scripts import GROUP_ADD, HEADS, WRITE, milliseconds
@@ -104,18 +109,17 @@ def _with_what_to_grant(error: Exception, namespace: str) -> str:
 
 
 def _values(servers: Servers, keys: list[bytes]) -> list[Any]:
-    values = servers.send(keys, [(b"MGET", *keys)])[0] if servers.one_keyspace else None
-    if type(values) is list:
-        return values
-    if not isinstance(values, exceptions.ClusterCrossSlotError | None):
-        raise values
-    servers.one_keyspace = False
+    if servers.one_keyspace:
+        try:
+            values: list[Any] = servers.ask(keys[0], (b"MGET", *keys))
+            return values
+        except exceptions.ClusterCrossSlotError:
+            servers.one_keyspace = False
     return unless_foreign(servers.send(keys, [(b"GET", key) for key in keys]))
 
 
-def _head(task_id: str, start: bytes) -> Record:
+def _head(record: Record) -> Record:
     """From the first ``_HEAD_READ`` bytes of a value, and one more."""
-    record = unpack(task_id, start)
     return record._replace(payload=OMITTED) if len(record.payload) > SMALL_PAYLOAD else record
 
 
@@ -176,12 +180,12 @@ class RedisBackend(Backend):
         self.__has_braces = b"{" in self.__prefix
         #: False once it turns out that this user has a right to the records' keys alone.
         self.__keeps_facts = True
-        self.__index = (
-            Index(self.__prefix, self.__begin, self.__fetch) if store.get("index") else None
-        )
+        self.__read_keys = ReadKeys(self.__prefix)
+        read = partial(RedisBackend._read, self)
+        self.__index = Index(self.__prefix, self.__begin, read) if store.get("index") else None
         self.__extras__ = Extras(
             journal=journal.RedisJournal(self.__begin, self.__scripting, self.__prefix),
-            heads=partial(self.__fetch, heads=True),
+            heads=partial(read, heads=True),
             finder=self.__index,
         )
 
@@ -248,7 +252,7 @@ class RedisBackend(Backend):
             try:
                 if scripting.allowed:
                     call = self.__call(servers, keys, arguments, changes if more else ())
-                    (outcomes,) = run_script(servers, WRITE, [call], self.__replicas)
+                    outcomes = run_script(servers, WRITE, call, self.__replicas)
                     if index:
                         index.trim_after(servers, changes)
                     return list(map(bool, outcomes))
@@ -298,40 +302,39 @@ class RedisBackend(Backend):
                     facts,
                     entries_of(record) if index else b"",
                 )
-            arguments.append(len(more))
-            beside = [*map(journal_key, keys), *facts_keys(self.__prefix, keys)]
+            arguments = [*numbers_as_text((*arguments, len(more)))]
+            beside = [*map(journal_key, keys), *map(facts_key, keys)]
             keys = keys + beside + ([index.key] if index else [])
         return b"EVALSHA", WRITE.digest, b"%d" % len(keys), *keys, servers.channels, *arguments
 
-    def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        return self.__fetch(task_ids, False)
-
-    def __fetch(self, task_ids: Sequence[str], heads: bool) -> list[Record]:
-        prefix, servers, read = self.__prefix, self.__begin(), self.__starts if heads else _values
-        keys = [prefix + task_id.encode("utf-8", "surrogatepass") for task_id in task_ids]
+    def _read(self, task_ids: Sequence[str], heads: bool = False) -> list[Record]:
+        servers, keys, count = self.__begin(), self.__read_keys.of(task_ids), len(task_ids)
+        read = self.__starts if heads else _values
         try:
-            values = read(servers, keys + facts_keys(prefix, keys) if self.__keeps_facts else keys)
+            values = read(servers, keys) if self.__keeps_facts else None
         except exceptions.NoPermissionError:
-            if not self.__keeps_facts:
-                raise
-            values = read(servers, keys)
+            values = None
+        if values is None:
+            values = read(servers, keys[:count]) + [None] * count
             self.__keeps_facts = False
-        facts = values[len(keys) :]
-        # Those ids and values where there is a value. The ids run out before the facts begin.
-        records = map(_head if heads else unpack, compress(task_ids, values), filter(None, values))
-        return list(map(unpack_facts, records, compress(facts, values)) if any(facts) else records)
+        records = []
+        for task_id, value, facts in zip(task_ids, values, values[count:], strict=False):
+            if value:
+                record = _head(unpack(task_id, value)) if heads else unpack(task_id, value)
+                records.append(unpack_facts(record, facts) if facts else record)
+        return records
 
     def __starts(self, servers: Servers, keys: list[bytes]) -> list[Any]:
         if len(keys) > 2 and servers.one_keyspace and self.__scripting.allowed:
             # One command is quicker, where the server and this user's rights allow it.
             with suppress(exceptions.ResponseError):
-                call = b"EVALSHA", HEADS.digest, len(keys), *keys, _HEAD_READ
-                return list(run_script(servers, HEADS, [call])[0])
+                call = b"EVALSHA", HEADS.digest, b"%d" % len(keys), *keys, b"%d" % _HEAD_READ
+                return list(run_script(servers, HEADS, call))
         return unless_foreign(servers.send(keys, [(b"GETRANGE", k, 0, _HEAD_READ) for k in keys]))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         keys = [self.__prefix + utf8(task_id) for task_id in task_ids]
-        beside = [*map(journal_key, keys), *facts_keys(self.__prefix, keys)]
+        beside = [*map(journal_key, keys), *map(facts_key, keys)]
         commands = [*((b"DEL", key) for key in keys), *((b"UNLINK", key) for key in beside)]
         # A user with no right to the keys beside a record has written none.
         checked(self.__begin().send(keys + beside, commands, self.__replicas)[: len(keys)])

@@ -72,6 +72,9 @@ class Cluster:
         """In the order of their slots, which a failover keeps."""
         return [node for node in dict.fromkeys(self._map()) if node is not None]
 
+    def ask(self, key: bytes, command: Command, replicas: Replicas | None = None) -> Any:
+        return checked(self.send([key], [command], replicas))[0]
+
     def send(
         self, keys: Sequence[bytes], commands: Sequence[Command], replicas: Replicas | None = None
     ) -> list[Any]:

@@ -56,23 +56,19 @@ class _SecureSocket(TimedSocket):
             raise
 
 
-class _Ours:
-    """What our own connections have that a ready client's lack."""
-
-    trusted_until = 0.0
-
-
 def _timed(base: Any) -> Any:
     def connect(self: Any) -> TimedSocket:
         made = base._connect(self)  # noqa: SLF001 (the one way to its socket)
         return (_SecureSocket if isinstance(self, SSLConnection) else TimedSocket)(made)
 
-    return type(base.__name__, (_Ours, base), {"_connect": connect})
+    return type(base.__name__, (base,), {"_connect": connect, "trusted_until": 0.0})
 
 
 UNIX = _timed(UnixDomainSocketConnection)
 #: Connection classes, keyed by whether they use TLS.
 DIRECT = {False: _timed(Connection), True: _timed(SSLConnection)}
+#: We pack for these. redis-py calls hiredis too, but first looks at each argument in Python.
+_WITH_HIREDIS = {UNIX, *DIRECT.values()} if HIREDIS_AVAILABLE else set()
 
 
 class Node(Protocol):
@@ -170,21 +166,32 @@ def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
     return node.use(exchange_on, commands)
 
 
-def _numbers_as_text(command: Command) -> Command:
+def numbers_as_text(command: Command) -> Command:
     """hiredis crashes the process if a signal handler raises while it formats a number."""
     if _NUMBERS.isdisjoint(map(type, command)):
         return command
     return tuple([repr(part) if type(part) in _NUMBERS else part for part in command])
 
 
+def ask_on(connection: Any, command: Command) -> Any:
+    """The reply or rejection of one command, which has no numbers in it."""
+    if type(connection) in _WITH_HIREDIS:
+        connection.send_packed_command([pack_command(command)], connection.health_check_interval)
+    else:
+        connection.send_command(*command)
+    try:
+        return connection.read_response(disable_decoding=True)
+    except exceptions.ResponseError as exc:
+        return exc
+
+
 def exchange_on(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    commands = list(map(_numbers_as_text, commands))
-    if HIREDIS_AVAILABLE and issubclass(type(connection), _Ours):
-        # redis-py calls hiredis too, but first looks at each argument in Python.
+    commands = list(map(numbers_as_text, commands))
+    if len(commands) == 1:
+        return [ask_on(connection, commands[0])]
+    if type(connection) in _WITH_HIREDIS:
         packed = b"".join(map(pack_command, commands))
         connection.send_packed_command([packed], connection.health_check_interval)
-    elif len(commands) == 1:
-        connection.send_command(*commands[0])
     else:
         connection.send_packed_command(connection.pack_commands(commands))
     replies: list[Any] = []

@@ -66,9 +66,9 @@ class Index:
         token = hash(changes[0].record.token.to_bytes(8))
         if token % _TRIM_EVERY < len(changes):
             most = _TRIM_FOR_EACH * max(_TRIM_EVERY, len(changes))
-            terms = self._prefix, str(token // _TRIM_EVERY % 10**6 / 10**6), most
+            terms = self._prefix, str(token // _TRIM_EVERY % 10**6 / 10**6), str(most)
             with suppress(exceptions.RedisError, OSError):
-                run_script(servers, TRIM, [(b"EVALSHA", TRIM.digest, 1, self.key, *terms)])
+                run_script(servers, TRIM, (b"EVALSHA", TRIM.digest, b"1", self.key, *terms))
 
     def _ask(self, commands: Sequence[Command]) -> list[Any]:
         return checked(self._begin().send([self.key] * len(commands), commands))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, count
 
 from redis.crc import key_slot
+
+from result_backends.stores._shared.packing import utf8
 
 _CLOSING_BRACE = ord("}")
 
@@ -19,18 +22,27 @@ def facts_key(key: bytes) -> bytes:
     return _beside(key, b"rb:group:f")
 
 
-def facts_keys(prefix: bytes, keys: list[bytes]) -> list[bytes]:
-    """Of keys that start with ``prefix``, quickly, since every read needs them."""
-    start = _facts_prefix(prefix)
-    return [
-        start + key + b"}" if start and _CLOSING_BRACE not in key else facts_key(key)
-        for key in keys
-    ]
+class ReadKeys:
+    """Names what a read fetches, with no work for each id unless one has a brace."""
 
+    def __init__(self, prefix: bytes) -> None:
+        self._prefix = prefix
+        self._is_plain = b"{" not in prefix and b"}" not in prefix
+        self._facts_prefix = facts_key(prefix).removesuffix(b"}")
 
-@lru_cache(256)
-def _facts_prefix(prefix: bytes) -> bytes | None:
-    return None if b"{" in prefix else prefix.removesuffix(b"task:") + b"group:f{"
+    def of(self, task_ids: Sequence[str]) -> list[bytes]:
+        """The records' keys, and then their facts'."""
+        record, facts = self._prefix, self._facts_prefix
+        ids = "}".join(task_ids).encode("utf-8", "surrogatepass")
+        if self._is_plain and _CLOSING_BRACE not in ids:  # so there is one
+            return [record + ids, facts + ids + b"}"]
+        if not self._is_plain or ids.count(b"}") >= len(task_ids):
+            keys = [record + utf8(task_id) for task_id in task_ids]
+            return [*keys, *map(facts_key, keys)]
+        # 255 is in no UTF-8, so it can stand between keys.
+        records = record + ids.replace(b"}", b"\xff" + record)
+        beside = facts + ids.replace(b"}", b"}\xff" + facts) + b"}"
+        return records.split(b"\xff") + beside.split(b"\xff")
 
 
 def _beside(key: bytes, kind: bytes) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any
 from redis import exceptions
 
 from result_backends.stores.redis import transactions
-from result_backends.stores.redis.connections import Command, checked
+from result_backends.stores.redis.connections import Command, checked, numbers_as_text
 from result_backends.stores.redis.replicas import Replicas
 from result_backends.stores.redis.scripts import Script
 from result_backends.stores.redis.topology import Servers
@@ -31,16 +31,23 @@ def unless_foreign(replies: list[Any]) -> list[Any]:
 
 
 def run_script(
-    servers: Servers, script: Script, calls: Sequence[Command], replicas: Replicas | None = None
-) -> list[Any]:
-    """Each call is EVALSHA, the script's digest, a number of keys, the keys, the arguments."""
-    return checked(replies_to(servers, script, calls, replicas))
+    servers: Servers, script: Script, call: Command, replicas: Replicas | None = None
+) -> Any:
+    """A call is EVALSHA, the script's digest, a count of keys, the keys and the arguments.
+
+    None of those may be a number.
+    """
+    try:
+        return servers.ask(call[3], call, replicas)
+    except exceptions.NoScriptError:
+        pass
+    return servers.ask(call[3], (b"EVAL", script.source, *call[2:]), replicas)
 
 
 def replies_to(
     servers: Servers, script: Script, calls: Sequence[Command], replicas: Replicas | None
 ) -> list[Any]:
-    """``run_script``, with each rejection in the place of its reply."""
+    """``run_script`` for many calls, with each rejection in the place of its reply."""
     keys = list(map(_FIRST_KEY, calls))
     replies = servers.send(keys, calls, replicas)
     if exceptions.NoScriptError not in map(type, replies):
@@ -73,8 +80,8 @@ class Scripting:
         """``call`` starts with the number of keys. ``twin`` takes a connection."""
         try:
             if self.allowed:
-                command = b"EVALSHA", script.digest, *call
-                return int(run_script(servers, script, [command], self.replicas)[0])
+                command = numbers_as_text((b"EVALSHA", script.digest, *call))
+                return int(run_script(servers, script, command, self.replicas))
         except exceptions.NoPermissionError as exc:
             self.do_without(exc, servers)
         return servers.primaries()[0].use(twin)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from redis import Redis, RedisCluster
-from redis.exceptions import MovedError, TryAgainError
+from redis.exceptions import MovedError, ResponseError, TryAgainError
 
 from result_backends.errors import ConfigurationError
 from result_backends.stores.redis.cluster import Cluster
@@ -16,6 +16,7 @@ from result_backends.stores.redis.connections import (
     BorrowedNode,
     Command,
     Node,
+    ask_on,
     checked,
     exchange,
     exchange_on,
@@ -40,16 +41,25 @@ class Server:
     def primaries(self) -> list[Node]:
         return [self._node]
 
+    def ask(self, key: bytes, command: Command, replicas: Replicas | None = None) -> Any:
+        """``send``, for one command that has no numbers in it. Raises its rejection."""
+        if replicas is not None:
+            return checked(self.send([key], [command], replicas))[0]
+        reply = self._node.use(ask_on, command)
+        if isinstance(reply, ResponseError):
+            if type(reply) is MovedError:
+                self._refuse_several_shards()
+            raise reply
+        return reply
+
     def send(
         self, keys: Sequence[bytes], commands: Sequence[Command], replicas: Replicas | None = None
     ) -> list[Any]:
         """Each command's reply or rejection, once ``replicas`` have what the commands changed."""
         every = commands if replicas is None else [*commands, *replicas.commands(keys[:1])]
         replies = self._node.use(exchange_on, every)
-        for reply in replies:
-            if type(reply) is MovedError:
-                self._refuse_several_shards()
-                break
+        if MovedError in map(type, replies):
+            self._refuse_several_shards()
         if replicas is None:
             return replies
         replicas.confirm(replies[: len(commands)], replies[len(commands) :])

@@ -22,12 +22,13 @@ from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.records import Change, Query, Record, RequiredTags, facts_of, note_of
 from result_backends.settings import BackendOptions
-from result_backends.stores._shared.naming import escape, table_name
+from result_backends.stores._shared.naming import table_name
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql import upgrading
-from result_backends.stores.sql.compiling import FACTS, Statement
+from result_backends.stores.sql.compiling import ALL_FACTS, FACTS, NO_FACTS, Statement
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.rows import (
+    FactsLeftOut,
     microseconds,
     records_of,
     text_of,
@@ -113,7 +114,7 @@ class SQLBackend(Backend):
         self.__finder = cast("SQLFinder", _OnFirstUse(self.__open_finder))
         self.__extras__ = Extras(
             journal=self.__journal,
-            heads=partial(self.__fetch, heads=True),
+            heads=partial(SQLBackend._read, self, heads=True),
             finder=self.__finder,
             migrate=self.__migrate,
             clear=partial(self.__change, self.__clear),
@@ -301,19 +302,20 @@ class SQLBackend(Backend):
     def _purge(self, limit: int) -> int:
         return self.__change(_purge_both, self.__sql, limit)[0]
 
-    def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        return self.__fetch(task_ids, False)
-
-    def __fetch(self, task_ids: Sequence[str], heads: bool) -> list[Record]:
+    def _read(self, task_ids: Sequence[str], heads: bool = False) -> list[Record]:
         sql = self.__sql
-        length, keys = sql.keys(list(map(escape, task_ids)))
+        length, keys = sql.keys(task_ids)
+        statement = sql.read(length, heads, sql.wanted_facts if sql.has_facts else NO_FACTS)
         try:
-            return records_of(self.__use(sql.read(length, heads, sql.has_facts).rows, keys))
+            return records_of(self.__use(self.__database.fetch, statement, keys))
+        except FactsLeftOut:
+            sql.wanted_facts = ALL_FACTS
         except upgrading.NoFacts:
-            return self.__fetch(task_ids, heads)
+            pass
+        return SQLBackend._read(self, task_ids, heads)
 
     def _delete(self, task_ids: Sequence[str]) -> None:
-        length, keys = self.__sql.keys(list(map(escape, task_ids)))
+        length, keys = self.__sql.keys(task_ids)
         self.__change(self.__sql.delete(length).run, keys)
 
     def _list(self, query: Query) -> list[Record]:

@@ -14,6 +14,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 
 from result_backends.records import READY_STATES, SMALL_PAYLOAD
+from result_backends.stores._shared.naming import escape_all
 from result_backends.stores.sql.schema import tables
 
 _NOW = {
@@ -29,6 +30,10 @@ FIELDS = (
 KEPT_FACTS = "tags", "run_started_at", "facts_first_token"
 LATEST_FACTS = "facts_token", "worker", "queue", "attempt", "error_type"
 FACTS = *KEPT_FACTS, *LATEST_FACTS
+#: What follows ``FIELDS`` in a row that is read. The first alone tells whether it has any facts.
+READ_FACTS = "facts_first_token", "tags", "run_started_at", *LATEST_FACTS
+#: How much of those a statement asks for. With none, as where the table lacks them, it has a NULL.
+NO_FACTS, WHETHER_FACTS, ALL_FACTS = 0, 1, len(READ_FACTS)
 #: The older row formats, which a server may have as its default, index at most 767 bytes.
 INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 #: No escaped text holds this.
@@ -36,6 +41,9 @@ _BETWEEN_KEYS = "\x01,"
 ONE: Any = sa.literal_column("1")
 EMPTY: Any = sa.literal_column("''")
 READY: list[Any] = [sa.literal_column(f"'{state}'") for state in sorted(READY_STATES)]
+
+#: By name, or already in the order of a statement that takes them by position.
+Values = dict[str, Any] | tuple[Any, ...]
 
 
 class Statement:
@@ -47,10 +55,10 @@ class Statement:
         #: The names of its values, for a driver that takes them by position.
         self._order: list[str] | None = built.positiontup
 
-    def run(self, cursor: Any, values: Mapping[str, Any], **options: Any) -> Any:
-        order = self._order
-        given = values if order is None else tuple(map(values.__getitem__, order))
-        cursor.execute(self.text, given, **options)
+    def run(self, cursor: Any, values: Values, **options: Any) -> Any:
+        if self._order is not None and isinstance(values, dict):
+            values = tuple(map(values.__getitem__, self._order))
+        cursor.execute(self.text, values, **options)
         return cursor
 
     def run_many(self, cursor: Any, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -58,7 +66,7 @@ class Statement:
         given = rows if order is None else [tuple(map(row.__getitem__, order)) for row in rows]
         cursor.executemany(self.text, given)
 
-    def rows(self, cursor: Any, values: Mapping[str, Any]) -> Sequence[Any]:
+    def rows(self, cursor: Any, values: Values) -> Sequence[Any]:
         rows: Sequence[Any] = self.run(cursor, values).fetchall()
         return rows
 
@@ -91,6 +99,7 @@ class Builder:
     def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
         self.dialect = dialect
         self.family = "mysql" if dialect.name == "mariadb" else dialect.name
+        self._positional = dialect.positional
         self._mysql = self.family == "mysql"
         self._insert = importlib.import_module(f"sqlalchemy.dialects.{self.family}").insert
         self._now: Any = sa.literal_column(_NOW[self.family], sa.BigInteger)
@@ -102,12 +111,14 @@ class Builder:
     def _text(self, ddl: Any) -> str:
         return str(ddl.compile(dialect=self.dialect)).strip()
 
-    def _fields(self, payload: Any, facts: bool = False) -> list[Any]:
+    def _fields(self, payload: Any, facts: int = NO_FACTS) -> list[Any]:
         """A record's columns, with something else for its payload."""
-        fields = (*FIELDS, *FACTS) if facts else FIELDS
-        return [payload if field == "payload" else self.tasks.c[field] for field in fields]
+        c = self.tasks.c
+        fields = [payload if field == "payload" else c[field] for field in FIELDS]
+        more: list[Any] = [c[field] for field in READ_FACTS[:facts]]
+        return fields + (more or [sa.null().label("no_facts")])
 
-    def _select(self, heads: bool, facts: bool) -> Any:
+    def _select(self, heads: bool, facts: int) -> Any:
         """Live records. A head has NULL for a large payload."""
         payload = self.tasks.c.payload
         small = sa.func.length(payload) <= sa.literal_column(str(SMALL_PAYLOAD))
@@ -151,22 +162,26 @@ class Builder:
         cursor.fetchall()
         return {column[0] for column in cursor.description}
 
-    def keys(self, task_ids: list[str]) -> tuple[int, dict[str, Any]]:
-        """The shape and the values of ``_among``."""
-        if len(task_ids) == 1:
-            return 1, {"k0": task_ids[0]}
+    def keys(self, task_ids: Sequence[str]) -> tuple[int, Values]:
+        """The shape of ``_among``, and the values of a statement that has no others."""
+        keys = escape_all(task_ids)
+        if (length := len(keys)) == 1:
+            return 1, (keys[0],) if self._positional else {"k0": keys[0]}
         if self.family == "postgresql":
-            return 0, {"keys": _BETWEEN_KEYS.join(task_ids)}
-        # Padded to a power of two, so that few statements serve every length.
-        length = 1 << (len(task_ids) - 1).bit_length()
-        padded = task_ids + task_ids[:1] * (length - len(task_ids))
-        return length, dict(zip(_numbered("k", length), padded, strict=True))
+            length, keys = 0, [_BETWEEN_KEYS.join(keys)]
+        else:
+            # Padded to a power of two, so that few statements serve every length.
+            length = 1 << (length - 1).bit_length()
+            keys = [*keys, *[keys[0]] * (length - len(keys))]
+        named = zip(_numbered("k", len(keys)), keys, strict=True)
+        return length, tuple(keys) if self._positional else dict(named)
 
     def _among(self, column: Any, length: int) -> Any:
         if length == 0:
-            # The server splits one string in far less time than a driver makes an array.
+            # The server splits one string in far less time than a driver makes an array. In a
+            # subquery it does so once, and has no reason to plan again for each list of keys.
             between: Any = sa.literal_column("chr(1) || ','")
-            parts = sa.func.string_to_array(value("keys", column), between)
-            return column.in_(sa.select(sa.func.unnest(parts)))
+            parts = sa.select(sa.func.string_to_array(value("k0", column), between))
+            return column == sa.any_(sa.cast(parts.scalar_subquery(), sa.ARRAY(sa.Text)))
         keys = series("k", length, column)
         return column == keys[0] if length == 1 else column.in_(keys)

@@ -75,14 +75,19 @@ def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, 
 class EnginePool:
     """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's.
 
-    ``guarded`` runs a function within the attempt's time.
+    ``borrow`` takes a connection from it, and ``guarded`` runs a function in the attempt's time.
     """
 
     def __init__(
-        self, engine: sa.Engine, ready: bool, guarded: Callable[[Callable[[], Any]], Any]
+        self,
+        engine: sa.Engine,
+        ready: bool,
+        borrow: Callable[[sa.Engine], sa.PoolProxiedConnection],
+        guarded: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self._engine = engine
         self._ready = ready
+        self._borrow = borrow
         self._guarded = guarded
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
@@ -91,7 +96,7 @@ class EnginePool:
 
     def _use(self, work: Callable[..., T], args: Any) -> T:
         try:
-            connection = self._engine.raw_connection()
+            connection = self._borrow(self._engine)
         except Exception as exc:
             mark_unsent(exc)
             raise

@@ -7,7 +7,8 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +29,8 @@ from result_backends.errors import (
 )
 from result_backends.records import Change
 from result_backends.settings import ENGINE_CALLBACK, Settings
-from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql import rows
-from result_backends.stores.sql.compiling import Statement
+from result_backends.stores.sql.compiling import Statement, Values
 from result_backends.stores.sql.connections import (
     POOL_DEFAULTS,
     POOL_OPTIONS,
@@ -155,7 +155,7 @@ class Database(ABC):
     def _open_connections(self) -> Connections:
         engine, settings = self.engine.get(), self.settings
         if not self.has_own_pool:
-            return EnginePool(engine, self.given is not None, self.guarded)
+            return EnginePool(engine, self.given is not None, self.borrow, self.guarded)
         # A login may outlast the attempt that asked for it, and serve a later one.
         timeout = _LOGIN_ATTEMPTS * settings.attempt_timeout
         return own_pool(partial(self.connect, engine), timeout, settings.driver_options)
@@ -173,28 +173,47 @@ class Database(ABC):
     def connect(self, engine: sa.Engine) -> Link:
         """A new connection that is in none of SQLAlchemy's pools."""
         pool = engine.pool if self.has_own_pool else engine.pool.recreate()
-        return self.guarded(partial(detached, pool))
+        with self._checking_options():
+            return self.guarded(partial(detached, pool))
+
+    def borrow(self, engine: sa.Engine) -> sa.PoolProxiedConnection:
+        """A connection from SQLAlchemy's pool, within ``guarded``."""
+        with self._checking_options():
+            return engine.raw_connection()
+
+    @contextmanager
+    def _checking_options(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as exc:
+            if unknown := _UNKNOWN_OPTION.search(str(exc)):
+                message = f"the {self.name} store has no option {unknown[1]!r}."
+                raise ConfigurationError(message) from exc
+            raise
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
         """Call ``work(cursor, *args)`` on a pooled connection."""
-        try:
-            result: T = self.connections.get().use(self.on_link, work, args)
-            return result
-        except Exception as exc:
-            if unsent(exc) and (unknown := _UNKNOWN_OPTION.search(str(exc))):
-                raise ConfigurationError(
-                    f"the {self.name} store has no option {unknown[1]!r}."
-                ) from exc
-            raise
+        result: T = self.connections.get().use(self.on_link, work, args)
+        return result
 
     def on_link(self, link: Link, work: Callable[..., T], args: Any) -> T:
         cursor, link.cursor, started = link.cursor or link.driver.cursor(), None, monotonic()
-        result = work(cursor, *args)
+        if (guard := link.guard) is None:
+            result = work(cursor, *args)
+        else:
+            result = guard.run(work, (cursor, *args))
+            link.sound = not guard.cut
         if monotonic() - started < _QUICK:
             link.cursor = cursor
         else:
             cursor.close()
         return result
+
+    def fetch(self, cursor: Any, statement: Statement, keys: Values) -> Sequence[Any]:
+        """The rows of a read."""
+        cursor.execute(statement.text, keys)
+        rows: Sequence[Any] = cursor.fetchall()
+        return rows
 
     def planned_rows(self, cursor: Any, statement: Statement, values: dict[str, Any]) -> list[Any]:
         """PostgreSQL's one plan for all values would read the whole table to find a rare name."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from time import monotonic, sleep, thread_time
 from typing import Any
 
-from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.database import Attempt
 from result_backends.stores.sql.rows import text_of
 from result_backends.stores.sql.statements import Statements
@@ -54,7 +53,7 @@ class FileWatch:
         version = cursor.connection, others, cursor.connection.total_changes
         if version == self._version:
             return []
-        keys, tokens = list(map(escape, self._tokens)), dict.fromkeys(self._tokens)
+        keys, tokens = list(self._tokens), dict.fromkeys(self._tokens)
         for start in range(0, len(keys), _MOST_AT_ONCE):
             length, values = self._sql.keys(keys[start : start + _MOST_AT_ONCE])
             rows = self._sql.tokens(length).rows(cursor, values)

@@ -107,7 +107,7 @@ class SQLJournal:
         self._attempt = self.side.attempt
 
     def _tips(self, cursor: Any, task_ids: Sequence[str]) -> list[Tip]:
-        length, keys = self.sql.keys(list(map(escape, task_ids)))
+        length, keys = self.sql.keys(task_ids)
         rows = self.sql.tips(length).rows(cursor, keys)
         records = records_of([row[:-2] for row in rows])
         return [
@@ -119,7 +119,7 @@ class SQLJournal:
         try:
             return self._attempt(self._tips, task_ids)
         except NeedsMigration:  # so nobody has written an entry
-            length, keys = self._tasks.keys(list(map(escape, task_ids)))
+            length, keys = self._tasks.keys(task_ids)
             heads = records_of(self._on_tasks(self._tasks.read(length, True).rows, keys))
             return list(map(Tip, heads))
 
@@ -174,7 +174,7 @@ class SQLJournal:
 
     def restore(self, record: Record, entries: Sequence[Stored], limit: int) -> None:
         def add(cursor: Any) -> None:
-            self._tasks.lock(1).rows(cursor, {"k0": escape(record.task_id)})
+            self._tasks.lock(1).rows(cursor, self._tasks.keys([record.task_id])[1])
             for tip in self._tips(cursor, [record.task_id]):
                 first = tip.first if tip.last else entries[0].seq
                 new = [entry for entry in entries if entry.seq > tip.last]

@@ -77,34 +77,17 @@ class Networked(Database):
 
     def connect(self, engine: sa.Engine) -> Link:
         link = super().connect(engine)
-        link.guard = Guard()
+        link.guard = Guard(self.is_connection_error)
         link.guard.socket = self._duplicate(link)
         return link
 
+    def borrow(self, engine: sa.Engine) -> sa.PoolProxiedConnection:
+        connection = super().borrow(engine)
+        _guard.get().socket = self._duplicate(Link(connection.dbapi_connection, connection.info))
+        return connection
+
     def guarded(self, work: Callable[[], T]) -> T:
         # In a context of its own, so that a signal handler's call leaves this one's guard alone.
-        context, guard = copy_context(), Guard()
+        context, guard = copy_context(), Guard(self.is_connection_error)
         context.run(_guard.set, guard)
-        try:
-            return context.run(guard.run, work)
-        except Exception as exc:
-            self._explain(exc, guard)
-            raise
-
-    def on_link(self, link: Link, work: Callable[..., T], args: Any) -> T:
-        if (guard := link.guard) is None:
-            _guard.get().socket = self._duplicate(link)
-            return super().on_link(link, work, args)
-        try:
-            result: T = guard.run(Database.on_link, self, link, work, args)
-            link.sound = not guard.cut
-            return result
-        except Exception as exc:
-            self._explain(exc, guard)
-            raise
-
-    def _explain(self, exc: Exception, guard: Guard) -> None:
-        if guard.cut and self.is_connection_error(getattr(exc, "orig", exc)):
-            # It says that the connection was lost. MySQL's code, in front, must stay.
-            codes = [arg for arg in exc.args if type(arg) is int]
-            exc.args = (*codes, f"the server did not answer within {guard.deadline.timeout:g} s")
+        return context.run(guard.run, work, ())

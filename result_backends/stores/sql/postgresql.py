@@ -18,6 +18,7 @@ from result_backends.events import logger
 from result_backends.records import Change
 from result_backends.settings import Settings
 from result_backends.stores.sql import notifications, rows
+from result_backends.stores.sql.compiling import Statement, Values
 from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.database import Attempt
 from result_backends.stores.sql.networked import Networked
@@ -70,6 +71,8 @@ class PostgreSQL(Networked):
         self._announcer = PerProcess(notifications.Announcer)
         #: False once the server has refused the functions that push needs.
         self._announces = True
+        driver = (engine or self.engine.get()).dialect.dbapi
+        self._binary_cursor: type[Any] | None = getattr(driver, "Cursor", None)
 
     def engine_url(self, url: URL) -> sa.URL:
         if len(url.hosts) < 2:
@@ -114,6 +117,13 @@ class PostgreSQL(Networked):
                 self.begin = f"BEGIN; {limits(True)}"
                 if hasattr(connection, "prepare_threshold"):
                     connection.prepare_threshold = None
+
+    def fetch(self, cursor: Any, statement: Statement, keys: Values) -> Sequence[Any]:
+        # As text, a payload travels in hex. Only psycopg's usual cursor is sure to have a choice.
+        if type(cursor) is not self._binary_cursor:
+            return super().fetch(cursor, statement, keys)
+        rows: Sequence[Any] = cursor.execute(statement.text, keys, binary=True).fetchall()
+        return rows
 
     def write(self, attempt: Attempt, sql: Statements, changes: Sequence[Change]) -> list[bool]:
         if not self._announces:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from result_backends.records import (
@@ -20,17 +19,14 @@ from result_backends.records import (
     facts_of,
     fence_of,
     tokens_of,
-    with_facts,
+    with_stored_facts,
 )
 from result_backends.stores._shared.naming import escape, unescape
-from result_backends.stores.sql.compiling import FACTS, FIELDS, LATEST_FACTS
+from result_backends.stores.sql.compiling import ALL_FACTS, FACTS, FIELDS, LATEST_FACTS, NO_FACTS
 from result_backends.stores.sql.statements import Statements
 
 _new = tuple.__new__
-_FIELDS_OF = itemgetter(slice(len(FIELDS)))
-_STAMPS_OF = itemgetter(
-    *(len(FIELDS) + FACTS.index(f) for f in ("facts_first_token", "facts_token"))
-)
+_START = slice(len(FIELDS) + 1)
 _NEW_FACTS = [f"new_{field}" for field in FACTS]
 #: All but the id of a row that has already expired.
 _PLACEHOLDER = "-", None, b"-", 0, None, 0, None, 0, 0, 0
@@ -44,44 +40,48 @@ def _payload_of(value: Any) -> bytes:
     return OMITTED if value is None else bytes(value)
 
 
+class FactsLeftOut(Exception):
+    """A row has facts, and the statement asked only whether it has."""
+
+
 def records_of(rows: Sequence[Sequence[Any]]) -> list[Record]:
-    """Rows of ``FIELDS``, and perhaps of ``FACTS``."""
+    """Rows of ``FIELDS`` and then one or all of ``READ_FACTS``."""
+    records: list[Record] = []
     # With as few calls as can be, which matters in a bulk read.
-    records = [
-        _new(
-            Record,
-            (
-                key if type(key) is str and key.isascii() and "\x01" not in key else text_of(key),
-                state if type(state) is str and state in STATES else text_of(state),
-                name and text_of(name),
-                payload if type(payload) is bytes else _payload_of(payload),
-                created,
-                started,
-                updated,
-                expires,
-                first,
-                token,
-                None,
-            ),
+    for row in rows:
+        start = row[_START]
+        key, state, name, payload, created, started, updated, expires, first, token, facts = start
+        fields = (
+            key if type(key) is str and key.isascii() and "\x01" not in key else text_of(key),
+            state if type(state) is str and state in STATES else text_of(state),
+            name and text_of(name),
+            payload if type(payload) is bytes else _payload_of(payload),
+            created,
+            started,
+            updated,
+            expires,
+            first,
+            token,
+            None,
         )
-        for key, state, name, payload, created, started, updated, expires, first, token in map(
-            _FIELDS_OF, rows
-        )
-    ]
-    if rows and len(rows[0]) > len(FIELDS) and any(map(any, map(_STAMPS_OF, rows))):
-        return list(map(_described, records, rows))
+        if facts is None:
+            records.append(_new(Record, fields))
+        elif len(row) > _START.stop:
+            records.append(with_stored_facts(fields, row[len(FIELDS) :], _own_facts))
+        else:
+            raise FactsLeftOut
     return records
 
 
-def _described(record: Record, row: Sequence[Any]) -> Record:
-    tags, run_started_at, first_token, token, worker, queue, attempt, error = row[len(FIELDS) :]
+def _own_facts(record: Record, facts: Sequence[Any]) -> Facts:
+    first_token, tags, run_started_at, token, worker, queue, attempt, error = facts
     latest = None
     if token == record.token:
         texts = [text_of(text) if text else None for text in (worker, queue, error)]
         latest = Latest(texts[0], texts[1], attempt, texts[2])
-    if first_token == record.first_token:
-        return with_facts(record, Facts(tags and tuple(json.loads(tags)), run_started_at, latest))
-    return with_facts(record, Facts(latest=latest)) if latest else record
+    if first_token != record.first_token:
+        return Facts(latest=latest)
+    return Facts(tags and tuple(json.loads(tags)), run_started_at, latest)
 
 
 def _fact_values(record: Record) -> tuple[Any, ...]:
@@ -111,18 +111,19 @@ def write_one(
 ) -> Any:
     """One statement, in which the database applies the guard. Returns the cursor."""
     record, ttl, never, only, create, before, verbatim = change
+    task_id, state, name, payload, created, started, updated, expires, first, token, _ = record
     states = _guard(never, only)
     values = {
-        "new_task_id": escape(record.task_id),
-        "new_state": escape(record.state),
-        "new_name": record.name and escape(record.name),
-        "new_payload": record.payload,
-        "new_created_at": record.created_at,
-        "new_started_at": record.started_at,
-        "new_updated_at": record.updated_at,
-        "new_expires_at": record.expires_at,
-        "new_first_token": record.first_token,
-        "new_token": record.token,
+        "new_task_id": escape(task_id),
+        "new_state": state if state in STATES else escape(state),
+        "new_name": name and escape(name),
+        "new_payload": payload,
+        "new_created_at": created,
+        "new_started_at": started,
+        "new_updated_at": updated,
+        "new_expires_at": expires,
+        "new_first_token": first,
+        "new_token": token,
         "ttl": microseconds(ttl),
         "before": before,
         "mark": mark,
@@ -152,9 +153,9 @@ def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list
     by_id = dict(sorted((escape(change.record.task_id), change) for change in changes))
     if placeholders := [(key, *_PLACEHOLDER) for key, change in by_id.items() if change.create]:
         sql.put_rows(cursor, placeholders, replace=False)
-    length, keys = sql.keys(list(by_id))
+    length, keys = sql.keys([change.record.task_id for change in changes])
     facts = sql.has_facts and any(type(change.record) is Described for change in changes)
-    heads = sql.lock(length, facts).run(cursor, keys).fetchall()
+    heads = sql.lock(length, ALL_FACTS if facts else NO_FACTS).run(cursor, keys).fetchall()
     rows, accepted = [], set()
     for key, state, name, _, *others, evict_at, now in heads:
         (stored,) = records_of([(key, state, name, b"", *others)])

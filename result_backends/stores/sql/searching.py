@@ -20,7 +20,15 @@ from result_backends._core.search import (
 )
 from result_backends.records import FAILURE, Change, RequiredTags, facts_of
 from result_backends.stores._shared.naming import escape
-from result_backends.stores.sql.compiling import EMPTY, Builder, Statement, compiled, value
+from result_backends.stores.sql.compiling import (
+    ALL_FACTS,
+    EMPTY,
+    NO_FACTS,
+    Builder,
+    Statement,
+    compiled,
+    value,
+)
 from result_backends.stores.sql.database import Attempt, Database
 from result_backends.stores.sql.rows import records_of, text_of
 from result_backends.stores.sql.schema import ERROR_KEY, search_indexes, tags_table
@@ -100,9 +108,10 @@ class SearchStatements(Builder):
 
     @compiled
     def page(self, shape: frozenset[str], heads: bool) -> Any:
-        select, order = self._select(heads, "facts" in shape), self._ordered(shape)
+        facts = ALL_FACTS if "facts" in shape else NO_FACTS
+        select, order = self._select(heads, facts), self._ordered(shape)
         if "sample" in shape:
-            select = select.with_only_columns(*self._fields(sa.null(), "facts" in shape))
+            select = select.with_only_columns(*self._fields(sa.null(), facts))
         select = self._filtered(select, shape)
         if self._mysql:
             select = self._with_hint(select, shape)
@@ -203,14 +212,14 @@ class SQLFinder:
     def tagging(self, attempt: Attempt, changes: Sequence[Change]) -> Attempt:
         """An attempt at these writes, which replaces their tags' rows in the same transaction."""
         given = {c.record.token: facts_of(c.record).tags for c in changes}
-        task_ids = [escape(c.record.task_id) for c in changes if given[c.record.token] is not None]
+        task_ids = [c.record.task_id for c in changes if given[c.record.token] is not None]
         required = any(type(tags) is RequiredTags for tags in given.values())
 
         def replace(cursor: Any) -> None:
             length, keys = self._sql.keys(task_ids)
             stored = self._sql.owners(length).rows(cursor, keys)
             if written := [row for row in stored if given.get(row[1]) is not None]:
-                length, keys = self._sql.keys([escape(text_of(row[0])) for row in written])
+                length, keys = self._sql.keys([text_of(row[0]) for row in written])
                 self._sql.untag(length).run(cursor, keys)
                 rows = [
                     {"task_id": escape(text_of(key)), "tag": escape(tag), "created_at": created_at}

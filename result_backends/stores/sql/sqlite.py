@@ -157,7 +157,7 @@ class SQLite(Database):
                 _gate.users.add(user)
             if self.given is None and time.monotonic() >= self._look_at:
                 self._follow_the_file()
-            result = super().use(work, *args)
+            result: T = self.connections.get().use(self.on_link, work, args)
             if self.given is None and self._inode is None:
                 self._follow_the_file()  # it has only now been created
             return result

@@ -12,7 +12,9 @@ from result_backends.stores.sql.compiling import (
     EMPTY,
     FACTS,
     FIELDS,
+    NO_FACTS,
     ONE,
+    WHETHER_FACTS,
     Builder,
     compiled,
     series,
@@ -33,6 +35,8 @@ _NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
 class Statements(Builder):
     #: Until then, by ``monotonic``, the table is taken to lack the columns for facts.
     lacks_facts_until = 0.0
+    #: What a read asks for. It is all of them once this process has met a row that has any.
+    wanted_facts = WHETHER_FACTS
 
     @property
     def has_facts(self) -> bool:
@@ -57,7 +61,7 @@ class Statements(Builder):
         return f"CREATE INDEX {how}IF NOT EXISTS {name} ON {table} ({keys}) WHERE {rows}"
 
     @compiled
-    def read(self, length: int, heads: bool = False, facts: bool = False) -> Any:
+    def read(self, length: int, heads: bool = False, facts: int = NO_FACTS) -> Any:
         return self._select(heads, facts).where(self._among(self.tasks.c.task_id, length))
 
     @compiled
@@ -138,7 +142,7 @@ class Statements(Builder):
         )
 
     @compiled
-    def lock(self, length: int, facts: bool = False) -> Any:
+    def lock(self, length: int, facts: int = NO_FACTS) -> Any:
         """Locks these rows, live or not. Each comes without its payload, and with its end."""
         c = self.tasks.c
         select = sa.select(*self._fields(EMPTY, facts), c.evict_at, self._now).where(

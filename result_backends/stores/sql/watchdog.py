@@ -33,11 +33,12 @@ class Guard:
     #: Whether the socket may have been shut down.
     cut = False
 
-    def __init__(self) -> None:
+    def __init__(self, is_connection_error: Callable[[BaseException], bool]) -> None:
+        self._is_connection_error = is_connection_error
         self._watchdog = _watchdog.get()
         self.deadline = current()
 
-    def run(self, work: Callable[..., T], *args: Any) -> T:
+    def run(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         watchdog = self._watchdog
         self.deadline, self.moved = current(), None
         try:
@@ -46,6 +47,12 @@ class Guard:
                 watchdog.thread.wake()
                 watchdog.used = True
             return work(*args)
+        except Exception as exc:
+            if self.cut and self._is_connection_error(getattr(exc, "orig", exc)):
+                # It says that the connection was lost. MySQL's code, in front, must stay.
+                codes = [arg for arg in exc.args if type(arg) is int]
+                exc.args = (*codes, f"the server did not answer within {self.deadline.timeout:g} s")
+            raise
         finally:
             watchdog.guards.discard(self)
 
