@@ -8,6 +8,7 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -60,13 +61,7 @@ class TimedSocket:
         self._received = 0
         #: While the kernel may still be sending a large request: its count when we last looked.
         self._moved: int | None = None
-        # Drivers ask for these at every command, and __getattr__ is slow.
-        self.fileno = inner.fileno
-        self.gettimeout = inner.gettimeout
         self.pending = getattr(inner, "pending", int)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
 
     def settimeout(self, seconds: float | None) -> None:
         self._inner.settimeout(seconds)
@@ -74,9 +69,6 @@ class TimedSocket:
 
     def progressed(self) -> None:
         self._received = 0
-        self.extend_attempt()
-
-    def extend_attempt(self) -> None:
         current().extend()
 
     def sendall(self, data: bytes) -> None:
@@ -139,3 +131,9 @@ class TimedSocket:
                 elif last_try:
                     raise
         raise TimeoutError("timed out")
+
+
+# The rest is the inner socket's. A __getattr__ would slow every use of the attributes above.
+for _name in set(dir(socket.socket)) - set(dir(TimedSocket)):
+    if not _name.startswith("_"):
+        setattr(TimedSocket, _name, property(attrgetter(f"_inner.{_name}")))

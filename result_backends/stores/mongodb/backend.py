@@ -22,7 +22,7 @@ from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.records import Change, Query, Record
 from result_backends.settings import WANTED_DATABASE, BackendOptions
-from result_backends.stores._shared.naming import escape
+from result_backends.stores._shared.naming import escape, escape_all
 from result_backends.stores.mongodb import faults, journal, queries, searching, writes
 from result_backends.stores.mongodb.changes import ChangeStream
 from result_backends.stores.mongodb.clients import Clients
@@ -94,7 +94,7 @@ class MongoBackend(Backend):
         )
         self.__extras__ = Extras(
             journal=_Journal(self.__use_journals),
-            heads=lambda task_ids: self.__use(queries.heads, list(map(escape, task_ids))),
+            heads=lambda task_ids: self.__use(queries.heads, escape_all(task_ids)),
             finder=_Finder(self.__use),
             migrate=self.__migrate,
         )
@@ -195,17 +195,16 @@ class MongoBackend(Backend):
     def _write(self, changes: Sequence[Change]) -> list[bool]:
         for change in changes:
             check_size(change.record.task_id, change.record.payload)
+        return self.__use(self.__write, changes)
 
-        def write(db: Connection) -> list[bool]:
-            self.__index(db, db.tasks, LISTING_INDEXES)
-            if db.has_journals:
-                self.__tidy_journals(db)
-            return writes.write(db, changes)
-
-        return self.__use(write)
+    def __write(self, db: Connection, changes: Sequence[Change]) -> list[bool]:
+        self.__index(db, db.tasks, LISTING_INDEXES)
+        if db.has_journals:
+            self.__tidy_journals(db)
+        return writes.write(db, changes)
 
     def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        return self.__use(queries.read, list(map(escape, task_ids)))
+        return self.__use(queries.read, escape_all(task_ids))
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:

@@ -24,7 +24,6 @@ class Connection:
         self, client: MongoClient[Document], database: str, wanted: str | None, namespace: str
     ) -> None:
         self.client = client
-        self._read_at = self._wall_at = -1e9
         self._greeting = "hello"
         #: When to look again at each collection's indexes.
         self.check_indexes_at: dict[str, float] = {}
@@ -51,6 +50,10 @@ class Connection:
             read_preference=ReadPreference.PRIMARY,
         )
         self.tasks = db[tasks]
+        self._command = db.command
+        self._find_one: Document = {"find": tasks, "singleBatch": True, "limit": 1}
+        if read_concern := self.tasks.read_concern.document:
+            self._find_one["readConcern"] = read_concern
         self.members = db[table_name(namespace, "members")]
         self.journal = db[table_name(namespace, "journal")]
 
@@ -64,19 +67,20 @@ class Connection:
             hello = self.client.admin.command(self._greeting)
         moment = hello["localTime"]
         moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
-        self._clock: tuple[datetime, float] = moment, time.monotonic()
-        self._read_at, self._wall_at = time.monotonic(), time.time()
+        #: The server's time, and then both of our clocks.
+        self._clock: tuple[datetime, float, float] = moment, time.monotonic(), time.time()
         return hello
 
-    def now(self) -> datetime:
+    def now(self, later: float = 0.0) -> datetime:
         """The server's time. An upsert's filter cannot use $$NOW, so we carry it forward here."""
-        if time.monotonic() - self._read_at > 60 or abs(time.time() - self._wall_at) > 60:
+        moment, read_at, wall_at = self._clock
+        if (passed := time.monotonic() - read_at) > 60 or abs(time.time() - wall_at) > 60:
             self._read_clock()
-        moment, read_at = self._clock
-        return moment + timedelta(seconds=time.monotonic() - read_at)
+            moment, passed = self._clock[0], 0.0
+        return moment + timedelta(0, passed + later)
 
     def end(self, ttl: float | None) -> datetime | None:
-        return None if ttl is None else self.now() + timedelta(seconds=ttl)
+        return None if ttl is None else self.now(ttl)
 
     def live(self) -> Document:
         # The server removes expired documents only once a minute.
@@ -88,10 +92,7 @@ class Connection:
             where = {"_id": {"$in": list(keys)}}
             return list(self.tasks.find(where, batch_size=len(keys) + 1, **options)) if keys else []
         # Not find_one. Its cursor is slow, and has a finalizer, which swallows an interruption.
-        command = {"find": self.tasks.name, "filter": {"_id": keys[0]}, "singleBatch": True}
-        if concern := self.tasks.read_concern.document:
-            options["readConcern"] = concern
-        reply = self.tasks.database.command({**command, "limit": 1, **options})
+        reply = self._command({**self._find_one, "filter": {"_id": keys[0]}, **options})
         found: list[Document] = reply["cursor"]["firstBatch"]
         return found
 

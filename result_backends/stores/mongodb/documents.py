@@ -27,7 +27,7 @@ _new = tuple.__new__
 
 def to_fields(record: Record, evict_at: datetime | None) -> Document:
     document = {
-        "state": escape(record.state),
+        "state": record.state if record.state in STATES else escape(record.state),
         "payload": record.payload,
         "created_at": record.created_at,
         "updated_at": record.updated_at,

@@ -18,10 +18,10 @@ from result_backends.stores._shared.sockets import TimedSocket
 
 
 class _Socket(TimedSocket):
-    def extend_attempt(self) -> None:
+    def progressed(self) -> None:
         # Outside an attempt, as on pymongo's own threads, nothing would ever reset the deadline.
         if _csot.get_timeout() is not None:
-            super().extend_attempt()
+            super().progressed()
             _csot.DEADLINE.set(deadline.current().end)  # for the attempt's later commands
 
     def settimeout(self, seconds: float | None) -> None:
