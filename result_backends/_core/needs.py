@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 
@@ -26,11 +24,14 @@ _need: ContextVar[Need | None] = ContextVar("need", default=None)
 current_need = _need.get
 
 
-@contextmanager
-def needing(need: Need | None) -> Iterator[None]:
+class needing:  # a generator would cost each task's outcome several times as much
     """For the calls in this block, blocking or awaited."""
-    token = _need.set(need)
-    try:
-        yield
-    finally:
-        _need.reset(token)
+
+    def __init__(self, need: Need | None) -> None:
+        self._need = need
+
+    def __enter__(self) -> None:
+        self._token = _need.set(self._need)
+
+    def __exit__(self, *exc_info: object) -> None:
+        _need.reset(self._token)
