@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import math
 import os
@@ -97,7 +96,7 @@ def _final_states(value: Any) -> frozenset[str]:
         states |= pieces if pieces and pieces <= STATES else {check_state(word)}
     missing = [state.lower() for state in READY_STATES - states]
     for custom in sorted(states - STATES):
-        for close in difflib.get_close_matches(custom.lower(), missing, 1, 0.75):
+        for close in parsing.closest(custom, missing, 0.75):
             raise ValueError(
                 f"{custom!r} is no standard state. Did you mean {close.upper()!r}? "
                 "If it is a state of your own, list both."

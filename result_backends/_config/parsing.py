@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -36,9 +35,16 @@ _EARLIEST_UNIX_TIME = 1e8
 _AMOUNT = r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*"
 
 
+def closest(name: str, known: Iterable[str], cutoff: float) -> list[str]:
+    """The known name that is most like this one, if any is close."""
+    import difflib  # only a mistake needs it
+
+    return difflib.get_close_matches(name.lower(), list(known), 1, cutoff)
+
+
 def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """`` Did you mean 'x'?``, or nothing where no known name is close."""
-    close = difflib.get_close_matches(name.lower(), list(known), 1, cutoff)
+    close = closest(name, known, cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ from result_backends._core.search import Finder
 from result_backends.records import READY_STATES, Change, Note, Query, Record, stamp_of
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Traits:
     """What a store is, and what it can do."""
 
@@ -45,7 +45,7 @@ class Traits:
     #: Equal for two stores that plainly hold the same records. Two spellings of a host differ.
     place: Hashable
     #: Passwords and keys, to be masked wherever a driver's error is shown.
-    secrets: tuple[str, ...] = field(repr=False)
+    secrets: tuple[str, ...]
 
     @property
     def capabilities(self) -> frozenset[str]:
@@ -118,8 +118,7 @@ def takes_items(record: Record | None, fence: int | None) -> bool:
     return fence in (None, stamp_of(record.token))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Extras:
+class Extras(NamedTuple):
     """What a built-in store offers beyond the hooks, whose list cannot grow."""
 
     leases: bool = True

@@ -12,7 +12,7 @@ from result_backends._display.words import DONE
 from result_backends._services import actions
 from result_backends._services.actions import Action, Outcome, Target
 from result_backends.backend import Backend, engine_of
-from result_backends.cli import options, output
+from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.filters import any_given, filter_options, selection
 from result_backends.records import check_ids
@@ -69,7 +69,7 @@ def carry_out(
             _confirm(f"{action.title()} {output.counted(len(targets), 'task')}")
     verb, done, left = f"Would {action}" if dry_run else DONE[action], 0, 0
     try:
-        with output.progress_bar(action.title(), len(targets)) as show_count:
+        with terminal.progress_bar(action.title(), len(targets)) as show_count:
             for task_id, reason in act(targets):
                 done, left = done + (reason is None), left + (reason is not None)
                 show_count(done + left)

@@ -22,7 +22,7 @@ _COMMANDS = {
     "failures": "failures:failures",
     "stats": "stats:stats",
     "web": "web:web",
-    **{name: f"tasks:{name}" for name in ("cancel", "forget")},
+    **{name: f"ending:{name}" for name in ("cancel", "forget")},
     **{name: f"upkeep:{name}" for name in ("sweep", "purge", "migrate", "health")},
     "spool": "spool:spool",
     "copy": "copy:copy",

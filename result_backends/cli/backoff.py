@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from result_backends._config import parsing
-from result_backends.cli import options, output
+from result_backends.cli import options, output, terminal
 from result_backends.retry.backoff import Curve, Schedule, parse_backoff
 
 
@@ -71,7 +71,7 @@ def backoff(words: tuple[str, ...], retries: int | None, as_json: bool) -> None:
         return
     header = ["after attempt", "least", "greatest", "total least", "total greatest"]
     output.say(f"{curve!r}")
-    output.table(
+    terminal.table(
         header,
         [[str(attempt), *map(output.span, seconds)] for attempt, *seconds in rows],
         spare=["total least", "least"],

@@ -11,7 +11,7 @@ import click
 
 from result_backends._services.copying import Tally, copy_records
 from result_backends.backend import Backend, engine_of
-from result_backends.cli import celery_records, options, output
+from result_backends.cli import celery_records, options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.stores.tiered import TieredBackend
 
@@ -42,7 +42,7 @@ def _refuse_celerys_records(source: Backend) -> None:
 
 def show_progress(title: str, steps: Iterator[None], tally: Tally, total: int | None) -> None:
     lines = 0
-    with output.progress_bar(title, total) as show_count:
+    with terminal.progress_bar(title, total) as show_count:
         for _ in steps:
             show_count(tally.seen)
             if tally.seen // _LINE_EVERY > lines and not sys.stderr.isatty():

@@ -9,7 +9,7 @@ import click
 
 from result_backends._services import statistics
 from result_backends.backend import engine_of
-from result_backends.cli import options, output
+from result_backends.cli import options, output, terminal
 from result_backends.cli.filters import filter_options, selection
 from result_backends.codec.jsonable import jsonable
 from result_backends.meta import FailureGroup
@@ -35,6 +35,6 @@ def failures(url: str | None, as_json: bool, as_csv: bool, **filters: Any) -> No
         output.say_csv([field.name for field in fields(FailureGroup)], map(astuple, groups))
     elif groups:
         header = ["tasks", "name", "error", "first", "last", "example"]
-        output.table(header, [*map(_row, groups)], spare=["first", "example"], right=["tasks"])
+        terminal.table(header, [*map(_row, groups)], spare=["first", "example"], right=["tasks"])
     else:
         output.note("No failures found.")

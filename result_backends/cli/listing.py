@@ -9,7 +9,7 @@ import click
 from result_backends._display.values import run_time, summary
 from result_backends._services import listing
 from result_backends.backend import engine_of
-from result_backends.cli import options, output
+from result_backends.cli import options, output, terminal
 from result_backends.cli.filters import filter_options, selection
 from result_backends.codec.jsonable import jsonable
 from result_backends.meta import TaskMeta, decoded
@@ -62,7 +62,7 @@ def list_tasks(
     if as_csv:
         output.say_csv([*_COLUMNS, "tags", "run_time", "result"], map(_csv_row, page.items))
     elif page.items:
-        output.table(
+        terminal.table(
             ["id", "state", "name", "created", "run time", "result"],
             [_row(meta) for meta in page.items],
             spare=["run time", "created", "result", "name"],

@@ -11,7 +11,7 @@ from result_backends._services.spool.folder import LABEL, Folder
 from result_backends._services.spool.replay import Replay
 from result_backends._services.spool.service import folder_of
 from result_backends.backend import engine_of
-from result_backends.cli import options, output
+from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.errors import format_size
 
@@ -66,7 +66,7 @@ def spool(directory: Path | None, drain: bool, url: str | None, as_json: bool) -
             output.note(f"Drained {engine.store.uri()}: {counts or 'nothing was waiting'}.")
         if waiting:
             header = "waiting", "oldest", "size", "damaged", "store"
-            output.table(header, [*map(_row, waiting)], right=header[:-1])
+            terminal.table(header, [*map(_row, waiting)], right=header[:-1])
         else:
             output.note(f"Nothing waits in {folder.path.parent}.")
     if left := replay.tally["left"]:

@@ -9,7 +9,7 @@ import click
 from result_backends._display.values import run_time
 from result_backends._services import statistics, upkeep
 from result_backends.backend import Backend, engine_of
-from result_backends.cli import options, output, stats_by_name
+from result_backends.cli import options, output, stats_by_name, terminal
 from result_backends.cli.filters import any_given, filter_options, selection
 from result_backends.records import FAILURE, STARTED, SUCCESS
 
@@ -85,7 +85,7 @@ def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
         )
         return
     rows: list[list[output.Cell]] = [[output.coloured(s), f"{n:,}"] for s, n in counts.items()]
-    output.table(["state", "tasks"], [*rows, ["total", f"{total:,}"]], right=["tasks"])
+    terminal.table(["state", "tasks"], [*rows, ["total", f"{total:,}"]], right=["tasks"])
     output.say()
     success, spread = "-", "- (no successful task was stored as STARTED)"
     if ended:

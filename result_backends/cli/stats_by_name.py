@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from result_backends.cli import output
+from result_backends.cli import output, terminal
 from result_backends.codec.jsonable import jsonable
 from result_backends.meta import Stats
 
@@ -51,6 +51,6 @@ def _show_table(rows: list[Stats], states: list[str]) -> None:
         ]
         for row in rows
     ]
-    output.table(header, lines, spare=times[:2], right=header[1 + stepped :])
+    terminal.table(header, lines, spare=times[:2], right=header[1 + stepped :])
     if any(map(_is_sampled, rows)):
         output.note("Times with ~ come from a sample. Counts are exact.")

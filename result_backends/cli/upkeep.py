@@ -14,7 +14,7 @@ from result_backends._config.schemes import SQL_STORES
 from result_backends._services import upkeep
 from result_backends._services.migrating import describe_old_records
 from result_backends.backend import USUAL_STATES, Backend, engine_of
-from result_backends.cli import options, output
+from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.meta import decoded
 from result_backends.records import STARTED, STATES, UNREADABLE
@@ -132,7 +132,7 @@ def migrate(print_only: bool, url: str | None) -> None:
     elif print_only:
         output.note("Nothing is missing.")
     else:
-        with output.progress_bar("Describing old records", None) as show_count:
+        with terminal.progress_bar("Describing old records", None) as show_count:
             for count in accumulate(describe_old_records(engine)):
                 show_count(count)
         output.say(f"{backend.as_uri()} is up to date.")
@@ -163,7 +163,7 @@ def health(timeout: float, url: str | None, as_json: bool) -> None:
             [label + part.store, output.coloured(part.status), output.span(part.latency)]
             for label, part in zip(labels, [report, *report.tiers], strict=False)
         ]
-        output.table(["store", "status", "latency"], rows, right=["latency"])
+        terminal.table(["store", "status", "latency"], rows, right=["latency"])
     if report.cause:
         code = Exit.DEGRADED if report else Exit.STORE_FAILED
         raise Failure(f"{backend.as_uri()} is {report.status}: {report.cause}", code)

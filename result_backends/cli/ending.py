@@ -1,0 +1,75 @@
+"""``forget`` and ``cancel``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import click
+
+from result_backends._display.words import MAY_STILL_RUN
+from result_backends._services.actions import Operator
+from result_backends.backend import engine_of
+from result_backends.cli import output
+from result_backends.cli.acting import bulk_options, carry_out, check_choice, reason_option
+from result_backends.cli.exits import Exit, Failure
+from result_backends.cli.options import (
+    check,
+    open_for_long_steps,
+    open_store,
+    url_option,
+)
+from result_backends.cli.tasks import fail_if_unknown, named, states_of
+
+
+@click.command()
+@bulk_options
+@url_option
+def forget(task_ids: tuple[str, ...], dry_run: bool, url: str | None, **given: Any) -> None:
+    """Delete tasks, finished or not, by id or by filter."""
+    check_choice(task_ids, given)
+    if task_ids and not dry_run:
+        _forget_by_id(url, task_ids, given["as_json"])
+        return
+    backend = check(open_for_long_steps(url))
+    act = Operator(engine_of(backend), dry_run=dry_run).forget
+    carry_out("forget", backend, act, task_ids, dry_run, **given)
+
+
+def _forget_by_id(url: str | None, task_ids: Iterable[str], as_json: bool) -> None:
+    backend = open_store(url)
+    metas = states_of(backend, task_ids)
+    for meta in metas:
+        backend.forget(meta.task_id)
+        if as_json:
+            output.say_json({"task_id": meta.task_id, "existed": meta.exists})
+        elif meta.exists:
+            output.say(f"Forgot {meta.task_id} ({meta.status}).")
+    fail_if_unknown(metas)
+
+
+@click.command()
+@bulk_options
+@reason_option
+@click.option("--unknown", is_flag=True, help="Also ids with no record, which may be queued.")
+@url_option
+def cancel(
+    task_ids: tuple[str, ...],
+    dry_run: bool,
+    reason: str,
+    unknown: bool,
+    url: str | None,
+    **given: Any,
+) -> None:
+    """Revoke tasks that have not finished, by id or by filter."""
+    check_choice(task_ids, given)
+    backend = open_store(url) if task_ids else check(open_for_long_steps(url))
+    operator = Operator(engine_of(backend), dry_run=dry_run)
+    missing = [m.task_id for m in states_of(backend, task_ids) if not (m.exists or unknown)]
+    act = partial(operator.cancel, reason=reason, even_if_unknown=unknown)
+    if carry_out("cancel", backend, act, task_ids, dry_run, **given)[0] and not dry_run:
+        output.note(f"{MAY_STILL_RUN} Use 'celery -A yourapp result-backend cancel' there.")
+    if missing:
+        hint = "For a task that is queued and has no record, add --unknown"
+        raise Failure(f"unknown or expired: {named(missing)}. {hint}", Exit.UNKNOWN_TASK)
