@@ -6,7 +6,8 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
 from operator import methodcaller
 from typing import Any, Self, Unpack
 
@@ -21,7 +22,7 @@ from result_backends.records import Change, Record, now
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
-from result_backends.stores._shared.packing import pack, unpack, utf8
+from result_backends.stores._shared.packing import pack, unpack_all, utf8
 from result_backends.stores._shared.pool import Pool
 from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores._shared.unsent import unsent
@@ -64,8 +65,11 @@ def _wrap(record: Record, ttl: float | None) -> bytes:
     return (0 if ttl is None else now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
 
 
-def _unwrap(task_id: str, value: bytes, moment: bytes) -> Record | None:
-    return None if _FOR_EVER < value[:8] <= moment else unpack(task_id, value[8:])
+def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Record]:
+    """Those that have not ended. A value that is too short to hold an end is unreadable."""
+    moment = now().to_bytes(8)
+    live = [None if _FOR_EVER < value[:8] <= moment else value[8:] or b"?" for value in values]
+    return unpack_all(task_ids, live, repeat(None))
 
 
 @error_text.register(MemcacheUnknownCommandError)
@@ -208,7 +212,8 @@ class MemcachedBackend(Backend):
         while True:
             value, version = (None, None) if guess_absent else client.gets(key)
             guess_absent = False
-            record = change.apply(_unwrap(task_id, value, now().to_bytes(8)) if value else None)
+            stored = _unwrap([task_id], [value]) if value else None
+            record = change.apply(stored[0] if stored else None)
             if record is None:
                 return False
             data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
@@ -235,8 +240,7 @@ class MemcachedBackend(Backend):
         # A batch never spans shards.
         keys = dict(zip(map(self.__key, task_ids), task_ids, strict=True))
         values = self.__begin(task_ids[0]).get_many(keys)
-        moment = now().to_bytes(8)
-        return [record for key, v in values.items() if (record := _unwrap(keys[key], v, moment))]
+        return _unwrap(map(keys.__getitem__, values), values.values())
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:

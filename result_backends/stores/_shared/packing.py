@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from struct import Struct
 from struct import error as StructError
@@ -31,6 +32,7 @@ _NUMBERS, _LENGTHS = Struct(">B6q"), Struct(">2H")
 #: What ``_state_and_name`` gives for the usual states, which all have seven letters, and no name.
 _NAMELESS = {_LENGTHS.pack(7, 0) + s.encode(): (s, None, _SIZE + 7) for s in STATES if len(s) == 7}
 _NAMELESS_PART = slice(_NUMBERS.size, _SIZE + 7)
+_read_numbers, _nameless = _NUMBERS.unpack_from, _NAMELESS.get
 _STATE_BYTES = {state: state.encode() for state in STATES}
 _new = tuple.__new__
 # first_token and token; run_started_at, and the length of the tags. redis/facts.lua relies on them.
@@ -69,16 +71,32 @@ def _state_and_name(data: bytes) -> tuple[str, str | None, int]:
 
 def unpack(task_id: str, data: bytes) -> Record:
     """Never raises, so that one damaged value cannot fail a whole batch."""
-    try:
-        version, created, started, updated, expires, first, token = _NUMBERS.unpack_from(data)
-        state, name, at = _NAMELESS.get(data[_NAMELESS_PART]) or _state_and_name(data)
-    except (StructError, UnicodeDecodeError):
-        return unreadable(task_id)
-    if version != _VERSION:
-        return unreadable(task_id)
-    started, expires = started or None, expires or None
-    fields = task_id, state, name, data[at:], created, started, updated, expires, first, token, None
-    return _new(Record, fields)  # quicker than Record(), which matters in a bulk read
+    return unpack_all([task_id], [data], [None])[0] if data else unreadable(task_id)
+
+
+def unpack_all(
+    task_ids: Iterable[str], values: Iterable[bytes | None], facts: Iterable[bytes | None]
+) -> list[Record]:
+    """A record for each id that has a value, with as much of its facts as is its own."""
+    records: list[Record] = []
+    # With as few calls as can be, which matters in a bulk read.
+    for key, data, beside in zip(task_ids, values, facts, strict=False):
+        if not data:
+            continue
+        try:
+            version, created, started, updated, expires, first, token = _read_numbers(data)
+            state, name, at = _nameless(data[_NAMELESS_PART]) or _state_and_name(data)
+        except (StructError, UnicodeDecodeError):
+            version = None
+        if version != _VERSION:
+            records.append(unreadable(key))
+            continue
+        started, expires = started or None, expires or None
+        fields = key, state, name, data[at:], created, started, updated, expires, first, token, None
+        records.append(
+            with_stored_facts(fields, beside, _own_facts) if beside else _new(Record, fields)
+        )
+    return records
 
 
 def unreadable(task_id: str) -> Record:
@@ -86,18 +104,13 @@ def unreadable(task_id: str) -> Record:
 
 
 def pack_facts(facts: Facts) -> bytes:
-    """Without the stamps that ``unpack_facts`` expects in front, which only the store knows."""
+    """Without the stamps that ``unpack_all`` expects in front, which only the store knows."""
     tags, latest = (b"" if part is None else _packb(part) for part in (facts.tags, facts.latest))
     return _FACTS.pack(facts.run_started_at or 0, len(tags)) + tags + latest
 
 
 def stamped_facts(record: Record) -> bytes:
     return _STAMPS.pack(record.first_token, record.token) + pack_facts(facts_of(record))
-
-
-def unpack_facts(record: Record, data: bytes | None) -> Record:
-    """The record, with as much of these facts as is its own. Never raises."""
-    return with_stored_facts(record, data, _own_facts) if data else record
 
 
 def _own_facts(record: Record, data: bytes) -> Facts:

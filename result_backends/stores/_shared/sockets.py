@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 #: How far an attempt may overrun, so that quick ones need not touch their socket's timeout.
 _SLACK = 0.02
-_PIECE = 4 * STRIDE
+#: A request up to this size fits the kernel's buffer, and so is sent without a wait.
+_SMALL = 4 * STRIDE
+#: The most to offer at once. Each piece wakes the server, and each counts as progress.
+_PIECE = 32 * STRIDE
 #: Seconds between two looks at the kernel's counters.
 _LOOK_EVERY = 0.1
 # tcpi_bytes_acked and tcpi_bytes_received, in struct tcp_info.
@@ -73,7 +76,7 @@ class TimedSocket:
 
     def sendall(self, data: bytes) -> None:
         self._received = 0
-        if len(data) <= _PIECE:
+        if len(data) <= _SMALL:
             if self._moved is None and current().end - monotonic() >= self._socket_timeout:
                 return self._inner.sendall(data)  # as _step would, but sooner
             return self._step(self._inner.sendall, data)

@@ -13,8 +13,7 @@ from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import (
     pack,
     stamped_facts,
-    unpack,
-    unpack_facts,
+    unpack_all,
     unreadable,
 )
 
@@ -57,9 +56,9 @@ def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
 def to_record(item: Item, task_id: str) -> Record:
     """Never raises. ``task_id`` serves for an item that is not ours."""
     try:
-        record = unpack(unescape(item["task_id"]), b64decode(item["record"]))
-        return unpack_facts(record, b64decode(item["facts"])) if "facts" in item else record
-    except (KeyError, TypeError, ValueError):
+        value, facts = b64decode(item["record"]), b64decode(item.get("facts", ""))
+        return unpack_all([unescape(item["task_id"])], [value], [facts])[0]
+    except (LookupError, TypeError, ValueError):
         return unreadable(task_id)
 
 

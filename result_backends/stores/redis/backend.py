@@ -36,7 +36,7 @@ from result_backends.stores._shared.packing import (
     pack,
     pack_facts,
     unpack,
-    unpack_facts,
+    unpack_all,
     utf8,
 )
 from result_backends.stores._shared.pool import PoolTimeout
@@ -317,12 +317,8 @@ class RedisBackend(Backend):
         if values is None:
             values = read(servers, keys[:count]) + [None] * count
             self.__keeps_facts = False
-        records = []
-        for task_id, value, facts in zip(task_ids, values, values[count:], strict=False):
-            if value:
-                record = _head(unpack(task_id, value)) if heads else unpack(task_id, value)
-                records.append(unpack_facts(record, facts) if facts else record)
-        return records
+        records = unpack_all(task_ids, values, values[count:])
+        return list(map(_head, records)) if heads else records
 
     def __starts(self, servers: Servers, keys: list[bytes]) -> list[Any]:
         if len(keys) > 2 and servers.one_keyspace and self.__scripting.allowed:

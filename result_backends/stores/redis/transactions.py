@@ -15,8 +15,7 @@ from result_backends.stores._shared.packing import (
     HEAD_BYTES,
     pack,
     stamped_facts,
-    unpack,
-    unpack_facts,
+    unpack_all,
 )
 from result_backends.stores.redis.connections import Command, checked, exchange_on
 from result_backends.stores.redis.keys import facts_key, journal_key
@@ -29,9 +28,9 @@ def _commit(connection: Any, commands: Sequence[Command], afterwards: Sequence[C
     return checked(replies[: len(commands) + 2])[-1] is not None
 
 
-def _record(task_id: str, head: bytes) -> Record | None:
-    record = unpack(task_id, head)
-    return None if record.state == UNREADABLE else record
+def _record(task_id: str, head: bytes, facts: bytes | None = None) -> Record | None:
+    records = unpack_all([task_id], [head], [facts])
+    return records[0] if records and records[0].state != UNREADABLE else None
 
 
 def write(
@@ -52,8 +51,7 @@ def write(
         afterwards: list[Command] = []
         accepted = []
         for key, change, head in zip(keys, changes, replies, strict=False):
-            old = _record(change.record.task_id, head)
-            new = change.apply(old and unpack_facts(old, old_facts.get(key)))
+            new = change.apply(_record(change.record.task_id, head, old_facts.get(key)))
             accepted.append(new is not None)
             if new is None:
                 continue
