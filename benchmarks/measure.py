@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import operator
 import os
 import statistics
 import uuid
@@ -28,7 +29,11 @@ def new_ids(count: int) -> list[str]:
 
 
 def costs(rivals: Rivals, rounds: int, calls: int = 1) -> dict[str, Cost]:
-    """Each rival's median for one of the ``calls`` in ``rival(round)``. Round 0 warms up."""
+    """Each rival's median for one of the ``calls`` in ``rival(round)``. Round 0 warms up.
+
+    A shared machine's speed drifts, so each round is first scaled to the pace of the median one.
+    Otherwise one rival's median may come from a quick round, and another's from a slow one.
+    """
     names = list(rivals)
     samples: dict[str, list[Cost]] = {name: [] for name in names}
     for turn in range(rounds + 1):
@@ -37,11 +42,16 @@ def costs(rivals: Rivals, rounds: int, calls: int = 1) -> dict[str, Cost]:
         for name in names[shift:] + names[:shift]:
             cpu, started = process_time(), perf_counter()
             rivals[name](turn)
-            samples[name].append(Cost(perf_counter() - started, process_time() - cpu))
-    return {
-        name: Cost(*(statistics.median(column) / calls for column in zip(*rows[1:], strict=True)))
-        for name, rows in samples.items()
-    }
+            if turn:
+                samples[name].append(Cost(perf_counter() - started, process_time() - cpu))
+    each_round = zip(*samples.values(), strict=True)
+    paces = [statistics.geometric_mean(cost.seconds for cost in row) for row in each_round]
+    scales = [statistics.median(paces) / pace / calls for pace in paces]
+
+    def typical(figures: Iterable[float]) -> float:
+        return statistics.median(map(operator.mul, figures, scales))
+
+    return {name: Cost(*map(typical, zip(*rows, strict=True))) for name, rows in samples.items()}
 
 
 def interleaved(rivals: Rivals, rounds: int) -> dict[str, float]:
