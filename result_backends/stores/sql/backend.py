@@ -25,7 +25,7 @@ from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import table_name
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql import upgrading
-from result_backends.stores.sql.compiling import ALL_FACTS, FACTS, NO_FACTS, Statement
+from result_backends.stores.sql.compiling import ALL_FACTS, FACTS, Statement
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.rows import (
     FactsLeftOut,
@@ -186,16 +186,16 @@ class SQLBackend(Backend):
         """One attempt at ``work(cursor, *args)``, which adds what the schema turns out to lack."""
         deadline.start(self.__engine__.settings.attempt_timeout)
         try:
-            return self.__database.use(work, *args)
+            return self.__database.run(work, args)
         except Exception as exc:
             if not self.__mend(exc):
                 raise
         try:
-            return self.__database.use(work, *args)
+            return self.__database.run(work, args)
         except Exception as exc:  # the first release may have made the table just before us
             if not (self.__database.is_missing_column(exc) and self.__mend(exc)):
                 raise
-        return self.__database.use(work, *args)
+        return self.__database.run(work, args)
 
     def __mend(self, exc: Exception) -> bool:
         database, sql = self.__database, self.__sql
@@ -304,8 +304,7 @@ class SQLBackend(Backend):
 
     def _read(self, task_ids: Sequence[str], heads: bool = False) -> list[Record]:
         sql = self.__sql
-        length, keys = sql.keys(task_ids)
-        statement = sql.read(length, heads, sql.wanted_facts if sql.has_facts else NO_FACTS)
+        statement, keys = sql.reading(task_ids, heads)
         try:
             return records_of(self.__use(self.__database.fetch, statement, keys))
         except FactsLeftOut:

@@ -14,7 +14,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 
 from result_backends.records import READY_STATES, SMALL_PAYLOAD
-from result_backends.stores._shared.naming import escape_all
+from result_backends.stores._shared.naming import escape, escape_all
 from result_backends.stores.sql.schema import tables
 
 _NOW = {
@@ -164,9 +164,10 @@ class Builder:
 
     def keys(self, task_ids: Sequence[str]) -> tuple[int, Values]:
         """The shape of ``_among``, and the values of a statement that has no others."""
+        if (length := len(task_ids)) == 1:
+            key = escape(task_ids[0])
+            return 1, (key,) if self._positional else {"k0": key}
         keys = escape_all(task_ids)
-        if (length := len(keys)) == 1:
-            return 1, (keys[0],) if self._positional else {"k0": keys[0]}
         if self.family == "postgresql":
             length, keys = 0, [_BETWEEN_KEYS.join(keys)]
         else:

@@ -193,6 +193,9 @@ class Database(ABC):
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
         """Call ``work(cursor, *args)`` on a pooled connection."""
+        return self.run(work, args)
+
+    def run(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         result: T = self.connections.get().use(self.on_link, work, args)
         return result
 

@@ -53,9 +53,17 @@ class _ForkGate:
         # Reentrant, since a signal handler may call while its own thread holds it.
         self.lock = threading.RLock()
         self.users: set[object] = set()
+        #: A user who has entered and then finds this False is sure to be waited for.
+        self.is_forking = False
+
+    def enter_after_fork(self, user: object) -> None:
+        self.users.discard(user)
+        with self.lock:
+            self.users.add(user)
 
     def before_fork(self) -> None:
         self.lock.acquire()
+        self.is_forking = True
         deadline = time.monotonic() + 10
         while self.users and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -63,6 +71,7 @@ class _ForkGate:
             database.close()
 
     def after_fork(self) -> None:
+        self.is_forking = False
         self.lock.release()
 
 
@@ -150,11 +159,12 @@ class SQLite(Database):
             self.close()
         self._inode = inode
 
-    def use(self, work: Callable[..., T], *args: Any) -> T:
+    def run(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         user = object()
         try:
-            with _gate.lock:
-                _gate.users.add(user)
+            _gate.users.add(user)
+            if _gate.is_forking:
+                _gate.enter_after_fork(user)
             if self.given is None and time.monotonic() >= self._look_at:
                 self._follow_the_file()
             result: T = self.connections.get().use(self.on_link, work, args)

@@ -16,6 +16,8 @@ from result_backends.stores.sql.compiling import (
     ONE,
     WHETHER_FACTS,
     Builder,
+    Statement,
+    Values,
     compiled,
     series,
     value,
@@ -59,6 +61,11 @@ class Statements(Builder):
         if self.family == "sqlite":  # where the index has the schema's name, and not the table
             name, table = table.removesuffix(self.tasks.name) + name, self.tasks.name
         return f"CREATE INDEX {how}IF NOT EXISTS {name} ON {table} ({keys}) WHERE {rows}"
+
+    def reading(self, task_ids: Sequence[str], heads: bool) -> tuple[Statement, Values]:
+        length, keys = self.keys(task_ids)
+        lacking = self.lacks_facts_until and not self.has_facts
+        return self.read(length, heads, NO_FACTS if lacking else self.wanted_facts), keys
 
     @compiled
     def read(self, length: int, heads: bool = False, facts: int = NO_FACTS) -> Any:
