@@ -6,7 +6,10 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -101,6 +104,34 @@ def test_a_childs_sqlite_writes_outlive_the_parents_close(tmp_path):
     process.join(60)
     with backend:
         assert backend.count_by_state() == {"SUCCESS": 3}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
+def test_a_child_inherits_no_sqlite_connection_from_threads_that_keep_reading(tmp_path):
+    def open_files():
+        return [fd for fd in Path("/proc/self/fd").iterdir() if tmp_path in fd.resolve().parents]
+
+    def read():
+        while not done.is_set():
+            backend.get_task_meta("t")
+            reading.set()
+
+    reading, done, inherited = threading.Event(), threading.Event(), []
+    with Backend.from_url(f"sqlite:///{tmp_path}/r.db") as backend, ThreadPoolExecutor(3) as pool:
+        backend.mark_as_done("t")
+        readers = [pool.submit(read) for _ in range(3)]
+        try:
+            for _ in range(20):
+                reading.clear()
+                assert reading.wait(60)
+                child = fork.Process(target=lambda: os._exit(len(open_files())))
+                child.start()
+                child.join(60)
+                inherited.append(child.exitcode)
+        finally:
+            done.set()
+    assert [reader.result() for reader in readers] == [None] * 3
+    assert inherited == [0] * 20
 
 
 def test_an_acknowledged_sqlite_write_survives_kill_9(tmp_path):

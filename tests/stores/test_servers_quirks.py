@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from ctypes import CDLL
 
 import dns.resolver
+import psycopg
 import pymysql
 import pytest
 import redis
@@ -146,6 +147,31 @@ def test_an_engines_schema_is_obeyed_unless_records_are_elsewhere(shared_server,
     assert SQLBackend(engine=engine, namespace=old).get_task_meta("before").result == 1
     assert schema in caplog.text
     engine.dispose()
+
+
+@pytest.mark.parametrize(
+    ("driver", "arguments"),
+    [("psycopg", {}), ("psycopg", {"cursor_factory": psycopg.ClientCursor}), ("psycopg2", {})],
+)
+def test_every_postgresql_cursor_reads_odd_ids_in_bulk(shared_server, driver, arguments):
+    url = shared_server("postgresql").url().replace("postgresql", f"postgresql+{driver}")
+    engine = sqlalchemy.create_engine(url, connect_args=arguments)
+    backend = SQLBackend(engine=engine, namespace=unique())
+    task_ids = ["plain", "a,b", "\x01,", "\0", "%s", "{}", "NULL", "é\ud800"]
+    backend.store_many(Write(task_id, [task_id, b"\0\xff"], "SUCCESS") for task_id in task_ids)
+    found = backend.get_many([*task_ids, "a"])
+    assert [meta.result for meta in found.values()] == [*([i, b"\0\xff"] for i in task_ids), None]
+    engine.dispose()
+
+
+def test_a_result_crosses_the_wire_from_postgresql_at_its_own_size(shared_server, opened):
+    server, value = shared_server("postgresql"), bytes(100_000)
+    with Proxy(server.port) as proxy:
+        backend = opened(server.url(port=proxy.port), namespace=unique())
+        backend.mark_as_done("t", value)
+        before = proxy.received
+        assert backend.get_task_meta("t").result == value
+        assert len(value) < proxy.received - before < 1.1 * len(value)
 
 
 class Redis6(Redis):
