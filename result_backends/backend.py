@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
-from result_backends import _services as services
 from result_backends import urls
 from result_backends._config.celery_names import from_celery_names
 from result_backends._config.opening import open_tiers, tiers_of
@@ -16,8 +15,10 @@ from result_backends._core.health import start_check
 from result_backends._core.hook_store import HookStore, implemented_capabilities
 from result_backends._core.hooks import Hooks
 from result_backends._layers import with_offload
+from result_backends._services import journal, listing, statistics, streaming, upkeep, waiting
 from result_backends._services.filters import Filters, MoreFilters, select
 from result_backends._services.spool import attach_spool, spool_of, with_backlog
+from result_backends._services.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
 from result_backends.meta import (
@@ -293,8 +294,8 @@ class Backend(Hooks):
 
         ``timeout`` is for all of them, and counts from this call.
         """
-        wait = services.waiting.Wait(self.__engine__, check_ids(task_ids), timeout, follow=False)
-        return services.waiting.readings(wait)
+        wait = waiting.Wait(self.__engine__, check_ids(task_ids), timeout, follow=False)
+        return waiting.readings(wait)
 
     def watch(
         self, task_id: TaskId, timeout: Duration | None = None
@@ -303,8 +304,8 @@ class Backend(Hooks):
 
         Of two changes in quick succession, the first may be missed.
         """
-        wait = services.waiting.Wait(self.__engine__, [check_id(task_id)], timeout, follow=True)
-        return services.waiting.readings(wait)
+        wait = waiting.Wait(self.__engine__, [check_id(task_id)], timeout, follow=True)
+        return waiting.readings(wait)
 
     def claim(
         self, task_id: TaskId, *, lease: Duration = 30, name: str | None = None
@@ -332,12 +333,12 @@ class Backend(Hooks):
 
         Raises as ``store_result`` does, or ``UnsupportedOperation`` if the store has no journal.
         """
-        return services.journal.emit(self.__engine__, task_id, value)
+        return journal.emit(self.__engine__, task_id, value)
 
     def history(self, task_id: TaskId) -> list[Entry]:
         """The task's journal, the oldest first: its items, and with ``history=True`` its states."""
         with self.__engine__.traced("history"):
-            return services.journal.history(self.__engine__, task_id)
+            return journal.history(self.__engine__, task_id)
 
     def stream(
         self, task_id: TaskId, after: int | None = None, timeout: Duration | None = None
@@ -347,8 +348,7 @@ class Backend(Hooks):
         ``after`` is the ``seq`` of the last entry that the caller has. Without it, the stream
         waits for a task that has no record yet. Raises as ``wait`` does.
         """
-        stream = services.streaming.Stream(self.__engine__, task_id, after, timeout)
-        return services.streaming.entries(stream)
+        return streaming.entries(streaming.Stream(self.__engine__, task_id, after, timeout))
 
     def list_tasks(
         self,
@@ -389,12 +389,12 @@ class Backend(Hooks):
                 {"state": state, "name": name, "since": since, "until": until, **filters}
             )
             payloads: Literal["all", "none"] = "all" if payload else "none"
-            return services.listing.list_tasks(self.__engine__, wanted, limit, cursor, payloads)
+            return listing.list_tasks(self.__engine__, wanted, limit, cursor, payloads)
 
     def count_tasks(self, **filters: Unpack[Filters]) -> int:
         """Count the tasks that ``list_tasks`` would give with these filters."""
         with self.__engine__.traced("count_tasks"):
-            return sum(services.statistics.count_states(self.__engine__, select(filters)).values())
+            return sum(statistics.count_states(self.__engine__, select(filters)).values())
 
     def stats(
         self,
@@ -411,8 +411,7 @@ class Backend(Hooks):
         """
         with self.__engine__.traced("stats"):
             wanted = select({"since": since, "until": until})
-            step = services.statistics.read_step(every)
-            return services.statistics.stats(self.__engine__, wanted, step)
+            return statistics.stats(self.__engine__, wanted, statistics.read_step(every))
 
     def failures(
         self, *, since: Moment | None = None, until: Moment | None = None
@@ -420,12 +419,12 @@ class Backend(Hooks):
         """The tasks that failed in that time, by name and class of error, the most first."""
         with self.__engine__.traced("failures"):
             wanted = select({"finished_since": since, "finished_until": until})
-            return services.statistics.failures(self.__engine__, wanted)
+            return statistics.failures(self.__engine__, wanted)
 
     def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
         with self.__engine__.traced("count_by_state"):
-            return services.listing.count_by_state(self.__engine__)
+            return listing.count_by_state(self.__engine__)
 
     def fail_stuck(
         self, older_than: Duration | None = None, states: str | Iterable[str] = USUAL_STATES
@@ -441,12 +440,12 @@ class Backend(Hooks):
         """
         with self.__engine__.traced("fail_stuck"):
             wanted = None if states is USUAL_STATES else states
-            return services.upkeep.fail_stuck(self.__engine__, older_than, wanted)
+            return upkeep.fail_stuck(self.__engine__, older_than, wanted)
 
     def purge_expired(self) -> int:
         """Remove expired records that the store still holds, in batches. Returns how many."""
         with self.__engine__.traced("purge_expired"):
-            return services.upkeep.purge_expired(self.__engine__)
+            return upkeep.purge_expired(self.__engine__)
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
@@ -460,7 +459,10 @@ class Backend(Hooks):
         """
         if spool := spool_of(self.__engine__):
             spool.close()
-        self.__engine__.end_waits()
+        if watcher := self.__engine__.service(Watcher).pop():
+            watcher.close()
+        if streams := self.__engine__.service(streaming.Streams).pop():
+            streams.close()
         self.__engine__.store.close()
 
     def __enter__(self) -> Self:

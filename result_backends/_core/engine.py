@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -80,13 +79,6 @@ class Spooling(Protocol):
     def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes: ...
 
 
-class Waits(ABC):
-    """A service that callers block on, and that ends when its backend is closed."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
 class Engine:
     tracing: Tracing | None
 
@@ -150,12 +142,6 @@ class Engine:
         return self._services.get(build) or self._services.setdefault(
             build, PerProcess(partial(build, self.root))
         )
-
-    def end_waits(self) -> None:
-        """Close those of this process's services that are ``Waits``."""
-        for service in list(self._services.values()):
-            if isinstance(service.peek(), Waits) and (waits := service.pop()):
-                waits.close()
 
     # From arguments to changes, and from records to metas. None of these does I/O.
 

@@ -10,11 +10,12 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 
 from result_backends._core import notes
-from result_backends._core.engine import Engine, Waits
+from result_backends._core.engine import Engine
 from result_backends._core.store import Stored, Tip
 from result_backends._layers.layer import Layer
 from result_backends._services.journal import Reader, require_journal
 from result_backends._services.waiting import Wait, readings
+from result_backends._services.watcher import Watcher
 from result_backends.errors import BackendError
 from result_backends.meta import Duration, Entry, TaskMeta, parts_of
 from result_backends.records import UNREADABLE, Record, TaskId, check_id, new_record
@@ -39,7 +40,7 @@ class _Tips(Layer):
         return [tip.record if tip.record.state == UNREADABLE else _as_record(tip) for tip in tips]
 
 
-class Streams(Waits):
+class Streams:
     """What one process's streams share."""
 
     def __init__(self, engine: Engine) -> None:
@@ -47,7 +48,8 @@ class Streams(Waits):
         self.engine.outage = engine.outage
 
     def close(self) -> None:
-        self.engine.end_waits()
+        if watcher := self.engine.service(Watcher).pop():
+            watcher.close()
 
 
 class _TipWait(Wait):

@@ -15,7 +15,7 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
-from result_backends._core.engine import Engine, Waits
+from result_backends._core.engine import Engine
 from result_backends._runtime.inbox import Inbox
 from result_backends._runtime.threads import Background, Workers
 from result_backends._services.listener import Listener
@@ -79,7 +79,7 @@ def _may_be_behind(record: Record) -> bool:
     return record.source is not None and record.state not in READY_STATES
 
 
-class Watcher(Waits):
+class Watcher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._store = engine.store

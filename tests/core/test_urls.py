@@ -248,7 +248,6 @@ assert set(result_backends.__all__) <= set(dir(result_backends))
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "sql.sqlite" in loaded
     unused = "result_backends.aio", "result_backends.tracking", ".tiered", ".mysql", ".postgresql"
-    unused += "_services.watcher", "_services.statistics", "_services.upkeep"
     assert [name for name in unused if name in loaded] == []
 
 

@@ -5,6 +5,8 @@ import os
 import re
 import socket
 import ssl
+import subprocess
+import sys
 import uuid
 from contextlib import ExitStack, closing
 from ctypes import CDLL
@@ -162,6 +164,45 @@ def test_every_postgresql_cursor_reads_odd_ids_in_bulk(shared_server, driver, ar
     found = backend.get_many([*task_ids, "a"])
     assert [meta.result for meta in found.values()] == [*([i, b"\0\xff"] for i in task_ids), None]
     engine.dispose()
+
+
+def test_postgresql_keeps_no_plan_for_a_bulk_statement(shared_server):
+    """One made while the table was small takes seconds once it has grown."""
+    url = shared_server("postgresql").url().replace("postgresql", "postgresql+psycopg")
+    engine = sqlalchemy.create_engine(url, pool_size=1, isolation_level="AUTOCOMMIT")
+    backend = SQLBackend(engine=engine, namespace=unique())
+    for _ in range(10):
+        backend.store_many(Write(task_id, 1, "STARTED") for task_id in "ab")
+        backend.get_many(["a", "b"])
+        backend.get_task_meta("a")
+    with engine.connect() as connection:
+        kept = connection.exec_driver_sql("SELECT statement FROM pg_prepared_statements").scalars()
+        reads = ["ANY" in text for text in kept if text.startswith("SELECT rb_tasks")]
+    assert reads == [False]
+    engine.dispose()
+
+
+def test_a_closed_connection_in_a_ready_engines_pool_is_replaced(shared_server):
+    url = shared_server("postgresql").url().replace("postgresql", "postgresql+psycopg")
+    engine = sqlalchemy.create_engine(url, pool_size=1, max_overflow=0, pool_reset_on_return=None)
+    with closing(engine.raw_connection()) as connection:
+        connection.dbapi_connection.close()
+    assert SQLBackend(engine=engine, namespace=unique(), max_retries=1).mark_as_done("t")
+    assert engine.pool.checkedout() == 0
+    engine.dispose()
+
+
+@pytest.mark.parametrize("store", ["redis", "memcached"])
+def test_eventlets_sockets_work(url_of, store):
+    script = """
+import eventlet; eventlet.monkey_patch()
+import sys, result_backends
+with result_backends.Backend.from_url(sys.argv[1], max_retries=0) as backend:
+    backend.mark_as_done("t", 7)
+    backend.close()
+    print(backend.get_task_meta("t").result)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, url_of(store)]) == b"7\n"
 
 
 def test_a_result_crosses_the_wire_from_postgresql_at_its_own_size(shared_server, opened):

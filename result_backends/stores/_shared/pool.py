@@ -113,11 +113,14 @@ class Pool(Turnstile, Generic[C]):
     def serve(self, work: Callable[..., T], args: Any) -> T:
         idle = self._idle
         try:
-            connection = idle.pop()
+            connection = idle.pop()  # as take() would, but sooner
         except IndexError:
             connection = None
-        if connection is None or not self._usable(connection):
-            connection = self.take(connection)
+        if connection is None:
+            connection = self.take()
+        elif not self._usable(connection):
+            self.discard(connection)
+            connection = self.take()
         try:
             result = work(connection, *args)
         except BaseException:
@@ -129,10 +132,8 @@ class Pool(Turnstile, Generic[C]):
             self._trim(idle)
         return result
 
-    def take(self, stale: C | None = None) -> C:
-        """A connection of the caller's own, which it must ``discard``, in place of a stale one."""
-        if stale is not None:
-            self.discard(stale)
+    def take(self) -> C:
+        """A connection of the caller's own, which it must ``discard``."""
         while True:
             try:
                 connection = self._idle.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import math
 import socket
 import struct
@@ -137,6 +138,7 @@ class TimedSocket:
 
 
 # The rest is the inner socket's. A __getattr__ would slow every use of the attributes above.
-for _name in set(dir(socket.socket)) - set(dir(TimedSocket)):
+# Eventlet's class, which replaces the standard one, does not list all that it has.
+for _name in {*dir(socket.socket), *dir(_socket.socket)} - set(dir(TimedSocket)):
     if not _name.startswith("_"):
         setattr(TimedSocket, _name, property(attrgetter(f"_inner.{_name}")))

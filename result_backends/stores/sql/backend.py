@@ -25,7 +25,7 @@ from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import table_name
 from result_backends.stores._shared.unsent import unsent
 from result_backends.stores.sql import upgrading
-from result_backends.stores.sql.compiling import ALL_FACTS, FACTS, Statement
+from result_backends.stores.sql.compiling import ALL_FACT_COLUMNS, FACTS, Statement
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.rows import (
     FactsLeftOut,
@@ -308,7 +308,7 @@ class SQLBackend(Backend):
         try:
             return records_of(self.__use(self.__database.fetch, statement, keys))
         except FactsLeftOut:
-            sql.wanted_facts = ALL_FACTS
+            sql.wanted_facts = ALL_FACT_COLUMNS
         except upgrading.NoFacts:
             pass
         return SQLBackend._read(self, task_ids, heads)

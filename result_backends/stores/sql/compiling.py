@@ -32,8 +32,8 @@ LATEST_FACTS = "facts_token", "worker", "queue", "attempt", "error_type"
 FACTS = *KEPT_FACTS, *LATEST_FACTS
 #: What follows ``FIELDS`` in a row that is read. The first alone tells whether it has any facts.
 READ_FACTS = "facts_first_token", "tags", "run_started_at", *LATEST_FACTS
-#: How much of those a statement asks for. With none, as where the table lacks them, it has a NULL.
-NO_FACTS, WHETHER_FACTS, ALL_FACTS = 0, 1, len(READ_FACTS)
+#: How many of those a statement asks for. With none, as where the table lacks them, it has a NULL.
+NO_FACT_COLUMNS, FIRST_FACT_COLUMN, ALL_FACT_COLUMNS = 0, 1, len(READ_FACTS)
 #: The older row formats, which a server may have as its default, index at most 767 bytes.
 INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 #: No escaped text holds this.
@@ -47,18 +47,23 @@ Values = dict[str, Any] | tuple[Any, ...]
 
 
 class Statement:
-    __slots__ = ("_order", "text")
+    __slots__ = ("_order", "options", "text")
 
     def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
         built = clause.compile(dialect=dialect)
         self.text: str = built.string
         #: The names of its values, for a driver that takes them by position.
         self._order: list[str] | None = built.positiontup
+        # PostgreSQL keeps a prepared statement's plan as the table grows. One that was made for a
+        # few rows would compare each row with each of the keys.
+        unprepared = dialect.driver == "psycopg" and "keys" in built.binds
+        #: For the driver's ``execute``.
+        self.options: dict[str, Any] = {"prepare": False} if unprepared else {}
 
     def run(self, cursor: Any, values: Values, **options: Any) -> Any:
         if self._order is not None and isinstance(values, dict):
             values = tuple(map(values.__getitem__, self._order))
-        cursor.execute(self.text, values, **options)
+        cursor.execute(self.text, values, **(options or self.options))
         return cursor
 
     def run_many(self, cursor: Any, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -111,7 +116,7 @@ class Builder:
     def _text(self, ddl: Any) -> str:
         return str(ddl.compile(dialect=self.dialect)).strip()
 
-    def _fields(self, payload: Any, facts: int = NO_FACTS) -> list[Any]:
+    def _fields(self, payload: Any, facts: int = NO_FACT_COLUMNS) -> list[Any]:
         """A record's columns, with something else for its payload."""
         c = self.tasks.c
         fields = [payload if field == "payload" else c[field] for field in FIELDS]
@@ -169,20 +174,21 @@ class Builder:
             return 1, (key,) if self._positional else {"k0": key}
         keys = escape_all(task_ids)
         if self.family == "postgresql":
-            length, keys = 0, [_BETWEEN_KEYS.join(keys)]
-        else:
-            # Padded to a power of two, so that few statements serve every length.
-            length = 1 << (length - 1).bit_length()
-            keys = [*keys, *[keys[0]] * (length - len(keys))]
-        named = zip(_numbered("k", len(keys)), keys, strict=True)
-        return length, tuple(keys) if self._positional else dict(named)
+            joined = _BETWEEN_KEYS.join(keys)
+            return 0, (joined,) if self._positional else {"keys": joined}
+        # Padded to a power of two, so that few statements serve every length.
+        length = 1 << (length - 1).bit_length()
+        padded = (*keys, *[keys[0]] * (length - len(keys)))
+        if self._positional:
+            return length, padded
+        return length, dict(zip(_numbered("k", length), padded, strict=True))
 
     def _among(self, column: Any, length: int) -> Any:
         if length == 0:
             # The server splits one string in far less time than a driver makes an array. In a
-            # subquery it does so once, and has no reason to plan again for each list of keys.
+            # subquery, so that the planner does not weigh each key.
             between: Any = sa.literal_column("chr(1) || ','")
-            parts = sa.select(sa.func.string_to_array(value("k0", column), between))
+            parts = sa.select(sa.func.string_to_array(value("keys", column), between))
             return column == sa.any_(sa.cast(parts.scalar_subquery(), sa.ARRAY(sa.Text)))
         keys = series("k", length, column)
         return column == keys[0] if length == 1 else column.in_(keys)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
@@ -72,36 +72,36 @@ def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, 
     )
 
 
+class Borrower(Protocol):
+    """What ``EnginePool`` needs of a ``Database``."""
+
+    def guarded(self, work: Callable[[], T]) -> T: ...
+
+    def borrow(self, engine: sa.Engine) -> sa.PoolProxiedConnection: ...
+
+    def watch(self, link: Link) -> None: ...
+
+
 class EnginePool:
-    """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's.
+    """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's."""
 
-    ``borrow`` takes a connection from it, and ``guarded`` runs a function in the attempt's time.
-    """
-
-    def __init__(
-        self,
-        engine: sa.Engine,
-        ready: bool,
-        borrow: Callable[[sa.Engine], sa.PoolProxiedConnection],
-        guarded: Callable[[Callable[[], Any]], Any],
-    ) -> None:
+    def __init__(self, engine: sa.Engine, ready: bool, database: Borrower) -> None:
         self._engine = engine
         self._ready = ready
-        self._borrow = borrow
-        self._guarded = guarded
+        self._database = database
 
     def use(self, work: Callable[..., T], *args: Any) -> T:
-        result: T = self._guarded(partial(self._use, work, args))
-        return result
+        return self._database.guarded(partial(self._use, work, args))
 
     def _use(self, work: Callable[..., T], args: Any) -> T:
         try:
-            connection = self._borrow(self._engine)
+            connection = self._database.borrow(self._engine)
         except Exception as exc:
             mark_unsent(exc)
             raise
         try:
             link = Link(connection.dbapi_connection, connection.info)
+            self._database.watch(link)
             result = work(link, *args)
             if self._ready:
                 link.driver.commit()

@@ -155,7 +155,7 @@ class Database(ABC):
     def _open_connections(self) -> Connections:
         engine, settings = self.engine.get(), self.settings
         if not self.has_own_pool:
-            return EnginePool(engine, self.given is not None, self.borrow, self.guarded)
+            return EnginePool(engine, self.given is not None, self)
         # A login may outlast the attempt that asked for it, and serve a later one.
         timeout = _LOGIN_ATTEMPTS * settings.attempt_timeout
         return own_pool(partial(self.connect, engine), timeout, settings.driver_options)
@@ -170,6 +170,9 @@ class Database(ABC):
         """Run work that may connect, so that it ends with the attempt."""
         return work()
 
+    def watch(self, link: Link) -> None:  # noqa: B027
+        """Tell ``guarded`` which connection its work is on."""
+
     def connect(self, engine: sa.Engine) -> Link:
         """A new connection that is in none of SQLAlchemy's pools."""
         pool = engine.pool if self.has_own_pool else engine.pool.recreate()
@@ -177,7 +180,7 @@ class Database(ABC):
             return self.guarded(partial(detached, pool))
 
     def borrow(self, engine: sa.Engine) -> sa.PoolProxiedConnection:
-        """A connection from SQLAlchemy's pool, within ``guarded``."""
+        """A connection from SQLAlchemy's pool."""
         with self._checking_options():
             return engine.raw_connection()
 

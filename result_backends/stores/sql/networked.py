@@ -63,7 +63,7 @@ class Networked(Database):
         record.info.pop("duplicate", None)
         link = Link(driver, record.info)
         try:
-            _guard.get().socket = self._duplicate(link)
+            self.watch(link)
             self.set_up(driver)
         except BaseException:
             link.close()
@@ -81,10 +81,8 @@ class Networked(Database):
         link.guard.socket = self._duplicate(link)
         return link
 
-    def borrow(self, engine: sa.Engine) -> sa.PoolProxiedConnection:
-        connection = super().borrow(engine)
-        _guard.get().socket = self._duplicate(Link(connection.dbapi_connection, connection.info))
-        return connection
+    def watch(self, link: Link) -> None:
+        _guard.get().socket = self._duplicate(link)
 
     def guarded(self, work: Callable[[], T]) -> T:
         # In a context of its own, so that a signal handler's call leaves this one's guard alone.

@@ -121,8 +121,9 @@ class PostgreSQL(Networked):
     def fetch(self, cursor: Any, statement: Statement, keys: Values) -> Sequence[Any]:
         # As text, a payload travels in hex. Only psycopg's usual cursor is sure to have a choice.
         if type(cursor) is not self._binary_cursor:
-            return super().fetch(cursor, statement, keys)
-        rows: Sequence[Any] = cursor.execute(statement.text, keys, binary=True).fetchall()
+            return statement.rows(cursor, keys)
+        cursor.execute(statement.text, keys, binary=True, **statement.options)
+        rows: Sequence[Any] = cursor.fetchall()
         return rows
 
     def write(self, attempt: Attempt, sql: Statements, changes: Sequence[Change]) -> list[bool]:

@@ -22,7 +22,13 @@ from result_backends.records import (
     with_stored_facts,
 )
 from result_backends.stores._shared.naming import escape, unescape
-from result_backends.stores.sql.compiling import ALL_FACTS, FACTS, FIELDS, LATEST_FACTS, NO_FACTS
+from result_backends.stores.sql.compiling import (
+    ALL_FACT_COLUMNS,
+    FACTS,
+    FIELDS,
+    LATEST_FACTS,
+    NO_FACT_COLUMNS,
+)
 from result_backends.stores.sql.statements import Statements
 
 _new = tuple.__new__
@@ -155,7 +161,11 @@ def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list
         sql.put_rows(cursor, placeholders, replace=False)
     length, keys = sql.keys([change.record.task_id for change in changes])
     facts = sql.has_facts and any(type(change.record) is Described for change in changes)
-    heads = sql.lock(length, ALL_FACTS if facts else NO_FACTS).run(cursor, keys).fetchall()
+    heads = (
+        sql.lock(length, ALL_FACT_COLUMNS if facts else NO_FACT_COLUMNS)
+        .run(cursor, keys)
+        .fetchall()
+    )
     rows, accepted = [], set()
     for key, state, name, _, *others, evict_at, now in heads:
         (stored,) = records_of([(key, state, name, b"", *others)])

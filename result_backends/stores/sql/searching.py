@@ -21,9 +21,9 @@ from result_backends._core.search import (
 from result_backends.records import FAILURE, Change, RequiredTags, facts_of
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import (
-    ALL_FACTS,
+    ALL_FACT_COLUMNS,
     EMPTY,
-    NO_FACTS,
+    NO_FACT_COLUMNS,
     Builder,
     Statement,
     compiled,
@@ -108,7 +108,7 @@ class SearchStatements(Builder):
 
     @compiled
     def page(self, shape: frozenset[str], heads: bool) -> Any:
-        facts = ALL_FACTS if "facts" in shape else NO_FACTS
+        facts = ALL_FACT_COLUMNS if "facts" in shape else NO_FACT_COLUMNS
         select, order = self._select(heads, facts), self._ordered(shape)
         if "sample" in shape:
             select = select.with_only_columns(*self._fields(sa.null(), facts))

@@ -12,9 +12,9 @@ from result_backends.stores.sql.compiling import (
     EMPTY,
     FACTS,
     FIELDS,
-    NO_FACTS,
+    FIRST_FACT_COLUMN,
+    NO_FACT_COLUMNS,
     ONE,
-    WHETHER_FACTS,
     Builder,
     Statement,
     Values,
@@ -38,7 +38,7 @@ class Statements(Builder):
     #: Until then, by ``monotonic``, the table is taken to lack the columns for facts.
     lacks_facts_until = 0.0
     #: What a read asks for. It is all of them once this process has met a row that has any.
-    wanted_facts = WHETHER_FACTS
+    wanted_facts = FIRST_FACT_COLUMN
 
     @property
     def has_facts(self) -> bool:
@@ -65,10 +65,10 @@ class Statements(Builder):
     def reading(self, task_ids: Sequence[str], heads: bool) -> tuple[Statement, Values]:
         length, keys = self.keys(task_ids)
         lacking = self.lacks_facts_until and not self.has_facts
-        return self.read(length, heads, NO_FACTS if lacking else self.wanted_facts), keys
+        return self.read(length, heads, NO_FACT_COLUMNS if lacking else self.wanted_facts), keys
 
     @compiled
-    def read(self, length: int, heads: bool = False, facts: int = NO_FACTS) -> Any:
+    def read(self, length: int, heads: bool = False, facts: int = NO_FACT_COLUMNS) -> Any:
         return self._select(heads, facts).where(self._among(self.tasks.c.task_id, length))
 
     @compiled
@@ -149,7 +149,7 @@ class Statements(Builder):
         )
 
     @compiled
-    def lock(self, length: int, facts: int = NO_FACTS) -> Any:
+    def lock(self, length: int, facts: int = NO_FACT_COLUMNS) -> Any:
         """Locks these rows, live or not. Each comes without its payload, and with its end."""
         c = self.tasks.c
         select = sa.select(*self._fields(EMPTY, facts), c.evict_at, self._now).where(
