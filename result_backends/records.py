@@ -87,7 +87,9 @@ class RequiredTags(tuple[str, ...]):
 class _DecodedOnUse:
     """Few readers ask for a record's facts. (``cached_property`` has a lock that fork can copy.)"""
 
-    def __get__(self, record: Described, owner: type) -> Facts:
+    def __get__(self, record: Described | None, owner: type) -> Facts:
+        if record is None:
+            return NO_FACTS
         try:
             facts = record.decode_facts(record, record.stored_facts)
         except (AttributeError, KeyError, TypeError, ValueError, struct.error):  # they are damaged

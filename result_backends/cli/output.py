@@ -74,9 +74,12 @@ def fields(pairs: Sequence[tuple[str, Cell]]) -> None:
     """Labelled values, whole. Empty ones are left out."""
     rows = [(label, value) for label, value in pairs if value]
     width = max(len(label) for label, _ in rows) + GAP
+    styled = True if os.environ.get("FORCE_COLOR") else None  # None: only on a terminal
+    if os.environ.get("TERM") == "dumb":
+        styled = False
     for label, value in rows:
         text, colour = (value, "") if isinstance(value, str) else value
         shown = printable(text)
         if colour and not os.environ.get("NO_COLOR"):
             shown = click.style(shown, fg=colour)
-        click.echo(click.style(label.ljust(width), bold=True) + shown)
+        click.echo(click.style(label.ljust(width), bold=True) + shown, color=styled)

@@ -21,8 +21,9 @@ VERSION = b"rb1"
 #: What starts a payload that only names the object which holds the real one.
 POINTER = b"rb1 offloaded - pointer 0\n"
 _WORTH_COMPRESSING = 256
+#: No more of a payload's first line is read, in case it is damaged and has no end.
 _LONGEST_LINE = 1000
-#: Above this size, reading a payload's first line is too small a part of the work to remember.
+#: First lines are remembered for values under this size. A larger one would gain next to nothing.
 _MOST_PLAIN = 4096
 #: A failure above this size is abridged, so that every store can hold it.
 _LARGEST_FAILURE = 512 * 1024

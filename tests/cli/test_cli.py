@@ -136,6 +136,20 @@ def test_stored_text_stays_text(here):
         assert text.replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize(
+    ("env", "coloured"),
+    [
+        ({}, False),
+        ({"FORCE_COLOR": "1"}, True),
+        ({"FORCE_COLOR": "1", "NO_COLOR": "1"}, False),
+        ({"FORCE_COLOR": "1", "TERM": "dumb"}, False),
+    ],
+)
+def test_get_colours_as_the_environment_says(here, env, coloured):
+    here.mark_as_done("t")
+    assert ("\x1b[32mSUCCESS" in run("get", "t", **{"TERM": "xterm", **env}).stdout) == coloured
+
+
 def test_a_narrow_terminal_keeps_ids_whole_and_a_pipe_gets_everything(here):
     task_id = "3f2b8c1e-0a52-4a8e-9f47-6f1d2c7b9e10"
     here.mark_as_done(task_id, "长" * 90, name="[b]render")

@@ -251,6 +251,19 @@ assert set(result_backends.__all__) <= set(dir(result_backends))
     assert [name for name in unused if name in loaded] == []
 
 
+def test_a_first_wait_imports_nothing():
+    """A fork or a signal handler that met it half way would hang or fail."""
+    script = """
+import sys, result_backends
+backend = result_backends.Backend.from_url("memory://")
+backend.mark_as_done("t")
+before = set(sys.modules)
+backend.wait("t"), backend.list_tasks(), backend.emit("t", 1), backend.close()
+assert set(sys.modules) == before, set(sys.modules) - before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_another_package_adds_a_scheme(tmp_path, monkeypatch):
     (tmp_path / "plug-1.dist-info").mkdir()
     (tmp_path / "plug-1.dist-info/METADATA").write_text("Name: plug\nVersion: 1\n")

@@ -34,7 +34,7 @@ class ReadKeys:
         """The records' keys, and then their facts'."""
         record, facts = self._prefix, self._facts_prefix
         ids = "}".join(task_ids).encode("utf-8", "surrogatepass")
-        if self._is_plain and _CLOSING_BRACE not in ids:  # so there is one
+        if self._is_plain and _CLOSING_BRACE not in ids:  # no separator, so only one id
             return [record + ids, facts + ids + b"}"]
         if not self._is_plain or ids.count(b"}") >= len(task_ids):
             keys = [record + utf8(task_id) for task_id in task_ids]
