@@ -182,16 +182,19 @@ def test_an_abandoned_iterator_stops_its_polling(result_backend):
     eventually(lambda: not watched(result_backend))
 
 
-@pytest.mark.parametrize(
-    "wait", ["backend.wait('t')", "asyncio.run(AsyncBackend(backend).get_task_meta('t'))"]
-)
+@pytest.mark.parametrize("wait", ["backend.wait('t')", "asyncio.run(read())"])
 def test_ctrl_c_ends_the_process_while_the_store_is_silent(wait):
     script = f"""
-import asyncio, signal, time
+import asyncio, os, signal, time
 from result_backends import AsyncBackend, Backend
 signal.signal(signal.SIGINT, signal.default_int_handler)
 backend = Backend.from_url("memory://")
-backend._read = lambda ids: print("reading", flush=True) or time.sleep(600)
+# Not print, whose lock this thread might still hold when the interpreter exits.
+backend._read = lambda ids: (os.write(1, b"reading\\n"), time.sleep(600))
+async def read():
+    # A loop with no handler of its own misses a signal that comes just as it goes to sleep.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, int)
+    await AsyncBackend(backend).get_task_meta("t")
 with backend:
     {wait}
 """
