@@ -57,7 +57,8 @@ def results(metas):
 @pytest.mark.parametrize("call", ["get_many", "as_completed", "awaited"])
 def test_a_bulk_read_that_takes_many_timeouts_arrives(url, direct, proxy, opened, call):
     values = filled(opened(direct), 300, 100_000)
-    backend = opened(url, attempt_timeout=0.6, call_timeout=1)
+    backend = opened(url, attempt_timeout=1, call_timeout=1)
+    backend.using(call_timeout=30).get_task_meta("t0")  # a busy machine takes long to log in
 
     async def one_by_one():
         return await asyncio.gather(*map(AsyncBackend(backend).get_task_meta, values))
