@@ -112,15 +112,7 @@ class Pool(Turnstile, Generic[C]):
 
     def serve(self, work: Callable[..., T], args: Any) -> T:
         idle = self._idle
-        try:
-            connection = idle.pop()  # as take() would, but sooner
-        except IndexError:
-            connection = None
-        if connection is None:
-            connection = self.take()
-        elif not self._usable(connection):
-            self.discard(connection)
-            connection = self.take()
+        connection = self.take()
         try:
             result = work(connection, *args)
         except BaseException:

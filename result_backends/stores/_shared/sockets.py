@@ -72,7 +72,6 @@ class TimedSocket:
         self._socket_timeout = math.inf if seconds is None else seconds - _SLACK
 
     def progressed(self) -> None:
-        self._received = 0
         current().extend()
 
     def sendall(self, data: bytes) -> None:
@@ -90,9 +89,7 @@ class TimedSocket:
 
     def recv(self, size: int, flags: int = 0) -> bytes:
         data = self._step(self._inner.recv, size, flags)
-        self._moved, self._received = None, self._received + len(data)
-        if self._received >= STRIDE:
-            self.progressed()
+        self._count(len(data))
         return data
 
     def recv_into(self, buffer: bytearray) -> int:
@@ -100,10 +97,15 @@ class TimedSocket:
             size = self._inner.recv_into(buffer)  # as _step would, but sooner
         else:
             size = self._step(self._inner.recv_into, buffer)
-        self._moved, self._received = None, self._received + size
-        if self._received >= STRIDE:
-            self.progressed()
+        self._count(size)
         return size
+
+    def _count(self, size: int) -> None:
+        self._moved = None
+        self._received += size
+        if self._received >= STRIDE:
+            self._received = 0
+            self.progressed()
 
     def _step(self, step: Callable[..., T], *args: Any) -> T:
         if self._moved is None and current().end - monotonic() >= self._socket_timeout:

@@ -27,7 +27,7 @@ _new = tuple.__new__
 
 def to_fields(record: Record, evict_at: datetime | None) -> Document:
     document = {
-        "state": record.state if record.state in STATES else escape(record.state),
+        "state": escape(record.state),
         "payload": record.payload,
         "created_at": record.created_at,
         "updated_at": record.updated_at,
@@ -71,14 +71,14 @@ def to_document(record: Record, evict_at: datetime | None) -> Document:
 
 def to_record(document: Document) -> Record:
     # With as few calls as can be, which matters in a bulk read.
-    key = document["_id"]
+    key, name = document["_id"], document.get("name")
     task_id = key if key.isascii() and "\x01" not in key else unescape(key)
     try:
         state = document["state"]
         fields = (
             task_id,
             state if state in STATES else unescape(state),
-            document["name"] and unescape(document["name"]) if "name" in document else None,
+            name and unescape(name),
             document["payload"],
             document["created_at"],
             document.get("started_at"),
@@ -90,9 +90,9 @@ def to_record(document: Document) -> Record:
         )
     except (AttributeError, KeyError, TypeError):
         return unreadable(task_id)
-    if "latest" in document or "tags" in document or "run_started_at" in document:
-        return with_stored_facts(fields, document, _own_facts)
-    return _new(Record, fields)
+    if document.keys().isdisjoint(FACT_FIELDS):
+        return _new(Record, fields)
+    return with_stored_facts(fields, document, _own_facts)
 
 
 def check_size(task_id: str, payload: bytes) -> None:

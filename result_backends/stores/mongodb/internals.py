@@ -27,7 +27,7 @@ class _Socket(TimedSocket):
     def settimeout(self, seconds: float | None) -> None:
         # pymongo reckons these from the deadline that its command began with.
         attempt = deadline.current()
-        TimedSocket.settimeout(self, attempt.timeout if attempt.extended else seconds)
+        super().settimeout(attempt.timeout if attempt.extended else seconds)
 
 
 class _Condition(threading.Condition):

@@ -121,7 +121,7 @@ def write_one(
     states = _guard(never, only)
     values = {
         "new_task_id": escape(task_id),
-        "new_state": state if state in STATES else escape(state),
+        "new_state": escape(state),
         "new_name": name and escape(name),
         "new_payload": payload,
         "new_created_at": created,
@@ -161,11 +161,7 @@ def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list
         sql.put_rows(cursor, placeholders, replace=False)
     length, keys = sql.keys([change.record.task_id for change in changes])
     facts = sql.has_facts and any(type(change.record) is Described for change in changes)
-    heads = (
-        sql.lock(length, ALL_FACT_COLUMNS if facts else NO_FACT_COLUMNS)
-        .run(cursor, keys)
-        .fetchall()
-    )
+    heads = sql.lock(length, ALL_FACT_COLUMNS if facts else NO_FACT_COLUMNS).rows(cursor, keys)
     rows, accepted = [], set()
     for key, state, name, _, *others, evict_at, now in heads:
         (stored,) = records_of([(key, state, name, b"", *others)])

@@ -64,7 +64,7 @@ class Statements(Builder):
 
     def reading(self, task_ids: Sequence[str], heads: bool) -> tuple[Statement, Values]:
         length, keys = self.keys(task_ids)
-        lacking = self.lacks_facts_until and not self.has_facts
+        lacking = self.lacks_facts_until and not self.has_facts  # mostly spares the call
         return self.read(length, heads, NO_FACT_COLUMNS if lacking else self.wanted_facts), keys
 
     @compiled
