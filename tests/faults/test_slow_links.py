@@ -56,7 +56,7 @@ def results(metas):
 
 @pytest.mark.parametrize("call", ["get_many", "as_completed", "awaited"])
 def test_a_bulk_read_that_takes_many_timeouts_arrives(url, direct, proxy, opened, call):
-    values = filled(opened(direct), 300, 100_000)
+    values = filled(opened(direct), 500, 100_000)
     backend = opened(url, attempt_timeout=1, call_timeout=1)
     backend.using(call_timeout=30).get_task_meta("t0")  # a busy machine takes long to log in
 
@@ -68,7 +68,7 @@ def test_a_bulk_read_that_takes_many_timeouts_arrives(url, direct, proxy, opened
         "as_completed": lambda: backend.as_completed(values, 60),
         "awaited": lambda: asyncio.run(one_by_one()),
     }[call]
-    with proxy.slow(0.01, 100 * MBIT):  # 2.4 s, and more where bytes travel as hex
+    with proxy.slow(0.01, 100 * MBIT):  # 4 s, and more where bytes travel as hex
         assert results(read()) == values
 
 
