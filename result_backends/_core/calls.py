@@ -190,6 +190,11 @@ class Call(Attempts):
                 self._tracing.failed(event)
             events.emit(self.settings.on_event, event, self.settings.pass_through)
 
+    def succeeded(self) -> None:
+        """Hear that ``ensure`` has got its result."""
+        if self.failures:
+            self.outage.answered()
+
     def finished(self, exc: BaseException | None = None, **outcome: Any) -> None:
         if self.settings.on_event:
             event = self._event("call", exc, **outcome)

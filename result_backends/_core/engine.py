@@ -315,8 +315,7 @@ class Engine:
         if policy:
             call.settings = call.settings.overridden(policy)
         result = retry_over_time(fun, args, call, partial(self._back_off, call))
-        if call.failures:
-            self.outage.answered()
+        call.succeeded()
         return result
 
     def _back_off(self, call: Call, seconds: float) -> None:

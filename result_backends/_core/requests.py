@@ -51,6 +51,9 @@ class Request(Call, Generic[T]):
         self.outage.answered()
         return answer
 
+    def succeeded(self) -> None:
+        """Nothing, since only ``attempt`` can tell the store's answer from the spool's."""
+
     def _send_within(self, seconds: float) -> Any:
         deadline.hurry.set(seconds)
         return self.send()

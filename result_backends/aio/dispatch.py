@@ -55,7 +55,7 @@ class Dispatcher:
         share = Share((copy_context(), engine.prepare, task_id, *arguments))
         limit, spool = _time_limit(engine.settings), engine.root.spool
         to_disk = False
-        if spool and _is_outcome(*arguments):
+        if spool and _is_outcome(arguments):
             to_disk = spool.takes_at_once(engine.settings)
             limit = min(limit or BRIEFLY, BRIEFLY) if spool.asked_for else limit
         try:
@@ -154,8 +154,7 @@ async def retry(
                 await asyncio.sleep(nap)
 
     result = await retry_over_time_async(fun, args, call, back_off)
-    if call.failures:
-        call.outage.answered()
+    call.succeeded()
     return result
 
 
@@ -165,9 +164,9 @@ def _time_limit(settings: Settings) -> float | None:
     return None if call_timeout is None else call_timeout + settings.attempt_timeout
 
 
-def _is_outcome(result: Any, state: Any, *rest: Any) -> bool:
+def _is_outcome(arguments: tuple[Any, ...]) -> bool:
     """Whether these arguments of ``prepare`` make an unconditional write of a ready state."""
-    *_, if_absent, if_state = rest
+    _result, state, _traceback, _name, _extra, _expires, if_absent, if_state, _tags = arguments
     return check_state(state) in READY_STATES and not if_absent and if_state is None
 
 

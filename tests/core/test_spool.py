@@ -31,6 +31,7 @@ from result_backends._services.spool import spool_of
 from result_backends._services.spool.service import folder_of
 from result_backends.backend import engine_of
 from result_backends.prometheus import PrometheusObserver
+from result_backends.stores.sql import SQLBackend
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually, together
 from result_backends.testing.faults import InjectedFault
@@ -107,6 +108,31 @@ def test_it_retries_for_two_seconds_and_then_spools_at_once(spooling):
     spooling.get_task_meta("first")  # the store answers
     spooling.mark_as_done("third")
     assert spooling.get_task_meta("third").ready
+
+
+class OwnEnsure(SQLBackend):
+    def ensure(self, fun, args, **policy):
+        return super().ensure(fun, args, **policy)
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("kind", [SQLBackend, OwnEnsure])
+@pytest.mark.parametrize("options", [{}, {"tags": ["a"]}])
+def test_a_store_that_is_down_is_not_tried_for_each_outcome(
+    file_url, directory, front, kind, options
+):
+    backend, tried = kind(file_url, spool=directory), []
+
+    def write(changes):
+        tried.extend(change.record.task_id for change in changes)
+        raise InjectedFault
+
+    with backend if front == "sync" else Awaited(backend) as writer, down(backend):
+        with patch.object(engine_of(backend).store, "write", write):
+            assert writer.mark_as_done("first")
+            assert writer.mark_as_done("second", **options)
+        assert {"first", "second"} & set(tried) == {"first"}
+        assert engine_of(backend).outage.ended == 0
 
 
 @pytest.mark.parametrize("front", FRONTS)
