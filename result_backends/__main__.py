@@ -1,4 +1,4 @@
-from result_backends.cli import main
+from result_backends.cli.app import program
 
 if __name__ == "__main__":
-    main(prog_name="result-backends")
+    program()

@@ -18,9 +18,7 @@ MASK = "***"
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+._-]*"
 _HOST = re.compile(r"(?:\[([0-9A-Fa-f:.%\w]+)\]|([^\s:@\[\]]*))(?::([0-9]*))?")
-_SECRET_PARAMETER = re.compile(
-    r"pass(word|wd|phrase)|pwd|secret|token|^pass$|^(account|api)?_?key$"
-)
+_SECRET_PARAMETER = r"pass(word|wd|phrase)|pwd|secret|token|^pass$|^(account|api)?_?key$"
 _OFTEN_NO_USER = ("redis", "sentinel", "cosmos")
 _ALIASES = {
     "postgres": "postgresql",
@@ -236,7 +234,7 @@ def _parse_host(text: str) -> tuple[str, int | None]:
 
 def _parse_parameter(pair: str) -> tuple[str, str]:
     name, _, value = (unquote(part).strip() for part in pair.partition("="))
-    if _SECRET_PARAMETER.search(name.lower()) or "session_token" in value.lower():
+    if re.search(_SECRET_PARAMETER, name.lower()) or "session_token" in value.lower():
         raise ConfigurationError(
             f"the URL's query holds a secret in {name!r}, where logs would show it. Put it in "
             "the user part (scheme://user:password@host), or pass it as a setting."

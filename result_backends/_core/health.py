@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from queue import Empty
 from time import monotonic
 
 from result_backends._config import parsing
 from result_backends._core.store import Store
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
 from result_backends.meta import Duration, Health
 

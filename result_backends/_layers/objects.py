@@ -9,13 +9,12 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from queue import Empty
 from time import monotonic
 from typing import Any, TypeVar
 
 from result_backends._runtime import deadline
 from result_backends._runtime.files import sync_folder, write_whole
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.process import PerProcess
 from result_backends._runtime.threads import Workers
 from result_backends.errors import ConfigurationError, missing_driver

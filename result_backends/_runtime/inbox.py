@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from collections import deque
 from contextlib import suppress
-from queue import Empty
 from time import monotonic
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class Empty(Exception):
+    """Nothing came in time."""
 
 
 class Inbox(Generic[T]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +11,7 @@ from typing import cast
 
 from result_backends._config import parsing
 from result_backends._core.engine import Engine
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._services.watcher import Watcher
 from result_backends.errors import WaitTimeout
 from result_backends.meta import Duration, TaskMeta
@@ -155,7 +154,7 @@ def readings_and_ticks(
                 pause = min((t for t in (left, tick) if t is not None), default=None)
                 try:
                     news = inbox.get(timeout=pause)
-                except queue.Empty:
+                except Empty:
                     if left == 0:
                         raise wait.timed_out()  # noqa: B904 (it carries its own cause)
                     if tick is not None:

@@ -8,7 +8,6 @@ run on other threads, so that a large or stalled one holds up no other.
 from __future__ import annotations
 
 import math
-import queue
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ from time import monotonic
 from typing import Protocol
 
 from result_backends._core.engine import Engine
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import Background, Workers
 from result_backends._services.listener import Listener
 from result_backends._services.polling import Backlog
@@ -128,7 +127,7 @@ class Watcher:
         moments = [*self._due, *(backlog.next_read_at() for backlog in self._backlogs.values())]
         soonest = min((moment for moment in moments if moment is not None), default=None)
         idle = True
-        with suppress(queue.Empty):
+        with suppress(Empty):
             linger = _LINGER if self._listener is None else _LINGER_WITH_PUSH
             self._inbox.get(linger if soonest is None else soonest - monotonic())()
             idle = False

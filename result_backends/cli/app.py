@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import logging
 import pkgutil
@@ -86,3 +88,11 @@ main = group_of(
     "Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB.\n\n"
     "The store is --url, or $RESULT_BACKEND_URL, or else sqlite:///results.db.",
 )
+
+
+def program() -> None:
+    """``main``, as a process of its own."""
+    # Collecting garbage on the way out takes a fifth of a short command's time. Each command has
+    # closed its stores and files by then.
+    atexit.register(gc.freeze)
+    main(prog_name="result-backends")

@@ -14,7 +14,7 @@ from typing import Any
 
 from result_backends.codec.stand_ins import Response
 
-_CREDENTIAL = re.compile("authorization|cookie|credential|key|passw|secret|session|token")
+_CREDENTIAL = "authorization|cookie|credential|key|passw|secret|session|token"
 _MOST_ITEMS = 10_000
 _LONGEST_BODY = 64 * 1024
 
@@ -67,7 +67,7 @@ def _harmless(pairs: Any) -> dict[Any, Any]:
     return {
         int(name) if isinstance(name, int) else str(name): item
         for name, item in pairs
-        if not _CREDENTIAL.search(str(name).lower()) or _are_errors(item)
+        if not re.search(_CREDENTIAL, str(name).lower()) or _are_errors(item)
     }
 
 

@@ -1,8 +1,6 @@
-from queue import Empty
-
 import pytest
 
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends.testing.contract.helpers import PATIENCE, together
 
 

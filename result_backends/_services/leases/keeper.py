@@ -7,11 +7,10 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import Empty
 from time import monotonic
 
 from result_backends._core.engine import Engine
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import Background
 from result_backends._services.leases import markers
 from result_backends._services.leases.holds import Hold

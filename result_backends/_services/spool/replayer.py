@@ -6,11 +6,10 @@ import math
 import random
 import weakref
 from contextlib import suppress
-from queue import Empty
 from time import monotonic
 from typing import Protocol
 
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
 from result_backends.events import logger
 

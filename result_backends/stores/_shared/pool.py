@@ -12,11 +12,10 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty
 from typing import Any, Generic, TypeVar
 
 from result_backends._runtime import deadline
-from result_backends._runtime.inbox import Inbox
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
 from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores._shared.unsent import mark_unsent

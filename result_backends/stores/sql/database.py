@@ -46,7 +46,7 @@ from result_backends.urls import URL
 T = TypeVar("T")
 
 #: A driver looks at its options only when it connects.
-_UNKNOWN_OPTION = re.compile("""(?:invalid connection option|keyword argument) ["'](.*?)["']""")
+_UNKNOWN_OPTION = """(?:invalid connection option|keyword argument) ["'](.*?)["']"""
 _LOGIN_ATTEMPTS = 4
 #: A cursor is quicker the second time, but holds on to its last values and rows. Work that took
 #: under this many seconds cannot have had large ones, so its cursor is kept.
@@ -189,7 +189,7 @@ class Database(ABC):
         try:
             yield
         except Exception as exc:
-            if unknown := _UNKNOWN_OPTION.search(str(exc)):
+            if unknown := re.search(_UNKNOWN_OPTION, str(exc)):
                 message = f"the {self.name} store has no option {unknown[1]!r}."
                 raise ConfigurationError(message) from exc
             raise

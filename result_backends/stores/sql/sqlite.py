@@ -6,7 +6,6 @@ import os
 import shutil
 import sqlite3
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from result_backends.records import Change
 from result_backends.settings import READERS
 from result_backends.stores.sql.database import Attempt, Database
 from result_backends.stores.sql.file_watch import FileWatch
+from result_backends.stores.sql.fork_gate import gate
 from result_backends.stores.sql.statements import Statements
 from result_backends.urls import URL
 
@@ -35,51 +35,6 @@ _PARAMETERS = (
 )
 #: Seconds between a reader's looks at whether the file is still there. A writer always looks.
 _LOOK_EVERY = 0.1
-
-
-class _ForkGate:
-    """Closes every SQLite connection before a fork.
-
-    SQLite tracks a file's locks once per process. A child that inherits an open connection
-    believes that it holds the parent's locks, even on new connections, so the parent can later
-    delete the WAL from under it, with the child's acknowledged writes.
-    """
-
-    def __init__(self) -> None:
-        self.databases: weakref.WeakSet[SQLite] = weakref.WeakSet()
-        self.reset()
-
-    def reset(self) -> None:
-        # Reentrant, since a signal handler may call while its own thread holds it.
-        self.lock = threading.RLock()
-        self.users: set[object] = set()
-        #: A user who has entered and then finds this False is sure to be waited for.
-        self.is_forking = False
-
-    def enter_after_fork(self, user: object) -> None:
-        self.users.discard(user)
-        with self.lock:
-            self.users.add(user)
-
-    def before_fork(self) -> None:
-        self.lock.acquire()
-        self.is_forking = True
-        deadline = time.monotonic() + 10
-        while self.users and time.monotonic() < deadline:
-            time.sleep(0.001)
-        for database in list(self.databases):
-            database.close()
-
-    def after_fork(self) -> None:
-        self.is_forking = False
-        self.lock.release()
-
-
-_gate = _ForkGate()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_gate.before_fork, after_in_parent=_gate.after_fork, after_in_child=_gate.reset
-    )
 
 
 def _remove(folder: str, pid: int) -> None:
@@ -133,8 +88,8 @@ class SQLite(Database):
     def prepare(self, engine: sa.Engine) -> None:
         # Not a method: SQLAlchemy's registry of listeners would keep this object's files open.
         sa.event.listen(engine, "connect", partial(_set_up, self.settings.create_schema))
-        with _gate.lock:
-            _gate.databases.add(self)
+        with gate.lock:
+            gate.databases.add(self)
 
     def before_writing(self) -> None:
         super().before_writing()
@@ -162,9 +117,9 @@ class SQLite(Database):
     def run(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         user = object()
         try:
-            _gate.users.add(user)
-            if _gate.is_forking:
-                _gate.enter_after_fork(user)
+            gate.users.add(user)
+            if gate.is_forking:
+                gate.enter_after_fork(user)
             if self.given is None and time.monotonic() >= self._look_at:
                 self._follow_the_file()
             result: T = self.connections.get().use(self.on_link, work, args)
@@ -181,7 +136,7 @@ class SQLite(Database):
                     exc.args = (f"{exc}: there is no file {self.path}",)
             raise
         finally:
-            _gate.users.discard(user)
+            gate.users.discard(user)
 
     def is_transient(self, exc: BaseException) -> bool:
         return _code(exc) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
