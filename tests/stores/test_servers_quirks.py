@@ -13,10 +13,13 @@ from ctypes import CDLL
 
 import dns.resolver
 import psycopg
+import pymongo
 import pymysql
 import pytest
 import redis
 import sqlalchemy
+from pymongo.client_session import ClientSession
+from pymongo.monitoring import CommandListener
 from pymongo.server_api import ServerApi
 from redis.cache import CacheConfig
 
@@ -25,7 +28,7 @@ from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores.mongodb import backend as mongodb
 from result_backends.stores.redis import RedisBackend
 from result_backends.stores.sql import SQLBackend
-from result_backends.testing.contract.helpers import eventually
+from result_backends.testing.contract.helpers import eventually, together
 from tests.support.proxy import Proxy
 from tests.support.servers import MariaDB, PostgreSQL, Redis, program, started
 
@@ -270,6 +273,46 @@ def test_a_redis_user_is_told_which_keys_to_be_granted(shared_server, opened):
         advice = re.findall(r"~\S+|\+@\w+|allchannels", str(caught.value))
         admin.execute_command("ACL", "SETUSER", "narrow", "reset", "on", ">pw", *advice)
     holds_its_guard(opened(url, namespace="app"))
+
+
+@pytest.mark.skipif(not hasattr(ClientSession, "bind"), reason="sessions cannot be bound")
+def test_an_applications_bound_mongodb_session_is_left_to_it(url_of, opened, shared_server):
+    with shared_server("mongodb").client() as client, client.start_session().bind():
+        holds_its_guard(opened(url_of("mongodb")))
+
+
+def test_an_applications_mongodb_timeout_is_left_to_it(url_of, opened):
+    with pymongo.timeout(1e-6):
+        holds_its_guard(opened(url_of("mongodb"), max_retries=0))
+
+
+def test_mongodb_sessions_are_shared_by_no_two_calls_and_all_ended(url_of, opened):
+    class Sessions(CommandListener):
+        def started(self, event):
+            ended.extend(each["id"] for each in event.command.get("endSessions", ()))
+            if event.command_name in ("find", "insert", "update"):
+                busy[event.request_id] = session = event.command["lsid"]["id"]
+                shared.append(list(busy.values()).count(session) > 1)
+                used.add(session)
+
+        def succeeded(self, event):
+            busy.pop(event.request_id, None)
+
+        failed = succeeded
+
+    def work(number):
+        for turn in range(25):
+            assert backend.mark_as_done(f"{number}-{turn}")
+            assert not backend.mark_as_started(f"{number}-{turn}")
+            assert backend.get_task_meta(f"{number}-{turn}").ready
+
+    busy, shared, used, ended = {}, [], set(), []
+    with opened(url_of("mongodb"), driver_options={"event_listeners": [Sessions()]}) as backend:
+        backend.mark_as_done("connected")
+        together(4, work)
+    assert not any(shared)
+    assert 0 < len(used) <= 8
+    assert used <= set(ended)
 
 
 def test_mongodbs_strict_stable_api_works(url_of, opened):

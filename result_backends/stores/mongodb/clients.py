@@ -10,7 +10,6 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-import pymongo
 from bson.errors import InvalidBSON, InvalidDocument
 from pymongo import MongoClient, errors
 
@@ -20,6 +19,7 @@ from result_backends.errors import BackendError
 from result_backends.stores._shared.pool import Turnstile, connect_in_time
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document
+from result_backends.stores.mongodb.internals import take_over_context
 
 T = TypeVar("T")
 Client = MongoClient[Document]
@@ -49,7 +49,6 @@ class Clients(Turnstile):
 
     def attempt(self, timeout: float, work: Callable[..., T], *args: Any) -> T:
         """``work(connection, *args)``, under one deadline for all of its round trips."""
-        # In a context of its own, since an interruption can leave pymongo's deadline set there.
         return copy_context().run(self._attempt, timeout, work, args)
 
     def _attempt(self, timeout: float, work: Callable[..., T], args: Any) -> T:
@@ -67,12 +66,12 @@ class Clients(Turnstile):
         if client is None:
             keep = partial(self._keep, depth)
             client = keep(self._make() if self._ready else connect_in_time(self._make, keep))
+        take_over_context()
         try:
-            with pymongo.timeout(max(0.001, deadline.left())):
-                db = self._connections.get(depth)
-                if db is None or db.client is not client:
-                    db = self._connections[depth] = self._connect(client)
-                return work(db, *args)
+            db = self._connections.get(depth)
+            if db is None or db.client is not client:
+                db = self._connections[depth] = self._connect(client)
+            return work(db, *args)
         except (errors.PyMongoError, InvalidDocument, BackendError):
             raise
         except BaseException as exc:
@@ -95,7 +94,9 @@ class Clients(Turnstile):
             _close_later(client)
 
     def close(self, timeout: float) -> None:
-        self._connections.clear()
+        with suppress(KeyError):
+            while True:
+                self._connections.popitem()[1].end_sessions()
         with suppress(KeyError):
             while True:
                 _, client = self._clients.popitem()
@@ -123,5 +124,5 @@ def _close_later(client: Client) -> None:
 def _close(client: Client, timeout: float) -> None:
     # It says goodbye to the server, which may be silent.
     deadline.start(timeout)
-    with pymongo.timeout(timeout):
-        client.close()
+    take_over_context()
+    client.close()

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from pymongo import MongoClient, ReadPreference, WriteConcern, errors
+from pymongo.client_session import ClientSession
 
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import Document
+
+T = TypeVar("T")
 
 _NO_SUCH_COMMAND = 59, 115
 
@@ -36,6 +40,8 @@ class Connection:
         #: Whether the indexes for searches have been seen.
         self.is_indexed = False
         hello = self._read_clock()
+        self._has_sessions = "logicalSessionTimeoutMinutes" in hello
+        self._idle_sessions: list[ClientSession] = []
         concern = client.write_concern
         if not concern.acknowledged:
             raise ConfigurationError("w=0 hides whether a write was refused; remove it")
@@ -86,13 +92,35 @@ class Connection:
         # The server removes expired documents only once a minute.
         return {"evict_at": {"$not": {"$lte": self.now()}}}
 
+    def send(self, method: Callable[..., T], *args: Any) -> T:
+        """``method(*args)`` in a kept session, which is quicker than the driver's making one."""
+        try:
+            session = self._idle_sessions.pop()
+        except IndexError:
+            if not self._has_sessions:
+                return method(*args)
+            session = self.client.start_session(causal_consistency=False)
+        try:
+            result = method(*args, session=session)
+        except errors.PyMongoError:
+            session.end_session()  # the driver knows whether the server may still be using it
+            raise
+        self._idle_sessions.append(session)
+        return result
+
+    def end_sessions(self) -> None:
+        """Give them back to the client, which ends them on the server when it closes."""
+        with suppress(IndexError):
+            while True:
+                self._idle_sessions.pop().end_session()
+
     def find(self, keys: Sequence[str], **options: Any) -> list[Document]:
         """The tasks' documents with these keys, live or not."""
         if len(keys) != 1:
             where = {"_id": {"$in": list(keys)}}
             return list(self.tasks.find(where, batch_size=len(keys) + 1, **options)) if keys else []
         # Not find_one. Its cursor is slow, and has a finalizer, which swallows an interruption.
-        reply = self._command({**self._find_one, "filter": {"_id": keys[0]}, **options})
+        reply = self.send(self._command, {**self._find_one, "filter": {"_id": keys[0]}, **options})
         found: list[Document] = reply["cursor"]["firstBatch"]
         return found
 

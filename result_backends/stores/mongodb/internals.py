@@ -7,14 +7,30 @@ way to its sockets. Before 4.12 a socket is not wrapped, and only smaller batche
 from __future__ import annotations
 
 import threading
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
 from pymongo import _csot
+from pymongo.synchronous import client_session
 from pymongo.synchronous.pool import Pool
 
 from result_backends._runtime import deadline
 from result_backends.stores._shared.sockets import TimedSocket
+
+#: What ``session.bind()`` sets, in the versions that have it.
+_BOUND_SESSION: ContextVar[Any] = getattr(client_session, "_SESSION", ContextVar("unused"))
+
+
+def take_over_context() -> None:
+    """Give pymongo this attempt's deadline, in a copy of the caller's context.
+
+    A timeout or a session that the application has set there is meant for its own commands.
+    """
+    attempt = deadline.current()
+    _csot.TIMEOUT.set(attempt.timeout)
+    _csot.DEADLINE.set(attempt.end)
+    _BOUND_SESSION.set(None)
 
 
 class _Socket(TimedSocket):

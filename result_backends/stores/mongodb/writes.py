@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from pymongo import UpdateOne, errors
 
@@ -52,7 +53,7 @@ def _insert(db: Connection, change: Change) -> bool:
     if not change.create or db.new_ids_in_a_row < _A_RUN_OF_NEW_IDS:
         return False
     try:
-        db.tasks.insert_one(_new_document(db, change, record))
+        db.send(db.tasks.insert_one, _new_document(db, change, record))
     except errors.DuplicateKeyError:
         db.new_ids_in_a_row = 0
         return False
@@ -95,7 +96,8 @@ def _upsert(db: Connection, changes: Sequence[Change]) -> set[int]:
     try:
         if len(updates) == 1:
             run, db.new_ids_in_a_row = db.new_ids_in_a_row, 0
-            if not db.tasks.update_one(*updates[0], upsert=True).matched_count:
+            upsert = partial(db.tasks.update_one, upsert=True)
+            if not db.send(upsert, *updates[0]).matched_count:
                 db.new_ids_in_a_row = run + 1
         elif updates:
             requests = [UpdateOne(where, update, upsert=True) for where, update in updates]
