@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks import celery_tasks, chart, report, running, stores, waking
+from benchmarks import celery_tasks, chart, floors, report, running, stores, waking
 from benchmarks.growth import growth
 from benchmarks.measure import one_core
 from benchmarks.start_up import start_up
@@ -52,6 +52,13 @@ def calls(store: str) -> dict[str, Any]:
     return found
 
 
+def floor(store: str) -> dict[str, Any]:
+    if store not in floors.DRIVERS:
+        return {}
+    with one_core(), serving(store) as url:
+        return {"floor": floors.floor(store, url)}
+
+
 def waits(store: str) -> dict[str, Any]:
     with serving(store) as url:
         found = {"short": waking.short_waits(url), "long": waking.long_waits(url)}
@@ -86,7 +93,7 @@ def jobs(store: str) -> dict[str, Any]:
 
 
 PARTS = {"calls": calls, "waits": waits, "growth": sizes, "celery": celery, "start-up": starting}
-PARTS["running"] = jobs
+PARTS |= {"running": jobs, "floor": floor}
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from benchmarks.floors import FLOOR
 from benchmarks.growth import JOBS
 from benchmarks.measure import table
 from benchmarks.stores import OPERATIONS, Race
@@ -106,6 +107,15 @@ def _calls(results: Results) -> dict[str, str]:
     }
 
 
+def _floor(results: Results) -> str:
+    found = _of(results, "floor")
+    rows = [
+        [store, rival, *(times(c[rival].seconds / c[FLOOR].seconds) for c in found[store].values())]
+        for store, rival in pairs(found)
+    ]
+    return table(["", "Against", "write", "read", "read 1,000"], rows)
+
+
 def _redis(found: Mapping[str, Any]) -> str:
     bulk, awaited = found["bulk"], found["async"]
     return (
@@ -193,7 +203,7 @@ def sections(results: Results) -> dict[str, str]:
     if _of(results, "bulk"):
         found["redis"] = _redis(results["Redis"])
     rest = {"writers": _waits, "growth": _growth, "celery": _celery, "start-up": _start_up}
-    rest["running"] = _running
+    rest |= {"running": _running, "floor": _floor}
     return found | {name: show(results) for name, show in rest.items() if _of(results, name)}
 
 

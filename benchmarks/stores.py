@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -23,35 +23,45 @@ OPERATIONS = ("write", "overwrite", "read", "read 1,000")
 Race = dict[str, dict[str, Cost]]
 
 
+def _race(
+    field: Mapping[str, rivals.Rival], job: Callable[..., None], calls: int = CALLS, **fixed: Any
+) -> dict[str, Cost]:
+    jobs = {name: partial(job, rival, **fixed) for name, rival in field.items()}
+    return costs(jobs, ROUNDS, calls)
+
+
+def _write(rival: rivals.Rival, turn: int, ids: list[list[str]], state: str) -> None:
+    for task_id in ids[turn]:
+        rival.write(task_id, VALUE, state)
+
+
+def writes_and_reads(field: Mapping[str, rivals.Rival], ids: list[list[str]]) -> Race:
+    """``ids`` has new ones for each round."""
+    thousand = [task_id for batch in ids for task_id in batch][:1000]
+
+    def read(rival: rivals.Rival, turn: int) -> None:
+        assert [rival.read(task_id) for task_id in ids[turn]] == [VALUE] * CALLS
+
+    def read_many(rival: rivals.Rival, turn: int) -> None:
+        assert rival.read_many(thousand) == [VALUE] * 1000
+
+    return {
+        "write": _race(field, _write, ids=ids, state="SUCCESS"),
+        "read": _race(field, read),
+        "read 1,000": _race(field, read_many, calls=1),
+    }
+
+
+def ids_for_each_round() -> list[list[str]]:
+    return [new_ids(CALLS) for _ in range(ROUNDS + 1)]
+
+
 def basics(url: str) -> Race:
     with Backend.from_url(url) as backend:
-        field = {"ours": rivals.ours(backend), **rivals.peers(url)}
-        fresh = [new_ids(CALLS) for _ in range(ROUNDS + 1)]
-        running = [new_ids(CALLS) for _ in range(ROUNDS + 1)]
-        thousand = [task_id for ids in fresh for task_id in ids][:1000]
-
-        def write(rival: rivals.Rival, turn: int, ids: list[list[str]], state: str) -> None:
-            for task_id in ids[turn]:
-                rival.write(task_id, VALUE, state)
-
-        def read(rival: rivals.Rival, turn: int) -> None:
-            assert [rival.read(task_id) for task_id in fresh[turn]] == [VALUE] * CALLS
-
-        def read_many(rival: rivals.Rival, turn: int) -> None:
-            assert rival.read_many(thousand) == [VALUE] * 1000
-
-        def race(job: Callable[..., None], calls: int = CALLS, **fixed: Any) -> dict[str, Cost]:
-            jobs = {name: partial(job, rival, **fixed) for name, rival in field.items()}
-            return costs(jobs, ROUNDS, calls)
-
-        race(write, ids=running, state="STARTED")
-        measured = [
-            race(write, ids=fresh, state="SUCCESS"),
-            race(write, ids=running, state="SUCCESS"),
-            race(read),
-            race(read_many, calls=1),
-        ]
-    return dict(zip(OPERATIONS, measured, strict=True))
+        field, running = {"ours": rivals.ours(backend), **rivals.peers(url)}, ids_for_each_round()
+        _race(field, _write, ids=running, state="STARTED")
+        measured = writes_and_reads(field, ids_for_each_round())
+        return measured | {"overwrite": _race(field, _write, ids=running, state="SUCCESS")}
 
 
 def taskiq(url: str, callers: int, calls: int = 256) -> Race:
