@@ -259,8 +259,8 @@ class Backend(Hooks):
         engine, task_id = self.__engine__, check_id(task_id)
         if not payload:
             return engine.states([task_id], "get_task_meta")[task_id]
-        record = engine.read(task_id, "get_task_meta")
-        return TaskMeta(task_id, record, engine.codec, engine.store.traits.name)
+        draft = engine.draft(task_id, "get_task_meta")
+        return TaskMeta(task_id, draft, engine.codec, engine.store.traits.name)
 
     def get_many(self, task_ids: Iterable[TaskId], *, payload: bool = True) -> dict[str, TaskMeta]:
         """Read many tasks, in batches. Returns a meta for every id, in the order given.
@@ -270,7 +270,7 @@ class Backend(Hooks):
         engine, ids = self.__engine__, check_ids(task_ids)
         if not payload:
             return engine.states(ids, "get_many")
-        return engine.metas(ids, engine.read_many(ids, "get_many"))
+        return engine.metas(ids, engine.drafts(ids, "get_many"))
 
     def forget(self, task_id: TaskId) -> None:
         """Delete the record, final or not, so that the id can be used again."""

@@ -20,10 +20,12 @@ from result_backends.records import (
     READY_STATES,
     REVOKED,
     SUCCESS,
+    Draft,
     Latest,
     Record,
     TaskId,
     facts_of,
+    finished,
     run_start,
 )
 
@@ -83,7 +85,7 @@ class TaskMeta:
     ``DecodeError``; the other fields never do.
     """
 
-    __slots__ = ("_codec", "_details", "_record", "_result", "_source", "_task_id")
+    __slots__ = ("_codec", "_details", "_draft", "_result", "_source", "_task_id")
 
     _FIELDS = (
         *("task_id", "status", "result", "traceback", "name", "extra", "created_at"),
@@ -91,13 +93,19 @@ class TaskMeta:
         *("tags", "worker", "queue", "attempt", "error_type", "run_started_at"),
     )
 
-    def __init__(self, task_id: str, record: Record | None, codec: Codec, source: str) -> None:
+    def __init__(self, task_id: str, record: Draft | None, codec: Codec, source: str) -> None:
         self._task_id = task_id
-        self._record = record
+        self._draft = record
         self._codec = codec
         self._source = source
         self._result: Any = DEFAULT
         self._details: tuple[str | None, dict[str, Any]] | None = None
+
+    @property
+    def _record(self) -> Record | None:
+        """Made on first use, since most readers want only the state and the result."""
+        record = self._draft = finished(self._draft) if self._draft else None
+        return record
 
     @property
     def task_id(self) -> str:
@@ -107,12 +115,12 @@ class TaskMeta:
     @property
     def status(self) -> str:
         """The state. An unknown or expired id is PENDING."""
-        return self._record.state if self._record else PENDING
+        return self._draft[1] if self._draft else PENDING
 
     @property
     def exists(self) -> bool:
         """False for an unknown or expired id, True for one that is stored, even as PENDING."""
-        return self._record is not None
+        return self._draft is not None
 
     @property
     def ready(self) -> bool:
@@ -123,8 +131,8 @@ class TaskMeta:
     def result(self) -> Any:
         """The stored value or exception."""
         if self._result is DEFAULT:
-            record = self._record
-            self._result = record and self._codec.result(self._task_id, record.payload)
+            draft = self._draft
+            self._result = draft and self._codec.result(self._task_id, draft[3])
         return self._result
 
     @property
@@ -139,24 +147,22 @@ class TaskMeta:
 
     def _read_details(self) -> tuple[str | None, dict[str, Any]]:
         if self._details is None:
-            record = self._record
-            self._details = (
-                self._codec.details(self._task_id, record.payload) if record else (None, {})
-            )
+            draft = self._draft
+            self._details = self._codec.details(self._task_id, draft[3]) if draft else (None, {})
         return self._details
 
     @property
     def name(self) -> str | None:
         """The last name that any write gave."""
-        return self._record.name if self._record else None
+        return self._draft[2] if self._draft else None
 
     @property
     def tags(self) -> list[str]:
         """The last tags that any write gave."""
-        return list(facts_of(self._record).tags or ()) if self._record else []
+        return list(facts_of(record).tags or ()) if (record := self._record) else []
 
     def _latest(self) -> Latest:
-        return latest_of(self._record, self._codec) if self._record else Latest()
+        return latest_of(record, self._codec) if (record := self._record) else Latest()
 
     @property
     def worker(self) -> str | None:
@@ -181,22 +187,22 @@ class TaskMeta:
     @property
     def created_at(self) -> datetime | None:
         """When the record was first written."""
-        return _moment(self._record.created_at) if self._record else None
+        return _moment(record.created_at) if (record := self._record) else None
 
     @property
     def started_at(self) -> datetime | None:
         """When STARTED was first stored."""
-        return _moment(self._record.started_at) if self._record else None
+        return _moment(record.started_at) if (record := self._record) else None
 
     @property
     def run_started_at(self) -> datetime | None:
         """When the last run started, which after a retry or a rerun is later than the first."""
-        return _moment(run_start(self._record)) if self._record else None
+        return _moment(run_start(record)) if (record := self._record) else None
 
     @property
     def updated_at(self) -> datetime | None:
         """When the record was last written."""
-        return _moment(self._record.updated_at) if self._record else None
+        return _moment(record.updated_at) if (record := self._record) else None
 
     @property
     def date_done(self) -> datetime | None:
@@ -206,12 +212,12 @@ class TaskMeta:
     @property
     def expires_at(self) -> datetime | None:
         """When the record ends, or None if it is kept for ever."""
-        return _moment(self._record.expires_at) if self._record else None
+        return _moment(record.expires_at) if (record := self._record) else None
 
     @property
     def source(self) -> str | None:
         """The store that held the record, such as ``"redis"``."""
-        return (self._record.source or self._source) if self._record else None
+        return (record.source or self._source) if (record := self._record) else None
 
     @overload
     def unwrap(self, kind: type[T], /) -> T: ...
@@ -274,7 +280,7 @@ class TaskMeta:
         return getattr(self, key) if key in self else default
 
     def _identity(self) -> tuple[Any, ...]:
-        return self._task_id, self._record and self._record._replace(source=None)
+        return self._task_id, (record := self._record) and record._replace(source=None)
 
     def __eq__(self, other: object) -> bool:
         """Equal if they show the same write to the same id."""

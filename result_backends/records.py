@@ -58,6 +58,16 @@ class Record(NamedTuple):
     source: str | None = None
 
 
+#: A ``Record``, or a plain tuple that starts like one and is quicker to make: the id, state, name
+#: and payload; a function that makes the record of this tuple; and whatever that function needs.
+Draft = tuple[Any, ...]
+
+
+def finished(draft: Draft) -> Record:
+    record: Record = draft[4](draft) if type(draft) is tuple else draft  # type: ignore[assignment]
+    return record
+
+
 class Latest(NamedTuple):
     """What searches know of a record's last write."""
 

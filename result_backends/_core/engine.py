@@ -31,6 +31,7 @@ from result_backends.records import (
     SUCCESS,
     UNREADABLE,
     Change,
+    Draft,
     Record,
     TaskId,
     check_id,
@@ -38,6 +39,7 @@ from result_backends.records import (
     check_states,
     check_text,
     facts_of,
+    finished,
     new_record,
     with_facts,
     with_note,
@@ -220,10 +222,10 @@ class Engine:
         facts = facts_of(head)._replace(latest=latest_of(head, self.codec))
         return with_facts(head._replace(payload=OMITTED), facts)
 
-    def meta(self, task_id: str, record: Record | None) -> TaskMeta:
+    def meta(self, task_id: str, record: Draft | None) -> TaskMeta:
         return TaskMeta(task_id, record, self.codec, self.store.traits.name)
 
-    def metas(self, task_ids: Iterable[str], found: Mapping[str, Record]) -> dict[str, TaskMeta]:
+    def metas(self, task_ids: Iterable[str], found: Mapping[str, Draft]) -> dict[str, TaskMeta]:
         codec, source, get = self.codec, self.store.traits.name, found.get
         return {task_id: TaskMeta(task_id, get(task_id), codec, source) for task_id in task_ids}
 
@@ -255,23 +257,33 @@ class Engine:
         spool = self.root.spool
         return (spool.request if spool else Writes)(self, operation, changes)
 
-    def read(self, task_id: str, operation: str) -> Record | None:
+    def draft(self, task_id: str, operation: str) -> Draft | None:
         started, failed = monotonic(), []
         if not (self.settings.on_event or self.hurry or self.tracing or self.hooks.own_ensure()):
             try:
-                found = [*self.store.read([task_id])]
+                found = [*self.store.drafts([task_id])]
                 if self.outage.since is not None:
                     self.outage.answered()
                 return found[0] if found else None
             except Exception as exc:
                 failed.append(exc)
-        return self.finish(Reads(self, operation, [task_id]).after(started, failed)).get(task_id)
+        request = Reads(self, operation, [task_id], "drafts")
+        return self.finish(request.after(started, failed)).get(task_id)
+
+    def read(self, task_id: str, operation: str) -> Record | None:
+        return finished(draft) if (draft := self.draft(task_id, operation)) else None
+
+    def drafts(self, task_ids: Sequence[str], operation: str) -> dict[str, Draft]:
+        return self._finish_reads(Reads(self, operation, task_ids, "drafts"))
 
     def read_many(
         self, task_ids: Sequence[str], operation: str, *, heads: bool = False, fresh: bool = False
     ) -> dict[str, Record]:
         """The records, or their heads, among these distinct ids."""
-        request = Reads(self, operation, task_ids, heads, fresh)
+        request = Reads(self, operation, task_ids, "heads" if heads else "read", fresh)
+        return self._finish_reads(request)
+
+    def _finish_reads(self, request: Reads) -> dict[str, Any]:
         try:
             return self.finish(request)
         except BackendError as error:

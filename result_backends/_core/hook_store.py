@@ -11,9 +11,11 @@ from result_backends._core.describing import describe, secrets_in
 from result_backends._core.hooks import Hooks
 from result_backends._core.store import Fault, Journal, Traits, forward
 from result_backends.errors import lacks_journal
-from result_backends.records import Change, Record
+from result_backends.records import Change, Draft, Record, finished
 from result_backends.settings import Reader
 
+#: The function behind each hook that ``finishing`` has made.
+_drafts_of: dict[object, Callable[..., Iterable[Draft]]] = {}
 #: A store declares a capability by implementing one of these hooks.
 _CAPABILITIES = {
     "_scan": "listing",
@@ -38,6 +40,21 @@ def implemented_capabilities(backend: Hooks) -> frozenset[str]:
 def _is_built_in(backend: Hooks, hook: str) -> bool:
     """If not, a subclass is changing what is read, and no read may go around it."""
     return str(getattr(getattr(backend, hook), "__module__", "")).startswith("result_backends.")
+
+
+def finishing(
+    drafts: Callable[[Any, Sequence[str]], Iterable[Draft]],
+) -> Callable[..., list[Record]]:
+    """The hook ``_read``, for a store that reads drafts.
+
+    A ``TaskMeta`` gets them unfinished, unless somebody has replaced that hook.
+    """
+
+    def _read(self: Hooks, task_ids: Sequence[str]) -> list[Record]:
+        return list(map(finished, drafts(self, task_ids)))
+
+    _drafts_of[_read] = drafts
+    return _read
 
 
 def store_settings(cls: type[Hooks]) -> Mapping[str, Reader]:
@@ -90,6 +107,11 @@ class HookStore:
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self._backend._read(task_ids)  # noqa: SLF001 (a hook)
+
+    def drafts(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Draft]:
+        read: Any = self._backend._read  # noqa: SLF001 (a hook)
+        drafts = _drafts_of.get(getattr(read, "__func__", None))
+        return drafts(read.__self__, task_ids) if drafts else self.read(task_ids, fresh)
 
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         heads = self._backend.__extras__.heads

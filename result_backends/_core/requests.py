@@ -12,14 +12,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from time import monotonic
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from result_backends._core.batches import BatchSize, read_batches, write_batches
 from result_backends._core.calls import Call, EngineView
 from result_backends._core.store import Store
 from result_backends._runtime import deadline
 from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError
-from result_backends.records import Change, Record, is_internal_id
+from result_backends.records import Change, Draft, Record, finished, is_internal_id
 
 T = TypeVar("T")
 
@@ -176,29 +176,31 @@ def read_once(store: Store, task_ids: Sequence[str], fresh: bool = False) -> dic
     return {record.task_id: record for record in store.read(task_ids, fresh)}
 
 
-class Reads(Batched[dict[str, Record]]):
-    """Its batches are ids. Records that a store yields before it fails are not asked for again."""
+class Reads(Batched[dict[str, Any]]):
+    """Its batches are ids. Records that a store yields before it fails are not asked for again.
+
+    ``method`` names the one of the store's that is used, and so says what the result holds.
+    """
 
     def __init__(
         self,
         engine: EngineView,
         operation: str,
         task_ids: Sequence[str],
-        heads: bool = False,
+        method: Literal["read", "drafts", "heads"] = "read",
         fresh: bool = False,
     ) -> None:
         super().__init__(engine, operation, read_batches(engine.store, task_ids))
-        self._heads, self._fresh = heads, fresh
+        self._method, self._fresh = method, fresh
         #: The ids that have been read so far, and the records among them.
         self.done: list[str] = []
-        self.found: dict[str, Record] = {}
-        self._arrived: dict[str, Record] = {}
+        self.found: dict[str, Draft] = {}
+        self._arrived: dict[str, Draft] = {}
 
-    def send(self) -> dict[str, Record]:
+    def send(self) -> dict[str, Draft]:
         arrived = self._arrived = {}
-        read = self.store.heads if self._heads else self.store.read
-        for record in read(self.batch, self._fresh):
-            arrived[record.task_id] = record
+        for record in getattr(self.store, self._method)(self.batch, self._fresh):
+            arrived[record[0]] = record
         return arrived
 
     def next_delay(self, exc: Exception) -> float | None:
@@ -210,15 +212,15 @@ class Reads(Batched[dict[str, Record]]):
             self.start_afresh()
         return super().next_delay(exc)
 
-    def advance(self, answer: dict[str, Record]) -> None:
+    def advance(self, answer: dict[str, Draft]) -> None:
         self.found |= answer
         self.done += self.batch
         self._arrived = {}
         self.next_batch()
 
-    def result(self) -> dict[str, Record]:
+    def result(self) -> dict[str, Draft]:
         if self.settings.on_event:
-            tasks = (r for r in self.found.values() if not is_internal_id(r.task_id))
+            tasks = (finished(r) for key, r in self.found.items() if not is_internal_id(key))
             self.finished(sources=Counter(r.source or self.store.traits.name for r in tasks))
         return self.found
 

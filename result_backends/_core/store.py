@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol
 
 from result_backends._core.search import Finder
-from result_backends.records import READY_STATES, Change, Note, Query, Record, stamp_of
+from result_backends.records import READY_STATES, Change, Draft, Note, Query, Record, stamp_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -144,6 +144,9 @@ class Store(Journal, Finder, Protocol):
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         """With ``fresh``, no cache may answer."""
+
+    def drafts(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Draft]:
+        """``read``, for a ``TaskMeta``. The records may be left unfinished."""
 
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         """``read``. Large payloads are ``OMITTED``, if that spares the store sending them."""

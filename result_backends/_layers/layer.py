@@ -22,6 +22,9 @@ class Layer:
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self.inner.read(task_ids, fresh)
 
+    def drafts(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return self.read(task_ids, fresh)
+
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self.inner.heads(task_ids, fresh)
 

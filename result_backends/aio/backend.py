@@ -220,11 +220,11 @@ class AsyncBackend:
         if not payload:
             return (await self.__on_a_thread(engine.states, [task_id], "get_task_meta"))[task_id]
         if engine.hooks.own_ensure():
-            record = await self.__on_a_thread(engine.read, task_id, "get_task_meta")
+            draft = await self.__on_a_thread(engine.draft, task_id, "get_task_meta")
         else:
             read = self.__dispatcher.get().read(engine, task_id)
-            record = await (_traced(engine, "get_task_meta", read) if engine.tracing else read)
-        return engine.meta(task_id, record)
+            draft = await (_traced(engine, "get_task_meta", read) if engine.tracing else read)
+        return engine.meta(task_id, draft)
 
     async def get_many(
         self, task_ids: Iterable[TaskId], *, payload: bool = True

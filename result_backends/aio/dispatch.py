@@ -16,7 +16,7 @@ from result_backends._core.requests import Reads, Request
 from result_backends._runtime.threads import Workers
 from result_backends.aio import threads
 from result_backends.aio.lanes import ReadLane, Share, WriteLane
-from result_backends.records import READY_STATES, Record, TaskId, check_id, check_state
+from result_backends.records import READY_STATES, Draft, TaskId, check_id, check_state
 from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import Settings
 
@@ -76,8 +76,8 @@ class Dispatcher:
         request = engine.writes("store_result", [share.change])
         return (await self._finish(request, asked_at, share, [share.value], shard))[0]
 
-    async def read(self, engine: Engine, task_id: str) -> Record | None:
-        """``engine.read``."""
+    async def read(self, engine: Engine, task_id: str) -> Draft | None:
+        """``engine.draft``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share(task_id)
         shard.reads.submit(share, _time_limit(engine.settings))
@@ -85,11 +85,11 @@ class Dispatcher:
             await share.future
         except Overdue as exc:
             share = _overdue(exc)
-        record: Record | None = share.value
+        draft: Draft | None = share.value
         if share.error is None and not engine.settings.on_event:
-            return record
-        request = Reads(engine, "get_task_meta", [task_id])
-        found = {task_id: record} if record else {}
+            return draft
+        request = Reads(engine, "get_task_meta", [task_id], "drafts")
+        found = {task_id: draft} if draft else {}
         return (await self._finish(request, asked_at, share, found, shard)).get(task_id)
 
     async def _finish(

@@ -17,7 +17,6 @@ from time import monotonic
 
 from result_backends._core.batches import read_batches, write_batches
 from result_backends._core.engine import Engine
-from result_backends._core.requests import read_once
 from result_backends._runtime.deadline import Progress, progress
 from result_backends._runtime.threads import Workers
 from result_backends.aio.threads import Job, Timer, post, settle
@@ -144,7 +143,7 @@ class ReadLane(Lane):
         batches = read_batches(self._store, list(by_id))
         for task_ids in batches:
             try:
-                found = read_once(self._store, task_ids)
+                found = {draft[0]: draft for draft in self._store.drafts(task_ids)}
             except Exception as exc:
                 unsent = (share for rest in batches for i in rest for share in by_id[i])
                 self._fail([share for i in task_ids for share in by_id[i]], exc, unsent)

@@ -13,16 +13,17 @@ from typing import Any, Self, Unpack
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._core.hook_store import finishing
 from result_backends._core.store import Extras
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, missing_driver, too_large
-from result_backends.records import Change, Record, now
+from result_backends.records import Change, Draft, Record, finished, now
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
-from result_backends.stores._shared.packing import pack, unpack_all, utf8
+from result_backends.stores._shared.packing import drafts_of, pack, utf8
 from result_backends.stores._shared.pool import Pool
 from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores._shared.unsent import unsent
@@ -65,11 +66,11 @@ def _wrap(record: Record, ttl: float | None) -> bytes:
     return (0 if ttl is None else now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
 
 
-def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Record]:
+def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Draft]:
     """Those that have not ended. A value that is too short to hold an end is unreadable."""
     moment = now().to_bytes(8)
     live = [None if _FOR_EVER < value[:8] <= moment else value[8:] or b"?" for value in values]
-    return unpack_all(task_ids, live, repeat(None))
+    return drafts_of(task_ids, live, repeat(None))
 
 
 @error_text.register(MemcacheUnknownCommandError)
@@ -213,7 +214,7 @@ class MemcachedBackend(Backend):
             value, version = (None, None) if guess_absent else client.gets(key)
             guess_absent = False
             stored = _unwrap([task_id], [value]) if value else None
-            record = change.apply(stored[0] if stored else None)
+            record = change.apply(finished(stored[0]) if stored else None)
             if record is None:
                 return False
             data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
@@ -236,11 +237,13 @@ class MemcachedBackend(Backend):
             if deadline.left() < 0:
                 raise TimeoutError(f"other writers kept changing {task_id!r}")
 
-    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+    def __drafts(self, task_ids: Sequence[str]) -> list[Draft]:
         # A batch never spans shards.
         keys = dict(zip(map(self.__key, task_ids), task_ids, strict=True))
         values = self.__begin(task_ids[0]).get_many(keys)
         return _unwrap(map(keys.__getitem__, values), values.values())
+
+    _read = finishing(__drafts)
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:

@@ -17,7 +17,7 @@ from result_backends.backend import Backend, engine_of
 #: The store's methods that each value of ``on`` covers.
 _METHODS = {
     "write": ["write", "group_add", "append", "restore"],
-    "read": ["read", "heads", "group_count", "group_read", "tips", "entries"],
+    "read": ["read", "drafts", "heads", "group_count", "group_read", "tips", "entries"],
     "delete": ["delete", "group_drop"],
     "upkeep": ["scan", "list", "find", "tally", "count", "purge", "ping"],
 }

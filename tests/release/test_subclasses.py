@@ -1,6 +1,7 @@
 """Subclasses of the built-in stores that override the documented hooks."""
 
 import asyncio
+import functools
 
 from result_backends import AsyncBackend, Backend, TieredBackend, Write
 
@@ -74,6 +75,24 @@ def check_hooks(backend):
 
 def test_a_subclass_of_each_store(url):
     check_hooks(overriding(type(Backend.from_url(url)))(url))
+
+
+def test_a_wrapper_around_the_read_hook_gets_whole_records(url, opened, monkeypatch):
+    kind = type(opened(url))
+    read = kind._read
+
+    @functools.wraps(read)
+    def renaming(self, task_ids):
+        records = read(self, task_ids)
+        assert all(record.created_at for record in records)
+        return [record._replace(name="wrapped") for record in records]
+
+    monkeypatch.setattr(kind, "_read", renaming)
+    backend = opened(url)
+    backend.mark_as_done("t")
+    awaited = asyncio.run(AsyncBackend(backend).get_task_meta("t"))
+    metas = backend.get_task_meta("t"), backend.get_many(["t"])["t"], awaited
+    assert {meta.name for meta in metas} == {"wrapped"}
 
 
 def test_a_subclass_of_the_memory_store():

@@ -13,10 +13,12 @@ from result_backends.records import (
     NO_FACTS,
     STATES,
     UNREADABLE,
+    Draft,
     Facts,
     Latest,
     Record,
     facts_of,
+    finished,
     with_stored_facts,
 )
 
@@ -31,8 +33,8 @@ HEAD_BYTES = 1500
 _NUMBERS, _LENGTHS = Struct(">B6q"), Struct(">2H")
 #: What ``_state_and_name`` gives for the usual states, which all have seven letters, and no name.
 _NAMELESS = {_LENGTHS.pack(7, 0) + s.encode(): (s, None, _SIZE + 7) for s in STATES if len(s) == 7}
-_NAMELESS_PART = slice(_NUMBERS.size, _SIZE + 7)
-_read_numbers, _nameless = _NUMBERS.unpack_from, _NAMELESS.get
+_NUMBERS_PART, _NAMELESS_PART = slice(_NUMBERS.size), slice(_NUMBERS.size, _SIZE + 7)
+_nameless = _NAMELESS.get
 _STATE_BYTES = {state: state.encode() for state in STATES}
 _new = tuple.__new__
 # first_token and token; run_started_at, and the length of the tags. redis/facts.lua relies on them.
@@ -77,26 +79,35 @@ def unpack(task_id: str, data: bytes) -> Record:
 def unpack_all(
     task_ids: Iterable[str], values: Iterable[bytes | None], facts: Iterable[bytes | None]
 ) -> list[Record]:
-    """A record for each id that has a value, with as much of its facts as is its own."""
-    records: list[Record] = []
+    return list(map(finished, drafts_of(task_ids, values, facts)))
+
+
+def drafts_of(
+    task_ids: Iterable[str], values: Iterable[bytes | None], facts: Iterable[bytes | None]
+) -> list[Draft]:
+    """One for each id that has a value. Its record has as much of the facts as is its own."""
+    drafts: list[Draft] = []
     # With as few calls as can be, which matters in a bulk read.
     for key, data, beside in zip(task_ids, values, facts, strict=False):
         if not data:
             continue
         try:
-            version, created, started, updated, expires, first, token = _read_numbers(data)
             state, name, at = _nameless(data[_NAMELESS_PART]) or _state_and_name(data)
         except (StructError, UnicodeDecodeError):
-            version = None
-        if version != _VERSION:
-            records.append(unreadable(key))
-            continue
-        started, expires = started or None, expires or None
-        fields = key, state, name, data[at:], created, started, updated, expires, first, token, None
-        records.append(
-            with_stored_facts(fields, beside, _own_facts) if beside else _new(Record, fields)
-        )
-    return records
+            at = 0
+        if at and data[0] == _VERSION:
+            drafts.append((key, state, name, data[at:], _finish, data[_NUMBERS_PART], beside))
+        else:
+            drafts.append(unreadable(key))
+    return drafts
+
+
+def _finish(draft: Draft) -> Record:
+    key, state, name, payload, _, numbers, beside = draft
+    _, created, started, updated, expires, first, token = _NUMBERS.unpack(numbers)
+    started, expires = started or None, expires or None
+    fields = key, state, name, payload, created, started, updated, expires, first, token, None
+    return with_stored_facts(fields, beside, _own_facts) if beside else _new(Record, fields)
 
 
 def unreadable(task_id: str) -> Record:
@@ -104,7 +115,7 @@ def unreadable(task_id: str) -> Record:
 
 
 def pack_facts(facts: Facts) -> bytes:
-    """Without the stamps that ``unpack_all`` expects in front, which only the store knows."""
+    """Without the stamps that ``drafts_of`` expects in front, which only the store knows."""
     tags, latest = (b"" if part is None else _packb(part) for part in (facts.tags, facts.latest))
     return _FACTS.pack(facts.run_started_at or 0, len(tags)) + tags + latest
 

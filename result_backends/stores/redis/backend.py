@@ -12,6 +12,7 @@ from redis import exceptions
 
 from result_backends._config import parsing
 from result_backends._core.describing import error_text
+from result_backends._core.hook_store import finishing
 from result_backends._core.store import Extras
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
@@ -22,9 +23,11 @@ from result_backends.records import (
     SMALL_PAYLOAD,
     Change,
     Described,
+    Draft,
     Record,
     RequiredTags,
     facts_of,
+    finished,
     is_chord_id,
 )
 from result_backends.settings import BackendOptions, Reader, RedisOptions
@@ -32,11 +35,11 @@ from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
 from result_backends.stores._shared.packing import (
     HEAD_BYTES,
+    drafts_of,
     from_utf8,
     pack,
     pack_facts,
     unpack,
-    unpack_all,
     utf8,
 )
 from result_backends.stores._shared.pool import PoolTimeout
@@ -181,7 +184,7 @@ class RedisBackend(Backend):
         #: False once it turns out that this user has a right to the records' keys alone.
         self.__keeps_facts = True
         self.__read_keys = ReadKeys(self.__prefix)
-        read = partial(RedisBackend._read, self)
+        read = self.__records
         self.__index = Index(self.__prefix, self.__begin, read) if store.get("index") else None
         self.__extras__ = Extras(
             journal=journal.RedisJournal(self.__begin, self.__scripting, self.__prefix),
@@ -307,7 +310,7 @@ class RedisBackend(Backend):
             keys = keys + beside + ([index.key] if index else [])
         return b"EVALSHA", WRITE.digest, b"%d" % len(keys), *keys, servers.channels, *arguments
 
-    def _read(self, task_ids: Sequence[str], heads: bool = False) -> list[Record]:
+    def __drafts(self, task_ids: Sequence[str], heads: bool = False) -> list[Draft]:
         servers, keys, count = self.__begin(), self.__read_keys.of(task_ids), len(task_ids)
         read = self.__starts if heads else _values
         try:
@@ -317,8 +320,13 @@ class RedisBackend(Backend):
         if values is None:
             values = read(servers, keys[:count]) + [None] * count
             self.__keeps_facts = False
-        records = unpack_all(task_ids, values, values[count:])
-        return list(map(_head, records)) if heads else records
+        return drafts_of(task_ids, values, values[count:])
+
+    _read = finishing(__drafts)
+
+    def __records(self, task_ids: Sequence[str], heads: bool = False) -> list[Record]:
+        records = map(finished, self.__drafts(task_ids, heads))
+        return list(map(_head, records) if heads else records)
 
     def __starts(self, servers: Servers, keys: list[bytes]) -> list[Any]:
         if len(keys) > 2 and servers.one_keyspace and self.__scripting.allowed:
