@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import types
+from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -32,17 +33,31 @@ def _validate(value: Any, kind: Any) -> Any:
     try:
         hash(kind)
     except TypeError:
-        adapter = _adapter.__wrapped__(kind)
+        validate = _validator.__wrapped__(kind)
     else:
-        adapter = _adapter(kind, repr(kind))  # int | str and str | int are equal, but not alike
-    return adapter.validate_python((value,), by_name=True)[0]
+        validate = _validator(kind, repr(kind))  # int | str equals str | int, but differs
+    return validate((value,))[0]
 
 
 @lru_cache(256)
-def _adapter(kind: Any, spelling: str = "") -> TypeAdapter[Any]:
+def _validator(kind: Any, spelling: str = "") -> Callable[[Any], Any]:
     # In a tuple, since Pydantic takes no settings beside a class that could have its own.
     wrapped: Any = types.GenericAlias(tuple, (_for_pydantic(kind),))
-    return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
+    adapter = TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
+    by_alias = False if _aliases_clash(adapter.core_schema) else None
+    return partial(adapter.validate_python, by_name=True, by_alias=by_alias)
+
+
+def _aliases_clash(schema: Any) -> bool:
+    """Whether a field's alias is another's name. Models are stored by name, so that must win."""
+    if not isinstance(schema, dict):
+        return isinstance(schema, list) and any(map(_aliases_clash, schema))
+    if schema.get("type") == "model-fields":
+        for name, field in schema["fields"].items():
+            alias = str(field.get("validation_alias", name))
+            if alias != name and alias in schema["fields"]:
+                return True
+    return _aliases_clash(list(schema.values()))
 
 
 def _for_pydantic(kind: Any) -> Any:

@@ -7,7 +7,7 @@ that names its type; nesting one msgpack document in another would use 40 kB of 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
@@ -70,7 +70,8 @@ def is_registered(kind: type) -> bool:
     return not _encoders.keys().isdisjoint(kind.__mro__)
 
 
-def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
+def _simplify(fallback: Fallback | None, hashable: set[type], value: Any) -> Any:
+    """Notes in ``hashable`` the types that could be keys, and that it makes dicts or lists of."""
     for cls in type(value).__mro__:
         if cls in _encoders:
             tag, encode = _encoders[cls]
@@ -100,12 +101,19 @@ def _simplify(value: Any, fallback: Fallback | None = None) -> Any:
     for kind, convert in _BASES:
         if isinstance(value, kind):
             return convert(value)
+    parts = _stand_in(value, fallback)
+    if isinstance(value, Hashable) and isinstance(parts[0], dict | list):
+        hashable.add(type(value))
+    # Tagged, because msgpack asks about each value once and this one may need more.
+    return [ExtType(_CONTAINER, b"="), *parts]
+
+
+def _stand_in(value: Any, fallback: Fallback | None) -> Sequence[Any]:
     if fallback is not None:
         with suppress(TypeError):
-            # Tagged, because msgpack asks about each value once and this one may need more.
-            return [ExtType(_CONTAINER, b"="), fallback(value)]
+            return [fallback(value)]
     parts = arrays.split(value) if plain.converting.get() else None
-    return [ExtType(_CONTAINER, b"="), *(parts or [plain.as_data(value)])]
+    return parts or [plain.as_data(value)]
 
 
 def _clock_text(iso: str, value: datetime | time) -> bytes:
@@ -175,7 +183,7 @@ def _read_array(items: list[Any]) -> Any:
 
 
 #: Idle packers, by their fallback. Making one costs more than packing a small value.
-_packers: defaultdict[Fallback | None, list[Packer]] = defaultdict(list)
+_packers: defaultdict[Fallback | None, list[tuple[Packer, set[type]]]] = defaultdict(list)
 #: A packer keeps its buffer, so one that has written more bytes than this is let go.
 _SMALL = 16_384
 
@@ -183,10 +191,11 @@ _SMALL = 16_384
 def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
     idle = _packers[fallback]
     try:
-        packer = idle.pop()
+        packer, hashable = idle.pop()
     except IndexError:
+        hashable = set()
         packer = Packer(
-            default=_simplify if fallback is None else partial(_simplify, fallback=fallback),
+            default=partial(_simplify, fallback, hashable),
             strict_types=True,
             unicode_errors="surrogatepass",
             buf_size=1024,
@@ -198,9 +207,26 @@ def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
         if "recursion limit" in str(exc):
             raise RecursionError from exc
         raise
+    if hashable:
+        _check_keys(data, hashable)
+        hashable.clear()
     if len(data) <= _SMALL:
-        idle.append(packer)
+        idle.append((packer, hashable))
     return data
+
+
+def _check_keys(data: bytes, converted: set[type]) -> None:
+    """msgpack does not tell where a value stands, so only reading shows a dict among the keys."""
+    try:
+        loads(data, lenient=True)
+    except TypeError as exc:
+        if "unhashable" not in str(exc):
+            raise
+        names = ", ".join(sorted(kind.__qualname__ for kind in converted))
+        raise TypeError(
+            f"a set's item or a dict's key would come back as a dict or a list ({names}). "
+            "Use a list, or teach that type to register_type()"
+        ) from None
 
 
 def loads(data: bytes, lenient: bool = False) -> Any:

@@ -130,6 +130,28 @@ def test_a_value_that_does_not_fit_says_where(value, kind, words):
     assert "s3cret" not in str(raised.value)
 
 
+def test_a_model_comes_back_whatever_its_aliases():
+    class Swapped(BaseModel):
+        id: int = Field(alias="pk")
+        external: int = Field(alias="id")
+
+    class Camel(BaseModel, serialize_by_alias=True):
+        page_count: int = Field(0, serialization_alias="pageCount")
+        file_name: str = Field("", alias="fileName")
+
+    assert stored([Swapped(pk=1, id=2)]).unwrap(list[Swapped]) == [Swapped(pk=1, id=2)]
+    assert stored(Camel(page_count=3)).unwrap(Camel).page_count == 3
+    assert stored({"fileName": "a"}).unwrap(Camel).file_name == "a"
+
+
+@pytest.mark.parametrize("holder", [set, frozenset, dict.fromkeys, lambda items: {tuple(items)}])
+def test_a_model_that_could_not_be_read_back_as_a_key_is_refused(holder):
+    line = Line(Decimal(1), Colour.RED)
+    with pytest.raises(EncodeError, match=r"a set's item or a dict's key.*Line"):
+        stored({"a": holder([line])})
+    assert stored([line, holder([Colour.RED])]).result[1] == holder(["red"])
+
+
 def test_a_secret_stays_masked():
     assert "pw" not in stored(SecretStr("pw")).result
 
