@@ -315,6 +315,16 @@ def test_mongodb_sessions_are_shared_by_no_two_calls_and_all_ended(url_of, opene
     assert used <= set(ended)
 
 
+def test_backends_that_are_dropped_keep_no_session_of_a_ready_client(shared_server):
+    def session_of_a_call():
+        mongodb.MongoBackend("mongodb:///results", client=client).get_task_meta("t")
+        with client.start_session() as next_in_the_pool:
+            return next_in_the_pool.session_id["id"]
+
+    with shared_server("mongodb").client() as client:
+        assert session_of_a_call() == session_of_a_call()
+
+
 def test_mongodbs_strict_stable_api_works(url_of, opened):
     options = {"server_api": ServerApi("1", strict=True)}
     holds_its_guard(opened(url_of("mongodb"), driver_options=options))

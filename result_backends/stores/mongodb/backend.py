@@ -85,13 +85,13 @@ class MongoBackend(Backend):
             raise ConfigurationError(
                 f"bad MongoDB option: {describe(exc, secrets_in(self.url, self.settings))}"
             ) from None
-        namespace = self.settings.namespace
-        connect = partial(Connection, database=database, wanted=wanted, namespace=namespace)
+        namespace, ready = self.settings.namespace, client is not None
+        connect = partial(
+            Connection, database=database, wanted=wanted, namespace=namespace, ready=ready
+        )
         given = {name.lower(): value for name, value in [*self.url.query, *self.__options.items()]}
         most = int(given.get("maxpoolsize", 100) or 0) or sys.maxsize
-        self.__clients = PerProcess(
-            partial(Clients, self.__make_client, connect, most, ready=client is not None)
-        )
+        self.__clients = PerProcess(partial(Clients, self.__make_client, connect, most, ready))
         self.__extras__ = Extras(
             journal=_Journal(self.__use_journals),
             heads=lambda task_ids: self.__use(queries.heads, escape_all(task_ids)),

@@ -22,10 +22,18 @@ _NO_SUCH_COMMAND = 59, 115
 
 
 class Connection:
-    """``wanted`` replaces ``database``, unless our records are in that already."""
+    """``wanted`` replaces ``database``, unless our records are in that already.
+
+    A ``ready`` client may outlive us unasked, so none of its sessions is kept.
+    """
 
     def __init__(
-        self, client: MongoClient[Document], database: str, wanted: str | None, namespace: str
+        self,
+        client: MongoClient[Document],
+        database: str,
+        wanted: str | None,
+        namespace: str,
+        ready: bool,
     ) -> None:
         self.client = client
         self._greeting = "hello"
@@ -40,7 +48,7 @@ class Connection:
         #: Whether the indexes for searches have been seen.
         self.is_indexed = False
         hello = self._read_clock()
-        self._has_sessions = "logicalSessionTimeoutMinutes" in hello
+        self._keeps_sessions = not ready and "logicalSessionTimeoutMinutes" in hello
         self._idle_sessions: list[ClientSession] = []
         concern = client.write_concern
         if not concern.acknowledged:
@@ -97,7 +105,7 @@ class Connection:
         try:
             session = self._idle_sessions.pop()
         except IndexError:
-            if not self._has_sessions:
+            if not self._keeps_sessions:
                 return method(*args)
             session = self.client.start_session(causal_consistency=False)
         try:
