@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -76,7 +78,10 @@ UNFINISHED_STATES = Parsed("states", lambda text: sorted(check_unfinished(read_s
 
 
 def _import_modules(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> None:
-    if names and "" not in sys.path:
+    if not names:
+        return
+    atexit.unregister(gc.freeze)  # the user's modules may leave files open
+    if "" not in sys.path:
         sys.path.append("")  # the current folder
     for name in names:
         try:

@@ -17,7 +17,7 @@ from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.codec.jsonable import jsonable
 from result_backends.errors import DecodeError
-from result_backends.meta import Entry, TaskMeta, decoded, parts_of
+from result_backends.meta import Entry, TaskMeta, decoded
 from result_backends.records import READY_STATES, SUCCESS
 
 Line = dict[str, Any]
@@ -55,12 +55,11 @@ def _entries_and_changes(backend: Backend, task_id: str, timeout: float | None) 
                         told.update([stored.token] * (entry.kind == "state"))
                         yield entry._asdict()
             if stream.tip.record.token not in told:
-                meta = backend.get_task_meta(task_id)
-                record = parts_of(meta)[1]
+                record = engine.read_many([task_id], "watch", fresh=True).get(task_id)
                 # One that has changed again comes with a later reading, after its entries.
                 if record and (record.token == stream.tip.record.token or tip.ready):
                     told.add(record.token)
-                    yield _line_of(meta)
+                    yield _line_of(engine.meta(task_id, record))
 
 
 def _text(value: Any) -> str:

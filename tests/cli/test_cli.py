@@ -417,3 +417,14 @@ def test_backoff_takes_its_words_in_one_argument():
 def test_a_printed_duration_can_be_typed_back(seconds, text):
     assert output.span(seconds) == text
     assert parsing.duration(text) == pytest.approx(seconds, rel=0.01)
+
+
+def test_a_file_that_an_imported_module_leaves_open_is_flushed(tmp_path):
+    log = tmp_path / "log"
+    source = f"file = open({str(log)!r}, 'w')\nfile.write('kept')\ndef cycle(): ...\n"
+    (tmp_path / "chatty.py").write_text(source)
+    with start(
+        "health", "--url", "memory://", "--import", "chatty", PYTHONPATH=tmp_path
+    ) as command:
+        command.communicate()
+    assert log.read_text() == "kept"
