@@ -85,6 +85,8 @@ class RunningTask:
     """
 
     _recorder_class = Recorder
+    #: The store's error for the last outcome, and how to write that again.
+    _unstored: tuple[BaseException, Callable[[Recorder], Any]] | None = None
 
     def __init__(self, tracker: _HasBackend, task_id: TaskId, fun: Callable[..., object]) -> None:
         self._set_up(tracker.backend, task_id, name_of(fun)[-LONGEST_ID:])
@@ -180,7 +182,11 @@ class RunningTask:
     async def _finish(self, front: Front, write: Callable[[Recorder], Any]) -> bool:
         if self._hold.finished:
             return False
-        accepted = self._heed(await write(self._recorder(front)))
+        try:
+            accepted = self._heed(await write(self._recorder(front)))
+        except BackendStoreError as exc:
+            self._unstored = exc, write
+            raise
         self._hold.finished |= accepted
         await self._end(front)
         return accepted
@@ -191,11 +197,14 @@ class RunningTask:
         if self._entered:
             return
         try:
-            if isinstance(error, Exception):
+            if self._unstored and self._unstored[0] is error:  # no fault of the task's
+                await self._finish(front, self._unstored[1])
+            elif isinstance(error, Exception):
                 await self._finish(front, lambda record: record.failed(error))
         except BackendError as exc:
             logger.error("%s", exc)  # the task's own error is the one to raise
         finally:
+            self._unstored = None
             await self._end(front)
 
     async def _end(self, front: Front) -> None:

@@ -13,13 +13,16 @@ from typing import Any, ParamSpec
 
 from result_backends._kit import Recorder, blocking, run_now, sync_of
 from result_backends._running import RunningTask, as_current, current_task, storing_start
+from result_backends._runtime.threads import spawn
+from result_backends._services import upkeep
 from result_backends._services.leases.markers import check_lease
+from result_backends._services.spool import spool_of
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError
 from result_backends.events import logger
-from result_backends.meta import Duration, TaskMeta
-from result_backends.records import PENDING, RETRY, TaskId
+from result_backends.meta import Duration, TaskMeta, parts_of
+from result_backends.records import PENDING, RETRY, Change, Record, TaskId
 from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
 
 __all__ = ["RunningTask", "Tracker", "current_task"]
@@ -105,7 +108,7 @@ class Tracker:
             if queued:
                 sync_of(self.backend).forget(task_id)
             raise
-        future.add_done_callback(run.record_if_lost)
+        future.add_done_callback(partial(run.record_if_lost, self._lease))
         return future
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -147,6 +150,8 @@ class _Run(RunningTask):
         super().__init__(tracker, task_id, fun)
         self._tries: Tries = policy.tries_of(fun)
         self._blocking = blocking
+        #: With a spool: the record that this run's writes make, if the store takes them all.
+        self._own_record: Record | None = None
 
     @property
     def _front(self) -> Backend | AsyncBackend:
@@ -155,6 +160,7 @@ class _Run(RunningTask):
     async def perform(self, call: Callable[[], Any], lease: float | None) -> TaskMeta:
         if self._blocking:
             self._tries.check_blocking()
+        began = time.monotonic()
         try:
             if await self._start(lease):
                 self._keeper().renew(self._hold)
@@ -170,14 +176,25 @@ class _Run(RunningTask):
         finally:
             if lease is None or self._hold.claimed:
                 await self._end(self._front)
+        engine, own = engine_of(self._backend), self._own_record
+        if own and self._hold.finished and (spool := spool_of(engine)) and spool.put_at > began:
+            return engine.meta(self.task_id, own)  # the store may not have it yet
         return await settled(self._front.get_task_meta(self.task_id))
 
     async def _start(self, lease: float | None) -> bool:
         if lease is not None:
             return await blocking(self._front, partial(self._claim, lease))
         with storing_start(self.task_id):
-            self._inherit(await settled(self._front.get_task_meta(self.task_id)))
-            return await self._recorder(self._front, starts=True).start()
+            self._inherit(old := await settled(self._front.get_task_meta(self.task_id)))
+            if spool_of(engine_of(self._backend)):
+                self._own_record = parts_of(old)[1]
+                self._write_through(self._remembered)
+            self._hold.seen = await self._recorder(self._front, starts=True).start()
+            return self._hold.seen
+
+    def _remembered(self, change: Change) -> Change:
+        self._own_record = change.apply(self._own_record) or self._own_record
+        return change
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -205,16 +222,16 @@ class _Run(RunningTask):
     def queue(self) -> bool:
         return run_now(Recorder(self._backend, self.task_id, name=self._name).queued())
 
-    def record_if_lost(self, future: Future[TaskMeta]) -> None:
+    def record_if_lost(self, lease: float | None, future: Future[TaskMeta]) -> None:
         """Record a job that its pool cancelled, could not pickle, or lost with its process."""
         error = None if future.cancelled() else future.exception()
         try:
             if isinstance(error, BackendError):
                 raise error
             if future.cancelled() or isinstance(error, Exception):
-                self._inherit(self._backend.get_task_meta(self.task_id))
-                # A cancelled duplicate must not end the original, which may have started.
-                only = PENDING if future.cancelled() else None
+                self._inherit(meta := self._backend.get_task_meta(self.task_id))
+                # A duplicate must not end the original, which may have started.
+                only = PENDING if future.cancelled() or lease else None
                 record = Recorder(
                     self._backend,
                     self.task_id,
@@ -222,6 +239,17 @@ class _Run(RunningTask):
                     expires=self._expires,
                     if_state=only,
                 )
-                run_now(record.revoked("cancelled") if error is None else record.failed(error))
+                if error is None:
+                    run_now(record.revoked("cancelled"))
+                elif not run_now(record.failed(error)) and lease and not meta.ready:
+                    spawn("lost", partial(self._fail_once_nobody_holds_it, lease, error))
         except BackendError as exc:
             logger.error("%s", exc)  # nobody may ever look at the future
+
+    def _fail_once_nobody_holds_it(self, lease: float, error: BaseException) -> None:
+        """Only a lease that lapses tells that the lost job was the holder, and no duplicate."""
+        time.sleep(lease * 1.25)
+        try:
+            upkeep.fail_unless_held(engine_of(self._backend), self.task_id, error)
+        except BackendError as exc:
+            logger.error("%s", exc)

@@ -86,6 +86,10 @@ class UntilItAnswers:
     def clear(self) -> None:
         self._ended_when_set = None
 
+    def was_set(self) -> bool:
+        """Whether it has been set since ``clear``, whatever has succeeded meanwhile."""
+        return self._ended_when_set is not None
+
     def is_set(self) -> bool:
         return self._ended_when_set == self._outage.ended
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextvars import copy_context
 from functools import partial
@@ -12,11 +13,11 @@ from typing import Any, TypeVar, cast
 from result_backends._core.calls import Call, Overdue, Queued, queued
 from result_backends._core.engine import Engine
 from result_backends._core.needs import BRIEFLY
-from result_backends._core.requests import Reads, Request
+from result_backends._core.requests import Reads, Request, Writes
 from result_backends._runtime.threads import Workers
 from result_backends.aio import threads
 from result_backends.aio.lanes import ReadLane, Share, WriteLane
-from result_backends.records import READY_STATES, Draft, TaskId, check_id, check_state
+from result_backends.records import READY_STATES, Change, Draft, TaskId, check_id, check_state
 from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import Settings
 
@@ -52,12 +53,15 @@ class Dispatcher:
     async def write(self, engine: Engine, task_id: TaskId, arguments: tuple[Any, ...]) -> bool:
         """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
-        share = Share((copy_context(), engine.prepare, task_id, *arguments))
+        prepare: Callable[..., Change] = engine.prepare
         limit, spool = _time_limit(engine.settings), engine.root.spool
-        to_disk = False
-        if spool and _is_outcome(arguments):
-            to_disk = spool.takes_at_once(engine.settings)
-            limit = min(limit or BRIEFLY, BRIEFLY) if spool.asked_for else limit
+        to_disk = in_a_hurry = False
+        if spool:
+            prepare = _once(prepare)
+            if _may_be_outcome(arguments):
+                to_disk, in_a_hurry = spool.takes_at_once(engine.settings), spool.asked_for
+                limit = min(limit or BRIEFLY, BRIEFLY) if in_a_hurry else limit
+        share = Share((copy_context(), prepare, task_id, *arguments))
         try:
             if to_disk:
                 raise Overdue
@@ -65,15 +69,19 @@ class Dispatcher:
             await share.future
         except Overdue as exc:
             share = _overdue(exc)
-            share.tried = not to_disk
-            prepare = partial(engine.prepare, task_id, *arguments)
-            share.change = await threads.run(self._spare, prepare, None)
+            share.change = await threads.run(
+                self._spare, partial(prepare, task_id, *arguments), None
+            )
         if share.error is None and not engine.settings.on_event:
             accepted: bool = share.value
             return accepted
         if share.change is None:
             raise cast("BaseException", share.error)  # the arguments are bad
         request = engine.writes("store_result", [share.change])
+        if to_disk:
+            share.tried = False
+        elif in_a_hurry and isinstance(share.error, Overdue) and type(request) is Writes:
+            share.tried, share.merged = False, True  # it cannot be spooled, so it gets its time
         return (await self._finish(request, asked_at, share, [share.value], shard))[0]
 
     async def read(self, engine: Engine, task_id: str) -> Draft | None:
@@ -164,8 +172,22 @@ def _time_limit(settings: Settings) -> float | None:
     return None if call_timeout is None else call_timeout + settings.attempt_timeout
 
 
-def _is_outcome(arguments: tuple[Any, ...]) -> bool:
-    """Whether these arguments of ``prepare`` make an unconditional write of a ready state."""
+def _once(prepare: Callable[..., Change]) -> Callable[..., Change]:
+    """A write that is spooled must be the very one that its lane may yet send."""
+    made: list[Change] = []
+    lock = threading.Lock()
+
+    def shared(*arguments: Any) -> Change:
+        with lock:
+            if not made:
+                made.append(prepare(*arguments))
+        return made[0]
+
+    return shared
+
+
+def _may_be_outcome(arguments: tuple[Any, ...]) -> bool:
+    """Whether these ask for a ready state with no condition. A claim's view yet adds one."""
     _result, state, _traceback, _name, _extra, _expires, if_absent, if_state, _tags = arguments
     return check_state(state) in READY_STATES and not if_absent and if_state is None
 

@@ -224,3 +224,13 @@ def test_a_claim_of_a_damaged_record_ends(opened, shared_server):
         backend.claim("t")
     backend.forget("t")
     assert backend.claim("t")
+
+
+def test_an_outcome_that_an_outage_kept_out_is_not_replaced_by_that_error(backend):
+    def work():
+        with backend.claim("t") as task, inject_failures(backend, times=None):
+            task.done("good")
+
+    with pytest.raises(BackendStoreError):
+        work()
+    assert backend.get_task_meta("t").unwrap() == "good"

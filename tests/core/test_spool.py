@@ -26,10 +26,13 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
+from result_backends._core.facts import RunExtra
 from result_backends._kit import WorkerRecorder, open_backend, run_now
+from result_backends._services.leases.keeper import Keeper
 from result_backends._services.spool import spool_of
 from result_backends._services.spool.service import folder_of
 from result_backends.backend import engine_of
+from result_backends.integrations._runs import WorkerRun
 from result_backends.prometheus import PrometheusObserver
 from result_backends.stores.sql import SQLBackend
 from result_backends.testing import inject_failures
@@ -105,9 +108,105 @@ def test_it_retries_for_two_seconds_and_then_spools_at_once(spooling):
         seen.sleeps.clear()
         spooling.mark_as_done("second")
         assert seen.sleeps == []
-    spooling.get_task_meta("first")  # the store answers
-    spooling.mark_as_done("third")
+    drained(spooling).mark_as_done("third")
     assert spooling.get_task_meta("third").ready
+
+
+def test_a_store_that_answers_reads_alone_is_still_down(spooling):
+    with down(spooling, on="write") as seen:
+        spooling.mark_as_done("first")
+        seen.sleeps.clear()
+        assert not spooling.get_task_meta("first").exists
+        spooling.mark_as_done("second")
+        assert seen.sleeps == []
+    assert drained(spooling).count_by_state() == {"SUCCESS": 2}
+
+
+@contextmanager
+def first_write_stalled(backend):
+    """It lands, and then keeps its thread until the block ends. Yields all that is sent."""
+    sent, write, over = [], backend._write, threading.Event()
+
+    def stalling(changes):
+        first = not sent
+        sent.extend(changes)
+        accepted = write(changes)
+        assert not first or over.wait(60)
+        return accepted
+
+    with patch.object(backend, "_write", stalling):
+        yield sent
+        over.set()
+
+
+def test_an_overdue_awaited_outcome_is_spooled_as_it_was_sent(file_url, directory, opened):
+    backend = opened(file_url, spool=directory, attempt_timeout=0.5, history=True, final_states=[])
+    with first_write_stalled(backend) as sent:
+        assert asyncio.run(AsyncBackend(backend).mark_as_failure("t", "no", tags=iter(["a"])))
+        drained(backend)
+    first, *replayed = [change.record for change in sent if change.record.task_id == "t"]
+    assert set(replayed) == {first}
+    assert (backend.get_task_meta("t").tags, len(backend.history("t"))) == (["a"], 1)
+
+
+def test_a_claims_awaited_outcome_gets_all_of_its_time(file_url, directory, opened):
+    backend = opened(file_url, spool=directory, attempt_timeout=0.5)
+    task = backend.claim("t")
+    with first_write_stalled(backend):
+        assert asyncio.run(task.done_async("good"))
+    assert backend.get_task_meta("t").result == "good"
+
+
+@contextmanager
+def one_entry_stuck(backend):
+    write = backend._write
+
+    def picky(changes):
+        if any(change.record.task_id == "stuck" for change in changes):
+            raise ValueError("not this one")
+        return write(changes)
+
+    with patch.object(backend, "_write", picky):
+        assert backend.mark_as_done("stuck")
+        eventually(lambda: not spool_of(engine_of(backend)).store_is_down())
+        yield
+        assert backend.health().backlog == 1
+
+
+def test_an_entry_that_is_stuck_keeps_no_other_tasks_lease(spooling):
+    with one_entry_stuck(spooling):
+        with spooling.claim("claimed"):
+            pass
+        assert spooling.claim("claimed")
+        beating = WorkerRun(spooling, "beating", "name", RunExtra({}, attempt=1))
+        run_now(beating.begin(heartbeat=30))
+        beating.end(blocking=True)
+        assert not engine_of(spooling).service(Keeper).get()._holds
+
+
+@pytest.mark.parametrize(("started", "ends_as"), [("before", "REVOKED"), ("after", "STARTED")])
+def test_a_cancellation_stops_the_run_that_it_met(url, opened, directory, started, ends_as):
+    backend = opened(url)
+    task = backend.claim("t") if started == "before" else None
+    with left_behind(url, directory) as gone:
+        gone.mark_as_revoked("t")
+    assert (task or backend.claim("t")).progress("half")
+    assert drained(opened(url, spool=directory)).get_task_meta("t").status == ends_as
+
+
+def test_the_failure_of_a_result_that_is_too_large_has_its_type(spooling):
+    write = spooling._write
+
+    def small(changes):
+        if any(len(change.record.payload) > 5000 for change in changes):
+            raise ResultTooLarge("too large")
+        return write(changes)
+
+    with patch.object(spooling, "_write", small):
+        with down(spooling):
+            spooling.mark_as_done("t", bytes(10_000), tags=["a"], extra={"worker": "w"})
+        (meta,) = drained(spooling).list_tasks(error_type="ResultTooLarge").items
+    assert (meta.tags, meta.worker) == (["a"], "w")
 
 
 class OwnEnsure(SQLBackend):

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -19,6 +20,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
+from result_backends._services import upkeep
 from result_backends.testing import inject_failures
 from tests.support import functions
 from tests.support.workers import PATIENCE, quick_on, until
@@ -247,6 +249,38 @@ def test_a_process_pool(backend, method):
     assert lucky == backend.get_task_meta("lucky")
     assert isinstance(declined.result, functions.Declined)
     assert isinstance(backend.wait("dies", PATIENCE).result, BrokenProcessPool)
+
+
+def test_with_a_lease_only_a_lost_holder_is_a_failure(url_of, opened, monkeypatch):
+    backend, checked = opened(url_of("sqlite")), []
+    tracker, check = Tracker(backend, lease=1), upkeep.fail_unless_held
+    monkeypatch.setattr(upkeep, "fail_unless_held", lambda *args: checked.append(check(*args)))
+    with backend.claim("held", lease=PATIENCE) as original:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for task_id in "dies", "held", "queued":
+                tracker.submit(pool, task_id, functions.die)
+        until(lambda: len(checked) == 2)
+        assert original.done("good")
+    for meta in backend.get_many(["dies", "queued"]).values():
+        assert isinstance(meta.result, BrokenProcessPool)
+
+
+def test_a_run_whose_outcome_is_spooled_returns_it(run, url_of, opened, tmp_path):
+    backend = opened(url_of("sqlite"), spool=tmp_path / "spool")
+    with ExitStack() as outage:
+        job = lambda: outage.enter_context(inject_failures(backend, times=None)) and 42  # noqa: E731
+        meta = run(Tracker(backend), "t", job)
+    delivered = backend.wait("t", PATIENCE)
+    assert meta.unwrap() == 42
+    assert meta.to_dict() == delivered.to_dict()
+
+
+def test_a_task_that_is_forgotten_before_its_first_look_is_cancelled(run, memory):
+    def job():
+        memory.forget("t")
+        return until(lambda: current_task().cancelled)
+
+    assert run(Tracker(memory), "t", job).result is True
 
 
 def test_a_job_that_cannot_reach_another_process_fails_with_the_reason(memory):

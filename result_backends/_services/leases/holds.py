@@ -33,7 +33,8 @@ class Hold:
         self.stamp = stamp_of(secrets.randbits(63))
         self._fences = fences
         self._writes = itertools.count()
-        self._seen = False
+        #: Whether its record is known to have been there, so that an absence is a ``forget``.
+        self.seen = False
         #: Whether its claim has been written, and whether its outcome has.
         self.claimed = self.finished = False
         #: Whether its marker may be in the store.
@@ -84,9 +85,9 @@ class Hold:
 
     def see(self, record: Record | None) -> None:
         if record is None:
-            self.cancelled |= self._seen or self.claimed
+            self.cancelled |= self.seen or self.claimed
         elif self.claimed:
             self.cancelled |= stamp_of(record.token) != self.stamp
         else:
             self.cancelled |= record.state in (REVOKED, ABORTED)
-        self._seen |= record is not None
+        self.seen |= record is not None

@@ -75,16 +75,21 @@ class Keeper:
         self._holds.pop(hold, None)
         if not hold.marked:
             return
-        if blocking and not self._outcome_may_be_spooled():
+        if blocking and self._can_release([hold]):
             with suppress(BackendError):
                 self._briefly(hold.seconds, retries=0).write(hold.release(), "release")
                 return
         hold.release_at = 0.0
         self._add(hold, 0.0)
 
-    def _outcome_may_be_spooled(self) -> bool:
-        spool = spool_of(self._engine)
-        return spool is not None and (spool.store_is_down() or spool.has_entries())
+    def _can_release(self, holds: Sequence[Hold]) -> Sequence[Hold]:
+        """Those whose outcome cannot be waiting in the spool. A claim's never is."""
+        if (spool := spool_of(self._engine)) is None:
+            return holds
+        if spool.store_is_down():
+            return []
+        sure = [hold for hold in holds if hold.claimed or spool.put_at < hold.began]
+        return sure if len(sure) == len(holds) or spool.has_entries() else holds
 
     def _briefly(self, seconds: float | None, retries: int = 2) -> Engine:
         """The retries are for connections that died while they were idle."""
@@ -135,11 +140,11 @@ class Keeper:
 
     def _release(self, holds: Sequence[Hold]) -> None:
         try:
-            if not self._outcome_may_be_spooled():
-                for hold in holds:
+            if free := self._can_release(holds):
+                for hold in free:
                     hold.renew_at = math.inf
-                self._briefly(None).write_many([hold.release() for hold in holds], "release")
-                for hold in holds:
+                self._briefly(None).write_many([hold.release() for hold in free], "release")
+                for hold in free:
                     self._holds.pop(hold, None)
         finally:
             for hold in holds:

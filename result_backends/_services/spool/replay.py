@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -12,15 +13,20 @@ from result_backends._core.needs import Need, needing
 from result_backends._core.requests import Writes
 from result_backends._services.spool.entries import Damaged
 from result_backends._services.spool.folder import Entry, Folder
+from result_backends.codec.facts import error_type_of
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
 from result_backends.records import (
     FAILURE,
     PENDING,
+    REVOKED,
     SUCCESS,
     Change,
+    facts_of,
     internal_id,
     internal_record,
+    run_start,
+    with_facts,
 )
 
 _BATCH_ENTRIES = 500
@@ -121,7 +127,10 @@ class Replay:
             # Too large for this store. Its writer has gone on, so its waiters are told why.
             payload = self._engine.codec.encode(record.task_id, error, None, None)
             if len(payload) < len(record.payload):
-                failure = record._replace(state=FAILURE, payload=payload)
+                failure, facts = record._replace(state=FAILURE, payload=payload), facts_of(record)
+                if facts.latest:
+                    latest = facts.latest._replace(error_type=error_type_of(error))
+                    failure = with_facts(failure, facts._replace(latest=latest))
                 self._deliver([(entry, change._replace(record=failure))])
                 return
         self.tally["left"] += 1
@@ -141,10 +150,26 @@ class Replay:
         ]
         accepted = _write(self._engine, guarded)
         late = [i for i, ok in enumerate(accepted) if not ok and guarded[i].before is not None]
-        again = [changes[index]._replace(only=frozenset({PENDING})) for index in late]
+        again = self._over_what_is_no_rerun([changes[index] for index in late])
         for index, ok in zip(late, _write(self._engine, again), strict=True):
             accepted[index] = ok
         return accepted
+
+    def _over_what_is_no_rerun(self, changes: Sequence[Change]) -> list[Change]:
+        """That is PENDING, and for a final REVOKED the progress of the run that it was to stop."""
+        cancels = [c.record for c in changes if c.record.state == REVOKED and REVOKED in c.never]
+        task_ids = list({record.task_id: None for record in cancels})
+        heads = self._engine.read_many(task_ids, "replay", heads=True, fresh=True)
+        running = {
+            record.token: head.state
+            for record in cancels
+            if (head := heads.get(record.task_id))
+            and (run_start(head) or math.inf) < record.updated_at
+        }
+        return [
+            c._replace(only=frozenset({PENDING, running.get(c.record.token, PENDING)}))
+            for c in changes
+        ]
 
 
 def _write(engine: Engine, changes: Sequence[Change]) -> list[bool]:

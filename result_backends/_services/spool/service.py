@@ -46,6 +46,8 @@ class Spool:
         #: Whether optional calls are dropped, and whether outcomes go straight to disk.
         self._down = UntilItAnswers(engine.outage)
         self._spooling = UntilItAnswers(engine.outage)
+        #: When this process last spooled something, by ``monotonic``.
+        self.put_at = -math.inf
         self._checked = self._had_entries = False
         self._logged_at: dict[str, float] = {}
 
@@ -71,10 +73,18 @@ class Spool:
     # Writes.
 
     def may_divert(self) -> bool:
-        return self.asked_for or self._spooling.is_set()
+        return self.asked_for or self._is_spooling()
+
+    def _is_spooling(self) -> bool:
+        """Only a probe ends that, since reads may work on a store that is full, or in a cache.
+
+        A probe reaches only one of several servers, so there any success must do.
+        """
+        flag = self._spooling
+        return flag.was_set() and (flag.is_set() or not self._engine.store.traits.sharded)
 
     def takes_at_once(self, settings: Settings) -> bool:
-        return self._spooling.is_set() and (
+        return self._is_spooling() and (
             self.asked_for or (current_need() is Need.OUTCOME and not settings.waits_for_ever())
         )
 
@@ -91,6 +101,7 @@ class Spool:
         except OSError as exc:
             self._log(logging.ERROR, unwritable(self.folder, exc))
             raise
+        self.put_at = monotonic()
         self.start().keep_alive = self
         self._down.set()
         self._spooling.set()
@@ -127,14 +138,15 @@ class Spool:
                 self._log(logging.ERROR, unwritable(self.folder, exc))
         waiting = self.has_entries()
         replayer.keep_alive = self if waiting else None
-        if not (waiting or self._had_entries or (self.store_is_down() and not replayer.stopping)):
+        is_down = self.store_is_down() or self._is_spooling()
+        if not (waiting or self._had_entries or (is_down and not replayer.stopping)):
             return
         replay, call = Replay(self._engine, self.folder), Call(self._engine, "replay")
         error: Exception | None = None
         try:
             # A probe reaches only one of several servers, so there the entries themselves tell.
             entries_tell = waiting and self._engine.store.traits.sharded
-            if (waiting or self.store_is_down()) and not entries_tell:
+            if (waiting or is_down) and not entries_tell:
                 replay.probe()
                 self._down.clear()
                 self._spooling.clear()
