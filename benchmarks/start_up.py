@@ -29,7 +29,7 @@ def _python(folder: str, arguments: list[str], turn: int) -> None:
     subprocess.run([sys.executable, *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
 
 
-def start_up(rounds: int = 21) -> dict[str, float]:
+def start_up(rounds: int = 61) -> dict[str, float]:
     """Seconds for each kind of program."""
     with tempfile.TemporaryDirectory() as folder:
         url = f"sqlite:///{folder}/results.db"
