@@ -36,7 +36,8 @@ def as_data(value: Any) -> Any:
         if isinstance(value, enum.Enum):
             return value.value
         if _is_model(value):
-            return value.model_dump(round_trip=True, by_alias=False)
+            overridden = not kind.model_dump.__module__.startswith("pydantic.")
+            return value.model_dump(round_trip=True, **({} if overridden else {"by_alias": False}))
         if isinstance(value, PurePath):
             return str(value)
         if (fields := fields_of(value)) is not None:

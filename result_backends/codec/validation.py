@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -44,20 +45,32 @@ def _validator(kind: Any, spelling: str = "") -> Callable[[Any], Any]:
     # In a tuple, since Pydantic takes no settings beside a class that could have its own.
     wrapped: Any = types.GenericAlias(tuple, (_for_pydantic(kind),))
     adapter = TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
-    by_alias = False if _aliases_clash(adapter.core_schema) else None
-    return partial(adapter.validate_python, by_name=True, by_alias=by_alias)
+    either = partial(adapter.validate_python, by_name=True)
+
+    def by_name_first(value: Any) -> Any:
+        with suppress(ValidationError):
+            return either(value, by_alias=False)
+        return either(value)
+
+    return by_name_first if _aliases_clash(adapter.core_schema) else either
 
 
 def _aliases_clash(schema: Any) -> bool:
     """Whether a field's alias is another's name. Models are stored by name, so that must win."""
     if not isinstance(schema, dict):
         return isinstance(schema, list) and any(map(_aliases_clash, schema))
-    if schema.get("type") == "model-fields":
-        for name, field in schema["fields"].items():
-            alias = str(field.get("validation_alias", name))
-            if alias != name and alias in schema["fields"]:
+    if (kind := schema.get("type")) in ("model-fields", "dataclass-args"):
+        fields = schema["fields"]
+        named = fields if kind == "model-fields" else {field["name"]: field for field in fields}
+        for name, field in named.items():
+            if any(key != name and key in named for key in _keys(field.get("validation_alias"))):
                 return True
     return _aliases_clash(list(schema.values()))
+
+
+def _keys(alias: Any) -> list[Any]:
+    """An alias may be a path, or a choice of paths."""
+    return [key for part in alias for key in _keys(part)] if isinstance(alias, list) else [alias]
 
 
 def _for_pydantic(kind: Any) -> Any:

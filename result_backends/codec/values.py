@@ -100,6 +100,8 @@ def _simplify(fallback: Fallback | None, hashable: set[type], value: Any) -> Any
         return ExtType(_UUID, value.bytes)
     for kind, convert in _BASES:
         if isinstance(value, kind):
+            if kind in (dict, list) and isinstance(value, Hashable):
+                hashable.add(type(value))
             return convert(value)
     parts = _stand_in(value, fallback)
     if isinstance(value, Hashable) and isinstance(parts[0], dict | list):
@@ -215,13 +217,20 @@ def dumps(value: Any, fallback: Fallback | None = None) -> bytes:
     return data
 
 
+def _outline_extension(code: int, data: bytes) -> _Tag | None:
+    """Builds containers alone. None stands for the rest, so that no decoder of a user's runs."""
+    if code == _CONTAINER and data == b"=":
+        return _Tag(lambda items: items[0] if len(items) == 1 else None)
+    if code == _CONTAINER:
+        return _Tag(_CONTAINERS[data])
+    return _Tag(lambda items: None) if code == _REGISTERED else None
+
+
 def _check_keys(data: bytes, converted: set[type]) -> None:
     """msgpack does not tell where a value stands, so only reading shows a dict among the keys."""
     try:
-        loads(data, lenient=True)
-    except TypeError as exc:
-        if "unhashable" not in str(exc):
-            raise
+        _unpack(data, _outline_extension)
+    except TypeError:
         names = ", ".join(sorted(kind.__qualname__ for kind in converted))
         raise TypeError(
             f"a set's item or a dict's key would come back as a dict or a list ({names}). "
@@ -234,9 +243,13 @@ def loads(data: bytes, lenient: bool = False) -> Any:
         return unpackb(data, ext_hook=_read_scalar, strict_map_key=False)
     except (_HasContainers, UnicodeDecodeError):  # the second is a lone surrogate
         pass
+    return _unpack(data, partial(_read_extension, lenient))
+
+
+def _unpack(data: bytes, read_extension: Callable[[int, bytes], Any]) -> Any:
     return unpackb(
         data,
-        ext_hook=partial(_read_extension, lenient),
+        ext_hook=read_extension,
         list_hook=_read_array,
         strict_map_key=False,
         unicode_errors="surrogatepass",

@@ -14,10 +14,11 @@ from unittest.mock import patch
 import attrs
 import numpy as np
 import pandas as pd
+import pydantic
 import pytest
 from pydantic import BaseModel, Field, HttpUrl, RootModel, SecretStr, computed_field
 
-from result_backends import Backend, DecodeError, EncodeError, ResultTooLarge
+from result_backends import Backend, DecodeError, EncodeError, ResultTooLarge, register_type
 
 
 class Colour(enum.Enum):
@@ -139,9 +140,29 @@ def test_a_model_comes_back_whatever_its_aliases():
         page_count: int = Field(0, serialization_alias="pageCount")
         file_name: str = Field("", alias="fileName")
 
+    class Overriding(Camel):
+        def model_dump(self, **options):
+            return super().model_dump(by_alias=True, **options)
+
+    @pydantic.dataclasses.dataclass
+    class Chosen:
+        id: int = Field(alias="pk")
+        external: int = Field(validation_alias=pydantic.AliasChoices("id", "other"))
+
     assert stored([Swapped(pk=1, id=2)]).unwrap(list[Swapped]) == [Swapped(pk=1, id=2)]
     assert stored(Camel(page_count=3)).unwrap(Camel).page_count == 3
     assert stored({"fileName": "a"}).unwrap(Camel).file_name == "a"
+    assert stored({"pk": 1, "id": 2}).unwrap(Swapped) == Swapped(pk=1, id=2)
+    assert stored(Chosen(pk=1, id=2)).unwrap(Chosen) == Chosen(pk=1, id=2)
+    assert stored(Overriding(fileName="a")).unwrap(Overriding).file_name == "a"
+
+
+def test_a_write_runs_no_decoder():
+    class Row:
+        pass
+
+    register_type(Row, "tests.row", lambda row: 1, lambda data: pytest.fail("it ran"))
+    assert Backend.from_url("memory://").mark_as_done("t", [Line(Decimal(1), Colour.RED), {Row()}])
 
 
 @pytest.mark.parametrize("holder", [set, frozenset, dict.fromkeys, lambda items: {tuple(items)}])
