@@ -83,7 +83,8 @@ class Wait:
     def see(self, task_id: str, record: Record | None) -> bool:
         self._last_error = None
         done = record is not None and record.state in _ENDS_A_WAIT
-        news = done or self.wants(task_id, record)
+        # Or a caller who is slower than the updates would never come to the timeout.
+        news = done or (self.wants(task_id, record) and self.time_left() != 0)
         if news and self._seen is not None:
             self._seen[task_id] = record and record._replace(payload=b"")
         if news:

@@ -58,7 +58,17 @@ class Waiter(Protocol):
 
 
 class _Watched:
-    __slots__ = ("due", "in_bulk", "reading", "since", "stale", "subscribed", "waiters", "woken")
+    __slots__ = (
+        "due",
+        "in_bulk",
+        "large",
+        "reading",
+        "since",
+        "stale",
+        "subscribed",
+        "waiters",
+        "woken",
+    )
 
     def __init__(self) -> None:
         #: For each, how many reads had begun when it came. Those may predate what it waits for.
@@ -67,10 +77,23 @@ class _Watched:
         self.due = math.inf
         self.subscribed = False
         self.in_bulk = True
+        #: Whether its payload could not be fetched. It is then read apart, to hold up no other.
+        self.large = False
         #: Whether it is in a backlog or being read, and whether it must then be read again.
         self.reading = self.stale = False
         #: Whether push has told of a write, which a cache may not have yet.
         self.woken = False
+
+
+class _Outcome:
+    """How one read went."""
+
+    def __init__(self) -> None:
+        #: After an error, only the ids that need no other read.
+        self.found: dict[str, Record | None] = {}
+        self.error: Exception | None = None
+        #: Whether an error came only while large payloads were fetched.
+        self.has_heads = False
 
 
 def _may_be_behind(record: Record) -> bool:
@@ -87,8 +110,8 @@ class Watcher:
         self._readers = Workers("reader", _MOST_READERS)
         self._watched: dict[str, _Watched] = {}
         self._due: dict[float, set[str]] = {}
-        #: By shard, and by whether their ids are wanted only in bulk.
-        self._backlogs: dict[tuple[Hashable, bool], Backlog] = {}
+        #: By shard, by whether their ids are wanted only in bulk, and by ``large``.
+        self._backlogs: dict[tuple[Hashable, bool, bool], Backlog] = {}
         self._reads_begun = 0
         self._listener: Listener | None = None
         self._push = self._store.traits.push
@@ -147,7 +170,8 @@ class Watcher:
             for task_id in self._due.pop(due):
                 watched = self._watched[task_id]
                 watched.due, watched.reading = math.inf, True
-                key = self._store.shard(task_id) if sharded else None, watched.in_bulk
+                shard = self._store.shard(task_id) if sharded else None
+                key = shard, watched.in_bulk, watched.large
                 if key not in self._backlogs:
                     self._backlogs[key] = Backlog(self._engine)
                 self._backlogs[key].task_ids[task_id] = None
@@ -170,19 +194,18 @@ class Watcher:
         woken: Sequence[str],
     ) -> None:
         """Runs on a reader's thread."""
-        found: dict[str, Record] = {}
-        error = None
+        outcome = _Outcome()
         try:
-            self._fetch(asked, woken, found)
+            self._fetch(asked, woken, outcome)
         except Exception as exc:
-            error = exc
-        self._inbox.put(partial(self._finish_read, backlog, started, asked, number, found, error))
+            outcome.error = exc
+        self._inbox.put(partial(self._finish_read, backlog, started, asked, number, outcome))
 
     def _fetch(
-        self, asked: Mapping[str, _Watched], woken: Sequence[str], found: dict[str, Record]
+        self, asked: Mapping[str, _Watched], woken: Sequence[str], outcome: _Outcome
     ) -> None:
         """Heads first, and then the large payloads that somebody waits for."""
-        store, large = self._store, dict[str, Record]()
+        store, found, large = self._store, outcome.found, dict[str, Record]()
 
         def take(records: Iterable[Record]) -> None:
             for record in records:
@@ -194,9 +217,11 @@ class Watcher:
                 (large if wanted else found)[task_id] = record
 
         take(store.heads(list(asked)))
-        if behind := [i for i in woken if i in found and _may_be_behind(found[i])]:
+        if behind := [i for i in woken if (head := found.get(i)) and _may_be_behind(head)]:
             take(store.heads(behind, True))
         if large:
+            found |= dict.fromkeys(asked.keys() - found.keys() - large.keys())
+            outcome.has_heads = True
             for record in store.read(list(large), any(task_id in large for task_id in behind)):
                 found[record.task_id] = record
 
@@ -206,22 +231,24 @@ class Watcher:
         started: float,
         asked: Mapping[str, _Watched],
         number: int,
-        found: Mapping[str, Record],
-        error: Exception | None,
+        outcome: _Outcome,
     ) -> None:
         task_ids = [task_id for task_id in asked if self._watched.get(task_id) is asked[task_id]]
-        if error is None:
-            backlog.succeeded(started, list(asked))
-        else:
-            fatal = backlog.failed(started, list(asked), error)
+        found, error, unread = outcome.found, outcome.error, list[str]()
+        if error is not None:
             unread = [task_id for task_id in task_ids if task_id not in found]
             task_ids = [task_id for task_id in task_ids if task_id in found]
-            if isinstance(fatal, Exception):
-                self._abort(unread, fatal)
-            else:
-                backlog.task_ids |= dict.fromkeys(unread)
-                for waiter in self._waiters(backlog.task_ids):
-                    waiter.read_failed(error, fatal=False)
+        if error is None or (outcome.has_heads and not any(w.large for w in asked.values())):
+            backlog.succeeded(started, list(asked))
+            for task_id in unread:
+                asked[task_id].large, asked[task_id].reading = True, False
+                self._schedule(task_id, 0.0)
+        elif isinstance(fatal := backlog.failed(started, list(asked), error), Exception):
+            self._abort(unread, fatal)
+        else:
+            backlog.task_ids |= dict.fromkeys(unread)
+            for waiter in self._waiters(backlog.task_ids):
+                waiter.read_failed(error, fatal=False)
         now = monotonic()
         for task_id in task_ids:
             self._show(task_id, found.get(task_id), number, now)

@@ -17,7 +17,7 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
-from result_backends._services import watcher
+from result_backends._services import waiting, watcher
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
@@ -206,3 +206,28 @@ with backend:
             assert process.communicate(timeout=PATIENCE)[1].endswith("KeyboardInterrupt\n")
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_watcher_who_is_slower_than_the_updates_still_times_out(opened, awaited):
+    backend = opened("memory://")
+
+    def update_before_going_on(meta):
+        assert meta.result < 100
+        backend.mark_as_started("t", meta.result + 1)
+        written = backend.get_task_meta("t")
+        eventually(lambda: written in shown)
+
+    def see(self, task_id, record, see=waiting.Wait.see):
+        done = see(self, task_id, record)
+        shown.append(self.engine.meta(task_id, record))
+        return done
+
+    async def watch():
+        async for meta in AsyncBackend(backend).watch("t", timeout=0.2):
+            update_before_going_on(meta)
+
+    shown = []
+    backend.mark_as_started("t", 0)
+    with patch.object(waiting.Wait, "see", see), pytest.raises(WaitTimeout):
+        asyncio.run(watch()) if awaited else [*map(update_before_going_on, backend.watch("t", 0.2))]

@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 
 from result_backends import (
+    BackendGetMetaError,
     BackendStoreError,
     ConfigurationError,
     DecodeError,
@@ -20,6 +21,9 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
+from result_backends._layers.objects import ObjectFault
+from result_backends._services.waiting import Wait
+from result_backends._services.watcher import Watcher
 from result_backends.backend import engine_of
 from result_backends.codec.payload import POINTER
 from result_backends.records import Change, new_record
@@ -335,3 +339,29 @@ def test_whoever_needs_no_payload_fetches_none(url, opened, size):
     assert "(large)" in run("list", "--url", url).stdout
     for task_id in "running", "done":
         run("forget", task_id, "--url", url)
+
+
+@pytest.mark.parametrize("transient", [False, True])
+def test_an_object_that_cannot_be_read_holds_up_no_other_wait(url_of, opened, folder, transient):
+    def unreadable(*_):
+        failures.append(1)
+        raise ObjectFault(TimeoutError() if transient else PermissionError())
+
+    backend, failures = opened(url_of("sqlite"), offload=folder), []
+    backend.mark_as_done("large", LARGE)
+    engine, heard = engine_of(backend), {"large": [], "queued": []}
+    engine.store._objects.get = unreadable
+    watcher = engine.service(Watcher).get()
+    for task_id, news in heard.items():  # before its thread starts, so that one read has both
+        wait = Wait(engine, [task_id], None, follow=False)
+        wait.post = news.append
+        wait.begin()
+        watcher._add(wait)
+    watcher._thread.wake()
+    eventually(lambda: heard["large"] and len(failures) >= (4 if transient else 1))
+    usual, *_ = watcher._backlogs.values()
+    assert usual._failing is None
+    backend.mark_as_done("queued", 1)
+    ((_, record),) = eventually(lambda: [*filter(None, heard["queued"])])
+    assert record.state == "SUCCESS"
+    assert isinstance(heard["large"][0], BackendGetMetaError) != transient
