@@ -85,8 +85,8 @@ class RunningTask:
     """
 
     _recorder_class = Recorder
-    #: The store's error for the last outcome, and how to write that again.
-    _unstored: tuple[BaseException, Callable[[Recorder], Any]] | None = None
+    #: Writes the outcome that the store has failed to take, if there is one.
+    _unstored: Callable[[Recorder], Any] | None = None
 
     def __init__(self, tracker: _HasBackend, task_id: TaskId, fun: Callable[..., object]) -> None:
         self._set_up(tracker.backend, task_id, name_of(fun)[-LONGEST_ID:])
@@ -184,12 +184,16 @@ class RunningTask:
             return False
         try:
             accepted = self._heed(await write(self._recorder(front)))
-        except BackendStoreError as exc:
-            self._unstored = exc, write
+        except BackendStoreError:
+            self._unstored = write
             raise
         self._hold.finished |= accepted
         await self._end(front)
         return accepted
+
+    def _failing_with(self, error: Exception) -> Callable[[Recorder], Any]:
+        """An outcome that was given first stands. The error is then likely the store's."""
+        return self._unstored or (lambda record: record.failed(error))
 
     async def _leave(self, front: Front, error: BaseException | None) -> None:
         with suppress(ValueError):  # entered in another context, as by a framework's dependency
@@ -197,14 +201,11 @@ class RunningTask:
         if self._entered:
             return
         try:
-            if self._unstored and self._unstored[0] is error:  # no fault of the task's
-                await self._finish(front, self._unstored[1])
-            elif isinstance(error, Exception):
-                await self._finish(front, lambda record: record.failed(error))
+            if isinstance(error, Exception):
+                await self._finish(front, self._failing_with(error))
         except BackendError as exc:
             logger.error("%s", exc)  # the task's own error is the one to raise
         finally:
-            self._unstored = None
             await self._end(front)
 
     async def _end(self, front: Front) -> None:
@@ -247,9 +248,9 @@ class RunningTask:
         self._backend = with_engine(self._backend, engine_of(self._backend).adjusting(adjust))
         self._awaited = AsyncBackend(self._backend)
 
-    def _claim(self, seconds: float) -> bool:
+    def _claim(self, seconds: float, stamp: int | None = None) -> bool:
         """This blocks. From here on, the run's writes are fenced."""
-        self._hold = hold = Hold(self.task_id, seconds, fences=True)
+        self._hold = hold = Hold(self.task_id, seconds, fences=True, stamp=stamp)
         self._write_through(hold.stamped)
         engine = engine_of(self._backend)
 

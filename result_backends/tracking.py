@@ -8,21 +8,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from functools import lru_cache, partial
 from typing import Any, ParamSpec
 
 from result_backends._kit import Recorder, blocking, run_now, sync_of
-from result_backends._running import RunningTask, as_current, current_task, storing_start
-from result_backends._runtime.threads import spawn
-from result_backends._services import upkeep
+from result_backends._running import Front, RunningTask, as_current, current_task, storing_start
+from result_backends._services.leases.holds import new_stamp
 from result_backends._services.leases.markers import check_lease
-from result_backends._services.spool import spool_of
+from result_backends._services.spool import receipts
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError
 from result_backends.events import logger
-from result_backends.meta import Duration, TaskMeta, parts_of
-from result_backends.records import PENDING, RETRY, Change, Record, TaskId
+from result_backends.meta import Duration, TaskMeta
+from result_backends.records import PENDING, RETRY, Change, TaskId, fenced
 from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
 
 __all__ = ["RunningTask", "Tracker", "current_task"]
@@ -30,6 +30,8 @@ __all__ = ["RunningTask", "Tracker", "current_task"]
 P = ParamSpec("P")
 
 _INTERRUPTIONS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit)
+#: In a job that was submitted with a lease: the stamp that its claim is to have.
+_stamp: ContextVar[int | None] = ContextVar("stamp", default=None)
 
 
 class Tracker:
@@ -102,17 +104,26 @@ class Tracker:
             raise TypeError(f"submit takes an executor first, not {type(executor).__name__}")
         run = _Run(self, task_id, fun, self._policy, blocking=True)
         queued = run.queue()
+        job = partial(self.run, task_id, fun, *args, **kwargs)
+        stamp = None if self._lease is None else new_stamp()
         try:
-            future = executor.submit(partial(self.run, task_id, fun, *args, **kwargs))
+            future = executor.submit(job if stamp is None else partial(_stamped, stamp, job))
         except Exception:
             if queued:
                 sync_of(self.backend).forget(task_id)
             raise
-        future.add_done_callback(partial(run.record_if_lost, self._lease))
+        future.add_done_callback(partial(run.record_if_lost, stamp))
         return future
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (pickle.dumps(sync_of(self.backend)), self._policy, self._lease)
+
+
+def _stamped(stamp: int, job: Callable[[], TaskMeta]) -> TaskMeta:
+    """So that its submitter can tell this job's writes from those of another run of the id."""
+    context = copy_context()
+    context.run(_stamp.set, stamp)
+    return context.run(job)
 
 
 def _revive(backend: bytes, policy: RetryPolicy, lease: float | None = None) -> Tracker:
@@ -150,8 +161,8 @@ class _Run(RunningTask):
         super().__init__(tracker, task_id, fun)
         self._tries: Tries = policy.tries_of(fun)
         self._blocking = blocking
-        #: With a spool: the record that this run's writes make, if the store takes them all.
-        self._own_record: Record | None = None
+        #: Its outcome, if that has gone to the spool.
+        self._spooled: list[Change] = []
 
     @property
     def _front(self) -> Backend | AsyncBackend:
@@ -160,7 +171,6 @@ class _Run(RunningTask):
     async def perform(self, call: Callable[[], Any], lease: float | None) -> TaskMeta:
         if self._blocking:
             self._tries.check_blocking()
-        began = time.monotonic()
         try:
             if await self._start(lease):
                 self._keeper().renew(self._hold)
@@ -176,25 +186,26 @@ class _Run(RunningTask):
         finally:
             if lease is None or self._hold.claimed:
                 await self._end(self._front)
-        engine, own = engine_of(self._backend), self._own_record
-        if own and self._hold.finished and (spool := spool_of(engine)) and spool.put_at > began:
-            return engine.meta(self.task_id, own)  # the store may not have it yet
+        if self._spooled and not self._hold.cancelled:  # the store may not have it yet
+            return engine_of(self._backend).meta(self.task_id, self._spooled[-1].record)
         return await settled(self._front.get_task_meta(self.task_id))
+
+    async def _finish(self, front: Front, write: Callable[[Recorder], Any]) -> bool:
+        token = receipts.set(self._spooled)
+        try:
+            return await super()._finish(front, write)
+        finally:
+            receipts.reset(token)
 
     async def _start(self, lease: float | None) -> bool:
         if lease is not None:
-            return await blocking(self._front, partial(self._claim, lease))
+            stamp = _stamp.get()
+            _stamp.set(None)  # a run inside this one needs its own
+            return await blocking(self._front, partial(self._claim, lease, stamp))
         with storing_start(self.task_id):
-            self._inherit(old := await settled(self._front.get_task_meta(self.task_id)))
-            if spool_of(engine_of(self._backend)):
-                self._own_record = parts_of(old)[1]
-                self._write_through(self._remembered)
+            self._inherit(await settled(self._front.get_task_meta(self.task_id)))
             self._hold.seen = await self._recorder(self._front, starts=True).start()
             return self._hold.seen
-
-    def _remembered(self, change: Change) -> Change:
-        self._own_record = change.apply(self._own_record) or self._own_record
-        return change
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -205,7 +216,7 @@ class _Run(RunningTask):
         except _AlreadyFinal:
             return
         except Exception as exc:
-            await self._finish(self._front, partial(Recorder.failed, error=exc))
+            await self._finish(self._front, self._failing_with(exc))
         else:
             await self._finish(self._front, partial(Recorder.succeeded, value=value))
 
@@ -222,34 +233,26 @@ class _Run(RunningTask):
     def queue(self) -> bool:
         return run_now(Recorder(self._backend, self.task_id, name=self._name).queued())
 
-    def record_if_lost(self, lease: float | None, future: Future[TaskMeta]) -> None:
+    def record_if_lost(self, stamp: int | None, future: Future[TaskMeta]) -> None:
         """Record a job that its pool cancelled, could not pickle, or lost with its process."""
         error = None if future.cancelled() else future.exception()
         try:
             if isinstance(error, BackendError):
                 raise error
             if future.cancelled() or isinstance(error, Exception):
-                self._inherit(meta := self._backend.get_task_meta(self.task_id))
+                self._inherit(self._backend.get_task_meta(self.task_id))
                 # A duplicate must not end the original, which may have started.
-                only = PENDING if future.cancelled() or lease else None
-                record = Recorder(
-                    self._backend,
-                    self.task_id,
-                    extra=self._extra,
-                    expires=self._expires,
-                    if_state=only,
-                )
                 if error is None:
-                    run_now(record.revoked("cancelled"))
-                elif not run_now(record.failed(error)) and lease and not meta.ready:
-                    spawn("lost", partial(self._fail_once_nobody_holds_it, lease, error))
+                    run_now(self._lost(if_state=PENDING).revoked("cancelled"))
+                elif stamp is None:
+                    run_now(self._lost().failed(error))
+                elif not run_now(self._lost(if_state=PENDING).failed(error)):
+                    self._write_through(partial(fenced, stamp=stamp))
+                    run_now(self._lost().failed(error))
         except BackendError as exc:
             logger.error("%s", exc)  # nobody may ever look at the future
 
-    def _fail_once_nobody_holds_it(self, lease: float, error: BaseException) -> None:
-        """Only a lease that lapses tells that the lost job was the holder, and no duplicate."""
-        time.sleep(lease * 1.25)
-        try:
-            upkeep.fail_unless_held(engine_of(self._backend), self.task_id, error)
-        except BackendError as exc:
-            logger.error("%s", exc)
+    def _lost(self, if_state: str | None = None) -> Recorder:
+        return Recorder(
+            self._backend, self.task_id, extra=self._extra, expires=self._expires, if_state=if_state
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections import deque
 from time import monotonic
 
@@ -79,16 +80,17 @@ class UntilItAnswers:
     def __init__(self, outage: Outage) -> None:
         self._outage = outage
         self._ended_when_set: int | None = None
+        self._set_by = 0
 
     def set(self) -> None:
-        self._ended_when_set = self._outage.ended
+        self._ended_when_set, self._set_by = self._outage.ended, os.getpid()
 
     def clear(self) -> None:
         self._ended_when_set = None
 
-    def was_set(self) -> bool:
-        """Whether it has been set since ``clear``, whatever has succeeded meanwhile."""
-        return self._ended_when_set is not None
+    def was_set_here(self) -> bool:
+        """Whether this process has set it since ``clear``, whatever has succeeded meanwhile."""
+        return self._ended_when_set is not None and self._set_by == os.getpid()
 
     def is_set(self) -> bool:
         return self._ended_when_set == self._outage.ended

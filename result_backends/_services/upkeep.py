@@ -72,8 +72,7 @@ def find_stuck(
     """Batches of heads. ``Backend.fail_stuck`` says which, and None is its default ``states``."""
     if older_than is None:
         require_leases(engine)
-        wanted = None if states is None else check_unfinished(states)
-        yield from _still_lapsed(engine, with_lapsed_leases(engine, wanted))
+        yield from _lapsed(engine, None if states is None else check_unfinished(states))
         return
     try:
         cutoff = round(max(0, now() - parsing.duration(older_than) * 1e6))
@@ -95,9 +94,9 @@ def with_lapsed_leases(
                 yield record, lease.seconds
 
 
-def _still_lapsed(engine: Engine, lapsed: Iterable[tuple[Record, float]]) -> Iterator[list[Record]]:
+def _lapsed(engine: Engine, states: frozenset[str] | None) -> Iterator[list[Record]]:
     by_length: dict[float, dict[str, Record]] = {}
-    for record, seconds in lapsed:
+    for record, seconds in with_lapsed_leases(engine, states):
         by_length.setdefault(seconds, {})[record.task_id] = record
     since, outages = monotonic(), engine.outage.ended
     for seconds, by_id in sorted(by_length.items()):
@@ -121,17 +120,6 @@ def fail_stuck(
         accepted = engine.write_many(changes, "fail_stuck")
         failed += [head.task_id for head, ok in zip(heads, accepted, strict=True) if ok]
     return failed
-
-
-def fail_unless_held(engine: Engine, task_id: str, error: BaseException) -> None:
-    """A sweep of one task, whose cause of death is known."""
-    head = engine.read_many([task_id], "fail_stuck", heads=True, fresh=True).get(task_id)
-    if head is None or not _may_be_running(head.state):
-        return
-    lease = leases_of(engine, "fail_stuck", [head]).get(task_id)
-    if lease and (lease.live or not any(_still_lapsed(engine, [(head, lease.seconds)]))):
-        return
-    engine.write(ending(engine, head, FAILURE, error), "fail_stuck")
 
 
 def _failure(engine: Engine, record: Record, lapsed: bool) -> Change:

@@ -58,12 +58,22 @@ class WorkerRun(RunningTask):
 
     _recorder_class = WorkerRecorder
 
-    def __init__(self, front: Front, task_id: str, name: str, extra: RunExtra) -> None:
+    def __init__(
+        self, front: Front, task_id: str, name: str, extra: RunExtra, recurs: bool = False
+    ) -> None:
+        """One that ``recurs`` under its id goes on though the last result refuses its writes."""
+        self._recurs, self._follows_a_result = recurs, False
         self._set_up(front, task_id, name)
         self._write_through(sparing_a_cancellation)
         self._front = self._awaited if isinstance(front, AsyncBackend) else self._backend
         self._given, self.attempt = extra, extra.about["attempt"]
         self._outer: RunningTask | None = None
+
+    def emit(self, value: Any) -> bool:
+        return super().emit(value) or self._follows_a_result
+
+    def _heed(self, accepted: bool) -> bool:
+        return super()._heed(accepted or self._follows_a_result)
 
     def _run_extra(self, starts: bool) -> RunExtra:
         given = self._given
@@ -76,7 +86,9 @@ class WorkerRun(RunningTask):
         with suppress(BackendGetMetaError):
             read = partial(self._front.get_task_meta, self.task_id, payload=False)
             meta: TaskMeta | None = await unless_down(self._front, read)
-            return meta is not None and meta.status == REVOKED
+            if meta is not None and meta.status == REVOKED:
+                return True
+        self._follows_a_result = self._recurs
         return False
 
     async def begin(self, heartbeat: float | None) -> None:

@@ -15,12 +15,13 @@ from result_backends._kit import (
     run_now,
     writing_with,
 )
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.codec.error_data import outline
 from result_backends.errors import WaitTimeout, missing_driver
 from result_backends.integrations._runs import (
     WorkerRun,
     check_heartbeat,
+    sparing_a_cancellation,
     tags_in,
     warn_of_idle_heartbeat,
 )
@@ -163,8 +164,10 @@ class TrackStarted(Middleware):
                 results.build_message_key(message),
                 _extra(message, q_name(message.queue_name)),
             )
-            record = WorkerRecorder(results.backend, task_id, name=message.actor_name, extra=extra)
-            is_retry = message.options.get("retries") and "traceback" in message.options
+            backend = results.backend
+            if is_retry := message.options.get("retries") and "traceback" in message.options:
+                backend = with_engine(backend, engine_of(backend).adjusting(sparing_a_cancellation))
+            record = WorkerRecorder(backend, task_id, name=message.actor_name, extra=extra)
             run_now(record.progress(None, RETRY) if is_retry else record.queued())
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:

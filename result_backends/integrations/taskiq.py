@@ -31,7 +31,7 @@ from result_backends.integrations._runs import (
     warn_of_idle_heartbeat,
 )
 from result_backends.meta import Duration, TaskMeta
-from result_backends.records import FAILURE, PENDING, RETRY, STARTED
+from result_backends.records import FAILURE, PENDING, RETRY, REVOKED, STARTED
 from result_backends.settings import OpenOptions
 
 try:
@@ -147,7 +147,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
         error = error_of(meta)
         if not meta.ready:
             raise ResultGetError from error
-        if not self._keep_results:
+        if not (self._keep_results or meta.status == REVOKED):  # a worker may have yet to skip it
             await self.backend.forget(task_id)
         return TaskiqResult[Any](
             is_err=error is not None,
@@ -188,7 +188,8 @@ class TrackStarted(TaskiqMiddleware):
         if not isinstance(results, TaskiqBackend):
             return message
         extra = _with_facts({}, message.labels)
-        run = WorkerRun(results.backend, message.task_id, message.task_name, extra)
+        recurs = "schedule_id" in message.labels
+        run = WorkerRun(results.backend, message.task_id, message.task_name, extra, recurs)
         if await run.is_revoked_at_start():
             return message.model_copy(update={"args": _Revoked(message.args)})
         await run.begin(results.heartbeat)

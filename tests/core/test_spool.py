@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import logging
+import multiprocessing
 import os
 import pickle
 import stat
@@ -118,8 +119,29 @@ def test_a_store_that_answers_reads_alone_is_still_down(spooling):
         seen.sleeps.clear()
         assert not spooling.get_task_meta("first").exists
         spooling.mark_as_done("second")
+        assert not spooling.get_task_meta("second").exists
+        assert run_now(WorkerRecorder(spooling, "third").progress("dropped"))
         assert seen.sleeps == []
     assert drained(spooling).count_by_state() == {"SUCCESS": 2}
+
+
+def test_a_child_forked_in_an_outage_stops_spooling_when_the_store_answers(spooling, directory):
+    def child():
+        store_is_back.wait(60)
+        spooling.mark_as_started("child's")
+        spooling.mark_as_done("child's")
+        os._exit(0 if spooling.get_task_meta("child's").ready else 1)
+
+    context = multiprocessing.get_context("fork")
+    store_is_back, process = context.Event(), context.Process(target=child)
+    with down(spooling):
+        spooling.mark_as_done("first")
+    with patch.object(spool_of(engine_of(spooling)), "replay"):
+        spooling.mark_as_done("second")
+        process.start()
+    store_is_back.set()
+    process.join(60)
+    assert process.exitcode == 0
 
 
 @contextmanager
@@ -174,6 +196,9 @@ def one_entry_stuck(backend):
 
 
 def test_an_entry_that_is_stuck_keeps_no_other_tasks_lease(spooling):
+    keeper = engine_of(spooling).service(Keeper).get()
+    overlapping = WorkerRun(spooling, "overlapping", "name", RunExtra({}, attempt=1))
+    run_now(overlapping.begin(heartbeat=0.3))
     with one_entry_stuck(spooling):
         with spooling.claim("claimed"):
             pass
@@ -181,7 +206,10 @@ def test_an_entry_that_is_stuck_keeps_no_other_tasks_lease(spooling):
         beating = WorkerRun(spooling, "beating", "name", RunExtra({}, attempt=1))
         run_now(beating.begin(heartbeat=30))
         beating.end(blocking=True)
-        assert not engine_of(spooling).service(Keeper).get()._holds
+        assert list(keeper._holds) == [overlapping._hold]
+        assert run_now(WorkerRecorder(spooling, "overlapping").succeeded(1))
+        overlapping.end(blocking=True)
+        eventually(lambda: not keeper._holds)
 
 
 @pytest.mark.parametrize(("started", "ends_as"), [("before", "REVOKED"), ("after", "STARTED")])
@@ -191,6 +219,7 @@ def test_a_cancellation_stops_the_run_that_it_met(url, opened, directory, starte
     with left_behind(url, directory) as gone:
         gone.mark_as_revoked("t")
     assert (task or backend.claim("t")).progress("half")
+    assert opened(url, final_states=["SUCCESS"]).mark_as_started("t")  # its next try
     assert drained(opened(url, spool=directory)).get_task_meta("t").status == ends_as
 
 

@@ -20,7 +20,6 @@ from result_backends import (
     Tracker,
     current_task,
 )
-from result_backends._services import upkeep
 from result_backends.testing import inject_failures
 from tests.support import functions
 from tests.support.workers import PATIENCE, quick_on, until
@@ -251,28 +250,50 @@ def test_a_process_pool(backend, method):
     assert isinstance(backend.wait("dies", PATIENCE).result, BrokenProcessPool)
 
 
-def test_with_a_lease_only_a_lost_holder_is_a_failure(url_of, opened, monkeypatch):
-    backend, checked = opened(url_of("sqlite")), []
-    tracker, check = Tracker(backend, lease=1), upkeep.fail_unless_held
-    monkeypatch.setattr(upkeep, "fail_unless_held", lambda *args: checked.append(check(*args)))
-    with backend.claim("held", lease=PATIENCE) as original:
+def test_with_a_lease_only_a_lost_holder_is_a_failure(url_of, opened):
+    backend = opened(url_of("sqlite"))
+    with backend.claim("held") as original:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             for task_id in "dies", "held", "queued":
-                tracker.submit(pool, task_id, functions.die)
-        until(lambda: len(checked) == 2)
+                Tracker(backend, lease=30).submit(pool, task_id, functions.die)
         assert original.done("good")
     for meta in backend.get_many(["dies", "queued"]).values():
         assert isinstance(meta.result, BrokenProcessPool)
 
 
 def test_a_run_whose_outcome_is_spooled_returns_it(run, url_of, opened, tmp_path):
+    def job():
+        outage.enter_context(inject_failures(backend, times=None))
+        return 42
+
     backend = opened(url_of("sqlite"), spool=tmp_path / "spool")
     with ExitStack() as outage:
-        job = lambda: outage.enter_context(inject_failures(backend, times=None)) and 42  # noqa: E731
         meta = run(Tracker(backend), "t", job)
     delivered = backend.wait("t", PATIENCE)
-    assert meta.unwrap() == 42
-    assert meta.to_dict() == delivered.to_dict()
+    assert (meta.unwrap(), meta.name, meta.date_done) == (42, delivered.name, delivered.date_done)
+
+
+def test_a_run_that_saw_its_cancellation_does_not_return_its_spooled_outcome(
+    run, url_of, opened, tmp_path
+):
+    def job():
+        backend.mark_as_revoked("t")
+        until(lambda: current_task().cancelled)
+        outage.enter_context(inject_failures(backend, times=None, on="write"))
+
+    backend = opened(url_of("sqlite"), spool=tmp_path / "spool")
+    with ExitStack() as outage:
+        assert run(Tracker(backend), "t", job).status == "REVOKED"
+
+
+@pytest.mark.parametrize("lease", [None, 30])
+def test_a_jobs_own_outcome_outlasts_the_outage_that_it_met(run, opened, lease):
+    def job():
+        with inject_failures(backend, times=None):
+            current_task().done("good")
+
+    backend = opened("memory://")
+    assert run(Tracker(backend, lease=lease), "t", job).unwrap() == "good"
 
 
 def test_a_task_that_is_forgotten_before_its_first_look_is_cancelled(run, memory):

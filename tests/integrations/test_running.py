@@ -9,15 +9,22 @@ from types import SimpleNamespace
 
 import dramatiq
 import pytest
+from celery import Celery
+from celery.app import trace
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import Results
 from taskiq import AckableMessage, InMemoryBroker
 from taskiq.receiver import Receiver
 
 from result_backends import ConfigurationError, TaskStuck, current_task
+from result_backends._core.facts import RunExtra
+from result_backends._kit import run_now
+from result_backends._services.leases import markers
+from result_backends._services.leases.holds import Hold
 from result_backends._services.leases.markers import leases_of
 from result_backends.backend import engine_of
 from result_backends.integrations import taskiq as on_taskiq
+from result_backends.integrations._runs import WorkerRun
 from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from result_backends.testing import inject_failures
 from tests.integrations import dramatiq_app, taskiq_app
@@ -207,3 +214,84 @@ def test_taskiq_acknowledges_the_message_of_a_revoked_task():
 
     assert asyncio.run(main()) == {"REVOKED": 1, "SUCCESS": 1}
     assert (ran, acknowledged) == (["wanted"], [1, 1])
+
+
+@pytest.mark.parametrize("duplicate_ends", [False, True])
+def test_a_heartbeat_outlives_that_of_a_redelivery(opened, tmp_path, duplicate_ends):
+    def marker():
+        return engine.read(original._hold.marker_id(), "test")
+
+    backend = opened(f"sqlite:///{tmp_path}/r.db")
+    engine = engine_of(backend)
+    original = WorkerRun(backend, "t", "job", RunExtra({}, attempt=1))
+    backend.mark_as_started("t")
+    run_now(original.begin(LEASE))
+    until(lambda: original._hold.mark_at)
+    duplicate = Hold("t", LEASE)  # whose worker renews nothing
+    engine.write_many(duplicate.first_writes() + [duplicate.release()] * duplicate_ends, "test")
+    until(lambda: markers.is_of(marker(), original._hold.stamp))
+    assert backend.fail_stuck() == []
+    original.end(blocking=True)
+
+
+def test_a_retry_does_not_erase_a_cancellation(stub):
+    def revoked_and_failing():
+        tries.append(app.backend.mark_as_revoked("t"))
+        raise KeyError
+
+    app, tries = stub(final_states=()), []
+    app.send(revoked_and_failing, min_backoff=1, max_backoff=1, max_retries=2)
+    app.join()
+    assert (tries, app.backend.get_task_meta("t").status) == ([True], "REVOKED")
+
+
+def on_taskiq_in_memory(**options):
+    results = on_taskiq.TaskiqBackend("memory://", **options)
+    broker = InMemoryBroker(await_inplace=True).with_result_backend(results)
+    return broker.with_middlewares(on_taskiq.TrackStarted()), results
+
+
+def test_a_later_run_of_a_taskiq_schedule_is_not_told_to_stop():
+    broker, results = on_taskiq_in_memory()
+
+    @broker.task("job")
+    async def job(number):
+        task = current_task()
+        return [number, await task.progress_async(1), await task.emit_async(1), task.cancelled]
+
+    async def main():
+        for number in 1, 2:
+            await job.kicker().with_task_id("t").with_labels(schedule_id="s").kiq(number)
+        return (await results.get_result("t")).return_value
+
+    assert asyncio.run(main()) == [2, True, True, False]
+
+
+def test_reading_a_revoked_taskiq_task_does_not_let_it_run():
+    broker, results = on_taskiq_in_memory(keep_results=False)
+    job = broker.register_task(lambda: "it ran", "job")
+
+    async def main():
+        await results.backend.mark_as_revoked("t")
+        assert (await results.get_result("t")).is_err
+        await job.kicker().with_task_id("t").kiq()
+        return (await results.backend.get_task_meta("t")).status
+
+    assert asyncio.run(main()) == "REVOKED"
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("sent", [False, True])
+def test_a_celery_task_has_a_heartbeat_only_if_its_result_is_stored(declared, sent):
+    app = Celery(broker="memory://", backend="rb+memory://", set_as_current=False)
+    app.conf.result_backend_transport_options = {"heartbeat": 30}
+
+    @app.task(ignore_result=declared, name=f"job-{declared}-{sent}")
+    def job():
+        beating.append(job.request.result_backends_run is not None)
+
+    beating, request = [], {"id": "t", "hostname": "w", "ignore_result": sent}
+    assert app.backend.store.get_task_meta("t").exists is False
+    trace.build_tracer(job.name, job, app=app)("t", (), {}, request)
+    stored = app.backend.store.get_task_meta("t").ready
+    assert beating == [stored]

@@ -24,19 +24,27 @@ ABORTED = "ABORTED"
 _LEASES_IN_A_LIFE = 3
 
 
+def new_stamp() -> int:
+    return stamp_of(secrets.randbits(63))
+
+
 class Hold:
     """``seconds`` is the lease, or None to only watch for a cancellation."""
 
-    def __init__(self, task_id: str, seconds: float | None, fences: bool = False) -> None:
+    def __init__(
+        self, task_id: str, seconds: float | None, fences: bool = False, stamp: int | None = None
+    ) -> None:
         self.task_id = task_id
         self.seconds = seconds
-        self.stamp = stamp_of(secrets.randbits(63))
+        self.stamp = new_stamp() if stamp is None else stamp
         self._fences = fences
         self._writes = itertools.count()
         #: Whether its record is known to have been there, so that an absence is a ``forget``.
         self.seen = False
         #: Whether its claim has been written, and whether its outcome has.
         self.claimed = self.finished = False
+        #: Whether its record was ready or gone at the last look, so that no sweep would touch it.
+        self.settled = False
         #: Whether its marker may be in the store.
         self.marked = False
         self.cancelled = self.ended = False
@@ -65,13 +73,13 @@ class Hold:
         change = change._replace(record=record, ttl=ttl)
         return fenced(change, self.stamp) if self.claimed else change
 
-    def _marker_id(self) -> str:
+    def marker_id(self) -> str:
         return markers.marker_id(self.task_id, self.stamp if self._fences else None)
 
     def marking(self, holder: str) -> Change:
         self.marked = True
         ttl = self.life and 2 * self.life  # it is written again once in a life
-        return markers.marking(self._marker_id(), self.stamp, holder, self.seconds or 0, ttl)
+        return markers.marking(self.marker_id(), self.stamp, holder, self.seconds or 0, ttl)
 
     def first_writes(self) -> list[Change]:
         """It starts as its own holder, so that it lapses unless the keeper takes it on."""
@@ -81,7 +89,7 @@ class Hold:
     def release(self) -> Change:
         if self.claimed and not (self.finished or self.cancelled):
             return self.marking("nobody")  # so that the task is claimed again, or else swept
-        return markers.removal(self._marker_id(), self.stamp)
+        return markers.removal(self.marker_id(), self.stamp)
 
     def see(self, record: Record | None) -> None:
         if record is None:
@@ -91,3 +99,4 @@ class Hold:
         else:
             self.cancelled |= record.state in (REVOKED, ABORTED)
         self.seen |= record is not None
+        self.settled = record is None or record.state in READY_STATES

@@ -88,7 +88,7 @@ class Keeper:
             return holds
         if spool.store_is_down():
             return []
-        sure = [hold for hold in holds if hold.claimed or spool.put_at < hold.began]
+        sure = [hold for hold in holds if hold.claimed or hold.settled or spool.put_at < hold.began]
         return sure if len(sure) == len(holds) or spool.has_entries() else holds
 
     def _briefly(self, seconds: float | None, retries: int = 2) -> Engine:
@@ -164,7 +164,11 @@ class Keeper:
             engine.write_many(changes, "renew")
             for hold in unmarked:
                 hold.mark_at = started + (hold.life or math.inf)
-            self._extend(engine, holds, self._look(engine, holds))
+            heads = self._look(engine, holds)
+            if displaced := _displaced(engine, holds):
+                unmarked += displaced
+                engine.write_many([hold.marking(holder) for hold in displaced], "renew")
+            self._extend(engine, holds, heads)
             next_at = started + seconds / 3
         finally:
             for hold in holds:
@@ -204,6 +208,13 @@ class Keeper:
             heads |= engine.read_many(large, "renew", fresh=True)
         changes = [_longer(heads[i], life) for i, life in lives.items()]
         engine.write_many([c for c in changes if c.record.payload != OMITTED], "renew")
+
+
+def _displaced(engine: Engine, holds: Sequence[Hold]) -> list[Hold]:
+    """All heartbeats of a task share a marker, which a redelivery may have replaced or removed."""
+    beating = {hold.marker_id(): hold for hold in holds if not (hold.claimed or hold.settled)}
+    found = engine.read_many(list(beating), "renew") if beating else {}
+    return [hold for key, hold in beating.items() if not markers.is_of(found.get(key), hold.stamp)]
 
 
 def _longer(record: Record, life: float) -> Change:

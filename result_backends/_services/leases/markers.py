@@ -75,6 +75,10 @@ def removal(record_id: str, stamp: int) -> Change:
     return fenced(_put(record_id, " released", b"", 0.001), stamp)
 
 
+def is_of(marker: Record | None, stamp: int) -> bool:
+    return marker is not None and marker.state == _HELD and stamp_of(marker.token) == stamp
+
+
 def leases_of(engine: Engine, operation: str, records: Iterable[Record]) -> dict[str, Lease]:
     """By task id, for those that have a lease. Two bulk reads at most."""
     owners = {}

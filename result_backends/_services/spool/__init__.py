@@ -7,18 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from result_backends._core.engine import Engine
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Health
+from result_backends.records import Change
 
 if TYPE_CHECKING:
     from result_backends._services.spool.service import Spool
 
 #: While one of these is true, no spool takes or replays anything. A test framework adds its own.
 suspensions: list[Callable[[], bool]] = []
+#: Where a caller collects those of its writes that go to disk.
+receipts: ContextVar[list[Change] | None] = ContextVar("receipts", default=None)
 
 
 def is_suspended() -> bool:

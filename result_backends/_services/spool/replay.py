@@ -25,7 +25,6 @@ from result_backends.records import (
     facts_of,
     internal_id,
     internal_record,
-    run_start,
     with_facts,
 )
 
@@ -156,7 +155,7 @@ class Replay:
         return accepted
 
     def _over_what_is_no_rerun(self, changes: Sequence[Change]) -> list[Change]:
-        """That is PENDING, and for a final REVOKED the progress of the run that it was to stop."""
+        """That is PENDING, and for a final REVOKED whatever a task that had started wrote later."""
         cancels = [c.record for c in changes if c.record.state == REVOKED and REVOKED in c.never]
         task_ids = list({record.task_id: None for record in cancels})
         heads = self._engine.read_many(task_ids, "replay", heads=True, fresh=True)
@@ -164,7 +163,7 @@ class Replay:
             record.token: head.state
             for record in cancels
             if (head := heads.get(record.task_id))
-            and (run_start(head) or math.inf) < record.updated_at
+            and (head.started_at or math.inf) < record.updated_at
         }
         return [
             c._replace(only=frozenset({PENDING, running.get(c.record.token, PENDING)}))

@@ -73,18 +73,19 @@ class Spool:
     # Writes.
 
     def may_divert(self) -> bool:
-        return self.asked_for or self._is_spooling()
+        return self.asked_for or self._holds(self._spooling)
 
-    def _is_spooling(self) -> bool:
-        """Only a probe ends that, since reads may work on a store that is full, or in a cache.
+    def _holds(self, flag: UntilItAnswers) -> bool:
+        """Only a probe ends an outage, since reads may work on a store that is full, or in a cache.
 
-        A probe reaches only one of several servers, so there any success must do.
+        Any success must do where a probe reaches one of several servers, or nobody is probing.
         """
-        flag = self._spooling
-        return flag.was_set() and (flag.is_set() or not self._engine.store.traits.sharded)
+        if flag.was_set_here() and self._replayer.peek() and not self._engine.store.traits.sharded:
+            return True
+        return flag.is_set()
 
     def takes_at_once(self, settings: Settings) -> bool:
-        return self._is_spooling() and (
+        return self._holds(self._spooling) and (
             self.asked_for or (current_need() is Need.OUTCOME and not settings.waits_for_ever())
         )
 
@@ -111,7 +112,7 @@ class Spool:
     # Calls that a worker can do without.
 
     def store_is_down(self) -> bool:
-        return self._down.is_set() and not is_suspended()
+        return self._holds(self._down) and not is_suspended()
 
     @contextmanager
     def optional(self) -> Iterator[None]:
@@ -138,7 +139,7 @@ class Spool:
                 self._log(logging.ERROR, unwritable(self.folder, exc))
         waiting = self.has_entries()
         replayer.keep_alive = self if waiting else None
-        is_down = self.store_is_down() or self._is_spooling()
+        is_down = self.store_is_down() or self._holds(self._spooling)
         if not (waiting or self._had_entries or (is_down and not replayer.stopping)):
             return
         replay, call = Replay(self._engine, self.folder), Call(self._engine, "replay")

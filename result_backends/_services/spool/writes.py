@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from result_backends._core.engine import Engine
 from result_backends._core.needs import BRIEFLY, Need
 from result_backends._core.requests import Writes
+from result_backends._services.spool import receipts
 from result_backends._services.spool.folder import Folder
 from result_backends.errors import BackendError
 from result_backends.records import Change
@@ -70,8 +71,10 @@ class SpooledWrites(Writes):
         return super().attempt()
 
     def _put(self) -> None:
-        self._spool.put([self.changes[index] for index in self.batch])
-        self._spooled += len(self.batch)
+        self._spool.put(changes := [self.changes[index] for index in self.batch])
+        self._spooled += len(changes)
+        if (collected := receipts.get()) is not None:
+            collected += changes
 
     def _disk_failed(self, error: OSError) -> None:
         self._disk_error = error

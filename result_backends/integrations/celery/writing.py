@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from celery import exceptions, states
+from celery.app import trace
 from celery.result import ResultBase
 
 from result_backends._core.engine import Engine
@@ -68,6 +69,12 @@ def _with_run(facts: Meta, request: Any, starts: bool) -> Meta:
 def _names_a_worker(result: Any) -> bool:
     """As Celery's own STARTED does, unlike a task's progress."""
     return type(result) is dict and result.keys() == {"pid", "hostname"}
+
+
+def _ignores_result(task: Any) -> bool:
+    """As the worker decides. Only later versions of Celery heed the sender there."""
+    effective = getattr(trace, "get_actual_ignore_result", None)
+    return bool(effective(task, task.request) if effective else task.ignore_result)
 
 
 class Writing:
@@ -220,7 +227,7 @@ class Writing:
     def begin_run(self, task: Any) -> WorkerRun | None:
         """With ``heartbeat``, make the task one that a sweep can find if its worker dies."""
         request, heartbeat = task.request, self._setup.heartbeat
-        if heartbeat is None or request.is_eager or request.ignore_result or task.ignore_result:
+        if heartbeat is None or request.is_eager or _ignores_result(task):
             return None
         if not task.track_started:
             worker = {"pid": os.getpid(), "hostname": request.hostname}
