@@ -1,5 +1,6 @@
 """Waits that only push can end, and what push leaves alone."""
 
+import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -12,7 +13,7 @@ from result_backends import Backend, TieredBackend, UnsupportedOperation, Write
 from result_backends._services import watcher
 from result_backends.backend import engine_of
 from result_backends.stores.mongodb import MongoBackend, changes
-from result_backends.stores.sql import SQLBackend, notifications
+from result_backends.stores.sql import SQLBackend, file_watch, notifications
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
 from result_backends.testing.contract.push import PushContract
 from tests.support.servers import PASSWORD, LoneReplicaSet, PostgreSQL, started
@@ -96,6 +97,16 @@ def test_no_write_of_many_at_once_goes_unannounced(url, opened, waiting):
     writer.store_many(Write(task_id, 1, "SUCCESS") for task_id in task_ids[160:])
     together(16, lambda n: [writer.mark_as_done(task_id) for task_id in task_ids[n:160:16]])
     assert len(wait.result()) == len(task_ids)
+
+
+def test_one_slow_look_does_not_silence_sqlite(url_of, opened, waiting, monkeypatch):
+    """As when a large process collects its garbage during it."""
+    cpu_seconds = itertools.chain([0], itertools.repeat(10))
+    monkeypatch.setattr(file_watch, "thread_time", cpu_seconds.__next__)
+    backend = opened(url_of("sqlite"))
+    wait = waiting(backend, ["t"])
+    backend.mark_as_done("t", 1)
+    assert wait.result()[0].result == 1
 
 
 @pytest.mark.parametrize("hot", ["memory", "sqlite"])

@@ -28,6 +28,8 @@ class FileWatch:
         self._tokens: dict[str, int | None] = {}
         self._version: object = None
         self._look_at = 0.0
+        #: What the last look at the ids took.
+        self._cpu_seconds = 0.0
 
     def add(self, task_ids: Sequence[str]) -> None:
         self._tokens |= dict.fromkeys(task_ids, _NOT_SEEN)
@@ -42,9 +44,13 @@ class FileWatch:
             sleep(timeout)
             return []
         sleep(max(0.0, self._look_at - monotonic()))
-        began = thread_time()
+        began, version, rest = thread_time(), self._version, _EVERY
         changed = self._attempt(self._look)
-        self._look_at = monotonic() + max(_EVERY, _REST * (thread_time() - began))
+        if self._version is not version:  # it has read the ids
+            # The quicker of two, since one may have held a collection of garbage.
+            before, self._cpu_seconds = self._cpu_seconds, thread_time() - began
+            rest = max(rest, _REST * min(before, self._cpu_seconds))
+        self._look_at = monotonic() + rest
         return changed
 
     def _look(self, cursor: Any) -> list[str]:
