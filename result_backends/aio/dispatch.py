@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextvars import copy_context
 from functools import partial
@@ -17,7 +16,7 @@ from result_backends._core.requests import Reads, Request, Writes
 from result_backends._runtime.threads import Workers
 from result_backends.aio import threads
 from result_backends.aio.lanes import ReadLane, Share, WriteLane
-from result_backends.records import READY_STATES, Change, Draft, TaskId, check_id, check_state
+from result_backends.records import READY_STATES, Draft, TaskId, check_id, check_state
 from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import Settings
 
@@ -53,25 +52,23 @@ class Dispatcher:
     async def write(self, engine: Engine, task_id: TaskId, arguments: tuple[Any, ...]) -> bool:
         """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
-        prepare: Callable[..., Change] = engine.prepare
+        share = Share((copy_context(), engine.prepare, task_id, *arguments))
         limit, spool = _time_limit(engine.settings), engine.root.spool
         to_disk = in_a_hurry = False
-        if spool:
-            prepare = _once(prepare)
-            if _may_be_outcome(arguments):
-                to_disk, in_a_hurry = spool.takes_at_once(engine.settings), spool.asked_for
-                limit = min(limit or BRIEFLY, BRIEFLY) if in_a_hurry else limit
-        share = Share((copy_context(), prepare, task_id, *arguments))
+        if spool and _may_be_outcome(arguments):
+            to_disk, in_a_hurry = spool.takes_at_once(engine.settings), spool.asked_for
+            limit = min(limit or BRIEFLY, BRIEFLY) if in_a_hurry else limit
         try:
             if to_disk:
                 raise Overdue
             shard.writes.submit(share, limit)
             await share.future
         except Overdue as exc:
-            share = _overdue(exc)
-            share.change = await threads.run(
-                self._spare, partial(prepare, task_id, *arguments), None
-            )
+            # The spool must get the very write that the lane has sent. It sends none that it has
+            # yet to make.
+            made, share = share.change, _overdue(exc)
+            prepare = partial(engine.prepare, task_id, *arguments)
+            share.change = made or await threads.run(self._spare, prepare, None)
         if share.error is None and not engine.settings.on_event:
             accepted: bool = share.value
             return accepted
@@ -170,20 +167,6 @@ def _time_limit(settings: Settings) -> float | None:
     """The seconds after which a caller stops waiting for a thread or for an attempt."""
     call_timeout = settings.call_timeout
     return None if call_timeout is None else call_timeout + settings.attempt_timeout
-
-
-def _once(prepare: Callable[..., Change]) -> Callable[..., Change]:
-    """A write that is spooled must be the very one that its lane may yet send."""
-    made: list[Change] = []
-    lock = threading.Lock()
-
-    def shared(*arguments: Any) -> Change:
-        with lock:
-            if not made:
-                made.append(prepare(*arguments))
-        return made[0]
-
-    return shared
 
 
 def _may_be_outcome(arguments: tuple[Any, ...]) -> bool:
