@@ -356,7 +356,9 @@ class MariaDB(Server):
     name = "mariadb"
 
     def _options(self):
-        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=96M"]
+        # A server that starts removes every temporary table in its tmpdir, whoever made it.
+        places = f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"
+        return ["--no-defaults", *places, "--innodb-log-file-size=96M"]
 
     def initialise(self):
         self.run(program("mariadb-install-db"), *self._options(), "--skip-test-db")
