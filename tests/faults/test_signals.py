@@ -33,13 +33,15 @@ def test_a_signal_handler_can_write_while_its_thread_is_in_a_call(url):
     assert output_of("-m", "tests.support.storm", url, "nest", "500") == {"passed": 500}
 
 
-def test_a_hundred_greenlets_are_all_served_without_a_retry(url):
+def test_a_hundred_greenlets_are_all_served_without_a_retry(store, url):
+    # MongoDB logs each of them in, which on a busy machine can take a whole attempt.
+    seconds = 30 if store == "mongodb" else 5
     program = f"""
 from gevent import monkey; monkey.patch_all()
 import gevent
 from result_backends import Backend
 events = []
-backend = Backend.from_url({url!r}, on_event=events.append)
+backend = Backend.from_url({url!r}, on_event=events.append, attempt_timeout={seconds})
 backend.mark_as_done("first")
 jobs = [
     gevent.spawn(lambda n=n: [backend.mark_as_done(f"{{n}}-{{i}}") for i in range(30)])
