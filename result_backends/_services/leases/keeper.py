@@ -75,14 +75,14 @@ class Keeper:
         self._holds.pop(hold, None)
         if not hold.marked:
             return
-        if blocking and self._can_release([hold]):
+        if blocking and self._releasable([hold]):
             with suppress(BackendError):
                 self._briefly(hold.seconds, retries=0).write(hold.release(), "release")
                 return
         hold.release_at = 0.0
         self._add(hold, 0.0)
 
-    def _can_release(self, holds: Sequence[Hold]) -> Sequence[Hold]:
+    def _releasable(self, holds: Sequence[Hold]) -> Sequence[Hold]:
         """Those whose outcome cannot be waiting in the spool. A claim's never is."""
         if (spool := spool_of(self._engine)) is None:
             return holds
@@ -140,7 +140,7 @@ class Keeper:
 
     def _release(self, holds: Sequence[Hold]) -> None:
         try:
-            if free := self._can_release(holds):
+            if free := self._releasable(holds):
                 for hold in free:
                     hold.renew_at = math.inf
                 self._briefly(None).write_many([hold.release() for hold in free], "release")

@@ -71,15 +71,9 @@ def _state_and_name(data: bytes) -> tuple[str, str | None, int]:
     return from_utf8(data[_SIZE:name_at]), from_utf8(data[name_at:payload_at]) or None, payload_at
 
 
-def unpack(task_id: str, data: bytes) -> Record:
+def unpack(task_id: str, data: bytes, facts: bytes | None = None) -> Record:
     """Never raises, so that one damaged value cannot fail a whole batch."""
-    return unpack_all([task_id], [data], [None])[0] if data else unreadable(task_id)
-
-
-def unpack_all(
-    task_ids: Iterable[str], values: Iterable[bytes | None], facts: Iterable[bytes | None]
-) -> list[Record]:
-    return list(map(finished, drafts_of(task_ids, values, facts)))
+    return finished(drafts_of([task_id], [data], [facts])[0]) if data else unreadable(task_id)
 
 
 def drafts_of(

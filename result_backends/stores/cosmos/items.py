@@ -13,7 +13,7 @@ from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import (
     pack,
     stamped_facts,
-    unpack_all,
+    unpack,
     unreadable,
 )
 
@@ -57,7 +57,7 @@ def to_record(item: Item, task_id: str) -> Record:
     """Never raises. ``task_id`` serves for an item that is not ours."""
     try:
         value, facts = b64decode(item["record"]), b64decode(item.get("facts", ""))
-        return unpack_all([unescape(item["task_id"])], [value], [facts])[0]
+        return unpack(unescape(item["task_id"]), value, facts) if value else unreadable(task_id)
     except (LookupError, TypeError, ValueError):
         return unreadable(task_id)
 

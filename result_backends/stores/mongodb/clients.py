@@ -49,6 +49,7 @@ class Clients(Turnstile):
 
     def attempt(self, timeout: float, work: Callable[..., T], *args: Any) -> T:
         """``work(connection, *args)``, under one deadline for all of its round trips."""
+        # In a context of its own, since take_over_context never restores what it sets.
         return copy_context().run(self._attempt, timeout, work, args)
 
     def _attempt(self, timeout: float, work: Callable[..., T], args: Any) -> T:

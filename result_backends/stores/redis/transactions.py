@@ -15,7 +15,7 @@ from result_backends.stores._shared.packing import (
     HEAD_BYTES,
     pack,
     stamped_facts,
-    unpack_all,
+    unpack,
 )
 from result_backends.stores.redis.connections import Command, checked, exchange_on
 from result_backends.stores.redis.keys import facts_key, journal_key
@@ -29,8 +29,8 @@ def _commit(connection: Any, commands: Sequence[Command], afterwards: Sequence[C
 
 
 def _record(task_id: str, head: bytes, facts: bytes | None = None) -> Record | None:
-    records = unpack_all([task_id], [head], [facts])
-    return records[0] if records and records[0].state != UNREADABLE else None
+    record = unpack(task_id, head, facts)
+    return None if record.state == UNREADABLE else record
 
 
 def write(
