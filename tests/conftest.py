@@ -1,3 +1,4 @@
+import gc
 import uuid
 from contextlib import ExitStack
 
@@ -19,6 +20,15 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=20_000)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Going through all that is imported takes the collector over a second on a busy machine.
+
+    To a test with a short timeout, such a pause looks like a silent server.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
