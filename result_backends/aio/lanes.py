@@ -78,7 +78,10 @@ class Lane(ABC):
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
         for limit, shares in self._gathering.pop(loop).items():
-            timer = None if limit is None else Timer(shares, limit, self._attempt_timeout)
+            # After a long transfer, a stalled attempt must still fail in time to be tried again.
+            timer = (
+                None if limit is None else Timer(shares, limit, max(limit, self._attempt_timeout))
+            )
             self._queued.append((shares, timer))
         runner = self._runner
         runner.thread.submit(partial(self._round, runner))

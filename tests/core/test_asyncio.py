@@ -17,6 +17,7 @@ from result_backends import (
     EncodeError,
     Write,
 )
+from result_backends._runtime import deadline
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import PATIENCE, eventually, in_processes, together
 
@@ -215,6 +216,24 @@ def test_time_behind_batches_that_succeed_is_not_taken_from_a_callers_retries():
 
     with patch.object(front.sync, "_write", slow_then_failing):
         assert asyncio.run(main()) == [True, True]
+
+
+def test_an_attempt_that_stalls_after_a_long_transfer_is_tried_again():
+    front = AsyncBackend.from_url("memory://", call_timeout=1, attempt_timeout=0.3)
+    front.sync.exception_safe_to_retry = lambda exc: True
+    real, attempts = front.sync._write, []
+
+    def slow_then_silent(batch):
+        attempts.append(attempt := deadline.start(0.3))
+        if len(attempts) == 1:
+            overdue_at = monotonic() + 1.3
+            eventually(lambda: attempt.extend() or monotonic() > overdue_at)
+            eventually(lambda: attempt.left() < -0.05)
+            raise TimeoutError
+        return real(batch)
+
+    with patch.object(front.sync, "_write", slow_then_silent):
+        assert asyncio.run(front.mark_as_done("t"))
 
 
 def test_one_instance_serves_successive_loops_threads_and_forks(backend):
