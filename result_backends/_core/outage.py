@@ -28,7 +28,7 @@ class Outage:
         self._store = ""
         self._announced = self._gave_up = False
         self._announced_at = deque([-math.inf] * _MOST_ANNOUNCED, _MOST_ANNOUNCED)
-        self._logged_at = -math.inf
+        self._logged_at = monotonic()
         self._not_logged = 0
 
     def failed(self, event: Event, permanent: bool = False) -> None:
@@ -44,20 +44,25 @@ class Outage:
         self._gave_up |= first_to_give_up
         if begins and now - self._announced_at[0] > _SUMMARY_EVERY:
             self._announced_at.append(now)
+            self._note_logged(now)
             # A caller who gave up has the error, and decides how loud it should be.
             log_failure(event, loud if event.kind == "retry" or permanent else logging.INFO)
         elif now - self._logged_at > _SUMMARY_EVERY:
+            summary = event.store, self._not_logged + 1, now - self._logged_at, event.cause
+            self._note_logged(now)
             logger.log(
                 loud,
                 "%s is still failing: %d attempts in the last %.0f s. The latest: %s",
-                *(event.store, self._not_logged + 1, now - self._logged_at, event.cause),
+                *summary,
             )
         else:
             self._not_logged += 1
             log_failure(
                 event, logging.INFO if first_to_give_up and self._announced else logging.DEBUG
             )
-            return
+
+    def _note_logged(self, now: float) -> None:
+        """Call it before logging, during which other threads may fail too."""
         self._announced, self._logged_at, self._not_logged = True, now, 0
 
     def answered(self) -> None:

@@ -73,6 +73,23 @@ def test_an_outage_logs_its_start_summaries_and_its_end(caplog):
     assert sum(event.kind == "retry" for event in events) == 70
 
 
+def test_a_failure_while_the_start_is_being_logged_brings_no_summary(caplog):
+    def fail_meanwhile(record):
+        if not overlapped:
+            overlapped.append(record)
+            backend.get_task_meta("other")
+        return True
+
+    backend, overlapped = Backend.from_url("memory://"), []
+    with (
+        patch.object(outage.logger, "filters", [fail_meanwhile]),
+        inject_failures(backend, times=2),
+    ):
+        backend.get_task_meta("t")
+    assert overlapped
+    assert not any("still failing" in line for line in warnings(caplog))
+
+
 def test_a_store_that_flaps_does_not_flood_the_log(caplog):
     backend = Backend.from_url("memory://")
     for _ in range(200):
