@@ -20,8 +20,9 @@ _OVERTAKE_AFTER, _MOST_READS = 0.1, 4
 class Backlog:
     """Only the watcher's thread uses one."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, one_by_one: bool) -> None:
         self._engine = engine
+        self._largest_batch = 1 if one_by_one else engine.store.traits.read_batch
         #: The ids that are due, the oldest first.
         self.task_ids: dict[str, None] = {}
         #: When each read that is under way began.
@@ -37,8 +38,7 @@ class Backlog:
         return max(self._resume_at, self.reads[-1] + _OVERTAKE_AFTER if self.reads else 0.0)
 
     def begin(self, started: float) -> list[str]:
-        most = min(self._size.most, self._engine.store.traits.read_batch)
-        batch = list(islice(self.task_ids, most))
+        batch = list(islice(self.task_ids, min(self._size.most, self._largest_batch)))
         for task_id in batch:
             del self.task_ids[task_id]
         self.reads.append(started)

@@ -59,9 +59,9 @@ class Waiter(Protocol):
 
 class _Watched:
     __slots__ = (
+        "alone",
         "due",
         "in_bulk",
-        "large",
         "reading",
         "since",
         "stale",
@@ -77,8 +77,8 @@ class _Watched:
         self.due = math.inf
         self.subscribed = False
         self.in_bulk = True
-        #: Whether its payload could not be fetched. It is then read apart, to hold up no other.
-        self.large = False
+        #: Whether its payload could not be fetched. It is then read alone, to fail no other.
+        self.alone = False
         #: Whether it is in a backlog or being read, and whether it must then be read again.
         self.reading = self.stale = False
         #: Whether push has told of a write, which a cache may not have yet.
@@ -110,7 +110,7 @@ class Watcher:
         self._readers = Workers("reader", _MOST_READERS)
         self._watched: dict[str, _Watched] = {}
         self._due: dict[float, set[str]] = {}
-        #: By shard, by whether their ids are wanted only in bulk, and by ``large``.
+        #: By shard, by whether their ids are wanted only in bulk, and by ``alone``.
         self._backlogs: dict[tuple[Hashable, bool, bool], Backlog] = {}
         self._reads_begun = 0
         self._listener: Listener | None = None
@@ -171,9 +171,9 @@ class Watcher:
                 watched = self._watched[task_id]
                 watched.due, watched.reading = math.inf, True
                 shard = self._store.shard(task_id) if sharded else None
-                key = shard, watched.in_bulk, watched.large
+                key = shard, watched.in_bulk, watched.alone
                 if key not in self._backlogs:
-                    self._backlogs[key] = Backlog(self._engine)
+                    self._backlogs[key] = Backlog(self._engine, one_by_one=watched.alone)
                 self._backlogs[key].task_ids[task_id] = None
         for backlog in self._backlogs.values():
             if (moment := backlog.next_read_at()) is not None and moment <= now:
@@ -238,10 +238,12 @@ class Watcher:
         if error is not None:
             unread = [task_id for task_id in task_ids if task_id not in found]
             task_ids = [task_id for task_id in task_ids if task_id in found]
-        if error is None or (outcome.has_heads and not any(w.large for w in asked.values())):
+        if error is None:
             backlog.succeeded(started, list(asked))
+        elif outcome.has_heads and not any(watched.alone for watched in asked.values()):
+            backlog.succeeded(started, list(asked))  # the fault may be that of one payload
             for task_id in unread:
-                asked[task_id].large, asked[task_id].reading = True, False
+                asked[task_id].alone, asked[task_id].reading = True, False
                 self._schedule(task_id, 0.0)
         elif isinstance(fatal := backlog.failed(started, list(asked), error), Exception):
             self._abort(unread, fatal)

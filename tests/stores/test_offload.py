@@ -26,7 +26,7 @@ from result_backends._services.waiting import Wait
 from result_backends._services.watcher import Watcher
 from result_backends.backend import engine_of
 from result_backends.codec.payload import POINTER
-from result_backends.records import Change, new_record
+from result_backends.records import Change, digest, new_record
 from result_backends.testing import BackendContract, inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.commands import run, run_json
@@ -343,16 +343,20 @@ def test_whoever_needs_no_payload_fetches_none(url, opened, size):
 
 @pytest.mark.parametrize("transient", [False, True])
 def test_an_object_that_cannot_be_read_holds_up_no_other_wait(url_of, opened, folder, transient):
-    def unreadable(*_):
+    def unreadable(name, *part):
+        if digest("large")[:32] not in name:
+            return get(name, *part)
         failures.append(1)
         raise ObjectFault(TimeoutError() if transient else PermissionError())
 
     backend, failures = opened(url_of("sqlite"), offload=folder), []
     backend.mark_as_done("large", LARGE)
-    engine, heard = engine_of(backend), {"large": [], "queued": []}
-    engine.store._objects.get = unreadable
+    heard = {"large": [], "queued": [], **{f"readable {n}": [] for n in range(20)}}
+    backend.store_many(Write(i, LARGE, "SUCCESS") for i in heard if "readable" in i)
+    engine = engine_of(backend)
+    get, engine.store._objects.get = engine.store._objects.get, unreadable
     watcher = engine.service(Watcher).get()
-    for task_id, news in heard.items():  # before its thread starts, so that one read has both
+    for task_id, news in heard.items():  # before its thread starts, so that one read has all
         wait = Wait(engine, [task_id], None, follow=False)
         wait.post = news.append
         wait.begin()
@@ -362,6 +366,8 @@ def test_an_object_that_cannot_be_read_holds_up_no_other_wait(url_of, opened, fo
     usual, *_ = watcher._backlogs.values()
     assert usual._failing is None
     backend.mark_as_done("queued", 1)
-    ((_, record),) = eventually(lambda: [*filter(None, heard["queued"])])
-    assert record.state == "SUCCESS"
-    assert isinstance(heard["large"][0], BackendGetMetaError) != transient
+    assert isinstance(heard.pop("large")[0], BackendGetMetaError) != transient
+    eventually(lambda: all(map(any, heard.values())))
+    assert {record.state for news in heard.values() for _, record in filter(None, news)} == {
+        "SUCCESS"
+    }
