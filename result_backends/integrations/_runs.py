@@ -70,10 +70,13 @@ class WorkerRun(RunningTask):
         self._outer: RunningTask | None = None
 
     def emit(self, value: Any) -> bool:
-        return super().emit(value) or self._follows_a_result
+        return super().emit(value) or self._expects_refusals()
 
     def _heed(self, accepted: bool) -> bool:
-        return super()._heed(accepted or self._follows_a_result)
+        return super()._heed(accepted or self._expects_refusals())
+
+    def _expects_refusals(self) -> bool:
+        return self._follows_a_result and not self.cancelled
 
     def _run_extra(self, starts: bool) -> RunExtra:
         given = self._given

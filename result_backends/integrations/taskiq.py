@@ -98,7 +98,8 @@ class TaskiqBackend(AsyncResultBackend[T]):
         self._writer = AsyncBackend(writer)
         # A schedule may give every run the same id, and each run's result replaces the last.
         unguarded = copy.copy(engine_of(writer))
-        unguarded.settings = replace(unguarded.settings, final_states=frozenset())
+        kept = unguarded.settings.final_states & {REVOKED}
+        unguarded.settings = replace(unguarded.settings, final_states=kept)
         self._overwriter = AsyncBackend(with_engine(backend, unguarded))
 
     async def shutdown(self) -> None:

@@ -267,6 +267,27 @@ def test_a_later_run_of_a_taskiq_schedule_is_not_told_to_stop():
     assert asyncio.run(main()) == [2, True, True, False]
 
 
+@pytest.mark.parametrize("follows_a_result", [False, True])
+def test_a_run_of_a_taskiq_schedule_can_be_cancelled(follows_a_result):
+    broker, results = on_taskiq_in_memory()
+
+    @broker.task("job")
+    async def job():
+        await results.backend.forget("t")
+        await results.backend.mark_as_revoked("t")
+        task = current_task()
+        stopped.append(await asyncio.to_thread(until, lambda: not task.progress(1)))
+
+    async def main():
+        if follows_a_result:
+            await results.backend.mark_as_done("t")
+        await job.kicker().with_task_id("t").with_labels(schedule_id="s").kiq()
+        return (await results.backend.get_task_meta("t")).status
+
+    stopped = []
+    assert (asyncio.run(main()), stopped) == ("REVOKED", [True])
+
+
 def test_reading_a_revoked_taskiq_task_does_not_let_it_run():
     broker, results = on_taskiq_in_memory(keep_results=False)
     job = broker.register_task(lambda: "it ran", "job")
