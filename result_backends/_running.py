@@ -85,8 +85,8 @@ class RunningTask:
     """
 
     _recorder_class = Recorder
-    #: Writes the outcome that the store has failed to take, if there is one.
-    _unstored: Callable[[Recorder], Any] | None = None
+    #: The store's error for the last outcome that it failed to take, and how to write that again.
+    _unstored: tuple[Exception, Callable[[Recorder], Any]] | None = None
 
     def __init__(self, tracker: _HasBackend, task_id: TaskId, fun: Callable[..., object]) -> None:
         self._set_up(tracker.backend, task_id, name_of(fun)[-LONGEST_ID:])
@@ -184,16 +184,18 @@ class RunningTask:
             return False
         try:
             accepted = self._heed(await write(self._recorder(front)))
-        except BackendStoreError:
-            self._unstored = write
+        except BackendStoreError as exc:
+            self._unstored = exc, write
             raise
         self._hold.finished |= accepted
         await self._end(front)
         return accepted
 
     def _failing_with(self, error: Exception) -> Callable[[Recorder], Any]:
-        """An outcome that was given first stands. The error is then likely the store's."""
-        return self._unstored or (lambda record: record.failed(error))
+        """The store's failure to take an outcome is no failure of the task's."""
+        if self._unstored and self._unstored[0] is error:
+            return self._unstored[1]
+        return lambda record: record.failed(error)
 
     async def _leave(self, front: Front, error: BaseException | None) -> None:
         with suppress(ValueError):  # entered in another context, as by a framework's dependency

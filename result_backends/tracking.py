@@ -14,6 +14,7 @@ from typing import Any, ParamSpec
 
 from result_backends._kit import Recorder, blocking, run_now, sync_of
 from result_backends._running import Front, RunningTask, as_current, current_task, storing_start
+from result_backends._services.leases.claiming import unless_held
 from result_backends._services.leases.holds import new_stamp
 from result_backends._services.leases.markers import check_lease
 from result_backends._services.spool import receipts
@@ -22,7 +23,7 @@ from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError
 from result_backends.events import logger
 from result_backends.meta import Duration, TaskMeta
-from result_backends.records import PENDING, RETRY, Change, TaskId, fenced
+from result_backends.records import PENDING, RETRY, Change, TaskId, fenced, stamp_of
 from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
 
 __all__ = ["RunningTask", "Tracker", "current_task"]
@@ -161,7 +162,7 @@ class _Run(RunningTask):
         super().__init__(tracker, task_id, fun)
         self._tries: Tries = policy.tries_of(fun)
         self._blocking = blocking
-        #: Its outcome, if that has gone to the spool.
+        #: What went to the spool with its outcome. A backend's subclass may add writes of its own.
         self._spooled: list[Change] = []
 
     @property
@@ -186,8 +187,9 @@ class _Run(RunningTask):
         finally:
             if lease is None or self._hold.claimed:
                 await self._end(self._front)
-        if self._spooled and not self._hold.cancelled:  # the store may not have it yet
-            return engine_of(self._backend).meta(self.task_id, self._spooled[-1].record)
+        spooled = [c.record for c in self._spooled if c.record.task_id == self.task_id]
+        if spooled and not self._hold.cancelled:  # the store may not have it yet
+            return engine_of(self._backend).meta(self.task_id, spooled[-1])
         return await settled(self._front.get_task_meta(self.task_id))
 
     async def _finish(self, front: Front, write: Callable[[Recorder], Any]) -> bool:
@@ -204,8 +206,9 @@ class _Run(RunningTask):
             return await blocking(self._front, partial(self._claim, lease, stamp))
         with storing_start(self.task_id):
             self._inherit(await settled(self._front.get_task_meta(self.task_id)))
-            self._hold.seen = await self._recorder(self._front, starts=True).start()
-            return self._hold.seen
+            if started := await self._recorder(self._front, starts=True).start():
+                self._hold.has_record_for(self._expires)
+            return started
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -246,8 +249,8 @@ class _Run(RunningTask):
                     run_now(self._lost(if_state=PENDING).revoked("cancelled"))
                 elif stamp is None:
                     run_now(self._lost().failed(error))
-                elif not run_now(self._lost(if_state=PENDING).failed(error)):
-                    self._write_through(partial(fenced, stamp=stamp))
+                elif found := unless_held(engine_of(self._backend), self.task_id, stamp):
+                    self._write_through(partial(fenced, stamp=stamp_of(found.token)))
                     run_now(self._lost().failed(error))
         except BackendError as exc:
             logger.error("%s", exc)  # nobody may ever look at the future

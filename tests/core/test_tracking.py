@@ -4,8 +4,9 @@ import os
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import pytest
 from fastapi import BackgroundTasks, FastAPI
@@ -261,13 +262,27 @@ def test_with_a_lease_only_a_lost_holder_is_a_failure(url_of, opened):
         assert isinstance(meta.result, BrokenProcessPool)
 
 
+@pytest.mark.parametrize("state", ["RECEIVED", "RETRY", "STARTED"])
+def test_with_a_lease_a_job_lost_before_its_claim_fails_a_task_that_nobody_holds(
+    url_of, opened, state
+):
+    backend = opened(url_of("sqlite"))
+    backend.store_result("t", None, state)
+    with ProcessPoolExecutor(1) as pool:
+        Tracker(backend, lease=30).submit(pool, "t", lambda: "cannot be pickled")
+        assert "pickle" in str(backend.wait("t", PATIENCE).result)
+
+
 def test_a_run_whose_outcome_is_spooled_returns_it(run, url_of, opened, tmp_path):
     def job():
         outage.enter_context(inject_failures(backend, times=None))
         return 42
 
+    def audited(self, task_id, *args, real=Backend.mark_as_done, **options):
+        return real(self, task_id, *args, **options) and real(self, "audit", "another's")
+
     backend = opened(url_of("sqlite"), spool=tmp_path / "spool")
-    with ExitStack() as outage:
+    with ExitStack() as outage, patch.object(Backend, "mark_as_done", audited):
         meta = run(Tracker(backend), "t", job)
     delivered = backend.wait("t", PATIENCE)
     assert (meta.unwrap(), meta.name, meta.date_done) == (42, delivered.name, delivered.date_done)
@@ -294,6 +309,29 @@ def test_a_jobs_own_outcome_outlasts_the_outage_that_it_met(run, opened, lease):
 
     backend = opened("memory://")
     assert run(Tracker(backend, lease=lease), "t", job).unwrap() == "good"
+
+
+@pytest.mark.parametrize("lease", [None, 30])
+def test_a_job_that_gives_up_its_outcome_fails_with_its_own_error(run, opened, lease):
+    def job():
+        with inject_failures(backend, times=None), suppress(BackendStoreError):
+            current_task().done("charged")
+        raise RuntimeError("rolled back")
+
+    backend = opened("memory://")
+    assert str(run(Tracker(backend, lease=lease), "t", job).result) == "rolled back"
+
+
+def test_a_task_whose_record_has_expired_is_not_cancelled(run, opened):
+    def job():
+        until(lambda: not backend.get_task_meta("t").exists)
+        assert not current_task().cancelled
+        until(lambda: current_task()._hold.settled)
+        answers.append(current_task().cancelled)
+
+    backend, answers = opened("memory://", expires=0.05), []
+    run(Tracker(backend), "t", job)
+    assert answers == [False]
 
 
 def test_a_task_that_is_forgotten_before_its_first_look_is_cancelled(run, memory):

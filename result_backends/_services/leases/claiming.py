@@ -11,6 +11,7 @@ from result_backends._services.leases.holds import Hold
 from result_backends.errors import BackendError, DecodeError
 from result_backends.records import (
     OMITTED,
+    READY_STATES,
     UNREADABLE,
     Change,
     Record,
@@ -56,6 +57,15 @@ def claim(engine: Engine, hold: Hold, prepare: Callable[[Record | None], Change]
     if hold.marked:
         _tidy(engine, hold.release())
     return False
+
+
+def unless_held(engine: Engine, task_id: str, stamp: int) -> Record | None:
+    """The head of an unfinished task, if no live run holds it but the one with this stamp."""
+    head = engine.read_many([task_id], "claim", heads=True, fresh=True).get(task_id)
+    if head is None or head.state in READY_STATES:
+        return None
+    lease = markers.leases_of(engine, "claim", [head]).get(task_id)
+    return None if lease and lease.live and stamp_of(head.token) != stamp else head
 
 
 def _tidy(engine: Engine, removal: Change) -> None:

@@ -15,6 +15,7 @@ from result_backends.records import (
     Record,
     fenced,
     stamp_of,
+    time_to_live,
     tokens_of,
 )
 
@@ -22,6 +23,8 @@ from result_backends.records import (
 ABORTED = "ABORTED"
 #: A running task's record lives for at least this many leases, so that it is there to be swept.
 _LEASES_IN_A_LIFE = 3
+#: Seconds. Memcached and Cosmos DB count whole ones, and a write takes time to be acknowledged.
+_EXPIRES_EARLY_BY = 2.0
 
 
 def new_stamp() -> int:
@@ -39,8 +42,8 @@ class Hold:
         self.stamp = new_stamp() if stamp is None else stamp
         self._fences = fences
         self._writes = itertools.count()
-        #: Whether its record is known to have been there, so that an absence is a ``forget``.
-        self.seen = False
+        #: By ``monotonic``: until when its record's absence can only be a ``forget``.
+        self._has_record_until = -math.inf
         #: Whether its claim has been written, and whether its outcome has.
         self.claimed = self.finished = False
         #: Whether its record was ready or gone at the last look, so that no sweep would touch it.
@@ -91,12 +94,18 @@ class Hold:
             return self.marking("nobody")  # so that the task is claimed again, or else swept
         return markers.removal(self.marker_id(), self.stamp)
 
+    def has_record_for(self, seconds: float | None) -> None:
+        """Hear that its record is there, and when that expires."""
+        left = math.inf if seconds is None else seconds - _EXPIRES_EARLY_BY
+        self._has_record_until = monotonic() + left
+
     def see(self, record: Record | None) -> None:
+        self.settled = record is None or record.state in READY_STATES
         if record is None:
-            self.cancelled |= self.seen or self.claimed
-        elif self.claimed:
+            self.cancelled |= self.claimed or monotonic() < self._has_record_until
+            return
+        self.has_record_for(time_to_live(record))
+        if self.claimed:
             self.cancelled |= stamp_of(record.token) != self.stamp
         else:
             self.cancelled |= record.state in (REVOKED, ABORTED)
-        self.seen |= record is not None
-        self.settled = record is None or record.state in READY_STATES
