@@ -50,6 +50,12 @@ def filled(backend, count, size):
     return values
 
 
+def logged_in(backend):
+    """On a busy machine a login and the first tables take longer than a short attempt."""
+    backend.using(call_timeout=30).mark_as_started("t")
+    return backend
+
+
 def results(metas):
     return {meta.task_id: meta.result for meta in metas}
 
@@ -57,8 +63,7 @@ def results(metas):
 @pytest.mark.parametrize("call", ["get_many", "as_completed", "awaited"])
 def test_a_bulk_read_that_takes_many_timeouts_arrives(url, direct, proxy, opened, call):
     values = filled(opened(direct), 500, 100_000)
-    backend = opened(url, attempt_timeout=1, call_timeout=1)
-    backend.using(call_timeout=30).get_task_meta("t0")  # a busy machine takes long to log in
+    backend = logged_in(opened(url, attempt_timeout=1, call_timeout=1))
 
     async def one_by_one():
         return await asyncio.gather(*map(AsyncBackend(backend).get_task_meta, values))
@@ -73,14 +78,15 @@ def test_a_bulk_read_that_takes_many_timeouts_arrives(url, direct, proxy, opened
 
 
 def test_a_bulk_write_that_takes_many_timeouts_arrives(url, direct, proxy, opened):
+    backend = logged_in(opened(url, attempt_timeout=0.6, call_timeout=1))
     with proxy.slow(0.01, 20 * MBIT):
-        values = filled(opened(url, attempt_timeout=0.6, call_timeout=1), 50, 100_000)
+        values = filled(backend, 50, 100_000)
     assert results(opened(direct).get_many(values).values()) == values
 
 
 def test_one_result_may_take_longer_than_an_attempt(url, proxy, opened):
-    backend, value = opened(url, attempt_timeout=0.6, call_timeout=1), os.urandom(900_000)
-    backend.mark_as_started("t")
+    backend = logged_in(opened(url, attempt_timeout=0.6, call_timeout=1))
+    value = os.urandom(900_000)
     with proxy.slow(0.01, 4 * MBIT):
         assert backend.mark_as_done("t", value)
         assert backend.get_task_meta("t").result == value

@@ -38,6 +38,15 @@ class _Link:
         self.dead = False
         #: Whether the next bytes from the server begin a reply, or its greeting.
         self.asked = True
+        self.server_has_closed = asyncio.Event()
+
+    async def hang_up(self):
+        """Wait until the server has finished with it, which it may not do in mid-request."""
+        self.dead = True
+        if self.server is not None:
+            with suppress(OSError):
+                self.server.write_eof()
+                await self.server_has_closed.wait()
 
     def reset(self):
         for writer in filter(None, [self.client, self.server]):
@@ -91,9 +100,9 @@ class Proxy:
             link.dead = True
 
     @contextmanager
-    def refusing(self):
-        """Reset every connection, and refuse new ones."""
-        self._do(self._deafen())
+    def refusing(self, until_let_go=False):
+        """Reset every connection and refuse new ones. If asked, wait for the server to let go."""
+        self._do(self._deafen(until_let_go))
         try:
             yield
         finally:
@@ -145,11 +154,13 @@ class Proxy:
         self._links.clear()
         await asyncio.sleep(0)  # a transport closes its socket on the loop's next turn
 
-    async def _deafen(self):
+    async def _deafen(self, until_let_go=False):
         # asyncio would leak a connection that it has accepted but not yet set up.
         self._loop.remove_reader(self._listener.sockets[0])
         await asyncio.sleep(0.01)
         self._listener.close()
+        if until_let_go:
+            await asyncio.gather(*(link.hang_up() for link in self._links))
         await self._reset()
 
     async def _finish(self):
@@ -183,6 +194,8 @@ class Proxy:
                 in_flight.put_nowait((loop.time() + (wires[upward].delay if wires else 0), data))
                 if not link.dead and (link.server if upward else link.client).is_closing():
                     break
+        if not upward:
+            link.server_has_closed.set()
         in_flight.put_nowait(None)
         await delivery
 

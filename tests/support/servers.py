@@ -44,7 +44,7 @@ def eventually(condition, timeout=90):
                 return value
         time.sleep(0.02)
     value = condition()
-    assert value, f"still not so after {timeout} s"
+    assert value, f"still not so after {timeout} s: {getattr(condition, '__code__', condition)}"
     return value
 
 
@@ -73,6 +73,8 @@ class Server:
     """One server process with a folder of its own. ``arguments`` go on its command line."""
 
     name = None
+    #: Arguments that keep it from waiting for the disk. Its writes still outlive kill -9.
+    without_fsync = ()
 
     def __init__(self, *arguments):
         self.arguments = [str(argument) for argument in arguments]
@@ -294,6 +296,7 @@ class LoneReplicaSet(MongoDB):
 
 class PostgreSQL(Server):
     name = "postgresql"
+    without_fsync = "-c", "fsync=off"
 
     def initialise(self):
         (self.folder / "password").write_text(PASSWORD)
@@ -354,6 +357,7 @@ class PgBouncer(Server):
 
 class MariaDB(Server):
     name = "mariadb"
+    without_fsync = "--debug-no-sync", "--innodb-flush-method=nosync"
 
     def _options(self):
         # A server that starts removes every temporary table in its tmpdir, whoever made it.
@@ -425,7 +429,8 @@ STORES = ["sqlite", *SERVERS]
 
 
 def started(stack, server):
-    """Start a server. One that is not installed is a skip, but a failure in CI."""
+    """Start a test's server. One that is not installed is a skip, but a failure in CI."""
+    server.arguments += server.without_fsync  # a busy disk would look like a silent server
     try:
         return stack.enter_context(server)
     except NotInstalled as exc:

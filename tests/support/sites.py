@@ -20,6 +20,22 @@ from tests.support.servers import (
 )
 
 
+@contextmanager
+def _repeating(action):
+    over = threading.Event()
+
+    def repeat():
+        while not over.wait(0.01):
+            action()
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(repeat)
+        try:
+            yield
+        finally:
+            over.set()
+
+
 class Site:
     """Each fault is a context manager, or is missing where the store has no such thing."""
 
@@ -57,30 +73,19 @@ class Site:
     def trickling(self):
         return self.proxy.trickling(0.2)
 
-    @contextmanager
     def resetting(self):
         """Reset every connection, again and again."""
-        over = threading.Event()
-
-        def reset():
-            while not over.wait(0.01):
-                self.proxy.reset()
-
-        with ThreadPoolExecutor() as pool:
-            pool.submit(reset)
-            try:
-                yield
-            finally:
-                over.set()
+        return _repeating(self.proxy.reset)
 
     @contextmanager
     def full(self):
         """Take every connection that the server allows, those of the backend included."""
         with ExitStack() as held:
             self._fill(held)
-            with self.proxy.refusing():
+            with self.proxy.refusing(until_let_go=True):
                 eventually(lambda: self._fill(held))
-            yield
+            with _repeating(lambda: self._fill(held)):  # another client may yet leave
+                yield
 
     def _fill(self, held):
         taken = 0
