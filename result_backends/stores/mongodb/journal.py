@@ -35,12 +35,24 @@ def with_entry(update: Document, note: Note) -> Document:
         **update,
         "$set": {**update.get("$set", {}), "journal.limit": note.limit},
         "$inc": {"journal.last": 1},
-        "$push": {"journal.recent": {"token": note.token, "data": note.data}},
+        "$push": {"journal.recent": _as_recent(note)},
     }
 
 
 def started_with(note: Note) -> Document:
-    return {"last": 1, "limit": note.limit, "recent": [{"token": note.token, "data": note.data}]}
+    return {"last": 1, "limit": note.limit, "recent": [_as_recent(note)]}
+
+
+def _as_recent(note: Note) -> Document:
+    return {"token": note.token, "data": note.data, "limit": note.limit}
+
+
+def _first(journal: Document) -> int:
+    """The oldest number that counts. What one writer's limit drops, a higher one cannot restore."""
+    last: int = journal.get("last", 0)
+    newest_first = [journal, *reversed(journal.get("recent", [])[:-1])]
+    firsts = (last - age - each.get("limit", last) + 1 for age, each in enumerate(newest_first))
+    return max(1, int(journal.get("first", 1)), *firsts)
 
 
 def _recent(document: Document) -> list[Stored]:
@@ -94,7 +106,9 @@ def move_out(db: Connection, document: Document) -> None:
     if len(recent) >= _MOST_RECENT or sum(len(entry.data) for entry in recent) > _MOST_BYTES:
         _put(db, document, recent, document["journal"]["limit"])
         moved = {"token": {"$in": [entry.token for entry in recent]}}
-        db.tasks.update_one({"_id": document["_id"]}, {"$pull": {"journal.recent": moved}})
+        first = {"journal.first": _first(document["journal"])}
+        same_record = {"_id": document["_id"], "first_token": document["first_token"]}
+        db.tasks.update_one(same_record, {"$pull": {"journal.recent": moved}, "$max": first})
         db.has_journals = True
 
 
@@ -121,14 +135,15 @@ def append(db: Connection, task_id: str, note: Note, fence: int | None, repeat: 
 
 
 def tips(db: Connection, task_ids: Sequence[str]) -> list[Tip]:
-    found = db.find(list(map(escape, task_ids)), projection={"payload": 0, "journal.recent": 0})
+    found = db.find(
+        list(map(escape, task_ids)), projection={"payload": 0, "journal.recent.data": 0}
+    )
     now, result = db.now(), []
     for document in found:
         if alive(document, now):
             journal = document.get("journal", {})
-            last = journal.get("last", 0)
-            first = max(journal.get("first", 1), last - journal.get("limit", 1) + 1)
-            result.append(Tip(to_record({**document, "payload": b""}), first, last))
+            head = to_record({**document, "payload": b""})
+            result.append(Tip(head, _first(journal), journal.get("last", 0)))
     return result
 
 
@@ -152,7 +167,7 @@ def restore(db: Connection, record: Record, given: Sequence[Stored], limit: int)
         new = [entry for entry in given if entry.seq > journal.get("last", 0)]
         if new and document["first_token"] == record.first_token:
             _put(db, document, [*_recent(document), *new], limit)
-            first = journal.get("first", 1 if journal else new[0].seq)
+            first = max(_first(journal) if journal else new[0].seq, new[-1].seq - limit + 1)
             whole = {"first": first, "last": new[-1].seq, "limit": limit, "recent": []}
             unchanged = {"_id": document["_id"], "journal.last": journal.get("last")}
             db.tasks.update_one(unchanged, {"$set": {"journal": whole}})

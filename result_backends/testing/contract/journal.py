@@ -109,6 +109,13 @@ class JournalContract:
         backend.mark_as_done("t")
         assert next(backend.stream("t", after=3, timeout=PATIENCE)).seq == 124
 
+    def test_a_higher_limit_brings_no_entry_back(self, backend: Backend) -> None:
+        with configured(backend, journal_limit=3):
+            _start(backend, *range(1, 21))
+        for last in range(21, 41):
+            assert backend.emit("t", last)
+            assert [entry.seq for entry in backend.history("t")] == list(range(18, last + 1))
+
     def test_a_journal_ends_with_its_record(self, backend: Backend) -> None:
         _start(backend, *range(20))
         backend.forget("t")
