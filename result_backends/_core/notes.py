@@ -9,7 +9,7 @@ import msgpack
 from result_backends._core.facts import this_process
 from result_backends._core.store import Stored
 from result_backends.codec.payload import Codec
-from result_backends.errors import DecodeError, format_size, too_large
+from result_backends.errors import DecodeError, ResultTooLarge, format_size
 from result_backends.meta import Entry, time_of
 from result_backends.records import OMITTED, SUCCESS, Note, Record, facts_of, new_token, now
 
@@ -35,8 +35,10 @@ def _pack(at: int, kind: str, state: str | None, attempt: int | None, payload: b
 
 def of_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> Note:
     if len(payload) > _LARGEST_VALUE:
-        mend = f"an emitted item may have {format_size(_LARGEST_VALUE)}. Emit it in parts."
-        raise too_large(task_id, len(payload), mend)
+        raise ResultTooLarge(
+            f"an item of {task_id!r} is {len(payload):,} bytes once encoded; it may have "
+            f"{_LARGEST_VALUE:,}. Emit it in parts."
+        )
     return Note(new_token(), _pack(now(), "item", None, attempt, payload), limit)
 
 
@@ -60,7 +62,7 @@ def entry(task_id: str, stored: Stored, codec: Codec) -> Entry:
     value: Any
     try:
         if payload == OMITTED:
-            raise DecodeError(f"the journal keeps no value over {format_size(_LARGEST_VALUE)}")
+            raise DecodeError(f"the journal keeps no write over {format_size(_LARGEST_VALUE)}")
         value = codec.result(task_id, payload) if payload else None
     except DecodeError as exc:
         value = exc  # raising it would keep the reader from every later entry

@@ -57,11 +57,11 @@ def copy_records(source: Engine, destination: Engine, tally: Tally) -> Iterator[
         whole = reread(source, "copy", batch) if scans else batch
         copy_batch(whole, destination, tally)
         if source.store.traits.journal and destination.store.traits.journal:
-            _copy_journals(source, destination, [record.task_id for record in whole])
+            _copy_journals(source, destination, [record.task_id for record in whole], tally)
         yield
 
 
-def _copy_journals(source: Engine, destination: Engine, task_ids: list[str]) -> None:
+def _copy_journals(source: Engine, destination: Engine, task_ids: list[str], tally: Tally) -> None:
     def tips(engine: Engine, task_ids: list[str]) -> dict[str, Tip]:
         found = engine.run("copy", engine.store.tips, task_ids) if task_ids else ()
         return {tip.record.task_id: tip for tip in found}
@@ -69,10 +69,28 @@ def _copy_journals(source: Engine, destination: Engine, task_ids: list[str]) -> 
     ours = {task_id: tip for task_id, tip in tips(source, task_ids).items() if tip.last}
     for task_id, theirs in tips(destination, list(ours)).items():
         tip, reader = ours[task_id], Reader("copy", theirs.last)
-        while reader.after < tip.last and theirs.record.first_token == tip.record.first_token:
+        if theirs.record.first_token != tip.record.first_token:
+            continue
+        if _have_diverged(source, tip, destination, theirs):
+            tally.failed[task_id] = "its journal has grown in both stores, so each keeps its own"
+            continue
+        while reader.after < tip.last:
             if page := reader.page(source, tip):
                 limit = tip.last - tip.first + 1
                 destination.run("copy", destination.store.restore, tip.record, page, limit)
+
+
+def _have_diverged(source: Engine, ours: Tip, destination: Engine, theirs: Tip) -> bool:
+    """Whether the newest number that both have is that of two different entries."""
+    seq = min(ours.last, theirs.last)
+    if seq < max(ours.first, theirs.first, 1):
+        return False
+    tokens = {
+        entry.token
+        for engine, tip in ((source, ours), (destination, theirs))
+        for entry in engine.run("copy", engine.store.entries, tip.record, seq - 1, seq)
+    }
+    return len(tokens) > 1
 
 
 def copy_batch(
@@ -93,7 +111,7 @@ def copy_batch(
             tally.failed[record.task_id] = "it is damaged, or no record of this library"
         elif record.payload.startswith(POINTER):
             tally.failed[record.task_id] = (
-                "it is offloaded. Add ?offload= to SRC, as its writer did"
+                "it is offloaded, and SRC lacks its writer's ?offload=, or the object is lost"
             )
         elif old is not None and old.token == record.token:
             tally.unchanged += not is_internal(record.state)

@@ -85,8 +85,6 @@ class Stream:
         record, before = parts_of(reading)[1], self.tip
         if record is None or (before and before.record.first_token != record.first_token):
             return False
-        if before and not reading.ready and self.wait.time_left() == 0:
-            raise self.wait.timed_out()
         self.tip = _as_tip(record)
         return True
 

@@ -15,6 +15,7 @@ from result_backends._services.leases.markers import leases_of, require_leases
 from result_backends._services.listing import count_by_state
 from result_backends._services.walking import batched, is_ordered, reread, walk
 from result_backends.errors import DecodeError, TaskStuck
+from result_backends.events import logger
 from result_backends.meta import Duration
 from result_backends.records import (
     FAILURE,
@@ -134,7 +135,8 @@ def ending(engine: Engine, record: Record, state: str, result: object) -> Change
     meta = engine.meta(record.task_id, whole)
     try:
         extra = meta.extra
-    except DecodeError:
+    except DecodeError as exc:
+        logger.warning("%r ends as %s without its extra: %s", record.task_id, state, exc)
         extra = None
     ttl = None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
     if ttl is not None and ttl <= 0:  # an earlier writer's clock was ahead

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from result_backends import ConfigurationError, DecodeError, EncodeError, ResultTooLarge
+from result_backends._services.waiting import Wait
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import configured, eventually, expired, in_processes
@@ -90,6 +91,21 @@ def test_a_copy_takes_the_journal_and_a_second_one_the_rest(stores, url_of, open
     assert destination.history("t")[-1][::4] == (last + 1, "own")
 
 
+@pytest.mark.parametrize("store", JOURNALED)
+@pytest.mark.parametrize("more", [1, 3])
+def test_a_copy_does_not_mix_journals_that_have_grown_in_both_stores(
+    url, backend, opened, tmp_path, more
+):
+    source = opened(source_url := f"sqlite:///{tmp_path}/source.db")
+    emit_many(source, 2)
+    run("copy", source_url, url)
+    assert all(source.emit("t", "old") for _ in range(more))
+    assert backend.emit("t", "new")
+    before = backend.history("t")
+    assert "t: its journal has grown in both" in run("copy", source_url, url, code=1).stdout
+    assert backend.history("t") == before
+
+
 @pytest.mark.parametrize("store", SQL)
 def test_without_create_schema_all_else_works_and_migrate_is_named(url, opened):
     opened(url).mark_as_started("t")
@@ -163,6 +179,31 @@ def test_a_value_that_cannot_be_read_or_kept_hides_no_later_entry(opened):
     large, pickled, plain = (entry.value for entry in reader.history("t"))
     assert (type(large), type(pickled), plain) == (DecodeError, DecodeError, "plain")
     assert ("1.0 MiB" in str(large), "accept=" in str(pickled)) == (True, True)
+
+
+def test_a_slow_reader_gets_all_of_a_stream_that_ended_in_time(opened, monkeypatch):
+    def see(self, task_id, record, see=Wait.see):
+        done = see(self, task_id, record)
+        seen.append(record)
+        return done
+
+    backend, seen = opened("memory://"), []
+    monkeypatch.setattr(Wait, "see", see)
+    emit_many(backend, 1)
+    stream = backend.stream("t", timeout=60)
+    assert next(stream).seq == 1
+    backend.emit("t", "second")
+    eventually(lambda: seen[-1].token != seen[0].token)
+    backend.mark_as_done("t")
+    eventually(lambda: seen[-1].state == "SUCCESS")
+    monkeypatch.setattr(Wait, "time_left", lambda self: 0)
+    assert [entry.value for entry in stream] == ["second"]
+
+
+def test_a_sweep_that_cannot_read_a_record_says_what_it_drops(opened, caplog):
+    opened("memory://pickled", serializer="pickle").mark_as_started("t", extra={"user": 7})
+    assert opened("memory://pickled").fail_stuck(0) == ["t"]
+    assert "'t' ends as FAILURE without its extra" in caplog.text
 
 
 def test_redact_sees_items_and_states(opened):
