@@ -53,32 +53,39 @@ class Dispatcher:
         """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share((copy_context(), engine.prepare, task_id, *arguments))
-        limit, spool = _time_limit(engine.settings), engine.root.spool
-        to_disk = in_a_hurry = False
+        limit, spool, in_a_hurry = _time_limit(engine.settings), engine.root.spool, False
         if spool and _may_be_outcome(arguments):
-            to_disk, in_a_hurry = spool.takes_at_once(engine.settings), spool.asked_for
-            limit = min(limit or BRIEFLY, BRIEFLY) if in_a_hurry else limit
+            if spool.takes_at_once(engine.settings):
+                share = await self._leave_lane(share, Overdue())
+                share.tried = False
+                return await self._finish_write(engine, asked_at, share, shard, in_a_hurry)
+            if in_a_hurry := spool.asked_for:
+                limit = min(limit or BRIEFLY, BRIEFLY)
+        shard.writes.submit(share, limit)
         try:
-            if to_disk:
-                raise Overdue
-            shard.writes.submit(share, limit)
             await share.future
         except Overdue as exc:
-            # The spool must get the very write that the lane has sent. It sends none that it has
-            # yet to make.
-            made, share = share.change, _overdue(exc)
-            prepare = partial(engine.prepare, task_id, *arguments)
-            share.change = made or await threads.run(self._spare, prepare, None)
+            share = await self._leave_lane(share, exc)
         if share.error is None and not engine.settings.on_event:
             accepted: bool = share.value
             return accepted
+        return await self._finish_write(engine, asked_at, share, shard, in_a_hurry)
+
+    async def _leave_lane(self, share: Share, exc: Overdue) -> Share:
+        """The spool must get the very write that the lane has sent, if it has made one."""
+        failed, (_context, *call) = _overdue(exc), share.item
+        failed.change = share.change or await threads.run(self._spare, partial(*call), None)
+        return failed
+
+    async def _finish_write(
+        self, engine: Engine, asked_at: float, share: Share, shard: _Shard, in_a_hurry: bool
+    ) -> bool:
         if share.change is None:
             raise cast("BaseException", share.error)  # the arguments are bad
         request = engine.writes("store_result", [share.change])
-        if to_disk:
-            share.tried = False
-        elif in_a_hurry and isinstance(share.error, Overdue) and type(request) is Writes:
-            share.tried, share.merged = False, True  # it cannot be spooled, so it gets its time
+        if in_a_hurry and isinstance(share.error, Overdue) and type(request) is Writes:
+            # It cannot be spooled after all, so it gets its time. The lane's attempt may yet land.
+            share.tried, share.merged = False, True
         return (await self._finish(request, asked_at, share, [share.value], shard))[0]
 
     async def read(self, engine: Engine, task_id: str) -> Draft | None:

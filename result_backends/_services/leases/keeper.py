@@ -89,7 +89,9 @@ class Keeper:
         if spool.store_is_down():
             return []
         sure = [hold for hold in holds if hold.claimed or hold.settled or spool.put_at < hold.began]
-        return sure if len(sure) == len(holds) or spool.has_entries() else holds
+        if len(sure) == len(holds):  # spares a look at the disk
+            return holds
+        return sure if spool.has_entries() else holds
 
     def _briefly(self, seconds: float | None, retries: int = 2) -> Engine:
         """The retries are for connections that died while they were idle."""

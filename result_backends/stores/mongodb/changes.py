@@ -61,15 +61,18 @@ class ChangeStream:
 
     def poll(self, timeout: float) -> list[str]:
         """The server decides how long this waits, which is ``poll_seconds``."""
-        few = len(self._wanted) <= _MOST_IN_A_FILTER // 2
-        outdated = bool(self._new) if self._filtered else few
-        if outdated and monotonic() >= self._reopen_at:
+        if self._needs_another_filter() and monotonic() >= self._reopen_at:
             self._attempt(self._open)
         elif self._filtered or not self._new:
             task_ids: list[str] = self._attempt(self._next)
             return task_ids
         new, self._new = self._new, []
         return new
+
+    def _needs_another_filter(self) -> bool:
+        if self._filtered:
+            return bool(self._new)
+        return len(self._wanted) <= _MOST_IN_A_FILTER // 2
 
     def _open(self, db: Connection) -> None:
         if not db.replicated:
@@ -80,8 +83,9 @@ class ChangeStream:
             raise UnsupportedOperation(f"push needs a maxPoolSize of {streams * _SHARE_OF_POOL}")
         self.poll_seconds = min(self.poll_seconds, deadline.current().timeout / 4)
         self._filtered = len(self._wanted) <= _MOST_IN_A_FILTER
-        match: Document = {"documentKey._id": {"$in": [*self._wanted, *self._last]}}
-        stages = [{"$match": match}] * self._filtered + [{"$project": {"documentKey": 1}}]
+        stages: list[Document] = [{"$project": {"documentKey": 1}}]
+        if self._filtered:
+            stages.insert(0, {"$match": {"documentKey._id": {"$in": [*self._wanted, *self._last]}}})
         old = self._stream
         try:
             self._stream = db.tasks.with_options(read_concern=ReadConcern()).watch(

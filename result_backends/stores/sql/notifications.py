@@ -128,8 +128,9 @@ class Listening:
             keys, space = list(wanted - self._held), mark(self._channel)
             calls = [f"pg_try_advisory_lock_shared({space}, {key})" for key in keys]
             calls += [f"pg_advisory_unlock_shared({space}, {key})" for key in self._held - wanted]
-            ((granted,),) = self._ask(f"SELECT ARRAY[{', '.join(calls)}]::boolean[]")
-            self._held = wanted - {key for key, ok in zip(keys, granted, strict=False) if not ok}
+            ((answers,),) = self._ask(f"SELECT ARRAY[{', '.join(calls)}]::boolean[]")
+            granted = answers[: len(keys)]
+            self._held = wanted - {key for key, ok in zip(keys, granted, strict=True) if not ok}
             self._ping_at = monotonic() + _PING_EVERY
         return wanted == self._held
 
