@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import importlib
 import sys
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timezone, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 #: Up to this many numbers are stored as lists, which any reader can use.
 _MOST_AS_A_LIST = 1000
@@ -33,7 +35,8 @@ def split(value: Any) -> tuple[Any, list[Any]] | None:
 def _split_array(numpy: Any, array: Any, kind: str) -> tuple[Any, list[Any]]:
     dtype, shape = array.dtype, list(array.shape)
     if dtype.kind in "OT":  # objects, and strings of any length
-        return array.ravel().tolist(), [kind, dtype.kind, shape]
+        missing = [dtype.na_object] if hasattr(dtype, "na_object") else []
+        return array.ravel().tolist(), [kind, dtype.kind, shape, *missing]
     if dtype.hasobject:
         raise TypeError("a structured array with objects in it is not storable")
     small = dtype.kind in "biuf" and dtype.itemsize <= 8 and array.size <= _MOST_AS_A_LIST
@@ -41,10 +44,11 @@ def _split_array(numpy: Any, array: Any, kind: str) -> tuple[Any, list[Any]]:
     return array.tolist() if small else array.tobytes(), [kind, described, shape]
 
 
-def _build_array(numpy: Any, data: Any, described: Any, shape: list[int]) -> Any:
+def _build_array(numpy: Any, data: Any, described: Any, shape: list[int], *missing: Any) -> Any:
     if described in ("O", "T"):
         items = numpy.fromiter(data, object, len(data))
-        return items.astype(described).reshape(shape)
+        dtype = numpy.dtypes.StringDType(na_object=missing[0]) if missing else described
+        return items.astype(dtype).reshape(shape)
     dtype = numpy.lib.format.descr_to_dtype(described)
     if isinstance(data, bytes):
         return numpy.frombuffer(data, dtype).reshape(shape).copy()
@@ -71,8 +75,7 @@ def _split_pandas(pandas: Any, value: Any) -> tuple[Any, list[Any]] | None:
     if isinstance(value, pandas.MultiIndex):
         return [value.get_level_values(n) for n in range(value.nlevels)], ["MultiIndex"]
     if isinstance(value, pandas.Index):
-        step = None if isinstance(value, pandas.PeriodIndex) else getattr(value, "freqstr", None)
-        return _values(value), ["Index", value.name, step]
+        return _values(value), ["Index", value.name, _step(pandas, value)]
     if not isinstance(value, pandas.api.extensions.ExtensionArray):
         return None
     if isinstance(value, pandas.Categorical):
@@ -80,10 +83,36 @@ def _split_pandas(pandas: Any, value: Any) -> tuple[Any, list[Any]] | None:
     if isinstance(value, pandas.arrays.IntervalArray):
         return [value.left, value.right], ["IntervalArray", value.closed]
     if isinstance(value.dtype, pandas.DatetimeTZDtype):
-        return value.tz_convert(None).to_numpy(), ["zoned", datetime(2000, 1, 1, tzinfo=value.tz)]
+        return value.tz_convert(None).to_numpy(), [
+            "zoned",
+            datetime(2000, 1, 1, tzinfo=_zone(value)),
+        ]
+    if isinstance(value, pandas.arrays.SparseArray):
+        return value.to_dense(), ["SparseArray", value.fill_value]
     plain = str if isinstance(value.dtype, pandas.PeriodDtype) else lambda item: item
     items = zip(value.astype(object), value.isna(), strict=True)
     return [None if gap else plain(item) for item, gap in items], ["array", str(value.dtype)]
+
+
+def _step(pandas: Any, index: Any) -> str | None:
+    """The name of its frequency, unless that leaves something out, such as business hours."""
+    name: str | None = getattr(index, "freqstr", None)
+    if name is None or isinstance(index, pandas.PeriodIndex):
+        return None
+    with suppress(ValueError):
+        if pandas.tseries.frequencies.to_offset(name) == index.freq:
+            return name
+    return None
+
+
+def _zone(times: Any) -> tzinfo:
+    """One that can be stored: the same zone if it has a name, or else its first time's offset."""
+    if isinstance(times.tz, ZoneInfo):
+        return times.tz
+    if name := getattr(times.tz, "zone", None):  # pytz's, which pandas 2 uses
+        return ZoneInfo(name)
+    known = times[~times.isna()]
+    return timezone(known[0].utcoffset()) if len(known) else times.tz
 
 
 def _series(pandas: Any, values: Any, **keywords: Any) -> Any:
@@ -102,7 +131,7 @@ def _index(pandas: Any, values: Any, name: Any, step: str | None) -> Any:
     if step:
         try:
             index.freq = step
-        except ValueError:  # a step with holidays of its own, or another version's name for it
+        except ValueError:  # another version's name for it
             return index
     return index
 
@@ -118,6 +147,7 @@ _BUILDERS: dict[str, Any] = {
     "Index": _index,
     "Categorical": lambda pandas, d, ordered: pandas.Categorical.from_codes(*d, ordered=ordered),
     "IntervalArray": lambda pandas, d, closed: pandas.arrays.IntervalArray.from_arrays(*d, closed),
+    "SparseArray": lambda pandas, dense, fill: pandas.arrays.SparseArray(dense, fill_value=fill),
     "zoned": lambda pandas, utc, at: pandas.array(utc).tz_localize("UTC").tz_convert(at.tzinfo),
     "array": lambda pandas, items, dtype: pandas.array(items, dtype=dtype),
 }

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from result_backends.errors import DecodeError, missing_driver
 
@@ -73,27 +73,38 @@ def _keys(alias: Any) -> list[Any]:
     return [key for part in alias for key in _keys(part)] if isinstance(alias, list) else [alias]
 
 
-def _for_pydantic(kind: Any) -> Any:
+def _is_attrs(kind: Any) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "__attrs_attrs__")
+
+
+def _for_pydantic(kind: Any, rivals: tuple[Any, ...] = ()) -> Any:
     """With a validator for each attrs class, which Pydantic does not know."""
-    if isinstance(kind, type) and hasattr(kind, "__attrs_attrs__"):
-        return Annotated[Any, AfterValidator(partial(_attrs_instance, kind))]
+    if _is_attrs(kind):
+        return Annotated[Any, AfterValidator(partial(_attrs_instance, kind, rivals))]
     origin, given = get_origin(kind), get_args(kind)
-    arguments = tuple(map(_for_pydantic, given))
+    is_union = origin in (Union, types.UnionType)
+    rivals = tuple(filter(_is_attrs, given)) if is_union else ()
+    arguments = tuple(_for_pydantic(each, rivals) for each in given)
     if all(map(operator.is_, arguments, given)):
         return kind
-    return reduce(operator.or_, arguments) if origin is types.UnionType else origin[arguments]
+    return reduce(operator.or_, arguments) if is_union else origin[arguments]
 
 
-def _attrs_instance(kind: Any, data: Any) -> Any:
+def _attrs_instance(kind: Any, rivals: tuple[Any, ...], data: Any) -> Any:
+    """Among the ``rivals`` in a union, a class that has just the stored fields wins."""
     if isinstance(data, kind):
         return data
     if not isinstance(data, dict):
         raise ValueError(f"expected the fields of {kind.__name__}")
+    fitting = [each for each in rivals if data.keys() == {f.name for f in each.__attrs_attrs__}]
+    if fitting and kind not in fitting:
+        raise ValueError(f"these are the fields of {fitting[0].__name__}")
     hints, fields = get_type_hints(kind, include_extras=True), {}
     for field in kind.__attrs_attrs__:
         if field.init and field.name in data:
+            annotation = hints.get(field.name, field.type or Any)
             try:
-                fields[field.alias] = _validate(data[field.name], hints.get(field.name, Any))
+                fields[field.alias] = _validate(data[field.name], annotation)
             except ValidationError as exc:
                 raise ValueError(f"{field.name}: {exc.errors()[0]['msg']}") from None
     try:

@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+import pytz
 from pydantic import BaseModel, Field, HttpUrl, RootModel, SecretStr, computed_field
 
 from result_backends import Backend, DecodeError, EncodeError, ResultTooLarge, register_type
@@ -48,6 +49,28 @@ class Node:
     _size: int
     due: date
     children: "list[Node]" = attrs.Factory(list)
+
+
+@attrs.define
+class Cat:
+    name: str
+
+
+@attrs.define
+class Dog:
+    name: str
+    tricks: int = 0
+
+
+@attrs.define(auto_attribs=False)
+class Unannotated:
+    path = attrs.field(type=Path)
+
+
+@pydantic.dataclasses.dataclass
+class Upload:
+    data: pydantic.Base64Bytes
+    colour: Colour
 
 
 class Invoice(BaseModel):
@@ -102,6 +125,10 @@ def test_models_are_stored_as_plain_data():
         (REPORT, Report),
         (INVOICE, Invoice),
         (NODE, Node),
+        (Dog("rex", 3), Cat | Dog),
+        (Cat("tom"), Dog | Cat | None),
+        (Unannotated(Path("a")), Unannotated),
+        (Upload(b"YWJjZA==", Colour.RED), Upload),
         (Names(["a"]), Names),
         (Colour.RED, Colour),
         (Level.HIGH, Level),
@@ -215,6 +242,7 @@ ARRAYS = [
     np.array([1 + 2j]),
     np.array(["é", "bc"]),
     np.array(["é", "bc"], "T"),
+    np.array(["a", None], np.dtypes.StringDType(na_object=None)),
     np.array([b"a"]),
     np.array(["2030-01-02", "NaT"], "datetime64[D]"),
     np.array([(1, [0.5, 2])], [("a", "i4"), ("b", "f8", (2,))]),
@@ -277,6 +305,10 @@ FRAMES = [
     FRAME.groupby("text").agg({"int": ["min", "max"]}),
     pd.DataFrame(np.ones((3000, 2)), index=pd.date_range("2030", periods=3000, freq="h")),
     pd.DataFrame(),
+    pd.get_dummies(pd.Series(["a", "b"]), sparse=True, dtype=float),
+    pd.DataFrame(
+        {"gaps": pd.arrays.SparseArray([None, 1.5]), "flags": pd.arrays.SparseArray([True, False])}
+    ),
 ]
 
 
@@ -287,6 +319,22 @@ def test_a_frame_and_its_series_come_back_as_themselves(number):
     for _, series in frame.items():
         pd.testing.assert_series_equal(stored(series).result, series)
     assert json.loads(stored(frame).to_json())["decode_error"] is None
+
+
+@pytest.mark.parametrize(
+    ("zone", "comes_back_as"),
+    [(pytz.timezone("Europe/London"), "Europe/London"), ("dateutil/Europe/London", "UTC+01:00")],
+)
+def test_times_in_another_kind_of_zone_keep_their_clock(zone, comes_back_as):
+    back = stored(pd.date_range("2030-07-01", periods=1, tz=zone)).result
+    assert (back[0].isoformat(), str(back.tz)) == ("2030-07-01T00:00:00+01:00", comes_back_as)
+
+
+def test_a_frequency_that_its_name_does_not_describe_is_left_out():
+    hours = pd.offsets.BusinessHour(start="10:00", end="14:00")
+    index = pd.date_range("2030-01-07 10:00", periods=3, freq=hours)
+    back = stored(index).result
+    assert (list(back), back.freq) == (list(index), None)
 
 
 def test_arrays_and_frames_in_json_and_in_a_type():
