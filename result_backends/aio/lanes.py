@@ -78,10 +78,8 @@ class Lane(ABC):
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
         for limit, shares in self._gathering.pop(loop).items():
-            # After a long transfer, a stalled attempt must still fail in time to be tried again.
-            timer = (
-                None if limit is None else Timer(shares, limit, max(limit, self._attempt_timeout))
-            )
+            # Twice, so that an attempt which stalls late in a transfer fails first, and is retried.
+            timer = None if limit is None else Timer(shares, limit, 2 * self._attempt_timeout)
             self._queued.append((shares, timer))
         runner = self._runner
         runner.thread.submit(partial(self._round, runner))
