@@ -74,6 +74,12 @@ def storing_start(task_id: str) -> Iterator[None]:
         raise error from exc.__cause__
 
 
+def _is_the_stores(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_the_stores, error.exceptions))
+    return isinstance(error, BackendError)
+
+
 class _HasBackend(Protocol):
     backend: Front
 
@@ -85,8 +91,8 @@ class RunningTask:
     """
 
     _recorder_class = Recorder
-    #: The store's error for the last outcome that it failed to take, and how to write that again.
-    _unstored: tuple[Exception, Callable[[Recorder], Any]] | None = None
+    #: Writes the outcome of this try that the store has failed to take, if there is one.
+    _unstored: Callable[[Recorder], Any] | None = None
 
     def __init__(self, tracker: _HasBackend, task_id: TaskId, fun: Callable[..., object]) -> None:
         self._set_up(tracker.backend, task_id, name_of(fun)[-LONGEST_ID:])
@@ -184,8 +190,8 @@ class RunningTask:
             return False
         try:
             accepted = self._heed(await write(self._recorder(front)))
-        except BackendStoreError as exc:
-            self._unstored = exc, write
+        except BackendStoreError:
+            self._unstored = write
             raise
         self._hold.finished |= accepted
         await self._end(front)
@@ -193,8 +199,8 @@ class RunningTask:
 
     def _failing_with(self, error: Exception) -> Callable[[Recorder], Any]:
         """The store's failure to take an outcome is no failure of the task's."""
-        if self._unstored and self._unstored[0] is error:
-            return self._unstored[1]
+        if self._unstored and _is_the_stores(error):
+            return self._unstored
         return lambda record: record.failed(error)
 
     async def _leave(self, front: Front, error: BaseException | None) -> None:

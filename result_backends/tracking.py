@@ -206,9 +206,12 @@ class _Run(RunningTask):
             return await blocking(self._front, partial(self._claim, lease, stamp))
         with storing_start(self.task_id):
             self._inherit(await settled(self._front.get_task_meta(self.task_id)))
-            if started := await self._recorder(self._front, starts=True).start():
-                self._hold.has_record_for(self._expires)
-            return started
+            return self._heed(await self._recorder(self._front, starts=True).start())
+
+    def _heed(self, accepted: bool) -> bool:
+        if accepted:
+            self._hold.has_record_for(self._expires)
+        return super()._heed(accepted)
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -229,8 +232,8 @@ class _Run(RunningTask):
             raise _AlreadyFinal
         sleep = time.sleep if self._blocking else asyncio.sleep
         await settled(sleep(max(0.0, wake_at - time.monotonic())))
-        self.attempt += 1
-        if not await self._recorder(self._front, starts=True).progress():
+        self.attempt, self._unstored = self.attempt + 1, None
+        if not self._heed(await self._recorder(self._front, starts=True).progress()):
             raise _AlreadyFinal
 
     def queue(self) -> bool:
@@ -249,11 +252,15 @@ class _Run(RunningTask):
                     run_now(self._lost(if_state=PENDING).revoked("cancelled"))
                 elif stamp is None:
                     run_now(self._lost().failed(error))
-                elif found := unless_held(engine_of(self._backend), self.task_id, stamp):
-                    self._write_through(partial(fenced, stamp=stamp_of(found.token)))
-                    run_now(self._lost().failed(error))
+                elif not run_now(self._lost(if_state=PENDING).failed(error)):
+                    self._fail_unless_held(stamp, error)
         except BackendError as exc:
             logger.error("%s", exc)  # nobody may ever look at the future
+
+    def _fail_unless_held(self, stamp: int, error: BaseException) -> None:
+        if head := unless_held(engine_of(self._backend), self.task_id, stamp):
+            self._write_through(partial(fenced, stamp=stamp_of(head.token)))
+            run_now(self._lost().failed(error))
 
     def _lost(self, if_state: str | None = None) -> Recorder:
         return Recorder(

@@ -110,6 +110,7 @@ class WorkerRun(RunningTask):
             with suppress(BackendError):  # its first renewal makes up for this
                 _: list[bool] | None = await unless_down(self._front, mark)
             self._keeper().renew(hold)
+        self._hold.owns_record = not self._follows_a_result
 
     def end(self, blocking: bool) -> None:
         if current.get() is self:

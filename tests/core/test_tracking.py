@@ -2,10 +2,12 @@ import asyncio
 import multiprocessing
 import os
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -21,6 +23,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
+from result_backends._services.leases import holds
 from result_backends.testing import inject_failures
 from tests.support import functions
 from tests.support.workers import PATIENCE, quick_on, until
@@ -262,15 +265,16 @@ def test_with_a_lease_only_a_lost_holder_is_a_failure(url_of, opened):
         assert isinstance(meta.result, BrokenProcessPool)
 
 
-@pytest.mark.parametrize("state", ["RECEIVED", "RETRY", "STARTED"])
+@pytest.mark.parametrize("state", ["RECEIVED", "RETRY", "STARTED", "expired"])
 def test_with_a_lease_a_job_lost_before_its_claim_fails_a_task_that_nobody_holds(
     url_of, opened, state
 ):
     backend = opened(url_of("sqlite"))
-    backend.store_result("t", None, state)
-    with ProcessPoolExecutor(1) as pool:
-        Tracker(backend, lease=30).submit(pool, "t", lambda: "cannot be pickled")
-        assert "pickle" in str(backend.wait("t", PATIENCE).result)
+    pool = SimpleNamespace(submit=lambda job: Future())
+    future = Tracker(backend, lease=30).submit(pool, "t", print)
+    backend.forget("t") if state == "expired" else backend.store_result("t", None, state)
+    future.set_exception(BrokenProcessPool())
+    assert isinstance(backend.get_task_meta("t").result, BrokenProcessPool)
 
 
 def test_a_run_whose_outcome_is_spooled_returns_it(run, url_of, opened, tmp_path):
@@ -320,6 +324,38 @@ def test_a_job_that_gives_up_its_outcome_fails_with_its_own_error(run, opened, l
 
     backend = opened("memory://")
     assert str(run(Tracker(backend, lease=lease), "t", job).result) == "rolled back"
+
+
+def test_an_outcome_outlasts_an_outage_whose_error_comes_in_a_group(memory):
+    async def job():
+        with inject_failures(memory, times=None):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(current_task().done_async("good"))
+
+    assert Tracker(memory).run("t", job).unwrap() == "good"
+
+
+def test_an_outcome_that_an_outage_kept_out_ends_with_its_try(run, memory):
+    def job():
+        with inject_failures(memory, times=None):
+            if current_task().attempt == 1:
+                current_task().done("stale")
+            memory.forget("other")
+
+    assert run(Tracker(memory, RetryPolicy(2, backoff=0)), "t", job).status == "FAILURE"
+
+
+def test_a_forget_is_noticed_while_progress_keeps_the_record(run, opened, monkeypatch):
+    def job():
+        monkeypatch.setattr(holds, "monotonic", lambda: time.monotonic() + 2000)
+        current_task().progress(1)
+        backend.forget("t")
+        hold = current_task()._hold
+        hold.see(None)
+        return hold.cancelled
+
+    backend = opened("memory://", expires=1000)
+    assert run(Tracker(backend), "t", job).result is True
 
 
 def test_a_task_whose_record_has_expired_is_not_cancelled(run, opened):

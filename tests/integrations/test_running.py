@@ -288,6 +288,25 @@ def test_a_run_of_a_taskiq_schedule_can_be_cancelled(follows_a_result):
     assert (asyncio.run(main()), stopped) == ("REVOKED", [True])
 
 
+def test_reading_the_last_result_of_a_taskiq_schedule_cancels_no_run():
+    broker, results = on_taskiq_in_memory(keep_results=False)
+
+    @broker.task("job")
+    async def job():
+        task = current_task()
+        task._hold.see(engine_of(results.backend.sync).read("t", "look"))
+        assert (await results.get_result("t")).return_value == "last"
+        task._hold.see(None)
+        return [await task.emit_async(1), task.cancelled]
+
+    async def main():
+        await results.backend.mark_as_done("t", "last")
+        await job.kicker().with_task_id("t").with_labels(schedule_id="s").kiq()
+        return (await results.get_result("t")).return_value
+
+    assert asyncio.run(main()) == [True, False]
+
+
 def test_reading_a_revoked_taskiq_task_does_not_let_it_run():
     broker, results = on_taskiq_in_memory(keep_results=False)
     job = broker.register_task(lambda: "it ran", "job")

@@ -193,7 +193,7 @@ def test_a_slow_reader_gets_all_of_a_stream_that_ended_in_time(opened, monkeypat
     stream = backend.stream("t", timeout=60)
     assert next(stream).seq == 1
     backend.emit("t", "second")
-    eventually(lambda: seen[-1].token != seen[0].token)
+    eventually(lambda: seen and seen[-1].token != seen[0].token)
     backend.mark_as_done("t")
     eventually(lambda: seen[-1].state == "SUCCESS")
     monkeypatch.setattr(Wait, "time_left", lambda self: 0)

@@ -44,6 +44,8 @@ class Hold:
         self._writes = itertools.count()
         #: By ``monotonic``: until when its record's absence can only be a ``forget``.
         self._has_record_until = -math.inf
+        #: False while the record is an earlier run's result, which its reader may forget.
+        self.owns_record = True
         #: Whether its claim has been written, and whether its outcome has.
         self.claimed = self.finished = False
         #: Whether its record was ready or gone at the last look, so that no sweep would touch it.
@@ -96,13 +98,14 @@ class Hold:
 
     def has_record_for(self, seconds: float | None) -> None:
         """Hear that its record is there, and when that expires."""
-        left = math.inf if seconds is None else seconds - _EXPIRES_EARLY_BY
+        left = math.inf if seconds is None else max(seconds - _EXPIRES_EARLY_BY, seconds / 2)
         self._has_record_until = monotonic() + left
 
     def see(self, record: Record | None) -> None:
         self.settled = record is None or record.state in READY_STATES
         if record is None:
-            self.cancelled |= self.claimed or monotonic() < self._has_record_until
+            forgotten = self.owns_record and monotonic() < self._has_record_until
+            self.cancelled |= self.claimed or forgotten
             return
         self.has_record_for(time_to_live(record))
         if self.claimed:
