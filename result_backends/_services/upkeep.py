@@ -131,7 +131,9 @@ def _failure(engine: Engine, record: Record, lapsed: bool) -> Change:
 
 def ending(engine: Engine, record: Record, state: str, result: object) -> Change:
     """An end for another writer's task, if it is unchanged. It keeps its extra and its lifetime."""
-    whole = engine.read(record.task_id, "fail_stuck") if record.payload == OMITTED else record
+    whole: Record | None = record
+    if record.payload == OMITTED:
+        whole = engine.read_many([record.task_id], "fail_stuck", fresh=True).get(record.task_id)
     meta = engine.meta(record.task_id, whole)
     try:
         extra = meta.extra

@@ -375,3 +375,15 @@ def test_tiers_pickle_with_their_settings(tiers):
     tiers.mark_as_done("t", 1)
     with pickle.loads(pickle.dumps(TieredBackend(tiers.hot, tiers.durable, expires=7))) as twin:
         assert (seen(twin), twin.settings.expires) == (("SUCCESS", 1, "redis"), 7)
+
+
+def test_a_sweep_keeps_what_the_durable_tier_has_and_not_a_stale_copy(opened, tmp_path):
+    url = f"memory://;sqlite:///{tmp_path}/r.db"
+    worker, sweeper = opened(url), opened(url)
+    worker.mark_as_started("t")
+    assert sweeper.get_task_meta("t").extra == {}
+    extra = {"args": ["x" * 30_000], "queue": "q"}
+    worker.mark_as_started("t", extra=extra)
+    assert sweeper.fail_stuck(0) == ["t"]
+    swept = worker.durable.get_task_meta("t")
+    assert (swept.extra, swept.queue) == (extra, "q")
