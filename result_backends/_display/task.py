@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import pprint
 import reprlib
+import sys
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from result_backends._display.values import run_time, shown
 from result_backends._services.journal import Reader
 from result_backends.codec.printing import abridge, printed
 from result_backends.codec.sizes import size_over
+from result_backends.errors import ConfigurationError
 from result_backends.meta import Entry, TaskMeta, decoded
 from result_backends.records import PENDING, STARTED, SUCCESS
 
@@ -68,7 +69,7 @@ def share_done(progress: Any) -> float | None:
     else:
         pair = (progress if type(progress) is float else None), 1
     part, whole = (each if isinstance(each, int | float) else -1 for each in pair)
-    return part / whole if 0 <= part <= whole and 0 < whole < math.inf else None
+    return part / whole if 0 <= part <= whole and 0 < whole <= sys.float_info.max else None
 
 
 def _line(value: Any) -> str:
@@ -98,7 +99,11 @@ class TaskView:
         self.extra = {key: _line(item) for key, item in others[:50]}
         self.run_time = run_time(meta)
         self.has_journal = engine.store.traits.journal
-        entries = _last_entries(engine, meta.task_id) if self.has_journal else []
+        self.journal_error: str | None = None
+        try:
+            entries = _last_entries(engine, meta.task_id) if self.has_journal else []
+        except ConfigurationError as exc:  # this user has no right to its table
+            entries, self.journal_error = [], str(exc)
         #: How many older entries there are, or were.
         self.earlier = entries[0].seq - 1 if entries else 0
         self.output = [(entry.at, _line(entry.value)) for entry in entries if entry.kind == "item"]

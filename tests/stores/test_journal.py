@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from result_backends import ConfigurationError, DecodeError, EncodeError, ResultTooLarge
+from result_backends._display.task import TaskView
 from result_backends._services.waiting import Wait
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
@@ -145,6 +146,13 @@ def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened
     assert backend.claim("other").done(1)
     with pytest.raises(ConfigurationError, match="result-backends migrate"):
         backend.emit("t", 1)
+    assert backend.history("t") == []
+    assert opened(url).emit("t", "unseen")
+    if store == "postgresql":  # MySQL does not let on that the table is there
+        with pytest.raises(ConfigurationError, match="no right to it"):
+            backend.history("t")
+        view = TaskView(engine_of(backend), backend.get_task_meta("t"), False)
+        assert "no right to it" in view.journal_error
 
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", "memcached"])

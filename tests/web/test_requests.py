@@ -166,3 +166,13 @@ def test_a_huge_result_is_abridged_and_downloads_whole(backend, value):
 )
 def test_the_command_refuses_an_open_door(url, arguments, message):
     assert message in run("web", *arguments, "--url", url, code=2).stderr
+
+
+def test_a_tasks_page_says_when_it_leaves_entries_out(opened):
+    backend = opened("memory://", history=True)
+    backend.mark_as_started("t")
+    backend.emit("t", "early output")
+    assert "may be left out" not in client_for(backend).get("/task?id=t").text
+    for done in range(500):
+        backend.mark_as_started("t", {"done": float(done), "total": 10**400})
+    assert "may be left out" in client_for(backend).get("/task?id=t").text

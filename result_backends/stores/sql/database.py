@@ -68,6 +68,8 @@ class Database(ABC):
     #: The file, where there is one.
     path: Path | None = None
     pushes = True
+    #: Whether a user with no right to a table is told the same whether or not it exists.
+    hides_tables = False
     begin = "BEGIN"
     size_mend = "Set compression."
     #: Makes processes that meet an empty database take turns.

@@ -118,7 +118,9 @@ class SQLJournal:
     def tips(self, task_ids: Sequence[str]) -> list[Tip]:
         try:
             return self._attempt(self._tips, task_ids)
-        except NeedsMigration:  # so nobody has written an entry
+        except NeedsMigration as exc:
+            if exc.is_there:
+                raise
             length, keys = self._tasks.keys(task_ids)
             heads = records_of(self._on_tasks(self._tasks.read(length, True).rows, keys))
             return list(map(Tip, heads))

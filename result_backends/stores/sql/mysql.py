@@ -60,6 +60,7 @@ class MySQL(Networked):
     name = "mysql"
     drivers = (("pymysql", "pymysql"), ("mysqldb", "MySQLdb"))
     pushes = False
+    hides_tables = True
     size_mend = "Set compression, or raise max_allowed_packet."
     _packet: int | None = None
 

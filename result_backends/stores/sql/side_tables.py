@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 
 class NeedsMigration(ConfigurationError):
-    def __init__(self, what: str, why: str) -> None:
+    def __init__(self, what: str, why: str, is_there: bool = False) -> None:
+        #: Whether the table is known to exist, so that others may have written to it.
+        self.is_there = is_there
         super().__init__(
             f"{what}, and {why}. Run 'result-backends migrate' as a user who may change the "
             "schema, or with --sql to see how, and grant this user any new table."
@@ -38,7 +40,6 @@ class SideTable:
         return self._sql.side_creation(self.table)
 
     def is_lacking(self, exc: Exception) -> bool:
-        # MySQL tells a user with no right to a table the same whether or not it exists.
         lacking = self._database.is_missing_table(exc) or self._database.is_forbidden(exc)
         return lacking and self.table.name in str(exc).partition("\n")[0]
 
@@ -50,7 +51,8 @@ class SideTable:
             if not self.is_lacking(exc):
                 raise
             if database.is_forbidden(exc):
-                raise NeedsMigration(self._need, "this user has no right to it") from exc
+                is_there = not database.hides_tables
+                raise NeedsMigration(self._need, "this user has no right to it", is_there) from exc
             if not database.settings.create_schema:
                 raise NeedsMigration(self._need, "create_schema is off") from exc
         try:
