@@ -88,10 +88,16 @@ def _split_pandas(pandas: Any, value: Any) -> tuple[Any, list[Any]] | None:
             datetime(2000, 1, 1, tzinfo=_zone(value)),
         ]
     if isinstance(value, pandas.arrays.SparseArray):
-        return value.to_dense(), ["SparseArray", value.fill_value]
+        return _dense(value), ["SparseArray", str(value.dtype.subtype), value.fill_value]
     plain = str if isinstance(value.dtype, pandas.PeriodDtype) else lambda item: item
     items = zip(value.astype(object), value.isna(), strict=True)
     return [None if gap else plain(item) for item, gap in items], ["array", str(value.dtype)]
+
+
+def _dense(sparse: Any) -> Any:
+    """As objects where its own type has no room for its gaps, as integers have none for NaN."""
+    is_whole = sparse.dtype.subtype.kind in "biu"
+    return sparse.to_numpy(object) if is_whole and sparse.isna().any() else sparse.to_dense()
 
 
 def _step(pandas: Any, index: Any) -> str | None:
@@ -147,7 +153,7 @@ _BUILDERS: dict[str, Any] = {
     "Index": _index,
     "Categorical": lambda pandas, d, ordered: pandas.Categorical.from_codes(*d, ordered=ordered),
     "IntervalArray": lambda pandas, d, closed: pandas.arrays.IntervalArray.from_arrays(*d, closed),
-    "SparseArray": lambda pandas, dense, fill: pandas.arrays.SparseArray(dense, fill_value=fill),
+    "SparseArray": lambda pandas, d, *dtype: pandas.array(d, dtype=pandas.SparseDtype(*dtype)),
     "zoned": lambda pandas, utc, at: pandas.array(utc).tz_localize("UTC").tz_convert(at.tzinfo),
     "array": lambda pandas, items, dtype: pandas.array(items, dtype=dtype),
 }

@@ -38,8 +38,6 @@ def as_data(value: Any) -> Any:
         if _is_model(value):
             overridden = not kind.model_dump.__module__.startswith("pydantic.")
             return value.model_dump(round_trip=True, **({} if overridden else {"by_alias": False}))
-        if serializer := vars(kind).get("__pydantic_serializer__"):  # a dataclass of Pydantic's
-            return serializer.to_python(value, round_trip=True, by_alias=False)
         if isinstance(value, PurePath):
             return str(value)
         if (fields := fields_of(value)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,11 +24,16 @@ def validated(task_id: str, value: Any, kind: Any) -> Any:
     except ValidationError as exc:
         # Without the inputs, which may be large or secret.
         problems = [
-            f"{'.'.join(map(str, problem['loc'][1:])) or 'the value'}: {problem['msg']}"
+            f"{_place(problem['loc'][1:])}: {problem['msg']}"
             for problem in exc.errors(include_input=False)[:5]
         ]
         name = kind.__name__ if isinstance(kind, type) else repr(kind)
         raise DecodeError(f"the result of {task_id!r} is no {name}: {'; '.join(problems)}") from exc
+
+
+def _place(path: tuple[int | str, ...]) -> str:
+    """In a union, Pydantic names an attrs member by our validator, which tells a reader nothing."""
+    return ".".join(str(part) for part in path if "_attrs_instance" not in str(part)) or "the value"
 
 
 def _validate(value: Any, kind: Any) -> Any:
@@ -90,6 +96,15 @@ def _for_pydantic(kind: Any, rivals: tuple[Any, ...] = ()) -> Any:
     return reduce(operator.or_, arguments) if is_union else origin[arguments]
 
 
+def _field_types(kind: Any) -> dict[str, Any]:
+    """From an attrs class's annotations, or else from ``field(type=)``."""
+    hints = get_type_hints(kind, include_extras=True)
+    given = {f.name: f.type for f in kind.__attrs_attrs__ if f.type and f.name not in hints}
+    holder = types.SimpleNamespace(__annotations__=given)
+    module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    return hints | get_type_hints(holder, module, include_extras=True)
+
+
 def _attrs_instance(kind: Any, rivals: tuple[Any, ...], data: Any) -> Any:
     """Among the ``rivals`` in a union, a class that has just the stored fields wins."""
     if isinstance(data, kind):
@@ -99,12 +114,11 @@ def _attrs_instance(kind: Any, rivals: tuple[Any, ...], data: Any) -> Any:
     fitting = [each for each in rivals if data.keys() == {f.name for f in each.__attrs_attrs__}]
     if fitting and kind not in fitting:
         raise ValueError(f"these are the fields of {fitting[0].__name__}")
-    hints, fields = get_type_hints(kind, include_extras=True), {}
+    hints, fields = _field_types(kind), {}
     for field in kind.__attrs_attrs__:
         if field.init and field.name in data:
-            annotation = hints.get(field.name, field.type or Any)
             try:
-                fields[field.alias] = _validate(data[field.name], annotation)
+                fields[field.alias] = _validate(data[field.name], hints.get(field.name, Any))
             except ValidationError as exc:
                 raise ValueError(f"{field.name}: {exc.errors()[0]['msg']}") from None
     try:

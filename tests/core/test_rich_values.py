@@ -65,12 +65,7 @@ class Dog:
 @attrs.define(auto_attribs=False)
 class Unannotated:
     path = attrs.field(type=Path)
-
-
-@pydantic.dataclasses.dataclass
-class Upload:
-    data: pydantic.Base64Bytes
-    colour: Colour
+    cats = attrs.field(type="list[Cat]")
 
 
 class Invoice(BaseModel):
@@ -127,8 +122,7 @@ def test_models_are_stored_as_plain_data():
         (NODE, Node),
         (Dog("rex", 3), Cat | Dog),
         (Cat("tom"), Dog | Cat | None),
-        (Unannotated(Path("a")), Unannotated),
-        (Upload(b"YWJjZA==", Colour.RED), Upload),
+        (Unannotated(Path("a"), [Cat("tom")]), Unannotated),
         (Names(["a"]), Names),
         (Colour.RED, Colour),
         (Level.HIGH, Level),
@@ -149,6 +143,7 @@ def test_unwrap_gives_the_type_that_is_asked_for(value, kind):
         ({"path": "a", "lines": [{"price": "s3cret"}]}, Report, "no Report: lines.0.price"),
         ("s3cret", int, "no int: the value"),
         ({"_size": "s3cret"}, Node, "_size: Input should be"),
+        ({"name": 1}, Cat | Dog, "Dog: the value: Value error, name: Input should be"),
         ({"_size": 1}, Node, "missing 1 required"),
     ],
 )
@@ -328,6 +323,14 @@ def test_a_frame_and_its_series_come_back_as_themselves(number):
 def test_times_in_another_kind_of_zone_keep_their_clock(zone, comes_back_as):
     back = stored(pd.date_range("2030-07-01", periods=1, tz=zone)).result
     assert (back[0].isoformat(), str(back.tz)) == ("2030-07-01T00:00:00+01:00", comes_back_as)
+
+
+@pytest.mark.parametrize(("kind", "item"), [(int, 2**60 + 1), (bool, False)])
+def test_a_sparse_column_keeps_gaps_that_its_type_cannot_hold(kind, item):
+    items = np.array([item, np.nan], object)
+    sparse = pd.arrays.SparseArray(items, dtype=pd.SparseDtype(kind, np.nan))
+    back = stored(sparse).result
+    assert (back.dtype, back.sp_values.tolist(), len(back)) == (sparse.dtype, [item], 2)
 
 
 def test_a_frequency_that_its_name_does_not_describe_is_left_out():
