@@ -10,6 +10,7 @@ from result_backends import ConfigurationError, DecodeError, EncodeError, Result
 from result_backends._display.task import TaskView
 from result_backends._services.waiting import Wait
 from result_backends.backend import engine_of
+from result_backends.integrations.celery.updates import Updates
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import configured, eventually, expired, in_processes
 from tests.support.commands import run
@@ -153,6 +154,7 @@ def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened
             backend.history("t")
         view = TaskView(engine_of(backend), backend.get_task_meta("t"), False)
         assert "no right to it" in view.journal_error
+        assert list(Updates(engine_of(backend)).before(backend.get_task_meta("t"))) == []
 
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", "memcached"])

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from result_backends._core import notes
 from result_backends._core.engine import Engine
 from result_backends._services.journal import Reader
-from result_backends.errors import BackendError
+from result_backends.errors import BackendError, ConfigurationError
+from result_backends.events import logger
 from result_backends.meta import TaskMeta, parts_of
 from result_backends.records import OMITTED, READY_STATES, Record
 
@@ -25,15 +26,19 @@ class Updates:
         # Briefly, since the wait must outlast an outage, and keep its own timeout.
         self._engine = engine.hurrying({"call_timeout": 1.0})
         self._places: defaultdict[tuple[str, int], _Place] = defaultdict(_Place)
+        self._may_read = True
 
     def before(self, reading: TaskMeta) -> Iterator[TaskMeta]:
         """Those that the wait has not shown, the oldest first."""
         task_id, record, _, _ = parts_of(reading)
-        if record is None:
+        if record is None or not self._may_read:
             return
         place = self._places[task_id, record.first_token]
         try:
             self._fetch(record, place)
+        except ConfigurationError as exc:
+            logger.warning("on_message may miss updates: %s", exc)
+            self._may_read = False
         except BackendError as exc:
             if not exc.transient:
                 raise
