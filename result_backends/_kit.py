@@ -135,6 +135,8 @@ class Recorder:
         self._backend = backend
         self._task_id = task_id
         self._options = options
+        #: Whether it has said True of a write that it could not store.
+        self.dropped = False
 
     async def queued(self) -> bool:
         """PENDING, unless the task has a record already."""
@@ -151,6 +153,7 @@ class Recorder:
             return await self._optional(partial(mark, self._task_id, value, **self._options))
         except (BackendStoreError, EncodeError) as exc:
             logger.warning("%s; the task goes on", exc)
+            self.dropped = True
             return True
 
     async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
@@ -182,7 +185,9 @@ class WorkerRecorder(Recorder):
             return True
 
     async def _optional(self, write: Callable[[], Awaitable[bool] | bool]) -> bool:
-        return await unless_down(self._backend, write) is not False
+        accepted: bool | None = await unless_down(self._backend, write)
+        self.dropped |= accepted is None
+        return accepted is not False
 
     async def succeeded(self, value: Any) -> bool:
         return await self._outcome(SUCCESS, super().succeeded(value))

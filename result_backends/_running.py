@@ -77,7 +77,7 @@ def storing_start(task_id: str) -> Iterator[None]:
 def _is_the_stores(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_the_stores, error.exceptions))
-    return isinstance(error, BackendError)
+    return isinstance(error, BackendError) and error.attempts > 0
 
 
 class _HasBackend(Protocol):
@@ -183,7 +183,13 @@ class RunningTask:
     async def _progress(self, front: Front, value: Any) -> bool:
         if self._hold.finished:  # over a FAILURE that is not final, it would look like a rerun
             return False
-        return self._heed(await self._recorder(front).progress(value))
+        return await self._store_progress(self._recorder(front), value)
+
+    async def _store_progress(self, recorder: Recorder, value: Any = None) -> bool:
+        accepted = await recorder.progress(value)
+        if accepted and not recorder.dropped:
+            self._hold.has_record_for(self._expires)
+        return self._heed(accepted)
 
     async def _finish(self, front: Front, write: Callable[[Recorder], Any]) -> bool:
         if self._hold.finished:

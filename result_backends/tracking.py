@@ -206,12 +206,9 @@ class _Run(RunningTask):
             return await blocking(self._front, partial(self._claim, lease, stamp))
         with storing_start(self.task_id):
             self._inherit(await settled(self._front.get_task_meta(self.task_id)))
-            return self._heed(await self._recorder(self._front, starts=True).start())
-
-    def _heed(self, accepted: bool) -> bool:
-        if accepted:
-            self._hold.has_record_for(self._expires)
-        return super()._heed(accepted)
+            if started := await self._recorder(self._front, starts=True).start():
+                self._hold.has_record_for(self._expires)
+            return started
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
@@ -233,7 +230,7 @@ class _Run(RunningTask):
         sleep = time.sleep if self._blocking else asyncio.sleep
         await settled(sleep(max(0.0, wake_at - time.monotonic())))
         self.attempt, self._unstored = self.attempt + 1, None
-        if not self._heed(await self._recorder(self._front, starts=True).progress()):
+        if not await self._store_progress(self._recorder(self._front, starts=True)):
             raise _AlreadyFinal
 
     def queue(self) -> bool:

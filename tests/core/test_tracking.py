@@ -316,11 +316,12 @@ def test_a_jobs_own_outcome_outlasts_the_outage_that_it_met(run, opened, lease):
 
 
 @pytest.mark.parametrize("lease", [None, 30])
-def test_a_job_that_gives_up_its_outcome_fails_with_its_own_error(run, opened, lease):
+@pytest.mark.parametrize("error", [RuntimeError, EncodeError])
+def test_a_job_that_gives_up_its_outcome_fails_with_its_own_error(run, opened, lease, error):
     def job():
         with inject_failures(backend, times=None), suppress(BackendStoreError):
             current_task().done("charged")
-        raise RuntimeError("rolled back")
+        raise error("rolled back")
 
     backend = opened("memory://")
     assert str(run(Tracker(backend, lease=lease), "t", job).result) == "rolled back"
@@ -345,17 +346,20 @@ def test_an_outcome_that_an_outage_kept_out_ends_with_its_try(run, memory):
     assert run(Tracker(memory, RetryPolicy(2, backoff=0)), "t", job).status == "FAILURE"
 
 
-def test_a_forget_is_noticed_while_progress_keeps_the_record(run, opened, monkeypatch):
+@pytest.mark.parametrize(("progress", "stored"), [(1, True), (object(), False)])
+def test_an_absence_is_a_forget_while_progress_keeps_the_record(
+    run, opened, monkeypatch, progress, stored
+):
     def job():
         monkeypatch.setattr(holds, "monotonic", lambda: time.monotonic() + 2000)
-        current_task().progress(1)
+        current_task().progress(progress)
         backend.forget("t")
         hold = current_task()._hold
         hold.see(None)
         return hold.cancelled
 
     backend = opened("memory://", expires=1000)
-    assert run(Tracker(backend), "t", job).result is True
+    assert run(Tracker(backend), "t", job).result is stored
 
 
 def test_a_task_whose_record_has_expired_is_not_cancelled(run, opened):

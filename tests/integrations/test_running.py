@@ -297,14 +297,18 @@ def test_reading_the_last_result_of_a_taskiq_schedule_cancels_no_run():
         task._hold.see(engine_of(results.backend.sync).read("t", "look"))
         assert (await results.get_result("t")).return_value == "last"
         task._hold.see(None)
-        return [await task.emit_async(1), task.cancelled]
+        answers = [await task.emit_async(1), task.cancelled]
+        await task.progress_async("its own record")
+        task._hold.see(engine_of(results.backend.sync).read("t", "look"))
+        task._hold.see(None)
+        return [*answers, task.cancelled]
 
     async def main():
         await results.backend.mark_as_done("t", "last")
         await job.kicker().with_task_id("t").with_labels(schedule_id="s").kiq()
         return (await results.get_result("t")).return_value
 
-    assert asyncio.run(main()) == [True, False]
+    assert asyncio.run(main()) == [True, False, True]
 
 
 def test_reading_a_revoked_taskiq_task_does_not_let_it_run():

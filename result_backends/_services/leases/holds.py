@@ -107,6 +107,7 @@ class Hold:
             forgotten = self.owns_record and monotonic() < self._has_record_until
             self.cancelled |= self.claimed or forgotten
             return
+        self.owns_record |= not self.settled
         self.has_record_for(time_to_live(record))
         if self.claimed:
             self.cancelled |= stamp_of(record.token) != self.stamp
