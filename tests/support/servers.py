@@ -430,7 +430,8 @@ STORES = ["sqlite", *SERVERS]
 
 def started(stack, server):
     """Start a test's server. One that is not installed is a skip, but a failure in CI."""
-    server.arguments += server.without_fsync  # a busy disk would look like a silent server
+    if isinstance(server, Server):  # and not a group of them
+        server.arguments += server.without_fsync  # a busy disk would look like a silent server
     try:
         return stack.enter_context(server)
     except NotInstalled as exc:
