@@ -83,10 +83,8 @@ def _split_pandas(pandas: Any, value: Any) -> tuple[Any, list[Any]] | None:
     if isinstance(value, pandas.arrays.IntervalArray):
         return [value.left, value.right], ["IntervalArray", value.closed]
     if isinstance(value.dtype, pandas.DatetimeTZDtype):
-        return value.tz_convert(None).to_numpy(), [
-            "zoned",
-            datetime(2000, 1, 1, tzinfo=_zone(value)),
-        ]
+        in_its_zone = datetime(2000, 1, 1, tzinfo=_zone(value))
+        return value.tz_convert(None).to_numpy(), ["zoned", in_its_zone]
     if isinstance(value, pandas.arrays.SparseArray):
         return _dense(value), ["SparseArray", str(value.dtype.subtype), value.fill_value]
     plain = str if isinstance(value.dtype, pandas.PeriodDtype) else lambda item: item

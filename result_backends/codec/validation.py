@@ -96,6 +96,7 @@ def _for_pydantic(kind: Any, rivals: tuple[Any, ...] = ()) -> Any:
     return reduce(operator.or_, arguments) if is_union else origin[arguments]
 
 
+@lru_cache(256)
 def _field_types(kind: Any) -> dict[str, Any]:
     """From an attrs class's annotations, or else from ``field(type=)``."""
     hints = get_type_hints(kind, include_extras=True)
