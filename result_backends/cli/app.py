@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import gc
 import io
-import logging
 import pkgutil
 import sys
 from collections import UserDict
@@ -15,6 +14,7 @@ from typing import Any
 import click
 
 from result_backends.cli.exits import one_line_errors
+from result_backends.cli.logs import showing_warnings
 
 #: Each command's module and function, in the order of the help.
 _COMMANDS = {
@@ -60,14 +60,8 @@ class _Commands(click.Group):
         for stream in sys.stdout, sys.stderr:
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        # Without a handler Python prints each retry, ahead of the one line that matters.
-        root, silence = logging.getLogger(), logging.NullHandler()
-        root.addHandler(silence)
-        try:
-            with one_line_errors():
-                return super().invoke(ctx)
-        finally:
-            root.removeHandler(silence)
+        with showing_warnings(), one_line_errors():
+            return super().invoke(ctx)
 
 
 def group_of(more: Mapping[str, str], about: str) -> click.Group:

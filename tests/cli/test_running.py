@@ -74,3 +74,14 @@ def test_watch_ends_with_the_outcome_though_a_hot_copy_is_stale(url, url_of, ope
     opened(pair).mark_as_started("t")
     opened(url).mark_as_done("t", "the result")
     assert run("watch", "t", "--url", pair).stdout.endswith("SUCCESS   the result\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "state"), [("cancel t", "REVOKED"), ("sweep --older-than 0", "FAILURE")]
+)
+def test_a_command_says_what_it_drops(url, opened, command, state):
+    opened(url, serializer="pickle").mark_as_started("t", extra={"user": 7})
+    with start(*command.split(), "--url", url) as process:
+        assert process.stderr.readline().startswith(f"Warning: 't' ends as {state} without its")
+        assert "Warning" not in process.stderr.read()
+    assert (process.returncode, opened(url).get_task_meta("t").status) == (0, state)
