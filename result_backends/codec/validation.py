@@ -100,10 +100,13 @@ def _for_pydantic(kind: Any, rivals: tuple[Any, ...] = ()) -> Any:
 def _field_types(kind: Any) -> dict[str, Any]:
     """From an attrs class's annotations, or else from ``field(type=)``."""
     hints = get_type_hints(kind, include_extras=True)
-    given = {f.name: f.type for f in kind.__attrs_attrs__ if f.type and f.name not in hints}
-    holder = types.SimpleNamespace(__annotations__=given)
-    module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    return hints | get_type_hints(holder, module, include_extras=True)
+    for base in kind.__mro__:  # a type in quotes is looked up where its field was written
+        own = [f for f in vars(base).get("__attrs_attrs__", ()) if f.init and not f.inherited]
+        given = {f.name: f.type for f in own if f.type and f.name not in hints}
+        holder = types.SimpleNamespace(__annotations__=given)
+        module = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        hints |= get_type_hints(holder, module, include_extras=True)
+    return hints
 
 
 def _attrs_instance(kind: Any, rivals: tuple[Any, ...], data: Any) -> Any:

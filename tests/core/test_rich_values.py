@@ -68,6 +68,12 @@ class Unannotated:
     cats = attrs.field(type="list[Cat]")
 
 
+@attrs.define(auto_attribs=False)
+class FromElsewhere(Unannotated):
+    __module__ = "json"  # which has no Cat
+    cache = attrs.field(type="OnlyForTypeCheckers", init=False, default=None)
+
+
 class Invoice(BaseModel):
     number: int = Field(alias="invoiceNumber")
     at: datetime
@@ -123,6 +129,7 @@ def test_models_are_stored_as_plain_data():
         (Dog("rex", 3), Cat | Dog),
         (Cat("tom"), Dog | Cat | None),
         (Unannotated(Path("a"), [Cat("tom")]), Unannotated),
+        (FromElsewhere(Path("a"), [Cat("tom")]), FromElsewhere),
         (Names(["a"]), Names),
         (Colour.RED, Colour),
         (Level.HIGH, Level),
