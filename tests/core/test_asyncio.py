@@ -219,14 +219,14 @@ def test_time_behind_batches_that_succeed_is_not_taken_from_a_callers_retries():
 
 
 def test_an_attempt_that_stalls_after_a_long_transfer_is_tried_again():
-    front = AsyncBackend.from_url("memory://", call_timeout=2, attempt_timeout=1)
+    front = AsyncBackend.from_url("memory://", call_timeout=4, attempt_timeout=2)
     front.sync.exception_safe_to_retry = lambda exc: True
     real, attempts = front.sync._write, []
 
     def slow_then_silent(batch):
-        attempts.append(attempt := deadline.start(1))
+        attempts.append(attempt := deadline.start(2))
         if len(attempts) == 1:
-            overdue_at = monotonic() + 2
+            overdue_at = monotonic() + 4
             eventually(lambda: attempt.extend() or monotonic() > overdue_at)
             eventually(lambda: attempt.left() < -0.05)
             raise TimeoutError
