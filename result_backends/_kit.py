@@ -135,7 +135,7 @@ class Recorder:
         self._backend = backend
         self._task_id = task_id
         self._options = options
-        #: Whether it has said True of a write that it could not store.
+        #: Whether a write was dropped, though its step returned True.
         self.dropped = False
 
     async def queued(self) -> bool:

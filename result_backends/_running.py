@@ -75,6 +75,7 @@ def storing_start(task_id: str) -> Iterator[None]:
 
 
 def _is_the_stores(error: BaseException) -> bool:
+    """Whether a call to the store failed. An ``EncodeError``, say, counts no attempts."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_the_stores, error.exceptions))
     return isinstance(error, BackendError) and error.attempts > 0

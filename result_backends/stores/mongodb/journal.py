@@ -50,6 +50,7 @@ def _as_recent(note: Note) -> Document:
 def _first(journal: Document) -> int:
     """The oldest number that counts. What one writer's limit drops, a higher one cannot restore."""
     last: int = journal.get("last", 0)
+    # The journal's own limit is that of its newest entry, even once that has left ``recent``.
     newest_first = [journal, *reversed(journal.get("recent", [])[:-1])]
     firsts = (last - age - each.get("limit", last) + 1 for age, each in enumerate(newest_first))
     return max(1, int(journal.get("first", 1)), *firsts)
