@@ -61,8 +61,8 @@ class WorkerRun(RunningTask):
     def __init__(
         self, front: Front, task_id: str, name: str, extra: RunExtra, recurs: bool = False
     ) -> None:
-        """One that ``recurs`` under its id goes on though the last result refuses its writes."""
-        self._recurs, self._follows_a_result = recurs, False
+        """One that ``recurs`` under its id goes on where another's result refuses its writes."""
+        self._recurs = recurs
         self._set_up(front, task_id, name)
         self._write_through(sparing_a_cancellation)
         self._front = self._awaited if isinstance(front, AsyncBackend) else self._backend
@@ -76,7 +76,7 @@ class WorkerRun(RunningTask):
         return super()._heed(accepted or self._expects_refusals())
 
     def _expects_refusals(self) -> bool:
-        return self._follows_a_result and not self.cancelled
+        return self._recurs and not self.cancelled
 
     def _run_extra(self, starts: bool) -> RunExtra:
         given = self._given
@@ -91,7 +91,6 @@ class WorkerRun(RunningTask):
             meta: TaskMeta | None = await unless_down(self._front, read)
             if meta is not None and meta.status == REVOKED:
                 return True
-        self._follows_a_result = self._recurs
         return False
 
     async def begin(self, heartbeat: float | None) -> None:
@@ -110,7 +109,7 @@ class WorkerRun(RunningTask):
             with suppress(BackendError):  # its first renewal makes up for this
                 _: list[bool] | None = await unless_down(self._front, mark)
             self._keeper().renew(hold)
-        self._hold.owns_record = not self._follows_a_result
+        self._hold.shares_id = self._recurs
 
     def end(self, blocking: bool) -> None:
         if current.get() is self:

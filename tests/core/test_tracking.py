@@ -355,11 +355,22 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
         current_task().progress(progress)
         backend.forget("t")
         hold = current_task()._hold
-        hold.see(None)
+        hold.see(None, holds.monotonic())
         return hold.cancelled
 
     backend = opened("memory://", expires=1000)
     assert run(Tracker(backend), "t", job).result is stored
+
+
+def test_an_absence_from_before_progress_made_the_record_is_no_forget(run, opened, monkeypatch):
+    def job():
+        monkeypatch.setattr(holds, "monotonic", lambda: time.monotonic() + 2000)  # it has expired
+        hold, asked_at = current_task()._hold, holds.monotonic()
+        current_task().progress(1)
+        hold.see(None, asked_at)
+        return hold.cancelled
+
+    assert run(Tracker(opened("memory://", expires=1000)), "t", job).result is False
 
 
 def test_a_task_whose_record_has_expired_is_not_cancelled(run, opened):

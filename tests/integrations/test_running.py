@@ -288,27 +288,33 @@ def test_a_run_of_a_taskiq_schedule_can_be_cancelled(follows_a_result):
     assert (asyncio.run(main()), stopped) == ("REVOKED", [True])
 
 
-def test_reading_the_last_result_of_a_taskiq_schedule_cancels_no_run():
+@pytest.mark.parametrize("follows_a_result", [False, True])
+def test_another_runs_result_and_its_reader_cancel_no_run_of_a_schedule(follows_a_result):
     broker, results = on_taskiq_in_memory(keep_results=False)
+
+    def look():
+        record = engine_of(results.backend.sync).read("t", "look")
+        current_task()._hold.see(record, time.monotonic())
 
     @broker.task("job")
     async def job():
-        task = current_task()
-        task._hold.see(engine_of(results.backend.sync).read("t", "look"))
-        assert (await results.get_result("t")).return_value == "last"
-        task._hold.see(None)
-        answers = [await task.emit_async(1), task.cancelled]
-        await task.progress_async("its own record")
-        task._hold.see(engine_of(results.backend.sync).read("t", "look"))
-        task._hold.see(None)
-        return [*answers, task.cancelled]
+        task, answers = current_task(), []
+        for _ in range(2):
+            look()
+            await results.backend.mark_as_done("t", "another's")
+            answers += await task.progress_async(1), await task.emit_async(1)
+            assert (await results.get_result("t")).return_value == "another's"
+            look()
+            answers.append(await task.progress_async(2))
+        return [answers, task.cancelled]
 
     async def main():
-        await results.backend.mark_as_done("t", "last")
+        if follows_a_result:
+            await results.backend.mark_as_done("t", "another's")
         await job.kicker().with_task_id("t").with_labels(schedule_id="s").kiq()
         return (await results.get_result("t")).return_value
 
-    assert asyncio.run(main()) == [True, False, True]
+    assert asyncio.run(main()) == [[True] * 6, False]
 
 
 def test_reading_a_revoked_taskiq_task_does_not_let_it_run():

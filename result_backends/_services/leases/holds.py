@@ -42,10 +42,10 @@ class Hold:
         self.stamp = new_stamp() if stamp is None else stamp
         self._fences = fences
         self._writes = itertools.count()
-        #: By ``monotonic``: until when its record's absence can only be a ``forget``.
-        self._has_record_until = -math.inf
-        #: False while the record is an earlier run's result, which its reader may forget.
-        self.owns_record = True
+        #: By ``monotonic``: between these, its record's absence can only be a ``forget``.
+        self._has_record_from = self._has_record_until = -math.inf
+        #: Whether other runs have its id too. Then a ``forget`` may be meant for their results.
+        self.shares_id = False
         #: Whether its claim has been written, and whether its outcome has.
         self.claimed = self.finished = False
         #: Whether its record was ready or gone at the last look, so that no sweep would touch it.
@@ -99,15 +99,18 @@ class Hold:
     def has_record_for(self, seconds: float | None) -> None:
         """Hear that its record is there, and when that expires."""
         left = math.inf if seconds is None else max(seconds - _EXPIRES_EARLY_BY, seconds / 2)
-        self._has_record_until = monotonic() + left
+        moment = monotonic()
+        if self._has_record_until <= moment:
+            self._has_record_from = moment
+        self._has_record_until = moment + left
 
-    def see(self, record: Record | None) -> None:
+    def see(self, record: Record | None, asked_at: float) -> None:
+        """Hear what a read found that began at ``asked_at``."""
         self.settled = record is None or record.state in READY_STATES
         if record is None:
-            forgotten = self.owns_record and monotonic() < self._has_record_until
-            self.cancelled |= self.claimed or forgotten
+            forgotten = self._has_record_from <= asked_at and monotonic() < self._has_record_until
+            self.cancelled |= self.claimed or (forgotten and not self.shares_id)
             return
-        self.owns_record |= not self.settled
         self.has_record_for(time_to_live(record))
         if self.claimed:
             self.cancelled |= stamp_of(record.token) != self.stamp

@@ -180,13 +180,14 @@ class Keeper:
                     hold.release_at, self._holds[hold] = 0.0, None
 
     def _look(self, engine: Engine, holds: Sequence[Hold]) -> dict[str, Record]:
+        asked_at = monotonic()
         for hold in holds:
             if hold.look_at < math.inf:
-                hold.look_at = monotonic() + _LOOK_EVERY
+                hold.look_at = asked_at + _LOOK_EVERY
         task_ids = list({hold.task_id: None for hold in holds})
         heads = engine.read_many(task_ids, "renew", heads=True, fresh=True)
         for hold in holds:
-            hold.see(head := heads.get(hold.task_id))
+            hold.see(head := heads.get(hold.task_id), asked_at)
             if hold.cancelled or (hold.claimed and head and head.state in READY_STATES):
                 hold.look_at = math.inf
                 if hold.renew_at == hold.release_at == math.inf:
