@@ -135,8 +135,9 @@ class Engine:
         return view
 
     def adjusting(self, adjust: Callable[[Change], Change]) -> Engine:
-        view = copy.copy(self)
-        view.adjust = adjust
+        """A view that passes each change that it prepares through ``adjust`` first."""
+        view, then = copy.copy(self), self.adjust
+        view.adjust = adjust if then is None else lambda change: then(adjust(change))
         return view
 
     def service(self, build: Callable[[Engine], T]) -> PerProcess[T]:

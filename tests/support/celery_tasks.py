@@ -11,6 +11,7 @@ from celery import Celery, chord, group, shared_task
 from celery.contrib.abortable import AbortableTask
 from celery.exceptions import Ignore
 
+from result_backends import current_task
 from result_backends._services import groups
 from tests.support import functions
 
@@ -162,6 +163,11 @@ def chatty(self, count):
     for n in range(count):
         self.update_state(state="PROGRESS", meta=n)
     return "done"
+
+
+@shared_task(name="progressing")
+def progressing(count):
+    return all(map(current_task().progress, range(count)))
 
 
 @shared_task(name="fails_until", bind=True)

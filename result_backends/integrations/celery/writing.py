@@ -18,7 +18,7 @@ from result_backends._core.facts import RunExtra
 from result_backends._core.needs import BRIEFLY, Need, needing
 from result_backends._kit import run_now, unless_down, warn_of_refusal
 from result_backends._services.leases.holds import ABORTED
-from result_backends.backend import Backend
+from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.codec.printing import sketched
 from result_backends.errors import EncodeError
 from result_backends.integrations._runs import WorkerRun, sparing_a_cancellation, tags_in
@@ -236,7 +236,10 @@ class Writing:
         facts = _with_run(self._facts(request, states.STARTED), request, False)
         if not isinstance(facts, RunExtra):
             return None
-        run = WorkerRun(self.store, our_id(request.id), task.name, facts)
+        store, engine = self.store, engine_of(self.store)
+        if self._setup.keeps_updates:
+            store = with_engine(store, engine.adjusting(engine.noted))
+        run = WorkerRun(store, our_id(request.id), task.name, facts)
         run_now(run.begin(heartbeat))
         return run
 

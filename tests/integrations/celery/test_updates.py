@@ -8,7 +8,7 @@ from celery.app.task import Context
 from celery.contrib.abortable import AbortableAsyncResult
 
 from result_backends.testing.contract.helpers import PATIENCE
-from tests.support.celery_tasks import abortable, chatty
+from tests.support.celery_tasks import abortable, chatty, progressing
 from tests.support.celery_workers import broker_config, worker
 from tests.support.workers import quick_on
 
@@ -51,6 +51,15 @@ def test_on_message_sees_every_update(store, url, shared_server):
         for member in both.results:
             own = [meta["result"] for meta in seen if meta["task_id"] == member.id]
             assert own == [*range(30), "done"]
+
+
+def test_on_message_sees_all_progress_of_the_current_task_on_redis(url_of, shared_server):
+    config = {**broker_config(shared_server("redis")), "result_backend": f"rb+{url_of('redis')}"}
+    with worker({**config, "result_backend_transport_options": {"heartbeat": 30}}) as app:
+        app.set_current()
+        seen, result = [], progressing.delay(200)
+        assert result.get(PATIENCE, on_message=seen.append) is True
+        assert [meta["result"] for meta in seen[1:]] == [*range(200), True]
 
 
 def test_history_false_keeps_no_updates_on_redis(configured, url_of):
