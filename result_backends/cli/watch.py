@@ -106,11 +106,13 @@ def watch(task_id: str, timeout: float | None, url: str | None, as_json: bool) -
     if not backend.get_task_meta(task_id, payload=False).exists and timeout is None:
         output.note(f"Waiting for what is not stored yet: {task_id!r}")
     lines = _entries_and_changes if "journal" in backend.capabilities else _changes
-    state = None
+    state = value = None
     for line in lines(backend, task_id, timeout):
-        state = line["state"]
+        state, value = line["state"], line["value"]
         _show(line, as_json)
     if state not in READY_STATES:
         raise Failure(f"forgotten or expired: {task_id!r}", Exit.UNKNOWN_TASK)
+    if state == SUCCESS and isinstance(value, DecodeError):
+        raise Failure(str(value), Exit.STORE_FAILED)
     if state != SUCCESS:
         raise Failure(f"did not succeed: {task_id!r}", Exit.TASK_FAILED)

@@ -85,3 +85,9 @@ def test_a_command_says_what_it_drops(url, opened, command, state):
         assert process.stderr.readline().startswith(f"Warning: 't' ends as {state} without its")
         assert "Warning" not in process.stderr.read()
     assert (process.returncode, opened(url).get_task_meta("t").status) == (0, state)
+
+
+@pytest.mark.parametrize("command", ["get", "wait", "watch"])
+def test_a_result_that_cannot_be_read_is_no_success(url, opened, command):
+    opened(url, serializer="pickle").mark_as_done("t", 1)
+    assert "pickle" in run(command, "t", "--url", url, code=1).stderr
