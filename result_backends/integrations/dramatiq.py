@@ -26,7 +26,7 @@ from result_backends.integrations._runs import (
     warn_of_idle_heartbeat,
 )
 from result_backends.meta import DEFAULT, Duration
-from result_backends.records import RETRY
+from result_backends.records import RETRY, Change
 from result_backends.settings import OpenOptions
 
 try:
@@ -46,8 +46,14 @@ _STOCK_OPTIONS = {
     **dict.fromkeys(["host", "port", "db", "servers", "pool"], "put the address in the URL"),
     "use_namespace_prefix_keys": "keys always start with the namespace, so leave it out",
 }
+
+
+class _ActorRun(WorkerRun):
+    error: BaseException | None = None
+
+
 #: The message that this thread of a worker is processing, and its run unless it was revoked.
-_processing: ContextVar[tuple[Any, WorkerRun | None]] = ContextVar("message", default=(None, None))
+_processing: ContextVar[tuple[Any, _ActorRun | None]] = ContextVar("message", default=(None, None))
 
 
 class DramatiqBackend(ResultBackend):
@@ -159,16 +165,18 @@ class TrackStarted(Middleware):
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         """Record PENDING, or RETRY. If the store is down, the message is sent all the same."""
-        if results := _results_for(broker, message):
-            task_id, extra = (
-                results.build_message_key(message),
-                _extra(message, q_name(message.queue_name)),
-            )
-            backend = results.backend
-            if is_retry := message.options.get("retries") and "traceback" in message.options:
-                backend = with_engine(backend, engine_of(backend).adjusting(sparing_a_cancellation))
-            record = WorkerRecorder(backend, task_id, name=message.actor_name, extra=extra)
-            run_now(record.progress(None, RETRY) if is_retry else record.queued())
+        if not (results := _results_for(broker, message)):
+            return
+        backend, task_id = results.backend, results.build_message_key(message)
+        if is_retry := message.options.get("retries") and "traceback" in message.options:
+            engine = engine_of(backend).adjusting(sparing_a_cancellation)
+            if delay is None:  # as when Dramatiq sends it once more, at the end of its delay
+                engine = engine.adjusting(_sparing_a_retry)
+            backend = with_engine(backend, engine)
+        extra = _extra(message, q_name(message.queue_name))
+        record = WorkerRecorder(backend, task_id, name=message.actor_name, extra=extra)
+        error = run.error if (run := _run_of(message)) else None
+        run_now(record.progress(error, RETRY) if is_retry else record.queued())
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         """Record the start. If the store is down, the actor runs all the same."""
@@ -176,16 +184,38 @@ class TrackStarted(Middleware):
         if results := _results_for(broker, message):
             extra = _extra(message, q_name(message.queue_name), worker=this_process())
             task_id = results.build_message_key(message)
-            run = WorkerRun(results.backend, task_id, message.actor_name, extra)
+            run = _ActorRun(results.backend, task_id, message.actor_name, extra)
             if run_now(run.is_revoked_at_start()):
                 _processing.set((message, None))
                 raise SkipMessage("it was revoked")
             _processing.set((message, run))
             run_now(run.begin(results.heartbeat))
 
+    def after_process_message(
+        self,
+        broker: Broker,
+        message: MessageProxy,
+        *,
+        result: Any = None,
+        exception: BaseException | None = None,
+    ) -> None:
+        """Keep the actor's error for its RETRY."""
+        if run := _run_of(message):
+            run.error = exception
+
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         """End the run. That of a message which has failed ends once its failure is stored."""
         _end_run(message)
+
+
+def _sparing_a_retry(change: Change) -> Change:
+    return change._replace(never=change.never | {RETRY})
+
+
+def _run_of(message: Any) -> _ActorRun | None:
+    """By its id, since Dramatiq sends a copy of a message that it retries."""
+    processing, run = _processing.get()
+    return run if run and processing.message_id == message.message_id else None
 
 
 def _end_run(message: Any) -> None:
@@ -213,8 +243,8 @@ def _extra(message: Any, queue: str, worker: str | None = None) -> RunExtra:
 
 
 def _attempt(message: Any) -> int:
-    processing, run = _processing.get()  # Dramatiq counts a failure before it is stored
-    return run.attempt if run and processing is message else message.options.get("retries", 0) + 1
+    run = _run_of(message)  # Dramatiq counts a failure before it is stored
+    return run.attempt if run else message.options.get("retries", 0) + 1
 
 
 def _failure(error: Exception) -> ResultFailure:

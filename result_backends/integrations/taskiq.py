@@ -235,6 +235,8 @@ def _record(record: Recorder, result: TaskiqResult[Any]) -> Awaitable[bool]:
 def _progress(meta: TaskMeta) -> dict[str, Any] | None:
     if "progress_state" in meta.extra:
         return {"state": meta.extra["progress_state"], "meta": meta.result}
+    if meta.status == STARTED and meta.result is not None:  # from current_task().progress
+        return {"state": STARTED, "meta": meta.result}
     return meta.extra.get("progress")
 
 

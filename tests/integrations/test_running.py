@@ -158,9 +158,12 @@ def test_the_history_of_a_retried_message_has_its_attempts(stub):
     app = stub(history=True)
     app.send(second_time_lucky, min_backoff=1, max_backoff=1)
     app.backend.wait("t", PATIENCE)
-    tries = [(e.state, e.attempt) for e in app.backend.history("t") if e.attempt]
-    assert tries[:3] == [("PENDING", 1), ("STARTED", 1), (None, 1)]
-    assert tries[-3:] == [("STARTED", 2), (None, 2), ("SUCCESS", 2)]
+    history = app.backend.history("t")
+    assert [(entry.state, entry.attempt) for entry in history] == [
+        *[("PENDING", 1), ("STARTED", 1), (None, 1), ("RETRY", 1)],
+        *[("STARTED", 2), (None, 2), ("SUCCESS", 2)],
+    ]
+    assert isinstance(history[3].value, AssertionError)
 
 
 def test_a_heartbeat_lasts_until_a_spooled_outcome_lands(stub, tmp_path, opened):
@@ -249,6 +252,22 @@ def on_taskiq_in_memory(**options):
     results = on_taskiq.TaskiqBackend("memory://", **options)
     broker = InMemoryBroker(await_inplace=True).with_result_backend(results)
     return broker.with_middlewares(on_taskiq.TrackStarted()), results
+
+
+def test_taskiq_shows_the_progress_of_the_current_task():
+    broker, results = on_taskiq_in_memory()
+
+    @broker.task("job")
+    async def job():
+        at_start = await results.get_progress("t")
+        await current_task().progress_async(50)
+        return [at_start, (await results.get_progress("t")).meta]
+
+    async def main():
+        task = await job.kicker().with_task_id("t").kiq()
+        return (await task.get_result()).return_value, (await task.get_progress()).meta
+
+    assert asyncio.run(main()) == ([None, 50], 50)
 
 
 def test_a_later_run_of_a_taskiq_schedule_is_not_told_to_stop():
