@@ -164,7 +164,10 @@ class Recorder:
         try:
             return await settled(self._backend.mark_as_done(self._task_id, value, **self._options))
         except EncodeError as exc:
-            return await self.failed(exc)
+            return await self._could_not_encode(exc)
+
+    async def _could_not_encode(self, error: EncodeError) -> bool:
+        return await self.failed(error)
 
     async def failed(self, error: object) -> bool:
         return await settled(self._backend.mark_as_failure(self._task_id, error, **self._options))

@@ -223,6 +223,7 @@ def _end_run(message: Any) -> None:
     if processing is message:
         _processing.set((None, None))
         if run:
+            run.error = None  # its traceback holds the actor's locals, which may hold the run
             run.end(blocking=True)
 
 

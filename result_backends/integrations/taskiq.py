@@ -23,7 +23,7 @@ from result_backends._kit import (
 from result_backends._running import current
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of, with_engine
-from result_backends.errors import BackendGetMetaError, DecodeError, missing_driver
+from result_backends.errors import BackendGetMetaError, DecodeError, EncodeError, missing_driver
 from result_backends.integrations._runs import (
     WorkerRun,
     check_heartbeat,
@@ -121,15 +121,23 @@ class TaskiqBackend(AsyncResultBackend[T]):
             extra["log"] = result.log
         if self._last_was_new and await self._store_if_new(task_id, result, extra):
             return
-        # Taskiq's users expect the last progress to outlive the task.
+        writer = self._overwriter if "schedule_id" in result.labels else self._writer
+        # Taskiq's users expect the last progress to outlive the task. It must not cost the outcome.
+        if progress := await self._last_progress(task_id):
+            extra["progress"] = progress
+            with suppress(EncodeError):
+                await _record(_RaisingRecorder(writer, task_id, extra=extra), result)
+                return
+            del extra["progress"]
+        await _record(WorkerRecorder(writer, task_id, extra=extra), result)
+
+    async def _last_progress(self, task_id: str) -> dict[str, Any] | None:
         with suppress(BackendGetMetaError, DecodeError):
             read = partial(self._writer.get_task_meta, task_id)
             meta: TaskMeta | None = await unless_down(self.backend, read)
             self._last_was_new = meta is not None and not meta.exists
-            if meta is not None and (progress := _progress(meta)):
-                extra["progress"] = progress
-        writer = self._overwriter if "schedule_id" in result.labels else self._writer
-        await _record(WorkerRecorder(writer, task_id, extra=extra), result)
+            return None if meta is None else _progress(meta)
+        return None
 
     async def _store_if_new(
         self, task_id: str, result: TaskiqResult[T], extra: dict[str, Any]
@@ -207,6 +215,13 @@ class TrackStarted(TaskiqMiddleware):
         """End the run."""
         if isinstance(run := current.get(), WorkerRun) and run.task_id == message.task_id:
             run.end(blocking=False)
+
+
+class _RaisingRecorder(WorkerRecorder):
+    """Raises an ``EncodeError``, where the others record it as the task's failure."""
+
+    async def _could_not_encode(self, error: EncodeError) -> bool:
+        raise error
 
 
 class _Revoked(list[Any]):

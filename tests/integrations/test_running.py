@@ -166,6 +166,17 @@ def test_the_history_of_a_retried_message_has_its_attempts(stub):
     assert isinstance(history[3].value, AssertionError)
 
 
+def test_a_run_that_has_ended_keeps_no_error_of_its_actor(stub):
+    def job():
+        runs.append(current_task())
+        raise KeyError
+
+    app, runs = stub(), []
+    app.send(job, min_backoff=1, max_backoff=1, max_retries=1)
+    app.backend.wait("t", PATIENCE)
+    assert runs[0].error is None
+
+
 def test_a_heartbeat_lasts_until_a_spooled_outcome_lands(stub, tmp_path, opened):
     url = f"sqlite:///{tmp_path}/r.db"
     app, sweeper = stub(url, heartbeat=LEASE, spool=tmp_path / "spool"), opened(url)
@@ -268,6 +279,22 @@ def test_taskiq_shows_the_progress_of_the_current_task():
         return (await task.get_result()).return_value, (await task.get_progress()).meta
 
     assert asyncio.run(main()) == ([None, 50], 50)
+
+
+@pytest.mark.parametrize("progress", [ValueError("skipped"), "p" * 6000], ids=["error", "large"])
+def test_the_last_progress_does_not_cost_a_taskiq_task_its_result(progress):
+    broker, results = on_taskiq_in_memory(max_result_bytes=10_000)
+
+    @broker.task("job")
+    async def job():
+        assert await current_task().progress_async(progress)
+        return "r" * 6000
+
+    async def main():
+        await job.kicker().with_task_id("t").kiq()
+        return (await results.backend.get_task_meta("t")).result
+
+    assert asyncio.run(main()) == "r" * 6000
 
 
 def test_a_later_run_of_a_taskiq_schedule_is_not_told_to_stop():
