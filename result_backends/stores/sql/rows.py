@@ -34,8 +34,6 @@ from result_backends.stores.sql.statements import Statements
 _new = tuple.__new__
 _START = slice(len(FIELDS) + 1)
 _NEW_FACTS = [f"new_{field}" for field in FACTS]
-#: All but the id of a row that has already expired.
-_PLACEHOLDER = "-", None, b"-", 0, None, 0, None, 0, 0, 0
 
 
 def text_of(value: str | bytes) -> str:
@@ -150,6 +148,11 @@ def fence_values(stamp: int | None) -> dict[str, int]:
     return {"least_token": tokens.start, "most_token": tokens.stop - 1}
 
 
+def _placeholder(key: str, record: Record) -> tuple[Any, ...]:
+    """A row that has expired. With the state and time to come, MySQL indexes those only once."""
+    return key, escape(record.state), None, b"-", record.created_at, None, 0, None, 0, 0, 0
+
+
 def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list[bool]:
     """Three statements in the caller's transaction: lock the rows, read them, and write them.
 
@@ -157,7 +160,7 @@ def write_batch(sql: Statements, cursor: Any, changes: Sequence[Change]) -> list
     All go in the order of their ids, so that two batches do not deadlock.
     """
     by_id = dict(sorted((escape(change.record.task_id), change) for change in changes))
-    if placeholders := [(key, *_PLACEHOLDER) for key, change in by_id.items() if change.create]:
+    if placeholders := [_placeholder(key, c.record) for key, c in by_id.items() if c.create]:
         sql.put_rows(cursor, placeholders, replace=False)
     length, keys = sql.keys([change.record.task_id for change in changes])
     facts = sql.has_facts and any(type(change.record) is Described for change in changes)
