@@ -22,8 +22,8 @@ from benchmarks import rivals
 from benchmarks.measure import VALUE
 from benchmarks.stores import Race, ids_for_each_round, writes_and_reads
 from result_backends import Backend
+from result_backends._model import Change
 from result_backends.backend import engine_of
-from result_backends.records import Change
 from result_backends.stores._shared.naming import key_prefix, table_name
 from result_backends.stores._shared.packing import pack
 from result_backends.stores.mongodb.documents import to_document

@@ -14,7 +14,7 @@ from benchmarks import django_admin
 from benchmarks.measure import VALUE, new_ids, table
 from benchmarks.upkeep import INDEXED, SMALL, medians, timed, url_of
 from result_backends import Backend, Write
-from result_backends._services.walking import batched
+from result_backends._search.walking import batched
 from result_backends.web import create_app
 from tests.support.servers import Redis
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from result_backends._model import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.backend import Backend
 from result_backends.codec.formats import register_serializer
 from result_backends.codec.values import register_type
@@ -23,7 +24,6 @@ from result_backends.errors import (
 )
 from result_backends.events import Event
 from result_backends.meta import Entry, FailureGroup, Health, Page, Stats, TaskMeta, Timing, Write
-from result_backends.records import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
 from result_backends.retry.policy import RetryPolicy
 

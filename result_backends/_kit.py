@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from result_backends._core.needs import Need, needing
-from result_backends._core.proxy import unproxied
-from result_backends._services.spool import attach_spool, spool_of
+from result_backends._engine.aio.dispatch import Dispatcher
+from result_backends._engine.needs import Need, needing
+from result_backends._engine.proxy import unproxied
+from result_backends._model import FAILURE, LONGEST_ID, PENDING, REVOKED, STARTED, SUCCESS
+from result_backends._spool import attach_spool, spool_of
 from result_backends.aio.backend import AsyncBackend
-from result_backends.aio.dispatch import Dispatcher
 from result_backends.backend import Backend, WriteOptions, engine_of, with_engine
 from result_backends.errors import (
     BackendStoreError,
@@ -21,7 +22,6 @@ from result_backends.errors import (
 )
 from result_backends.events import logger
 from result_backends.meta import TaskMeta
-from result_backends.records import FAILURE, LONGEST_ID, PENDING, REVOKED, STARTED, SUCCESS
 from result_backends.retry.policy import settled
 
 T = TypeVar("T")

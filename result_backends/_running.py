@@ -9,20 +9,11 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Protocol, Self
 
-from result_backends._core.facts import RunExtra, this_process
-from result_backends._core.proxy import pinned
+from result_backends._engine.facts import RunExtra, this_process
+from result_backends._engine.proxy import pinned
+from result_backends._journal import journal
 from result_backends._kit import Recorder, blocking, run_now, sync_of
-from result_backends._services import journal
-from result_backends._services.leases import claiming
-from result_backends._services.leases.holds import Hold
-from result_backends._services.leases.keeper import Keeper
-from result_backends._services.leases.markers import check_lease
-from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, engine_of, with_engine
-from result_backends.errors import BackendError, BackendStoreError, DecodeError
-from result_backends.events import logger
-from result_backends.meta import Duration, TaskMeta
-from result_backends.records import (
+from result_backends._model import (
     LONGEST_ID,
     RETRY,
     STARTED,
@@ -32,6 +23,15 @@ from result_backends.records import (
     check_id,
     check_text,
 )
+from result_backends._runs import claiming
+from result_backends._runs.holds import Hold
+from result_backends._runs.keeper import Keeper
+from result_backends._runs.markers import check_lease
+from result_backends.aio.backend import AsyncBackend
+from result_backends.backend import Backend, engine_of, with_engine
+from result_backends.errors import BackendError, BackendStoreError, DecodeError
+from result_backends.events import logger
+from result_backends.meta import Duration, TaskMeta
 from result_backends.retry.policy import name_of
 
 Front = Backend | AsyncBackend

@@ -8,18 +8,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from result_backends import urls
-from result_backends._config.celery_names import from_celery_names
-from result_backends._config.opening import open_tiers, tiers_of
-from result_backends._core.engine import Engine
-from result_backends._core.health import start_check
-from result_backends._core.hook_store import HookStore, implemented_capabilities
-from result_backends._core.hooks import Hooks
-from result_backends._core.proxy import pinned, unproxied
-from result_backends._layers import with_offload
-from result_backends._services import journal, listing, statistics, streaming, upkeep, waiting
-from result_backends._services.filters import Filters, MoreFilters, select
-from result_backends._services.spool import attach_spool, spool_of, with_backlog
-from result_backends._services.watcher import Watcher
+from result_backends._engine.engine import Engine
+from result_backends._engine.health import start_check
+from result_backends._engine.hook_store import HookStore, implemented_capabilities
+from result_backends._engine.hooks import Hooks
+from result_backends._engine.layers import with_offload
+from result_backends._engine.proxy import pinned, unproxied
+from result_backends._journal import journal, streaming
+from result_backends._model import (
+    FAILURE,
+    RETRY,
+    REVOKED,
+    STARTED,
+    SUCCESS,
+    TaskId,
+    check_id,
+    check_ids,
+)
+from result_backends._opening.celery_names import from_celery_names
+from result_backends._opening.opening import open_tiers, tiers_of
+from result_backends._search import listing, statistics
+from result_backends._search.filters import Filters, MoreFilters, select
+from result_backends._spool import attach_spool, spool_of, with_backlog
+from result_backends._upkeep import upkeep
+from result_backends._waiting import waiting
+from result_backends._waiting.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
 from result_backends.meta import (
@@ -34,16 +47,6 @@ from result_backends.meta import (
     Stats,
     TaskMeta,
     Write,
-)
-from result_backends.records import (
-    FAILURE,
-    RETRY,
-    REVOKED,
-    STARTED,
-    SUCCESS,
-    TaskId,
-    check_id,
-    check_ids,
 )
 from result_backends.settings import (
     BackendOptions,

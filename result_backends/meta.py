@@ -10,12 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Final, Literal, NamedTuple, TypeVar, cast, overload
 
-from result_backends.codec.facts import latest_of
-from result_backends.codec.jsonable import jsonable
-from result_backends.codec.masking import Masker
-from result_backends.codec.payload import Codec
-from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevoked
-from result_backends.records import (
+from result_backends._model import (
     FAILURE,
     PENDING,
     READY_STATES,
@@ -29,6 +24,11 @@ from result_backends.records import (
     finished,
     run_start,
 )
+from result_backends.codec.facts import latest_of
+from result_backends.codec.jsonable import jsonable
+from result_backends.codec.masking import Masker
+from result_backends.codec.payload import Codec
+from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevoked
 
 T = TypeVar("T")
 

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from result_backends._config import parsing
+from result_backends._model import READY_STATES, STATES, check_state
 from result_backends.codec.formats import parse_compression, parse_serializer
 from result_backends.codec.payload import Codec
 from result_backends.codec.redaction import Redact
 from result_backends.errors import ConfigurationError
 from result_backends.events import Observer
 from result_backends.meta import Duration
-from result_backends.records import READY_STATES, STATES, check_state
 from result_backends.retry.backoff import Backoff, Exponential, Linear, parse_backoff
 from result_backends.urls import URL
 

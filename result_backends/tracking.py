@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
@@ -12,19 +11,20 @@ from contextvars import ContextVar, copy_context
 from functools import lru_cache, partial
 from typing import Any, ParamSpec
 
-from result_backends._core.proxy import pinned, unproxied
+from result_backends._engine.proxy import pinned, unproxied
 from result_backends._kit import Recorder, blocking, run_now, sync_of
+from result_backends._model import PENDING, RETRY, Change, TaskId, fenced, stamp_of
 from result_backends._running import Front, RunningTask, as_current, current_task, storing_start
-from result_backends._services.leases.claiming import unless_held
-from result_backends._services.leases.holds import new_stamp
-from result_backends._services.leases.markers import check_lease
-from result_backends._services.spool import receipts
+from result_backends._runs.claiming import unless_held
+from result_backends._runs.holds import new_stamp
+from result_backends._runs.markers import check_lease
+from result_backends._runtime import clock
+from result_backends._spool import receipts
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError
 from result_backends.events import logger
 from result_backends.meta import Duration, TaskMeta
-from result_backends.records import PENDING, RETRY, Change, TaskId, fenced, stamp_of
 from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
 
 __all__ = ["RunningTask", "Tracker", "current_task"]
@@ -231,11 +231,11 @@ class _Run(RunningTask):
             await self._finish(self._front, partial(Recorder.succeeded, value=value))
 
     async def _pause(self, delay: float) -> None:
-        wake_at = time.monotonic() + delay
+        wake_at = clock.monotonic() + delay
         if not await self._recorder(self._front, delay).progress(self._tries.error, RETRY):
             raise _AlreadyFinal
-        sleep = time.sleep if self._blocking else asyncio.sleep
-        await settled(sleep(max(0.0, wake_at - time.monotonic())))
+        sleep = clock.sleep if self._blocking else asyncio.sleep
+        await settled(sleep(max(0.0, wake_at - clock.monotonic())))
         self.attempt, self._unstored = self.attempt + 1, None
         if not await self._store_progress(self._recorder(self._front, starts=True)):
             raise _AlreadyFinal

@@ -14,11 +14,11 @@ from itertools import islice
 
 import msgpack
 
-from result_backends._core.engine import Engine
-from result_backends._services import reruns
-from result_backends._services.targets import Action, Run, Target
-from result_backends._services.walking import batched
-from result_backends.records import check_id, check_text, digest
+from result_backends._actions import reruns
+from result_backends._actions.targets import Action, Run, Target
+from result_backends._engine.engine import Engine
+from result_backends._model import check_id, check_text, digest
+from result_backends._search.walking import batched
 
 MOST_TASKS = 10_000
 #: Characters. With the rest of its form it stays under 1 MiB, which is also nginx's default limit.

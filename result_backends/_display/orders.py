@@ -9,17 +9,17 @@ from time import monotonic
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
-from result_backends._core.engine import Engine
+from result_backends._actions import actions, targets
+from result_backends._actions.actions import Broker, Operator, Outcome
+from result_backends._actions.targets import Action, Target
 from result_backends._display import confirmation
 from result_backends._display.confirmation import LONGEST_FIELD, MOST_TASKS
 from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
 from result_backends._display.words import MAY_STILL_RUN, counted, sentence
-from result_backends._services import actions, targets
-from result_backends._services.actions import Broker, Operator, Outcome
-from result_backends._services.targets import Action, Target
+from result_backends._engine.engine import Engine
+from result_backends._model import FAILURE, check_ids
 from result_backends.errors import BackendError
-from result_backends.records import FAILURE, check_ids
 
 #: Each action as a button, and once it is done.
 VERBS = {

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime, tzinfo
 from urllib.parse import urlencode
 
-from result_backends._services.filters import Selection, select
+from result_backends._search.filters import Selection, select
 
 #: Each parameter, and what people call it. All but the first are keywords of ``list_tasks``.
 LABELS = {

@@ -9,16 +9,16 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from result_backends._core import notes
-from result_backends._core.engine import Engine
 from result_backends._display.tracebacks import parts_of_traceback
 from result_backends._display.values import run_time, shown
-from result_backends._services.journal import Reader
+from result_backends._engine import notes
+from result_backends._engine.engine import Engine
+from result_backends._journal.journal import Reader
+from result_backends._model import PENDING, STARTED, SUCCESS
 from result_backends.codec.printing import abridge, printed
 from result_backends.codec.sizes import size_over
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Entry, TaskMeta, decoded
-from result_backends.records import PENDING, STARTED, SUCCESS
 
 #: In characters, for a value and for one entry of the journal.
 _LONGEST, _LONGEST_ENTRY = 20_000, 500

@@ -6,12 +6,12 @@ import json
 import reprlib
 from typing import Any
 
+from result_backends._model import FAILURE, OMITTED
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.masking import masked_outline
 from result_backends.codec.printing import printed
 from result_backends.errors import DecodeError
 from result_backends.meta import TaskMeta, decoded, parts_of
-from result_backends.records import FAILURE, OMITTED
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200

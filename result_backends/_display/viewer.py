@@ -8,14 +8,14 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any, TypeVar
 
-from result_backends._core.answering import check_that_it_answers
 from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
-from result_backends._services import listing, statistics
+from result_backends._engine.answering import check_that_it_answers
+from result_backends._model import LONGEST_ID, STATES, check_id
+from result_backends._search import listing, statistics
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError
 from result_backends.meta import Health, Page, TaskMeta, parts_of
-from result_backends.records import LONGEST_ID, STATES, check_id
 
 T = TypeVar("T")
 

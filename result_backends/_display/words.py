@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from result_backends.records import STATES
+from result_backends._model import STATES
 
 
 def printable(text: str) -> str:

@@ -9,13 +9,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from result_backends import urls
-from result_backends._core.calls import Call
-from result_backends._core.engine import Engine
-from result_backends._core.proxy import refuse_proxy
-from result_backends._services.filters import Filters, MoreFilters
-from result_backends._services.streaming import Stream
-from result_backends._services.waiting import Wait
-from result_backends.aio.dispatch import Dispatcher, retry
+from result_backends._engine.aio.dispatch import Dispatcher, retry
+from result_backends._engine.calls import Call
+from result_backends._engine.engine import Engine
+from result_backends._engine.proxy import refuse_proxy
+from result_backends._journal.streaming import Stream
+from result_backends._model import (
+    FAILURE,
+    RETRY,
+    REVOKED,
+    STARTED,
+    SUCCESS,
+    TaskId,
+    check_id,
+    check_ids,
+)
+from result_backends._search.filters import Filters, MoreFilters
+from result_backends._waiting.waiting import Wait
 from result_backends.aio.waiting import readings
 from result_backends.backend import USUAL_STATES, Backend, WriteOptions, engine_of
 from result_backends.codec.tracebacks import format_traceback
@@ -31,16 +41,6 @@ from result_backends.meta import (
     Stats,
     TaskMeta,
     Write,
-)
-from result_backends.records import (
-    FAILURE,
-    RETRY,
-    REVOKED,
-    STARTED,
-    SUCCESS,
-    TaskId,
-    check_id,
-    check_ids,
 )
 from result_backends.settings import OpenOptions, RetryOptions
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator
 
-from result_backends._services.waiting import News, Wait
-from result_backends._services.watcher import Watcher
-from result_backends.aio.threads import post
+from result_backends._engine.aio.threads import post
+from result_backends._waiting.waiting import News, Wait
+from result_backends._waiting.watcher import Watcher
 from result_backends.meta import TaskMeta
 
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
+from result_backends._actions import targets
+from result_backends._actions.actions import UNDECODABLE, Operator, Outcome, Plan
+from result_backends._actions.targets import Action, Target
 from result_backends._display.words import DONE
-from result_backends._services import targets
-from result_backends._services.actions import UNDECODABLE, Operator, Outcome, Plan
-from result_backends._services.targets import Action, Target
+from result_backends._model import check_ids
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.filters import any_given, filter_options, selection
 from result_backends.cli.tasks import named
-from result_backends.records import check_ids
 
 _MOST_NAMED = 20
 

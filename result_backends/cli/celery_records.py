@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Generator
 from contextlib import closing, suppress
 
-from result_backends._config.schemes import SQL_STORES
+from result_backends._opening.schemes import SQL_STORES
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.stores._shared.history import Row, Where

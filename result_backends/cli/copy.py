@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from result_backends._services.copying import Tally, copy_records
+from result_backends._upkeep.copying import Tally, copy_records
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import celery_records, options, output, terminal
 from result_backends.cli.exits import Exit, Failure

@@ -13,8 +13,8 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from result_backends._actions.actions import Refused, Sending
 from result_backends._running import current_task
-from result_backends._services.actions import Refused, Sending
 from result_backends.backend import Backend
 from result_backends.meta import TaskMeta
 from result_backends.retry.policy import RetryPolicy

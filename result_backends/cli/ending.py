@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from result_backends._actions.actions import Operator
 from result_backends._display.words import MAY_STILL_RUN
-from result_backends._services.actions import Operator
 from result_backends.backend import engine_of
 from result_backends.cli import output
 from result_backends.cli.acting import (

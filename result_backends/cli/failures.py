@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from result_backends._services import statistics
+from result_backends._search import statistics
 from result_backends.backend import engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.filters import filter_options, selection

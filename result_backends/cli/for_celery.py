@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from result_backends._actions.actions import Operator
 from result_backends._config import parsing
-from result_backends._core.proxy import pinned
-from result_backends._services.actions import Operator
+from result_backends._engine.proxy import pinned
 from result_backends.backend import engine_of
 from result_backends.cli import options, output
 from result_backends.cli.acting import (

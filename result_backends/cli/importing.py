@@ -11,14 +11,15 @@ from typing import Any
 
 import click
 
-from result_backends._services.copying import Tally, copy_batch
-from result_backends._services.walking import batched
+from result_backends._model import SUCCESS
+from result_backends._runtime import clock
+from result_backends._search.walking import batched
+from result_backends._upkeep.copying import Tally, copy_batch
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import copy, options, output
 from result_backends.cli.celery_records import rows_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.errors import missing_driver
-from result_backends.records import SUCCESS, now
 from result_backends.stores._shared.history import Row, Where
 
 _BATCH = 500
@@ -160,6 +161,6 @@ class _Import:
             except Exception as exc:
                 self._tally.failed[row.id] = self._source.store.describe(exc)
                 continue
-            self.expired += record.expires_at is not None and record.expires_at <= now()
+            self.expired += record.expires_at is not None and record.expires_at <= clock.now()
             records.append(record)
         copy_batch(records, self._engine, self._tally, history.is_undated, history.is_mirror)

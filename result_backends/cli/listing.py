@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from result_backends._display.values import run_time, summary
-from result_backends._services import listing
+from result_backends._search import listing
 from result_backends.backend import engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.filters import filter_options, selection

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from result_backends._config import parsing
-from result_backends._config.opening import open_tiers, tiers_of
-from result_backends._core.answering import check_that_it_answers
-from result_backends._core.proxy import pinned
-from result_backends._services.upkeep import check_unfinished
+from result_backends._engine.answering import check_that_it_answers
+from result_backends._engine.proxy import pinned
+from result_backends._model import STATES, check_id, check_state
+from result_backends._opening.opening import open_tiers, tiers_of
+from result_backends._upkeep.upkeep import check_unfinished
 from result_backends.backend import Backend, engine_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
-from result_backends.records import STATES, check_id, check_state
 from result_backends.settings import overridden_by_query
 from result_backends.urls import Location
 

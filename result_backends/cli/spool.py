@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from result_backends._services.spool.folder import LABEL, Folder
-from result_backends._services.spool.replay import Replay
-from result_backends._services.spool.service import folder_of
+from result_backends._spool.folder import LABEL, Folder
+from result_backends._spool.replay import Replay
+from result_backends._spool.service import folder_of
 from result_backends.backend import engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from result_backends._display.values import run_time
-from result_backends._services import statistics, upkeep
+from result_backends._model import FAILURE, STARTED, SUCCESS
+from result_backends._search import statistics
+from result_backends._upkeep import upkeep
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output, stats_by_name, terminal
 from result_backends.cli.filters import any_given, filter_options, selection
-from result_backends.records import FAILURE, STARTED, SUCCESS
 
 _SAMPLE = 1000
 

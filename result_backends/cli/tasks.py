@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import click
 
 from result_backends._display.values import run_time, shown
+from result_backends._model import SUCCESS, check_ids
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import output
 from result_backends.cli.exits import Exit, Failure
@@ -18,7 +19,6 @@ from result_backends.cli.options import (
     url_option,
 )
 from result_backends.meta import TaskMeta, decoded
-from result_backends.records import SUCCESS, check_ids
 
 
 def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:

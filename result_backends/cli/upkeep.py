@@ -10,14 +10,14 @@ from shlex import quote
 import click
 from click.core import ParameterSource
 
-from result_backends._config.schemes import SQL_STORES
-from result_backends._services import upkeep
-from result_backends._services.migrating import describe_old_records
+from result_backends._model import STARTED, STATES, UNREADABLE
+from result_backends._opening.schemes import SQL_STORES
+from result_backends._upkeep import upkeep
+from result_backends._upkeep.migrating import describe_old_records
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.meta import decoded
-from result_backends.records import STARTED, STATES, UNREADABLE
 
 
 def _note_what_is_left(

@@ -8,17 +8,17 @@ from typing import Any
 
 import click
 
-from result_backends._core import notes
 from result_backends._display.values import shown
-from result_backends._services.streaming import Stream
-from result_backends._services.waiting import readings
+from result_backends._engine import notes
+from result_backends._journal.streaming import Stream
+from result_backends._model import READY_STATES, SUCCESS
+from result_backends._waiting.waiting import readings
 from result_backends.backend import Backend, engine_of
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.codec.jsonable import jsonable
 from result_backends.errors import DecodeError
 from result_backends.meta import Entry, TaskMeta, decoded
-from result_backends.records import READY_STATES, SUCCESS
 
 Line = dict[str, Any]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from result_backends._actions.actions import Broker
 from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
-from result_backends._services.actions import Broker
 from result_backends.backend import Backend
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure

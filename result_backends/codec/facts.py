@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from result_backends._model import FAILURE, LONGEST_FACT, OMITTED, Latest, Record, facts_of
 from result_backends.codec.error_data import outline
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError
-from result_backends.records import FAILURE, LONGEST_FACT, OMITTED, Latest, Record, facts_of
 
 #: The keys of ``extra`` that count. Celery's ``result_extended`` has ``retries``.
 KEYS = frozenset({"worker", "queue", "attempt", "retries"})

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
+from result_backends._model import OMITTED
 from result_backends.codec import error_data, exceptions, formats, plain, sizes, values
 from result_backends.codec.masking import Masker
 from result_backends.codec.printing import abridge, printed, sketched
 from result_backends.codec.redaction import Redact, Redactor
 from result_backends.errors import DecodeError, EncodeError, format_size, too_large
-from result_backends.records import OMITTED
 
 VERSION = b"rb1"
 #: What starts a payload that only names the object which holds the real one.

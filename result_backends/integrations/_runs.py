@@ -7,17 +7,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from result_backends._core.facts import MOST_TAGS, RunExtra
+from result_backends._engine.facts import MOST_TAGS, RunExtra
 from result_backends._kit import WorkerRecorder, blocking, sync_of, unless_down
+from result_backends._model import LONGEST_FACT, REVOKED, Change
 from result_backends._running import Front, RunningTask, current
-from result_backends._services.leases.holds import ABORTED, Hold
-from result_backends._services.leases.markers import check_lease
+from result_backends._runs.holds import ABORTED, Hold
+from result_backends._runs.markers import check_lease
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import engine_of
 from result_backends.errors import BackendError, BackendGetMetaError, ConfigurationError
 from result_backends.events import logger
 from result_backends.meta import Duration, TaskMeta
-from result_backends.records import LONGEST_FACT, REVOKED, Change
 
 
 def check_heartbeat(backend: Front, heartbeat: Duration | None) -> float | None:

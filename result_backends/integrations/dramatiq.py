@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any, Unpack
 
-from result_backends._core.facts import RunExtra, this_process
+from result_backends._engine.facts import RunExtra, this_process
 from result_backends._kit import (
     WorkerRecorder,
     error_of,
@@ -14,6 +14,7 @@ from result_backends._kit import (
     run_now,
     writing_with,
 )
+from result_backends._model import RETRY, Change
 from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.codec.error_data import outline
 from result_backends.errors import WaitTimeout, missing_driver
@@ -25,7 +26,6 @@ from result_backends.integrations._runs import (
     warn_of_idle_heartbeat,
 )
 from result_backends.meta import DEFAULT, Duration
-from result_backends.records import RETRY, Change
 from result_backends.settings import OpenOptions
 
 try:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from result_backends._core.facts import RunExtra, this_process
+from result_backends._engine.facts import RunExtra, this_process
 from result_backends._kit import (
     Recorder,
     WorkerRecorder,
@@ -21,6 +21,7 @@ from result_backends._kit import (
     unless_down,
     writing_with,
 )
+from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED
 from result_backends._running import current
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of, with_engine
@@ -32,7 +33,6 @@ from result_backends.integrations._runs import (
     warn_of_idle_heartbeat,
 )
 from result_backends.meta import Duration, TaskMeta, parts_of
-from result_backends.records import FAILURE, PENDING, RETRY, REVOKED, STARTED
 from result_backends.settings import OpenOptions
 
 try:

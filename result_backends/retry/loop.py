@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from time import monotonic
 from typing import Any, TypeVar
+
+from result_backends._runtime import clock
 
 T = TypeVar("T")
 
@@ -39,18 +40,18 @@ class Attempts(ABC):
         if self.failures > self.max_retries or self.out_of_time:
             delay = None
         if delay is not None and self.timeout is not None:
-            left = self.started + self.timeout - monotonic()
+            left = self.started + self.timeout - clock.monotonic()
             if delay >= left:
                 # Cut the last sleep to fit, so that the whole budget is used.
                 self.out_of_time = True
                 delay = left if left > 0 else None
         self.report(exc, delay)
-        self.wake_at = monotonic() + (delay or 0)
+        self.wake_at = clock.monotonic() + (delay or 0)
         return delay
 
     def woke(self) -> None:
         """Count a sleep against the timeout even if a test has skipped it."""
-        self.started -= max(0.0, self.wake_at - monotonic())
+        self.started -= max(0.0, self.wake_at - clock.monotonic())
 
 
 def retry_over_time(

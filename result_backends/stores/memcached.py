@@ -12,14 +12,14 @@ from operator import methodcaller
 from typing import Any, Self, Unpack
 
 from result_backends._config import parsing
-from result_backends._core.describing import error_text
-from result_backends._core.hook_store import finishing
-from result_backends._core.store import Extras
-from result_backends._runtime import deadline
+from result_backends._engine.describing import error_text
+from result_backends._engine.hook_store import finishing
+from result_backends._engine.store import Extras
+from result_backends._model import Change, Draft, Record, finished
+from result_backends._runtime import clock, deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, format_size, missing_driver, too_large
-from result_backends.records import Change, Draft, Record, finished, now
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
@@ -57,18 +57,18 @@ def _server_lifetime(ttl: float | None) -> int:
     seconds = math.ceil(ttl) + 1
     if seconds <= _LONGEST_RELATIVE:
         return seconds
-    moment = now() // 10**6 + seconds + 60
+    moment = clock.now() // 10**6 + seconds + 60
     return moment if moment < 2**31 else 0
 
 
 def _wrap(record: Record, ttl: float | None) -> bytes:
     """The exact end goes in front, since the server's own is coarse."""
-    return (0 if ttl is None else now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
+    return (0 if ttl is None else clock.now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
 
 
 def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Draft]:
     """Those that have not ended. A value that is too short to hold an end is unreadable."""
-    moment = now().to_bytes(8)
+    moment = clock.now().to_bytes(8)
     live = [None if _FOR_EVER < value[:8] <= moment else value[8:] or b"?" for value in values]
     return drafts_of(task_ids, live, repeat(None))
 

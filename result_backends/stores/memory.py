@@ -8,12 +8,12 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
-from time import monotonic
 from typing import Any, Unpack
 
-from result_backends._core.store import Extras, Stored, Tip, takes_items
+from result_backends._engine.store import Extras, Stored, Tip, takes_items
+from result_backends._model import Change, Extended, Note, Record
+from result_backends._runtime import clock
 from result_backends.backend import Backend
-from result_backends.records import Change, Extended, Note, Record
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.options import driver_options
 from result_backends.urls import URL
@@ -58,7 +58,7 @@ class _Tables:
 
     def live(self, task_id: str) -> Record | None:
         record, end = self.records.get(task_id) or (None, 0.0)
-        return record if end > monotonic() else None
+        return record if end > clock.monotonic() else None
 
     def remove(self, task_id: str) -> None:
         self.records.pop(task_id, None)
@@ -101,7 +101,7 @@ _named: dict[tuple[Any, ...], _Tables] = {}
 
 
 def _end(ttl: float | None) -> float:
-    return math.inf if ttl is None else monotonic() + ttl
+    return math.inf if ttl is None else clock.monotonic() + ttl
 
 
 class MemoryBackend(Backend):
@@ -133,7 +133,7 @@ class MemoryBackend(Backend):
         records, task_id = self.__tables.records, change.record.task_id
         while True:
             old = records.get(task_id)
-            record = change.apply(old[0] if old and old[1] > monotonic() else None)
+            record = change.apply(old[0] if old and old[1] > clock.monotonic() else None)
             if record is None:
                 return False
             new = record, _end(change.ttl)
@@ -162,7 +162,7 @@ class MemoryBackend(Backend):
             ], None
 
     def __expired(self, table: dict[str, tuple[Any, float]], limit: int | None) -> list[str]:
-        now = monotonic()
+        now = clock.monotonic()
         with _lock:
             return list(
                 islice((key for key, (_, end) in table.copy().items() if end <= now), limit)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack, cast
 
-from result_backends._core.proxy import refuse_proxy
-from result_backends._core.store import Store
-from result_backends._layers.tiers import Tiers
-from result_backends._services.spool import with_backlog
+from result_backends._engine.layers.tiers import Tiers
+from result_backends._engine.proxy import refuse_proxy
+from result_backends._engine.store import Store
+from result_backends._spool import with_backlog
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Duration, Health

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from unittest.mock import patch
 
-from result_backends._core.store import Fault
+from result_backends._engine.store import Fault
 from result_backends._kit import sync_of
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, engine_of

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from result_backends._model import TaskId
 from result_backends._running import RunningTask, as_current
 from result_backends.backend import Backend
-from result_backends.records import TaskId
 from result_backends.tracking import Tracker
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from result_backends._model import FAILURE, SUCCESS
 from result_backends.meta import Stats
-from result_backends.records import FAILURE, SUCCESS
 
 
 class Counts(NamedTuple):

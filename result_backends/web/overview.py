@@ -9,8 +9,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from result_backends._services import statistics, upkeep
-from result_backends._services.filters import select
+from result_backends._search import statistics
+from result_backends._search.filters import select
+from result_backends._upkeep import upkeep
 from result_backends.errors import UnsupportedOperation
 from result_backends.meta import EPOCH
 from result_backends.web import charts

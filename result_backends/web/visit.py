@@ -12,11 +12,11 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
+from result_backends._actions.actions import Broker
 from result_backends._display import values, words
 from result_backends._display.orders import field_of
 from result_backends._display.query import LABELS, TIMES, query_string
 from result_backends._display.viewer import Viewer
-from result_backends._services.actions import Broker
 from result_backends.meta import Health
 from result_backends.web import safety
 

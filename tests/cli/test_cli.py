@@ -9,8 +9,9 @@ from unittest.mock import patch
 import pytest
 from rich.cells import cell_len
 
-from result_backends import Backend, TaskStuck, Write, records
+from result_backends import Backend, TaskStuck, Write
 from result_backends._config import parsing
+from result_backends._runtime import clock
 from result_backends.cli import output
 from result_backends.testing.contract.helpers import eventually
 from tests.support import bulk
@@ -23,7 +24,7 @@ CHANGING = [["forget", "t"], ["sweep", "--older-than", "1h"], ["purge"]]
 
 
 def at(moment):
-    return patch.object(records, "now", return_value=round(moment.timestamp() * 1e6))
+    return patch.object(clock, "now", return_value=round(moment.timestamp() * 1e6))
 
 
 def ago(**age):

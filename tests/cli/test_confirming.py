@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends._services import targets
+from result_backends._actions import targets
 from tests.support import ROOT
 from tests.support.commands import run
 

@@ -69,7 +69,7 @@ def test_watch_without_history_shows_what_it_sees(store, url_of, opened):
 
 
 def test_watch_ends_with_the_outcome_though_a_hot_copy_is_stale(url, url_of, opened, monkeypatch):
-    monkeypatch.setattr("result_backends._layers.tiers._BRIEF", 600)
+    monkeypatch.setattr("result_backends._engine.layers.tiers._BRIEF", 600)
     pair = f"{url_of('redis')};{url}"
     opened(pair).mark_as_started("t")
     opened(url).mark_as_done("t", "the result")

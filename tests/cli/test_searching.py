@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from result_backends._services import actions
+from result_backends._actions import actions
 from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import listed
 from tests.support.commands import run, run_json, start

@@ -6,7 +6,7 @@ import redis
 from redis.crc import key_slot
 
 from result_backends import BackendStoreError, Write
-from result_backends._services.groups import Group
+from result_backends._groups.groups import Group
 from result_backends.backend import engine_of
 from result_backends.stores.redis import RedisBackend
 from tests.clusters import common

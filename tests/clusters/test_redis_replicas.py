@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from result_backends import BackendStoreError
-from result_backends._services.groups import Group
+from result_backends._groups.groups import Group
 from result_backends.backend import engine_of
 from tests.clusters.groups import REPLICATING, ask, namespaced, outlasting_a_pause
 from tests.support.servers import Redis, eventually

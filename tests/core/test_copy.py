@@ -3,11 +3,12 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Write
-from result_backends._services import copying, keys
-from result_backends._services.groups import Group, SavedGroups
+from result_backends._groups import keys
+from result_backends._groups.groups import Group, SavedGroups
+from result_backends._runtime import clock
+from result_backends._upkeep import copying
 from result_backends.backend import engine_of
 from result_backends.cli import copy as command
-from result_backends.records import now
 from result_backends.testing.contract.helpers import expired
 from result_backends.testing.contract.records import IDS
 from tests.support import bulk
@@ -53,7 +54,7 @@ def test_records_arrive_as_they_are_and_a_rerun_changes_nothing(pair, stores):
 def test_a_copy_ends_when_its_original_does(pair, shared_server):
     source, destination, copy = pair("sqlite>redis")
     source.store_many([Write("t", 1, "SUCCESS", expires=600), Write("u", 1, "SUCCESS", expires=0)])
-    with patch("result_backends.records.now", return_value=now() + 500 * 10**6):
+    with patch("result_backends._runtime.clock.now", return_value=clock.now() + 500 * 10**6):
         copy()
     with shared_server("redis").client() as client:
         assert 0 < client.ttl(destination._RedisBackend__prefix + b"t") <= 100

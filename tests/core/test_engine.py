@@ -16,7 +16,7 @@ from result_backends import (
     TieredBackend,
     Write,
 )
-from result_backends._core.hooks import Hooks
+from result_backends._engine.hooks import Hooks
 from result_backends.backend import engine_of
 from result_backends.stores.memory import MemoryBackend
 from result_backends.stores.sql import SQLBackend

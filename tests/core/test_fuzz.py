@@ -11,9 +11,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from result_backends import Backend, ConfigurationError, DecodeError, RemoteError, TaskMeta
-from result_backends._services.spool import entries
+from result_backends._model import Change, new_record
+from result_backends._spool import entries
 from result_backends.codec.payload import Codec
-from result_backends.records import Change, new_record
 from result_backends.settings import READERS
 from result_backends.stores._shared.packing import pack, unpack
 

@@ -16,7 +16,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
-from result_backends._services.leases.keeper import Keeper
+from result_backends._runs.keeper import Keeper
 from result_backends.backend import engine_of
 from result_backends.testing import fake_task, inject_failures
 from result_backends.testing.contract.helpers import eventually

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 
 from result_backends import AsyncBackend, Backend, BackendStoreError, ConfigurationError, Write
-from result_backends._core.hook_store import HookStore
+from result_backends._engine.hook_store import HookStore
 from result_backends.prometheus import PrometheusObserver
 from result_backends.testing import inject_failures
 from tests.support.servers import PASSWORD, SERVERS, Redis, eventually, free_port

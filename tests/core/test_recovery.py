@@ -9,7 +9,8 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import AsyncBackend, Backend, BackendGetMetaError, ConfigurationError
-from result_backends._core import outage
+from result_backends._engine import outage
+from result_backends._runtime import clock
 from result_backends.stores.memory import MemoryBackend
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually
@@ -61,7 +62,7 @@ def warnings(caplog):
 def test_an_outage_logs_its_start_summaries_and_its_end(caplog):
     events = []
     backend = Backend.from_url("memory://", call_timeout=None, on_event=events.append)
-    a_second_a_retry = patch.object(outage, "monotonic", lambda: float(len(events)))
+    a_second_a_retry = patch.object(clock, "monotonic", lambda: float(len(events)))
     with a_second_a_retry, inject_failures(backend, times=70):
         backend.mark_as_done("t")
     start, *summaries, end = warnings(caplog)

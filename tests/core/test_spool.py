@@ -28,12 +28,12 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
-from result_backends._core.facts import RunExtra
+from result_backends._engine.facts import RunExtra
 from result_backends._kit import WorkerRecorder, open_backend, run_now
+from result_backends._runs.keeper import Keeper
 from result_backends._runtime.files import sync_folder, write_whole
-from result_backends._services.leases.keeper import Keeper
-from result_backends._services.spool import spool_of
-from result_backends._services.spool.service import folder_of
+from result_backends._spool import spool_of
+from result_backends._spool.service import folder_of
 from result_backends.backend import engine_of
 from result_backends.integrations._runs import WorkerRun
 from result_backends.prometheus import PrometheusObserver
@@ -513,7 +513,7 @@ def test_a_drivers_pool_is_no_misspelt_spool():
 def test_a_clean_exit_delivers_what_waits(file_url, directory, opened):
     program = f"""
 from result_backends import Backend
-from result_backends._services.spool import replayer
+from result_backends._spool import replayer
 from result_backends.testing import inject_failures
 replayer._PAUSE = 600, 600
 backend = Backend.from_url({file_url!r}, spool={str(directory)!r})

@@ -23,7 +23,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
-from result_backends._services.leases import holds
+from result_backends._runs import holds
 from result_backends.testing import inject_failures
 from tests.support import functions
 from tests.support.workers import PATIENCE, quick_on, until
@@ -53,6 +53,9 @@ def run(request):
         return asyncio.run(tracker.run_async(*args, **kwargs))
 
     return Tracker.run if request.param == "run" else awaited
+
+
+AHEAD = SimpleNamespace(monotonic=lambda: time.monotonic() + 2000)
 
 
 def test_every_step_is_recorded(run, memory):
@@ -351,11 +354,11 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
     run, opened, monkeypatch, progress, stored
 ):
     def job():
-        monkeypatch.setattr(holds, "monotonic", lambda: time.monotonic() + 2000)
+        monkeypatch.setattr(holds, "clock", AHEAD)
         current_task().progress(progress)
         backend.forget("t")
         hold = current_task()._hold
-        hold.see(None, holds.monotonic())
+        hold.see(None, holds.clock.monotonic())
         return hold.cancelled
 
     backend = opened("memory://", expires=1000)
@@ -364,8 +367,8 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
 
 def test_an_absence_from_before_progress_made_the_record_is_no_forget(run, opened, monkeypatch):
     def job():
-        monkeypatch.setattr(holds, "monotonic", lambda: time.monotonic() + 2000)  # it has expired
-        hold, asked_at = current_task()._hold, holds.monotonic()
+        monkeypatch.setattr(holds, "clock", AHEAD)  # it has expired
+        hold, asked_at = current_task()._hold, holds.clock.monotonic()
         current_task().progress(1)
         hold.see(None, asked_at)
         return hold.cancelled

@@ -41,8 +41,8 @@ from typing_extensions import TypedDict
 
 from result_backends import DecodeError, EncodeError, TaskMeta, register_type
 from result_backends._display.values import download
+from result_backends._model import new_record
 from result_backends.meta import parts_of
-from result_backends.records import new_record
 from result_backends.settings import Settings
 from tests.support.classes import (
     Animal,

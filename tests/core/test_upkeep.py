@@ -9,8 +9,9 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends import Backend, UnsupportedOperation, Write, records
-from result_backends._services.groups import Group
+from result_backends import Backend, UnsupportedOperation, Write
+from result_backends._groups.groups import Group
+from result_backends._runtime import clock
 from result_backends.backend import engine_of
 from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.records import IDS
@@ -225,9 +226,9 @@ def test_a_short_page_behind_many_group_records_takes_few_round_trips(url_of, op
 
 
 def test_a_stuck_task_written_under_a_fast_clock_keeps_its_failure():
-    backend, start = Backend.from_url("memory://"), records.now()
+    backend, start = Backend.from_url("memory://"), clock.now()
     for minutes_ago in 10, 60:
-        with patch.object(records, "now", return_value=start - minutes_ago * 60 * 10**6):
+        with patch.object(clock, "now", return_value=start - minutes_ago * 60 * 10**6):
             backend.mark_as_started("t", expires=600)
     assert backend.fail_stuck("5m") == ["t"]
     assert backend.get_task_meta("t").status == "FAILURE"

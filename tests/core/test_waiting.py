@@ -17,7 +17,7 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
-from result_backends._services import waiting, watcher
+from result_backends._waiting import waiting, watcher
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from result_backends import BackendStoreError, Write
-from result_backends._services.groups import Group
+from result_backends._groups.groups import Group
 from result_backends.backend import engine_of
 from tests.support.servers import eventually
 from tests.support.sites import SERVED, having

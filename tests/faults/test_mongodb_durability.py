@@ -10,9 +10,9 @@ from pymongo.errors import AutoReconnect
 from pymongo.monitoring import CommandListener
 
 from result_backends import Backend, TieredBackend, Write
-from result_backends._services import targets
-from result_backends._services.actions import Operator
-from result_backends._services.groups import Group
+from result_backends._actions import targets
+from result_backends._actions.actions import Operator
+from result_backends._groups.groups import Group
 from result_backends.backend import engine_of
 from result_backends.stores.mongodb import MongoBackend, durability, writes
 from tests.support.servers import MongoDB, started

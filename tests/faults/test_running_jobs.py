@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from result_backends._services.leases.keeper import Keeper
-from result_backends._services.leases.markers import leases_of
+from result_backends._runs.keeper import Keeper
+from result_backends._runs.markers import leases_of
 from result_backends.backend import engine_of
 from tests.support.runs import script
 from tests.support.servers import eventually

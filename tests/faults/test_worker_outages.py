@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from celery import chord, group
 
-from result_backends._services.spool import spool_of
+from result_backends._spool import spool_of
 from result_backends.backend import engine_of
 from tests.support.celery_workers import broker_config, worker
 from tests.support.functions import runs

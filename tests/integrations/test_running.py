@@ -17,11 +17,11 @@ from taskiq import AckableMessage, InMemoryBroker
 from taskiq.receiver import Receiver
 
 from result_backends import ConfigurationError, TaskStuck, current_task
-from result_backends._core.facts import RunExtra
+from result_backends._engine.facts import RunExtra
 from result_backends._kit import run_now
-from result_backends._services.leases import markers
-from result_backends._services.leases.holds import Hold
-from result_backends._services.leases.markers import leases_of
+from result_backends._runs import markers
+from result_backends._runs.holds import Hold
+from result_backends._runs.markers import leases_of
 from result_backends.backend import engine_of
 from result_backends.integrations import taskiq as on_taskiq
 from result_backends.integrations._runs import WorkerRun

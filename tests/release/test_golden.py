@@ -12,9 +12,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from result_backends import records
-from result_backends._services.groups import Group, SavedGroups
-from result_backends._services.spool.service import folder_of
+from result_backends._groups.groups import Group, SavedGroups
+from result_backends._runtime import clock
+from result_backends._spool.service import folder_of
 from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import configured
 from tests.support.servers import Memcached, Redis
@@ -37,8 +37,8 @@ IDS = ["done", "failed", ODD_ID, *FORMATS]
 
 def write_format_1(backend):
     """The calls that made the golden files."""
-    clock = patch.object(records, "now", return_value=int(MOMENT.timestamp() * 10**6))
-    with clock, configured(backend, expires=None):
+    stopped = patch.object(clock, "now", return_value=int(MOMENT.timestamp() * 10**6))
+    with stopped, configured(backend, expires=None):
         backend.mark_as_started("done", name="render")
         backend.mark_as_done("done", VALUE, extra={"user": 7})
         backend.mark_as_failure("failed", FileNotFoundError(2, "gone", "a.txt"), "the traceback")

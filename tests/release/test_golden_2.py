@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from result_backends import records
-from result_backends._core.facts import RunExtra
+from result_backends._engine.facts import RunExtra
+from result_backends._runtime import clock
 from tests.release.test_golden import GOLDEN, MOMENT
 from tests.support.servers import Redis
 
@@ -25,7 +25,7 @@ FRAME = pd.DataFrame(
 
 def write_format_2(backend):
     """The calls that made the golden files, on a backend with ``SETTINGS`` and ``offload``."""
-    with patch.object(records, "now", return_value=int(MOMENT.timestamp() * 10**6)):
+    with patch.object(clock, "now", return_value=int(MOMENT.timestamp() * 10**6)):
         for task_id in "abandoned", "{braces}":
             with backend.claim(task_id, lease=0.05) as run:
                 for n in range(20):
@@ -93,7 +93,7 @@ def test_format_2_in_mongodb(shared_server, check):
 def write_facts(backend):
     """The calls that made the files ``format2.facts``."""
     for later, state in enumerate(["STARTED", "RETRY", "STARTED", "FAILURE"]):
-        with patch.object(records, "now", return_value=int(MOMENT.timestamp() + later) * 10**6):
+        with patch.object(clock, "now", return_value=int(MOMENT.timestamp() + later) * 10**6):
             about = {"worker": "w", "queue": "é", "attempt": 2}
             extra = RunExtra({}, starts=state == "STARTED", **about)
             tags = None if later else ["a:1", "é"]

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import BackendError, Write
-from result_backends._services import targets
-from result_backends._services.actions import BrokerError, Operator
-from result_backends._services.filters import select
+from result_backends._actions import targets
+from result_backends._actions.actions import BrokerError, Operator
+from result_backends._search.filters import select
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import needs, together
@@ -94,7 +94,7 @@ def test_an_outcome_between_the_read_and_the_write_is_kept(backend, action):
     another_failure = partial(backend.mark_as_failure, "t", KeyError("new"))
     with (
         before_each_write(backend, another_failure),
-        patch("result_backends._services.reruns._PATIENCE", 0),
+        patch("result_backends._actions.reruns._PATIENCE", 0),
     ):
         (reason,) = reasons(backend, action, chosen, queue)
     assert reason.startswith(CHANGED)
@@ -230,7 +230,7 @@ def test_a_second_delete_within_the_firsts_millisecond_finds_the_task_gone(opene
     backend = opened("memory://")
     backend.mark_as_done("t")
     chosen = seen(backend, "t")
-    with patch("result_backends.stores.memory.monotonic", return_value=time.monotonic()):
+    with patch("result_backends._runtime.clock.monotonic", return_value=time.monotonic()):
         answers = [reasons(backend, "forget", chosen) for _ in range(2)]
     assert answers == [[None], ["it is gone already"]]
 

@@ -24,8 +24,8 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
-from result_backends._runtime import deadline
-from result_backends.records import Change, Record
+from result_backends._model import Change, Record
+from result_backends._runtime import clock, deadline
 from result_backends.stores.cosmos import CosmosBackend, account, items, transport
 from result_backends.testing import BackendContract
 from result_backends.testing.contract.helpers import together
@@ -481,7 +481,7 @@ class TestStoredFormat:
 
     def test_golden_record(self, backend):
         """Released versions wrote this item. It must stay what is written, and readable."""
-        with patch.object(items, "now", return_value=self.MOMENT):
+        with patch.object(clock, "now", return_value=self.MOMENT):
             backend._write([Change(self.RECORD, 90.5)])
             stored = container_of(backend).read_item(self.ITEM["id"], self.ITEM["id"])
             assert {k: v for k, v in stored.items() if not k.startswith("_")} == self.ITEM

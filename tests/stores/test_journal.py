@@ -8,7 +8,7 @@ import pytest
 
 from result_backends import ConfigurationError, DecodeError, EncodeError, ResultTooLarge
 from result_backends._display.task import TaskView
-from result_backends._services.waiting import Wait
+from result_backends._waiting.waiting import Wait
 from result_backends.backend import engine_of
 from result_backends.integrations.celery.updates import Updates
 from result_backends.testing import inject_failures

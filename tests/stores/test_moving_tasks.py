@@ -9,9 +9,10 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Write
-from result_backends._services import upkeep, walking
-from result_backends._services.filters import select
-from result_backends._services.statistics import count_states
+from result_backends._search import walking
+from result_backends._search.filters import select
+from result_backends._search.statistics import count_states
+from result_backends._upkeep import upkeep
 from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import listed
 from tests.release.test_custom_store import Indexed, Scanned

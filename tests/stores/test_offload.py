@@ -21,12 +21,12 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
-from result_backends._layers.objects import ObjectFault
-from result_backends._services.waiting import Wait
-from result_backends._services.watcher import Watcher
+from result_backends._engine.layers.objects import ObjectFault
+from result_backends._model import Change, digest, new_record
+from result_backends._waiting.waiting import Wait
+from result_backends._waiting.watcher import Watcher
 from result_backends.backend import engine_of
 from result_backends.codec.payload import POINTER
-from result_backends.records import Change, digest, new_record
 from result_backends.testing import BackendContract, inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.commands import run, run_json
@@ -231,7 +231,7 @@ def test_forget_and_purge_on_s3(opened, bucket, monkeypatch):
     backend.forget("forgotten")
     store = engine_of(backend).store
     assert store.old_objects() == []
-    monkeypatch.setattr("result_backends._layers.offload._UNUSED_AFTER", -60)
+    monkeypatch.setattr("result_backends._engine.layers.offload._UNUSED_AFTER", -60)
     assert len(store.old_objects()) == 3
     backend.purge_expired()
     assert len(store.old_objects()) == 1

@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from result_backends import Backend, TieredBackend, UnsupportedOperation, Write
-from result_backends._services import watcher
+from result_backends._waiting import watcher
 from result_backends.backend import engine_of
 from result_backends.stores.mongodb import MongoBackend, changes
 from result_backends.stores.sql import SQLBackend, file_watch, notifications
@@ -19,7 +19,7 @@ from result_backends.testing.contract.push import PushContract
 from tests.support.servers import PASSWORD, LoneReplicaSet, PostgreSQL, started
 
 pytestmark = pytest.mark.timeout(90)
-BRIEF = "result_backends._layers.tiers._BRIEF"
+BRIEF = "result_backends._engine.layers.tiers._BRIEF"
 
 
 @pytest.fixture(scope="module")

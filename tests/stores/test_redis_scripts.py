@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 
 from result_backends import BackendError, Write
+from result_backends._model import AT_ONCE, Change, new_record
 from result_backends.backend import engine_of
-from result_backends.records import AT_ONCE, Change, new_record
 from result_backends.stores.redis import scripts
 from result_backends.testing.contract import GuardContract, JournalContract, SearchContract
 from tests.support.servers import PASSWORD, Redis, eventually

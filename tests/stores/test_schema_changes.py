@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy
 
 from result_backends import Backend, BackendStoreError, ConfigurationError
-from result_backends._core.facts import RunExtra
+from result_backends._engine.facts import RunExtra
 from result_backends.backend import engine_of
 from result_backends.retry.backoff import Exponential
 from result_backends.stores.sql import SQLBackend, altering

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from result_backends import Backend, UnsupportedOperation, Write
-from result_backends._services import statistics
+from result_backends._search import statistics
 from result_backends.stores.sql.compiling import FACTS
 from result_backends.stores.sql.schema import search_indexes
 from result_backends.testing.contract.helpers import in_processes, listed

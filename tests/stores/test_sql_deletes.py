@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Write
-from result_backends._services import actions, targets
+from result_backends._actions import actions, targets
 from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import expired
 

@@ -17,8 +17,8 @@ from result_backends import (
     DecodeError,
     ResultTooLarge,
     Write,
-    records,
 )
+from result_backends._runtime import clock
 from result_backends.stores.memcached import MemcachedBackend
 from result_backends.stores.sql import backend as sql
 from result_backends.stores.sql.compiling import Statement
@@ -169,9 +169,9 @@ def test_namespaces_keep_records_apart(url, opened):
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", *SQL])
 def test_expiry_follows_the_servers_clock(backend):
-    with patch.object(records, "now", return_value=records.now() - 3600 * 10**6):
+    with patch.object(clock, "now", return_value=clock.now() - 3600 * 10**6):
         backend.mark_as_done("slow clock", expires=600)
-    with patch.object(records, "now", return_value=records.now() + 3600 * 10**6):
+    with patch.object(clock, "now", return_value=clock.now() + 3600 * 10**6):
         backend.mark_as_done("fast clock", expires=0.1)
     expired(backend, "fast clock")
     assert backend.get_task_meta("slow clock").exists

@@ -19,8 +19,9 @@ from result_backends import (
     TieredBackend,
     Write,
 )
-from result_backends._layers import breaker
-from result_backends._layers import tiers as tiered
+from result_backends._engine.layers import breaker
+from result_backends._engine.layers import tiers as tiered
+from result_backends._runtime import clock
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually
@@ -91,8 +92,8 @@ def overtaken(backend, action):
 @contextmanager
 def clock_ahead():
     """Yields a function that moves the tiers' clock on."""
-    real, ahead = tiered.monotonic, []
-    with patch.object(tiered, "monotonic", lambda: real() + sum(ahead)):
+    real, ahead = clock.monotonic, []
+    with patch.object(clock, "monotonic", lambda: real() + sum(ahead)):
         yield ahead.append
 
 

@@ -4,8 +4,8 @@ Record n has the id ``t`` and n in seven digits, and is a millisecond newer than
 One in 50 is a FAILURE and the rest are SUCCESS. One in 50 is named ``rare`` and the rest ``usual``.
 """
 
-from result_backends._services.listing import write_cursor
-from result_backends.records import Record
+from result_backends._model import Record
+from result_backends._search.listing import write_cursor
 from result_backends.stores._shared.packing import pack
 from result_backends.stores.redis.connections import checked
 

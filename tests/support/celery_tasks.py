@@ -12,7 +12,7 @@ from celery.contrib.abortable import AbortableTask
 from celery.exceptions import Ignore
 
 from result_backends import current_task
-from result_backends._services import groups
+from result_backends._groups import groups
 from tests.support import functions
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from result_backends._services.spool import spool_of
+from result_backends._spool import spool_of
 from result_backends.backend import engine_of
 from tests.support import ROOT
 from tests.support.servers import STORES

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from result_backends import Backend
-from result_backends.records import digest
+from result_backends._model import digest
 from result_backends.stores.memory import MemoryBackend
 from result_backends.stores.sql import SQLBackend
 from result_backends.testing import BackendContract, fake_backend

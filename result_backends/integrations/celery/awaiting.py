@@ -10,7 +10,7 @@ from typing import Any
 from celery import states
 from celery.result import ResultSet
 
-from result_backends._services.waiting import Wait
+from result_backends._waiting.waiting import Wait
 from result_backends.aio.waiting import readings
 from result_backends.backend import engine_of
 from result_backends.errors import ConfigurationError, WaitTimeout

@@ -14,9 +14,9 @@ from celery.result import result_from_tuple
 from celery.utils.imports import symbol_by_name
 
 from result_backends import urls
-from result_backends._core.facts import RunExtra
+from result_backends._engine.facts import RunExtra
+from result_backends._groups.groups import SavedGroups
 from result_backends._kit import Recorder, run_now, unless_down
-from result_backends._services.groups import SavedGroups
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations._runs import tags_in

@@ -13,11 +13,11 @@ from celery.canvas import maybe_signature
 from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
 
-from result_backends import records
-from result_backends._core.engine import Engine
-from result_backends._core.needs import Need, needing
+from result_backends._engine.engine import Engine
+from result_backends._engine.needs import Need, needing
+from result_backends._groups.groups import Claim, Group
+from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
-from result_backends._services.groups import Claim, Group
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
 from result_backends.integrations.celery.hiding import enough_to_fail
@@ -84,7 +84,7 @@ class Chord:
 
     def report(self, request: Any, state: str, result: Any) -> None:
         index = getattr(request, "group_index", None)
-        about = {"id": request.id, "state": state, "index": index, "at": records.now()}
+        about = {"id": request.id, "state": state, "index": index, "at": clock.now()}
         payload = self._codec.encode(request.id, result, None, None, own=about)
         child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
         if child_died or state == states.REVOKED:

@@ -12,11 +12,12 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
-from result_backends._config.celery_names import ADAPTER_OPTIONS, transport_options
-from result_backends._config.opening import open_tiers, tiers_of
 from result_backends._kit import trace_with_the_app
-from result_backends._services.spool import attach_spool, spool_of
-from result_backends._services.spool.service import Spool
+from result_backends._model import SUCCESS
+from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
+from result_backends._opening.opening import open_tiers, tiers_of
+from result_backends._spool import attach_spool, spool_of
+from result_backends._spool.service import Spool
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations._runs import check_heartbeat
@@ -24,7 +25,6 @@ from result_backends.integrations.celery import drivers, notices, serializers
 from result_backends.integrations.celery.internals import without_defaults
 from result_backends.integrations.celery.tenants import Tenants, tenants_of
 from result_backends.meta import DEFAULT, Expires
-from result_backends.records import SUCCESS
 from result_backends.retry.backoff import Exponential
 from result_backends.settings import READERS, canonical, overridden_by_query
 from result_backends.stores.tiered import TieredBackend

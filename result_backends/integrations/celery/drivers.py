@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from result_backends._config.schemes import SQL_STORES
+from result_backends._opening.schemes import SQL_STORES
 from result_backends.errors import ConfigurationError
 from result_backends.settings import ENGINE_CALLBACK, WANTED_DATABASE
 from result_backends.urls import URL

@@ -16,14 +16,9 @@ from kombu import serialization
 from kombu.exceptions import DecodeError
 
 from result_backends._config import parsing
-from result_backends._core.engine import Engine
-from result_backends._services.groups import saved_group_id
-from result_backends.codec.exceptions import loaded_class, rebuild
-from result_backends.errors import ConfigurationError
-from result_backends.integrations.celery import serializers
-from result_backends.integrations.celery.internals import kombu_formats
-from result_backends.meta import EPOCH
-from result_backends.records import (
+from result_backends._engine.engine import Engine
+from result_backends._groups.groups import saved_group_id
+from result_backends._model import (
     INTERNAL_CREATED_AT,
     LONGEST_ID,
     SAVED_GROUP,
@@ -31,8 +26,13 @@ from result_backends.records import (
     check_id,
     check_text,
     digest,
-    now,
 )
+from result_backends._runtime import clock
+from result_backends.codec.exceptions import loaded_class, rebuild
+from result_backends.errors import ConfigurationError
+from result_backends.integrations.celery import serializers
+from result_backends.integrations.celery.internals import kombu_formats
+from result_backends.meta import EPOCH
 from result_backends.stores._shared.history import Row
 
 _OWN_FIELDS = (
@@ -68,10 +68,10 @@ class Converter:
         else:
             meta = {k: self._decoded(v) if k in row.encoded else v for k, v in row.data.items()}
         done = _microseconds(meta.get("date_done"))
-        at = done or now()
+        at = done or clock.now()
         expires_at: int | None
         if row.ttl is not None:
-            expires_at = now() + round(row.ttl * 1e6)
+            expires_at = clock.now() + round(row.ttl * 1e6)
         else:
             expires_at = None if self._expires is None else at + round(self._expires * 1e6)
         if row.is_group:

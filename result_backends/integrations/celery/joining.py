@@ -14,10 +14,11 @@ from celery.result import ResultSet
 from kombu.utils.compat import detect_environment
 from vine import barrier
 
-from result_backends._core.engine import Engine
+from result_backends._engine.engine import Engine
+from result_backends._model import Record, check_ids
 from result_backends._runtime.threads import spawn
-from result_backends._services import waiting
-from result_backends._services.watcher import Watcher
+from result_backends._waiting import waiting
+from result_backends._waiting.watcher import Watcher
 from result_backends.backend import engine_of
 from result_backends.errors import WaitTimeout
 from result_backends.integrations.celery.config import Setup
@@ -29,7 +30,6 @@ from result_backends.integrations.celery.translation import (
     translating,
 )
 from result_backends.integrations.celery.updates import Updates
-from result_backends.records import Record, check_ids
 
 Meta = dict[str, Any]
 Hook = Callable[..., object] | None

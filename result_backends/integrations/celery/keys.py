@@ -13,9 +13,10 @@ from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError
 from kombu.utils.json import JSONEncoder
 
 from result_backends._config import parsing
-from result_backends._core.engine import Engine
-from result_backends._services import keys
-from result_backends._services.groups import SavedGroups, saved_group_id
+from result_backends._engine.engine import Engine
+from result_backends._groups import keys
+from result_backends._groups.groups import SavedGroups, saved_group_id
+from result_backends._model import LONGEST_ID, PENDING, SAVED_GROUP, SUCCESS, Record
 from result_backends.backend import Backend, engine_of
 from result_backends.codec.jsonable import jsonable
 from result_backends.integrations.celery.migration import OldBackend
@@ -26,7 +27,6 @@ from result_backends.integrations.celery.translation import (
     our_id,
     translating,
 )
-from result_backends.records import LONGEST_ID, PENDING, SAVED_GROUP, SUCCESS, Record
 
 _to_json: Callable[[Any], str] = JSONEncoder(check_circular=False).encode
 

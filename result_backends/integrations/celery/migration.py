@@ -15,7 +15,7 @@ from celery.app.backends import by_url
 from kombu.exceptions import EncodeError
 
 from result_backends import urls
-from result_backends._core.engine import Engine
+from result_backends._engine.engine import Engine
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import BackendError, ConfigurationError, RemoteError

@@ -11,10 +11,10 @@ from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from result_backends._core.describing import describe
+from result_backends._actions.actions import BrokerError, Refused, Sending
+from result_backends._engine.describing import describe
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
-from result_backends._services.actions import BrokerError, Refused, Sending
 from result_backends.backend import Backend
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError, DecodeError

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from result_backends._core.proxy import unproxied
+from result_backends._engine.proxy import unproxied
 from result_backends.backend import Backend
 from result_backends.urls import URL
 

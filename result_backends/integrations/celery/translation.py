@@ -8,6 +8,7 @@ from typing import Any
 from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
+from result_backends._model import Record, check_id
 from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
 from result_backends.codec.jsonable import jsonable
@@ -22,7 +23,6 @@ from result_backends.errors import (
     WaitTimeout,
 )
 from result_backends.meta import EPOCH, TaskMeta, parts_of, time_of
-from result_backends.records import Record, check_id
 
 _NAIVE_EPOCH = EPOCH.replace(tzinfo=None)
 

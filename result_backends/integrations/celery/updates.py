@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from result_backends._core import notes
-from result_backends._core.engine import Engine
-from result_backends._services.journal import Reader
+from result_backends._engine import notes
+from result_backends._engine.engine import Engine
+from result_backends._journal.journal import Reader
+from result_backends._model import OMITTED, READY_STATES, Record
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.events import logger
 from result_backends.meta import TaskMeta, parts_of
-from result_backends.records import OMITTED, READY_STATES, Record
 
 
 class _Place:

@@ -13,11 +13,12 @@ from celery import exceptions, states
 from celery.app import trace
 from celery.result import ResultBase
 
-from result_backends._core.engine import Engine
-from result_backends._core.facts import RunExtra
-from result_backends._core.needs import BRIEFLY, Need, needing
+from result_backends._engine.engine import Engine
+from result_backends._engine.facts import RunExtra
+from result_backends._engine.needs import BRIEFLY, Need, needing
 from result_backends._kit import run_now, unless_down, warn_of_refusal
-from result_backends._services.leases.holds import ABORTED
+from result_backends._model import LONGEST_ID, Record
+from result_backends._runs.holds import ABORTED
 from result_backends.backend import Backend, engine_of, with_engine
 from result_backends.codec.printing import sketched
 from result_backends.errors import EncodeError
@@ -34,7 +35,6 @@ from result_backends.integrations.celery.translation import (
 )
 from result_backends.integrations.celery.workers import has_hard_time_limit, in_worker
 from result_backends.meta import DEFAULT, Expires
-from result_backends.records import LONGEST_ID, Record
 
 #: The retry settings of the call in progress, where Celery has asked for fewer retries.
 bounded: ContextVar[Mapping[str, Any] | None] = ContextVar("bounded", default=None)

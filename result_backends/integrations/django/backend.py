@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 
 from result_backends import urls
 from result_backends._config import parsing
-from result_backends._core.address import address_of
-from result_backends._core.describing import describe, secrets_in
-from result_backends._core.store import Store, Subscription, Traits, forward
-from result_backends._layers.layer import Layer
+from result_backends._engine.address import address_of
+from result_backends._engine.describing import describe, secrets_in
+from result_backends._engine.layers.layer import Layer
+from result_backends._engine.store import Store, Subscription, Traits, forward
 from result_backends.backend import engine_of
 from result_backends.errors import ConfigurationError, UnsupportedOperation
 from result_backends.integrations.django import sandbox, tenancy

@@ -11,15 +11,15 @@ from django.conf import settings
 from django.core.signals import setting_changed
 
 from result_backends import urls
-from result_backends._config.celery_names import from_celery_names
-from result_backends._config.opening import open_tiers
-from result_backends._core.proxy import BackendProxy, pinned, unproxied
-from result_backends._services.spool import spool_of
+from result_backends._engine.proxy import BackendProxy, pinned, unproxied
+from result_backends._model import SUCCESS
+from result_backends._opening.celery_names import from_celery_names
+from result_backends._opening.opening import open_tiers
+from result_backends._spool import spool_of
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.django import tenancy
 from result_backends.integrations.django.tenant_stores import TenantStores
-from result_backends.records import SUCCESS
 from result_backends.settings import overridden_by_query
 
 if TYPE_CHECKING:

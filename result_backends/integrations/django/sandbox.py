@@ -15,11 +15,11 @@ from typing import Any
 
 from django.db import connections
 
+from result_backends import _spool as spool
+from result_backends._model import digest
 from result_backends._runtime.process import PerProcess
-from result_backends._services import spool
 from result_backends.backend import Backend
 from result_backends.integrations.django.aliases import Alias
-from result_backends.records import digest
 
 #: What each alias was called before a test runner renamed it.
 _real_names: dict[str, object] = {}

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from result_backends._core.proxy import BackendProxy
-from result_backends._services.spool import spool_of
-from result_backends._services.spool.folder import LABEL, Folder
+from result_backends._engine.proxy import BackendProxy
+from result_backends._spool import spool_of
+from result_backends._spool.folder import LABEL, Folder
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.django import tenancy

@@ -11,10 +11,10 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.loader import render_to_string
 from django.urls import reverse
 
-from result_backends._core.proxy import pinned
+from result_backends._actions.actions import Broker
 from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
-from result_backends._services.actions import Broker
+from result_backends._engine.proxy import pinned
 from result_backends.backend import Backend
 from result_backends.integrations.django import project, sessions, tenancy
 from result_backends.integrations.django.models import Task

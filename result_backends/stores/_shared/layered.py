@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from result_backends._core.engine import Engine
-from result_backends._core.hook_store import HookStore
-from result_backends._core.store import Extras, Store, Traits, forward
-from result_backends._layers import with_offload
-from result_backends._services.spool import attach_spool
+from result_backends._engine.engine import Engine
+from result_backends._engine.hook_store import HookStore
+from result_backends._engine.layers import with_offload
+from result_backends._engine.store import Extras, Store, Traits, forward
+from result_backends._model import Record
+from result_backends._spool import attach_spool
 from result_backends.backend import Backend
-from result_backends.records import Record
 from result_backends.settings import Settings
 
 #: Carries ``fresh`` through a subclass's ``_read``, which has no such argument.

@@ -9,7 +9,7 @@ from struct import error as StructError
 
 import msgpack
 
-from result_backends.records import (
+from result_backends._model import (
     NO_FACTS,
     STATES,
     UNREADABLE,

@@ -14,13 +14,13 @@ from azure.cosmos import ContainerProxy, CosmosClient
 from azure.cosmos.exceptions import CosmosClientTimeoutError, CosmosHttpResponseError
 
 from result_backends._config import parsing
-from result_backends._core.describing import error_text
-from result_backends._core.store import Extras
+from result_backends._engine.describing import error_text
+from result_backends._engine.store import Extras
+from result_backends._model import READY_STATES, Change, Query, Record, position
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ResultTooLarge, too_large
-from result_backends.records import READY_STATES, Change, Query, Record, position
 from result_backends.settings import BackendOptions, CosmosOptions, Reader
 from result_backends.stores._shared.naming import escape, escape_all, table_name, unescape
 from result_backends.stores._shared.options import driver_options

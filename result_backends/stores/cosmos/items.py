@@ -8,7 +8,8 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any
 
-from result_backends.records import Described, Record, digest, now
+from result_backends._model import Described, Record, digest
+from result_backends._runtime import clock
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import (
     pack,
@@ -30,7 +31,7 @@ def item_id(task_id: str) -> str:
 
 
 def milliseconds() -> int:
-    return now() // 1000
+    return clock.now() // 1000
 
 
 def to_item(record: Record, ttl: float | None) -> dict[str, Any]:

@@ -13,14 +13,14 @@ from typing import Any, TypeVar, Unpack
 from pymongo import IndexModel, MongoClient, errors
 from pymongo.common import VALIDATORS, validate
 
-from result_backends._core.describing import describe, secrets_in
-from result_backends._core.search import Search
-from result_backends._core.store import Extras
+from result_backends._engine.describing import describe, secrets_in
+from result_backends._engine.store import Extras
+from result_backends._model import Change, Query, Record
+from result_backends._model.search import Search
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
-from result_backends.records import Change, Query, Record
 from result_backends.settings import WANTED_DATABASE, BackendOptions
 from result_backends.stores._shared.naming import escape, escape_all
 from result_backends.stores.mongodb import faults, journal, queries, searching, writes

@@ -5,8 +5,7 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import Any
 
-from result_backends.errors import too_large
-from result_backends.records import (
+from result_backends._model import (
     FAILURE,
     STATES,
     Described,
@@ -15,6 +14,7 @@ from result_backends.records import (
     Record,
     with_stored_facts,
 )
+from result_backends.errors import too_large
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import unreadable
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 
 from pymongo import UpdateOne
 
-from result_backends._core.store import Stored, Tip
-from result_backends.records import READY_STATES, Note, Record, digest, tokens_of
+from result_backends._engine.store import Stored, Tip
+from result_backends._model import READY_STATES, Note, Record, digest, tokens_of
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, alive, to_record

@@ -10,7 +10,7 @@ from typing import Any
 
 from pymongo import errors
 
-from result_backends.records import OMITTED, SMALL_PAYLOAD, Record
+from result_backends._model import OMITTED, SMALL_PAYLOAD, Record
 from result_backends.stores._shared.naming import unescape
 from result_backends.stores.mongodb import faults, journal
 from result_backends.stores.mongodb.connection import Connection

@@ -10,7 +10,8 @@ from typing import Any
 
 from pymongo import IndexModel
 
-from result_backends._core.search import (
+from result_backends._model import FAILURE, OMITTED, SUCCESS, Record
+from result_backends._model.search import (
     SAMPLE_MODULUS,
     Field,
     Found,
@@ -19,7 +20,6 @@ from result_backends._core.search import (
     Tally,
     found_of,
 )
-from result_backends.records import FAILURE, OMITTED, SUCCESS, Record
 from result_backends.stores._shared.naming import escape, escape_all, unescape
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, to_record

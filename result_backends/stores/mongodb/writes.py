@@ -8,7 +8,7 @@ from functools import partial
 from pymongo import UpdateOne, errors
 from pymongo.collection import Collection
 
-from result_backends.records import Change, Record, must_last, note_of, removes
+from result_backends._model import Change, Record, must_last, note_of, removes
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import journal
 from result_backends.stores.mongodb.connection import Connection

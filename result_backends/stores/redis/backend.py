@@ -11,14 +11,10 @@ from typing import Any, ClassVar, Unpack, cast
 from redis import exceptions
 
 from result_backends._config import parsing
-from result_backends._core.describing import error_text
-from result_backends._core.hook_store import finishing
-from result_backends._core.store import Extras
-from result_backends._runtime import deadline
-from result_backends._runtime.process import PerProcess
-from result_backends.backend import Backend
-from result_backends.errors import ConfigurationError, too_large
-from result_backends.records import (
+from result_backends._engine.describing import error_text
+from result_backends._engine.hook_store import finishing
+from result_backends._engine.store import Extras
+from result_backends._model import (
     OMITTED,
     SMALL_PAYLOAD,
     Change,
@@ -30,6 +26,10 @@ from result_backends.records import (
     finished,
     must_last,
 )
+from result_backends._runtime import deadline
+from result_backends._runtime.process import PerProcess
+from result_backends.backend import Backend
+from result_backends.errors import ConfigurationError, too_large
 from result_backends.settings import BackendOptions, Reader, RedisOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options

@@ -13,9 +13,9 @@ from typing import Any
 
 from redis import exceptions
 
-from result_backends._core.search import Field, Found, Search
+from result_backends._model import FAILURE, STATES, Change, Record, facts_of, position
+from result_backends._model.search import Field, Found, Search
 from result_backends._runtime import deadline
-from result_backends.records import FAILURE, STATES, Change, Record, facts_of, position
 from result_backends.stores._shared.packing import from_utf8, utf8
 from result_backends.stores.redis.connections import Command, checked
 from result_backends.stores.redis.scripts import FIND, TRIM

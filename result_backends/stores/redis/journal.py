@@ -7,8 +7,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from result_backends._core.store import Stored, Tip, takes_items
-from result_backends.records import Change, Note, Record, fence_of, note_of
+from result_backends._engine.store import Stored, Tip, takes_items
+from result_backends._model import Change, Note, Record, fence_of, note_of
 from result_backends.stores._shared.packing import HEAD_BYTES, unpack, utf8
 from result_backends.stores.redis import transactions
 from result_backends.stores.redis.connections import Command

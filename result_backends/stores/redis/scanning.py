@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from redis.exceptions import RedisError
 
-from result_backends.records import GROUP_SIZE, Record, internal_record, is_chord_id, is_size_id
+from result_backends._model import GROUP_SIZE, Record, internal_record, is_chord_id, is_size_id
 from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, unpack
 from result_backends.stores.redis.connections import checked, exchange
 from result_backends.stores.redis.keys import escaped

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from redis.exceptions import NoPermissionError, TryAgainError
 
-from result_backends._core.store import Stored
+from result_backends._engine.store import Stored
+from result_backends._model import UNREADABLE, Change, Described, Record, note_of, removes
 from result_backends._runtime import deadline
-from result_backends.records import UNREADABLE, Change, Described, Record, note_of, removes
 from result_backends.stores._shared.packing import (
     HEAD_BYTES,
     pack,

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 import sqlalchemy as sa
 
-from result_backends._core.describing import describe, secrets_in
-from result_backends._core.search import Search
-from result_backends._core.store import Extras, Subscription
+from result_backends._engine.describing import describe, secrets_in
+from result_backends._engine.store import Extras, Subscription
+from result_backends._model import Change, Query, Record, RequiredTags, facts_of, note_of, removes
+from result_backends._model.search import Search
 from result_backends._runtime import deadline
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
-from result_backends.records import Change, Query, Record, RequiredTags, facts_of, note_of, removes
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import table_name
 from result_backends.stores._shared.unsent import unsent

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from result_backends.records import READY_STATES, SMALL_PAYLOAD
+from result_backends._model import READY_STATES, SMALL_PAYLOAD
 from result_backends.stores._shared.naming import escape, escape_all
 from result_backends.stores.sql.schema import tables
 

@@ -17,7 +17,8 @@ from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
-from result_backends._core.store import Subscription
+from result_backends._engine.store import Subscription
+from result_backends._model import Change
 from result_backends._runtime.process import PerProcess
 from result_backends.errors import (
     BackendError,
@@ -27,7 +28,6 @@ from result_backends.errors import (
     missing_driver,
     too_large,
 )
-from result_backends.records import Change
 from result_backends.settings import ENGINE_CALLBACK, Settings
 from result_backends.stores.sql import rows
 from result_backends.stores.sql.compiling import Statement, Values

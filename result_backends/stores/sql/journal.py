@@ -7,9 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends._core.store import Stored, Tip, takes_items
+from result_backends._engine.store import Stored, Tip, takes_items
+from result_backends._model import Change, Note, Record, note_of
 from result_backends._runtime import deadline
-from result_backends.records import Change, Note, Record, note_of
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import READY, Builder, compiled, value
 from result_backends.stores.sql.database import Attempt, Database

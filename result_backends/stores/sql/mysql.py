@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from result_backends.records import Change
+from result_backends._model import Change
 from result_backends.stores.sql import durability
 from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.networked import Networked

@@ -12,11 +12,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from result_backends._model import Change
 from result_backends._runtime import deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.errors import UnsupportedOperation
 from result_backends.events import logger
-from result_backends.records import Change
 from result_backends.settings import Settings
 from result_backends.stores.sql import durability, notifications, postgresql_ddl, rows
 from result_backends.stores.sql.compiling import Statement, Values

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from result_backends.records import (
+from result_backends._model import (
     FAILURE,
     OMITTED,
     STATES,

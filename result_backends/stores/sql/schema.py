@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends.records import LONGEST_FACT, LONGEST_ID, LONGEST_STATE
+from result_backends._model import LONGEST_FACT, LONGEST_ID, LONGEST_STATE
 from result_backends.stores._shared.naming import ESCAPED_BYTES, table_name
 
 #: A space stands for "not known", since PostgreSQL keeps an index's order for "=" alone.

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from result_backends._core.search import (
+from result_backends._model import FAILURE, Change, RequiredTags, facts_of, position
+from result_backends._model.search import (
     SAMPLE_MODULUS,
     Field,
     Found,
@@ -22,7 +23,6 @@ from result_backends._core.search import (
     found_of,
 )
 from result_backends.events import logger
-from result_backends.records import FAILURE, Change, RequiredTags, facts_of, position
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.altering import TableInUse
 from result_backends.stores.sql.compiling import (

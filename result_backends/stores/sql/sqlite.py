@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from result_backends._config import parsing
-from result_backends._core.answering import DiskFull
+from result_backends._engine.answering import DiskFull
+from result_backends._model import Change
 from result_backends.errors import ConfigurationError, format_size
 from result_backends.events import logger
-from result_backends.records import Change
 from result_backends.settings import READERS
 from result_backends.stores.sql import durability
 from result_backends.stores.sql.compiling import Statement

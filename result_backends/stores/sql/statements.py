@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends.records import AT_ONCE
+from result_backends._model import AT_ONCE
 from result_backends.stores.sql.compiling import (
     EMPTY,
     FACTS,

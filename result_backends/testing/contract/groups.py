@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pytest
 
-from result_backends._services.groups import Group
+from result_backends._groups.groups import Group
+from result_backends._model import digest
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import UnsupportedOperation
-from result_backends.records import digest
 from result_backends.testing.contract.helpers import needs, together
 
 _GROUP, _OTHER = digest("group"), digest("other")

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends import records
+from result_backends._runtime import clock
 from result_backends.backend import Backend, engine_of
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import configured, together
@@ -105,7 +105,7 @@ class GuardContract:
     def test_updated_at_moves_forward_when_the_clock_goes_back(self, backend: Backend) -> None:
         backend.mark_as_started("t")
         first = backend.get_task_meta("t").updated_at
-        with patch.object(records, "now", return_value=records.now() - 60 * 10**6):
+        with patch.object(clock, "now", return_value=clock.now() - 60 * 10**6):
             assert backend.mark_as_done("t")
         meta = backend.get_task_meta("t")
         assert first is not None

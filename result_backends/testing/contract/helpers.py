@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends import records
+from result_backends._runtime import clock
 from result_backends.backend import Backend, engine_of
 from result_backends.settings import READERS
 
@@ -108,4 +108,4 @@ def listed(backend: Backend, **filters: Any) -> list[str]:
 
 def ago(seconds: float) -> Any:
     """Write as if it were that much earlier."""
-    return patch.object(records, "now", return_value=records.now() - round(seconds * 1e6))
+    return patch.object(clock, "now", return_value=clock.now() - round(seconds * 1e6))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pytest
 
+from result_backends._model import SMALL_PAYLOAD
 from result_backends.backend import Backend
 from result_backends.errors import DecodeError
 from result_backends.meta import TaskMeta
-from result_backends.records import SMALL_PAYLOAD
 from result_backends.testing.contract.helpers import PATIENCE
 
 _LARGE = "x" * (3 * SMALL_PAYLOAD)

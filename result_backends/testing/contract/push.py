@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from result_backends._core.store import Subscription
+from result_backends._engine.store import Subscription
 from result_backends.backend import Backend, engine_of
 from result_backends.errors import UnsupportedOperation
 from result_backends.meta import Write

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends import records
+from result_backends._runtime import clock
 from result_backends.backend import Backend
 from result_backends.errors import UnsupportedOperation
 from result_backends.meta import Timing, Write
@@ -24,7 +24,7 @@ def _time(seconds: float) -> datetime:
 
 
 def _write_at(backend: Backend, seconds: float, *args: Any, **options: Any) -> None:
-    with patch.object(records, "now", return_value=round(_time(seconds).timestamp() * 1e6)):
+    with patch.object(clock, "now", return_value=round(_time(seconds).timestamp() * 1e6)):
         assert backend.store_result(*args, **options, expires=None)
 
 

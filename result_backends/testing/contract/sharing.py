@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import pytest
 
+from result_backends._model import Change, Record, digest
 from result_backends.backend import Backend, engine_of
-from result_backends.records import Change, Record, digest
 from result_backends.testing.contract.helpers import (
     PATIENCE,
     in_processes,

@@ -7,7 +7,7 @@ import pytest
 from celery.app.task import Context
 from celery.canvas import Signature
 
-from result_backends._services import groups
+from result_backends._groups import groups
 from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import expired, together

@@ -9,8 +9,8 @@ from celery import Celery, chain, chord
 from celery.app.task import Context
 from kombu.exceptions import OperationalError
 
-from result_backends._services import targets
-from result_backends._services.actions import BrokerError, Operator
+from result_backends._actions import targets
+from result_backends._actions.actions import BrokerError, Operator
 from result_backends.backend import engine_of
 from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together

@@ -1,0 +1,1 @@
+"""An operator's retries, cancellations and deletes."""

@@ -1,0 +1,1 @@
+"""Running the engine's requests for an event loop."""

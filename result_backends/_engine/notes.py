@@ -1,0 +1,70 @@
+"""A journal's entries as bytes. docs/storage-format.md describes them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import msgpack
+
+from result_backends._engine.facts import this_process
+from result_backends._engine.store import Stored
+from result_backends._model import OMITTED, SUCCESS, Note, Record, facts_of, new_token
+from result_backends._runtime import clock
+from result_backends.codec.payload import Codec
+from result_backends.errors import DecodeError, ResultTooLarge, format_size
+from result_backends.meta import Entry, time_of
+
+_LARGEST_VALUE = 2**20
+
+
+class Unpacked(NamedTuple):
+    at: int
+    kind: Literal["item", "state"]
+    state: str | None
+    worker: str
+    attempt: int | None
+    #: As a record's. Empty for a SUCCESS, and ``OMITTED`` if it was too large.
+    payload: bytes
+
+
+def _pack(at: int, kind: str, state: str | None, attempt: int | None, payload: bytes) -> bytes:
+    data: bytes = msgpack.packb(
+        [at, kind, state, this_process(), attempt, payload], unicode_errors="surrogatepass"
+    )
+    return data
+
+
+def of_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> Note:
+    if len(payload) > _LARGEST_VALUE:
+        raise ResultTooLarge(
+            f"an item of {task_id!r} is {len(payload):,} bytes once encoded; it may have "
+            f"{_LARGEST_VALUE:,}. Emit it in parts."
+        )
+    return Note(new_token(), _pack(clock.now(), "item", None, attempt, payload), limit)
+
+
+def of_write(record: Record, limit: int) -> Note:
+    attempt = latest.attempt if (latest := facts_of(record).latest) else None
+    payload = b"" if record.state == SUCCESS else record.payload
+    kept = payload if len(payload) <= _LARGEST_VALUE else OMITTED
+    return Note(record.token, _pack(record.updated_at, "state", record.state, attempt, kept), limit)
+
+
+def unpack(task_id: str, stored: Stored) -> Unpacked:
+    try:
+        fields = msgpack.unpackb(stored.data, unicode_errors="surrogatepass")
+        return Unpacked(*fields[: len(Unpacked._fields)])
+    except (TypeError, ValueError, KeyError):
+        raise DecodeError(f"entry {stored.seq} of {task_id!r} is damaged") from None
+
+
+def entry(task_id: str, stored: Stored, codec: Codec) -> Entry:
+    at, kind, state, worker, attempt, payload = unpack(task_id, stored)
+    value: Any
+    try:
+        if payload == OMITTED:
+            raise DecodeError(f"the journal keeps no write over {format_size(_LARGEST_VALUE)}")
+        value = codec.result(task_id, payload) if payload else None
+    except DecodeError as exc:
+        value = exc  # raising it would keep the reader from every later entry
+    return Entry(stored.seq, time_of(at), kind, state, value, worker, attempt)

@@ -1,0 +1,1 @@
+"""Groups, which serve Celery's chords, and the keys of its add-ons."""

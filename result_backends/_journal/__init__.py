@@ -1,0 +1,1 @@
+"""Adding to a task's journal, reading it, and following it."""

@@ -1,0 +1,124 @@
+"""``Search``: a request for records by anything that is known of them."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple, Protocol
+
+from result_backends._model import Latest, Query, Record, facts_of, position
+
+Position = tuple[int, str]
+Field = Literal["name", "state", "error_type"]
+#: A prime, so that a clock which counts coarsely does not bias a sample.
+SAMPLE_MODULUS = 1_000_003
+
+
+class Search(NamedTuple):
+    """A ``Query`` with more filters. Times are microseconds, and each range is half open."""
+
+    limit: int
+    state: str | None = None
+    #: Empty for the tasks that have none.
+    name: str | None = None
+    since: int | None = None
+    until: int | None = None
+    below: Position | None = None
+    #: Several, in place of ``state``. A task that moves among them meanwhile is found once.
+    states: tuple[str, ...] | None = None
+    name_like: str | None = None
+    updated_since: int | None = None
+    updated_until: int | None = None
+    tag: str | None = None
+    #: The next three go by ``Facts.latest``. A search by the first has the state FAILURE.
+    error_type: str | None = None
+    worker: str | None = None
+    queue: str | None = None
+    #: True: only records that have ``Facts.latest``. False: only those that lack it and yet may
+    #: have such facts in their payloads, having been written by the first release.
+    described: bool | None = None
+    #: Only one record in so many, and no payloads.
+    sample: int | None = None
+
+    def query(self) -> Query:
+        """As much of it as a store's hooks can apply."""
+        name = self.name or None
+        return Query(self.limit, self.state, name, self.since, self.until, self.below, self.states)
+
+    def matches_head(self, record: Record) -> bool:
+        """The filters that need no facts."""
+        name, created_at, updated_at = record.name or "", record.created_at, record.updated_at
+        return (
+            self.state in (None, record.state)
+            and (self.states is None or record.state in self.states)
+            and self.name in (None, name)
+            and (self.since is None or created_at >= self.since)
+            and (self.until is None or created_at < self.until)
+            and (self.below is None or position(record) < self.below)
+            and (self.updated_since is None or updated_at >= self.updated_since)
+            and (self.updated_until is None or updated_at < self.updated_until)
+            and (self.name_like is None or bool(name and _pattern(self.name_like).match(name)))
+            and (self.sample is None or is_in_sample(created_at, self.sample))
+        )
+
+    def matches_facts(self, record: Record) -> bool:
+        facts = facts_of(record)
+        latest = facts.latest or Latest()
+        return (
+            (self.tag is None or self.tag in (facts.tags or ()))
+            and self.error_type in (None, latest.error_type or "")
+            and self.worker in (None, latest.worker)
+            and self.queue in (None, latest.queue)
+        )
+
+
+def is_in_sample(created_at: int, one_in: int) -> bool:
+    return not created_at % SAMPLE_MODULUS % one_in
+
+
+def as_glob(name_like: str) -> str:
+    """With ``*`` as its only wildcard."""
+    return re.sub(r"[?[]", r"[\g<0>]", name_like)
+
+
+@lru_cache(64)
+def _pattern(name_like: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(as_glob(name_like)))
+
+
+class Found(NamedTuple):
+    """Records in falling order of position, and the ``below`` to go on from, if there are more."""
+
+    records: Sequence[Record]
+    below: Position | None
+
+
+def found_of(records: Sequence[Record], limit: int) -> Found:
+    return Found(records, position(records[-1]) if len(records) >= limit else None)
+
+
+class Tally(NamedTuple):
+    """The records that have the same ``key``."""
+
+    #: A value for each field, empty for none, and last the start of the time step, or 0.
+    key: tuple[str | int, ...]
+    tasks: int
+    #: The least and the greatest ``updated_at``, and the greatest ``created_at``.
+    first: int
+    last: int
+    newest: int
+
+
+class Finder(Protocol):
+    """Searches that a store does by itself. Neither need know the library's own records."""
+
+    def find(self, search: Search, heads: bool) -> Found:
+        """The newest matches, whole or as heads."""
+
+    def tally(self, search: Search, by: Sequence[Field], step: int) -> Sequence[Tally] | None:
+        """All matches, grouped by fields and any ``step`` of ``created_at``. None if it cannot.
+
+        With ``search.states`` the state is among the fields, and other states may be counted too.
+        """

@@ -1,0 +1,1 @@
+"""Opening the backend that a URL or a mapping of settings names."""

@@ -1,0 +1,92 @@
+"""From the filters that people give to the searches that stores take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from datetime import date, timedelta
+from typing import Any, TypedDict
+
+from result_backends._config import parsing
+from result_backends._engine.facts import check_tag
+from result_backends._model import (
+    FAILURE,
+    LONGEST_FACT,
+    LONGEST_ID,
+    READY_STATES,
+    check_states,
+    check_text,
+)
+from result_backends._model.search import Search
+from result_backends.meta import EPOCH, Moment
+
+#: How many records a long job takes from the store at a time.
+STEP = 500
+
+
+class MoreFilters(TypedDict, total=False):
+    tag: str | None
+    name_like: str | None
+    error_type: str | None
+    worker: str | None
+    queue: str | None
+    finished_since: Moment | None
+    finished_until: Moment | None
+
+
+class Filters(MoreFilters, total=False):
+    """The keywords of ``count_tasks``. ``list_tasks`` explains them."""
+
+    state: str | Iterable[str] | None
+    name: str | None
+    since: Moment | None
+    until: Moment | None
+
+
+class Selection:
+    """Checked filters: ``search``, in any of ``states``, or with None in any state of a task's."""
+
+    def __init__(self, search: Search, states: Iterable[str] | None = None) -> None:
+        self.search = search
+        self.states = None if states is None else frozenset(states)
+
+
+def select(filters: Mapping[str, Any]) -> Selection:
+    known = Filters.__annotations__
+    for name in filters.keys() - known.keys():
+        raise TypeError(f"there is no filter {name!r}.{parsing.suggestion(name, known)}")
+    given = {name: value for name, value in filters.items() if value is not None}
+
+    def text(name: str, longest: int = LONGEST_ID) -> str | None:
+        what = "a name" if name == "name" else name
+        return check_text(what, given[name], LONGEST_ID)[:longest] if name in given else None
+
+    def time(name: str) -> int | None:
+        return microseconds(name, given[name]) if name in given else None
+
+    search = Search(
+        STEP,
+        name=text("name"),
+        since=time("since"),
+        until=time("until"),
+        name_like=text("name_like"),
+        updated_since=time("finished_since"),
+        updated_until=time("finished_until"),
+        tag=check_tag(given["tag"]) if "tag" in given else None,
+        error_type=text("error_type", LONGEST_FACT),
+        worker=text("worker", LONGEST_FACT),
+        queue=text("queue", LONGEST_FACT),
+    )
+    states = check_states(given["state"]) if "state" in given else None
+    if "error_type" in given or given.keys() & {"finished_since", "finished_until"}:
+        possible = frozenset({FAILURE}) if "error_type" in given else READY_STATES
+        states = possible if states is None else states & possible
+    return Selection(search, states)
+
+
+def microseconds(what: str, moment: Moment) -> int:
+    if not isinstance(moment, date | timedelta | str | int | float):
+        raise TypeError(f"{what} is a datetime or an age, not {type(moment).__name__}")
+    try:
+        return (parsing.moment(moment) - EPOCH) // timedelta(microseconds=1)
+    except ValueError as exc:
+        raise ValueError(f"bad value for {what}: {exc}") from None

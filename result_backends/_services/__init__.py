@@ -1,1 +1,0 @@
-"""What is built on the engine: waiting, searching, actions, leases, journals and the like."""

@@ -1,0 +1,1 @@
+"""Keeping a store in order: sweeps, purges, copies and migration."""
