@@ -1,157 +1,269 @@
-"""Records as earlier releases stored them must open, whole. Never change the golden files."""
+"""What earlier releases stored reads whole and goes on working, before and after ``migrate``.
+
+golden_files.py says where the data comes from, and sample.py what it holds.
+"""
 
 import json
-import sqlite3
-from contextlib import closing
-from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
-from uuid import UUID
-from zoneinfo import ZoneInfo
+from typing import NamedTuple
 
+import pandas as pd
 import pytest
+from celery.result import GroupResult
 
-from result_backends._groups.groups import Group, SavedGroups
-from result_backends._runtime import clock
-from result_backends._spool.service import folder_of
-from result_backends.backend import engine_of
-from result_backends.testing.contract.helpers import configured
-from tests.support.servers import Memcached, Redis
-
-GOLDEN = Path(__file__).with_name("golden")
-MOMENT = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
-VALUE = [
-    *(None, 1.5, "é\udc80", b"\xff", 2**80, (1,), {2}, frozenset({3}), {4: "x"}, Decimal("1.10")),
-    *(datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")), date(2026, 1, 2)),
-    *(time(3, 4), timedelta(-1, 2, 3), UUID(int=7)),
-]
-ODD_ID = "作业 1\x00\ud800"
-FORMATS = {
-    "json": {"serializer": "json", "compression": "zlib"},
-    "pickle": {"serializer": "pickle", "compression": "bz2"},
-    "lzma": {"compression": "lzma"},
-}
-IDS = ["done", "failed", ODD_ID, *FORMATS]
+from result_backends import Backend, TaskStuck
+from result_backends.testing.contract.helpers import listed
+from tests.release import golden_files, sample
+from tests.release.databases import DATABASES, Database
+from tests.release.golden_files import GOLDEN as GOLDEN  # other tests read format1.sql
+from tests.release.releases import FORMATS
+from tests.support.commands import run
+from tests.support.servers import MYSQL
 
 
-def write_format_1(backend):
-    """The calls that made the golden files."""
-    stopped = patch.object(clock, "now", return_value=int(MOMENT.timestamp() * 10**6))
-    with stopped, configured(backend, expires=None):
-        backend.mark_as_started("done", name="render")
-        backend.mark_as_done("done", VALUE, extra={"user": 7})
-        backend.mark_as_failure("failed", FileNotFoundError(2, "gone", "a.txt"), "the traceback")
-        backend.store_result(ODD_ID, 50, "进度")
-        for task_id, settings in FORMATS.items():
-            with configured(backend, **settings):
-                backend.mark_as_done(task_id, "ab" * 500)
-        if "groups" in backend.capabilities:
-            SavedGroups(engine_of(backend)).save("saved", ["a", "b"])
-            Group(engine_of(backend), "open").set_size(2)
-            Group(engine_of(backend), "open").report("first", b"1")
+def stores_of(commit):
+    return [MYSQL if store == "mysql" else store for store in golden_files.stores_of(commit)]
 
 
-def check(backend):
-    with configured(backend, accept=["pickle"]):
-        metas = backend.get_many(IDS)
-    done, failed, odd = (metas[task_id] for task_id in IDS[:3])
-    assert (repr(done.result), done.name, done.extra) == (repr(VALUE), "render", {"user": 7})
-    assert (done.created_at, done.started_at, done.expires_at) == (MOMENT, MOMENT, None)
-    assert done.date_done == MOMENT + timedelta(microseconds=1)
-    assert (type(failed.result), failed.result.filename) == (FileNotFoundError, "a.txt")
-    assert (failed.traceback, odd.status, odd.result) == ("the traceback", "进度", 50)
-    assert [metas[task_id].result for task_id in FORMATS] == ["ab" * 500] * 3
-    assert not backend.mark_as_started("done")
-    assert backend.mark_as_done(ODD_ID)
-    assert backend.get_task_meta(ODD_ID).created_at == MOMENT
-    if "groups" in backend.capabilities:
-        assert SavedGroups(engine_of(backend)).load("saved") == ["a", "b"]
-        assert sorted(Group(engine_of(backend), "open").report("second", b"2").payloads()) == [
-            b"1",
-            b"2",
-        ]
+def needs(backend, capability):
+    if capability not in backend.capabilities:
+        pytest.skip(f"this store lacks {capability}")
 
 
-def test_format_1_in_sqlite(tmp_path, opened):
-    with closing(sqlite3.connect(tmp_path / "r.db")) as db:
-        db.executescript((GOLDEN / "format1.sql").read_text())
-    check(opened(f"sqlite:///{tmp_path}/r.db"))
+def kept(backend, tag):
+    return sample.tags(backend, tag) or []
 
 
-@pytest.mark.parametrize("store", ["postgresql", "mariadb"])
-def test_format_1_rows_on_a_sql_server(store, url, opened, shared_server):
-    backend = opened(url)
-    assert backend.health()
-    with (
-        closing(sqlite3.connect(":memory:")) as db,
-        closing(shared_server(store).client()) as server,
-    ):
-        db.executescript((GOLDEN / "format1.sql").read_text())
-        for table in "rb_tasks", "rb_members":
-            rows = db.execute(f"SELECT * FROM {table}")
-            columns = [column[0] for column in rows.description]
-            into = f"{table}_{backend.settings.namespace} ({', '.join(columns)})"
-            marks = ", ".join(["%s"] * len(columns))
-            server.cursor().executemany(f"INSERT INTO {into} VALUES ({marks})", rows.fetchall())
-    check(backend)
+def items(backend, task_id):
+    return [entry.value for entry in backend.history(task_id) if entry.kind == "item"]
 
 
-def test_format_1_in_redis(own_server, opened):
-    server = own_server(Redis())
-    with server.client() as client:
-        for key, value in json.loads((GOLDEN / "format1.redis.json").read_text()).items():
-            if isinstance(value, str):
-                client.set(bytes.fromhex(key), bytes.fromhex(value))
-            else:
-                fields = {bytes.fromhex(k): bytes.fromhex(v) for k, v in value.items()}
-                client.hset(bytes.fromhex(key), mapping=fields)
-    check(opened(server.url()))
+class Loaded(NamedTuple):
+    database: Database
+    folder: Path
+    backend: Backend
 
 
-def test_format_1_in_mongodb(shared_server, opened):
-    from bson import json_util
+class TestFormat1:
+    """The tests that take ``loaded`` share it, so each changes tasks of its own."""
 
-    server = shared_server("mongodb")
-    with server.client() as client:
-        for name, documents in json_util.loads(
-            (GOLDEN / "format1.mongodb.json").read_text()
-        ).items():
-            client.golden[name].insert_many(documents)
-    check(opened(server.url().replace("/results", "/golden")))
+    commit = "a09005b"
+
+    @pytest.fixture(scope="class", params=stores_of(commit))
+    @classmethod
+    def store(cls, request):
+        return request.param
+
+    @pytest.fixture(scope="class", params=["as stored", "migrated"])
+    @classmethod
+    def loaded(cls, request, store, shared_server, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("golden")
+        with ExitStack() as stack:
+            database = DATABASES[store](stack, shared_server, folder)
+            golden_files.load(cls.commit, store, database, folder)
+            if request.param == "migrated":
+                run("migrate", "--url", database.url)
+            backend = Backend.from_url(database.url, **sample.settings(FORMATS[cls.commit], folder))
+            yield Loaded(database, folder, stack.enter_context(backend))
+
+    @pytest.fixture
+    def backend(self, loaded):
+        return loaded.backend
+
+    def test_all_reads_as_the_release_read_it(self, store, database_of, opened, tmp_path):
+        database, number = database_of(store), FORMATS[self.commit]
+        expected = golden_files.load(self.commit, store, database, tmp_path)
+        backend = opened(database.url, **sample.settings(number, tmp_path))
+        assert sample.read(number, backend) == expected
+        run("migrate", "--url", database.url)
+        assert sample.read(number, backend) == expected
+        run("migrate", "--url", database.url)
+        later = opened(database.url, **sample.settings(number, tmp_path))
+        assert sample.read(number, later) == expected
+
+    def test_values_keep_their_types(self, backend):
+        done, failed, *encoded = backend.get_many(["done", "failed", *sample.ENCODINGS]).values()
+        assert repr(done.result) == repr(sample.VALUE)
+        assert (type(failed.result), failed.result.filename) == (FileNotFoundError, "a.txt")
+        assert [meta.result for meta in encoded] == ["ab" * 500] * 3
+
+    def test_a_worker_and_an_error_are_found(self, backend):
+        meta = backend.get_task_meta("of-a-worker")
+        assert (meta.worker, meta.queue, meta.attempt) == ("w1", "é", 3)
+        assert meta.error_type == "KeyError"
+        if "listing" in backend.capabilities:
+            assert listed(backend, worker="w1", queue="é", error_type="KeyError") == ["of-a-worker"]
+
+    def test_a_final_state_stays(self, backend):
+        assert not backend.mark_as_started("done")
+        assert not backend.mark_as_done("failed")
+        assert backend.claim("done") is None
+
+    def test_an_unfinished_task_is_finished(self, backend):
+        before = backend.get_task_meta(sample.ODD_ID)
+        assert backend.mark_as_done(
+            sample.ODD_ID, 100, if_state="进度", tags=sample.tags(backend, "new")
+        )
+        after = backend.get_task_meta(sample.ODD_ID)
+        assert (after.result, after.tags, after.created_at) == (
+            100,
+            kept(backend, "new"),
+            before.created_at,
+        )
+
+    def test_an_expired_id_is_free(self, backend):
+        assert backend.mark_as_started("expired", if_absent=True)
+        assert backend.mark_as_done("expired", 2)
+
+    def test_a_saved_group_is_restored(self, loaded):
+        app = sample.celery_app(loaded.database.url)
+        with app.backend.store:
+            group = GroupResult.restore("saved", app=app)
+            assert [member.id for member in group.results] == ["member-0", "member-1"]
+            group.delete()
+            assert app.backend.restore_group("saved", cache=False) is None
+
+    def test_an_open_chord_is_finished_once(self, loaded):
+        needs(loaded.backend, "groups")
+        app, calls = sample.celery_app(loaded.database.url), []
+        app.conf.task_always_eager = True
+
+        @app.task(name="callback", shared=False)
+        def callback(values):
+            calls.append(values)
+
+        with app.backend.store:
+            for _ in "delivered", "redelivered":
+                sample.report(app, 0, "first")
+                assert calls == [["first", ["second", 2]]]
 
 
-def test_format_1_in_memcached(own_server, opened):
-    import pymemcache
+class TestFormat2(TestFormat1):
+    commit = "46522a6"
 
-    server = own_server(Memcached())
-    with closing(pymemcache.Client(("127.0.0.1", server.port), default_noreply=False)) as client:
-        for key, value in json.loads((GOLDEN / "format1.memcached.json").read_text()).items():
-            client.set(key, bytes.fromhex(value))
-    check(opened(server.url()))
+    @pytest.fixture(scope="class", params=stores_of(commit))
+    @classmethod
+    def store(cls, request):
+        return request.param
+
+    def test_arrays_frames_and_offloaded_results_open(self, backend):
+        assert repr(backend.get_task_meta("arrays").result) == repr(sample.ARRAYS)
+        pd.testing.assert_frame_equal(backend.get_task_meta("frame").result, sample.FRAME)
+        assert backend.get_task_meta("offloaded").result == sample.LARGE
+
+    def test_a_plain_write_kept_the_tags_and_not_the_worker(self, backend):
+        passed_by, sent = backend.get_many(["passed-by", "tagged-when-sent"]).values()
+        assert (passed_by.tags, passed_by.error_type) == (kept(backend, "a:1"), "OSError")
+        assert (passed_by.worker, passed_by.queue, passed_by.attempt) == (None, None, None)
+        assert (sent.status, sent.tags) == ("SUCCESS", kept(backend, "é"))
+
+    def test_a_reused_id_takes_nothing_from_its_expired_record(self, backend):
+        assert backend.mark_as_done("reused", 1)
+        meta = backend.get_task_meta("reused")
+        assert (meta.name, meta.tags, meta.worker) == (None, [], None)
+        if "listing" in backend.capabilities:
+            assert listed(backend, tag="gone") == []
+        if "journal" in backend.capabilities:
+            assert backend.history("reused") == []
+
+    @pytest.mark.parametrize("task_id", ["running", "{braces}"])
+    def test_a_plain_outcome_keeps_tags_and_journal(self, backend, task_id):
+        before, has_journal = backend.get_task_meta(task_id), "journal" in backend.capabilities
+        if has_journal:
+            entries = sample.journal(backend, task_id)
+            assert all(backend.emit(task_id, n) for n in range(sample.LONG_JOURNAL))
+        assert backend.mark_as_done(task_id, 1)
+        after = backend.get_task_meta(task_id)
+        assert (after.status, after.name, after.tags) == ("SUCCESS", "render", kept(backend, "a:1"))
+        assert after.worker is None
+        for time in "created_at", "started_at", "run_started_at":
+            assert after[time] == before[time]
+        if "listing" in backend.capabilities:
+            assert task_id in listed(backend, tag="a:1", state="SUCCESS")
+        if has_journal:
+            assert sample.journal(backend, task_id)[: len(entries)] == entries
+            numbers = [entry.seq for entry in backend.stream(task_id, timeout=30)]
+            assert numbers == list(range(1, len(entries) + sample.LONG_JOURNAL + 1))
+
+    def test_a_queued_task_is_claimed_and_keeps_its_tags(self, backend):
+        with backend.claim("queued") as running:
+            assert running.done(1)
+        meta = backend.get_task_meta("queued")
+        assert (meta.result, meta.name, meta.tags, meta.attempt) == (
+            1,
+            "render",
+            kept(backend, "a:1"),
+            1,
+        )
+
+    def test_only_lapsed_leases_are_taken_over_or_swept(self, backend):
+        assert backend.claim("live-claim") is None
+        with backend.claim("to-take-over") as running:
+            assert running.attempt == 2
+            assert running.done(1)
+        assert backend.get_task_meta("to-take-over").tags == kept(backend, "a:1")
+        if "listing" in backend.capabilities:
+            assert sorted(backend.fail_stuck()) == ["lapsed-claim", "lapsed-heartbeat"]
+            assert backend.fail_stuck() == []
+            swept = backend.get_task_meta("lapsed-claim")
+            assert (type(swept.result), swept.name, swept.tags) == (
+                TaskStuck,
+                "render",
+                kept(backend, "a:1"),
+            )
+        if "journal" in backend.capabilities:
+            assert items(backend, "lapsed-claim") == items(backend, "to-take-over") == [0, 1]
+        assert backend.get_task_meta("live-claim").status == "STARTED"
+
+    def test_spooled_outcomes_are_delivered(self, loaded, backend):
+        spool = loaded.folder / "spool"
+        run("spool", "--drain", "--dir", spool, "--url", loaded.database.url)
+        done, failed = backend.get_many(["spooled-success", "spooled-failure"]).values()
+        assert (repr(done.result), done.name, done.tags) == (
+            repr(sample.VALUE),
+            "render",
+            kept(backend, "é"),
+        )
+        assert (repr(failed.result), failed.traceback) == ("ValueError('bad')", "the traceback")
+        assert (failed.tags, failed.error_type) == (kept(backend, "late"), "ValueError")
+        assert (failed.worker, failed.queue, failed.attempt) == ("w3", "q", 4)
+        assert (failed.date_done - done.started_at).total_seconds() < 60  # the writer's own times
+        assert list(spool.rglob("*.entry")) == []
+
+    def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend, store):
+        def is_in_the_store():
+            dump = json.dumps(loaded.database.dump())
+            return "to-forget" in dump or b"to-forget".hex() in dump
+
+        assert is_in_the_store()
+        backend.forget("to-forget")
+        assert not backend.get_task_meta("to-forget").exists
+        assert store == "redis-index" or not is_in_the_store()  # later writes trim that index
+        objects = [path.read_bytes() for path in loaded.folder.glob("objects/*/*")]
+        assert [b"offloaded" in data for data in objects] == [True]
+
+        assert backend.mark_as_done("to-forget", 1)
+        assert backend.get_task_meta("to-forget").tags == []
+        if "listing" in backend.capabilities:
+            assert listed(backend, tag="dropped") == []
+        if "journal" in backend.capabilities:
+            assert backend.history("to-forget") == []
 
 
-def test_format_1_keeps_its_places(opened):
+def test_a_backend_without_the_index_reads_what_one_with_it_stored(database_of, opened, tmp_path):
+    database = database_of("redis-index")
+    expected = golden_files.load("46522a6", "redis-index", database, tmp_path)
+    backend = opened(database.url, index=False, **sample.settings(2, tmp_path))
+    assert sample.read(2, backend) == expected
+
+
+def test_an_id_keeps_its_memcached_server(opened):
     memcached = opened("memcached://a;b:11212;c")
     assert [memcached._shard(f"t{n}") for n in range(12)] == [0, 2, 0, 2, 0, 1, 2, 0, 2, 1, 0, 0]
-    assert (
-        opened("sqlite://", namespace="My app")._SQLBackend__sql.tasks.name
-        == "rb_tasks_my_app__ff8c504595d64bfa"
-    )
 
 
-def test_a_spool_entry(tmp_path, opened):
-    """Its folder is named by a hash, so this pins how a store's address is spelt too."""
-    url = "postgresql://app@db/results?namespace=shop"
-    folder = folder_of(engine_of(opened(url)), tmp_path).path
-    assert folder.name == "8fb8730a020b5722ab76dd46eaa6f7c2"
-    with opened("memory://golden", spool=tmp_path) as backend:
-        folder = folder_of(engine_of(backend)).path
-        folder.mkdir(exist_ok=True)
-        (folder / "new").write_bytes(
-            b"rbs1\x9dT\xe2\xf6\x9b\xa2t1\xa7SUCCESS\xa6render\xc4\x17rb1 msgpack - value 1\n\x03"
-            b"\xcf\x00\x06ct\x10<0\x00\xc0\xcf\x00\x06ct\x10<0\x00\xc0\x07\x07\x91\xa7SUCCESS"
-        )
-        (folder / "new").rename(folder / "00001798200000000000-0000000000000007-83.entry")
-        meta = backend.wait("t1", 20)
-    assert (meta.result, meta.name, meta.date_done.timestamp()) == (3, "render", 1798200000)
+def test_a_namespace_keeps_its_table(database_of, opened):
+    database = database_of("sqlite")
+    assert opened(database.url, namespace="My app").mark_as_done("t")
+    assert 'INSERT INTO "rb_tasks_my_app__ff8c504595d64bfa"' in "".join(database.dump())

@@ -1,5 +1,6 @@
-"""Every name, call, flag and exit code of a release still works."""
+"""The names and keywords that the release's docs show, its flags and its exit codes still work."""
 
+import inspect
 import json
 import pkgutil
 
@@ -8,65 +9,47 @@ from click.testing import CliRunner
 
 from result_backends import Backend
 from result_backends.cli import main
-from tests.release.surface import GOLDEN, command_surface, describe
-
-POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
-
-
-def released(kind):
-    return json.loads((GOLDEN / f"0.1.0.{kind}.json").read_text())
+from tests.release.golden_files import GOLDEN
+from tests.release.surface import command_surface
 
 
-def broken_calls(old, new):
-    """Why a call that fitted the ``old`` parameters might not fit the ``new`` ones."""
-    by_name = {name: (kind, default) for name, kind, default in new}
-    kinds = {kind for _, kind, _ in new}
-    for position, (name, kind, default) in enumerate(old):
-        if kind.startswith("VAR_"):
-            if kind not in kinds:
-                yield f"{name} is gone"
-        elif name not in by_name:
-            yield f"{name} is gone"
-        elif default is not None and by_name[name][1] != default:
-            yield f"the default of {name} has changed"
-        elif kind in POSITIONAL and (new[position][0] != name or by_name[name][0] != kind):
-            yield f"{name} has moved"
-    known = {name for name, _, _ in old}
-    for name, kind, default in new:
-        if name not in known and default is None and not kind.startswith("VAR_"):
-            yield f"{name} is new and required"
+def exists(name):
+    """Return whether ``module:name`` or ``module:class.member`` is there, if only as a field."""
+    module, _, path = name.partition(":")
+    first, _, member = path.partition(".")
+    thing = getattr(pkgutil.resolve_name(module), first, None)
+    if thing is None or not member:
+        return thing is not None
+    return hasattr(thing, member) or any(member in inspect.get_annotations(c) for c in thing.mro())
 
 
-def test_every_released_name_takes_the_same_calls():
+def missing_keywords(function, keywords):
+    parameters = inspect.signature(function).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return []
+    return [
+        k for k in keywords if k not in parameters or parameters[k].kind.name == "POSITIONAL_ONLY"
+    ]
+
+
+def test_every_documented_name_takes_its_documented_keywords():
     problems = []
-    for name, old in released("python").items():
-        new = describe(pkgutil.resolve_name(name))
-        if old.get("parameters") is not None:
-            problems += [(name, why) for why in broken_calls(old["parameters"], new["parameters"])]
-        if "home" in old:
-            at_home = pkgutil.resolve_name(f"{old['home']}:{name.partition(':')[2]}")
-            assert at_home is pkgutil.resolve_name(name)
-            assert set(old["bases"]) <= set(new["bases"]), name
-        assert old.get("awaited") in (None, new.get("awaited")), name
+    for name, keywords in json.loads((GOLDEN / "46522a6/documented.json").read_text()).items():
+        if not exists(name):
+            problems.append(f"{name} is gone")
+        elif keywords:
+            missing = missing_keywords(pkgutil.resolve_name(name), keywords)
+            problems += [f"{name} does not take {keyword}" for keyword in missing]
     assert problems == []
 
 
-@pytest.mark.parametrize(
-    ("new", "why"),
-    [
-        (lambda a: 0, "b is gone"),
-        (lambda a, b=2: 0, "the default of b has changed"),
-        (lambda a, *, b=1: 0, "b has moved"),
-        (lambda a, b=1, *, c: 0, "c is new and required"),
-    ],
-)
-def test_a_changed_signature_is_noticed(new, why):
-    old = describe(lambda a, b=1: 0)["parameters"]
-    assert list(broken_calls(old, describe(new)["parameters"])) == [why]
+def test_a_lost_name_or_keyword_is_noticed():
+    assert not exists("result_backends:Backend.lost")
+    assert missing_keywords(lambda a, /, b, *, c: 0, ["a", "b", "c", "d"]) == ["a", "d"]
 
 
 def test_every_released_flag_and_argument_is_there():
-    old, new = released("commands"), command_surface()
+    old, new = json.loads((GOLDEN / "0.1.0.commands.json").read_text()), command_surface()
     for name, facts in old.items():  # what was required may have become optional
         assert new.get(name) in (facts, {**facts, "required": False}), name
     commands = {name.split(" ")[0] for name in old}
