@@ -23,7 +23,6 @@ from benchmarks.measure import VALUE
 from benchmarks.stores import Race, ids_for_each_round, writes_and_reads
 from result_backends import Backend
 from result_backends._model import Change
-from result_backends.backend import engine_of
 from result_backends.stores._shared.naming import key_prefix, table_name
 from result_backends.stores._shared.packing import pack
 from result_backends.stores.mongodb.documents import to_document
@@ -101,7 +100,7 @@ def floor(store: str, url: str) -> Race:
     ids = ids_for_each_round()
     with Backend.from_url(url, namespace=_NAMESPACE) as backend:
         backend.mark_as_done("creates the tables and indexes, and loads the script")
-        prepare = engine_of(backend).prepare
+        prepare = backend.rb_engine.prepare
         changes = {key: prepare(key, VALUE, "SUCCESS") for batch in ids for key in batch}
     write, read = DRIVERS[store](url, changes)
     field = {

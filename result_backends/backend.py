@@ -8,12 +8,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
 
 from result_backends import urls
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.health import start_check
-from result_backends._engine.hook_store import HookStore, implemented_capabilities
+from result_backends._engine.hook_store import HookStore, OwnRetries, implemented_capabilities
 from result_backends._engine.hooks import Hooks
 from result_backends._engine.layers import with_offload
+from result_backends._engine.options import CallOptions
 from result_backends._engine.proxy import pinned, unproxied
+from result_backends._engine.requests import REFUSED
 from result_backends._journal import journal, streaming
 from result_backends._model import (
     FAILURE,
@@ -29,8 +32,8 @@ from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._search import listing, statistics
 from result_backends._search.filters import Filters, MoreFilters, select
-from result_backends._spool import attach_spool, spool_of, with_backlog
-from result_backends._upkeep import upkeep
+from result_backends._spool import attach_spool, with_backlog
+from result_backends._upkeep import purging, sweeping
 from result_backends._waiting import waiting
 from result_backends._waiting.watcher import Watcher
 from result_backends.codec.tracebacks import format_traceback
@@ -58,7 +61,7 @@ from result_backends.settings import (
 )
 
 if TYPE_CHECKING:
-    from result_backends._running import RunningTask
+    from result_backends._runs.task import RunningTask
 
 B = TypeVar("B", bound="Backend")
 
@@ -87,25 +90,22 @@ class Backend(Hooks):
     ``BackendError``. A bad argument is a plain ``TypeError`` or ``ValueError``.
     """
 
-    # Attributes here and in the built-in stores start with two underscores, so that a subclass
-    # may use any private name but a hook's.
-
-    #: For what ``using`` returns: the backend behind it, and its settings.
-    __view_of__: tuple[Backend, RetryOptions] | None = None
+    #: A view that ``using`` has returned keeps the backend behind it here, and its settings.
+    _rb_view_of: tuple[Backend, RetryOptions] | None = None
 
     def __init__(
         self, url: str | urls.URL | None = None, **settings: Unpack[BackendOptions]
     ) -> None:
-        self.__given_url = None if url is None else urls.parse(url)
-        self.__given_settings = settings
+        self._rb_url = None if url is None else urls.parse(url)
+        self._rb_settings = settings
         from_query, rest = split_query(
-            self.__given_url or urls.URL(self.store_name), self._store_settings
+            self._rb_url or urls.URL(self.store_name), self._store_settings
         )
         checked = read_settings({**from_query, **settings}, self._store_settings)
         self.url = replace(rest, password=checked.password or rest.password)
         hooks = HookStore(self, from_url=url is not None)
-        self.__engine__ = Engine(with_offload(hooks, checked), hooks, checked)
-        attach_spool(self.__engine__)
+        self.rb_engine = Engine(with_offload(hooks, checked), OwnRetries(self), checked)
+        attach_spool(self.rb_engine)
 
     @classmethod
     def from_url(cls, url: urls.Location | None = None, **settings: Unpack[OpenOptions]) -> Backend:
@@ -121,7 +121,7 @@ class Backend(Hooks):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **settings: Unpack[OpenOptions]) -> Backend:
-        """``from_url``, for a mapping with Celery's names, such as ``result_backend``.
+        """Open the backend that a mapping names in Celery's words, such as ``result_backend``.
 
         The query of that URL wins over the mapping, and keywords over both.
         """
@@ -138,17 +138,18 @@ class Backend(Hooks):
         return implemented_capabilities(self)
 
     def as_uri(self) -> str:
-        """The URL, without its password."""
-        return (self.__given_url or self.url).render()
+        """Return the URL, without its password."""
+        return (self._rb_url or self.url).render()
 
     def using(self, **policy: Unpack[RetryOptions]) -> Self:
-        """A view with other retry settings, on the same connections. Making one costs no I/O.
+        """Return a view with other retry settings, on the same connections. It costs no I/O.
 
         ``backend.using(call_timeout=0.5)`` suits a web request that must not wait out an outage.
         Closing a view closes the backend. Raises ``ConfigurationError`` for any other setting.
         """
-        view = with_engine(self, self.__engine__.hurrying(policy))
-        view.__view_of__ = self, policy
+        limit = self.settings.overridden(policy).call_timeout if "call_timeout" in policy else None
+        view = with_engine(self, self.rb_engine.using(CallOptions(policy, limit)))
+        view._rb_view_of = self, policy
         return view
 
     def store_result(
@@ -187,11 +188,21 @@ class Backend(Hooks):
             EncodeError: The value cannot be stored. The old record is as it was.
             BackendStoreError: The store failed, and retries did not help.
         """
-        engine = self.__engine__
-        change = engine.prepare(
-            task_id, result, state, traceback, name, extra, expires, if_absent, if_state, tags
+        engine = self.rb_engine
+        change = changes.state(
+            engine,
+            task_id,
+            result,
+            state,
+            traceback,
+            name,
+            extra,
+            expires,
+            if_absent,
+            if_state,
+            tags,
         )
-        return engine.write(change, "store_result")
+        return engine.write(change, "store_result") is not REFUSED
 
     def mark_as_started(
         self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
@@ -244,13 +255,13 @@ class Backend(Hooks):
             EncodeError: A value cannot be stored. All are encoded before any is sent.
             BackendStoreError: The store failed. The error's ``outcomes`` say how far it came.
         """
-        engine = self.__engine__
-        changes = []
+        engine = self.rb_engine
+        batch = []
         for write in writes:
             if not isinstance(write, Write):
                 raise TypeError(f"store_many takes Write objects, not {type(write).__name__}")
-            changes.append(engine.prepare(**vars(write)))
-        return engine.write_many(changes, "store_many")
+            batch.append(changes.state(engine, **vars(write)))
+        return [result is not REFUSED for result in engine.write_many(batch, "store_many")]
 
     def get_task_meta(self, task_id: TaskId, *, payload: bool = True) -> TaskMeta:
         """Read a task's state. An unknown or expired id is PENDING, with ``exists`` False.
@@ -260,26 +271,28 @@ class Backend(Hooks):
 
         Raises ``BackendGetMetaError`` if the store fails.
         """
-        engine, task_id = self.__engine__, check_id(task_id)
+        engine, task_id = self.rb_engine, check_id(task_id)
         if not payload:
             return engine.states([task_id], "get_task_meta")[task_id]
-        draft = engine.draft(task_id, "get_task_meta")
-        return TaskMeta(task_id, draft, engine.codec, engine.store.traits.name)
+        record = engine.read(task_id, "get_task_meta")
+        return TaskMeta(task_id, record, engine.codec, engine.store.traits.name)
 
     def get_many(self, task_ids: Iterable[TaskId], *, payload: bool = True) -> dict[str, TaskMeta]:
         """Read many tasks, in batches. Returns a meta for every id, in the order given.
 
         Raises ``BackendGetMetaError`` if the store fails. Its ``outcomes`` hold what was read.
         """
-        engine, ids = self.__engine__, check_ids(task_ids)
+        engine, ids = self.rb_engine, check_ids(task_ids)
         if not payload:
             return engine.states(ids, "get_many")
-        return engine.metas(ids, engine.drafts(ids, "get_many"))
+        return engine.metas(ids, engine.read_many(ids, "get_many"))
 
     def forget(self, task_id: TaskId) -> None:
-        """Delete the record, final or not, so that the id can be used again."""
-        engine = self.__engine__
-        engine.run("forget", engine.store.delete, [check_id(task_id)])
+        """Delete the record, final or not, so that the id can be used again.
+
+        Writes of it that this process is still retrying, or has spooled, are dropped too.
+        """
+        self.rb_engine.delete([check_id(task_id)], "forget")
 
     def wait(self, task_id: TaskId, timeout: Duration | None = None) -> TaskMeta:
         """Block until the task is ready, and return its meta. An outage does not end the wait.
@@ -298,7 +311,7 @@ class Backend(Hooks):
 
         ``timeout`` is for all of them, and counts from this call.
         """
-        wait = waiting.Wait(self.__engine__, check_ids(task_ids), timeout, follow=False)
+        wait = waiting.Wait(self.rb_engine, check_ids(task_ids), timeout, follow=False)
         return waiting.readings(wait)
 
     def watch(
@@ -308,7 +321,7 @@ class Backend(Hooks):
 
         Of two changes in quick succession, the first may be missed.
         """
-        wait = waiting.Wait(self.__engine__, [check_id(task_id)], timeout, follow=True)
+        wait = waiting.Wait(self.rb_engine, [check_id(task_id)], timeout, follow=True)
         return waiting.readings(wait)
 
     def claim(
@@ -328,21 +341,21 @@ class Backend(Hooks):
             BackendStoreError: The store failed, and retries did not help.
             UnsupportedOperation: The store has no leases.
         """
-        from result_backends._running import claimed
+        from result_backends._runs.task import claim  # here, since it needs asyncio
 
-        return claimed(self, task_id, lease, name)
+        return claim(self.rb_engine, task_id, lease, name)
 
     def emit(self, task_id: TaskId, value: Any) -> bool:
         """Add an item of up to 1 MiB to the task's journal. False if it is absent or ready.
 
         Raises as ``store_result`` does, or ``UnsupportedOperation`` if the store has no journal.
         """
-        return journal.emit(self.__engine__, task_id, value)
+        return journal.emit(self.rb_engine, task_id, value)
 
     def history(self, task_id: TaskId) -> list[Entry]:
-        """The task's journal, the oldest first: its items, and with ``history=True`` its states."""
-        with self.__engine__.traced("history"):
-            return journal.history(self.__engine__, task_id)
+        """Return the task's items, and with ``history=True`` its states, the oldest first."""
+        with self.rb_engine.traced("history"):
+            return journal.history(self.rb_engine, task_id)
 
     def stream(
         self, task_id: TaskId, after: int | None = None, timeout: Duration | None = None
@@ -352,7 +365,7 @@ class Backend(Hooks):
         ``after`` is the ``seq`` of the last entry that the caller has. Without it, the stream
         waits for a task that has no record yet. Raises as ``wait`` does.
         """
-        return streaming.entries(streaming.Stream(self.__engine__, task_id, after, timeout))
+        return streaming.entries(streaming.Stream(self.rb_engine, task_id, after, timeout))
 
     def list_tasks(
         self,
@@ -388,17 +401,17 @@ class Backend(Hooks):
         Raises:
             UnsupportedOperation: The store cannot list its records.
         """
-        with self.__engine__.traced("list_tasks"):
+        with self.rb_engine.traced("list_tasks"):
             wanted = select(
                 {"state": state, "name": name, "since": since, "until": until, **filters}
             )
             payloads: Literal["all", "none"] = "all" if payload else "none"
-            return listing.list_tasks(self.__engine__, wanted, limit, cursor, payloads)
+            return listing.list_tasks(self.rb_engine, wanted, limit, cursor, payloads)
 
     def count_tasks(self, **filters: Unpack[Filters]) -> int:
         """Count the tasks that ``list_tasks`` would give with these filters."""
-        with self.__engine__.traced("count_tasks"):
-            return sum(statistics.count_states(self.__engine__, select(filters)).values())
+        with self.rb_engine.traced("count_tasks"):
+            return sum(statistics.count_states(self.rb_engine, select(filters)).values())
 
     def stats(
         self,
@@ -407,28 +420,28 @@ class Backend(Hooks):
         until: Moment | None = None,
         every: Duration | None = None,
     ) -> list[Stats]:
-        """For each name: counts by state, and the median and 95th percentile of its tasks' times.
+        """Count each name's tasks by state, with the median and 95th percentile of their times.
 
         ``since`` and ``until`` go by the time of creation. With ``every``, such as ``"1h"``, each
         name has a row for each such step that holds a task. Counts are exact. For a name with over
         5,000 tasks the times come from a sample, and say so.
         """
-        with self.__engine__.traced("stats"):
+        with self.rb_engine.traced("stats"):
             wanted = select({"since": since, "until": until})
-            return statistics.stats(self.__engine__, wanted, statistics.read_step(every))
+            return statistics.stats(self.rb_engine, wanted, statistics.read_step(every))
 
     def failures(
         self, *, since: Moment | None = None, until: Moment | None = None
     ) -> list[FailureGroup]:
-        """The tasks that failed in that time, by name and class of error, the most first."""
-        with self.__engine__.traced("failures"):
+        """Group the tasks that failed in that time by name and class of error, the most first."""
+        with self.rb_engine.traced("failures"):
             wanted = select({"finished_since": since, "finished_until": until})
-            return statistics.failures(self.__engine__, wanted)
+            return statistics.failures(self.rb_engine, wanted)
 
     def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
-        with self.__engine__.traced("count_by_state"):
-            return listing.count_by_state(self.__engine__)
+        with self.rb_engine.traced("count_by_state"):
+            return listing.count_by_state(self.rb_engine)
 
     def fail_stuck(
         self, older_than: Duration | None = None, states: str | Iterable[str] = USUAL_STATES
@@ -439,36 +452,37 @@ class Backend(Hooks):
         are some, it waits half a lease, in case the store has just come back. With an age it
         looks in ``states``, and passes over live leases.
 
-        Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids. Raises
-        ``UnsupportedOperation`` as ``list_tasks`` does.
+        Each gets a ``TaskStuck`` error, unless it changes meanwhile. Its own outcome may still
+        replace that, unless it had a claim. Returns their ids. Raises ``UnsupportedOperation`` as
+        ``list_tasks`` does.
         """
-        with self.__engine__.traced("fail_stuck"):
+        with self.rb_engine.traced("fail_stuck"):
             wanted = None if states is USUAL_STATES else states
-            return upkeep.fail_stuck(self.__engine__, older_than, wanted)
+            return sweeping.fail_stuck(self.rb_engine, older_than, wanted)
 
     def purge_expired(self) -> int:
         """Remove expired records that the store still holds, in batches. Returns how many."""
-        with self.__engine__.traced("purge_expired"):
-            return upkeep.purge_expired(self.__engine__)
+        with self.rb_engine.traced("purge_expired"):
+            return purging.purge_expired(self.rb_engine)
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
-        with self.__engine__.traced("health"):
-            store = self.__engine__.store
-            return with_backlog(start_check(store, timeout, risks=store.risks)(), self.__engine__)
+        with self.rb_engine.traced("health"):
+            store = self.rb_engine.store
+            return with_backlog(start_check(store, timeout, risks=store.risks)(), self.rb_engine)
 
     def close(self) -> None:
         """End any waits and close this process's connections. A later call reconnects.
 
         If results wait in the spool, it first tries for up to 5 s to deliver them.
         """
-        if spool := spool_of(self.__engine__):
+        if spool := self.rb_engine.spool:
             spool.close()
-        if watcher := self.__engine__.service(Watcher).pop():
+        if watcher := self.rb_engine.service(Watcher).pop():
             watcher.close()
-        if streams := self.__engine__.service(streaming.Streams).pop():
+        if streams := self.rb_engine.service(streaming.Streams).pop():
             streams.close()
-        self.__engine__.store.close()
+        self.rb_engine.store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -477,42 +491,37 @@ class Backend(Hooks):
         self.close()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        if self.__view_of__ is None:
+        if self._rb_view_of is None:
             return super().__reduce_ex__(protocol)
-        backend, policy = self.__view_of__
+        backend, policy = self._rb_view_of
         return partial(Backend.using, backend, **policy), ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.__given_url is None or not self.__engine__.store.traits.shareable:
+        if self._rb_url is None or not self.rb_engine.store.traits.shareable:
             raise TypeError(
                 f"{self!r} cannot be sent to another process. Open it from the URL of a server "
                 "or a file."
             )
-        if self.__engine__.codec.serializer != self.settings.serializer:
+        if self.rb_engine.codec.serializer != self.settings.serializer:
             raise TypeError(
                 f"{self!r} cannot be sent to another process, where it would write without its "
                 "task system's encoder. Make the task system's backend there."
             )
-        return partial(type(self), self.__given_url, **self.__given_settings), ()
+        return partial(type(self), self._rb_url, **self._rb_settings), ()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.as_uri()}>"
 
 
 def _replaying(backend: Backend) -> Backend:
-    if spool := spool_of(unproxied(backend).__engine__):
+    if spool := unproxied(backend).rb_engine.spool:
         spool.start()
     return backend
 
 
-def engine_of(backend: Backend) -> Engine:
-    """For the library's own adapters and commands."""
-    return backend.__engine__
-
-
 def with_engine(backend: B, engine: Engine) -> B:
-    """A twin of ``backend`` whose calls go through a view of its engine."""
+    """Return a view of the backend whose calls go through an engine that ``using`` has made."""
     backend = pinned(backend)
-    twin = object.__new__(type(backend))
-    vars(twin).update(vars(backend), __engine__=engine)
-    return twin
+    view = object.__new__(type(backend))
+    vars(view).update(vars(backend), rb_engine=engine)
+    return view

@@ -103,6 +103,12 @@ def too_large(task_id: str, size: int, limit: str, how: str = "") -> ResultTooLa
     return ResultTooLarge(f"result of {task_id!r} is {how}{format_size(size)}; {limit}")
 
 
+def lacks(store: str, ability: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"the {store} store cannot {ability}. Redis, MongoDB and SQL stores can."
+    )
+
+
 def lacks_journal(store: str) -> UnsupportedOperation:
     return UnsupportedOperation(
         f"the {store} store keeps no journal, which history, emit and stream need. Redis, "
@@ -111,9 +117,7 @@ def lacks_journal(store: str) -> UnsupportedOperation:
 
 
 def lacks_tags(store: str) -> UnsupportedOperation:
-    return UnsupportedOperation(
-        f"the {store} store keeps no tags. Every built-in store that can list its records does."
-    )
+    return UnsupportedOperation(f"the {store} store keeps no tags. Every built-in store does.")
 
 
 def format_size(size: float) -> str:

@@ -12,19 +12,16 @@ from typing import Any, Final, Literal, NamedTuple, TypeVar, cast, overload
 
 from result_backends._model import (
     FAILURE,
+    FIRST_OPTIONAL,
     PENDING,
     READY_STATES,
     REVOKED,
     SUCCESS,
-    Draft,
-    Latest,
     Record,
     TaskId,
-    facts_of,
-    finished,
     run_start,
 )
-from result_backends.codec.facts import latest_of
+from result_backends.codec.fields import with_payload_fields
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.masking import Masker
 from result_backends.codec.payload import Codec
@@ -86,7 +83,7 @@ class TaskMeta:
     ``DecodeError``; the other fields never do.
     """
 
-    __slots__ = ("_codec", "_details", "_draft", "_result", "_source", "_task_id")
+    __slots__ = ("_codec", "_details", "_record", "_result", "_source", "_task_id")
 
     _FIELDS = (
         *("task_id", "status", "result", "traceback", "name", "extra", "created_at"),
@@ -94,19 +91,13 @@ class TaskMeta:
         *("tags", "worker", "queue", "attempt", "error_type", "run_started_at"),
     )
 
-    def __init__(self, task_id: str, record: Draft | None, codec: Codec, source: str) -> None:
+    def __init__(self, task_id: str, record: Record | None, codec: Codec, source: str) -> None:
         self._task_id = task_id
-        self._draft = record
+        self._record = record
         self._codec = codec
         self._source = source
         self._result: Any = DEFAULT
         self._details: tuple[str | None, dict[str, Any]] | None = None
-
-    @property
-    def _record(self) -> Record | None:
-        """Made on first use, since most readers want only the state and the result."""
-        record = self._draft = finished(self._draft) if self._draft else None
-        return record
 
     @property
     def task_id(self) -> str:
@@ -116,12 +107,12 @@ class TaskMeta:
     @property
     def status(self) -> str:
         """The state. An unknown or expired id is PENDING."""
-        return self._draft[1] if self._draft else PENDING
+        return self._record.state if self._record else PENDING
 
     @property
     def exists(self) -> bool:
         """False for an unknown or expired id, True for one that is stored, even as PENDING."""
-        return self._draft is not None
+        return self._record is not None
 
     @property
     def ready(self) -> bool:
@@ -132,8 +123,8 @@ class TaskMeta:
     def result(self) -> Any:
         """The stored value or exception."""
         if self._result is DEFAULT:
-            draft = self._draft
-            self._result = draft and self._codec.result(self._task_id, draft[3])
+            record = self._record
+            self._result = record and self._codec.result(self._task_id, record.payload)
         return self._result
 
     @property
@@ -148,42 +139,45 @@ class TaskMeta:
 
     def _read_details(self) -> tuple[str | None, dict[str, Any]]:
         if self._details is None:
-            draft = self._draft
-            self._details = self._codec.details(self._task_id, draft[3]) if draft else (None, {})
+            record = self._record
+            self._details = (
+                self._codec.details(self._task_id, record.payload) if record else (None, {})
+            )
         return self._details
 
     @property
     def name(self) -> str | None:
         """The last name that any write gave."""
-        return self._draft[2] if self._draft else None
+        return self._record.name if self._record else None
 
     @property
     def tags(self) -> list[str]:
         """The last tags that any write gave."""
-        return list(facts_of(record).tags or ()) if (record := self._record) else []
+        return list(record.tags or ()) if (record := self._record) else []
 
-    def _latest(self) -> Latest:
-        return latest_of(record, self._codec) if (record := self._record) else Latest()
+    def _field(self, name: str) -> Any:
+        """Return one of the fields that a payload shows where a store has not kept them."""
+        return self._record and getattr(with_payload_fields(self._record, self._codec), name)
 
     @property
     def worker(self) -> str | None:
         """Who ran the task, if its last write said."""
-        return self._latest().worker
+        return cast("str | None", self._field("worker"))
 
     @property
     def queue(self) -> str | None:
         """The queue that the task came from, if its last write said."""
-        return self._latest().queue
+        return cast("str | None", self._field("queue"))
 
     @property
     def attempt(self) -> int | None:
         """The number of the try, from 1, if its last write said."""
-        return self._latest().attempt
+        return cast("int | None", self._field("attempt"))
 
     @property
     def error_type(self) -> str | None:
         """For a FAILURE, the name of its error's class, such as ``"KeyError"``."""
-        return self._latest().error_type
+        return cast("str | None", self._field("error_type"))
 
     @property
     def created_at(self) -> datetime | None:
@@ -225,16 +219,16 @@ class TaskMeta:
     @overload
     def unwrap(self, kind: Any = DEFAULT, /) -> Any: ...
     def unwrap(self, kind: Any = DEFAULT, /) -> Any:
-        """The task's value. Raises its error, ``TaskRevoked`` or ``NotReady`` if it has none.
+        """Return the task's value, or raise its error, ``TaskRevoked`` or ``NotReady``.
 
         Given a class or any annotation, it validates the value into that, with Pydantic, and
         raises ``DecodeError`` if it does not fit, or would not be the value that was stored.
         """
         status = self.status
         if status == SUCCESS:
-            if kind is DEFAULT or not self._draft:
+            if kind is DEFAULT or not self._record:
                 return self.result
-            return self._codec.result_as(self._task_id, self._draft[3], kind)
+            return self._codec.result_as(self._task_id, self._record.payload, kind)
         if status == REVOKED:
             reason = f": {self.result}" if self.result else ""
             raise TaskRevoked(f"task {self._task_id!r} was revoked{reason}")
@@ -248,11 +242,11 @@ class TaskMeta:
         raise error.with_traceback(None) from cause
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field by its name. Raises ``DecodeError`` if one cannot be decoded."""
+        """Return every field by its name. Raises ``DecodeError`` if one cannot be decoded."""
         return {field: getattr(self, field) for field in self._FIELDS}
 
     def to_json(self) -> str:
-        """Every field, as the text of one JSON object. This works for any record.
+        """Return every field as the text of one JSON object. This works for any record.
 
         Times become ISO 8601, bytes base64, and an exception its ``type``, ``module`` and
         ``message``. What cannot be decoded is null, and ``decode_error`` says why.
@@ -265,7 +259,7 @@ class TaskMeta:
         return getattr(self, key)
 
     def keys(self) -> tuple[str, ...]:
-        """The names of the fields."""
+        """Return the names of the fields."""
         return self._FIELDS
 
     def __iter__(self) -> Iterator[str]:
@@ -275,14 +269,14 @@ class TaskMeta:
         return key in self._FIELDS
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The field of that name, or ``default`` if there is no such field."""
+        """Return the field of that name, or ``default`` if there is no such field."""
         return getattr(self, key) if key in self else default
 
     def _identity(self) -> tuple[Any, ...]:
-        return self._task_id, (record := self._record) and record._replace(source=None)
+        return self._task_id, (record := self._record) and record[: FIRST_OPTIONAL - 1]
 
     def __eq__(self, other: object) -> bool:
-        """Equal if they show the same write to the same id."""
+        """Return whether both show the same write to the same id."""
         return isinstance(other, TaskMeta) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
@@ -296,7 +290,7 @@ class TaskMeta:
 
 
 def parts_of(meta: TaskMeta) -> tuple[str, Record | None, Codec, str]:
-    """The arguments that it was made from."""
+    """Return the arguments that the meta was made from."""
     return cast("tuple[str, Record | None, Codec, str]", meta.__reduce__()[1])
 
 

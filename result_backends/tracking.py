@@ -7,33 +7,46 @@ import pickle
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from datetime import timedelta
 from functools import lru_cache, partial
 from typing import Any, ParamSpec
 
+from result_backends._engine import changes
+from result_backends._engine.options import DEFAULT_OPTIONS
 from result_backends._engine.proxy import pinned, unproxied
-from result_backends._kit import Recorder, blocking, run_now, sync_of
-from result_backends._model import PENDING, RETRY, Change, TaskId, fenced, stamp_of
-from result_backends._running import Front, RunningTask, as_current, current_task, storing_start
-from result_backends._runs.claiming import unless_held
-from result_backends._runs.holds import new_stamp
-from result_backends._runs.markers import check_lease
+from result_backends._model import (
+    FAILURE,
+    LONGEST_ID,
+    PENDING,
+    READY_STATES,
+    RETRY,
+    REVOKED,
+    STARTED,
+    SUCCESS,
+    TaskId,
+    is_of_run,
+    new_token,
+)
+from result_backends._runs import claiming
+from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
+from result_backends._runs.leases import check_lease, live_among
+from result_backends._runs.run import Role, Run
+from result_backends._runs.task import RunningTask, as_current, current_task
 from result_backends._runtime import clock
-from result_backends._spool import receipts
-from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, engine_of
+from result_backends.aio.backend import AsyncBackend, sync_of
+from result_backends.backend import Backend
+from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import BackendError
 from result_backends.events import logger
-from result_backends.meta import Duration, TaskMeta
-from result_backends.retry.policy import RetryPolicy, Tries, is_async, settled
+from result_backends.meta import Duration, TaskMeta, time_of
+from result_backends.retry.policy import RetryPolicy, Tries, is_async, name_of, settled
 
 __all__ = ["RunningTask", "Tracker", "current_task"]
 
 P = ParamSpec("P")
+_Function = Callable[..., object]
 
 _INTERRUPTIONS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit)
-#: In a job that was submitted with a lease: the stamp that its claim is to have.
-_stamp: ContextVar[int | None] = ContextVar("stamp", default=None)
 
 
 class Tracker:
@@ -42,8 +55,6 @@ class Tracker:
     Without a ``policy`` a function gets one try. A tracker pickles if its backend and policy do.
     With a ``lease`` each run claims its task, as ``Backend.claim`` does, so one runs at a time.
     """
-
-    _lease: float | None = None
 
     def __init__(
         self,
@@ -59,8 +70,8 @@ class Tracker:
         #: Where the tasks are recorded.
         self.backend = backend
         self._policy = policy or RetryPolicy(1)
-        if lease is not None:
-            self._lease = check_lease(engine_of(unproxied(sync_of(backend))), lease)
+        engine = unproxied(sync_of(backend)).rb_engine
+        self._lease = None if lease is None else check_lease(engine, lease)
 
     def run(
         self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -70,24 +81,13 @@ class Tracker:
         The function's own error is recorded, not raised. A coroutine function gets a new loop.
         Raises ``BackendStoreError`` if the start or the outcome cannot be recorded.
         """
-        if is_async(fun):
-            if _on_a_loop():
-                raise TypeError("this thread runs an event loop; await run_async instead")
-            return asyncio.run(self.run_async(task_id, fun, *args, **kwargs))
-        run = _Run(self, task_id, fun, self._policy, blocking=True)
-        return run_now(run.perform(partial(fun, *args, **kwargs), self._lease))
+        return self._run(None, task_id, fun, partial(fun, *args, **kwargs))
 
     async def run_async(
         self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> TaskMeta:
-        """``run``, on the caller's loop. A plain function gets a thread."""
-        run = _Run(self, task_id, fun, self._policy, blocking=False)
-        call = partial(fun, *args, **kwargs)
-
-        async def on_a_thread() -> object:
-            return await settled(await asyncio.to_thread(call))
-
-        return await run.perform(call if is_async(fun) else on_a_thread, self._lease)
+        """Run ``fun`` as ``run`` does, but on the caller's loop. A plain function gets a thread."""
+        return await self._run_async(None, task_id, fun, partial(fun, *args, **kwargs))
 
     def submit(
         self,
@@ -104,43 +104,60 @@ class Tracker:
         """
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"submit takes an executor first, not {type(executor).__name__}")
-        run = _Run(self, task_id, fun, self._policy, blocking=True)
-        queued = run.queue()
-        job = partial(self._for_this_tenant().run, task_id, fun, *args, **kwargs)
-        stamp = None if self._lease is None else new_stamp()
+        backend, run_id = pinned(sync_of(self.backend)), new_token()
+        # A pool knows nothing of the caller's tenant, so the job's tracker stays with that one.
+        tracker = Tracker(backend, self._policy, lease=self._lease)
+        queued = backend.store_result(task_id, None, PENDING, name=_name(fun), if_absent=True)
         try:
-            future = executor.submit(job if stamp is None else partial(_stamped, stamp, job))
+            call = partial(fun, *args, **kwargs)
+            future = executor.submit(Tracker._run, tracker, run_id, task_id, fun, call)
         except Exception:
             if queued:
-                sync_of(self.backend).forget(task_id)
+                backend.forget(task_id)
             raise
-        future.add_done_callback(partial(run.record_if_lost, stamp))
+        supervisor = Run(backend.rb_engine, task_id, Role.SUPERVISOR, run_id=run_id)
+        future.add_done_callback(partial(_record_if_lost, supervisor, self._lease is not None))
         return future
 
-    def _for_this_tenant(self) -> Tracker:
-        """Return a tracker that stays with the caller's tenant, of which a pool knows nothing."""
-        if (backend := pinned(self.backend)) is self.backend:
-            return self
-        return Tracker(backend, self._policy, lease=self._lease)
+    def _job(self, run_id: int | None, task_id: TaskId, fun: _Function, caller: Caller) -> _Job:
+        engine = sync_of(self.backend).rb_engine
+        role = Role.TRACKED if self._lease is None else Role.CLAIM
+        run = Run(engine, task_id, role, name=_name(fun), lease=self._lease, run_id=run_id)
+        return _Job(run, self._policy.tries_of(fun), caller)
+
+    def _run(
+        self, run_id: int | None, task_id: TaskId, fun: _Function, call: Callable[[], object]
+    ) -> TaskMeta:
+        if not is_async(fun):
+            return run_now(self._job(run_id, task_id, fun, BLOCKING).perform(call))
+        if _on_a_loop():
+            raise TypeError("this thread runs an event loop; await run_async instead")
+        return asyncio.run(self._run_async(run_id, task_id, fun, call))
+
+    async def _run_async(
+        self, run_id: int | None, task_id: TaskId, fun: _Function, call: Callable[[], object]
+    ) -> TaskMeta:
+        async def on_a_thread() -> object:
+            return await settled(await asyncio.to_thread(call))
+
+        job = self._job(run_id, task_id, fun, AWAITED)
+        return await job.perform(call if is_async(fun) else on_a_thread)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (pickle.dumps(sync_of(self.backend)), self._policy, self._lease)
 
 
-def _stamped(stamp: int, job: Callable[[], TaskMeta]) -> TaskMeta:
-    """So that its submitter can tell this job's writes from those of another run of the id."""
-    context = copy_context()
-    context.run(_stamp.set, stamp)
-    return context.run(job)
+def _name(fun: _Function) -> str:
+    return name_of(fun)[-LONGEST_ID:]
 
 
-def _revive(backend: bytes, policy: RetryPolicy, lease: float | None = None) -> Tracker:
+def _revive(backend: bytes, policy: RetryPolicy, lease: float | None) -> Tracker:
     return Tracker(_reopen(backend), policy, lease=lease)
 
 
 @lru_cache(maxsize=32)
 def _reopen(backend: bytes) -> Backend:
-    """A pool unpickles its tracker for every job; they should share their connections."""
+    """Unpickle a backend once, so that all the jobs of a pool's process share its connections."""
     reopened: Backend = pickle.loads(backend)
     return reopened
 
@@ -151,122 +168,104 @@ def _on_a_loop() -> bool:
     return False
 
 
-class _AlreadyFinal(Exception):
-    """Ends a run whose id someone else has made final."""
+class _Stop(Exception):
+    """Ends the tries of a run that has lost its task."""
 
 
-class _Run(RunningTask):
-    """The tracker's side of a task. If it is ``blocking``, its coroutines never suspend."""
+class _Job:
+    """Tries a function under its policy, and has a run record each step."""
 
-    def __init__(
-        self,
-        tracker: Tracker,
-        task_id: TaskId,
-        fun: Callable[..., object],
-        policy: RetryPolicy,
-        blocking: bool,
-    ) -> None:
-        super().__init__(tracker, task_id, fun)
-        self._tries: Tries = policy.tries_of(fun)
-        self._blocking = blocking
-        #: What went to the spool with its outcome. A backend's subclass may add writes of its own.
-        self._spooled: list[Change] = []
+    def __init__(self, run: Run, tries: Tries, caller: Caller) -> None:
+        self._run, self._tries, self._caller = run, tries, caller
 
-    @property
-    def _front(self) -> Backend | AsyncBackend:
-        return self._backend if self._blocking else self._awaited
-
-    async def perform(self, call: Callable[[], Any], lease: float | None) -> TaskMeta:
-        if self._blocking:
+    async def perform(self, call: Callable[[], Any]) -> TaskMeta:
+        run, caller = self._run, self._caller
+        if caller is BLOCKING:
             self._tries.check_blocking()
         try:
-            if await self._start(lease):
-                self._keeper().renew(self._hold)
-                with as_current(self):
+            if await self._start():
+                with as_current(run):
                     await self._try_and_record(call)
         except _INTERRUPTIONS as exc:
-            # A claim that is still being made must not revoke another run's task. It lapses.
-            if lease is None or self._hold.claimed:
-                reason = f"stopped by {type(exc).__name__}"
-                with suppress(BackendError):
-                    await self._finish(self._front, lambda record: record.revoked(reason))
+            with suppress(BackendError):
+                await run.finish(REVOKED, f"stopped by {type(exc).__name__}", caller)
             raise
         finally:
-            if lease is None or self._hold.claimed:
-                await self._end(self._front)
-        spooled = [c.record for c in self._spooled if c.record.task_id == self.task_id]
-        if spooled and not self._hold.cancelled:  # the store may not have it yet
-            return engine_of(self._backend).meta(self.task_id, spooled[-1])
-        return await settled(self._front.get_task_meta(self.task_id))
+            await run.end_now(caller)
+        if run.is_spooled:  # the store may not have it yet
+            return run.engine.meta(run.task_id, run.outcome)
+        return run.engine.meta(
+            run.task_id, await caller.read(run.engine, run.task_id, DEFAULT_OPTIONS)
+        )
 
-    async def _finish(self, front: Front, write: Callable[[Recorder], Any]) -> bool:
-        token = receipts.set(self._spooled)
-        try:
-            return await super()._finish(front, write)
-        finally:
-            receipts.reset(token)
-
-    async def _start(self, lease: float | None) -> bool:
-        if lease is not None:
-            stamp = _stamp.get()
-            _stamp.set(None)  # a run inside this one needs its own
-            return await blocking(self._front, partial(self._claim, lease, stamp))
-        with storing_start(self.task_id):
-            self._inherit(await settled(self._front.get_task_meta(self.task_id)))
-            if started := await self._recorder(self._front, starts=True).start():
-                self._hold.has_record_for(self._expires)
-            return started
+    async def _start(self) -> bool:
+        run, caller = self._run, self._caller
+        if run.lease:
+            if claimed := await caller.call(run.engine, partial(claiming.claim, run)):
+                run.lease.keep()
+            return claimed
+        with claiming.storing_start(run.task_id):
+            run.inherit(await caller.read(run.engine, run.task_id, DEFAULT_OPTIONS))
+            return await run.start(caller)
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:
-            if self._blocking:
+            if self._caller is BLOCKING:
                 value = self._tries.run(call, lambda delay: run_now(self._pause(delay)))
             else:
                 value = await self._tries.run_async(call, self._pause)
-        except _AlreadyFinal:
+        except _Stop:
             return
         except Exception as exc:
-            await self._finish(self._front, self._failing_with(exc))
+            await self._run.fail(exc, self._caller)
         else:
-            await self._finish(self._front, partial(Recorder.succeeded, value=value))
+            await self._run.finish(SUCCESS, value, self._caller)
 
     async def _pause(self, delay: float) -> None:
-        wake_at = clock.monotonic() + delay
-        if not await self._recorder(self._front, delay).progress(self._tries.error, RETRY):
-            raise _AlreadyFinal
-        sleep = clock.sleep if self._blocking else asyncio.sleep
+        """Store RETRY, sleep, and store the start of the next try."""
+        run, caller, wake_at = self._run, self._caller, clock.monotonic() + delay
+        # The time is text, which every serializer can hold. The record outlives the delay.
+        due = time_of(clock.now()) + timedelta(seconds=delay)
+        extra, expires = {**run.extra, "next_attempt_at": due.isoformat()}, run.expires
+        expires = expires and expires + delay
+        if not await run.progress(self._tries.error, RETRY, caller, extra=extra, expires=expires):
+            raise _Stop
+        sleep = clock.sleep if caller is BLOCKING else asyncio.sleep
         await settled(sleep(max(0.0, wake_at - clock.monotonic())))
-        self.attempt, self._unstored = self.attempt + 1, None
-        if not await self._store_progress(self._recorder(self._front, starts=True)):
-            raise _AlreadyFinal
+        run.next_attempt()
+        if not await run.progress(None, STARTED, caller, starts=True):
+            raise _Stop
 
-    def queue(self) -> bool:
-        return run_now(Recorder(self._backend, self.task_id, name=self._name).queued())
 
-    def record_if_lost(self, stamp: int | None, future: Future[TaskMeta]) -> None:
-        """Record a job that its pool cancelled, could not pickle, or lost with its process."""
-        error = None if future.cancelled() else future.exception()
-        try:
-            if isinstance(error, BackendError):
-                raise error
-            if future.cancelled() or isinstance(error, Exception):
-                self._inherit(self._backend.get_task_meta(self.task_id))
-                # A duplicate must not end the original, which may have started.
-                if error is None:
-                    run_now(self._lost(if_state=PENDING).revoked("cancelled"))
-                elif stamp is None:
-                    run_now(self._lost().failed(error))
-                elif not run_now(self._lost(if_state=PENDING).failed(error)):
-                    self._fail_unless_held(stamp, error)
-        except BackendError as exc:
-            logger.error("%s", exc)  # nobody may ever look at the future
+def _record_if_lost(supervisor: Run, has_lease: bool, future: Future[TaskMeta]) -> None:
+    """Record a job that its pool cancelled, could not pickle, or lost with its process."""
+    error = None if future.cancelled() else future.exception()
+    try:
+        if isinstance(error, BackendError):
+            raise error
+        if future.cancelled() or isinstance(error, Exception):
+            while not _end_lost_job(supervisor, has_lease, error):
+                pass
+    except BackendError as exc:
+        logger.error("%s", exc)  # nobody may ever look at the future
 
-    def _fail_unless_held(self, stamp: int, error: BaseException) -> None:
-        if head := unless_held(engine_of(self._backend), self.task_id, stamp):
-            self._write_through(partial(fenced, stamp=stamp_of(head.token)))
-            run_now(self._lost().failed(error))
 
-    def _lost(self, if_state: str | None = None) -> Recorder:
-        return Recorder(
-            self._backend, self.task_id, extra=self._extra, expires=self._expires, if_state=if_state
-        )
+def _end_lost_job(supervisor: Run, has_lease: bool, error: BaseException | None) -> bool:
+    """Store REVOKED, or FAILURE with ``error``. Return False if the record changed meanwhile."""
+    engine, task_id = supervisor.engine, supervisor.task_id
+    record = engine.read_many([task_id], "get_task_meta", fresh=True).get(task_id)
+    if record and record.state != PENDING:
+        # A duplicate must not end the original, which may have started.
+        is_own = is_of_run(record, supervisor.id)
+        is_held = has_lease and not is_own and live_among(engine, "claim", [record])
+        if error is None or is_held or record.state in READY_STATES:
+            return True
+    supervisor.inherit(record)
+    supervisor.attempt = (record and record.attempt) or 1
+    ending = (
+        (REVOKED, "cancelled", None)
+        if error is None
+        else (FAILURE, error, format_traceback(error, None))
+    )
+    change = changes.if_unchanged(supervisor.prepare(*ending)(), record)
+    return bool(engine.write(change, "store_result")) or change.apply(record) is None

@@ -39,7 +39,7 @@ from result_backends._model import (
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP
 from result_backends._search.walking import batched
-from result_backends._upkeep.upkeep import ending
+from result_backends._upkeep.sweeping import ending
 from result_backends.errors import BackendError, BackendStoreError, DecodeError, EncodeError
 from result_backends.meta import TaskMeta
 

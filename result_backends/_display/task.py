@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from result_backends._display.tracebacks import parts_of_traceback
 from result_backends._display.values import run_time, shown
-from result_backends._engine import notes
+from result_backends._engine import entries as journal_entries
 from result_backends._engine.engine import Engine
-from result_backends._journal.journal import Reader
+from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import PENDING, STARTED, SUCCESS
 from result_backends.codec.printing import abridge, printed
 from result_backends.codec.sizes import size_over
@@ -98,7 +98,7 @@ class TaskView:
         others = [(str(k), v) for k, v in extra.items() if k not in _NOT_LISTED]
         self.extra = {key: _line(item) for key, item in others[:50]}
         self.run_time = run_time(meta)
-        self.has_journal = engine.store.traits.journal
+        self.has_journal = engine.store.journal is not None
         self.journal_error: str | None = None
         try:
             entries = _last_entries(engine, meta.task_id) if self.has_journal else []
@@ -116,9 +116,9 @@ def _last_entries(engine: Engine, task_id: str) -> list[Entry]:
         return entry._replace(value=_line(entry.value))
 
     return [
-        brief(notes.entry(task_id, stored, engine.codec))
-        for tip in engine.run("history", engine.store.tips, [task_id])
-        for stored in Reader("history", max(0, tip.last - _LAST_ENTRIES)).rest(engine, tip)
+        brief(journal_entries.decode(task_id, stored, engine.codec))
+        for span in engine.run("history", journal_of(engine).ranges, [task_id])
+        for stored in Reader("history", max(0, span.last - _LAST_ENTRIES)).rest(engine, span)
     ]
 
 

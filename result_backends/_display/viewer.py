@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
 from result_backends._engine.answering import check_that_it_answers
+from result_backends._engine.options import CallOptions
 from result_backends._model import LONGEST_ID, STATES, check_id
 from result_backends._search import listing, statistics
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import BackendError
 from result_backends.meta import Health, Page, TaskMeta, parts_of
 
@@ -47,9 +48,9 @@ class Viewer:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         #: For actions, which may read whatever the backend accepts.
-        self.trusting = engine_of(backend)
+        self.trusting = backend.rb_engine
         self.engine = self.trusting.using(
-            codec=self.trusting.codec.cautious(), policy={"max_retries": 1}
+            CallOptions({"max_retries": 1}), self.trusting.codec.cautious()
         )
         self._kept = lru_cache(128)(_Kept)
 

@@ -7,15 +7,15 @@ import math
 import random
 import sys
 from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from result_backends import events
 from result_backends._config import parsing
-from result_backends._engine.needs import BRIEFLY, Need, current_need
+from result_backends._engine.forgotten import Forgotten
+from result_backends._engine.options import BRIEFLY, CallOptions, Need
 from result_backends._engine.outage import Outage, log_failure
 from result_backends._engine.store import Store
-from result_backends._runtime import clock
+from result_backends._runtime import clock, deadline
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.retry.loop import Attempts
 from result_backends.settings import Settings
@@ -28,18 +28,6 @@ _LONGEST_CHAIN = 20
 _random = random.SystemRandom()  # leaves the application's seeded sequence alone
 
 
-class Queued(NamedTuple):
-    """How an awaited call fared while it waited for a thread."""
-
-    asked_at: float
-    #: Set if its time ran out first, so that it fails without trying the store.
-    overdue: Overdue | None
-
-
-#: The first ``Call`` that is made takes the entry out, so that later ones start their own clocks.
-queued: ContextVar[list[Queued] | None] = ContextVar("queued", default=None)
-
-
 class Overdue(TimeoutError):
     """An awaited call ran out of time behind other calls, or behind its own attempt."""
 
@@ -47,17 +35,20 @@ class Overdue(TimeoutError):
         super().__init__(message)
 
 
-class EngineView(Protocol):
-    """What a call needs of its engine."""
+class CallContext(Protocol):
+    """Lists what a call needs of its engine."""
 
     store: Store
     settings: Settings
     outage: Outage
-    hurry: float | None
+    forgotten: Forgotten
+    options: CallOptions
     tracing: Any
 
 
 class Call(Attempts):
+    """Follows one call through its failures, and decides what comes after each."""
+
     #: A failure from before the retry loop, which counts as its first attempt.
     first_failure: Exception | None = None
     #: Whether the last failure may pass.
@@ -70,22 +61,25 @@ class Call(Attempts):
     _retry_after = 0.0
     _outages_ended = 0
 
-    def __init__(self, engine: EngineView, operation: str) -> None:
+    def __init__(self, engine: CallContext, operation: str) -> None:
         self.store = engine.store
         self.settings = engine.settings
         self.outage = engine.outage
-        self.hurry = engine.hurry
-        self.need = current_need()
+        #: Seconds that bound each attempt, if the options give a deadline.
+        self.attempt_limit = engine.settings.attempt_timeout if engine.options.deadline else None
+        self.need = engine.options.need
         self._tracing = engine.tracing
         self.operation = operation
         #: What the caller was handling, if anything, and so no part of this call's errors.
         self._handling = sys.exception()
-        if waited := queued.get():
+        if waited := deadline.queued.get():
             self.started, self.first_failure = waited.pop()
         else:
             self.started = clock.monotonic()
         #: ``started`` moves on when the call makes progress; this does not.
         self.began = self.started
+        #: Unlike ``began``, this is not moved back by a sleep that a test has skipped.
+        self.asked_at = self.started
 
     def pause(self, exc: Exception) -> float | None:
         if not self.is_stores_fault(exc):
@@ -116,15 +110,15 @@ class Call(Attempts):
         return max(delay, self._retry_after)
 
     def time_to_retry(self) -> float | None:
-        """The ``call_timeout`` that holds for this call."""
+        """Return the ``call_timeout`` that holds for this call."""
         seconds = self.settings.call_timeout
         if self.need is Need.OPTIONAL:
             return BRIEFLY if seconds is None else min(seconds, BRIEFLY)
         return None if self.need is Need.ESSENTIAL else seconds
 
-    def deadline(self) -> float | None:
-        """When an awaiting caller stops waiting for a thread, or for an attempt."""
-        seconds, attempt = self.time_to_retry(), self.hurry or self.settings.attempt_timeout
+    def gives_up_at(self) -> float | None:
+        """Return when an awaiting caller stops waiting for a thread, or for an attempt."""
+        seconds, attempt = self.time_to_retry(), self.attempt_limit or self.settings.attempt_timeout
         return None if seconds is None else self.started + seconds + attempt
 
     def _reset(self, exc: Exception) -> None:
@@ -136,7 +130,7 @@ class Call(Attempts):
             events.logger.warning("on_connection_error failed: %s", self.store.describe(problem))
 
     def naps(self, seconds: float) -> Iterator[float]:
-        """A sleep in pieces, which stop once another call has succeeded.
+        """Cut a sleep into naps, which stop once another call has succeeded.
 
         Their random lengths keep the sleepers from all coming back at one moment.
         """
@@ -155,13 +149,13 @@ class Call(Attempts):
             super().woke()
 
     def start_afresh(self) -> None:
-        """Part of the work is done, so the rest gets all of the time and the retries."""
+        """Give the rest of the work all of the time and the retries, since a part is done."""
         self.started = clock.monotonic()
         self.failures = self._early_attempts = 0
         self.out_of_time = self._woke_early = False
 
     def _interruption(self, exc: BaseException) -> BaseException | None:
-        """An exception that must pass through, even if a driver has wrapped it in its own."""
+        """Find an exception that must pass through, even if a driver has wrapped it."""
         link: BaseException | None = exc
         for _ in range(_LONGEST_CHAIN):
             if link is None or link is self._handling:
@@ -172,11 +166,11 @@ class Call(Attempts):
         return exc if isinstance(exc, self.settings.pass_through) else None
 
     def is_drivers(self, exc: BaseException) -> bool:
-        """False for our own errors, and for those that must pass through."""
+        """Return whether this is neither our own error, nor one that must pass through."""
         return not isinstance(exc, BackendError) and self._interruption(exc) is None
 
     def is_stores_fault(self, exc: BaseException) -> bool:
-        """For a worker that includes a missing table, which someone may yet create."""
+        """Return whether the store has failed. For a worker, a missing table counts too."""
         return self.is_drivers(exc) or bool(self.need and isinstance(exc, ConfigurationError))
 
     def report(self, exc: Exception, delay: float | None) -> None:
@@ -191,7 +185,7 @@ class Call(Attempts):
             events.emit(self.settings.on_event, event, self.settings.pass_through)
 
     def succeeded(self) -> None:
-        """Hear that ``ensure`` has got its result."""
+        """End any outage, since ``ensure`` has got its result."""
         if self.failures:
             self.outage.answered()
 
@@ -213,7 +207,7 @@ class Call(Attempts):
         )
 
     def failure(self, exc: Exception) -> BaseException:
-        """End the call. Returns what to raise, which wraps ``exc`` if that is the driver's."""
+        """End the call, and return what to raise, which wraps ``exc`` if that is the driver's."""
         self.finished(exc)
         if not self.is_drivers(exc):
             return self._interruption(exc) or exc

@@ -24,6 +24,7 @@ class Outage:
         self.since: float | None = None
         #: How many have ended. A call that sleeps in backoff watches this.
         self.ended = 0
+        self.ended_at = -math.inf
         self._failures = 0
         self._store = ""
         self._announced = self._gave_up = False
@@ -62,7 +63,7 @@ class Outage:
             )
 
     def _note_logged(self, now: float) -> None:
-        """Call it before logging, during which other threads may fail too."""
+        """Count a message before it is logged, during which other threads may fail too."""
         self._announced, self._logged_at, self._not_logged = True, now, 0
 
     def answered(self) -> None:
@@ -70,7 +71,7 @@ class Outage:
         since, self.since = self.since, None
         if since is None:
             return
-        self.ended += 1
+        self.ended, self.ended_at = self.ended + 1, clock.monotonic()
         level = logging.WARNING if self._failures > 1 else logging.INFO
         logger.log(
             level if self._announced else logging.DEBUG,
@@ -94,7 +95,7 @@ class UntilItAnswers:
         self._ended_when_set = None
 
     def was_set_here(self) -> bool:
-        """Whether this process has set it since ``clear``, whatever has succeeded meanwhile."""
+        """Return whether this process has set it since ``clear``, whatever has succeeded meanwhile."""
         return self._ended_when_set is not None and self._set_by == os.getpid()
 
     def is_set(self) -> bool:

@@ -11,19 +11,37 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
-from typing import Any, Generic, Literal, Self, TypeVar
+from enum import Enum, auto
+from typing import Any, Generic, Self, TypeVar
 
 from result_backends._engine.batches import BatchSize, read_batches, write_batches
-from result_backends._engine.calls import Call, EngineView
+from result_backends._engine.calls import Call, CallContext
 from result_backends._engine.store import Store
-from result_backends._model import Change, Draft, Record, finished, is_internal_id
+from result_backends._model import Change, Record, is_internal_id
 from result_backends._runtime import clock, deadline
 from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError
 
 T = TypeVar("T")
 
 
+class WriteResult(Enum):
+    """Says what became of a write. It is true unless the write was refused."""
+
+    STORED = auto()
+    REFUSED = auto()
+    #: It waits on disk, and the store has yet to accept or refuse it.
+    SPOOLED = auto()
+
+    def __bool__(self) -> bool:
+        return self is not REFUSED
+
+
+STORED, REFUSED, SPOOLED = WriteResult
+
+
 class Request(Call, Generic[T]):
+    """Holds a call's work, which is done in batches."""
+
     #: What the next attempt works on. It is empty once the request is done.
     batch: Sequence[Any]
     sent_at = math.inf
@@ -33,7 +51,7 @@ class Request(Call, Generic[T]):
 
         That is taken out of the list, so that the caller's frame and its traceback make no cycle.
         """
-        self.started = self.began = min(started, self.started)
+        self.started = self.began = self.asked_at = min(started, self.started)
         if failed:
             self.first_failure = failed.pop()
         return self
@@ -45,16 +63,16 @@ class Request(Call, Generic[T]):
             finally:
                 self.first_failure = None
         self.sent_at = clock.monotonic()
-        hurry = self.hurry
-        answer = self.send() if hurry is None else copy_context().run(self._send_within, hurry)
+        limit = self.attempt_limit
+        answer = self.send() if limit is None else copy_context().run(self._send_within, limit)
         self.outage.answered()
         return answer
 
     def succeeded(self) -> None:
-        """Nothing, since only ``attempt`` can tell the store's answer from the spool's."""
+        """Do nothing, since only ``attempt`` can tell the store's answer from the spool's."""
 
     def _send_within(self, seconds: float) -> Any:
-        deadline.hurry.set(seconds)
+        deadline.limit.set(seconds)
         return self.send()
 
     @abstractmethod
@@ -70,13 +88,13 @@ class Request(Call, Generic[T]):
         """End the call, once no batch is left."""
 
     def abandon(self) -> None:
-        """Hear that the call ends with batches left, by an error or an interruption."""
+        """Clean up after an error or an interruption that leaves batches unsent."""
 
 
-class Step(Request[T]):
-    """One of the store's other methods, such as ``delete`` or ``scan``."""
+class SingleStep(Request[T]):
+    """Calls one of the store's other methods, such as ``delete`` or ``scan``."""
 
-    def __init__(self, engine: EngineView, operation: str, method: Callable[..., T]) -> None:
+    def __init__(self, engine: CallContext, operation: str, method: Callable[..., T]) -> None:
         super().__init__(engine, operation)
         self.batch = [method]
 
@@ -92,10 +110,10 @@ class Step(Request[T]):
 
 
 class Batched(Request[T]):
-    """Work in batches. One that times out is sent again in parts."""
+    """Sends a batch that times out again in parts."""
 
     def __init__(
-        self, engine: EngineView, operation: str, batches: Iterator[Sequence[Any]]
+        self, engine: CallContext, operation: str, batches: Iterator[Sequence[Any]]
     ) -> None:
         super().__init__(engine, operation)
         self._later = batches
@@ -126,40 +144,57 @@ class Batched(Request[T]):
         return clock.monotonic() - self.sent_at
 
 
-class Writes(Batched[list[bool]]):
-    """Its batches are indexes into ``changes``."""
+class Writes(Batched[list[WriteResult]]):
+    """Sends changes. Its batches are indexes into ``changes``."""
 
-    def __init__(self, engine: EngineView, operation: str, changes: Sequence[Change]) -> None:
+    def __init__(self, engine: CallContext, operation: str, changes: Sequence[Change]) -> None:
         super().__init__(engine, operation, write_batches(engine.store, changes))
         self.changes = changes
-        #: For each change: accepted, refused, or None while that is not known.
-        self.outcomes: list[Any] = [None] * len(changes)
+        self._forgotten = engine.forgotten
+        #: What became of each change, or None while that is not known.
+        self.results: list[Any] = [None] * len(changes)
 
-    def send(self) -> Sequence[bool]:
+    def send(self) -> Sequence[WriteResult]:
+        return self.to_each_change(self._store)
+
+    def to_each_change(
+        self, send: Callable[[Sequence[Change]], Sequence[WriteResult]]
+    ) -> Sequence[WriteResult]:
+        """Send the batch's changes, but refuse any whose task was forgotten since a failure."""
         changes = self.changes
         if len(self.batch) < len(changes):
             changes = [changes[index] for index in self.batch]
-        accepted = self.store.write(changes)
-        if not (self.failures or self.in_doubt) or all(accepted):
-            return accepted
-        # An earlier attempt may have landed and lost its reply, and so be what refused this one.
-        records = [change.record for change in changes]
-        refused = [record.task_id for record, ok in zip(records, accepted, strict=True) if not ok]
-        stored = self.store.heads(refused, True)
-        tokens = {token for record in stored for token in (record.first_token, record.token)}
-        return [ok or record.token in tokens for record, ok in zip(records, accepted, strict=True)]
+        if not (self.failures and self._forgotten):
+            return send(changes)
+        gone = [self._forgotten.since(self.asked_at, c.record.task_id) for c in changes]
+        wanted = [change for change, is_gone in zip(changes, gone, strict=True) if not is_gone]
+        results = iter(send(wanted) if wanted else ())
+        return [REFUSED if is_gone else next(results) for is_gone in gone]
 
-    def advance(self, answer: Sequence[bool]) -> None:
-        for index, accepted in zip(self.batch, answer, strict=True):
-            self.outcomes[index] = accepted
+    def _store(self, changes: Sequence[Change]) -> list[WriteResult]:
+        accepted = self.store.write(changes)
+        if (self.failures or self.in_doubt) and not all(accepted):
+            accepted = self._with_lost_replies(changes, accepted)
+        return [STORED if ok else REFUSED for ok in accepted]
+
+    def _with_lost_replies(self, changes: Sequence[Change], accepted: Sequence[bool]) -> list[bool]:
+        """Count a refused change as accepted if it was its own earlier attempt that refused it."""
+        pairs = list(zip(changes, accepted, strict=True))
+        refused = [change.record.task_id for change, ok in pairs if not ok]
+        stored = {head.task_id: head for head in self.store.heads(refused, True)}
+        return [ok or _has_landed(c, stored.get(c.record.task_id)) for c, ok in pairs]
+
+    def advance(self, answer: Sequence[WriteResult]) -> None:
+        for index, result in zip(self.batch, answer, strict=True):
+            self.results[index] = result
         self.next_batch()
 
-    def result(self) -> list[bool]:
+    def result(self) -> list[WriteResult]:
         if self.settings.on_event:
-            pairs = zip(self.changes, self.outcomes, strict=True)
-            refused = [change.record.task_id for change, accepted in pairs if not accepted]
+            pairs = zip(self.changes, self.results, strict=True)
+            refused = [change.record.task_id for change, result in pairs if not result]
             self.finished(refused=sum(not is_internal_id(task_id) for task_id in refused))
-        return self.outcomes
+        return self.results
 
     def error(self, reason: str) -> BackendError:
         record = self.changes[self.batch[0]].record
@@ -171,35 +206,39 @@ class Writes(Batched[list[bool]]):
         return error
 
 
+def _has_landed(change: Change, stored: Record | None) -> bool:
+    if stored is None:
+        return change.deletes
+    return change.record.token in (stored.token, stored.first_token)
+
+
 def read_once(store: Store, task_ids: Sequence[str], fresh: bool = False) -> dict[str, Record]:
     return {record.task_id: record for record in store.read(task_ids, fresh)}
 
 
-class Reads(Batched[dict[str, Any]]):
-    """Its batches are ids. Records that a store yields before it fails are not asked for again.
-
-    ``method`` names the one of the store's that is used, and so says what the result holds.
-    """
+class Reads(Batched[dict[str, Record]]):
+    """Reads records, or their heads. Those that arrive before a failure are not read again."""
 
     def __init__(
         self,
-        engine: EngineView,
+        engine: CallContext,
         operation: str,
         task_ids: Sequence[str],
-        method: Literal["read", "drafts", "heads"] = "read",
+        heads: bool = False,
         fresh: bool = False,
     ) -> None:
         super().__init__(engine, operation, read_batches(engine.store, task_ids))
-        self._method, self._fresh = method, fresh
+        self._heads, self._fresh = heads, fresh
         #: The ids that have been read so far, and the records among them.
         self.done: list[str] = []
-        self.found: dict[str, Draft] = {}
-        self._arrived: dict[str, Draft] = {}
+        self.found: dict[str, Record] = {}
+        self._arrived: dict[str, Record] = {}
 
-    def send(self) -> dict[str, Draft]:
+    def send(self) -> dict[str, Record]:
         arrived = self._arrived = {}
-        for record in getattr(self.store, self._method)(self.batch, self._fresh):
-            arrived[record[0]] = record
+        read = self.store.heads if self._heads else self.store.read
+        for record in read(self.batch, self._fresh):
+            arrived[record.task_id] = record
         return arrived
 
     def next_delay(self, exc: Exception) -> float | None:
@@ -211,15 +250,15 @@ class Reads(Batched[dict[str, Any]]):
             self.start_afresh()
         return super().next_delay(exc)
 
-    def advance(self, answer: dict[str, Draft]) -> None:
+    def advance(self, answer: dict[str, Record]) -> None:
         self.found |= answer
         self.done += self.batch
         self._arrived = {}
         self.next_batch()
 
-    def result(self) -> dict[str, Draft]:
+    def result(self) -> dict[str, Record]:
         if self.settings.on_event:
-            tasks = (finished(r) for key, r in self.found.items() if not is_internal_id(key))
+            tasks = (r for key, r in self.found.items() if not is_internal_id(key))
             self.finished(sources=Counter(r.source or self.store.traits.name for r in tasks))
         return self.found
 

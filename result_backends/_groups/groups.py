@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from result_backends._config.parsing import lifetime
 from result_backends._engine.engine import Engine
+from result_backends._engine.store import Groups
 from result_backends._model import (
     GROUP_SIZE,
     SAVED_GROUP,
@@ -26,7 +27,7 @@ from result_backends._model import (
 )
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
-from result_backends.errors import BackendError
+from result_backends.errors import BackendError, lacks
 from result_backends.meta import DEFAULT, Expires
 
 #: Seconds that a claim lasts. Its holder renews it, so it lapses only if the holder dies.
@@ -44,7 +45,14 @@ def _put(
     engine: Engine, record_id: str, state: str, payload: bytes, ttl: float | None, **guard: Any
 ) -> bool:
     record = internal_record(record_id, state, payload, ttl)
-    return engine.write(Change(record, ttl, **guard), "group")
+    return bool(engine.write(Change(record, ttl, **guard), "group"))
+
+
+def groups_of(engine: Engine) -> Groups:
+    """Return the store's groups, or raise ``UnsupportedOperation``."""
+    if (groups := engine.store.groups) is None:
+        raise lacks(engine.store.traits.name, "keep groups")
+    return groups
 
 
 def saved_group_id(group_id: str) -> str:
@@ -83,6 +91,7 @@ class Group:
     def __init__(self, engine: Engine, group_id: str, ttl: Expires = DEFAULT) -> None:
         self._engine = engine
         self._store = engine.store
+        self._groups = groups_of(engine)
         self._get = partial(_get, engine)
         self._put = partial(_put, engine)
         self._step = partial(engine.run, "group")
@@ -129,7 +138,7 @@ class Group:
 
     def grow(self, member_id: str) -> None:
         """Expect this member on top of the size."""
-        self._step(self._store.group_add, self._additions, digest(member_id), b"", self._ttl)
+        self._step(self._groups.add, self._additions, digest(member_id), b"", self._ttl)
 
     def report(self, member_id: str, payload: bytes, *, patient: bool = True) -> Claim | None:
         """Add a member. Returns the claim if the group is full and nobody else has it.
@@ -138,7 +147,7 @@ class Group:
         be dead. If ``patient``, it stays until the claim is confirmed or lapses.
         """
         member = digest(member_id)
-        upper_bound = self._step(self._store.group_add, self._members, member, payload, self._ttl)
+        upper_bound = self._step(self._groups.add, self._members, member, payload, self._ttl)
         if not (self._is_full(upper_bound) and self._may_claim(member)):
             return None
         deadline = clock.monotonic() + 6 * LEASE
@@ -160,7 +169,7 @@ class Group:
         members: dict[str, bytes] = {}
         cursor = None
         while True:
-            page, cursor = self._step(self._store.group_read, self._members, cursor)
+            page, cursor = self._step(self._groups.read, self._members, cursor)
             members.update(page)
             if cursor is None:
                 return members
@@ -170,9 +179,9 @@ class Group:
         if record is None or upper_bound < (size := int(record.payload)):
             return False
         # A member adds others before it reports, so counting reports first misses no addition.
-        reported = self._step(self._store.group_count, self._members)
+        reported = self._step(self._groups.size, self._members)
         return reported >= size and reported >= size + self._step(
-            self._store.group_count, self._additions
+            self._groups.size, self._additions
         )
 
     def _may_claim(self, member: str) -> bool:
@@ -197,7 +206,7 @@ class Group:
 
     def _drop_members(self) -> None:
         for group in self._members, self._additions:
-            self._step(self._store.group_drop, group)
+            self._step(self._groups.drop, group)
 
 
 class Claim:

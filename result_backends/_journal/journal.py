@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from result_backends._engine import notes
+from result_backends._engine import entries
 from result_backends._engine.engine import Engine
-from result_backends._engine.requests import Step
-from result_backends._engine.store import Stored, Tip
-from result_backends._model import Note, TaskId, check_id
+from result_backends._engine.requests import SingleStep
+from result_backends._engine.store import Journal, JournalRange, StoredEntry
+from result_backends._model import NewEntry, TaskId, check_id
 from result_backends.errors import BackendError, BackendStoreError, lacks_journal
 from result_backends.meta import Entry
 
@@ -17,14 +17,16 @@ from result_backends.meta import Entry
 _FIRST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 16, 1024, 2**20
 
 
-def require_journal(engine: Engine) -> None:
-    if not engine.store.traits.journal:
+def journal_of(engine: Engine) -> Journal:
+    """Return the store's journals, or raise ``UnsupportedOperation``."""
+    if (journal := engine.store.journal) is None:
         raise lacks_journal(engine.store.traits.name)
+    return journal
 
 
-class _Append(Step[bool]):
-    def __init__(self, engine: Engine, task_id: str, note: Note, fence: int | None) -> None:
-        super().__init__(engine, "emit", partial(engine.store.append, task_id, note, fence))
+class _Append(SingleStep[bool]):
+    def __init__(self, engine: Engine, task_id: str, entry: NewEntry, if_run: int | None) -> None:
+        super().__init__(engine, "emit", partial(journal_of(engine).append, task_id, entry, if_run))
         self._task_id = task_id
 
     def send(self) -> bool:
@@ -40,45 +42,46 @@ def emit(
     engine: Engine,
     task_id: TaskId,
     value: object,
-    fence: int | None = None,
+    if_run: int | None = None,
     attempt: int | None = None,
 ) -> bool:
     task_id = check_id(task_id)
-    require_journal(engine)
+    journal_of(engine)
     payload = engine.codec.encode(task_id, value, None, None)
-    note = notes.of_item(task_id, payload, attempt, engine.settings.journal_limit)
-    return engine.finish(_Append(engine, task_id, note, fence))
+    entry = entries.for_item(task_id, payload, attempt, engine.settings.journal_limit)
+    return engine.finish(_Append(engine, task_id, entry, if_run))
 
 
 class Reader:
-    """A place in one task's journal."""
+    """Reads one task's journal in pages, from a place in it."""
 
     def __init__(self, operation: str, after: int = 0) -> None:
         self._operation = operation
         self._page = _FIRST_PAGE
         self.after = after
 
-    def page(self, engine: Engine, tip: Tip) -> list[Stored]:
-        """The next entries. Call it while ``after < tip.last``."""
-        after = max(self.after, tip.first - 1)
-        last = min(tip.last, after + self._page)
-        found = list(engine.run(self._operation, engine.store.entries, tip.record, after, last))
+    def page(self, engine: Engine, span: JournalRange) -> list[StoredEntry]:
+        """Return the next entries. Call it while ``after < span.last``."""
+        after = max(self.after, span.first - 1)
+        last = min(span.last, after + self._page)
+        found = list(
+            engine.run(self._operation, journal_of(engine).entries, span.record, after, last)
+        )
         self.after = last
         size = sum(len(entry.data) for entry in found)
         fits = _PAGE_BYTES * len(found) // size if size else _LARGEST_PAGE
         self._page = max(1, min(4 * self._page, fits, _LARGEST_PAGE))
         return found
 
-    def rest(self, engine: Engine, tip: Tip) -> Iterator[Stored]:
-        while self.after < tip.last:
-            yield from self.page(engine, tip)
+    def rest(self, engine: Engine, span: JournalRange) -> Iterator[StoredEntry]:
+        while self.after < span.last:
+            yield from self.page(engine, span)
 
 
 def history(engine: Engine, task_id: TaskId) -> list[Entry]:
     task_id = check_id(task_id)
-    require_journal(engine)
     return [
-        notes.entry(task_id, stored, engine.codec)
-        for tip in engine.run("history", engine.store.tips, [task_id])
-        for stored in Reader("history").rest(engine, tip)
+        entries.decode(task_id, stored, engine.codec)
+        for span in engine.run("history", journal_of(engine).ranges, [task_id])
+        for stored in Reader("history").rest(engine, span)
     ]

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 
-from result_backends._engine import notes
+from result_backends._engine import entries as journal_entries
 from result_backends._engine.engine import Engine
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import Stored, Tip
-from result_backends._journal.journal import Reader, require_journal
+from result_backends._engine.options import CallOptions
+from result_backends._engine.store import JournalRange, StoredEntry
+from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import UNREADABLE, Record, TaskId, check_id, new_record
 from result_backends._waiting.waiting import Wait, readings
 from result_backends._waiting.watcher import Watcher
@@ -24,27 +25,29 @@ from result_backends.meta import Duration, Entry, TaskMeta, parts_of
 _PAGE_SECONDS = 0.25, 5.0
 
 
-def _as_record(tip: Tip) -> Record:
-    numbers = b"%d %d %d" % (tip.first, tip.last, tip.record.token)
-    return tip.record._replace(payload=numbers, token=tip.last << 64 | tip.record.token)
+def _as_record(span: JournalRange) -> Record:
+    numbers = b"%d %d %d" % (span.first, span.last, span.record.token)
+    return span.record._replace(payload=numbers, token=span.last << 64 | span.record.token)
 
 
-def _as_tip(record: Record) -> Tip:
+def _as_range(record: Record) -> JournalRange:
     first, last, token = map(int, record.payload.split())
-    return Tip(record._replace(token=token), first, last)
+    return JournalRange(record._replace(token=token), first, last)
 
 
-class _Tips(Layer):
+class _Ranges(Layer):
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        tips = self.inner.tips(task_ids)
-        return [tip.record if tip.record.state == UNREADABLE else _as_record(tip) for tip in tips]
+        ranges = self.journal.ranges(task_ids) if self.journal else ()
+        return [
+            span.record if span.record.state == UNREADABLE else _as_record(span) for span in ranges
+        ]
 
 
 class Streams:
-    """What one process's streams share."""
+    """Holds what one process's streams share."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = Engine(_Tips(engine.store), engine.hooks, engine.settings)
+        self.engine = Engine(_Ranges(engine.store), engine.hooks, engine.settings)
         self.engine.outage = engine.outage
 
     def close(self) -> None:
@@ -52,7 +55,7 @@ class Streams:
             watcher.close()
 
 
-class _TipWait(Wait):
+class _RangeWait(Wait):
     __slots__ = ()
     eager = True
 
@@ -62,7 +65,10 @@ class _TipWait(Wait):
 
 
 class Stream:
-    """For each reading of ``wait``, call ``see``, and then ``fetch`` while ``is_behind``."""
+    """Follows one journal.
+
+    For each reading of ``wait``, call ``see``, and then ``fetch`` while ``is_behind``.
+    """
 
     def __init__(
         self, engine: Engine, task_id: TaskId, after: int | None, timeout: Duration | None
@@ -72,32 +78,32 @@ class Stream:
             raise TypeError(f"after is an entry's seq, an integer, not {type(after).__name__}")
         if after is not None and after < 0:
             raise ValueError(f"after is an entry's seq, and not negative: {after}")
-        require_journal(engine)
+        journal_of(engine)
         self._engine = engine
         self._reader = Reader("stream", after or 0)
-        self.tip: Tip | None = None
-        self.wait = _TipWait(engine.service(Streams).get().engine, [self._task_id], timeout, True)
+        self.span: JournalRange | None = None
+        self.wait = _RangeWait(engine.service(Streams).get().engine, [self._task_id], timeout, True)
         if after:
             self.wait.must_exist()
 
     def see(self, reading: TaskMeta) -> bool:
-        """Returns False if the record is gone."""
-        record, before = parts_of(reading)[1], self.tip
+        """Take note of a reading, and return False if the record is gone."""
+        record, before = parts_of(reading)[1], self.span
         if record is None or (before and before.record.first_token != record.first_token):
             return False
-        self.tip = _as_tip(record)
+        self.span = _as_range(record)
         return True
 
     def is_behind(self) -> bool:
-        return self.tip is not None and self._reader.after < self.tip.last
+        return self.span is not None and self._reader.after < self.span.last
 
-    def fetch_stored(self) -> list[Stored]:
-        """The next entries. None while the store is down, for as long as the timeout allows."""
+    def fetch_stored(self) -> list[StoredEntry]:
+        """Return the next entries, or none while the store is down and the timeout allows."""
         least, most = _PAGE_SECONDS
         seconds = most if (left := self.wait.time_left()) is None else max(least, min(left, most))
-        patient = {"always_retry": True, "max_retries": None, "call_timeout": seconds}
+        patient = CallOptions({"always_retry": True, "max_retries": None}, seconds)
         try:
-            return self._reader.page(self._engine.hurrying(patient), self.tip) if self.tip else []
+            return self._reader.page(self._engine.using(patient), self.span) if self.span else []
         except BackendError as exc:
             if not exc.transient:
                 raise
@@ -108,13 +114,15 @@ class Stream:
 
     def fetch(self) -> list[Entry]:
         codec = self._engine.codec
-        return [notes.entry(self._task_id, stored, codec) for stored in self.fetch_stored()]
+        return [
+            journal_entries.decode(self._task_id, stored, codec) for stored in self.fetch_stored()
+        ]
 
 
 def entries(stream: Stream) -> Generator[Entry, None, None]:
-    with closing(readings(stream.wait)) as tips:
-        for tip in tips:
-            if not stream.see(tip):
+    with closing(readings(stream.wait)) as seen:
+        for reading in seen:
+            if not stream.see(reading):
                 return
             while stream.is_behind():
                 yield from stream.fetch()

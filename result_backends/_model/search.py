@@ -1,4 +1,4 @@
-"""``Search``: a request for records by anything that is known of them."""
+"""``Query`` and ``Search``: requests for records by what is known of them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
-from result_backends._model import Latest, Query, Record, facts_of, position
+from result_backends._model.record import Record
 
 Position = tuple[int, str]
 Field = Literal["name", "state", "error_type"]
@@ -16,39 +16,67 @@ Field = Literal["name", "state", "error_type"]
 SAMPLE_MODULUS = 1_000_003
 
 
+class Query(NamedTuple):
+    """A request for live records, in falling order of ``(created_at, task_id)``."""
+
+    limit: int
+    state: str | None = None
+    name: str | None = None
+    #: ``since <= created_at < until``
+    since: int | None = None
+    until: int | None = None
+    #: Take only records whose ``(created_at, task_id)`` is below this.
+    below: tuple[int, str] | None = None
+    #: Take only records in one of these. It is given in place of ``state``, when there are several.
+    states: tuple[str, ...] | None = None
+
+    def matches(self, record: Record) -> bool:
+        """Return whether the record passes every filter."""
+        return (
+            self.state in (None, record.state)
+            and (self.states is None or record.state in self.states)
+            and self.name in (None, record.name)
+            and (self.since is None or record.created_at >= self.since)
+            and (self.until is None or record.created_at < self.until)
+            and (self.below is None or position(record) < self.below)
+        )
+
+
+def position(record: Record) -> Position:
+    """Return the key by which listings order a record."""
+    return record.created_at, record.task_id
+
+
 class Search(NamedTuple):
     """A ``Query`` with more filters. Times are microseconds, and each range is half open."""
 
     limit: int
     state: str | None = None
-    #: Empty for the tasks that have none.
+    #: It is empty for the tasks that have no name.
     name: str | None = None
     since: int | None = None
     until: int | None = None
     below: Position | None = None
-    #: Several, in place of ``state``. A task that moves among them meanwhile is found once.
+    #: Several states, in place of ``state``. A task that moves among them is found once.
     states: tuple[str, ...] | None = None
     name_like: str | None = None
     updated_since: int | None = None
     updated_until: int | None = None
     tag: str | None = None
-    #: The next three go by ``Facts.latest``. A search by the first has the state FAILURE.
+    #: A search by this has the state FAILURE. It is empty for failures that have no error type.
     error_type: str | None = None
     worker: str | None = None
     queue: str | None = None
-    #: True: only records that have ``Facts.latest``. False: only those that lack it and yet may
-    #: have such facts in their payloads, having been written by the first release.
-    described: bool | None = None
-    #: Only one record in so many, and no payloads.
+    #: Take only one record in so many, and no payloads.
     sample: int | None = None
 
     def query(self) -> Query:
-        """As much of it as a store's hooks can apply."""
+        """Return as much of this search as a store's ``_list`` can apply."""
         name = self.name or None
         return Query(self.limit, self.state, name, self.since, self.until, self.below, self.states)
 
     def matches_head(self, record: Record) -> bool:
-        """The filters that need no facts."""
+        """Return whether the record passes the filters that need no optional field."""
         name, created_at, updated_at = record.name or "", record.created_at, record.updated_at
         return (
             self.state in (None, record.state)
@@ -63,14 +91,13 @@ class Search(NamedTuple):
             and (self.sample is None or is_in_sample(created_at, self.sample))
         )
 
-    def matches_facts(self, record: Record) -> bool:
-        facts = facts_of(record)
-        latest = facts.latest or Latest()
+    def matches_fields(self, record: Record) -> bool:
+        """Return whether the record passes the filters on its optional fields."""
         return (
-            (self.tag is None or self.tag in (facts.tags or ()))
-            and self.error_type in (None, latest.error_type or "")
-            and self.worker in (None, latest.worker)
-            and self.queue in (None, latest.queue)
+            (self.tag is None or self.tag in (record.tags or ()))
+            and self.error_type in (None, record.error_type or "")
+            and self.worker in (None, record.worker)
+            and self.queue in (None, record.queue)
         )
 
 
@@ -79,7 +106,7 @@ def is_in_sample(created_at: int, one_in: int) -> bool:
 
 
 def as_glob(name_like: str) -> str:
-    """With ``*`` as its only wildcard."""
+    """Return a glob pattern in which ``*`` is the only wildcard."""
     return re.sub(r"[?[]", r"[\g<0>]", name_like)
 
 
@@ -112,13 +139,13 @@ class Tally(NamedTuple):
 
 
 class Finder(Protocol):
-    """Searches that a store does by itself. Neither need know the library's own records."""
+    """Runs searches on the server. Neither method need return the library's own records."""
 
     def find(self, search: Search, heads: bool) -> Found:
-        """The newest matches, whole or as heads."""
+        """Return the newest matches, whole or as heads."""
 
     def tally(self, search: Search, by: Sequence[Field], step: int) -> Sequence[Tally] | None:
-        """All matches, grouped by fields and any ``step`` of ``created_at``. None if it cannot.
+        """Count all matches by fields and any ``step`` of ``created_at``, or return None.
 
         With ``search.states`` the state is among the fields, and other states may be counted too.
         """

@@ -32,7 +32,7 @@ def tiers_of(url: urls.Location | None) -> list[urls.URL]:
 def open_tiers(
     tiers: Sequence[urls.URL], settings: Mapping[str, Any], preferred: type = object
 ) -> Any:
-    """The backend is of the class ``preferred`` if that extends the one that the URL names."""
+    """Open a backend, of the class ``preferred`` if that extends the one that the URL names."""
     if len(tiers) > 2:
         raise ConfigurationError(f"the URL names {len(tiers)} stores; the most is hot;durable")
     named = store_class(tiers[0].scheme) if len(tiers) == 1 else pkgutil.resolve_name(TIERED)
@@ -42,13 +42,13 @@ def open_tiers(
     else:
         backend = cls(*_open_pair(tiers[0], tiers[1], settings))
     opened = unproxied(backend)
-    if isinstance(opened, Hooks) and opened.settings.history and not opened.__extras__.journal:
+    if isinstance(opened, Hooks) and opened.settings.history and not opened.rb_engine.store.journal:
         raise ConfigurationError(str(lacks_journal(opened.store_name)))
     return backend
 
 
 def _open_pair(hot: urls.URL, durable: urls.URL, settings: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Keywords go to the durable tier, but for those that only the hot store knows."""
+    """Open both tiers. Keywords go to the durable one, unless only the hot store knows them."""
     hot_class, durable_class = store_class(hot.scheme), store_class(durable.scheme)
     own = set(store_settings(hot_class)) - set(store_settings(durable_class))
     back = durable_class(durable, **{k: v for k, v in settings.items() if k not in own})

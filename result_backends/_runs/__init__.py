@@ -1,5 +1,5 @@
-"""Leases tell a living run from a dead one, on any store, with internal records alone.
+"""Runs: one worker's go at one task, from its start to its outcome.
 
-A run's *marker* names its holder, and lasts as long as the task. The holder's *sign of life* lasts
-for one lease, by the store's clock. A process's runs share one sign, so one write renews them.
+``Run`` makes all of a run's writes, for ``claim``, ``Tracker`` and every adapter. ``RunningTask``
+is its public face, and each process's ``Keeper`` renews the leases.
 """

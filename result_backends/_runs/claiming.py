@@ -1,73 +1,73 @@
-"""Claiming a task."""
+"""Claiming a task, which gives it to one run at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from result_backends._engine.engine import Engine
-from result_backends._model import (
-    OMITTED,
-    READY_STATES,
-    UNREADABLE,
-    Change,
-    Record,
-    fenced,
-    stamp_of,
-)
-from result_backends._runs import markers
-from result_backends._runs.holds import Hold
-from result_backends.errors import BackendError, DecodeError
+from result_backends._engine import changes
+from result_backends._engine.options import DEFAULT_OPTIONS
+from result_backends._model import STARTED, UNREADABLE, Record
+from result_backends._runs.held import HeldLease
+from result_backends._runs.leases import live_among
+from result_backends._runs.run import Run
+from result_backends.codec.fields import with_payload_fields
+from result_backends.errors import BackendError, BackendStoreError, DecodeError
 
 
-def _over(old: Record | None, start: Change) -> Change:
-    """``start``, if the record is still ``old``."""
-    if old is None:
-        return start._replace(only=frozenset(), create=True)
-    return fenced(start._replace(before=old.updated_at + 1), stamp_of(old.token))
+@contextmanager
+def storing_start(task_id: str) -> Iterator[None]:
+    """Tell the caller that STARTED could not be stored, whichever step of a start fails."""
+    try:
+        yield
+    except BackendError as exc:
+        if isinstance(exc, BackendStoreError) or not exc.attempts:
+            raise
+        error = BackendStoreError(task_id, STARTED, str(exc))
+        error.attempts, error.transient = exc.attempts, exc.transient
+        raise error from exc.__cause__
 
 
-def claim(engine: Engine, hold: Hold, prepare: Callable[[Record | None], Change]) -> bool:
-    """``prepare`` makes the STARTED that follows a record, with the hold's stamp."""
-    task_id, tries_over_damage = hold.task_id, 0
+def claim(run: Run) -> bool:
+    """Store the run's start, unless its task is final or a live run holds it. This blocks.
+
+    The lease then lasts for its length, unless ``keep`` is called.
+    """
+    lease = run.lease
+    assert lease is not None
+    with run.engine.traced("claim"), storing_start(run.task_id):
+        try:
+            claimed = _take(run, lease)
+        except BaseException:
+            run.end()  # the start may have been stored all the same
+            raise
+    if claimed:
+        lease.end(after=lease.seconds)
+    else:
+        lease.drop()
+    return claimed
+
+
+def _take(run: Run, lease: HeldLease) -> bool:
+    engine, tries_over_damage = run.engine, 0
     while True:
-        head = engine.read_many([task_id], "claim", heads=True, fresh=True).get(task_id)
-        old = None if head is None or head.state == UNREADABLE else head
-        if old and old.state in engine.settings.final_states:
-            break
-        lease = markers.leases_of(engine, "claim", [old]).get(task_id) if old else None
-        if lease and lease.live:
-            break
-        if old and old.payload == OMITTED:  # for its extra
-            whole = engine.read_many([task_id], "claim", fresh=True).get(task_id)
-            if whole is None or whole.token != old.token:
+        head, old = engine.read_head(run.task_id, "claim"), None
+        if head and head.state != UNREADABLE:
+            if head.state in engine.settings.final_states or live_among(engine, "claim", [head]):
+                return False
+            if (old := engine.read_whole(head, "claim")) is None:
                 continue
-            old = whole
-        start = prepare(old)
-        hold.life = start.ttl
-        # The marker goes first, so that nobody can find the claim without it.
-        engine.write_many(hold.first_writes(), "claim")
-        if engine.write(_over(old, start), "claim"):
-            hold.claimed = True
-            if lease:
-                _tidy(engine, markers.removal(lease.marker.task_id, stamp_of(lease.marker.token)))
+            run.inherit(old)
+            run.attempt = _tries_so_far(run, old) + 1
+        if lease.take():  # the sign goes first, so that nobody can find the claim without it
+            lease.write_sign("claim", DEFAULT_OPTIONS)
+        start = changes.if_unchanged(run.prepare(STARTED, None, starts=True)(), old)
+        if result := engine.write(start, "claim"):
+            run.accepted(start, result)
             return True
         if head and not old and (tries_over_damage := tries_over_damage + 1) > 1:
-            raise DecodeError(f"the record of {task_id!r} is damaged. Forget it to claim it")
-    if hold.marked:
-        _tidy(engine, hold.release())
-    return False
+            raise DecodeError(f"the record of {run.task_id!r} is damaged. Forget it to claim it")
 
 
-def unless_held(engine: Engine, task_id: str, stamp: int) -> Record | None:
-    """The head of an unfinished task, if no live run holds it but the one with this stamp."""
-    head = engine.read_many([task_id], "claim", heads=True, fresh=True).get(task_id)
-    if head is None or head.state in READY_STATES:
-        return None
-    lease = markers.leases_of(engine, "claim", [head]).get(task_id)
-    return None if lease and lease.live and stamp_of(head.token) != stamp else head
-
-
-def _tidy(engine: Engine, removal: Change) -> None:
-    with suppress(BackendError):  # the marker expires by itself
-        engine.using(policy={"max_retries": 0}).write(removal, "release")
+def _tries_so_far(run: Run, old: Record) -> int:
+    return (old.started_at and with_payload_fields(old, run.engine.codec).attempt) or 0

@@ -1,128 +1,188 @@
-"""The one thread that renews a process's leases, and notices cancellations."""
+"""The one thread that renews a process's leases, gives them up, and notices cancellations."""
 
 from __future__ import annotations
 
 import math
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import (
-    OMITTED,
-    READY_STATES,
-    Change,
-    Record,
-    fenced,
-    stamp_of,
-    time_to_live,
-)
-from result_backends._runs import markers
-from result_backends._runs.holds import Hold
+from result_backends._engine.options import CallOptions
+from result_backends._model import Change, Record, is_of_run, time_to_live
+from result_backends._runs.leases import SignOfLife, live_among, retry_pause
 from result_backends._runtime import clock
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import Background
-from result_backends._spool import spool_of
 from result_backends.errors import BackendError
 from result_backends.events import logger
 
-#: Seconds between looks at a task that has asked whether it is cancelled.
+#: Seconds between looks at the tasks that have asked whether they are cancelled.
 _LOOK_EVERY = 1.0
-#: Seconds before a release that has had to wait is tried again.
+#: Seconds before a lease that could not be given up is tried again.
 _RELEASE_AGAIN = 0.5
-#: How long the thread stays with nothing to keep, in case another run is on its way.
+#: Seconds that the thread stays with nothing to keep, in case another run is on its way.
 _LINGER = 1.0
 
 
+class Observer(Protocol):
+    """Lists what the keeper needs of a ``Run``."""
+
+    id: int
+    task_id: str
+
+    def expects_record(self) -> bool: ...
+
+    def observe(self, head: Record | None, was_expected: bool) -> None: ...
+
+
+class KeptLease(Protocol):
+    """Lists what the keeper needs of a ``HeldLease``."""
+
+    run: Observer
+    seconds: float
+    ends_at: float
+
+    def repair(self, record: Record, is_held: bool) -> Record | None: ...
+
+
+def _briefly(engine: Engine, seconds: float = 0.0, retries: int = 2) -> Engine:
+    """Return an engine for short calls. Its retries are for connections that died while idle."""
+    return engine.using(CallOptions({"max_retries": retries}, max(retry_pause(seconds), 1.0)))
+
+
 class Keeper:
-    """Callers only add and remove holds and set their times, so they take no lock."""
+    """Looks after this process's runs. Callers only add and remove them, and so take no lock."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._name = secrets.token_hex(16)
-        self._holds: dict[Hold, None] = {}
-        self._bell: Inbox[None] = Inbox()
-        self._thread = Background("leases", self._run, self._holds.__len__)
-        #: When the thread will next look at the holds' times.
+        #: The sign that new runs join, by the length of their lease.
+        self._signs: dict[float, SignOfLife] = {}
+        self._leases: dict[KeptLease, SignOfLife] = {}
+        self._watched: dict[Observer, None] = {}
+        #: When each thing is next due, by ``clock.monotonic``.
+        self._renew_at: dict[SignOfLife, float] = {}
+        self._look_at = self._release_at = 0.0
         self._wakes_at = math.inf
+        self._bell: Inbox[None] = Inbox()
+        self._thread = Background("leases", self._run, self._has_work)
         self._failing = False
 
-    def _add(self, hold: Hold, due: float) -> None:
-        self._holds[hold] = None
-        if due < self._wakes_at:
+    # What runs ask for.
+
+    def join(self, lease: KeptLease) -> SignOfLife:
+        """Renew this lease until its ``ends_at``, and return its sign of life.
+
+        The caller writes the sign if that is not fresh.
+        """
+        seconds = lease.seconds
+        sign = self._signs.get(seconds) or self._signs.setdefault(seconds, SignOfLife(seconds))
+        self._leases[lease] = sign
+        self._wake_by(self._renew_at.setdefault(sign, clock.monotonic() + seconds / 3))
+        return sign
+
+    def has(self, lease: KeptLease) -> bool:
+        return lease in self._leases
+
+    def renew_now(self, sign: SignOfLife) -> None:
+        self._renew_at[sign] = 0.0
+        self._wake_by(0.0)
+
+    def reschedule(self, lease: KeptLease) -> None:
+        """Take note that the lease's ``ends_at`` has moved closer."""
+        self._wake_by(lease.ends_at)
+
+    def leave(self, lease: KeptLease) -> None:
+        """Stop renewing a lease, and leave its task's record as it is."""
+        self._leases.pop(lease, None)
+
+    def release(self, lease: KeptLease) -> None:
+        """Try once, on this thread, to give up a lease that has ended. If not, ``step`` will."""
+        spool = self._engine.spool
+        if not (spool and spool.store_is_down()):
+            with suppress(BackendError):
+                self._review(_briefly(self._engine, retries=0), [lease], "release")
+
+    def watch(self, run: Observer) -> None:
+        """Look at this run's record once a second, to notice a cancellation."""
+        if run not in self._watched:
+            soon = clock.monotonic() + _LOOK_EVERY / 10
+            self._look_at = min(self._look_at, soon) if self._watched else soon
+            self._watched[run] = None
+            self._wake_by(self._look_at)
+
+    def unwatch(self, run: Observer) -> None:
+        self._watched.pop(run, None)
+
+    # The thread.
+
+    def _has_work(self) -> bool:
+        return bool(self._leases or self._watched)
+
+    def _wake_by(self, moment: float) -> None:
+        if moment < self._wakes_at:
             self._bell.put(None)
         self._thread.wake()
-
-    def renew(self, hold: Hold) -> None:
-        """From now until ``end``."""
-        if hold.seconds and not hold.ended:
-            hold.renew_at = hold.began + hold.seconds / 3
-            self._add(hold, hold.renew_at)
-
-    def watch(self, hold: Hold) -> None:
-        """Notice a cancellation sooner than a renewal would."""
-        if hold.look_at == math.inf and not (hold.ended or hold.cancelled):
-            hold.look_at = clock.monotonic() + _LOOK_EVERY / 10
-            self._add(hold, hold.look_at)
-
-    def end(self, hold: Hold, blocking: bool) -> None:
-        """Give the lease up. What cannot be done at once is left to the thread."""
-        was_over, hold.ended, hold.look_at = hold.ended, True, math.inf
-        if was_over:
-            return
-        self._holds.pop(hold, None)
-        if not hold.marked:
-            return
-        if blocking and self._releasable([hold]):
-            with suppress(BackendError):
-                self._briefly(hold.seconds, retries=0).write(hold.release(), "release")
-                return
-        hold.release_at = 0.0
-        self._add(hold, 0.0)
-
-    def _releasable(self, holds: Sequence[Hold]) -> Sequence[Hold]:
-        """Those whose outcome cannot be waiting in the spool. A claim's never is."""
-        if (spool := spool_of(self._engine)) is None:
-            return holds
-        if spool.store_is_down():
-            return []
-        sure = [hold for hold in holds if hold.claimed or hold.settled or spool.put_at < hold.began]
-        if len(sure) == len(holds):  # spares a look at the disk
-            return holds
-        return sure if spool.has_entries() else holds
-
-    def _briefly(self, seconds: float | None, retries: int = 2) -> Engine:
-        """The retries are for connections that died while they were idle."""
-        timeout = max((seconds or 0) / 6, 1.0)
-        return self._engine.hurrying({"call_timeout": timeout, "max_retries": retries})
 
     def _run(self) -> None:
         while True:
             self._wakes_at = math.inf
             while len(self._bell):
                 self._bell.get()
-            holds, moment = list(self._holds), clock.monotonic()
-            due = min((min(h.renew_at, h.look_at, h.release_at) for h in holds), default=math.inf)
-            if due <= moment:
-                self._step(holds, moment)
-                continue
-            self._wakes_at = min(due, moment + _LINGER)
+            had_work = self._has_work()
+            self._wakes_at = min(self.step(), clock.monotonic() + _LINGER)
             try:
-                self._bell.get(self._wakes_at - moment)
+                self._bell.get(max(0.0, self._wakes_at - clock.monotonic()))
             except Empty:
-                if not (holds or self._holds):
+                if not (had_work or self._has_work()):
                     return
 
-    def _step(self, holds: Sequence[Hold], moment: float) -> None:
-        """Renewals go first, and no part's failure keeps another from its turn."""
-        parts: list[Callable[[], object]] = [
-            partial(self._renew, [h for h in holds if h.seconds == each and h.renew_at < math.inf])
-            for each in sorted({hold.seconds or 0 for hold in holds if hold.renew_at <= moment})
+    def step(self) -> float:
+        """Do whatever is due, and return when something next will be.
+
+        Renewals go first, and no part's failure keeps another from its turn.
+        """
+        moment, kept = clock.monotonic(), self._leases.copy()
+        by_sign: dict[SignOfLife, list[KeptLease]] = {}
+        for lease, sign in kept.items():
+            by_sign.setdefault(sign, []).append(lease)
+        self._drop_idle_signs(moment)
+        parts: list[Callable[[], None]] = [
+            partial(self._renew, sign, leases)
+            for sign, leases in sorted(by_sign.items(), key=lambda each: each[0].seconds)
+            if self._renew_at.get(sign, moment) <= moment
         ]
-        if ended := [hold for hold in holds if hold.release_at <= moment]:
+        ended = [lease for lease in kept if lease.ends_at <= moment]
+        if ended and self._release_at <= moment:
             parts.append(partial(self._release, ended))
-        parts.append(partial(self._look_if_due, holds))
+        if self._watched and self._look_at <= moment:
+            parts.append(self._look)
+        if parts:
+            self._do_each(parts)
+        return self._next_due()
+
+    def _drop_idle_signs(self, moment: float) -> None:
+        in_use = set(self._leases.copy().values())
+        for sign, due in self._renew_at.copy().items():
+            if due <= moment and sign not in in_use:
+                del self._renew_at[sign]
+                self._retire(sign)
+
+    def _retire(self, sign: SignOfLife) -> None:
+        """Let no new run join this sign, so that it lapses once its present runs have ended."""
+        if self._signs.get(sign.seconds) is sign:
+            self._signs.pop(sign.seconds, None)
+
+    def _next_due(self) -> float:
+        kept = self._leases.copy()
+        first_end = min((lease.ends_at for lease in kept), default=math.inf)
+        renewals = (self._renew_at.get(sign, 0.0) for sign in set(kept.values()))
+        look_at = self._look_at if self._watched else math.inf
+        return min(max(first_end, self._release_at), look_at, *renewals)
+
+    def _do_each(self, parts: Sequence[Callable[[], None]]) -> None:
         failing = False
         for part in parts:
             try:
@@ -135,91 +195,61 @@ class Keeper:
                 failing = True
         self._failing = failing
 
-    def _look_if_due(self, holds: Sequence[Hold]) -> None:
-        if any(hold.look_at <= clock.monotonic() for hold in holds):
-            self._look(self._briefly(None), [hold for hold in holds if hold.look_at < math.inf])
+    def _renew(self, sign: SignOfLife, leases: Sequence[KeptLease]) -> None:
+        started, engine = clock.monotonic(), _briefly(self._engine, sign.seconds)
+        self._renew_at[sign] = started + retry_pause(sign.seconds)
+        sign.write(engine, "renew")
+        self._review(engine, leases, "renew")
+        self._renew_at[sign] = started + sign.seconds / 3
 
-    def _release(self, holds: Sequence[Hold]) -> None:
+    def _release(self, leases: Sequence[KeptLease]) -> None:
         try:
-            if free := self._releasable(holds):
-                for hold in free:
-                    hold.renew_at = math.inf
-                self._briefly(None).write_many([hold.release() for hold in free], "release")
-                for hold in free:
-                    self._holds.pop(hold, None)
+            if left := list(filter(self.has, leases)):  # a renewal may just have seen to them
+                self._review(_briefly(self._engine), left, "release")
         finally:
-            for hold in holds:
-                hold.release_at = clock.monotonic() + _RELEASE_AGAIN
+            if any(map(self.has, leases)):
+                self._release_at = clock.monotonic() + _RELEASE_AGAIN
 
-    def _renew(self, holds: Sequence[Hold]) -> None:
-        """These have leases of one length."""
-        seconds, started = holds[0].seconds or 0, clock.monotonic()
-        engine, holder = self._briefly(seconds), f"{self._name} {seconds}"
-        unmarked = [hold for hold in holds if hold.mark_at <= started]
-        next_at = started + seconds / 6
-        try:
-            changes = [
-                markers.sign_of_life(holder, seconds),
-                *(h.marking(holder) for h in unmarked),
-            ]
-            engine.write_many(changes, "renew")
-            for hold in unmarked:
-                hold.mark_at = started + (hold.life or math.inf)
-            heads = self._look(engine, holds)
-            if displaced := _displaced(engine, holds):
-                unmarked += displaced
-                engine.write_many([hold.marking(holder) for hold in displaced], "renew")
-            self._extend(engine, holds, heads)
-            next_at = started + seconds / 3
-        finally:
-            for hold in holds:
-                hold.renew_at = next_at
-            for hold in unmarked:
-                if hold.ended:  # its own release may have come before our write
-                    hold.release_at, self._holds[hold] = 0.0, None
+    def _look(self) -> None:
+        self._look_at = clock.monotonic() + _LOOK_EVERY
+        _observe(_briefly(self._engine), list(self._watched), "renew")
 
-    def _look(self, engine: Engine, holds: Sequence[Hold]) -> dict[str, Record]:
-        asked_at = clock.monotonic()
-        for hold in holds:
-            if hold.look_at < math.inf:
-                hold.look_at = asked_at + _LOOK_EVERY
-        task_ids = list({hold.task_id: None for hold in holds})
-        heads = engine.read_many(task_ids, "renew", heads=True, fresh=True)
-        for hold in holds:
-            hold.see(head := heads.get(hold.task_id), asked_at)
-            if hold.cancelled or (hold.claimed and head and head.state in READY_STATES):
-                hold.look_at = math.inf
-                if hold.renew_at == hold.release_at == math.inf:
-                    self._holds.pop(hold, None)
-        return heads
-
-    def _extend(self, engine: Engine, holds: Sequence[Hold], heads: dict[str, Record]) -> None:
-        """Give a record that has used half of its life a whole one. No waiter sees a change."""
-        lives = {
-            hold.task_id: hold.life
-            for hold in holds
-            if hold.life
-            and not hold.cancelled
-            and (head := heads.get(hold.task_id))
-            and head.state not in READY_STATES
-            and (time_to_live(head) or math.inf) < hold.life / 2
-        }
-        if not lives:
-            return
-        if large := [task_id for task_id in lives if heads[task_id].payload == OMITTED]:
-            heads |= engine.read_many(large, "renew", fresh=True)
-        changes = [_longer(heads[i], life) for i, life in lives.items()]
-        engine.write_many([c for c in changes if c.record.payload != OMITTED], "renew")
+    def _review(self, engine: Engine, leases: Sequence[KeptLease], operation: str) -> None:
+        """Make each record show its lease as that is, and leave the leases that have ended."""
+        heads = _observe(engine, [lease.run for lease in leases], operation)
+        moment = clock.monotonic()
+        ended = [lease for lease in leases if lease.ends_at <= moment]
+        unrepaired = _repair(engine, leases, heads, operation)
+        for lease in ended:
+            if sign := self._leases.get(lease):
+                self._retire(sign)  # a write that is still on its way would bring the lease back
+                if lease not in unrepaired and lease.ends_at <= moment:
+                    self.leave(lease)
 
 
-def _displaced(engine: Engine, holds: Sequence[Hold]) -> list[Hold]:
-    """All heartbeats of a task share a marker, which a redelivery may have replaced or removed."""
-    beating = {hold.marker_id(): hold for hold in holds if not (hold.claimed or hold.settled)}
-    found = engine.read_many(list(beating), "renew") if beating else {}
-    return [hold for key, hold in beating.items() if not markers.is_of(found.get(key), hold.stamp)]
+def _observe(engine: Engine, runs: Sequence[Observer], operation: str) -> dict[str, Record]:
+    """Read the runs' heads, and show each run its own."""
+    expected = [run.expects_record() for run in runs]
+    task_ids = list({run.task_id: None for run in runs})
+    heads = engine.read_many(task_ids, operation, heads=True, fresh=True)
+    for run, was_expected in zip(runs, expected, strict=True):
+        run.observe(heads.get(run.task_id), was_expected)
+    return heads
 
 
-def _longer(record: Record, life: float) -> Change:
-    longer = record._replace(expires_at=clock.now() + round(life * 1e6), source=None)
-    change = Change(longer, life, READY_STATES, before=record.updated_at + 1, verbatim=True)
-    return fenced(change, stamp_of(record.token))
+def _repair(
+    engine: Engine, leases: Sequence[KeptLease], heads: Mapping[str, Record], operation: str
+) -> set[KeptLease]:
+    """Write the repairs that the leases need. Return those whose record has changed meanwhile."""
+    found = {lease: head for lease in leases if (head := heads.get(lease.run.task_id))}
+    wrong = {lease: head for lease, head in found.items() if lease.repair(head, False)}
+    others = [head for lease, head in wrong.items() if not is_of_run(head, lease.run.id)]
+    held = live_among(engine, operation, others)
+    repairs, unrepaired = dict[KeptLease, Change](), set[KeptLease]()
+    for lease, head in wrong.items():
+        if (old := engine.read_whole(head, operation)) is None:
+            unrepaired.add(lease)
+        elif new := lease.repair(old, old.task_id in held):
+            repairs[lease] = changes.rewriting(old, new, time_to_live(new), durable=False)
+    results = engine.write_many(list(repairs.values()), operation) if repairs else []
+    return unrepaired | {lease for lease, ok in zip(repairs, results, strict=True) if not ok}

@@ -9,24 +9,37 @@ from __future__ import annotations
 import math
 from contextvars import ContextVar
 from time import monotonic
+from typing import NamedTuple
 
 #: This many bytes, sent or received, count as progress. A trickle of fewer is as good as silence.
 STRIDE = 4096
 
 
 class Progress:
-    """When one thread's attempts last made progress, for whoever awaits them on another."""
+    """Tells whoever awaits a thread's attempts when they last made progress."""
 
     at = -math.inf
 
 
 progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
-#: Seconds that replace a longer ``attempt_timeout``, for a caller in a hurry.
-hurry = ContextVar("hurry", default=math.inf)
+#: Seconds that replace a longer ``attempt_timeout``, in an attempt of a call with a deadline.
+limit = ContextVar("limit", default=math.inf)
+
+
+class Queued(NamedTuple):
+    """Says how much of its time an awaited call has spent waiting for a thread."""
+
+    asked_at: float
+    #: It is set if the time ran out first, so that the call fails without trying the store.
+    overdue: Exception | None
+
+
+#: The first ``Call`` that is made takes the entry out, so that later ones start their own clocks.
+queued: ContextVar[list[Queued] | None] = ContextVar("queued", default=None)
 
 
 class Deadline:
-    """``start`` makes one. Outside any attempt, there is one that never ends."""
+    """Holds the end of one attempt. Outside any attempt, there is one that never ends."""
 
     timeout = end = math.inf
     extended = False
@@ -36,7 +49,7 @@ class Deadline:
         return self.end - monotonic()
 
     def extend(self) -> None:
-        """The attempt has made progress, so it gets its whole time again."""
+        """Give the attempt its whole time again, since it has made progress."""
         now = monotonic()
         self.end, self.extended = now + self.timeout, True
         if self.progress is not None:
@@ -50,7 +63,7 @@ current = _current.get
 
 def start(timeout: float) -> Deadline:
     """Begin this thread's next attempt."""
-    deadline, shorter = Deadline(), hurry.get()
+    deadline, shorter = Deadline(), limit.get()
     deadline.timeout = timeout if timeout < shorter else shorter
     deadline.end = monotonic() + deadline.timeout
     deadline.progress = progress.get()

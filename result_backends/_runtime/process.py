@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import socket
 import threading
 from collections.abc import Callable
 from os import getpid
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+
+def this_process() -> str:
+    """Return ``host:pid``."""
+    return f"{socket.gethostname()}:{getpid()}"
 
 
 class PerProcess(Generic[T]):
@@ -34,7 +40,7 @@ class PerProcess(Generic[T]):
             return self._values.setdefault(pid, self._build()) if value is None else value
 
     def peek(self) -> T | None:
-        """This process's value, if it has been built."""
+        """Return this process's value, if it has been built."""
         return self._values.get(getpid())
 
     def pop(self) -> T | None:

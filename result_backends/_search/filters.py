@@ -7,13 +7,13 @@ from datetime import date, timedelta
 from typing import Any, TypedDict
 
 from result_backends._config import parsing
-from result_backends._engine.facts import check_tag
 from result_backends._model import (
     FAILURE,
-    LONGEST_FACT,
+    LONGEST_FIELD,
     LONGEST_ID,
     READY_STATES,
     check_states,
+    check_tag,
     check_text,
 )
 from result_backends._model.search import Search
@@ -72,9 +72,9 @@ def select(filters: Mapping[str, Any]) -> Selection:
         updated_since=time("finished_since"),
         updated_until=time("finished_until"),
         tag=check_tag(given["tag"]) if "tag" in given else None,
-        error_type=text("error_type", LONGEST_FACT),
-        worker=text("worker", LONGEST_FACT),
-        queue=text("queue", LONGEST_FACT),
+        error_type=text("error_type", LONGEST_FIELD),
+        worker=text("worker", LONGEST_FIELD),
+        queue=text("queue", LONGEST_FIELD),
     )
     states = check_states(given["state"]) if "state" in given else None
     if "error_type" in given or given.keys() & {"finished_since", "finished_until"}:

@@ -14,7 +14,7 @@ from typing import Literal
 from result_backends._engine.engine import Engine
 from result_backends._model import STATES, Record, check_id, is_internal, position
 from result_backends._search.filters import Selection, select
-from result_backends._search.walking import is_ordered, reread, scan, walk, walks
+from result_backends._search.walking import is_ordered, reread, scan, searcher_of, walk, walks
 from result_backends.meta import Page
 
 _CURSOR = re.compile(rb'\[(-?\d{1,19}), (".*")\]')
@@ -81,10 +81,11 @@ def possible_states(engine: Engine) -> frozenset[str]:
 
 
 def count_by_state(engine: Engine) -> dict[str, int]:
-    if engine.store.traits.counts:
-        counts = engine.run("count_by_state", engine.store.count)
+    search = searcher_of(engine)
+    if search.count_by_state:
+        counts = engine.run("count_by_state", search.count_by_state)
     else:
-        scans = engine.store.traits.listing == "scan"
+        scans = search.list is None
         every = (
             scan(engine, "count_by_state") if scans else walk(engine, "count_by_state", select({}))
         )

@@ -13,9 +13,7 @@ from result_backends._engine.engine import Engine
 from result_backends._model import (
     FAILURE,
     SUCCESS,
-    Latest,
     Record,
-    facts_of,
     is_internal,
     position,
     run_start,
@@ -23,7 +21,7 @@ from result_backends._model import (
 from result_backends._model.search import Field, Search, Tally, is_in_sample
 from result_backends._search import listing
 from result_backends._search.filters import Selection, select
-from result_backends._search.walking import needs_latest, store_search, undescribed, walk, walks
+from result_backends._search.walking import searcher_of, store_search, walk, walks
 from result_backends.meta import Duration, FailureGroup, Stats, Timing, time_of
 
 #: The percentiles of one name come from about this many tasks at most.
@@ -44,8 +42,7 @@ class Groups:
         self.tallies[new.key] = new
 
     def key_of(self, record: Record) -> tuple[Any, ...]:
-        latest = facts_of(record).latest or Latest()
-        fields = (getattr(latest if name == "error_type" else record, name) for name in self.by)
+        fields = (getattr(record, name) for name in self.by)
         return *(field or "" for field in fields), _step_of(record.created_at, self.step)
 
     def count(self, record: Record) -> None:
@@ -54,20 +51,16 @@ class Groups:
 
     def ask(self, engine: Engine, operation: str, selection: Selection) -> bool:
         """Have the store count. False if it cannot."""
-        if not engine.store.traits.finds:
+        if (finder := searcher_of(engine).finder) is None:
             return False
-        facts = "error_type" in self.by or needs_latest(selection.search)
         search, states = store_search(selection), selection.states
         if states == frozenset():
             return True
-        own = search._replace(described=True) if facts else search
-        tallies = engine.run(operation, engine.store.tally, own, self.by, self.step)
+        tallies = engine.run(operation, finder.tally, search, self.by, self.step)
         if tallies is None:
             return False
         for tally in tallies:
             self.add(tally)
-        for record in undescribed(engine, operation, search) if facts else ():
-            self.count(record)
         if states and search.state is None:
             at = self.by.index("state")
             self.tallies = {key: each for key, each in self.tallies.items() if key[at] in states}
@@ -80,7 +73,9 @@ def _step_of(created_at: int, step: int) -> int:
 
 def count_states(engine: Engine, selection: Selection) -> dict[str, int]:
     states = selection.states
-    if selection.search == select({}).search and (states is None or engine.store.traits.counts):
+    if selection.search == select({}).search and (
+        states is None or searcher_of(engine).count_by_state
+    ):
         counts = listing.count_by_state(engine)  # which reads an index alone
         return {state: n for state, n in counts.items() if states is None or state in states}
     groups = Groups(["state"])

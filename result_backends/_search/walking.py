@@ -8,18 +8,18 @@ from typing import TypeVar
 
 from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
+from result_backends._engine.store import Searcher
 from result_backends._model import (
     FAILURE,
     INTERNAL_CREATED_AT,
     OMITTED,
     Record,
-    facts_of,
     is_internal,
-    with_facts,
 )
 from result_backends._model.search import Search, found_of
 from result_backends._search.filters import STEP, Selection
-from result_backends.codec.facts import latest_of
+from result_backends.codec.fields import has_fields, with_payload_fields
+from result_backends.errors import lacks
 
 T = TypeVar("T")
 
@@ -33,16 +33,24 @@ def batched(items: Iterable[T], size: int = STEP) -> Iterator[list[T]]:
         yield batch
 
 
+def searcher_of(engine: Engine) -> Searcher:
+    """Return the store's means of listing, or raise ``UnsupportedOperation``."""
+    if (search := engine.store.search) is None:
+        raise lacks(engine.store.traits.name, "list its records")
+    return search
+
+
 def is_ordered(engine: Engine) -> bool:
     """Whether each of ``walks`` comes newest first, and with payloads that are not cut short."""
-    traits = engine.store.traits
-    return traits.finds or traits.listing == "index"
+    search = searcher_of(engine)
+    return bool(search.finder or search.list)
 
 
 def scan(engine: Engine, operation: str) -> Iterator[Record]:
-    cursor = None
+    cursor, step = None, searcher_of(engine).scan
+    assert step is not None
     while True:
-        records, cursor = engine.run(operation, engine.store.scan, cursor)
+        records, cursor = engine.run(operation, step, cursor)
         yield from records
         if cursor is None:
             return
@@ -52,11 +60,12 @@ def pages(
     engine: Engine, operation: str, search: Search, heads: bool, by_hook: bool = False
 ) -> Iterator[Record]:
     """An ordered store's records. Those from its hook match no more than ``search.query()``."""
-    store = engine.store
+    store = searcher_of(engine)
     while True:
-        if store.traits.finds and not by_hook:
-            records, below = engine.run(operation, store.find, search, heads)
+        if store.finder and not by_hook:
+            records, below = engine.run(operation, store.finder.find, search, heads)
         else:
+            assert store.list is not None
             listed = engine.run(operation, store.list, search.query())
             records, below = found_of(listed, search.limit)
         yield from records
@@ -115,13 +124,8 @@ def walks(
     if states == frozenset():
         return
     search = store_search(selection)
-    if facts and engine.store.traits.finds:
-        described = pages(engine, operation, search._replace(described=True), heads)
-        yield _matching(engine, operation, search, _of_tasks(described, states), False)
-        yield _of_tasks(undescribed(engine, operation, search, heads), states)
-    else:
-        found = _of_tasks(pages(engine, operation, search, heads), states)
-        yield _matching(engine, operation, search, filter(search.matches_head, found), facts)
+    found = filter(search.matches_head, _of_tasks(pages(engine, operation, search, heads), states))
+    yield _matching(engine, operation, search, found, facts and not searcher_of(engine).finder)
 
 
 def walk(
@@ -129,15 +133,6 @@ def walk(
 ) -> Iterator[Record]:
     for part in walks(engine, operation, selection, facts=facts):
         yield from part
-
-
-def undescribed(
-    engine: Engine, operation: str, search: Search, heads: bool = True
-) -> Iterator[Record]:
-    """The matches that the store cannot tell, since their facts are in their payloads alone."""
-    wider = search._replace(error_type=None, worker=None, queue=None, described=False)
-    records = _of_tasks(pages(engine, operation, wider, heads), None)
-    return _matching(engine, operation, search, records, True)
 
 
 def _of_tasks(records: Iterable[Record], states: frozenset[str] | None) -> Iterator[Record]:
@@ -151,14 +146,11 @@ def _matching(
 ) -> Iterator[Record]:
     if facts:
         records = (_with_latest(engine, operation, record) for record in records)
-    return filter(search.matches_facts, records) if facts or search.tag is not None else records
+    return filter(search.matches_fields, records) if facts or search.tag is not None else records
 
 
 def _with_latest(engine: Engine, operation: str, record: Record) -> Record:
     """A failure's payload is never very large. Any other that is stays where it is."""
-    known, whole = facts_of(record), record
-    if known.latest is not None:
-        return record
-    if record.payload == OMITTED and record.state == FAILURE:
-        whole = next(iter(reread(engine, operation, [record])), record)
-    return with_facts(record, known._replace(latest=latest_of(whole, engine.codec)))
+    if record.payload == OMITTED and record.state == FAILURE and not has_fields(record):
+        record = next(iter(reread(engine, operation, [record])), record)
+    return with_payload_fields(record, engine.codec)

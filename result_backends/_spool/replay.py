@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.needs import Need, needing
+from result_backends._engine.options import Need, needing
 from result_backends._engine.requests import Writes
 from result_backends._model import (
     FAILURE,
@@ -24,7 +24,7 @@ from result_backends._model import (
 )
 from result_backends._spool.entries import Damaged
 from result_backends._spool.folder import Entry, Folder
-from result_backends.codec.facts import error_type_of
+from result_backends.codec.fields import error_type_of
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from result_backends._engine.calls import Call
 from result_backends._engine.engine import Engine
-from result_backends._engine.needs import Need, current_need, needing
+from result_backends._engine.options import Need, current_need, needing
 from result_backends._engine.outage import UntilItAnswers
 from result_backends._engine.requests import Writes
 from result_backends._model import Change, digest

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.needs import BRIEFLY, Need
+from result_backends._engine.options import BRIEFLY, Need
 from result_backends._engine.requests import Writes
 from result_backends._model import Change
 from result_backends._spool import receipts

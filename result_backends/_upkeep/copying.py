@@ -29,7 +29,7 @@ from result_backends._model import (
 from result_backends._model.search import Search
 from result_backends._search.filters import STEP
 from result_backends._search.walking import batched, pages, reread, scan
-from result_backends.codec.facts import latest_of
+from result_backends.codec.fields import latest_of
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
 

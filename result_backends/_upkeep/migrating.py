@@ -1,62 +1,51 @@
-"""Bringing a store up to date: its schema, and then the facts of its older records."""
+"""Converting a store's records, once its schema is up to date."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import (
-    FAILURE,
-    OMITTED,
-    UNREADABLE,
-    Change,
-    Record,
-    facts_of,
-    fenced,
-    is_internal,
-    stamp_of,
-    time_to_live,
-    with_facts,
-)
+from result_backends._model import OMITTED, UNREADABLE, Record, is_internal, time_to_live
 from result_backends._search.filters import select
 from result_backends._search.walking import batched, is_ordered, reread, scan, walk
-from result_backends.codec.facts import latest_of
-from result_backends.meta import decoded
+from result_backends.codec.fields import has_fields, with_payload_fields
 
 
-def describe_old_records(engine: Engine) -> Iterator[int]:
-    """Write again, as they are, the records that searches would miss. Yields how many, in steps.
+def convert_old_records(engine: Engine) -> Iterator[int]:
+    """Convert the records of older formats, and yield how many in each step."""
+    cursor = None
+    while schema := engine.store.schema:
+        count, cursor = engine.run("migrate", schema.convert, cursor)
+        yield count
+        if cursor is None:
+            break
+    if engine.store.search and engine.store.traits.whole_records:
+        yield from _make_searchable(engine)
 
-    That is all of them where an index is kept by hand, as on Redis, since a write repairs it.
+
+def _make_searchable(engine: Engine) -> Iterator[int]:
+    """Write again the records that searches would miss, with the fields that their payloads show.
+
+    That is all of them where a store that scans keeps an index, since a write repairs it.
     """
-    traits = engine.store.traits
-    if not (traits.tags and traits.listing):
-        return
-    by_hand = traits.finds and traits.listing == "scan"
-    scans = by_hand or not is_ordered(engine)
+    search = engine.store.search
+    assert search is not None
+    has_own_index = search.finder is not None and search.list is None
+    scans = has_own_index or not is_ordered(engine)
     every = scan(engine, "migrate") if scans else walk(engine, "migrate", select({}))
     for batch in batched(r for r in every if r.state != UNREADABLE and not is_internal(r.state)):
         heads = reread(engine, "migrate", batch, heads=True) if scans else batch
-        due = [head for head in heads if by_hand or facts_of(head).latest is None]
-        yield _rewrite(engine, [head for head in due if head.payload != OMITTED], by_hand)
+        due = [head for head in heads if has_own_index or not has_fields(head)]
+        yield _rewrite(engine, [head for head in due if head.payload != OMITTED], has_own_index)
         for large in (head for head in due if head.payload == OMITTED):
-            yield _rewrite(engine, reread(engine, "migrate", [large]), by_hand)
+            yield _rewrite(engine, reread(engine, "migrate", [large]), has_own_index)
 
 
-def _rewrite(engine: Engine, records: list[Record], even_without_facts: bool) -> int:
-    changes = []
-    for record in records:
-        latest, ttl = latest_of(record, engine.codec), time_to_live(record)
-        if any(latest) or (record.state == FAILURE and _is_readable(engine, record)):
-            record = with_facts(record, facts_of(record)._replace(latest=latest))
-        elif not even_without_facts:
-            continue
-        if ttl is None or ttl > 0:
-            change = Change(record, ttl, before=record.updated_at + 1, verbatim=True)
-            changes.append(fenced(change, stamp_of(record.token)))
-    return sum(engine.write_many(changes, "migrate"))
-
-
-def _is_readable(engine: Engine, record: Record) -> bool:
-    """If not, a process with another ``accept`` may yet find its facts."""
-    return decoded(engine.meta(record.task_id, record))["decode_error"] is None
+def _rewrite(engine: Engine, records: list[Record], even_if_the_same: bool) -> int:
+    batch = []
+    for old in records:
+        new, ttl = with_payload_fields(old, engine.codec), time_to_live(old)
+        if (new != old or even_if_the_same) and (ttl is None or ttl > 0):
+            batch.append(changes.rewriting(old, new, ttl))
+    return sum(map(bool, engine.write_many(batch, "migrate")))

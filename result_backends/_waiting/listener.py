@@ -63,7 +63,8 @@ class Listener:
     def _listen(self) -> None:
         self._take_requests()
         added, removed = list(self._wanted), list[str]()
-        with closing(self._store.subscribe()) as subscription:
+        assert self._store.push is not None
+        with closing(self._store.push()) as subscription:
             seconds = getattr(subscription, "poll_seconds", _LISTEN)
             while not self._stopped:
                 if removed:

@@ -7,18 +7,21 @@ from time import monotonic
 
 from result_backends._engine.batches import BatchSize
 from result_backends._engine.engine import Engine
+from result_backends._engine.options import CallOptions
 from result_backends._engine.requests import Reads
 from result_backends.retry.backoff import Exponential
 
 RECOVERY = Exponential(0.01, 1.0)
 #: A wait outlasts any outage; the waiter's own timeout is its only limit.
-_POLICY = {"always_retry": True, "max_retries": None, "call_timeout": None, "backoff": RECOVERY}
+_POLICY = CallOptions(
+    {"always_retry": True, "max_retries": None, "call_timeout": None, "backoff": RECOVERY}
+)
 #: Another read may start beside one that has lasted this many seconds, up to so many in all.
 _OVERTAKE_AFTER, _MOST_READS = 0.1, 4
 
 
-class Backlog:
-    """Only the watcher's thread uses one."""
+class ReadQueue:
+    """Holds the ids that are due on one server. Only the watcher's thread uses it."""
 
     def __init__(self, engine: Engine, one_by_one: bool) -> None:
         self._engine = engine
@@ -32,7 +35,7 @@ class Backlog:
         self._resume_at = 0.0
 
     def next_read_at(self) -> float | None:
-        """None if only a new id, or the end of a read, can make one possible."""
+        """Return when a read may begin, or None if that takes a new id or the end of a read."""
         if not self.task_ids or len(self.reads) >= (1 if self._failing else _MOST_READS):
             return None
         return max(self._resume_at, self.reads[-1] + _OVERTAKE_AFTER if self.reads else 0.0)
@@ -51,10 +54,10 @@ class Backlog:
         self._engine.outage.answered()
 
     def failed(self, started: float, batch: list[str], error: Exception) -> BaseException | None:
-        """Returns the error for the waiters, if the read is not to be tried again."""
+        """Count a failure, and return the error for the waiters if the read is not to be tried again."""
         self.reads.remove(started)
         self._size.failed(len(batch), monotonic() - started, error)
-        call = self._failing or Reads(self._engine.using(policy=_POLICY), "wait", ())
+        call = self._failing or Reads(self._engine.using(_POLICY), "wait", ())
         call.batch = batch[:1]
         if (delay := call.next_delay(error)) is None:
             self._failing = None

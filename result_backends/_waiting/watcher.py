@@ -19,7 +19,7 @@ from result_backends._model import OMITTED, READY_STATES, Record
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import Background, Workers
 from result_backends._waiting.listener import Listener
-from result_backends._waiting.polling import Backlog
+from result_backends._waiting.polling import ReadQueue
 from result_backends.errors import BackendError
 
 _FASTEST = 0.002
@@ -111,10 +111,10 @@ class Watcher:
         self._watched: dict[str, _Watched] = {}
         self._due: dict[float, set[str]] = {}
         #: By shard, by whether their ids are wanted only in bulk, and by ``alone``.
-        self._backlogs: dict[tuple[Hashable, bool, bool], Backlog] = {}
+        self._backlogs: dict[tuple[Hashable, bool, bool], ReadQueue] = {}
         self._reads_begun = 0
         self._listener: Listener | None = None
-        self._push = self._store.traits.push
+        self._push = self._store.push is not None
         self._closed = False
 
     def add(self, waiter: Waiter) -> None:
@@ -173,7 +173,7 @@ class Watcher:
                 shard = self._store.shard(task_id) if sharded else None
                 key = shard, watched.in_bulk, watched.alone
                 if key not in self._backlogs:
-                    self._backlogs[key] = Backlog(self._engine, one_by_one=watched.alone)
+                    self._backlogs[key] = ReadQueue(self._engine, one_by_one=watched.alone)
                 self._backlogs[key].task_ids[task_id] = None
         for backlog in self._backlogs.values():
             if (moment := backlog.next_read_at()) is not None and moment <= now:
@@ -187,7 +187,7 @@ class Watcher:
 
     def _read(
         self,
-        backlog: Backlog,
+        backlog: ReadQueue,
         started: float,
         asked: Mapping[str, _Watched],
         number: int,
@@ -227,7 +227,7 @@ class Watcher:
 
     def _finish_read(
         self,
-        backlog: Backlog,
+        backlog: ReadQueue,
         started: float,
         asked: Mapping[str, _Watched],
         number: int,

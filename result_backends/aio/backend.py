@@ -9,13 +9,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from result_backends import urls
+from result_backends._engine import changes
 from result_backends._engine.aio.dispatch import Dispatcher, retry
 from result_backends._engine.calls import Call
-from result_backends._engine.engine import Engine
+from result_backends._engine.options import CallOptions
 from result_backends._engine.proxy import refuse_proxy
+from result_backends._engine.requests import REFUSED
 from result_backends._journal.streaming import Stream
 from result_backends._model import (
     FAILURE,
+    READY_STATES,
     RETRY,
     REVOKED,
     STARTED,
@@ -23,11 +26,12 @@ from result_backends._model import (
     TaskId,
     check_id,
     check_ids,
+    check_state,
 )
 from result_backends._search.filters import Filters, MoreFilters
 from result_backends._waiting.waiting import Wait
 from result_backends.aio.waiting import readings
-from result_backends.backend import USUAL_STATES, Backend, WriteOptions, engine_of
+from result_backends.backend import USUAL_STATES, Backend, WriteOptions
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.meta import (
     DEFAULT,
@@ -45,23 +49,13 @@ from result_backends.meta import (
 from result_backends.settings import OpenOptions, RetryOptions
 
 if TYPE_CHECKING:
-    from result_backends._running import RunningTask
+    from result_backends._runs.task import RunningTask
 
 T = TypeVar("T")
 
 
-async def _traced(engine: Engine, operation: str, call: Awaitable[T]) -> T:
-    with engine.traced(operation):
-        return await call
-
-
-def _unless_usual(payload: bool) -> dict[str, bool]:
-    """A subclass's own method may not take the keyword."""
-    return {} if payload else {"payload": False}
-
-
 class AsyncBackend:
-    """An asyncio front on a ``Backend``, with the same results and errors. Tied to no event loop.
+    """Gives a ``Backend``'s calls to asyncio, with the same results and errors, on any loop.
 
     Reads and writes that are pending together travel in one batch. A cancelled write is dropped
     if it has not been sent, and may land if it has.
@@ -73,8 +67,8 @@ class AsyncBackend:
         refuse_proxy(backend, "AsyncBackend")
         #: The synchronous backend underneath, which shares its connections.
         self.sync = backend
-        self.__engine = engine_of(backend)
-        self.__dispatcher = self.__engine.service(Dispatcher)
+        self._rb_engine = backend.rb_engine
+        self._rb_dispatcher = self._rb_engine.service(Dispatcher)
 
     @classmethod
     def from_url(cls, url: urls.Location | None = None, **settings: Unpack[OpenOptions]) -> Self:
@@ -87,7 +81,7 @@ class AsyncBackend:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **settings: Unpack[OpenOptions]) -> Self:
-        """``from_url``, for a mapping with Celery's names, such as ``result_backend``."""
+        """Open the backend that a mapping names in Celery's words, such as ``result_backend``."""
         return cls(Backend.from_config(config, **settings))
 
     @property
@@ -96,11 +90,11 @@ class AsyncBackend:
         return self.sync.capabilities
 
     def as_uri(self) -> str:
-        """The URL, without its password."""
+        """Return the URL, without its password."""
         return self.sync.as_uri()
 
     def using(self, **policy: Unpack[RetryOptions]) -> Self:
-        """A view with other retry settings, on the same connections. See ``Backend.using``."""
+        """Return a view with other retry settings, on the same connections. It costs no I/O."""
         view = object.__new__(type(self))
         vars(view).update(vars(self))
         AsyncBackend.__init__(view, self.sync.using(**policy))
@@ -117,12 +111,12 @@ class AsyncBackend:
         ``policy`` overrides any retry setting, such as ``max_retries``, for this call. Returns
         what ``fun`` returns. On giving up, raises the function's own error.
         """
-        engine = self.__engine.using(policy=policy)
+        engine = self._rb_engine.using(CallOptions(policy))
         return await retry(engine, Call(engine, "ensure"), fun, args)
 
-    async def __on_a_thread(self, method: Callable[..., T], *args: Any, **keywords: Any) -> T:
+    async def _on_a_thread(self, method: Callable[..., T], *args: Any, **keywords: Any) -> T:
         call = partial(method, *args, **keywords)
-        return await self.__dispatcher.get().whole(self.__engine, call)
+        return await self._rb_dispatcher.get().whole(self._rb_engine, call)
 
     async def store_result(
         self,
@@ -150,14 +144,12 @@ class AsyncBackend:
             EncodeError: The value cannot be stored. The old record is as it was.
             BackendStoreError: The store failed, and retries did not help.
         """
-        engine = self.__engine
+        engine = self._rb_engine
         arguments = result, state, traceback, name, extra, expires, if_absent, if_state, tags
-        if engine.hooks.own_ensure():  # a subclass's own retry loop blocks
-            return await self.__on_a_thread(
-                lambda: engine.write(engine.prepare(task_id, *arguments), "store_result")
-            )
-        write = self.__dispatcher.get().write(engine, task_id, arguments)
-        return await (_traced(engine, "store_result", write) if engine.tracing else write)
+        build = partial(changes.state, engine, task_id, *arguments)
+        is_outcome = not if_absent and if_state is None and check_state(state) in READY_STATES
+        dispatcher = self._rb_dispatcher.get()
+        return await dispatcher.write(engine, task_id, build, is_outcome) is not REFUSED
 
     async def mark_as_started(
         self, task_id: TaskId, result: Any = None, **options: Unpack[WriteOptions]
@@ -208,7 +200,7 @@ class AsyncBackend:
         Raises ``EncodeError`` before any is sent, or a ``BackendStoreError`` whose ``outcomes``
         say how far it came.
         """
-        return await self.__on_a_thread(self.sync.store_many, list(writes))
+        return await self._on_a_thread(self.sync.store_many, list(writes))
 
     async def get_task_meta(self, task_id: TaskId, *, payload: bool = True) -> TaskMeta:
         """Read a task's state. An unknown or expired id is PENDING, with ``exists`` False.
@@ -218,15 +210,10 @@ class AsyncBackend:
 
         Raises ``BackendGetMetaError`` if the store fails.
         """
-        engine, task_id = self.__engine, check_id(task_id)
+        engine, task_id = self._rb_engine, check_id(task_id)
         if not payload:
-            return (await self.__on_a_thread(engine.states, [task_id], "get_task_meta"))[task_id]
-        if engine.hooks.own_ensure():
-            draft = await self.__on_a_thread(engine.draft, task_id, "get_task_meta")
-        else:
-            read = self.__dispatcher.get().read(engine, task_id)
-            draft = await (_traced(engine, "get_task_meta", read) if engine.tracing else read)
-        return engine.meta(task_id, draft)
+            return (await self._on_a_thread(engine.states, [task_id], "get_task_meta"))[task_id]
+        return engine.meta(task_id, await self._rb_dispatcher.get().read(engine, task_id))
 
     async def get_many(
         self, task_ids: Iterable[TaskId], *, payload: bool = True
@@ -235,13 +222,11 @@ class AsyncBackend:
 
         Raises ``BackendGetMetaError`` if the store fails. Its ``outcomes`` hold what was read.
         """
-        return await self.__on_a_thread(
-            self.sync.get_many, check_ids(task_ids), **_unless_usual(payload)
-        )
+        return await self._on_a_thread(self.sync.get_many, check_ids(task_ids), payload=payload)
 
     async def forget(self, task_id: TaskId) -> None:
         """Delete the record, final or not, so that the id can be used again."""
-        await self.__on_a_thread(self.sync.forget, task_id)
+        await self._on_a_thread(self.sync.forget, task_id)
 
     async def wait(self, task_id: TaskId, timeout: Duration | None = None) -> TaskMeta:
         """Return the task's meta once it is ready. An outage does not end the wait.
@@ -256,20 +241,20 @@ class AsyncBackend:
     def as_completed(
         self, task_ids: Iterable[TaskId], timeout: Duration | None = None
     ) -> AsyncGenerator[TaskMeta, None]:
-        """For ``async for``: each distinct task once it is ready. Raises as ``wait`` does.
+        """Yield each distinct task once it is ready. Raises as ``wait`` does.
 
         ``timeout`` is for all of them, and counts from this call.
         """
-        return readings(Wait(self.__engine, check_ids(task_ids), timeout, follow=False))
+        return readings(Wait(self._rb_engine, check_ids(task_ids), timeout, follow=False))
 
     def watch(
         self, task_id: TaskId, timeout: Duration | None = None
     ) -> AsyncGenerator[TaskMeta, None]:
-        """For ``async for``: each change that is seen, up to the ready state.
+        """Yield each change that is seen, up to the ready state.
 
         Of two changes in quick succession, the first may be missed. Raises as ``wait`` does.
         """
-        return readings(Wait(self.__engine, [check_id(task_id)], timeout, follow=True))
+        return readings(Wait(self._rb_engine, [check_id(task_id)], timeout, follow=True))
 
     async def claim(
         self, task_id: TaskId, *, lease: Duration = 30, name: str | None = None
@@ -279,32 +264,32 @@ class AsyncBackend:
         Use the run in an ``async with`` block, and its methods that end in ``_async``. See
         ``Backend.claim``.
         """
-        return await self.__on_a_thread(self.sync.claim, task_id, lease=lease, name=name)
+        return await self._on_a_thread(self.sync.claim, task_id, lease=lease, name=name)
 
     async def emit(self, task_id: TaskId, value: Any) -> bool:
         """Add an item of up to 1 MiB to the task's journal. False if it is absent or ready."""
-        return await self.__on_a_thread(self.sync.emit, task_id, value)
+        return await self._on_a_thread(self.sync.emit, task_id, value)
 
     async def history(self, task_id: TaskId) -> list[Entry]:
-        """The task's journal, the oldest first: its items, and with ``history=True`` its states."""
-        return await self.__on_a_thread(self.sync.history, task_id)
+        """Return the task's items, and with ``history=True`` its states, the oldest first."""
+        return await self._on_a_thread(self.sync.history, task_id)
 
     def stream(
         self, task_id: TaskId, after: int | None = None, timeout: Duration | None = None
     ) -> AsyncGenerator[Entry, None]:
-        """For ``async for``: every entry of the journal, until the task is ready or gone.
+        """Yield every entry of the journal, until the task is ready or gone.
 
         ``after`` is the ``seq`` of the last entry that the caller has. Raises as ``wait`` does.
         """
-        return self.__entries(Stream(self.__engine, task_id, after, timeout))
+        return self._entries(Stream(self._rb_engine, task_id, after, timeout))
 
-    async def __entries(self, stream: Stream) -> AsyncGenerator[Entry, None]:
-        async with aclosing(readings(stream.wait)) as tips:
-            async for tip in tips:
-                if not stream.see(tip):
+    async def _entries(self, stream: Stream) -> AsyncGenerator[Entry, None]:
+        async with aclosing(readings(stream.wait)) as seen:
+            async for reading in seen:
+                if not stream.see(reading):
                     return
                 while stream.is_behind():
-                    for entry in await self.__on_a_thread(stream.fetch):
+                    for entry in await self._on_a_thread(stream.fetch):
                         yield entry
 
     async def list_tasks(
@@ -324,7 +309,7 @@ class AsyncBackend:
         The filters are those of ``Backend.list_tasks``, and ``cursor`` is the ``next_cursor`` of
         the page before. Raises ``UnsupportedOperation`` if the store cannot list.
         """
-        return await self.__on_a_thread(
+        return await self._on_a_thread(
             self.sync.list_tasks,
             state=state,
             name=name,
@@ -332,13 +317,13 @@ class AsyncBackend:
             until=until,
             limit=limit,
             cursor=cursor,
-            **_unless_usual(payload),
+            payload=payload,
             **filters,
         )
 
     async def count_tasks(self, **filters: Unpack[Filters]) -> int:
         """Count the tasks that ``list_tasks`` would give with these filters."""
-        return await self.__on_a_thread(self.sync.count_tasks, **filters)
+        return await self._on_a_thread(self.sync.count_tasks, **filters)
 
     async def stats(
         self,
@@ -347,18 +332,18 @@ class AsyncBackend:
         until: Moment | None = None,
         every: Duration | None = None,
     ) -> list[Stats]:
-        """Counts by state, queue times and run times, for each name. See ``Backend.stats``."""
-        return await self.__on_a_thread(self.sync.stats, since=since, until=until, every=every)
+        """Count each name's tasks by state, with their times. See ``Backend.stats``."""
+        return await self._on_a_thread(self.sync.stats, since=since, until=until, every=every)
 
     async def failures(
         self, *, since: Moment | None = None, until: Moment | None = None
     ) -> list[FailureGroup]:
-        """The tasks that failed in that time, by name and class of error, the most first."""
-        return await self.__on_a_thread(self.sync.failures, since=since, until=until)
+        """Group the tasks that failed in that time by name and class of error, the most first."""
+        return await self._on_a_thread(self.sync.failures, since=since, until=until)
 
     async def count_by_state(self) -> dict[str, int]:
         """Count the tasks in each state. Raises ``UnsupportedOperation`` as ``list_tasks`` does."""
-        return await self.__on_a_thread(self.sync.count_by_state)
+        return await self._on_a_thread(self.sync.count_by_state)
 
     async def fail_stuck(
         self, older_than: Duration | None = None, states: str | Iterable[str] = USUAL_STATES
@@ -368,11 +353,11 @@ class AsyncBackend:
         Each gets a ``TaskStuck`` error, unless it changes meanwhile. Returns their ids. See
         ``Backend.fail_stuck``.
         """
-        return await self.__on_a_thread(self.sync.fail_stuck, older_than, states)
+        return await self._on_a_thread(self.sync.fail_stuck, older_than, states)
 
     async def purge_expired(self) -> int:
         """Remove expired records that the store still holds, in batches. Returns how many."""
-        return await self.__on_a_thread(self.sync.purge_expired)
+        return await self._on_a_thread(self.sync.purge_expired)
 
     async def health(self, timeout: Duration = 2.0) -> Health:
         """Make one round trip, within ``timeout``. A fault is reported, and never raised."""
@@ -394,3 +379,8 @@ class AsyncBackend:
 
     def __repr__(self) -> str:
         return f"<AsyncBackend {self.as_uri()}>"
+
+
+def sync_of(backend: Backend | AsyncBackend) -> Backend:
+    """Return the synchronous backend, given either kind."""
+    return backend.sync if isinstance(backend, AsyncBackend) else backend

@@ -14,7 +14,7 @@ from result_backends._actions.actions import UNDECODABLE, Operator, Outcome, Pla
 from result_backends._actions.targets import Action, Target
 from result_backends._display.words import DONE
 from result_backends._model import check_ids
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.filters import any_given, filter_options, selection
@@ -70,7 +70,7 @@ def carry_out(
     **filters: Any,
 ) -> tuple[int, list[Outcome]]:
     """Return how many tasks it acted on, and those that it could not. ``act`` is the operator's."""
-    engine, dry_run, refused = engine_of(backend), operator.dry_run, list[Outcome]()
+    engine, dry_run, refused = backend.rb_engine, operator.dry_run, list[Outcome]()
     if task_ids:
         chosen = targets.named(engine, check_ids(task_ids))
     else:

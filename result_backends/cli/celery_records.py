@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 
 from result_backends._opening.schemes import SQL_STORES
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.stores._shared.history import Row, Where
 
@@ -21,7 +21,7 @@ def rows_of(backend: Backend, where: Where) -> Generator[Row, None, None]:
     try:
         yield from importlib.import_module(f"{package}.celery_history").rows(backend, where)
     except Exception as exc:
-        cause = engine_of(backend).store.describe(getattr(exc, "orig", exc))
+        cause = backend.rb_engine.store.describe(getattr(exc, "orig", exc))
         raise BackendError(f"cannot read {backend.as_uri()}: {cause}") from None
 
 

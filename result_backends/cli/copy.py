@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from result_backends._upkeep.copying import Tally, copy_records
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import celery_records, options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.stores.tiered import TieredBackend
@@ -28,7 +28,7 @@ def _durable(backend: Backend) -> Backend:
 
 def open_destination(url: str | None, **settings: Any) -> Backend:
     destination = _durable(options.open_for_long_steps(url, create_schema=True, **settings))
-    if not engine_of(destination).store.traits.shareable:
+    if not destination.rb_engine.store.traits.shareable:
         raise click.UsageError("DST would end with this command; name a server or a file.")
     return destination
 
@@ -69,7 +69,7 @@ def copy(src: str, dst: str, as_json: bool) -> None:
     """
     source = _durable(options.open_for_long_steps(src))
     destination = open_destination(dst)
-    origin, target = engine_of(source), engine_of(destination)
+    origin, target = source.rb_engine, destination.rb_engine
     if origin.store.traits.place == target.store.traits.place:
         raise click.UsageError("SRC and DST are the same store.")
     if target.codec.redacts:

@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import options
 from result_backends.meta import TaskMeta, Write
 
@@ -123,7 +123,7 @@ def demo(url: str | None, web: bool, port: int | None) -> None:
 
         pool: Executor = (
             ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn"))
-            if engine_of(backend).store.traits.shareable
+            if backend.rb_engine.store.traits.shareable
             else ThreadPoolExecutor(_WORKERS)
         )
         stack.enter_context(pool)

@@ -10,7 +10,6 @@ import click
 
 from result_backends._actions.actions import Operator
 from result_backends._display.words import MAY_STILL_RUN
-from result_backends.backend import engine_of
 from result_backends.cli import output
 from result_backends.cli.acting import (
     bulk_options,
@@ -40,7 +39,7 @@ def forget(task_ids: tuple[str, ...], dry_run: bool, url: str | None, **given: A
         _forget_by_id(url, task_ids, given["as_json"])
         return
     backend = check(open_for_long_steps(url))
-    operator = Operator(engine_of(backend), dry_run=dry_run)
+    operator = Operator(backend.rb_engine, dry_run=dry_run)
     carry_out("forget", operator, backend, operator.forget, task_ids, **given)
 
 
@@ -72,7 +71,7 @@ def cancel(
     """Revoke tasks that have not finished, by id or by filter."""
     check_choice(task_ids, given)
     backend = open_store(url) if task_ids else check(open_for_long_steps(url))
-    operator = Operator(engine_of(backend), dry_run=dry_run)
+    operator = Operator(backend.rb_engine, dry_run=dry_run)
     missing = [m.task_id for m in states_of(backend, task_ids) if not (m.exists or unknown)]
     as_found = cancels_as_found(task_ids, given)
     act = partial(operator.cancel, reason=reason, even_if_unknown=unknown, even_if_changed=as_found)

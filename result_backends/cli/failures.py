@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from result_backends._search import statistics
-from result_backends.backend import engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.filters import filter_options, selection
 from result_backends.codec.jsonable import jsonable
@@ -28,7 +27,7 @@ def _row(group: FailureGroup) -> list[output.Cell]:
 def failures(url: str | None, as_json: bool, as_csv: bool, **filters: Any) -> None:
     """Group failures by name and class of error, the most first."""
     backend = options.check(options.open_for_long_steps(url))
-    groups = statistics.failures(engine_of(backend), selection(backend, filters))
+    groups = statistics.failures(backend.rb_engine, selection(backend, filters))
     if as_json:
         output.say_json({"items": [jsonable(asdict(group)) for group in groups]})
     elif as_csv:

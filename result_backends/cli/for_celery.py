@@ -10,7 +10,6 @@ import click
 from result_backends._actions.actions import Operator
 from result_backends._config import parsing
 from result_backends._engine.proxy import pinned
-from result_backends.backend import engine_of
 from result_backends.cli import options, output
 from result_backends.cli.acting import (
     bulk_options,
@@ -32,7 +31,7 @@ def _app() -> Any:
 
 def _operator(dry_run: bool) -> Operator:
     store = options.check(_app().backend.store)
-    return Operator(engine_of(store), CeleryBroker(_app()), dry_run)
+    return Operator(store.rb_engine, CeleryBroker(_app()), dry_run)
 
 
 def _per_second(text: str) -> float:

@@ -15,7 +15,7 @@ from result_backends._model import SUCCESS
 from result_backends._runtime import clock
 from result_backends._search.walking import batched
 from result_backends._upkeep.copying import Tally, copy_batch
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import copy, options, output
 from result_backends.cli.celery_records import rows_of
 from result_backends.cli.exits import Exit, Failure
@@ -147,8 +147,8 @@ class _Import:
             from result_backends.integrations.celery import history
         except ModuleNotFoundError:
             raise missing_driver("celery", "celery") from None
-        self._history, self._source, self._tally = history, engine_of(source), tally
-        self._engine = engine_of(destination)
+        self._history, self._source, self._tally = history, source.rb_engine, tally
+        self._engine = destination.rb_engine
         self._converter = history.Converter(self._engine, serializer, unpickle, expires)
         options.check(destination)
         self.expired = 0

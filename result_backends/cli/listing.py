@@ -8,7 +8,6 @@ import click
 
 from result_backends._display.values import run_time, summary
 from result_backends._search import listing
-from result_backends.backend import engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.filters import filter_options, selection
 from result_backends.codec.jsonable import jsonable
@@ -53,7 +52,7 @@ def list_tasks(
     backend = options.check(options.open_for_long_steps(url))
     wanted = selection(backend, filters)
     page = listing.list_tasks(
-        engine_of(backend), wanted, limit, cursor, "all" if as_json else "small"
+        backend.rb_engine, wanted, limit, cursor, "all" if as_json else "small"
     )
     if as_json:
         items = [jsonable(decoded(meta)) for meta in page.items]

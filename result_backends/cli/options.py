@@ -16,8 +16,8 @@ from result_backends._engine.answering import check_that_it_answers
 from result_backends._engine.proxy import pinned
 from result_backends._model import STATES, check_id, check_state
 from result_backends._opening.opening import open_tiers, tiers_of
-from result_backends._upkeep.upkeep import check_unfinished
-from result_backends.backend import Backend, engine_of
+from result_backends._upkeep.sweeping import check_unfinished
+from result_backends.backend import Backend
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.settings import overridden_by_query
@@ -140,7 +140,7 @@ def check(backend: Backend) -> Backend:
     timeout = backend.settings.attempt_timeout
     # Not health(), which also waits for a hot tier.
     is_ours = timeout in (_LONG_STEP, LONGEST_STEP)
-    report = check_that_it_answers(engine_of(backend).store, PATIENCE if is_ours else timeout)
+    report = check_that_it_answers(backend.rb_engine.store, PATIENCE if is_ours else timeout)
     if not report:
         raise Failure(f"cannot use {backend.as_uri()}: {report.cause}", Exit.STORE_FAILED)
     return backend

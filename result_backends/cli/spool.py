@@ -10,7 +10,6 @@ import click
 from result_backends._spool.folder import LABEL, Folder
 from result_backends._spool.replay import Replay
 from result_backends._spool.service import folder_of
-from result_backends.backend import engine_of
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.errors import format_size
@@ -47,7 +46,7 @@ def _row(facts: dict[str, Any]) -> list[output.Cell]:
 def spool(directory: Path | None, drain: bool, url: str | None, as_json: bool) -> None:
     """Show the results that wait on this machine, for every store."""
     backend = options.open_for_long_steps(url, create_schema=True)
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     folder = folder_of(engine, directory)
     replay = Replay(engine, folder)
     if drain and folder.has_entries():

@@ -9,8 +9,8 @@ import click
 from result_backends._display.values import run_time
 from result_backends._model import FAILURE, STARTED, SUCCESS
 from result_backends._search import statistics
-from result_backends._upkeep import upkeep
-from result_backends.backend import Backend, engine_of
+from result_backends._upkeep import sweeping
+from result_backends.backend import Backend
 from result_backends.cli import options, output, stats_by_name, terminal
 from result_backends.cli.filters import any_given, filter_options, selection
 
@@ -60,7 +60,7 @@ def stats(
     """
     backend = options.check(options.open_for_long_steps(url))
     if by_name or every or as_csv or any_given(filters):
-        rows = statistics.stats(engine_of(backend), selection(backend, filters), every or 0)
+        rows = statistics.stats(backend.rb_engine, selection(backend, filters), every or 0)
         stats_by_name.show(rows, as_json, as_csv)
     else:
         _show_totals(backend, stuck_after, as_json)
@@ -72,7 +72,7 @@ def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
     ended = successes + counts.get(FAILURE, 0)
     rate = successes / ended if ended else None
     times = _run_times(backend) if successes else None
-    stuck = sum(map(len, upkeep.find_stuck(engine_of(backend), stuck_after, STARTED)))
+    stuck = sum(map(len, sweeping.find_stuck(backend.rb_engine, stuck_after, STARTED)))
     if as_json:
         output.say_json(
             {

@@ -8,7 +8,7 @@ import click
 
 from result_backends._display.values import run_time, shown
 from result_backends._model import SUCCESS, check_ids
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.options import (
@@ -62,7 +62,7 @@ def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
 
 
 def states_of(backend: Backend, task_ids: Iterable[str]) -> list[TaskMeta]:
-    return list(engine_of(backend).states(check_ids(task_ids), "get_many").values())
+    return list(backend.rb_engine.states(check_ids(task_ids), "get_many").values())
 
 
 def named(task_ids: list[str]) -> str:

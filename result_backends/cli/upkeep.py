@@ -12,9 +12,10 @@ from click.core import ParameterSource
 
 from result_backends._model import STARTED, STATES, UNREADABLE
 from result_backends._opening.schemes import SQL_STORES
-from result_backends._upkeep import upkeep
-from result_backends._upkeep.migrating import describe_old_records
-from result_backends.backend import Backend, engine_of
+from result_backends._upkeep import sweeping
+from result_backends._upkeep.migrating import convert_old_records
+from result_backends._upkeep.purging import count_expired
+from result_backends.backend import Backend
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.meta import decoded
@@ -23,7 +24,7 @@ from result_backends.meta import decoded
 def _note_what_is_left(
     backend: Backend, older_than: float | None, states: list[str], task_ids: list[str]
 ) -> None:
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     metas = engine.metas(task_ids, engine.read_many(task_ids, "sweep", heads=True)).values()
     if in_chords := sum(bool((decoded(meta)["extra"] or {}).get("in_chord")) for meta in metas):
         output.note(
@@ -33,7 +34,7 @@ def _note_what_is_left(
     if older_than is None:
         return
     others = backend.count_by_state().keys() - STATES - {*states, UNREADABLE}
-    batches = upkeep.find_stuck(engine_of(backend), older_than, others) if others else ()
+    batches = sweeping.find_stuck(backend.rb_engine, older_than, others) if others else ()
     for state, count in Counter(record.state for batch in batches for record in batch).items():
         output.note(f"Passed over {output.counted(count, 'task')}; add --state {quote(state)}.")
 
@@ -62,9 +63,9 @@ def sweep_options(command: options.F) -> options.F:
 
 def sweep_store(
     backend: Backend, older_than: float | None, states: list[str], dry_run: bool
-) -> upkeep.Swept:
+) -> sweeping.Swept:
     usual = click.get_current_context().get_parameter_source("states") is ParameterSource.DEFAULT
-    return upkeep.sweep(engine_of(backend), older_than, None if usual else states, dry_run)
+    return sweeping.sweep(backend.rb_engine, older_than, None if usual else states, dry_run)
 
 
 def fail_if_left(left: dict[str, str]) -> None:
@@ -115,8 +116,8 @@ def _say_swept(task_ids: list[str], older_than: float | None, dry_run: bool) -> 
 def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
     """Remove expired records that the store still holds."""
     backend = options.check(options.open_for_long_steps(url))
-    engine = engine_of(backend)
-    count = engine.run("purge", engine.store.count_expired) if dry_run else backend.purge_expired()
+    engine = backend.rb_engine
+    count = count_expired(engine) if dry_run else backend.purge_expired()
     if as_json:
         output.say_json({"dry_run": dry_run, "expired": count})
     else:
@@ -128,21 +129,22 @@ def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
 @click.option("--sql", "print_only", is_flag=True, help="Print the statements, and run none.")
 @options.url_option
 def migrate(print_only: bool, url: str | None) -> None:
-    """Create missing tables, columns and indexes, and make old records searchable."""
+    """Create missing tables, columns and indexes, and convert old records."""
     backend = options.open_for_long_steps(
         url, create_schema=not print_only, attempt_timeout=options.LONGEST_STEP
     )
-    if print_only and engine_of(backend).store.traits.name not in SQL_STORES:
+    if print_only and backend.rb_engine.store.traits.name not in SQL_STORES:
         raise click.UsageError("--sql is for a SQL store.")
-    engine = engine_of(backend if print_only else options.check(backend))
-    statements = engine.run("migrate", engine.store.migrate, not print_only)
+    engine = (backend if print_only else options.check(backend)).rb_engine
+    schema = engine.store.schema
+    statements = engine.run("migrate", schema.migrate, not print_only) if schema else []
     if print_only and statements:
         click.echo("".join(f"{statement};\n" for statement in statements), nl=False)
     elif print_only:
         output.note("Nothing is missing.")
     else:
-        with terminal.progress_bar("Describing old records", None) as show_count:
-            for count in accumulate(describe_old_records(engine)):
+        with terminal.progress_bar("Converting old records", None) as show_count:
+            for count in accumulate(convert_old_records(engine)):
                 show_count(count)
         output.say(f"{backend.as_uri()} is up to date.")
 

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from result_backends._display.values import shown
-from result_backends._engine import notes
+from result_backends._engine import entries
 from result_backends._journal.streaming import Stream
 from result_backends._model import READY_STATES, SUCCESS
 from result_backends._waiting.waiting import readings
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import options, output
 from result_backends.cli.exits import Exit, Failure
 from result_backends.codec.jsonable import jsonable
@@ -39,25 +39,25 @@ def _changes(backend: Backend, task_id: str, timeout: float | None) -> Iterator[
 
 
 def _entries_and_changes(backend: Backend, task_id: str, timeout: float | None) -> Iterator[Line]:
-    """The journal, and whatever is seen of the writes that left no entry in it."""
-    engine = engine_of(backend)
+    """Yield the journal, and whatever is seen of the writes that left no entry in it."""
+    engine = backend.rb_engine
     stream, told = Stream(engine, task_id, None, timeout), set[int]()
-    with closing(readings(stream.wait)) as tips:
-        for tip in tips:
-            if not (stream.see(tip) and stream.tip):
+    with closing(readings(stream.wait)) as seen:
+        for reading in seen:
+            if not (stream.see(reading) and stream.span):
                 return
             while stream.is_behind():
                 for stored in stream.fetch_stored():
-                    entry = notes.entry(task_id, stored, engine.codec)
+                    entry = entries.decode(task_id, stored, engine.codec)
                     # The last line is the record's own, which has the result.
-                    is_last = tip.ready and stored.token == stream.tip.record.token
+                    is_last = reading.ready and stored.token == stream.span.record.token
                     if not (is_last or stored.token in told):
                         told.update([stored.token] * (entry.kind == "state"))
                         yield entry._asdict()
-            if stream.tip.record.token not in told:
+            if stream.span.record.token not in told:
                 record = engine.read_many([task_id], "watch", fresh=True).get(task_id)
                 # One that has changed again comes with a later reading, after its entries.
-                if record and (record.token == stream.tip.record.token or tip.ready):
+                if record and (record.token == stream.span.record.token or reading.ready):
                     told.add(record.token)
                     yield _line_of(engine.meta(task_id, record))
 

@@ -6,7 +6,11 @@ from contextvars import ContextVar
 from typing import Any, Unpack
 
 from result_backends._engine.facts import RunExtra, this_process
-from result_backends._kit import (
+from result_backends._model import RETRY, Change
+from result_backends.backend import Backend, with_engine
+from result_backends.codec.error_data import outline
+from result_backends.errors import WaitTimeout, missing_driver
+from result_backends.integrations._backends import (
     WorkerRecorder,
     error_of,
     open_backend,
@@ -14,10 +18,6 @@ from result_backends._kit import (
     run_now,
     writing_with,
 )
-from result_backends._model import RETRY, Change
-from result_backends.backend import Backend, engine_of, with_engine
-from result_backends.codec.error_data import outline
-from result_backends.errors import WaitTimeout, missing_driver
 from result_backends.integrations._runs import (
     WorkerRun,
     check_heartbeat,
@@ -179,7 +179,7 @@ class TrackStarted(Middleware):
             return
         backend, task_id = results.backend, results.build_message_key(message)
         if is_retry := message.options.get("retries") and "traceback" in message.options:
-            engine = engine_of(backend).adjusting(sparing_a_cancellation)
+            engine = backend.rb_engine.adjusting(sparing_a_cancellation)
             if delay is None:  # as when Dramatiq sends it once more, at the end of its delay
                 engine = engine.adjusting(_sparing_a_retry)
             backend = with_engine(backend, engine)
@@ -222,7 +222,7 @@ class TrackStarted(Middleware):
 
 def _without_encoder(backend: Backend) -> Backend:
     """Return a twin for writes that hold no data, so that the command line can end such a task."""
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     return with_engine(backend, engine.using(codec=engine.root.codec))
 
 

@@ -12,7 +12,12 @@ from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from result_backends._engine.facts import RunExtra, this_process
-from result_backends._kit import (
+from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED
+from result_backends._running import current
+from result_backends.aio.backend import AsyncBackend
+from result_backends.backend import Backend, with_engine
+from result_backends.errors import BackendGetMetaError, DecodeError, EncodeError, missing_driver
+from result_backends.integrations._backends import (
     Recorder,
     WorkerRecorder,
     error_of,
@@ -21,11 +26,6 @@ from result_backends._kit import (
     unless_down,
     writing_with,
 )
-from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED
-from result_backends._running import current
-from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, engine_of, with_engine
-from result_backends.errors import BackendGetMetaError, DecodeError, EncodeError, missing_driver
 from result_backends.integrations._runs import (
     WorkerRun,
     check_heartbeat,
@@ -87,7 +87,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
         self._keep_results = keep_results
         #: Whether the last task had no record before its result, so that the next may have none.
         self._last_was_new = False
-        engine, codec = engine_of(backend), backend.settings.codec()
+        engine, codec = backend.rb_engine, backend.settings.codec()
         codec.extend(_taskiq_values.as_data)
         codec.substitute("json", _taskiq_values.dump_json, json.loads)
         writer = with_engine(backend, engine.using(codec=codec))
@@ -95,12 +95,12 @@ class TaskiqBackend(AsyncResultBackend[T]):
             dumps = partial(_taskiq_values.dump_with, theirs)
             writer = writing_with(writer, "taskiq", dumps, theirs.loadb)
         if self._owns_backend:
-            engine.codec = engine_of(writer).codec
+            engine.codec = writer.rb_engine.codec
         #: The store underneath, for waiting, listings, health and the rest.
         self.backend = AsyncBackend(backend)
         self._writer = AsyncBackend(writer)
         # A schedule may give every run the same id, and each run's result replaces the last.
-        unguarded = copy.copy(engine_of(writer))
+        unguarded = copy.copy(writer.rb_engine)
         kept = unguarded.settings.final_states & {REVOKED}
         unguarded.settings = replace(unguarded.settings, final_states=kept)
         self._overwriter = AsyncBackend(with_engine(backend, unguarded))

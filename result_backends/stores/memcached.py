@@ -7,15 +7,12 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import repeat
 from operator import methodcaller
 from typing import Any, Self, Unpack
 
 from result_backends._config import parsing
 from result_backends._engine.describing import error_text
-from result_backends._engine.hook_store import finishing
-from result_backends._engine.store import Extras
-from result_backends._model import Change, Draft, Record, finished
+from result_backends._model import Change, Record
 from result_backends._runtime import clock, deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
@@ -23,7 +20,7 @@ from result_backends.errors import ConfigurationError, format_size, missing_driv
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.options import driver_options
-from result_backends.stores._shared.packing import drafts_of, pack, utf8
+from result_backends.stores._shared.packing import pack, unpack_all, utf8
 from result_backends.stores._shared.pool import Pool
 from result_backends.stores._shared.sockets import TimedSocket
 from result_backends.stores._shared.unsent import unsent
@@ -66,11 +63,11 @@ def _wrap(record: Record, ttl: float | None) -> bytes:
     return (0 if ttl is None else clock.now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
 
 
-def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Draft]:
+def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Record]:
     """Those that have not ended. A value that is too short to hold an end is unreadable."""
     moment = clock.now().to_bytes(8)
     live = [None if _FOR_EVER < value[:8] <= moment else value[8:] or b"?" for value in values]
-    return drafts_of(task_ids, live, repeat(None))
+    return unpack_all(task_ids, live)[0]
 
 
 @error_text.register(MemcacheUnknownCommandError)
@@ -120,7 +117,7 @@ class MemcachedBackend(Backend):
     connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
     # Each write is its own exchange, so each has its own attempt and a known outcome.
     _write_batch = 1
-    __extras__ = Extras(tags=False)
+    _whole_records = True
 
     def __init__(
         self,
@@ -214,7 +211,7 @@ class MemcachedBackend(Backend):
             value, version = (None, None) if guess_absent else client.gets(key)
             guess_absent = False
             stored = _unwrap([task_id], [value]) if value else None
-            record = change.apply(finished(stored[0]) if stored else None)
+            record = change.apply(stored[0] if stored else None)
             if record is None:
                 return False
             data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
@@ -237,13 +234,11 @@ class MemcachedBackend(Backend):
             if deadline.left() < 0:
                 raise TimeoutError(f"other writers kept changing {task_id!r}")
 
-    def __drafts(self, task_ids: Sequence[str]) -> list[Draft]:
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
         # A batch never spans shards.
         keys = dict(zip(map(self.__key, task_ids), task_ids, strict=True))
         values = self.__begin(task_ids[0]).get_many(keys)
         return _unwrap(map(keys.__getitem__, values), values.values())
-
-    _read = finishing(__drafts)
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:

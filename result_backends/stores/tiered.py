@@ -10,7 +10,7 @@ from result_backends._engine.layers.tiers import Tiers
 from result_backends._engine.proxy import refuse_proxy
 from result_backends._engine.store import Store
 from result_backends._spool import with_backlog
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Duration, Health
 from result_backends.settings import BackendOptions, canonical
@@ -44,7 +44,7 @@ class TieredBackend(LayeredBackend):
         for tier in hot, durable:
             refuse_proxy(tier, "a tier")
         # Without a tier's own offload. The pair has that, so that the hot tier holds pointers.
-        front, back = (cast("Store", engine_of(tier).hooks) for tier in (hot, durable))
+        front, back = (cast("Store", tier.rb_engine.hooks) for tier in (hot, durable))
         if front.traits.place == back.traits.place:
             raise ConfigurationError("the hot and the durable tier are the same store")
         names = set(map(canonical, settings))
@@ -71,10 +71,8 @@ class TieredBackend(LayeredBackend):
 
     def health(self, timeout: Duration = 2.0) -> Health:
         """Check both tiers. Degraded if only the hot one fails, as reads and writes still work."""
-        with self.__engine__.traced("health"):
-            return with_backlog(
-                self.__tiers.health(timeout, self.__engine__.store), self.__engine__
-            )
+        with self.rb_engine.traced("health"):
+            return with_backlog(self.__tiers.health(timeout, self.rb_engine.store), self.rb_engine)
 
     def _close(self) -> None:
         # Through the backends, so that waits on either tier end too.

@@ -10,17 +10,30 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 from result_backends._engine.store import Fault
-from result_backends._kit import sync_of
-from result_backends.aio.backend import AsyncBackend
-from result_backends.backend import Backend, engine_of
+from result_backends.aio.backend import AsyncBackend, sync_of
+from result_backends.backend import Backend
 
-#: The store's methods that each value of ``on`` covers.
+#: The methods of a store and of its parts that each value of ``on`` covers.
 _METHODS = {
-    "write": ["write", "group_add", "append", "restore"],
-    "read": ["read", "drafts", "heads", "group_count", "group_read", "tips", "entries"],
-    "delete": ["delete", "group_drop"],
-    "upkeep": ["scan", "list", "find", "tally", "count", "purge", "ping"],
+    "write": {"write", "add", "append", "restore"},
+    "read": {"read", "heads", "size", "ranges", "entries"},
+    "delete": {"delete", "drop"},
+    "upkeep": {"scan", "list", "find", "tally", "count_by_state", "purge", "ping"},
 }
+_PARTS = "search", "journal", "groups", "expiry"
+
+
+class _FailingPart:
+    """Stands in for a part of a store, and passes the methods in ``names`` through ``wrap``."""
+
+    def __init__(self, part: object, names: set[str], wrap: Callable[[Any], Any]) -> None:
+        self._part, self._names, self._wrap = part, names, wrap
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._part, name)
+        if found is not None and name == "finder":
+            return _FailingPart(found, self._names, self._wrap)
+        return self._wrap(found) if found is not None and name in self._names else found
 
 
 class InjectedFault(ConnectionError):
@@ -29,7 +42,7 @@ class InjectedFault(ConnectionError):
 
 @dataclass
 class Failures:
-    """What happened inside an ``inject_failures`` block."""
+    """Tells what happened inside an ``inject_failures`` block."""
 
     #: Attempts that the block covered, and how many of them it failed.
     attempts: int = 0
@@ -56,7 +69,7 @@ def inject_failures(
     """
     if on is not None and on not in _METHODS:
         raise ValueError(f"on is one of {', '.join(_METHODS)}, not {on!r}")
-    engine = engine_of(sync_of(backend))
+    engine = sync_of(backend).rb_engine
     store = engine.store
     seen, lock, inside = Failures(), threading.Lock(), threading.local()
 
@@ -82,10 +95,11 @@ def inject_failures(
     def classify(exc: Exception, real: Callable[[Exception], Fault] = store.classify) -> Fault:
         return Fault(True, True, True) if isinstance(exc, InjectedFault) else real(exc)
 
-    names = _METHODS[on] if on else [name for group in _METHODS.values() for name in group]
-    if store.traits.listing is None:
-        names = [name for name in names if name != "scan"]  # it must go on saying so
-    changes: dict[str, Any] = {name: failing(getattr(store, name)) for name in names}
+    names = _METHODS[on] if on else set.union(*_METHODS.values())
+    changes: dict[str, Any] = {n: failing(getattr(store, n)) for n in names if hasattr(store, n)}
+    for name in _PARTS:
+        if part := getattr(store, name):
+            changes[name] = _FailingPart(part, names, failing)
     with (
         patch.multiple(store, classify=classify, **changes),
         patch.object(engine.hooks, "own_sleep", lambda: seen.sleeps.append),

@@ -7,20 +7,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from result_backends._model import TaskId
-from result_backends._running import RunningTask, as_current
+from result_backends._runs.callers import run_now
+from result_backends._runs.run import Role, Run, RunState
+from result_backends._runs.task import RunningTask, as_current
 from result_backends.backend import Backend
-from result_backends.tracking import Tracker
 
 
 class FakeTask(RunningTask):
-    """What ``current_task()`` returns under ``fake_task``."""
+    """Stands in for a running task under ``fake_task``, and keeps what it is given."""
 
-    def __init__(self, backend: Backend, task_id: TaskId, attempt: int) -> None:
-        super().__init__(Tracker(backend), task_id, fake_task)
-        self.attempt = attempt
+    def __init__(self, backend: Backend, run: Run) -> None:
+        super().__init__(run)
+        self._backend = backend
         #: Each value that was given to ``progress`` or ``progress_async``, in order.
         self.reported: list[Any] = []
-        backend.mark_as_started(task_id)
 
     @property
     def emitted(self) -> list[Any]:
@@ -33,18 +33,18 @@ class FakeTask(RunningTask):
         return super().progress(value)
 
     async def progress_async(self, value: Any) -> bool:
-        """``progress``, for a coroutine."""
+        """Report progress as ``progress`` does, from a coroutine."""
         return self.progress(value)
 
     def revoke(self) -> None:
         """Cancel the task, so that it is ``cancelled`` and ``progress`` returns False."""
-        self._hold.cancelled = True
+        self._run.state = RunState.LOST
         self._backend.mark_as_revoked(self.task_id)
 
     @property
     def cancelled(self) -> bool:
         """Whether ``revoke`` has been called."""
-        return self._hold.cancelled
+        return self._run.state is RunState.LOST
 
 
 @contextmanager
@@ -54,6 +54,7 @@ def fake_task(task_id: TaskId = "test", *, attempt: int = 1) -> Iterator[FakeTas
     Call your function directly, so its value and its errors reach the test as they are.
     """
     with Backend.from_url("memory://") as backend:
-        task = FakeTask(backend, task_id, attempt)
-        with as_current(task):
+        run = Run(backend.rb_engine, task_id, Role.TRACKED, attempt=attempt)
+        run_now(run.start())
+        with as_current(run, task := FakeTask(backend, run)):
             yield task

@@ -17,8 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from result_backends._display.viewer import Viewer
-from result_backends._kit import sync_of
-from result_backends.aio.backend import AsyncBackend
+from result_backends.aio.backend import AsyncBackend, sync_of
 from result_backends.backend import Backend
 from result_backends.errors import BackendError, UnsupportedOperation
 from result_backends.web import acting, overview, safety, tasks

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from result_backends._search import statistics
 from result_backends._search.filters import select
-from result_backends._upkeep import upkeep
+from result_backends._upkeep import sweeping
 from result_backends.errors import UnsupportedOperation
 from result_backends.meta import EPOCH
 from result_backends.web import charts
@@ -92,8 +92,8 @@ def lapsed(visit: Visit) -> Response:
     engine = visit.site.viewer.engine
 
     def ask() -> list[Any]:
-        found = islice(upkeep.with_lapsed_leases(engine), _MOST_ROWS + 1)
+        found = islice(sweeping.with_lapsed_leases(engine), _MOST_ROWS + 1)
         return [engine.meta(record.task_id, record) for record, _ in found]
 
-    metas = visit.site.viewer.kept("lapsed", ask) if engine.store.traits.leases else []
+    metas = visit.site.viewer.kept("lapsed", ask) if engine.store.traits.whole_records else []
     return visit.page("lapsed.html", metas=metas[:_MOST_ROWS], more=len(metas) > _MOST_ROWS)

@@ -7,7 +7,6 @@ from redis.crc import key_slot
 
 from result_backends import BackendStoreError, Write
 from result_backends._groups.groups import Group
-from result_backends.backend import engine_of
 from result_backends.stores.redis import RedisBackend
 from tests.clusters import common
 from tests.clusters.groups import RedisCluster, ask, namespaced
@@ -61,7 +60,7 @@ def test_first_use_of_a_script_needs_no_retry(group, connect):
     backend.mark_as_done("loads-it-on-one-node")
     ask(group.primary(), "SCRIPT", "FLUSH")
     assert all(backend.store_many(Write(i, None, "SUCCESS", if_absent=True) for i in IDS))
-    assert Group(engine_of(backend), "g").report("a", b"") is None
+    assert Group(backend.rb_engine, "g").report("a", b"") is None
 
 
 @pytest.mark.parametrize("replicas", [None, 0, 1])

@@ -6,7 +6,6 @@ import pytest
 
 from result_backends import BackendError, TieredBackend
 from result_backends._groups.groups import Group
-from result_backends.backend import engine_of
 from result_backends.stores.redis import replication
 from tests.clusters.groups import REPLICATING, ask, namespaced, outlasting_a_pause
 from tests.support.proxy import Proxy
@@ -20,7 +19,7 @@ OUTCOMES = {
     "success": lambda backend: backend.mark_as_done("t", 1),
     "failure": lambda backend: backend.mark_as_failure("t", KeyError()),
     "forget": lambda backend: backend.forget("t") is None,
-    "member": lambda backend: Group(engine_of(backend), "g").report("a", b"") is None,
+    "member": lambda backend: Group(backend.rb_engine, "g").report("a", b"") is None,
 }
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from result_backends import BackendStoreError
 from result_backends._groups.groups import Group
-from result_backends.backend import engine_of
 from tests.clusters.groups import REPLICATING, ask, namespaced, outlasting_a_pause
 from tests.support.servers import Redis, eventually
 
@@ -25,7 +24,7 @@ def pair(start):
 CHANGES = {
     "write": lambda backend: backend.mark_as_done("t", 1),
     "forget": lambda backend: backend.forget("t") is None,
-    "member": lambda backend: Group(engine_of(backend), "g").report("a", b"") is None,
+    "member": lambda backend: Group(backend.rb_engine, "g").report("a", b"") is None,
 }
 
 

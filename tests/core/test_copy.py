@@ -7,7 +7,6 @@ from result_backends._groups import keys
 from result_backends._groups.groups import Group, SavedGroups
 from result_backends._runtime import clock
 from result_backends._upkeep import copying
-from result_backends.backend import engine_of
 from result_backends.cli import copy as command
 from result_backends.testing.contract.helpers import expired
 from result_backends.testing.contract.records import IDS
@@ -113,25 +112,25 @@ def test_a_damaged_record_is_named_and_not_copied(pair, shared_server):
 @pytest.mark.parametrize("stores", ["sqlite>redis", "redis>mariadb"])
 def test_saved_groups_are_copied_and_open_chords_are_not(pair, stores):
     source, destination, copy = pair(stores)
-    SavedGroups(engine_of(source)).save("g", ["a", "b"])
+    SavedGroups(source.rb_engine).save("g", ["a", "b"])
     for name in "claimed", "confirmed":
-        Group(engine_of(source), name).set_size(1)
-        claim = Group(engine_of(source), name).report("member", b"")
+        Group(source.rb_engine, name).set_size(1)
+        claim = Group(source.rb_engine, name).report("member", b"")
     with claim:
         pass
     assert copy() == {**NOTHING, "groups": 1}
-    assert SavedGroups(engine_of(destination)).load("g") == ["a", "b"]
-    assert not Group(engine_of(destination), "confirmed").confirmed()
+    assert SavedGroups(destination.rb_engine).load("g") == ["a", "b"]
+    assert not Group(destination.rb_engine, "confirmed").confirmed()
 
 
 @pytest.mark.parametrize("store", ["sqlite", "redis", "mongodb"])
 def test_open_chords_are_told_of_and_the_keys_of_add_ons_are_copied(url, backend, url_of, opened):
     for name in "open", "also open", "confirmed":
-        Group(engine_of(backend), name).set_size(1)
-    with Group(engine_of(backend), "confirmed").report("member", b""):
-        keys.put(engine_of(backend), b"k", b"value", None)
+        Group(backend.rb_engine, name).set_size(1)
+    with Group(backend.rb_engine, "confirmed").report("member", b""):
+        keys.put(backend.rb_engine, b"k", b"value", None)
     assert "2 chords in progress" in run("copy", url, destination := url_of("sqlite")).stderr
-    assert engine_of(opened(destination)).read(keys.id_of(b"k"), "get").payload == b"value"
+    assert opened(destination).rb_engine.read(keys.id_of(b"k"), "get").payload == b"value"
 
 
 def run_once(backend, label):

@@ -17,7 +17,6 @@ from result_backends import (
     Write,
 )
 from result_backends._engine.hooks import Hooks
-from result_backends.backend import engine_of
 from result_backends.stores.memory import MemoryBackend
 from result_backends.stores.sql import SQLBackend
 from result_backends.testing import inject_failures
@@ -170,7 +169,7 @@ def test_from_url_on_a_subclass_gives_it_only_for_its_own_store():
 
 def test_a_view_of_an_engine_shares_its_store_and_leaves_it_as_it_was():
     backend = Backend.from_url("memory://")
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     json_codec = Backend.from_url("memory://", serializer="json").settings.codec()
     view = engine.using(codec=json_codec, policy={"max_retries": 0})
     assert view.write(view.prepare("view", (1,), "SUCCESS"), "test")

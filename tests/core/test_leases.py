@@ -17,7 +17,6 @@ from result_backends import (
     current_task,
 )
 from result_backends._runs.keeper import Keeper
-from result_backends.backend import engine_of
 from result_backends.testing import fake_task, inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.commands import run, run_json
@@ -46,7 +45,7 @@ def test_a_thousand_runs_share_a_thread_and_two_calls_a_renewal(opened):
     with ExitStack() as stack:
         for n in range(1000):
             stack.enter_context(backend.claim(f"t{n}", lease="1500ms"))
-        holds = list(engine_of(backend).service(Keeper).get()._holds)
+        holds = list(backend.rb_engine.service(Keeper).get()._holds)
         eventually(lambda: all(hold.mark_at for hold in holds))
         calls.clear()
         with inject_failures(backend, times=0) as seen:
@@ -77,7 +76,7 @@ def test_a_finished_run_leaves_nothing_behind(backend):
         assert task.done(1)
     with pytest.raises(RuntimeError):
         current_task()
-    eventually(lambda: len(engine_of(backend).store.scan(None)[0]) == 1)
+    eventually(lambda: len(backend.rb_engine.store.scan(None)[0]) == 1)
 
 
 def test_a_run_has_one_outcome_even_where_failure_is_not_final(opened):
@@ -115,7 +114,7 @@ def test_a_sweeper_that_meets_an_outage_while_it_waits_waits_again(backend):
 
 
 def run_is_lapsed(backend):
-    return not any(r.state == " alive" for r in engine_of(backend).store.scan(None)[0])
+    return not any(r.state == " alive" for r in backend.rb_engine.store.scan(None)[0])
 
 
 def test_a_tracker_with_a_lease_runs_an_id_once_at_a_time(backend):

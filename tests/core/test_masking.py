@@ -24,7 +24,6 @@ from click.testing import CliRunner
 from result_backends import AsyncBackend, Backend, Tracker, Write, register_type
 from result_backends._display.task import TaskView
 from result_backends._display.values import download, summary
-from result_backends.backend import engine_of
 from result_backends.cli.app import main
 from result_backends.codec import values
 from result_backends.codec.credentials import is_credential
@@ -280,7 +279,7 @@ def test_a_failure_that_was_stored_unmasked_is_not_shown_so(tmp_path, kind):
             payload = unmasked(kind, result, f"ValueError: {text}")
             database.execute("UPDATE rb_tasks SET payload = ?", [payload])
         meta = backend.get_task_meta("t")
-        view = TaskView(engine_of(backend), meta, needs_trust=False)
+        view = TaskView(backend.rb_engine, meta, needs_trust=False)
     assert str(meta.result) == text
     outputs = [meta.to_json(), summary(meta), download(meta)[0], view.result, view.traceback]
     for command in ["get", "t"], ["get", "t", "--json"], ["list", "--json"], ["watch", "t"]:

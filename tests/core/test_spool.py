@@ -18,6 +18,7 @@ from unittest.mock import Mock, patch
 import pytest
 import sqlalchemy
 from prometheus_client import CollectorRegistry
+from result_backends._engine.facts import RunExtra
 
 from result_backends import (
     AsyncBackend,
@@ -28,13 +29,11 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
-from result_backends._engine.facts import RunExtra
-from result_backends._kit import WorkerRecorder, open_backend, run_now
 from result_backends._runs.keeper import Keeper
 from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._spool import spool_of
 from result_backends._spool.service import folder_of
-from result_backends.backend import engine_of
+from result_backends.integrations._backends import WorkerRecorder, open_backend, run_now
 from result_backends.integrations._runs import WorkerRun
 from result_backends.prometheus import PrometheusObserver
 from result_backends.stores.sql import SQLBackend
@@ -52,7 +51,7 @@ def down(backend, **options):
 
 
 def drained(backend):
-    eventually(lambda: not spool_of(engine_of(backend)).has_entries())
+    eventually(lambda: not spool_of(backend.rb_engine).has_entries())
     return backend
 
 
@@ -138,7 +137,7 @@ def test_a_child_forked_in_an_outage_stops_spooling_when_the_store_answers(spool
     store_is_back, process = context.Event(), context.Process(target=child)
     with down(spooling):
         spooling.mark_as_done("first")
-    with patch.object(spool_of(engine_of(spooling)), "replay"):
+    with patch.object(spool_of(spooling.rb_engine), "replay"):
         spooling.mark_as_done("second")
         process.start()
     store_is_back.set()
@@ -192,13 +191,13 @@ def one_entry_stuck(backend):
 
     with patch.object(backend, "_write", picky):
         assert backend.mark_as_done("stuck")
-        eventually(lambda: not spool_of(engine_of(backend)).store_is_down())
+        eventually(lambda: not spool_of(backend.rb_engine).store_is_down())
         yield
         assert backend.health().backlog == 1
 
 
 def test_an_entry_that_is_stuck_keeps_no_other_tasks_lease(spooling):
-    keeper = engine_of(spooling).service(Keeper).get()
+    keeper = spooling.rb_engine.service(Keeper).get()
     overlapping = WorkerRun(spooling, "overlapping", "name", RunExtra({}, attempt=1))
     run_now(overlapping.begin(heartbeat=0.3))
     with one_entry_stuck(spooling):
@@ -258,11 +257,11 @@ def test_a_store_that_is_down_is_not_tried_for_each_outcome(
         raise InjectedFault
 
     with backend if front == "sync" else Awaited(backend) as writer, down(backend):
-        with patch.object(engine_of(backend).store, "write", write):
+        with patch.object(backend.rb_engine.store, "write", write):
             assert writer.mark_as_done("first")
             assert writer.mark_as_done("second", **options)
         assert {"first", "second"} & set(tried) == {"first"}
-        assert engine_of(backend).outage.ended == 0
+        assert backend.rb_engine.outage.ended == 0
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -286,7 +285,7 @@ def test_a_backend_without_the_setting_raises_and_has_no_thread(file_url, opened
     backend = opened(file_url)
     with down(backend), pytest.raises(BackendStoreError):
         backend.mark_as_done("t")
-    assert spool_of(engine_of(backend)) is None
+    assert spool_of(backend.rb_engine) is None
 
 
 def test_a_replayed_write_keeps_its_time_and_expiry(file_url, directory, opened):
@@ -441,7 +440,7 @@ def test_a_server_that_is_down_holds_back_only_its_own_ids(own_server, directory
 
 
 def place(url, **settings):
-    return folder_of(engine_of(Backend.from_url(url, **settings))).path
+    return folder_of(Backend.from_url(url, **settings).rb_engine).path
 
 
 def test_each_store_has_its_own_entries(tmp_path, monkeypatch):
@@ -478,7 +477,7 @@ def test_a_change_of_working_folder_changes_no_address(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     backend = Backend.from_url("sqlite:///r.db")
     monkeypatch.chdir(ROOT)
-    assert folder_of(engine_of(backend)).path == place(f"sqlite:///{tmp_path}/r.db")
+    assert folder_of(backend.rb_engine).path == place(f"sqlite:///{tmp_path}/r.db")
 
 
 def test_a_success_that_is_not_final_gives_way_to_a_later_one(file_url, directory, opened):
@@ -489,7 +488,7 @@ def test_a_success_that_is_not_final_gives_way_to_a_later_one(file_url, director
 
 
 def test_a_store_in_memory_has_no_default_spool():
-    assert spool_of(engine_of(open_backend("memory://", {}))) is None
+    assert spool_of(open_backend("memory://", {}).rb_engine) is None
     with pytest.raises(ConfigurationError, match="name a directory"):
         Backend.from_url("memory://", spool=True)
 

@@ -12,7 +12,6 @@ import pytest
 from result_backends import Backend, UnsupportedOperation, Write
 from result_backends._groups.groups import Group
 from result_backends._runtime import clock
-from result_backends.backend import engine_of
 from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.records import IDS
 from tests.support import bulk
@@ -129,7 +128,7 @@ def test_a_page_examines_about_a_page_of_rows(indexed):
 
 def open_chords(backend, count):
     for n in range(count):
-        Group(engine_of(backend), f"g{n}").set_size(2)
+        Group(backend.rb_engine, f"g{n}").set_size(2)
 
 
 def test_open_chords_cost_a_listing_nothing(indexed):
@@ -219,7 +218,7 @@ def test_a_short_page_behind_many_group_records_takes_few_round_trips(url_of, op
     backend = opened(url_of("sqlite"))
     backend.mark_as_done("t")
     for n in range(100):
-        Group(engine_of(backend), f"g{n}").set_size(2)
+        Group(backend.rb_engine, f"g{n}").set_size(2)
     with patch.object(backend, "_list", wraps=backend._list) as pages:
         assert [meta.task_id for meta in backend.list_tasks(limit=1).items] == ["t"]
     assert pages.call_count <= 4

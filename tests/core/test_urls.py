@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 
 from result_backends import Backend, ConfigurationError, Linear, Schedule, urls
 from result_backends._config import parsing
-from result_backends.backend import engine_of
 
 
 @pytest.mark.parametrize(
@@ -189,7 +188,7 @@ def test_an_encoded_password_works_and_never_shows(template, password):
     url = template.format(quote(password, safe=""))
     assert {tier.password for tier in urls.parse_tiers(url)} == {password}
     backend = Backend.from_url(url)
-    described = engine_of(backend).store.describe(OSError(f"{url} {password!r} {password}"))
+    described = backend.rb_engine.store.describe(OSError(f"{url} {password!r} {password}"))
     assert "Zq" not in f"{backend!r} {backend.settings!r} {backend.url!r} {described}"
 
 

@@ -18,7 +18,6 @@ from result_backends import (
     Write,
 )
 from result_backends._waiting import waiting, watcher
-from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
 
@@ -28,7 +27,7 @@ def our_threads():
 
 
 def watched(backend):
-    return len(engine_of(backend).service(watcher.Watcher).get()._watched)
+    return len(backend.rb_engine.service(watcher.Watcher).get()._watched)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import pytest
 
 from result_backends import BackendStoreError, Write
 from result_backends._groups.groups import Group
-from result_backends.backend import engine_of
 from tests.support.servers import eventually
 from tests.support.sites import SERVED, having
 
@@ -80,16 +79,16 @@ def test_last_member_of_a_group_gets_the_one_claim(site, connect):
     backend = connect(site.url())
 
     def prepare(group_id):
-        Group(engine_of(backend), group_id).set_size(2)
-        Group(engine_of(backend), group_id).report("a", b"a")
+        Group(backend.rb_engine, group_id).set_size(2)
+        Group(backend.rb_engine, group_id).report("a", b"a")
 
     def act(group_id):
-        with Group(engine_of(backend), group_id).report("b", b"b") as claim:
+        with Group(backend.rb_engine, group_id).report("b", b"b") as claim:
             return sorted(claim.payloads())
 
     for group_id, payloads in each_reply_lost(site, prepare, act):
         assert payloads == [b"a", b"b"]
-        assert Group(engine_of(backend), group_id).report("b", b"b") is None
+        assert Group(backend.rb_engine, group_id).report("b", b"b") is None
 
 
 @pytest.mark.parametrize("connection", ["fresh", "pooled"])

@@ -13,7 +13,6 @@ from result_backends import Backend, TieredBackend, Write
 from result_backends._actions import targets
 from result_backends._actions.actions import Operator
 from result_backends._groups.groups import Group
-from result_backends.backend import engine_of
 from result_backends.stores.mongodb import MongoBackend, durability, writes
 from tests.support.servers import MongoDB, started
 
@@ -59,11 +58,11 @@ class TestKill:
         assert results(connect()) == IDS
 
     def test_a_chord_members_value_is_kept(self, server, connect):
-        group = Group(engine_of(connect()), "chord")
+        group = Group(connect().rb_engine, "chord")
         for member in IDS[:20]:
             group.report(member, member.encode())
         self.crash(server)
-        assert len(Group(engine_of(connect()), "chord").read_members()) == 20
+        assert len(Group(connect().rb_engine, "chord").read_members()) == 20
 
     def test_a_forgotten_result_stays_away(self, server, connect):
         backend = connect(driver_options={"journal": True})
@@ -80,7 +79,7 @@ class TestKill:
 
         def cut_off_before_the_journal(db, changes):
             monkeypatch.undo()
-            assert engine_of(hasty).store.write(changes) == [True]
+            assert hasty.rb_engine.store.write(changes) == [True]
             raise AutoReconnect("connection closed")
 
         monkeypatch.setattr(writes, "write", cut_off_before_the_journal)
@@ -154,7 +153,7 @@ def test_an_operators_delete_waits_and_takes_the_older_entries(watched, waits, s
     backend.mark_as_started("t")
     for line in range(40):
         backend.emit("t", line)
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     with shared_server("mongodb").client() as client:
         entries = client.results[f"rb_journal_{backend.settings.namespace}"]
         assert entries.count_documents({}) > 0

@@ -7,8 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from result_backends._runs.keeper import Keeper
-from result_backends._runs.markers import leases_of
-from result_backends.backend import engine_of
+from result_backends._runs.leases import leases_of
 from tests.support.runs import script
 from tests.support.servers import eventually
 from tests.support.sites import SERVED
@@ -35,7 +34,7 @@ def direct(site):
 @pytest.mark.parametrize("store", LISTED)
 def test_after_an_outage_longer_than_a_lease_a_sweep_fails_only_the_dead(site, connect):
     worker, sweeper = connect(site.url()), connect(direct(site))
-    engine, task_ids = engine_of(sweeper), [f"t{n}" for n in range(20)]
+    engine, task_ids = sweeper.rb_engine, [f"t{n}" for n in range(20)]
 
     def all_have_lapsed():
         leases = leases_of(engine, "test", engine.read_many(task_ids, "test").values())
@@ -53,7 +52,7 @@ def test_after_an_outage_longer_than_a_lease_a_sweep_fails_only_the_dead(site, c
 @pytest.mark.parametrize("store", SERVED)
 def test_a_renewal_of_a_thousand_runs_takes_a_few_round_trips(site, connect):
     backend, renewals = connect(site.url()), []
-    keeper = engine_of(backend).service(Keeper).get()
+    keeper = backend.rb_engine.service(Keeper).get()
     runs = [backend.claim(f"t{n}", lease=600) for n in range(1000)]
     holds = [run._hold for run in runs]
     for _ in range(2):  # the first also moves each run to the process's own sign of life

@@ -9,7 +9,6 @@ import pytest
 from celery import chord, group
 
 from result_backends._spool import spool_of
-from result_backends.backend import engine_of
 from tests.support.celery_workers import broker_config, worker
 from tests.support.functions import runs
 from tests.support.servers import PASSWORD
@@ -56,7 +55,7 @@ def values(app, results):
 
 
 def folder(app):
-    return spool_of(engine_of(app.backend.store)).folder
+    return spool_of(app.backend.store.rb_engine).folder
 
 
 def ran_once(tmp_path, count):

@@ -13,17 +13,16 @@ from celery import Celery
 from celery.app import trace
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import Results
+from result_backends._engine.facts import RunExtra
+from result_backends._runs.holds import Hold
 from taskiq import AckableMessage, InMemoryBroker
 from taskiq.receiver import Receiver
 
 from result_backends import ConfigurationError, TaskStuck, current_task
-from result_backends._engine.facts import RunExtra
-from result_backends._kit import run_now
 from result_backends._runs import markers
-from result_backends._runs.holds import Hold
-from result_backends._runs.markers import leases_of
-from result_backends.backend import engine_of
+from result_backends._runs.leases import leases_of
 from result_backends.integrations import taskiq as on_taskiq
+from result_backends.integrations._backends import run_now
 from result_backends.integrations._runs import WorkerRun
 from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from result_backends.testing import inject_failures
@@ -73,7 +72,7 @@ SYSTEMS = {"celery": on_celery, "dramatiq": on_dramatiq, "taskiq": on_taskiq_wor
 
 
 def has_lease(backend, task_id):
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     return task_id in leases_of(engine, "test", engine.read_many([task_id], "test").values())
 
 
@@ -236,7 +235,7 @@ def test_a_heartbeat_outlives_that_of_a_redelivery(opened, tmp_path, duplicate_e
         return engine.read(original._hold.marker_id(), "test")
 
     backend = opened(f"sqlite:///{tmp_path}/r.db")
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     original = WorkerRun(backend, "t", "job", RunExtra({}, attempt=1))
     backend.mark_as_started("t")
     run_now(original.begin(LEASE))
@@ -339,7 +338,7 @@ def test_another_runs_result_and_its_reader_cancel_no_run_of_a_schedule(follows_
     broker, results = on_taskiq_in_memory(keep_results=False)
 
     def look():
-        record = engine_of(results.backend.sync).read("t", "look")
+        record = results.backend.sync.rb_engine.read("t", "look")
         current_task()._hold.see(record, time.monotonic())
 
     @broker.task("job")

@@ -13,7 +13,6 @@ from result_backends import BackendError, Write
 from result_backends._actions import targets
 from result_backends._actions.actions import BrokerError, Operator
 from result_backends._search.filters import select
-from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import needs, together
 from tests.support import ROOT
@@ -64,17 +63,17 @@ def backend(request, url_of, opened):
 
 
 def seen(backend, *task_ids):
-    return targets.named(engine_of(backend), task_ids)
+    return targets.named(backend.rb_engine, task_ids)
 
 
 def reasons(backend, action, chosen, broker=None):
-    return [each.reason for each in Operator(engine_of(backend), broker).act(action, chosen)]
+    return [each.reason for each in Operator(backend.rb_engine, broker).act(action, chosen)]
 
 
 @contextmanager
 def before_each_write(backend, step):
     """Let another process take a step between an action's read and its write."""
-    store, inside = engine_of(backend).store, []
+    store, inside = backend.rb_engine.store, []
 
     def write(changes, real=store.write):
         if not inside and len(changes[0].record.task_id) < 256:
@@ -108,7 +107,7 @@ def test_a_delete_leaves_nothing_and_spares_what_comes_after_it(backend):
         backend.emit("t", "private")
     backend.mark_as_done("t", "private")
     assert backend.get_task_meta("t").ready  # and now a hot tier has it
-    chosen, engine = seen(backend, "t"), engine_of(backend)
+    chosen, engine = seen(backend, "t"), backend.rb_engine
     assert reasons(backend, "forget", chosen) == [None]
     assert not backend.get_task_meta("t").exists
     if engine.store.traits.purges:
@@ -125,7 +124,7 @@ def test_a_delete_leaves_nothing_and_spares_what_comes_after_it(backend):
 def test_operators_at_once_take_each_task_once_and_account_for_all(backend, action):
     task_ids, state = [f"t{n}" for n in range(8)], "STARTED" if action == "cancel" else "FAILURE"
     backend.store_many(Write(task_id, None, state) for task_id in task_ids)
-    chosen, operator = seen(backend, *task_ids), Operator(engine_of(backend), queue := Queue())
+    chosen, operator = seen(backend, *task_ids), Operator(backend.rb_engine, queue := Queue())
     reports = together(3, lambda _: list(operator.act(action, chosen)))
     reports.append(list(operator.act(action, chosen)))
     outcomes = [outcome for report in reports for outcome in report]
@@ -161,7 +160,7 @@ def test_a_task_that_was_sent_anew_has_changed_but_not_one_that_retries(backend)
     needs(backend, "tags")
     for task_id in "anew", "forgotten", "progressing", "retrying":
         backend.mark_as_started(task_id, extra={"attempt": 1})
-    chosen = targets.matching(engine_of(backend), "cancel", select({}))
+    chosen = targets.matching(backend.rb_engine, "cancel", select({}))
     backend.mark_as_failure("anew", KeyError())
     backend.forget("forgotten")
     backend.store_result("progressing", 0.5, "HALFWAY", extra={"attempt": 1})
@@ -174,7 +173,7 @@ def test_a_task_that_was_sent_anew_has_changed_but_not_one_that_retries(backend)
 def test_a_queued_task_that_has_started_is_left_unless_it_was_given_by_id(opened):
     backend = opened("memory://")
     backend.store_result("t", None, "PENDING")
-    chosen, operator = seen(backend, "t"), Operator(engine_of(backend))
+    chosen, operator = seen(backend, "t"), Operator(backend.rb_engine)
     backend.mark_as_started("t")
     assert reasons(backend, "cancel", chosen) == [f"{CHANGED}, to STARTED"]
     assert list(operator.cancel(chosen, even_if_changed=True)) == [("t", None)]
@@ -185,7 +184,7 @@ def test_workers_that_could_not_be_told_are_told_the_next_time(opened):
     backend.mark_as_started("t")
     chosen = seen(backend, "t")
     with patch.object(queue, "revoke", side_effect=BrokerError("gone")):
-        outcomes = Operator(engine_of(backend), queue).cancel(chosen)
+        outcomes = Operator(backend.rb_engine, queue).cancel(chosen)
         assert "may not have been told" in next(outcomes).reason
         with pytest.raises(BrokerError):
             next(outcomes)
@@ -222,7 +221,7 @@ def test_a_lost_reply_does_not_make_a_delete_fail(opened):
     backend.mark_as_done("t")
     chosen = seen(backend, "t")
     with inject_failures(backend, on="write", lose_reply=True):
-        (outcome,) = Operator(engine_of(backend)).forget(chosen)
+        (outcome,) = Operator(backend.rb_engine).forget(chosen)
     assert outcome.reason is None or outcome.was_done_already
 
 

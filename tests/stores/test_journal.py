@@ -9,7 +9,6 @@ import pytest
 from result_backends import ConfigurationError, DecodeError, EncodeError, ResultTooLarge
 from result_backends._display.task import TaskView
 from result_backends._waiting.waiting import Wait
-from result_backends.backend import engine_of
 from result_backends.integrations.celery.updates import Updates
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import configured, eventually, expired, in_processes
@@ -154,9 +153,9 @@ def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened
     assert opened(url).emit("t", "unseen")
     with pytest.raises(ConfigurationError, match="no right to it"):
         backend.history("t")
-    view = TaskView(engine_of(backend), backend.get_task_meta("t"), False)
+    view = TaskView(backend.rb_engine, backend.get_task_meta("t"), False)
     assert "no right to it" in view.journal_error
-    assert list(Updates(engine_of(backend)).before(backend.get_task_meta("t"))) == []
+    assert list(Updates(backend.rb_engine).before(backend.get_task_meta("t"))) == []
 
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", "memcached"])
@@ -239,6 +238,6 @@ def test_a_spooled_outcome_and_a_sweep_are_in_the_history(opened, tmp_path):
 def test_a_backend_that_uses_no_journal_has_no_table_for_one(tmp_path, opened):
     backend = opened(tmp_path / "r.db")
     assert backend.claim("t").done(1)
-    assert engine_of(backend).store.traits.journal
+    assert backend.rb_engine.store.traits.journal
     with closing(sqlite3.connect(tmp_path / "r.db")) as db:
         assert not db.execute("SELECT 1 FROM sqlite_master WHERE name LIKE '%journal%'").fetchall()

@@ -12,8 +12,6 @@ from result_backends import Write
 from result_backends._search import walking
 from result_backends._search.filters import select
 from result_backends._search.statistics import count_states
-from result_backends._upkeep import upkeep
-from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import listed
 from tests.release.test_custom_store import Indexed, Scanned
 from tests.support import bulk
@@ -83,7 +81,7 @@ def paged(backend, limit, **filters):
 
 def sightings(backend):
     """How many tasks each way of looking finds."""
-    engine, stats = engine_of(backend), backend.stats()
+    engine, stats = backend.rb_engine, backend.stats()
     return {
         "a page": len(set(paged(backend, 100, state=BOTH))),
         "several pages": len(paged(backend, 7, state=BOTH)),
@@ -112,7 +110,7 @@ def test_tasks_that_keep_moving_are_each_seen_once(backend):
 
 def moving_between_calls(backend):
     """Every task changes its state before each call of the store that searches."""
-    states, store, patches = itertools.cycle(BOTH), engine_of(backend).store, ExitStack()
+    states, store, patches = itertools.cycle(BOTH), backend.rb_engine.store, ExitStack()
 
     def after_a_move(method):
         return lambda *args: (put(backend, itertools.repeat(next(states))), method(*args))[1]
@@ -177,7 +175,7 @@ def test_any_number_of_states_may_be_asked_for(backend, others):
 def test_a_group_of_failures_outlives_the_rerun_of_its_newest(backend):
     for task_id in "old", "new":
         backend.mark_as_failure(task_id, KeyError())
-    store = engine_of(backend).store
+    store = backend.rb_engine.store
     tally = store.tally
     with patch.object(store, "tally", lambda *args: (tally(*args), backend.forget("new"))[0]):
         assert [group.example for group in backend.failures()] == ["old"]

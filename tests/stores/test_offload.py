@@ -25,7 +25,6 @@ from result_backends._engine.layers.objects import ObjectFault
 from result_backends._model import Change, digest, new_record
 from result_backends._waiting.waiting import Wait
 from result_backends._waiting.watcher import Watcher
-from result_backends.backend import engine_of
 from result_backends.codec.payload import POINTER
 from result_backends.testing import BackendContract, inject_failures
 from result_backends.testing.contract.helpers import eventually
@@ -134,9 +133,9 @@ def test_a_pointer_leads_only_to_its_own_tasks_object(opened, folder, tmp_path):
     backend, plain = opened("memory://p", offload=folder), opened("memory://p")
     backend.mark_as_done("victim", LARGE)
     (tmp_path / "secret").write_bytes(b"\0\1t" + b"rb1 json - value 1\n7")
-    stolen = engine_of(plain).read("victim", "test").payload
+    stolen = plain.rb_engine.read("victim", "test").payload
     for payload in stolen, POINTER + b"../secret 20", POINTER + f"{tmp_path}/secret 20".encode():
-        engine_of(plain).write(Change(new_record("t", "SUCCESS", payload, None), None), "test")
+        plain.rb_engine.write(Change(new_record("t", "SUCCESS", payload, None), None), "test")
         with pytest.raises(DecodeError):
             backend.get_task_meta("t").unwrap()
         backend.forget("t")
@@ -229,7 +228,7 @@ def test_forget_and_purge_on_s3(opened, bucket, monkeypatch):
         backend.mark_as_started(task_id, LARGE + b"replaced")
         backend.mark_as_done(task_id, LARGE)
     backend.forget("forgotten")
-    store = engine_of(backend).store
+    store = backend.rb_engine.store
     assert store.old_objects() == []
     monkeypatch.setattr("result_backends._engine.layers.offload._UNUSED_AFTER", -60)
     assert len(store.old_objects()) == 3
@@ -353,7 +352,7 @@ def test_an_object_that_cannot_be_read_holds_up_no_other_wait(url_of, opened, fo
     backend.mark_as_done("large", LARGE)
     heard = {"large": [], "queued": [], **{f"readable {n}": [] for n in range(20)}}
     backend.store_many(Write(i, LARGE, "SUCCESS") for i in heard if "readable" in i)
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     get, engine.store._objects.get = engine.store._objects.get, unreadable
     watcher = engine.service(Watcher).get()
     for task_id, news in heard.items():  # before its thread starts, so that one read has all

@@ -11,7 +11,6 @@ import sqlalchemy as sa
 
 from result_backends import Backend, TieredBackend, UnsupportedOperation, Write
 from result_backends._waiting import watcher
-from result_backends.backend import engine_of
 from result_backends.stores.mongodb import MongoBackend, changes
 from result_backends.stores.sql import SQLBackend, file_watch, notifications
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
@@ -55,7 +54,7 @@ def waiting(monkeypatch):
 
     def begin(backend, task_ids):
         future = pool.submit(lambda: list(backend.as_completed(task_ids, PATIENCE)))
-        watched = engine_of(backend).service(watcher.Watcher).get()._watched
+        watched = backend.rb_engine.service(watcher.Watcher).get()._watched
         eventually(lambda: woken >= set(task_ids))
         eventually(lambda: all(not watched[i].reading and watched[i].due for i in task_ids))
         return future
@@ -157,11 +156,11 @@ def test_a_watch_never_steps_back_to_a_cached_state(opened):
     hot, durable = opened("memory://"), opened("memory://")
     tiers = TieredBackend(hot, durable)
     tiers.mark_as_started("t", 1)
-    (first,) = engine_of(tiers).store.read(["t"])
+    (first,) = tiers.rb_engine.store.read(["t"])
     durable.mark_as_started("t", 2)
-    (second,) = engine_of(durable).store.read(["t"])
+    (second,) = durable.rb_engine.store.read(["t"])
     durable.mark_as_done("t", 3)
-    (third,) = engine_of(durable).store.read(["t"])
+    (third,) = durable.rb_engine.store.read(["t"])
     with patch.object(tiers, "_read", side_effect=[[second], [first], [third]]):
         assert [meta.result for meta in tiers.watch("t", PATIENCE)] == [2, 3]
 
@@ -172,7 +171,7 @@ def test_a_server_without_push_is_asked_once(url_of, opened):
         ThreadPoolExecutor() as pool,
         patch.object(backend, "_subscribe", wraps=backend._subscribe) as subscribe,
     ):
-        service = engine_of(backend).service(watcher.Watcher).get()
+        service = backend.rb_engine.service(watcher.Watcher).get()
         for task_id in "ab":
             wait = pool.submit(backend.wait, task_id, PATIENCE)
             eventually(lambda: service._watched and not service._push)

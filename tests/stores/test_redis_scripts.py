@@ -12,7 +12,6 @@ import pytest
 
 from result_backends import BackendError, Write
 from result_backends._model import AT_ONCE, Change, new_record
-from result_backends.backend import engine_of
 from result_backends.stores.redis import scripts
 from result_backends.testing.contract import GuardContract, JournalContract, SearchContract
 from tests.support.servers import PASSWORD, Redis, eventually
@@ -145,7 +144,7 @@ def test_a_refused_read_is_not_taken_for_a_missing_record(shared_server, opened)
         admin.execute_command("ACL", "SETUSER", "unread", "on", ">pw", "~*", "+@all", "-getrange")
     backend = opened(server.url().replace(f":{PASSWORD}@", "unread:pw@"), namespace="unread")
     with pytest.raises(BackendError, match="getrange"):
-        engine_of(backend).read_many(IDS, "read", heads=True)
+        backend.rb_engine.read_many(IDS, "read", heads=True)
 
 
 def test_a_guarded_delete_frees_a_full_server(own_server, opened):
@@ -155,5 +154,5 @@ def test_a_guarded_delete_frees_a_full_server(own_server, opened):
     removal = Change(new_record("t", "PENDING", b"", AT_ONCE), AT_ONCE, create=False, verbatim=True)
     with server.client() as admin:
         admin.config_set("maxmemory", 1)
-        assert engine_of(backend).write(removal, "forget")
+        assert backend.rb_engine.write(removal, "forget")
         assert admin.dbsize() == 0

@@ -7,10 +7,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 import sqlalchemy
+from result_backends._engine.facts import RunExtra
 
 from result_backends import Backend, BackendStoreError, ConfigurationError
-from result_backends._engine.facts import RunExtra
-from result_backends.backend import engine_of
 from result_backends.retry.backoff import Exponential
 from result_backends.stores.sql import SQLBackend, altering
 from result_backends.stores.sql.compiling import Statement
@@ -77,7 +76,7 @@ def short_pauses(monkeypatch):
 
 def migrate(url):
     with Backend.from_url(url, attempt_timeout=120, max_retries=0) as backend:
-        return engine_of(backend).store.migrate(True)
+        return backend.rb_engine.store.migrate(True)
 
 
 def is_up_to_date(url):
@@ -248,10 +247,10 @@ def test_a_ready_engine_is_migrated_in_its_own_schema(store, shared_server, tabl
     backend.mark_as_done("t")
     query(f"DROP INDEX {schema}.ix_error_{table}")
     query(f"ALTER TABLE {schema}.{table} DROP COLUMN tags")
-    statements = engine_of(backend).store.migrate(True)
+    statements = backend.rb_engine.store.migrate(True)
     assert all(schema in statement for statement in statements)
     assert any("CONCURRENTLY" in statement for statement in statements)
-    assert engine_of(backend).store.migrate(False) == []
+    assert backend.rb_engine.store.migrate(False) == []
     engine.dispose()
 
 

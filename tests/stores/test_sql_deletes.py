@@ -6,7 +6,6 @@ import pytest
 
 from result_backends import Write
 from result_backends._actions import actions, targets
-from result_backends.backend import engine_of
 from result_backends.testing.contract.helpers import expired
 
 
@@ -17,7 +16,7 @@ def test_a_delete_does_not_wait_behind_expired_rows(store, url_of, opened):
     backend.emit("t", "private")
     backend.store_many(Write(f"old{n}", None, "SUCCESS", expires=0.01) for n in range(3))
     expired(backend, "old2")
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     with patch.object(actions, "STEP", 0):  # a purge that does not get as far as this task
         before = engine.store.count_expired()
         outcomes = list(actions.Operator(engine).forget(targets.named(engine, ["t"])))

@@ -22,7 +22,6 @@ from result_backends import (
 from result_backends._engine.layers import breaker
 from result_backends._engine.layers import tiers as tiered
 from result_backends._runtime import clock
-from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.servers import PASSWORD, Redis, free_port
@@ -337,7 +336,7 @@ def test_settings_in_a_url_go_to_their_tier(opened):
     assert backend.as_uri() == (
         "redis://:***@127.0.0.1/0?expires=5m;mongodb://u:***@127.0.0.1/j?namespace=app"
     )
-    assert "pw-" not in repr(backend) + engine_of(backend).store.describe(OSError("pw-1 pw-2"))
+    assert "pw-" not in repr(backend) + backend.rb_engine.store.describe(OSError("pw-1 pw-2"))
 
 
 def test_a_semicolon_between_hosts_starts_no_tier(opened):

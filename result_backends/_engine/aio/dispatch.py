@@ -11,11 +11,12 @@ from typing import Any, TypeVar, cast
 
 from result_backends._engine.aio import threads
 from result_backends._engine.aio.lanes import ReadLane, Share, WriteLane
-from result_backends._engine.calls import Call, Overdue, Queued, queued
+from result_backends._engine.calls import Call, Overdue
 from result_backends._engine.engine import Engine
-from result_backends._engine.needs import BRIEFLY
-from result_backends._engine.requests import Reads, Request, Writes
-from result_backends._model import READY_STATES, Draft, TaskId, check_id, check_state
+from result_backends._engine.options import BRIEFLY
+from result_backends._engine.requests import Reads, Request, WriteResult, Writes
+from result_backends._model import Change, Record, TaskId, check_id
+from result_backends._runtime.deadline import Queued, queued
 from result_backends._runtime.threads import Workers
 from result_backends.retry.loop import retry_over_time_async
 from result_backends.settings import Settings
@@ -26,7 +27,7 @@ _WORKERS = 16
 
 
 class _Shard:
-    """Each shard has threads of its own, so that a dead server holds up only its own ids."""
+    """Holds one server's threads, so that a dead server holds up only its own ids."""
 
     def __init__(self, engine: Engine) -> None:
         self.reads = ReadLane(engine)
@@ -35,7 +36,7 @@ class _Shard:
 
 
 class Dispatcher:
-    """One process's threads for one store. None runs while there is nothing to do."""
+    """Runs awaited calls on this process's threads, of which none stays without work."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -49,17 +50,32 @@ class Dispatcher:
         key = self._engine.store.shard(check_id(task_id))
         return self._shards.get(key) or self._shards.setdefault(key, _Shard(self._engine))
 
-    async def write(self, engine: Engine, task_id: TaskId, arguments: tuple[Any, ...]) -> bool:
-        """``engine.write`` of ``engine.prepare(task_id, *arguments)``."""
+    async def write(
+        self, engine: Engine, task_id: TaskId, build: Callable[[], Change], is_outcome: bool
+    ) -> WriteResult:
+        """Await ``engine.write(build())``. The change is built on another thread.
+
+        ``is_outcome`` says that it stores a ready state with no condition, and so may be spooled.
+        """
+        if engine.hooks.own_ensure():  # a subclass's own retry loop blocks
+            return await self.whole(engine, lambda: engine.write(build(), "store_result"))
+        if engine.tracing is None:
+            return await self._write(engine, task_id, build, is_outcome)
+        with engine.traced("store_result"):
+            return await self._write(engine, task_id, build, is_outcome)
+
+    async def _write(
+        self, engine: Engine, task_id: TaskId, build: Callable[[], Change], is_outcome: bool
+    ) -> WriteResult:
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
-        share = Share((copy_context(), engine.prepare, task_id, *arguments))
-        limit, spool, in_a_hurry = _time_limit(engine.settings), engine.root.spool, False
-        if spool and _may_be_outcome(arguments):
-            if spool.takes_at_once(engine.settings):
+        share = Share((copy_context(), build))
+        limit, spool, cut_short = _time_limit(engine.settings), engine.spool, False
+        if spool and is_outcome:
+            if spool.takes_at_once(engine):
                 share = await self._leave_lane(share, Overdue())
                 share.tried = False
-                return await self._finish_write(engine, asked_at, share, shard, in_a_hurry)
-            if in_a_hurry := spool.asked_for:
+                return await self._finish_write(engine, asked_at, share, shard, cut_short)
+            if cut_short := spool.asked_for:
                 limit = min(limit or BRIEFLY, BRIEFLY)
         shard.writes.submit(share, limit)
         try:
@@ -67,29 +83,37 @@ class Dispatcher:
         except Overdue as exc:
             share = await self._leave_lane(share, exc)
         if share.error is None and not engine.settings.on_event:
-            accepted: bool = share.value
-            return accepted
-        return await self._finish_write(engine, asked_at, share, shard, in_a_hurry)
+            result: WriteResult = share.value
+            return result
+        return await self._finish_write(engine, asked_at, share, shard, cut_short)
 
     async def _leave_lane(self, share: Share, exc: Overdue) -> Share:
-        """The spool must get the very write that the lane has sent, if it has made one."""
-        failed, (_context, *call) = _overdue(exc), share.item
-        failed.change = share.change or await threads.run(self._spare, partial(*call), None)
+        """Return a failed share with the very change that the lane has sent, if it has one."""
+        failed, (_context, build) = _overdue(exc), share.item
+        failed.change = share.change or await threads.run(self._spare, build, None)
         return failed
 
     async def _finish_write(
-        self, engine: Engine, asked_at: float, share: Share, shard: _Shard, in_a_hurry: bool
-    ) -> bool:
+        self, engine: Engine, asked_at: float, share: Share, shard: _Shard, cut_short: bool
+    ) -> WriteResult:
         if share.change is None:
             raise cast("BaseException", share.error)  # the arguments are bad
         request = engine.writes("store_result", [share.change])
-        if in_a_hurry and isinstance(share.error, Overdue) and type(request) is Writes:
+        if cut_short and isinstance(share.error, Overdue) and type(request) is Writes:
             # It cannot be spooled after all, so it gets its time. The lane's attempt may yet land.
             share.tried, share.merged = False, True
         return (await self._finish(request, asked_at, share, [share.value], shard))[0]
 
-    async def read(self, engine: Engine, task_id: str) -> Draft | None:
-        """``engine.draft``."""
+    async def read(self, engine: Engine, task_id: str) -> Record | None:
+        """Await ``engine.read``."""
+        if engine.hooks.own_ensure():
+            return await self.whole(engine, partial(engine.read, task_id, "get_task_meta"))
+        if engine.tracing is None:
+            return await self._read(engine, task_id)
+        with engine.traced("get_task_meta"):
+            return await self._read(engine, task_id)
+
+    async def _read(self, engine: Engine, task_id: str) -> Record | None:
         asked_at, shard = monotonic(), self._shard(task_id) if self._sharded else self._common
         share = Share(task_id)
         shard.reads.submit(share, _time_limit(engine.settings))
@@ -97,11 +121,11 @@ class Dispatcher:
             await share.future
         except Overdue as exc:
             share = _overdue(exc)
-        draft: Draft | None = share.value
+        record: Record | None = share.value
         if share.error is None and not engine.settings.on_event:
-            return draft
-        request = Reads(engine, "get_task_meta", [task_id], "drafts")
-        found = {task_id: draft} if draft else {}
+            return record
+        request = Reads(engine, "get_task_meta", [task_id])
+        found = {task_id: record} if record else {}
         return (await self._finish(request, asked_at, share, found, shard)).get(task_id)
 
     async def _finish(
@@ -112,7 +136,7 @@ class Dispatcher:
         answer: Any,
         shard: _Shard,
     ) -> T:
-        """``engine.finish``, for a request whose first attempt was a share of a merged batch."""
+        """Finish a request whose first attempt was a share of a merged batch."""
         if not isinstance(share.error, Exception | None):
             raise share.error
         request.after(asked_at, [share.error] if share.error is not None and share.tried else [])
@@ -125,7 +149,9 @@ class Dispatcher:
             async def attempt() -> Any:
                 if request.first_failure is not None:
                     return request.attempt()  # raises it
-                return await threads.run(shard.workers, request.attempt, request.deadline(), grace)
+                return await threads.run(
+                    shard.workers, request.attempt, request.gives_up_at(), grace
+                )
 
             try:
                 answer = await retry(self._engine, request, attempt, ())
@@ -156,7 +182,7 @@ class Dispatcher:
 async def retry(
     engine: Engine, call: Call, fun: Callable[..., Awaitable[T]], args: Sequence[Any]
 ) -> T:
-    """``engine.ensure``, with its sleeps on the loop."""
+    """Retry as ``engine.ensure`` does, with the sleeps on the loop."""
 
     async def back_off(seconds: float) -> None:
         if sleep := engine.hooks.own_sleep():
@@ -171,19 +197,13 @@ async def retry(
 
 
 def _time_limit(settings: Settings) -> float | None:
-    """The seconds after which a caller stops waiting for a thread or for an attempt."""
+    """Return the seconds after which a caller stops waiting for a thread or for an attempt."""
     call_timeout = settings.call_timeout
     return None if call_timeout is None else call_timeout + settings.attempt_timeout
 
 
-def _may_be_outcome(arguments: tuple[Any, ...]) -> bool:
-    """Whether these ask for a ready state with no condition. A claim's view yet adds one."""
-    _result, state, _traceback, _name, _extra, _expires, if_absent, if_state, _tags = arguments
-    return check_state(state) in READY_STATES and not if_absent and if_state is None
-
-
 def _overdue(exc: Overdue) -> Share:
-    """A failed share to replace one that timed out, which the lane's thread may yet write to."""
+    """Return a share to replace one that timed out, which the lane's thread may yet write to."""
     share = Share(None)
     share.error = exc
     return share

@@ -18,15 +18,16 @@ from time import monotonic
 from result_backends._engine.aio.threads import Job, Timer, post, settle
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.engine import Engine
+from result_backends._engine.requests import REFUSED, STORED
 from result_backends._model import Change
 from result_backends._runtime.deadline import Progress, progress
 from result_backends._runtime.threads import Workers
 
 
 class Share(Job):
-    """One caller's part of a batch.
+    """Holds one caller's part of a batch.
 
-    Its item is an id to read, or a context, a function that makes a ``Change``, and its arguments.
+    Its item is an id to read, or a context and the function that makes a ``Change`` in it.
     """
 
     change: Change | None = None
@@ -37,7 +38,7 @@ class Share(Job):
 
 
 class _Runner:
-    """A lane's thread."""
+    """Holds a lane's thread."""
 
     def __init__(self, name: str) -> None:
         self.thread = Workers(name, 1)
@@ -144,7 +145,7 @@ class ReadLane(Lane):
         batches = read_batches(self._store, list(by_id))
         for task_ids in batches:
             try:
-                found = {draft[0]: draft for draft in self._store.drafts(task_ids)}
+                found = {record.task_id: record for record in self._store.read(task_ids)}
             except Exception as exc:
                 unsent = (share for rest in batches for i in rest for share in by_id[i])
                 self._fail([share for i in task_ids for share in by_id[i]], exc, unsent)
@@ -181,5 +182,5 @@ class WriteLane(Lane):
                 yield False
             else:
                 for index, ok in zip(wanted, accepted, strict=True):
-                    ready[index].value = ok
+                    ready[index].value = STORED if ok else REFUSED
                 yield bool(wanted)

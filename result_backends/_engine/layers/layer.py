@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 
-from result_backends._engine.store import Store, Traits, forward
-from result_backends._model import Record
+from result_backends._engine.store import (
+    Expiry,
+    Fault,
+    Groups,
+    Journal,
+    Schema,
+    Searcher,
+    Store,
+    Subscription,
+    Traits,
+)
+from result_backends._model import Change, Record
 
 
 class Layer:
@@ -19,41 +29,65 @@ class Layer:
     def traits(self) -> Traits:
         return self.inner.traits
 
+    def write(self, changes: Sequence[Change]) -> Sequence[bool]:
+        return self.inner.write(changes)
+
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self.inner.read(task_ids, fresh)
-
-    def drafts(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        return self.read(task_ids, fresh)
 
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self.inner.heads(task_ids, fresh)
 
-    write = forward("inner.write")
-    delete = forward("inner.delete")
-    scan = forward("inner.scan")
-    list = forward("inner.list")
-    find = forward("inner.find")
-    tally = forward("inner.tally")
-    migrate = forward("inner.migrate")
-    append = forward("inner.append")
-    tips = forward("inner.tips")
-    entries = forward("inner.entries")
-    restore = forward("inner.restore")
-    count = forward("inner.count")
-    purge = forward("inner.purge")
-    count_expired = forward("inner.count_expired")
-    subscribe = forward("inner.subscribe")
-    group_add = forward("inner.group_add")
-    group_count = forward("inner.group_count")
-    group_read = forward("inner.group_read")
-    group_drop = forward("inner.group_drop")
-    shard = forward("inner.shard")
-    ping = forward("inner.ping")
-    risks = forward("inner.risks")
-    cache_risks = forward("inner.cache_risks")
-    close = forward("inner.close")
-    classify = forward("inner.classify")
-    reset = forward("inner.reset")
-    describe = forward("inner.describe")
-    uri = forward("inner.uri")
-    address = forward("inner.address")
+    def delete(self, task_ids: Sequence[str]) -> None:
+        self.inner.delete(task_ids)
+
+    def ping(self) -> None:
+        self.inner.ping()
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def classify(self, error: Exception) -> Fault:
+        return self.inner.classify(error)
+
+    def reset(self, error: Exception) -> None:
+        self.inner.reset(error)
+
+    def describe(self, error: BaseException) -> str:
+        return self.inner.describe(error)
+
+    def shard(self, task_id: str) -> Hashable:
+        return self.inner.shard(task_id)
+
+    def risks(self, as_cache: bool = False) -> Sequence[str]:
+        return self.inner.risks(as_cache)
+
+    def uri(self) -> str:
+        return self.inner.uri()
+
+    def address(self) -> str | None:
+        return self.inner.address()
+
+    @cached_property
+    def search(self) -> Searcher | None:
+        return self.inner.search
+
+    @cached_property
+    def journal(self) -> Journal | None:
+        return self.inner.journal
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        return self.inner.groups
+
+    @cached_property
+    def push(self) -> Callable[[], Subscription] | None:
+        return self.inner.push
+
+    @cached_property
+    def expiry(self) -> Expiry | None:
+        return self.inner.expiry
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.inner.schema

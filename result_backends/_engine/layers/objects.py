@@ -51,7 +51,7 @@ class Objects:
 
     def _attempt(self, work: Callable[[Any, str], T], extra_seconds: float = 0.0) -> T:
         """On another thread, since fsspec has no time limit that holds for all its systems."""
-        seconds = min(self._timeout, deadline.hurry.get()) + extra_seconds
+        seconds = min(self._timeout, deadline.limit.get()) + extra_seconds
         outcome: Inbox[tuple[Any, Exception | None]] = Inbox()
         ends = monotonic() + seconds
 

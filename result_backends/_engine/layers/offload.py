@@ -15,7 +15,7 @@ from result_backends._engine.describing import describe
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.layers.objects import ObjectFault, Objects
 from result_backends._engine.store import Fault, Store
-from result_backends._model import OMITTED, Change, Query, Record, digest, is_internal_id, removes
+from result_backends._model import OMITTED, Change, Query, Record, digest, is_internal_id
 from result_backends._model.search import Found, Search
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
@@ -73,7 +73,7 @@ class Offload(Layer):
 
     def _write(self, changes: Sequence[Change], over: int) -> Sequence[bool]:
         sent = [self._put(c) if len(c.record.payload) > over else c for c in changes]
-        removed = [change.record.task_id for change in changes if removes(change)]
+        removed = [change.record.task_id for change in changes if change.deletes]
         names = self._pointed_to(removed) if removed else set()
         accepted = self.inner.write(sent)
         for name in names and names - self._pointed_to(removed):

@@ -21,11 +21,9 @@ from result_backends._model import (
     Change,
     Query,
     Record,
-    facts_of,
     internal_id,
     is_internal_id,
     new_record,
-    removes,
     run_start,
     time_to_live,
 )
@@ -48,7 +46,7 @@ _Read = Callable[[Sequence[str]], Iterable[Record]]
 
 
 def _needs_no_facts(record: Record) -> bool:
-    return not facts_of(record).tags and run_start(record) == record.started_at
+    return not record.tags and run_start(record) == record.started_at
 
 
 class Tiers(Layer):
@@ -73,7 +71,7 @@ class Tiers(Layer):
         self._stale_until = 0.0
 
     def write(self, changes: Sequence[Change]) -> Sequence[bool]:
-        removed = [change.record.task_id for change in changes if removes(change)]
+        removed = [change.record.task_id for change in changes if change.deletes]
         self._write_tombstones(removed)  # before and after, as in ``delete``
         accepted = self.inner.write(changes)
         self._write_tombstones(removed)

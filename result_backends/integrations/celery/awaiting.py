@@ -12,7 +12,6 @@ from celery.result import ResultSet
 
 from result_backends._waiting.waiting import Wait
 from result_backends.aio.waiting import readings
-from result_backends.backend import engine_of
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
 from result_backends.integrations.celery.internals import cache_meta, cached_meta
@@ -70,7 +69,7 @@ async def _ready_metas(
     backend: CeleryBackend, task_ids: list[str], timeout: float | None
 ) -> AsyncGenerator[Meta, None]:
     in_tenant = await backend.tenants.awaited_binding()
-    engine, old = engine_of(in_tenant(backend.tenants.current)), backend.old_backend
+    engine, old = in_tenant(backend.tenants.current).rb_engine, backend.old_backend
     clock = asyncio.get_running_loop().time
     deadline, left = clock() + (timeout or 0), dict.fromkeys(task_ids)
     pause = FIRST_LOOK

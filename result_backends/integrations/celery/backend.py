@@ -16,9 +16,9 @@ from celery.utils.imports import symbol_by_name
 from result_backends import urls
 from result_backends._engine.facts import RunExtra
 from result_backends._groups.groups import SavedGroups
-from result_backends._kit import Recorder, run_now, unless_down
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._backends import Recorder, run_now, unless_down
 from result_backends.integrations._runs import tags_in
 from result_backends.integrations.celery import heartbeats, hiding, notices
 from result_backends.integrations.celery.chords import Chord
@@ -85,7 +85,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             kwargs["max_cached_results"] = -1  # Celery's cache goes by the id alone
         super().__init__(app, url=url, **kwargs)
         # Where this is False, beat calls cleanup each day.
-        needs_purges = engine_of(public).store.traits.purges or public.settings.offload
+        needs_purges = public.rb_engine.store.traits.purges or public.settings.offload
         self.supports_autoexpire = not needs_purges and (
             self.old_backend is None or self.old_backend.expires_by_itself
         )
@@ -143,7 +143,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             return self._read_meta(task_id)
 
     def _read_meta(self, task_id: Any) -> Meta:
-        engine = engine_of(self._store_for_clients()).using(policy=bounded.get())
+        engine = self._store_for_clients().rb_engine.using(policy=bounded.get())
         task_id = our_id(task_id)
         read = partial(engine.read, task_id, "get_task_meta")
         with translating:
@@ -215,7 +215,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     # Saved groups.
 
     def _saved(self) -> SavedGroups:
-        return SavedGroups(engine_of(self._store_for_clients()))
+        return SavedGroups(self._store_for_clients().rb_engine)
 
     def _save_group(self, group_id: Any, result: Any) -> Any:
         with translating:
@@ -244,7 +244,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     # Chords. A store without groups leaves them to Celery's polling task.
 
     def _chord(self, group_id: Any) -> Chord:
-        engine = engine_of(self._store_for_clients())
+        engine = self._store_for_clients().rb_engine
         if engine is self._engine:
             engine = engine.using(policy=bounded.get() or self._setup.final_policy)
         return Chord(self, engine, str(group_id), self._setup.chord_expires, self._spools())

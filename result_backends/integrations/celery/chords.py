@@ -14,7 +14,7 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.needs import Need, needing
+from result_backends._engine.options import Need, needing
 from result_backends._groups.groups import Claim, Group
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn

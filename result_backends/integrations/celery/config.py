@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
-from result_backends._kit import trace_with_the_app
 from result_backends._model import SUCCESS
 from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._spool import attach_spool, spool_of
 from result_backends._spool.service import Spool
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._backends import trace_with_the_app
 from result_backends.integrations._runs import check_heartbeat
 from result_backends.integrations.celery import drivers, notices, serializers
 from result_backends.integrations.celery.internals import without_defaults
@@ -94,7 +94,7 @@ def separate_setup(app: Any, url: str, options: Mapping[str, Any], schema: str |
 
 def open_spools() -> list[Spool]:
     setups = [setup for known in list(_setups.values()) for setup in list(known.values())]
-    return [spool for setup in setups if (spool := spool_of(engine_of(setup.tenants.public)))]
+    return [spool for setup in setups if (spool := spool_of(setup.tenants.public.rb_engine))]
 
 
 def _set_by_user(conf: Any) -> dict[str, Any]:
@@ -131,8 +131,8 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
         _follow_celerys_curves(store, chosen)
         trace_with_the_app(store)
         _retry_more_errors(store, own["additional_connection_errors"])
-        serializers.adapt(engine_of(store).codec, given)
-        if (spool := attach_spool(engine_of(store), for_workers=True)) and spool.asked_for:
+        serializers.adapt(store.rb_engine.codec, given)
+        if (spool := attach_spool(store.rb_engine, for_workers=True)) and spool.asked_for:
             spool.folder  # noqa: B018 (raises if the setting cannot work)
         return store
 

@@ -19,7 +19,6 @@ from result_backends._model import Record, check_ids
 from result_backends._runtime.threads import spawn
 from result_backends._waiting import waiting
 from result_backends._waiting.watcher import Watcher
-from result_backends.backend import engine_of
 from result_backends.errors import WaitTimeout
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import cache_meta, cached_meta
@@ -109,7 +108,7 @@ class Joining:
     ) -> Generator[Meta, None, None]:
         self._ensure_not_eager()
         wait = waiting.Wait(
-            engine_of(self._setup.tenants.current()),
+            self._setup.tenants.current().rb_engine,
             check_ids(map(our_id, task_ids)),
             timeout,
             bool(on_message),
@@ -266,7 +265,7 @@ class Joining:
         if detect_environment() != "default" and not cached_meta(result):
             known = self._promised.get(id(result))
             promised = self._promised[id(result)] = known or _ThenWait(
-                engine_of(self._setup.tenants.current()), result
+                self._setup.tenants.current().rb_engine, result
             )
             if not weak:
                 promised.held = result

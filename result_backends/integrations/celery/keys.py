@@ -17,7 +17,7 @@ from result_backends._engine.engine import Engine
 from result_backends._groups import keys
 from result_backends._groups.groups import SavedGroups, saved_group_id
 from result_backends._model import LONGEST_ID, PENDING, SAVED_GROUP, SUCCESS, Record
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.codec.jsonable import jsonable
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.translation import (
@@ -110,7 +110,7 @@ class KeyValue:
         return self._read(keys, "mget")
 
     def _read(self, wanted: Iterable[Any], operation: str) -> list[bytes | None]:
-        engine, ids = engine_of(self._store_for_clients()), list(map(self._record_id, wanted))
+        engine, ids = self._store_for_clients().rb_engine, list(map(self._record_id, wanted))
         with translating:
             found = engine.read_many(list(dict.fromkeys(ids)), operation)
             tasks = [i for i in ids if len(i) <= LONGEST_ID]
@@ -151,7 +151,7 @@ class KeyValue:
         return {**meta, "result": celery_result(meta["status"], meta.get("result"))}
 
     def set(self, key: Any, value: Any, expires: Any = None, **_retry_policy: Any) -> None:
-        key, engine = _as_bytes(key), engine_of(self._store_for_clients())
+        key, engine = _as_bytes(key), self._store_for_clients().rb_engine
         ttl = engine.settings.expires if expires is None else parsing.lifetime(expires)
         with translating:
             if task_id := self._after(self.task_keyprefix, key):
@@ -180,16 +180,16 @@ class KeyValue:
         if task_id := self._after(self.task_keyprefix, _as_bytes(key)):
             self.forget(task_id)
             return
-        engine = engine_of(self._store_for_clients())
+        engine = self._store_for_clients().rb_engine
         with translating:
             engine.run("delete", engine.store.delete, [self._record_id(key)])
 
     def expire(self, key: Any, value: Any) -> bool:
         seconds = 0 if isinstance(value, int | float) and value < 0 else parsing.duration(value)
-        engine = engine_of(self._store_for_clients())
+        engine = self._store_for_clients().rb_engine
         with translating:
             return keys.set_lifetime(engine, self._record_id(key), seconds)
 
     def incr(self, key: Any) -> int:
         with translating:
-            return keys.increment(engine_of(self._store_for_clients()), _as_bytes(key))
+            return keys.increment(self._store_for_clients().rb_engine, _as_bytes(key))

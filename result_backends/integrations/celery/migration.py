@@ -17,7 +17,7 @@ from kombu.exceptions import EncodeError
 from result_backends import urls
 from result_backends._engine.engine import Engine
 from result_backends._runtime.process import PerProcess
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import BackendError, ConfigurationError, RemoteError
 from result_backends.events import logger
 from result_backends.integrations.celery.translation import celery_meta, in_celerys_form
@@ -51,7 +51,7 @@ class OldBackend:
 
     @property
     def _engine(self) -> Engine:
-        return engine_of(self._store())
+        return self._store().rb_engine
 
     @property
     def _backend(self) -> Any:

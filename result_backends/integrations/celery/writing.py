@@ -15,13 +15,13 @@ from celery.result import ResultBase
 
 from result_backends._engine.engine import Engine
 from result_backends._engine.facts import RunExtra
-from result_backends._engine.needs import BRIEFLY, Need, needing
-from result_backends._kit import run_now, unless_down, warn_of_refusal
+from result_backends._engine.options import BRIEFLY, Need, needing
 from result_backends._model import LONGEST_ID, Record
 from result_backends._runs.holds import ABORTED
-from result_backends.backend import Backend, engine_of, with_engine
+from result_backends.backend import Backend, with_engine
 from result_backends.codec.printing import sketched
 from result_backends.errors import EncodeError
+from result_backends.integrations._backends import run_now, unless_down, warn_of_refusal
 from result_backends.integrations._runs import WorkerRun, sparing_a_cancellation, tags_in
 from result_backends.integrations.celery import hiding, rerunning, revoking
 from result_backends.integrations.celery.config import Setup
@@ -93,7 +93,7 @@ class Writing:
 
     @property
     def _engine(self) -> Engine:
-        return engine_of(self._setup.tenants.current())
+        return self._setup.tenants.current().rb_engine
 
     def _ensure_retryable(
         self,

@@ -11,7 +11,6 @@ from django.core import checks
 from django.db import transaction
 from django.db.models.signals import post_delete, post_migrate
 
-from result_backends.backend import engine_of
 from result_backends.integrations.django import project, sandbox, tenancy
 from result_backends.integrations.django.alias_urls import alias_in
 from result_backends.integrations.django.checks import (
@@ -61,7 +60,7 @@ def _after_migrate(using: str, **_: Any) -> None:
 def _create_tables(source: project.Source, schema: str | None) -> None:
     options = {"create_schema": True, "attempt_timeout": _LONGEST_STEP, "spool": False}
     with source.open_for(schema, **options) as backend:
-        engine = engine_of(backend)
+        engine = backend.rb_engine
         engine.run("migrate", engine.store.migrate, True)
 
 

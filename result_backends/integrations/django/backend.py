@@ -15,7 +15,6 @@ from result_backends._engine.address import address_of
 from result_backends._engine.describing import describe, secrets_in
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import Store, Subscription, Traits, forward
-from result_backends.backend import engine_of
 from result_backends.errors import ConfigurationError, UnsupportedOperation
 from result_backends.integrations.django import sandbox, tenancy
 from result_backends.integrations.django.alias_urls import alias_in
@@ -77,7 +76,7 @@ class AliasStore(Layer):
 
     @property
     def _opened(self) -> Store:
-        return cast("Store", engine_of(self._latest[1]).hooks)
+        return cast("Store", self._latest[1].rb_engine.hooks)
 
     def _follow_the_alias(self) -> None:
         if (key := self._key()) != self._latest[0]:

@@ -16,7 +16,7 @@ from result_backends._model import SUCCESS
 from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers
 from result_backends._spool import spool_of
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.django import tenancy
 from result_backends.integrations.django.tenant_stores import TenantStores
@@ -74,7 +74,7 @@ class Source:
 
     def shared(self) -> Backend:
         backend = TenantStores(self.open_for).proxy if tenancy.separates() else self.open()
-        if spool := spool_of(engine_of(unproxied(backend))):
+        if spool := spool_of(unproxied(backend).rb_engine):
             spool.start()
         return backend
 

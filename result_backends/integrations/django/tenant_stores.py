@@ -12,7 +12,7 @@ from typing import cast
 from result_backends._engine.proxy import BackendProxy
 from result_backends._spool import spool_of
 from result_backends._spool.folder import LABEL, Folder
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.django import tenancy
 from result_backends.stores.tiered import TieredBackend
@@ -34,7 +34,7 @@ class TenantStores:
         #: The tenants that may hold connections, the least recently used first.
         self._connected: OrderedDict[str, None] = OrderedDict()
         self.public = open_store(self._public_schema)
-        if spool := spool_of(engine_of(self.public)):
+        if spool := spool_of(self.public.rb_engine):
             spool.tenants = self
         #: The backend of whichever tenant is calling.
         self.proxy = cast("Backend", BackendProxy(self))
@@ -74,14 +74,14 @@ class TenantStores:
 
     def _start_spool(self, schema: str | None) -> None:
         if schema and schema != self._public_schema:
-            spool = spool_of(engine_of(self._backend(schema)))
+            spool = spool_of(self._backend(schema).rb_engine)
             if spool and spool.has_entries():
                 spool.start()
 
     def close_spools(self) -> None:
         """Make a last try to deliver each tenant's spool."""
         for backend in list(self._opened.values()):
-            if spool := spool_of(engine_of(backend)):
+            if spool := spool_of(backend.rb_engine):
                 spool.close()
 
     def close(self) -> None:
@@ -98,16 +98,16 @@ def _in_namespaces(backend: Backend) -> list[Backend]:
 
 def _rest(backend: Backend) -> None:
     """Close an idle tenant's connections and end its thread. Its next call brings them back."""
-    if (spool := spool_of(engine_of(backend))) and not spool.has_entries():
+    if (spool := spool_of(backend.rb_engine)) and not spool.has_entries():
         spool.close()
     for tier in _in_namespaces(backend):
-        engine_of(tier).store.close()
+        tier.rb_engine.store.close()
 
 
 def forget_all(backend: Backend) -> None:
     """Delete the tasks that a dropped schema leaves, which a new tenant of that name would see."""
     for tier in _in_namespaces(backend):
-        engine, cursor = engine_of(tier), None
+        engine, cursor = tier.rb_engine, None
         while "listing" in tier.capabilities:
             page = tier.list_tasks(limit=1000, cursor=cursor, payload=False)
             if page.items:

@@ -1,4 +1,7 @@
-"""A record as one byte string, for stores that hold a value under a key."""
+"""A record as one byte string, for stores that hold a value under a key.
+
+docs/storage-format.md describes the layout, which Redis's scripts rely on too.
+"""
 
 from __future__ import annotations
 
@@ -6,41 +9,40 @@ from collections.abc import Iterable
 from functools import partial
 from struct import Struct
 from struct import error as StructError
+from typing import Any
 
 import msgpack
 
 from result_backends._model import (
-    NO_FACTS,
+    DEFAULT_TAIL,
+    FIRST_OPTIONAL,
+    NO_OPTIONAL_FIELDS,
+    OPTIONAL_FIELDS,
     STATES,
-    UNREADABLE,
-    Draft,
-    Facts,
-    Latest,
     Record,
-    facts_of,
-    finished,
-    with_stored_facts,
+    RunInfo,
+    unreadable,
 )
 
 _VERSION = 1
-# Version; created_at, started_at, updated_at, expires_at (0 for none); first_token, token; the
-# lengths of state and name. redis/write.lua relies on these offsets.
+# The version; created_at, started_at, updated_at and expires_at, with 0 for none; first_token and
+# token; the lengths of the state and the name.
 _HEADER = Struct(">B6q2H")
 _SIZE = _HEADER.size
+#: A task's optional fields follow its name: this marker, their length, and a msgpack array.
+_MARKER, _BLOCK = b"rb3 ", Struct(">4sH")
+_EMPTY_BLOCK = _BLOCK.pack(_MARKER, 0)
 #: No header, state and name are longer than this together.
-HEAD_BYTES = 1500
+HEADER_BYTES = 1500
+#: Nothing that comes before the payload is longer than this.
+HEAD_BYTES = 20_000
 
-_NUMBERS, _LENGTHS = Struct(">B6q"), Struct(">2H")
-#: What ``_state_and_name`` gives for the usual states, which all have seven letters, and no name.
-_NAMELESS = {_LENGTHS.pack(7, 0) + s.encode(): (s, None, _SIZE + 7) for s in STATES if len(s) == 7}
-_NUMBERS_PART, _NAMELESS_PART = slice(_NUMBERS.size), slice(_NUMBERS.size, _SIZE + 7)
-_nameless = _NAMELESS.get
+_RUN = OPTIONAL_FIELDS.index("run")
 _STATE_BYTES = {state: state.encode() for state in STATES}
-_new = tuple.__new__
-# first_token and token; run_started_at, and the length of the tags. redis/facts.lua relies on them.
-_STAMPS, _FACTS = Struct(">2q"), Struct(">qH")
+_STATE_TEXTS = {data: state for state, data in _STATE_BYTES.items()}
+_DAMAGED = StructError, TypeError, ValueError, LookupError
 _packb = partial(msgpack.packb, unicode_errors="surrogatepass")
-_unpackb = partial(msgpack.unpackb, unicode_errors="surrogatepass")
+_unpackb = partial(msgpack.unpackb, use_list=False, unicode_errors="surrogatepass")
 
 
 def utf8(text: str) -> bytes:
@@ -51,78 +53,87 @@ def from_utf8(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
 
 
+def pack_fields(record: Record) -> bytes:
+    """Return the record's optional fields as a msgpack array, or no bytes if it has none."""
+    fields = record[FIRST_OPTIONAL:]
+    if fields == NO_OPTIONAL_FIELDS:
+        return b""
+    run = record.run and record.run.to_bytes()
+    data: bytes = _packb((*fields[:_RUN], run, *fields[_RUN + 1 :]))
+    return data
+
+
+def unpack_fields(data: bytes) -> tuple[Any, ...]:
+    """Return a value for each optional field. Damaged bytes give the defaults."""
+    try:
+        # The writer may have known of fewer fields, or of more.
+        fields = _unpackb(data)[: len(OPTIONAL_FIELDS)]
+        fields += NO_OPTIONAL_FIELDS[len(fields) :]
+        run = fields[_RUN] and RunInfo.from_bytes(fields[_RUN])
+    except _DAMAGED:
+        return NO_OPTIONAL_FIELDS
+    return (*fields[:_RUN], run, *fields[_RUN + 1 :])
+
+
 def pack(record: Record) -> bytes:
-    """Everything but the id, which is in the key."""
-    _, state, name, payload, created, started, updated, expires, first, token, _ = record
+    """Return the record as bytes, without its id."""
+    state, name, payload, created, started, updated, expires, first, token = record[1:10]
     state_bytes, name_bytes = _STATE_BYTES.get(state) or utf8(state), utf8(name) if name else b""
     state_size, name_size = len(state_bytes), len(name_bytes)
     header = _HEADER.pack(
         _VERSION, created, started or 0, updated, expires or 0, first, token, state_size, name_size
     )
-    return b"".join((header, state_bytes, name_bytes, payload))
+    if state[0] == " ":  # the library's own records have no optional fields
+        return b"".join((header, state_bytes, name_bytes, payload))
+    fields = pack_fields(record)
+    block = _BLOCK.pack(_MARKER, len(fields)) + fields if fields else _EMPTY_BLOCK
+    return b"".join((header, state_bytes, name_bytes, block, payload))
 
 
-def _state_and_name(data: bytes) -> tuple[str, str | None, int]:
-    """And where the payload starts."""
-    state_size, name_size = _LENGTHS.unpack_from(data, _NUMBERS.size)
-    name_at = _SIZE + state_size
-    if (payload_at := name_at + name_size) > len(data):
-        raise StructError
-    return from_utf8(data[_SIZE:name_at]), from_utf8(data[name_at:payload_at]) or None, payload_at
+def unpack(task_id: str, data: bytes) -> Record:
+    """Return the record that ``pack`` turned into these bytes.
+
+    It never raises, so that one damaged value cannot fail a batch. That gives an UNREADABLE record.
+    """
+    return unpack_all([task_id], [data])[0][0] if data else unreadable(task_id)
 
 
-def unpack(task_id: str, data: bytes, facts: bytes | None = None) -> Record:
-    """Never raises, so that one damaged value cannot fail a whole batch."""
-    return finished(drafts_of([task_id], [data], [facts])[0]) if data else unreadable(task_id)
+def unpack_all(
+    task_ids: Iterable[str], values: Iterable[bytes | None]
+) -> tuple[list[Record], list[int]]:
+    """Return a record for each id that has a value, and the indexes of the tasks with no marker.
 
-
-def drafts_of(
-    task_ids: Iterable[str], values: Iterable[bytes | None], facts: Iterable[bytes | None]
-) -> list[Draft]:
-    """One for each id that has a value. Its record has as much of the facts as is its own."""
-    drafts: list[Draft] = []
-    # With as few calls as can be, which matters in a bulk read.
-    for key, data, beside in zip(task_ids, values, facts, strict=False):
+    A value without the marker is of an older format, whose store may hold more beside it.
+    """
+    records: list[Record] = []
+    unmarked: list[int] = []
+    # This makes as few calls as can be, which matters in a bulk read.
+    header, states, new = _HEADER.unpack_from, _STATE_TEXTS.get, tuple.__new__
+    for key, data in zip(task_ids, values, strict=False):
         if not data:
             continue
         try:
-            state, name, at = _nameless(data[_NAMELESS_PART]) or _state_and_name(data)
-        except (StructError, UnicodeDecodeError):
-            at = 0
-        if at and data[0] == _VERSION:
-            drafts.append((key, state, name, data[at:], _finish, data[_NUMBERS_PART], beside))
-        else:
-            drafts.append(unreadable(key))
-    return drafts
-
-
-def _finish(draft: Draft) -> Record:
-    key, state, name, payload, _, numbers, beside = draft
-    _, created, started, updated, expires, first, token = _NUMBERS.unpack(numbers)
-    started, expires = started or None, expires or None
-    fields = key, state, name, payload, created, started, updated, expires, first, token, None
-    return with_stored_facts(fields, beside, _own_facts) if beside else _new(Record, fields)
-
-
-def unreadable(task_id: str) -> Record:
-    return Record(task_id, UNREADABLE, None, b"", 0, None, 0, None, 0, 0)
-
-
-def pack_facts(facts: Facts) -> bytes:
-    """Without the stamps that ``drafts_of`` expects in front, which only the store knows."""
-    tags, latest = (b"" if part is None else _packb(part) for part in (facts.tags, facts.latest))
-    return _FACTS.pack(facts.run_started_at or 0, len(tags)) + tags + latest
-
-
-def stamped_facts(record: Record) -> bytes:
-    return _STAMPS.pack(record.first_token, record.token) + pack_facts(facts_of(record))
-
-
-def _own_facts(record: Record, data: bytes) -> Facts:
-    first_token, token = _STAMPS.unpack_from(data)
-    if first_token != record.first_token:
-        return NO_FACTS
-    run_started_at, size = _FACTS.unpack_from(data, _STAMPS.size)
-    rest = data[_STAMPS.size + _FACTS.size :]
-    latest = Latest(*_unpackb(rest[size:])[:4]) if rest[size:] and token == record.token else None
-    return Facts(tuple(_unpackb(rest[:size])) if size else None, run_started_at or None, latest)
+            version, created, started, updated, expires, first, token, at, size = header(data)
+            at += _SIZE
+            state = states(data[_SIZE:at]) or from_utf8(data[_SIZE:at])
+            name = from_utf8(data[at : at + size]) if size else None
+            at, tail = at + size, DEFAULT_TAIL
+            if version != _VERSION or at > len(data):
+                raise ValueError
+            if state[0] == " ":
+                pass
+            elif data.startswith(_EMPTY_BLOCK, at):
+                at += _BLOCK.size
+            elif data.startswith(_MARKER, at):
+                start = at + _BLOCK.size
+                at = start + _BLOCK.unpack_from(data, at)[1]
+                tail = (None, *unpack_fields(data[start:at]))
+            else:
+                unmarked.append(len(records))
+        except _DAMAGED:
+            records.append(unreadable(key))
+            continue
+        started, expires = started or None, expires or None
+        fields = key, state, name, data[at:], created, started, updated, expires, first, token
+        records.append(new(Record, fields + tail))
+    return records, unmarked

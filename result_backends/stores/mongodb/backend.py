@@ -124,7 +124,7 @@ class MongoBackend(Backend):
 
     def __use(self, work: Callable[..., T], *args: Any) -> T:
         """One attempt at ``work(connection, *args)``."""
-        return self.__clients.get().attempt(self.__engine__.settings.attempt_timeout, work, *args)
+        return self.__clients.get().attempt(self.rb_engine.settings.attempt_timeout, work, *args)
 
     def _close(self) -> None:
         if clients := self.__clients.peek():

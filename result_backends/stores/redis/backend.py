@@ -191,7 +191,7 @@ class RedisBackend(Backend):
 
     def __begin(self) -> Servers:
         """Start an attempt."""
-        deadline.start(self.__engine__.settings.attempt_timeout)
+        deadline.start(self.rb_engine.settings.attempt_timeout)
         return self.__servers.get()
 
     def _close(self) -> None:

@@ -200,7 +200,7 @@ class SQLBackend(Backend):
 
     def __use(self, work: Callable[..., T], *args: Any) -> T:
         """One attempt at ``work(cursor, *args)``, which adds what the schema turns out to lack."""
-        deadline.start(self.__engine__.settings.attempt_timeout)
+        deadline.start(self.rb_engine.settings.attempt_timeout)
         try:
             return self.__database.run(work, args)
         except Exception as exc:

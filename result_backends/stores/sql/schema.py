@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends._model import LONGEST_FACT, LONGEST_ID, LONGEST_STATE
+from result_backends._model import LONGEST_FIELD, LONGEST_ID, LONGEST_STATE
 from result_backends.stores._shared.naming import ESCAPED_BYTES, table_name
 
 #: A space stands for "not known", since PostgreSQL keeps an index's order for "=" alone.
@@ -84,10 +84,10 @@ def tables(namespace: str, family: str, schema: str | None) -> tuple[sa.Table, s
         sa.Column("tags", sa.Text),
         sa.Column("run_started_at", sa.BigInteger),
         sa.Column("facts_token", sa.BigInteger),
-        sa.Column("worker", text(LONGEST_FACT * ESCAPED_BYTES)),
-        sa.Column("queue", text(LONGEST_FACT * ESCAPED_BYTES)),
+        sa.Column("worker", text(LONGEST_FIELD * ESCAPED_BYTES)),
+        sa.Column("queue", text(LONGEST_FIELD * ESCAPED_BYTES)),
         sa.Column("attempt", sa.Integer),
-        sa.Column("error_type", text(LONGEST_FACT * 4)),  # which needs no escapes
+        sa.Column("error_type", text(LONGEST_FIELD * 4)),  # which needs no escapes
         sa.Column("payload", blob, nullable=False),
         sa.Index(f"ix_created_{name}", "created_at"),
         sa.Index(f"ix_state_{name}", "state", "created_at"),

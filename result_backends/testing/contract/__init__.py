@@ -1,5 +1,6 @@
 """The behaviour that every store must show, as pytest tests."""
 
+from result_backends.testing.contract.changes import ChangeContract
 from result_backends.testing.contract.groups import GroupContract
 from result_backends.testing.contract.guards import GuardContract
 from result_backends.testing.contract.journal import JournalContract
@@ -17,6 +18,7 @@ from result_backends.testing.contract.waiting import WaitingContract
 class BackendContract(
     RecordContract,
     GuardContract,
+    ChangeContract,
     ValueContract,
     WaitingContract,
     UpkeepContract,

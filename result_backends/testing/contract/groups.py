@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from result_backends._groups.groups import Group
+from result_backends._groups.groups import Group, groups_of
 from result_backends._model import digest
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import UnsupportedOperation
 from result_backends.testing.contract.helpers import needs, together
 
@@ -14,51 +14,57 @@ _GROUP, _OTHER = digest("group"), digest("other")
 
 
 def _members(backend: Backend, group_id: str) -> dict[str, bytes]:
-    return Group(engine_of(backend), group_id).read_members()
+    return Group(backend.rb_engine, group_id).read_members()
 
 
 class GroupContract:
     def test_groups_work_or_the_store_says_that_they_cannot(self, backend: Backend) -> None:
-        store = engine_of(backend).store
         if "groups" in backend.capabilities:
-            store.group_drop(_GROUP)
-            assert (store.group_count(_GROUP), _members(backend, "group")) == (0, {})
+            store = groups_of(backend.rb_engine)
+            store.drop(_GROUP)
+            assert (store.size(_GROUP), _members(backend, "group")) == (0, {})
         else:
             with pytest.raises(UnsupportedOperation):
-                store.group_add(_GROUP, digest("a"), b"", 60)
+                groups_of(backend.rb_engine)
 
     def test_a_member_counts_once_and_keeps_its_first_payload(self, backend: Backend) -> None:
         needs(backend, "groups")
-        store, first = engine_of(backend).store, {digest("a"): bytes(range(256)), digest("b"): b""}
+        store, first = (
+            groups_of(backend.rb_engine),
+            {digest("a"): bytes(range(256)), digest("b"): b""},
+        )
         for count, (member, payload) in enumerate(first.items(), 1):
-            assert store.group_add(_GROUP, member, payload, 60) >= count
-            assert store.group_add(_GROUP, member, b"again", 60) >= count
-            assert store.group_count(_GROUP) == count
+            assert store.add(_GROUP, member, payload, 60) >= count
+            assert store.add(_GROUP, member, b"again", 60) >= count
+            assert store.size(_GROUP) == count
         assert _members(backend, "group") == first
 
     def test_dropping_a_group_empties_it_and_no_other(self, backend: Backend) -> None:
         needs(backend, "groups")
-        store = engine_of(backend).store
-        store.group_add(_GROUP, digest("a"), b"dropped", 60)
-        store.group_add(_OTHER, digest("a"), b"kept", None)
-        store.group_drop(_GROUP)
+        store = groups_of(backend.rb_engine)
+        store.add(_GROUP, digest("a"), b"dropped", 60)
+        store.add(_OTHER, digest("a"), b"kept", None)
+        store.drop(_GROUP)
         backend.purge_expired()
-        assert (store.group_count(_GROUP), store.group_count(_OTHER)) == (0, 1)
+        assert (store.size(_GROUP), store.size(_OTHER)) == (0, 1)
         assert _members(backend, "group") == {}
         assert _members(backend, "other") == {digest("a"): b"kept"}
 
     def test_a_large_group_is_read_whole(self, backend: Backend) -> None:
         needs(backend, "groups")
-        store, members = engine_of(backend).store, {digest(str(n)): b"%d" % n for n in range(1050)}
+        store, members = (
+            groups_of(backend.rb_engine),
+            {digest(str(n)): b"%d" % n for n in range(1050)},
+        )
         for member, payload in members.items():
-            store.group_add(_GROUP, member, payload, 600)
-        assert store.group_count(_GROUP) == len(members)
+            store.add(_GROUP, member, payload, 600)
+        assert store.size(_GROUP) == len(members)
         assert _members(backend, "group") == members
 
     def test_of_racing_members_exactly_one_claims_the_full_group(self, backend: Backend) -> None:
         needs(backend, "groups")
         for group_id in "abc":
-            group = Group(engine_of(backend), group_id)
+            group = Group(backend.rb_engine, group_id)
             group.set_size(12)
             claims = together(12, lambda n: group.report(str(n), b"%d" % n, patient=False))  # noqa: B023
             winners = [sorted(map(int, claim.payloads())) for claim in claims if claim]

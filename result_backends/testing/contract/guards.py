@@ -6,8 +6,9 @@ from unittest.mock import patch
 
 import pytest
 
+from result_backends._engine import changes
 from result_backends._runtime import clock
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import configured, together
 from result_backends.testing.faults import inject_failures
@@ -95,9 +96,7 @@ class GuardContract:
     def test_a_first_write_recognises_itself_after_being_overtaken(self, backend: Backend) -> None:
         with (
             inject_failures(backend, on="write", lose_reply=True),
-            patch.object(
-                engine_of(backend), "sleep", lambda _: backend.mark_as_done("t", "worker")
-            ),
+            patch.object(backend.rb_engine, "sleep", lambda _: backend.mark_as_done("t", "worker")),
         ):
             assert backend.store_result("t", None, "PENDING", if_absent=True)
         assert backend.get_task_meta("t").result == "worker"
@@ -114,12 +113,12 @@ class GuardContract:
 
     def test_a_verbatim_change_replaces_only_an_older_record(self, backend: Backend) -> None:
         backend.mark_as_started("t", name="old")
-        engine = engine_of(backend)
-        change = engine.prepare("t", "copy", "RETRY")
+        engine = backend.rb_engine
+        change = changes.state(engine, "t", "copy", "RETRY")
         (stored,) = engine.store.read(["t"])
         outcomes = [
             engine.write(change._replace(verbatim=True, before=before), "copy")
             for before in (stored.updated_at, stored.updated_at + 1)
         ]
-        assert outcomes == [False, True]
+        assert list(map(bool, outcomes)) == [False, True]
         assert backend.get_task_meta("t") == engine.meta("t", change.record)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends._runtime import clock
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.settings import READERS
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ def opener(request: pytest.FixtureRequest) -> Callable[..., Backend]:
 @contextmanager
 def configured(backend: Backend, **values: Any) -> Iterator[None]:
     """Give ``backend`` other settings for a while, as if another process had opened the store."""
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     settings = replace(engine.settings, **{k: READERS[k](v) for k, v in values.items()})
     with patch.multiple(engine, settings=settings, codec=settings.codec()):
         yield

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from result_backends._running import RunningTask
+from result_backends._runs.task import RunningTask
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend
 from result_backends.errors import TaskStuck, UnsupportedOperation

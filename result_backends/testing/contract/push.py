@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from result_backends._engine.store import Subscription
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import UnsupportedOperation
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import eventually, needs, opener
@@ -35,8 +35,10 @@ def _hear(subscription: Subscription, task_ids: list[str]) -> set[str]:
 def _listening(backend: Backend) -> Iterator[Subscription]:
     """A subscription to ``_IDS`` that has taken effect, and has nothing left to say."""
     needs(backend, "push")
+    subscribe = backend.rb_engine.store.push
+    assert subscribe is not None
     try:
-        subscription = engine_of(backend).store.subscribe()
+        subscription = subscribe()
     except UnsupportedOperation as exc:
         pytest.skip(str(exc))
     with closing(subscription):

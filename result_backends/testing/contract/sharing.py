@@ -10,8 +10,9 @@ from unittest.mock import patch
 
 import pytest
 
+from result_backends._groups.groups import groups_of
 from result_backends._model import Change, Record, digest
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.testing.contract.helpers import (
     PATIENCE,
     in_processes,
@@ -96,5 +97,5 @@ class SharingContract:
         needs(backend, "groups")
         elsewhere = backend.settings.namespace[-80:] + "a"
         others = opener(request)(), opener(request)(namespace=elsewhere)
-        engine_of(backend).store.group_add(digest("g"), digest("m"), b"", 60)
-        assert [engine_of(other).store.group_count(digest("g")) for other in others] == [1, 0]
+        groups_of(backend.rb_engine).add(digest("g"), digest("m"), b"", 60)
+        assert [groups_of(other.rb_engine).size(digest("g")) for other in others] == [1, 0]

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import TaskStuck, UnsupportedOperation
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import ago, expired, listed, needs
@@ -92,10 +92,10 @@ class UpkeepContract:
         needs(backend, "listing")
         with ago(3600):
             backend.store_many([Write("revived", 1, "STARTED"), Write("forgotten", 1, "PENDING")])
-        engine = engine_of(backend)
+        engine = backend.rb_engine
         write_many = engine.write_many
 
-        def overtaken(*args: Any) -> list[bool]:
+        def overtaken(*args: Any) -> list[Any]:
             backend.mark_as_started("revived", 2)
             backend.forget("forgotten")
             return write_many(*args)
@@ -112,12 +112,12 @@ class UpkeepContract:
         _let_expire(backend, 1, after=0.3)
         assert backend.purge_expired() <= 2
         for task_id in "renewed", "SUCCESS 60":
-            assert len(list(engine_of(backend).store.read([task_id], True))) == 1
+            assert len(list(backend.rb_engine.store.read([task_id], True))) == 1
         assert all(m.exists for m in backend.get_many(write.task_id for write in writes).values())
 
     def test_purge_removes_expired_records_and_counts_them(self, backend: Backend) -> None:
-        store = engine_of(backend).store
-        if not store.traits.purges:
+        store = backend.rb_engine.store.expiry
+        if store is None:
             pytest.skip(f"the {backend.store_name} store leaves expired records to its server")
 
         def purged_them_all() -> bool:

@@ -8,7 +8,6 @@ from celery.app.task import Context
 from celery.canvas import Signature
 
 from result_backends._groups import groups
-from result_backends.backend import engine_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import expired, together
 from tests.support.celery_tasks import echo
@@ -101,7 +100,7 @@ def test_each_reply_in_turn_can_be_lost(configured, url, sent):
 def test_a_live_holder_keeps_its_claim_past_the_lease(configured, url, monkeypatch):
     monkeypatch.setattr(groups, "LEASE", 1.0)
     store = configured(url).store
-    group = groups.Group(engine_of(store), "g")
+    group = groups.Group(store.rb_engine, "g")
     group.set_size(1)
     with group.report("a", b"1"):
         store.mark_as_done("two leases", expires=2.0)
@@ -121,7 +120,7 @@ def test_a_report_costs_the_same_however_many_came_before(configured, url, sent)
 
 def test_a_lease_that_lapses_in_an_outage_passes_to_no_other_member(configured, url):
     backend = configured(url).store
-    group = groups.Group(engine_of(backend), "g")
+    group = groups.Group(backend.rb_engine, "g")
     group.set_size(2)
     assert group.report("b", b"b") is None  # its reply is lost, so it will report again
     assert group.report("a", b"a") is not None

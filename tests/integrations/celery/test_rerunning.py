@@ -11,7 +11,6 @@ from kombu.exceptions import OperationalError
 
 from result_backends._actions import targets
 from result_backends._actions.actions import BrokerError, Operator
-from result_backends.backend import engine_of
 from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
 from tests.support.celery_tasks import echo, fails_until, make_app
@@ -45,7 +44,7 @@ def failed(app, result):
 
 
 def retry(app, *task_ids, **options):
-    engine = engine_of(app.backend.store)
+    engine = app.backend.store.rb_engine
     operator = Operator(engine, CeleryBroker(app), **options)
     return [reason for _, reason in operator.retry(targets.named(engine, task_ids))]
 
@@ -76,7 +75,7 @@ def test_a_rerun_keeps_id_queue_arguments_limits_and_tags(app, tmp_path):
 
 def test_two_operators_send_a_task_once_though_it_fails_again(app, tmp_path):
     task_ids = [failed(app, fails_until.delay(str(tmp_path))) for _ in range(10)]
-    engine = engine_of(app.backend.store)
+    engine = app.backend.store.rb_engine
     chosen, operator = targets.named(engine, task_ids), Operator(engine, CeleryBroker(app))
     reports = together(4, lambda _: list(operator.retry(chosen)))
     list(app.backend.store.as_completed(task_ids, PATIENCE))
@@ -132,7 +131,7 @@ def test_the_failure_is_restored_if_sending_fails(app, tmp_path):
 
 def test_a_rate_spaces_the_tasks_out(app, tmp_path):
     task_ids = [failed(app, fails_until.delay(str(tmp_path))) for _ in range(3)]
-    engine = engine_of(app.backend.store)
+    engine = app.backend.store.rb_engine
     with patch.object(engine, "sleep") as sleep:
         list(Operator(engine, CeleryBroker(app)).retry(targets.named(engine, task_ids), 0.001))
     assert [round(call.args[0], -2) for call in sleep.call_args_list] == [0, 1000, 1000]

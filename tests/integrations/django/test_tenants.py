@@ -352,8 +352,7 @@ def test_a_spooled_result_reaches_its_tenant_through_a_new_worker(
 def test_a_schemas_spool_is_found_and_cleanup_reaches_every_tenant(project):
     project.add("shop/settings.py", "CELERY_RESULT_BACKEND += '?spool=waiting'").python("""
         from result_backends._spool import spool_of
-        from result_backends.backend import engine_of
-        engine = engine_of(get_backend("acme"))
+        engine = get_backend("acme").rb_engine
         spool_of(engine).folder.put([engine.prepare("t", "spooled", "SUCCESS")])
     """)
     seen = project.python("""

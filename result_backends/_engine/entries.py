@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 import msgpack
 
-from result_backends._engine.facts import this_process
-from result_backends._engine.store import Stored
-from result_backends._model import OMITTED, SUCCESS, Note, Record, facts_of, new_token
+from result_backends._engine.store import StoredEntry
+from result_backends._model import OMITTED, SUCCESS, NewEntry, Record, new_token
 from result_backends._runtime import clock
+from result_backends._runtime.process import this_process
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError, ResultTooLarge, format_size
 from result_backends.meta import Entry, time_of
@@ -17,13 +17,13 @@ from result_backends.meta import Entry, time_of
 _LARGEST_VALUE = 2**20
 
 
-class Unpacked(NamedTuple):
+class EntryFields(NamedTuple):
     at: int
     kind: Literal["item", "state"]
     state: str | None
     worker: str
     attempt: int | None
-    #: As a record's. Empty for a SUCCESS, and ``OMITTED`` if it was too large.
+    #: It is encoded as a record's is. It is empty for a SUCCESS, and ``OMITTED`` if too large.
     payload: bytes
 
 
@@ -34,31 +34,34 @@ def _pack(at: int, kind: str, state: str | None, attempt: int | None, payload: b
     return data
 
 
-def of_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> Note:
+def for_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> NewEntry:
+    """Return the entry for an item that a task emits."""
     if len(payload) > _LARGEST_VALUE:
         raise ResultTooLarge(
             f"an item of {task_id!r} is {len(payload):,} bytes once encoded; it may have "
             f"{_LARGEST_VALUE:,}. Emit it in parts."
         )
-    return Note(new_token(), _pack(clock.now(), "item", None, attempt, payload), limit)
+    return NewEntry(new_token(), _pack(clock.now(), "item", None, attempt, payload), limit)
 
 
-def of_write(record: Record, limit: int) -> Note:
-    attempt = latest.attempt if (latest := facts_of(record).latest) else None
+def for_write(record: Record, limit: int) -> NewEntry:
+    """Return the entry that tells of this record's write."""
     payload = b"" if record.state == SUCCESS else record.payload
     kept = payload if len(payload) <= _LARGEST_VALUE else OMITTED
-    return Note(record.token, _pack(record.updated_at, "state", record.state, attempt, kept), limit)
+    data = _pack(record.updated_at, "state", record.state, record.attempt, kept)
+    return NewEntry(record.token, data, limit)
 
 
-def unpack(task_id: str, stored: Stored) -> Unpacked:
+def unpack(task_id: str, stored: StoredEntry) -> EntryFields:
     try:
         fields = msgpack.unpackb(stored.data, unicode_errors="surrogatepass")
-        return Unpacked(*fields[: len(Unpacked._fields)])
+        return EntryFields(*fields[: len(EntryFields._fields)])
     except (TypeError, ValueError, KeyError):
         raise DecodeError(f"entry {stored.seq} of {task_id!r} is damaged") from None
 
 
-def entry(task_id: str, stored: Stored, codec: Codec) -> Entry:
+def decode(task_id: str, stored: StoredEntry, codec: Codec) -> Entry:
+    """Return the entry as callers see it, with its value decoded."""
     at, kind, state, worker, attempt, payload = unpack(task_id, stored)
     value: Any
     try:

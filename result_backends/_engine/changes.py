@@ -1,0 +1,272 @@
+"""Building changes. Every ``Change`` that the library sends to a store is made here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from result_backends._config import parsing
+from result_backends._engine import entries
+from result_backends._engine.engine import Engine
+from result_backends._model import (
+    FAILURE,
+    FORGOTTEN,
+    LONGEST_FIELD,
+    LONGEST_ID,
+    MOST_TAGS,
+    PENDING,
+    READY_STATES,
+    STARTED,
+    UNREADABLE,
+    Change,
+    Record,
+    TaskId,
+    check_id,
+    check_state,
+    check_states,
+    check_tags,
+    check_text,
+    internal_record,
+    new_record,
+)
+from result_backends._runtime import clock
+from result_backends.codec.fields import (
+    EXTRA_KEYS,
+    error_type_of,
+    fields_in,
+    with_payload_fields,
+)
+from result_backends.codec.masking import masked_failure
+from result_backends.codec.payload import Codec
+from result_backends.errors import DecodeError, lacks_journal, lacks_tags
+from result_backends.meta import DEFAULT, Expires
+
+#: The shortest lifetime that every store takes, in seconds.
+AT_ONCE = 0.001
+_NO_STATES: frozenset[str] = frozenset()
+#: The payload of a result of None, with no traceback and no extra.
+_NOTHING = b"rb1 json - value 4\nnull"
+
+
+class Terms(NamedTuple):
+    """Holds what a run or an adapter says of a write, beyond the arguments of ``store_result``."""
+
+    #: Optional fields of the record, by name. They win over those that ``extra`` shows.
+    fields: Mapping[str, Any] = {}
+    #: Whether this write starts a run, or None to tell that from its state and result.
+    starts: bool | None = None
+    #: The states that it must not replace, or None for the setting ``final_states``.
+    never: frozenset[str] | None = None
+    if_run: int | None = None
+    #: Whether it gets an entry in the journal, or None for the setting ``history``.
+    history: bool | None = None
+    #: Whether a state such as "success" is a custom one, as it is to Celery.
+    exact_state: bool = False
+
+
+_NO_TERMS = Terms()
+
+
+# A task's writes.
+
+
+def state(
+    engine: Engine,
+    task_id: TaskId,
+    result: Any,
+    state: str,
+    traceback: str | None = None,
+    name: str | None = None,
+    extra: Mapping[str, Any] | None = None,
+    expires: Expires = DEFAULT,
+    if_absent: bool = False,
+    if_state: str | Iterable[str] | None = None,
+    tags: str | Iterable[str] | None = None,
+    terms: Terms = _NO_TERMS,
+) -> Change:
+    """Check and encode the arguments of one ``store_result``, and return its change."""
+    task_id, checked, settings = check_id(task_id), check_state(state), engine.settings
+    fields, starts, never, if_run, history, exact_state = terms
+    state = state.strip() if exact_state else checked
+    if name is not None:
+        name = None if name == "" else check_text("a name", name, LONGEST_ID)
+    if not (traceback is None or isinstance(traceback, str)):
+        raise TypeError(f"a traceback is a string, not {type(traceback).__name__}")
+    if not (extra is None or isinstance(extra, Mapping)):
+        raise TypeError(f"extra is a dict, not {type(extra).__name__}")
+    if if_absent and if_state is not None:
+        raise ValueError("pass if_absent or if_state, not both")
+    if tags is not None:
+        fields = {**fields, "tags": _storable_tags(engine, tags)}
+    ttl = settings.expires if expires is DEFAULT else _lifetime(expires)
+
+    if state == FAILURE and not isinstance(result, BaseException):
+        result, traceback = masked_failure(task_id, result, traceback, settings.pass_through)
+    payload = engine.codec.encode(task_id, result, traceback, dict(extra) if extra else None)
+    record = new_record(task_id, state, payload, ttl, name)
+    if starts is None:  # where a failure is final, a task has only one run, from started_at
+        starts = state == STARTED and result is None and FAILURE not in settings.final_states
+    if fields or extra or starts or state == FAILURE:
+        record = _with_fields(record, result, extra, fields, starts, engine.codec)
+
+    never = settings.final_states if never is None else never
+    only = _NO_STATES if if_absent else None if if_state is None else check_states(if_state)
+    # An unknown id reads as PENDING, so it meets that condition too.
+    create = if_run is None and (if_state is None or PENDING in (only or ()))
+    # A later write makes up for lost progress, but not for a start that was meant as a lock.
+    durable = state in READY_STATES or state in never or (if_absent and state == STARTED)
+    terms_of_guard = never, only, create, None, False, None, if_run, None, durable, False
+    change = tuple.__new__(Change, (record, ttl, *terms_of_guard))  # quicker than Change()
+    return (
+        with_entry(engine, change) if (settings.history if history is None else history) else change
+    )
+
+
+def _lifetime(expires: Expires) -> float | None:
+    try:
+        return parsing.lifetime(expires)
+    except ValueError as exc:
+        raise ValueError(f"bad value for expires: {exc}") from None
+
+
+def _storable_tags(engine: Engine, tags: str | Iterable[str]) -> tuple[str, ...]:
+    checked, traits = check_tags(tags), engine.store.traits
+    if checked and not traits.whole_records:
+        raise lacks_tags(traits.name)
+    return checked
+
+
+def _with_fields(
+    record: Record,
+    result: object,
+    extra: Mapping[str, Any] | None,
+    fields: Mapping[str, Any],
+    starts: bool,
+    codec: Codec,
+) -> Record:
+    """Return the record with these optional fields, and those that its result and extra show."""
+    given = {key: extra[key] for key in EXTRA_KEYS.intersection(extra)} if extra else {}
+    given.update(fields)
+    if codec.redacts:
+        given |= _redacted(given, codec)
+    given |= fields_in(given)
+    given.pop("retries", None)
+    if record.state == FAILURE:
+        given["error_type"] = error_type_of(result)
+    if starts:
+        given["run_started_at"] = record.updated_at
+    return record._replace(**given)
+
+
+def _redacted(fields: Mapping[str, Any], codec: Codec) -> dict[str, Any]:
+    """Return the fields that hold users' text, as the setting ``redact`` leaves them."""
+    clean = {key: codec.redacted(key, fields[key]) for key in EXTRA_KEYS if fields.get(key)}
+    if fields.get("tags"):
+        tags = codec.redacted("tags", list(fields["tags"]))
+        texts = (str(tag)[:LONGEST_FIELD] for tag in (tags if isinstance(tags, list) else [tags]))
+        clean["tags"] = tuple(dict.fromkeys(filter(None, texts)))[:MOST_TAGS]
+    return clean
+
+
+def with_entry(engine: Engine, change: Change) -> Change:
+    """Return the change with an entry for the journal, which is added if it is accepted."""
+    if engine.store.journal is None:
+        raise lacks_journal(engine.store.traits.name)
+    return change._replace(entry=entries.for_write(change.record, engine.settings.journal_limit))
+
+
+def late(engine: Engine, record: Record, ttl: float | None, never: frozenset[str]) -> Change:
+    """Return the change that stores a record which was made earlier, such as a spooled one."""
+    change = Change(record._replace(source=None), ttl, never)
+    return with_entry(engine, change) if engine.settings.history else change
+
+
+# Writes over a record that has been read.
+
+
+def if_unchanged(change: Change, record: Record | None) -> Change:
+    """Return the change, guarded so that a store takes it only over exactly that record.
+
+    With None, or a damaged record, it is taken only where there is no record.
+    """
+    if record is None or record.state == UNREADABLE:
+        return change._replace(only=_NO_STATES, create=True, durable=True)
+    return change._replace(if_token=record.token, create=False, durable=True)
+
+
+def ending(
+    engine: Engine, record: Record, new_state: str, result: object, provisional: bool = False
+) -> Change:
+    """Return the change that ends another writer's task, if it is unchanged.
+
+    The task keeps its extra and its lifetime, so ``record`` must have its payload. Raises
+    ``DecodeError`` if the extra would be lost.
+    """
+    if (extra := engine.meta(record.task_id, record).extra) and not engine.codec.storable([extra]):
+        raise DecodeError(
+            f"cannot keep the extra of {record.task_id!r}. "
+            "Set serializer and max_result_bytes as its writer did"
+        )
+    ttl = None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
+    if ttl is not None and ttl <= 0:  # an earlier writer's clock was ahead
+        ttl = engine.settings.expires
+    last = with_payload_fields(record, engine.codec)
+    fields = {"worker": last.worker, "queue": last.queue, "attempt": last.attempt}
+    terms = Terms({**fields, "provisional": provisional})
+    change = state(engine, record.task_id, result, new_state, extra=extra, expires=ttl, terms=terms)
+    return if_unchanged(change, record)
+
+
+def rewriting(old: Record, new: Record, ttl: float | None, durable: bool = True) -> Change:
+    """Return the change that stores ``new`` exactly as it is, if the record is still ``old``.
+
+    ``new`` must have its payload, and so cannot be made from a head.
+    """
+    change = Change(new._replace(source=None), ttl, verbatim=True)
+    return if_unchanged(change, old)._replace(durable=durable)
+
+
+def with_lifetime(record: Record, ttl: float | None) -> Record:
+    """Return the record with an ``expires_at`` that is ``ttl`` seconds from now."""
+    return record._replace(expires_at=None if ttl is None else clock.now() + round(ttl * 1e6))
+
+
+def deleting(record: Record) -> Change:
+    """Return the change that deletes a task, if it is unchanged."""
+    empty = new_record(record.task_id, PENDING, _NOTHING, AT_ONCE)
+    return if_unchanged(Change(empty, AT_ONCE, verbatim=True, deletes=True), record)
+
+
+# Copies, and the library's own records.
+
+
+def copying(record: Record, ttl: float | None, never: frozenset[str] = _NO_STATES) -> Change:
+    """Return the change that stores another store's record as it is, over an older one only."""
+    return Change(record, ttl, never, before=record.updated_at, verbatim=True)
+
+
+def caching(record: Record, ttl: float | None) -> Change:
+    """Return the change that puts a copy in a hot tier, unless the task has been forgotten."""
+    return copying(record, ttl, frozenset({FORGOTTEN}))._replace(durable=False)
+
+
+def tombstone(record_id: str, ttl: float) -> Change:
+    """Return the change that makes a hot tier refuse copies of a task for a while."""
+    return Change(new_record(record_id, FORGOTTEN, b"", ttl), ttl, verbatim=True)
+
+
+def internal(
+    record_id: str,
+    record_state: str,
+    payload: bytes,
+    ttl: float | None,
+    *,
+    only: frozenset[str] | None = None,
+    durable: bool = True,
+) -> Change:
+    """Return the change that stores one of the library's own records.
+
+    With ``only`` it replaces no state but those. It always creates a record that is absent.
+    """
+    record = internal_record(record_id, record_state, payload, ttl)
+    return Change(record, ttl, only=only, durable=durable)

@@ -1,0 +1,17 @@
+"""The standard states of a task."""
+
+PENDING = "PENDING"
+STARTED = "STARTED"
+RETRY = "RETRY"
+SUCCESS = "SUCCESS"
+FAILURE = "FAILURE"
+REVOKED = "REVOKED"
+READY_STATES = frozenset({SUCCESS, FAILURE, REVOKED})
+STATES = READY_STATES | {PENDING, STARTED, RETRY}
+
+#: Celery's ``AbortableTask`` is asked to stop with this state.
+ABORTED = "ABORTED"
+#: The states that ask a running task to stop.
+CANCELLED_STATES = frozenset({REVOKED, ABORTED})
+#: The state of a stored value that is no record of ours.
+UNREADABLE = "UNREADABLE"

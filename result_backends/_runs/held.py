@@ -1,0 +1,112 @@
+"""``HeldLease``: the lease of a run in this process, from when it is taken until it is given up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from result_backends._engine import changes
+from result_backends._engine.engine import Engine
+from result_backends._engine.options import CallOptions
+from result_backends._model import (
+    READY_STATES,
+    UNREADABLE,
+    Record,
+    RunInfo,
+    new_token,
+    time_to_live,
+)
+from result_backends._runs.keeper import Keeper, Observer
+from result_backends._runs.leases import SignOfLife, can_have_lease
+from result_backends._runtime import clock
+
+#: A running task's record lives for at least this many leases, so that it is there to be swept.
+_LEASES_IN_A_LIFE = 3
+
+
+class HeldLease:
+    """Tells the keeper when the lease ends, and what the task's record should say of it.
+
+    ``new_info`` gives the run's ``RunInfo`` for a write that changes nothing but the lease.
+    """
+
+    def __init__(
+        self, engine: Engine, run: Observer, seconds: float, new_info: Callable[[], RunInfo]
+    ) -> None:
+        self.run = run
+        self.seconds = seconds
+        #: When to give the lease up, by ``clock.monotonic``.
+        self.ends_at = -math.inf
+        #: The lifetime of the task's record while it runs, or None for ever.
+        self.record_ttl: float | None = None
+        self._engine = engine
+        self._new_info = new_info
+        self._sign: SignOfLife | None = None
+
+    @property
+    def _keeper(self) -> Keeper:
+        return self._engine.service(Keeper).get()
+
+    @property
+    def holder(self) -> int:
+        """Names the sign of life, or is 0 unless the lease is held."""
+        return self._sign.holder if self._sign and clock.monotonic() < self.ends_at else 0
+
+    def lifetime(self, expires: float | None) -> float | None:
+        """Return the lifetime for a write of the running task, and remember it for renewals."""
+        self.record_ttl = expires and max(expires, _LEASES_IN_A_LIFE * self.seconds)
+        return self.record_ttl
+
+    def take(self) -> bool:
+        """Start to hold the lease. Return whether ``write_sign`` must come before it is stored."""
+        self.ends_at = math.inf
+        self._sign = self._keeper.join(self)
+        return not self._sign.is_fresh()
+
+    def write_sign(self, operation: str, options: CallOptions) -> None:
+        if self._sign:
+            self._sign.write(self._engine, operation, options)
+
+    def keep(self) -> None:
+        """Hold the lease until ``end``, and take it again if it has been given up meanwhile."""
+        has_ended, self.ends_at = not self.holder, math.inf
+        if has_ended:
+            self._sign = self._keeper.join(self)
+            self._keeper.renew_now(self._sign)
+
+    def end(self, after: float = 0.0) -> None:
+        """Have the keeper give the lease up, after so many seconds."""
+        self.ends_at = clock.monotonic() + after
+        self._keeper.reschedule(self)
+
+    def release(self) -> None:
+        """Give up a lease that has ended without waiting for the keeper, if the store answers."""
+        self._keeper.release(self)
+
+    def drop(self) -> None:
+        """Stop holding a lease that the task's record does not show."""
+        self.ends_at = -math.inf
+        self._keeper.leave(self)
+
+    def repair(self, record: Record, is_held: bool) -> Record | None:
+        """Return the record as it should be for this lease, or None if it is so.
+
+        ``is_held`` says that another run's live lease is in the record.
+        """
+        if record.state in READY_STATES or record.state == UNREADABLE:
+            return None
+        info, stored = self._new_info(), record.run
+        if stored and stored.id == info.id:
+            info = info._replace(attempt=stored.attempt, seq=max(info.seq, stored.seq))
+            is_wrong = stored.holder != info.holder
+        elif info.claimed or not info.holder:
+            return None
+        else:  # the run's start was dropped, or a redelivery has come and gone
+            is_wrong = not (is_held or (stored and info.comes_too_late(stored)))
+        life = None if record.expires_at is None else self.record_ttl
+        if is_wrong and can_have_lease(record.state, info.claimed):
+            later = record._replace(run=info, token=new_token(), updated_at=record.updated_at + 1)
+            return changes.with_lifetime(later, life)
+        if life and info.holder and (time_to_live(record) or 0) < life / 2:
+            return changes.with_lifetime(record, life)  # with the same token, so no waiter wakes
+        return None

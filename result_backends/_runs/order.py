@@ -1,0 +1,63 @@
+"""Giving each write of a run its place, by which a store refuses one that arrives too late."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import NamedTuple
+
+from result_backends._model import READY_STATES, new_token
+
+# A run's writes are numbered as they are made, and its outcomes from these higher bases. So
+# nothing that it did before an outcome can replace that, and its own outcome beats a supervisor's.
+_SUPERVISOR, _OUTCOME, _FINAL = 2**39, 2**40, 2**41
+#: A final state would have refused every later attempt had it come in time, so it is never late.
+_LAST_ATTEMPT = 2**31 - 1
+_TEXT = re.compile(r"([0-9a-f]{1,16})\.([0-9]{1,9})")
+
+
+class Place(NamedTuple):
+    """Says which sending of a task a message belongs to, and which attempt of that it is."""
+
+    series: int
+    attempt: int = 1
+
+    @classmethod
+    def first(cls) -> Place:
+        """Return the place of a task that is sent anew, or delivered again."""
+        return cls(new_token())
+
+    def next(self) -> Place:
+        """Return the place for the message that a run sends to try its task again."""
+        return Place(self.series, self.attempt + 1)
+
+    def to_text(self) -> str:
+        return f"{self.series:x}.{self.attempt}"
+
+    @classmethod
+    def from_text(cls, text: object) -> Place:
+        """Return the place that a message's header gives, or a first one if it gives none."""
+        match = _TEXT.fullmatch(text) if isinstance(text, str) else None
+        return cls(int(match[1], 16) % 2**63, int(match[2])) if match else cls.first()
+
+
+class Numbering:
+    """Numbers one run's writes. Any thread may use it."""
+
+    def __init__(self, place: Place, is_supervisor: bool) -> None:
+        self._attempt = place.attempt
+        self._is_supervisor = is_supervisor
+        self._base = _SUPERVISOR if is_supervisor else 0
+        self._count = itertools.count(1)
+
+    def for_state(self, state: str, is_final: bool) -> tuple[int, int]:
+        """Return the attempt and the ``seq`` for the run's next write."""
+        if is_final:
+            return _LAST_ATTEMPT, _FINAL + next(self._count)
+        if state in READY_STATES and not self._is_supervisor:
+            self._base = _OUTCOME
+        return self._attempt, self._base + next(self._count)
+
+    def for_upkeep(self) -> tuple[int, int]:
+        """Return those for a write that only changes the lease, and so comes before any outcome."""
+        return self._attempt, next(self._count)

@@ -1,0 +1,455 @@
+"""``Run``: one worker's go at one task. It makes all of that go's writes, and knows its state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+
+from result_backends._engine import changes
+from result_backends._engine.engine import Engine
+from result_backends._engine.options import DEFAULT_OPTIONS, OUTCOME, CallOptions
+from result_backends._engine.requests import REFUSED, SPOOLED, WriteResult
+from result_backends._journal import journal
+from result_backends._model import (
+    CANCELLED_STATES,
+    FAILURE,
+    LONGEST_ID,
+    OMITTED,
+    READY_STATES,
+    RETRY,
+    REVOKED,
+    STARTED,
+    Change,
+    Record,
+    RunInfo,
+    TaskId,
+    check_id,
+    is_of_run,
+    new_token,
+    time_to_live,
+)
+from result_backends._runs.callers import BLOCKING, Caller, unless_down
+from result_backends._runs.held import HeldLease
+from result_backends._runs.keeper import Keeper
+from result_backends._runs.order import Numbering, Place
+from result_backends._runtime import clock
+from result_backends._runtime.process import this_process
+from result_backends.codec.payload import Codec
+from result_backends.codec.tracebacks import format_traceback
+from result_backends.errors import BackendError, BackendStoreError, DecodeError, EncodeError
+from result_backends.events import logger
+from result_backends.meta import DEFAULT, Expires
+
+T = TypeVar("T")
+
+#: Seconds. Memcached and Cosmos DB count whole ones, and a write takes time to be acknowledged.
+_EXPIRES_EARLY_BY = 2.0
+
+
+class RunState(Enum):
+    #: Its task has not begun.
+    STARTING = auto()
+    RUNNING = auto()
+    #: Its outcome has been stored or spooled.
+    FINISHED = auto()
+    #: Its task was cancelled, forgotten, taken over or ended by another, so it should stop.
+    LOST = auto()
+
+
+class Role(Enum):
+    """Says who runs the task, which decides how its writes are guarded and how hard they try."""
+
+    #: It has the task to itself. Once anyone else has written, the store refuses its writes.
+    CLAIM = auto()
+    #: A ``Tracker`` with no lease runs it.
+    TRACKED = auto()
+    #: A task system runs it. In an outage its progress is dropped, and its outcome is spooled.
+    WORKER = auto()
+    #: It speaks for a run, with that run's id, whose process has died or been killed.
+    SUPERVISOR = auto()
+
+
+class WriteTerms(TypedDict, total=False):
+    """Lists the ways in which one write may differ from its run's others."""
+
+    extra: Mapping[str, Any] | None
+    expires: Expires
+    if_absent: bool
+    if_state: str | Iterable[str] | None
+    #: These four are as in ``changes.Terms``.
+    starts: bool
+    never: frozenset[str]
+    history: bool | None
+    exact_state: bool
+    codec: Codec
+
+
+class Written(NamedTuple):
+    #: It is None if a worker has dropped the write, because the store is down.
+    result: WriteResult | None
+    record: Record | None
+
+
+class Run:
+    """Makes one run's writes. Its steps are coroutines, for the reason that ``callers`` gives.
+
+    ``lease`` is in seconds. ``place`` comes from the task's message, and ``fields`` are optional
+    fields of the record, such as ``queue``. With ``shares_id``, other runs use the same id, so
+    their results do not end this one, and nor does a ``forget`` that may be meant for them.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        task_id: TaskId,
+        role: Role,
+        *,
+        name: str | None = None,
+        extra: Mapping[str, Any] | None = None,
+        lease: float | None = None,
+        run_id: int | None = None,
+        place: Place | None = None,
+        attempt: int = 1,
+        shares_id: bool = False,
+        fields: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.engine = engine
+        self.task_id = check_id(task_id)
+        self.role = role
+        self.state = RunState.STARTING
+        self.id = new_token() if run_id is None else run_id
+        self.place = place or Place(self.id)
+        #: The number of the try, from 1, as users see it.
+        self.attempt = attempt
+        #: What each write carries, unless it is given another.
+        self.extra = dict(extra or {})
+        self.expires = engine.settings.expires
+        #: The head of its outcome, once that has been accepted. It is whole for a ``Tracker``'s
+        #: outcome that waits in the spool.
+        self.outcome: Record | None = None
+        self.is_spooled = False
+        self.lease = HeldLease(engine, self, lease, self._upkeep_info) if lease else None
+        self._name = name and name[:LONGEST_ID]
+        self._fields = {"worker": this_process(), **(fields or {})}
+        self._shares_id = shares_id
+        self._has_ended = False
+        self._numbering = Numbering(self.place, role is Role.SUPERVISOR)
+        #: Until then, by ``clock.monotonic``, only a ``forget`` can remove its record.
+        self._record_ends_at = -math.inf
+        #: The state and the value of an outcome that the store has failed to take.
+        self._unstored: tuple[str, Any] | None = None
+
+    # The steps of a run.
+
+    def inherit(self, record: Record | None) -> None:
+        """Keep the ``extra`` of whoever queued the task, and its lifetime if that is longer."""
+        if record is None:
+            return
+        if record.expires_at is None:
+            self.expires = None
+        elif self.expires and record.state != RETRY:  # a RETRY's includes its delay
+            self.expires = max(self.expires, (record.expires_at - record.updated_at) / 1e6)
+        storable = self.engine.codec.storable
+        with suppress(DecodeError):
+            extra = self.engine.meta(self.task_id, record).extra
+            self.extra = {key: item for key, item in extra.items() if storable([{key: item}])}
+        self.extra.pop("next_attempt_at", None)
+
+    async def begin(self, caller: Caller = BLOCKING) -> None:
+        """Count a worker's task as running, and start its heartbeat if it has one."""
+        if self.state is RunState.STARTING:
+            self.state = RunState.RUNNING
+        if (lease := self.lease) is None:
+            return
+        lease.lifetime(self.expires)
+        if lease.take():
+            with suppress(BackendError):  # its first renewal makes up for this
+                await self._optional(caller, partial(lease.write_sign, "renew"))
+
+    async def start(
+        self, caller: Caller = BLOCKING, result: Any = None, **terms: Unpack[WriteTerms]
+    ) -> bool:
+        """Store STARTED, and return whether the task is to run.
+
+        A worker's task runs unless it is revoked, even if the store is down. Any other runs only
+        if STARTED is stored, and this raises if the store fails.
+        """
+        terms["starts"] = True
+        if self.role is not Role.WORKER:
+            return bool((await self.write(STARTED, result, caller=caller, **terms)).result)
+        await self.begin(caller)
+        head = None
+        if await self._write_or_drop(STARTED, result, caller, terms) is REFUSED:
+            head = await self._look(caller)
+        return head is None or head.state != REVOKED
+
+    async def progress(
+        self,
+        value: Any = None,
+        state: str = STARTED,
+        caller: Caller = BLOCKING,
+        **terms: Unpack[WriteTerms],
+    ) -> bool:
+        """Store an unfinished state, or drop it with a warning. Return False if the run must stop."""
+        # Over a FAILURE that is not final, progress would look like a rerun.
+        if self._is_over():
+            return False
+        if await self._write_or_drop(state, value, caller, terms) is REFUSED:
+            await self._learn_why_refused(caller)
+        return self.state is not RunState.LOST
+
+    def _is_over(self) -> bool:
+        return self.outcome is not None or self.state is RunState.LOST
+
+    async def emit(self, value: Any, caller: Caller = BLOCKING) -> bool:
+        """Add an item to the task's journal. Return False if the run must stop."""
+        add = partial(journal.emit, self.engine, self.task_id, value, self._fence, self.attempt)
+        if not await caller.call(self.engine, add):
+            await self._learn_why_refused(caller)
+        return not self._is_over()
+
+    async def finish(
+        self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
+    ) -> bool:
+        """Store the outcome, or FAILURE if ``value`` cannot be stored. Return False if refused."""
+        if self.outcome or (self.role is Role.CLAIM and self.state is RunState.STARTING):
+            return False
+        traceback = format_traceback(value, None) if state == FAILURE else None
+        try:
+            written = await self.write(state, value, traceback, caller=caller, **terms)
+        except BackendStoreError:
+            self._unstored = state, value
+            raise
+        except EncodeError as exc:
+            if state == FAILURE:
+                raise
+            return await self.finish(FAILURE, exc, caller, **terms)  # so that waiters learn why
+        return bool(written.result)
+
+    async def fail(self, error: Exception, caller: Caller = BLOCKING) -> bool:
+        """Store the error that ended the task's function.
+
+        If that is only the store's failure to take an outcome, try that outcome again.
+        """
+        if self._unstored and _is_from_the_store(error):
+            return await self.finish(*self._unstored, caller)
+        return await self.finish(FAILURE, error, caller)
+
+    def next_attempt(self) -> None:
+        """Count another try within this run."""
+        self.attempt, self._unstored = self.attempt + 1, None
+
+    def end(self) -> bool:
+        """Stop watching the task and holding its lease. It never blocks.
+
+        Returns whether the record may still show the lease, which the keeper then puts right.
+        A spooled outcome keeps the lease until it has been delivered.
+        """
+        self._has_ended = True
+        if keeper := self.engine.service(Keeper).peek():
+            keeper.unwatch(self)
+        lease = self.lease
+        if lease is None or self.is_spooled or not (keeper and keeper.has(lease)):
+            return False
+        if self.outcome or (self.role is Role.CLAIM and self.state is RunState.LOST):
+            lease.drop()
+            return False
+        lease.end()
+        return True
+
+    async def end_now(self, caller: Caller = BLOCKING) -> None:
+        """End the run, and wait for one try at giving its lease up."""
+        if self.end() and self.lease:
+            await caller.call(self.engine, self.lease.release)
+
+    def is_cancelled(self) -> bool:
+        """Return whether the run should stop. From the first call, the keeper looks out for that."""
+        if self.state is RunState.RUNNING and not self._has_ended:
+            self.engine.service(Keeper).get().watch(self)
+        return self.state is RunState.LOST
+
+    # Writing.
+
+    async def write(
+        self,
+        state: str,
+        result: Any = None,
+        traceback: str | None = None,
+        *,
+        caller: Caller = BLOCKING,
+        options: CallOptions = DEFAULT_OPTIONS,
+        **terms: Unpack[WriteTerms],
+    ) -> Written:
+        """Make one write, whatever the run's state. It raises as ``store_result`` does."""
+        engine, made = self.engine, list[Change]()
+        prepared = self.prepare(state, result, traceback, **terms)
+        is_conditional = self._fence or terms.get("if_absent") or terms.get("if_state")
+        is_outcome = state in READY_STATES and not is_conditional
+
+        def build() -> Change:
+            made.append(prepared())
+            return made[-1]
+
+        def send(need: CallOptions) -> Awaitable[WriteResult]:
+            return caller.write(engine, self.task_id, build, is_outcome, options.over(need))
+
+        answer: WriteResult | None
+        if not (self.role in (Role.WORKER, Role.SUPERVISOR) and engine.spool):
+            answer = await send(DEFAULT_OPTIONS)
+        elif is_outcome:
+            engine.spool.start()  # it also replays what other workers leave behind
+            answer = await send(OUTCOME)
+        else:
+            answer = await unless_down(engine, send)
+        if answer:
+            self.accepted(made[-1], answer)
+        elif answer is REFUSED and state in READY_STATES and not terms.get("if_absent"):
+            self._lose()
+            if self.role is Role.WORKER and state != REVOKED:
+                _warn_of_refusal(self.task_id, state)
+        return Written(answer, made[-1].record if answer else None)
+
+    def prepare(
+        self, state: str, result: Any, traceback: str | None = None, **terms: Unpack[WriteTerms]
+    ) -> Callable[[], Change]:
+        """Give a write its place in the run now. Return what encodes it, on any thread."""
+        engine, is_ready, starts = self.engine, state in READY_STATES, terms.get("starts", False)
+        if "codec" in terms:
+            engine = engine.using(codec=terms["codec"])
+        never = terms.get("never", engine.settings.final_states)
+        if self.role is Role.WORKER and not is_ready and "never" not in terms:
+            never |= CANCELLED_STATES  # where they are not final, progress must not hide them
+        expires = terms.get("expires", DEFAULT)
+        expires = self.expires if expires is DEFAULT else expires
+        if self.lease and not is_ready and isinstance(expires, int | float | None):
+            expires = self.lease.lifetime(expires)
+        extra = terms.get("extra", self.extra)
+        if self.role in (Role.CLAIM, Role.TRACKED):
+            extra = {**(extra or {}), "attempt": self.attempt}
+        info = self._info(*self._numbering.for_state(state, is_ready and state in never))
+        fields = {**self._fields, "attempt": self.attempt, "run": info}
+        if not (starts or is_ready) and self.expects_record():
+            fields.pop("tags", None)  # the record keeps them, and writing them has a cost
+        history, exact = terms.get("history"), terms.get("exact_state", False)
+        return partial(
+            changes.state,
+            *(engine, self.task_id, result, state, traceback, self._name, extra, expires),
+            if_absent=terms.get("if_absent", False),
+            if_state=terms.get("if_state"),
+            terms=changes.Terms(fields, starts, never, self._fence, history, exact),
+        )
+
+    def accepted(self, change: Change, result: WriteResult) -> None:
+        """Take note of one of the run's writes that was stored or spooled."""
+        record = change.record
+        if record.state in READY_STATES:
+            self.is_spooled = result is SPOOLED
+            is_wanted = self.is_spooled and self.role is Role.TRACKED
+            self.outcome = record if is_wanted else record._replace(payload=OMITTED)
+        else:
+            self.outcome, self.is_spooled = None, False
+            self._has_record_for(change.ttl)
+        if self.state is not RunState.LOST:
+            self.state = RunState.FINISHED if self.outcome else RunState.RUNNING
+
+    async def _write_or_drop(
+        self, state: str, value: Any, caller: Caller, terms: WriteTerms
+    ) -> WriteResult | None:
+        traceback = format_traceback(value, None) if state == RETRY else None
+        try:
+            return (await self.write(state, value, traceback, caller=caller, **terms)).result
+        except (BackendStoreError, EncodeError) as exc:
+            logger.warning("%s; the task goes on", exc)
+            return None
+
+    @property
+    def _fence(self) -> int | None:
+        return self.id if self.role is Role.CLAIM and self.state is not RunState.STARTING else None
+
+    def _info(self, attempt: int, seq: int) -> RunInfo:
+        lease, claimed = self.lease, self.role is Role.CLAIM
+        holder = lease.holder if lease else 0
+        # A claim that is given up has lapsed, so it is swept. A heartbeat just ends.
+        length = round(lease.seconds * 1000) if lease and (holder or claimed) else 0
+        return RunInfo(self.id, self.place.series, attempt, seq, length, holder, claimed)
+
+    def _upkeep_info(self) -> RunInfo:
+        return self._info(*self._numbering.for_upkeep())
+
+    # Learning that the task is no longer this run's.
+
+    def expects_record(self) -> bool:
+        """Return whether the record is known to be there, unless it has been forgotten."""
+        return self._fence is not None or clock.monotonic() < self._record_ends_at
+
+    def observe(self, head: Record | None, was_expected: bool) -> None:
+        """Take note of a reading, given what ``expects_record`` said before it began."""
+        if self.is_spooled and self.lease and not self._outcome_waits(head):
+            self.lease.end()
+        if self.state is not RunState.RUNNING:
+            return
+        if self.role is Role.CLAIM:
+            is_lost = was_expected and not (head and is_of_run(head, self.id))
+        elif head is None:
+            is_lost = was_expected and self.expects_record() and not self._shares_id
+        else:
+            is_lost = head.state in CANCELLED_STATES
+            self._has_record_for(time_to_live(head))
+        if is_lost:
+            self._lose()
+
+    def _outcome_waits(self, head: Record | None) -> bool:
+        spool = self.engine.spool
+        return not (head and head.state in READY_STATES) and bool(spool and spool.has_entries())
+
+    def _has_record_for(self, seconds: float | None) -> None:
+        left = math.inf if seconds is None else max(seconds - _EXPIRES_EARLY_BY, seconds / 2)
+        self._record_ends_at = clock.monotonic() + left
+
+    def _lose(self) -> None:
+        self.state = RunState.LOST
+        if keeper := self.engine.service(Keeper).peek():
+            keeper.unwatch(self)
+
+    async def _learn_why_refused(self, caller: Caller) -> None:
+        """Lose the task after a refusal, unless a later write or a sweep was the reason."""
+        head = await self._look(caller)
+        is_final = head and head.state in self.engine.settings.final_states and not head.provisional
+        if is_final and not (self._shares_id or self.outcome):
+            self._lose()
+
+    async def _look(self, caller: Caller) -> Record | None:
+        """Read the task's head and observe it. Return None if it is absent or cannot be read."""
+
+        def look(options: CallOptions) -> Record | None:
+            was_expected = self.expects_record()
+            head = self.engine.read_head(self.task_id, "get_task_meta", options)
+            self.observe(head, was_expected)
+            return head
+
+        with suppress(BackendError):
+            return await self._optional(caller, look)
+        return None
+
+    async def _optional(self, caller: Caller, work: Callable[[CallOptions], T]) -> T | None:
+        engine = self.engine
+        return await unless_down(engine, lambda how: caller.call(engine, partial(work, how)))
+
+
+def _is_from_the_store(error: BaseException) -> bool:
+    """Return whether a call to the store failed. An ``EncodeError``, say, counts no attempts."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_from_the_store, error.exceptions))
+    return isinstance(error, BackendError) and error.attempts > 0
+
+
+def _warn_of_refusal(task_id: str, state: str) -> None:
+    logger.warning(
+        "%s of %r is dropped, as that id has a final result already, or a later attempt's. If ids "
+        "are meant to be used again, forget each first, or set final_states to an empty list.",
+        *(state, task_id),
+    )

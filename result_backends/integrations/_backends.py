@@ -1,0 +1,82 @@
+"""Opening the backend of a task system's adapter."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from result_backends._engine.proxy import unproxied
+from result_backends._model import FAILURE, REVOKED, SUCCESS
+from result_backends._spool import attach_spool
+from result_backends.aio.backend import AsyncBackend, sync_of
+from result_backends.backend import Backend, with_engine
+from result_backends.errors import (
+    ConfigurationError,
+)
+from result_backends.meta import TaskMeta
+
+
+def open_backend(
+    target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
+) -> Backend:
+    """Open a URL, or borrow an open backend, for a task system whose workers spool by default."""
+    backend = unproxied(_replacing_failures(target, settings))
+    if not isinstance(target, Backend | AsyncBackend):
+        trace_with_the_app(backend)
+    if spool := attach_spool(backend.rb_engine, for_workers=True):
+        spool.check()  # these task systems do not tell a backend when a worker starts
+        if spool.has_entries():
+            spool.start()
+    return backend
+
+
+def trace_with_the_app(backend: Backend) -> None:
+    """An app that instruments its libraries had spans from its old backend, and so gets ours."""
+    if backend.settings.tracing is None and "opentelemetry.instrumentation" in sys.modules:
+        backend.settings = replace(backend.settings, tracing=True)
+
+
+def _replacing_failures(
+    target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
+) -> Backend:
+    """A backend in which a retry can replace a failure."""
+    if not isinstance(target, Backend | AsyncBackend):
+        defaults = {"result_backend": target, "result_backend_final_states": (SUCCESS, REVOKED)}
+        return Backend.from_config(defaults, **settings)
+    backend = sync_of(target)
+    if settings:
+        raise ConfigurationError(f"give {min(settings)} to the backend itself, or pass a URL")
+    if FAILURE in backend.settings.final_states:
+        raise ConfigurationError(
+            "FAILURE is final in this backend, so no retry could replace it. Open it with "
+            "final_states=['SUCCESS', 'REVOKED'], or pass a URL."
+        )
+    return backend
+
+
+def refuse_foreign_options(settings: Mapping[str, Any], mends: Mapping[str, str]) -> None:
+    """For the keywords of a task system's own backend."""
+    for name in settings.keys() & mends.keys():
+        raise ConfigurationError(f"unknown setting {name!r}: {mends[name]}")
+
+
+def writing_with(
+    backend: Backend, name: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]
+) -> Backend:
+    """A twin that writes with a task system's own serializer, and reads that too."""
+    engine = backend.rb_engine
+    codec = engine.codec.writing(name, dumps)
+    codec.substitute(name, dumps, loads)
+    return with_engine(backend, engine.using(codec=codec))
+
+
+def error_of(meta: TaskMeta) -> Exception | None:
+    """The error that a ready task ended in, with the worker's traceback as its cause."""
+    meta.result  # noqa: B018 (a DecodeError is the reader's fault, not the task's)
+    try:
+        meta.unwrap()
+    except Exception as exc:
+        return exc
+    return None
