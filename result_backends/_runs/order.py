@@ -31,6 +31,10 @@ class Place(NamedTuple):
         """Return the place for the message that a run sends to try its task again."""
         return Place(self.series, self.attempt + 1)
 
+    def previous(self) -> Place:
+        """Return the place of the sender's own write, which comes before the message's run."""
+        return Place(self.series, max(0, self.attempt - 1))
+
     def to_text(self) -> str:
         return f"{self.series:x}.{self.attempt}"
 

@@ -216,7 +216,9 @@ class Run:
         self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
     ) -> bool:
         """Store the outcome, or FAILURE if ``value`` cannot be stored. Return False if refused."""
-        if self.outcome or (self.role is Role.CLAIM and self.state is RunState.STARTING):
+        if self.outcome and self.role is not Role.WORKER:  # a task system has the last word
+            return False
+        if self.role is Role.CLAIM and self.state is RunState.STARTING:
             return False
         traceback = format_traceback(value, None) if state == FAILURE else None
         try:

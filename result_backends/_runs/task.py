@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
 from typing import Any, NamedTuple, Self
@@ -49,6 +49,27 @@ def as_current(run: Run, task: RunningTask | None = None) -> Iterator[None]:
         yield
     finally:
         current.reset(token)
+
+
+def make_current(run: Run) -> Callable[[], None]:
+    """Make ``current_task()`` give this run's task, and return the function that undoes that.
+
+    It is for a task system whose hooks before and after a task are separate calls.
+    """
+    outer, ours = current.get(), Current(RunningTask(run), run)
+    current.set(ours)
+
+    def undo() -> None:
+        if current.get() is ours:
+            current.set(outer)
+
+    return undo
+
+
+def current_run(task_id: str) -> Run | None:
+    """Return the run of this thread or coroutine, if it is of that task."""
+    running = current.get()
+    return running.run if running and running.run.task_id == task_id else None
 
 
 class RunningTask:
@@ -134,6 +155,8 @@ class RunningTask:
         return f"<RunningTask {self.task_id!r}, attempt {self.attempt}>"
 
     async def _finish(self, state: str, value: Any, caller: Caller) -> bool:
+        if self._run.outcome:
+            return False
         accepted = await self._run.finish(state, value, caller)
         self._run.end()
         return accepted

@@ -12,9 +12,7 @@ from result_backends._model import FAILURE, REVOKED, SUCCESS
 from result_backends._spool import attach_spool
 from result_backends.aio.backend import AsyncBackend, sync_of
 from result_backends.backend import Backend, with_engine
-from result_backends.errors import (
-    ConfigurationError,
-)
+from result_backends.errors import ConfigurationError
 from result_backends.meta import TaskMeta
 
 
@@ -33,7 +31,7 @@ def open_backend(
 
 
 def trace_with_the_app(backend: Backend) -> None:
-    """An app that instruments its libraries had spans from its old backend, and so gets ours."""
+    """Turn tracing on for an app that instruments its libraries, as its old backend had spans."""
     if backend.settings.tracing is None and "opentelemetry.instrumentation" in sys.modules:
         backend.settings = replace(backend.settings, tracing=True)
 
@@ -41,7 +39,7 @@ def trace_with_the_app(backend: Backend) -> None:
 def _replacing_failures(
     target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
 ) -> Backend:
-    """A backend in which a retry can replace a failure."""
+    """Return a backend in which a retry can replace a failure."""
     if not isinstance(target, Backend | AsyncBackend):
         defaults = {"result_backend": target, "result_backend_final_states": (SUCCESS, REVOKED)}
         return Backend.from_config(defaults, **settings)
@@ -57,7 +55,7 @@ def _replacing_failures(
 
 
 def refuse_foreign_options(settings: Mapping[str, Any], mends: Mapping[str, str]) -> None:
-    """For the keywords of a task system's own backend."""
+    """Raise for a keyword of a task system's own backend, saying what takes its place."""
     for name in settings.keys() & mends.keys():
         raise ConfigurationError(f"unknown setting {name!r}: {mends[name]}")
 
@@ -65,7 +63,7 @@ def refuse_foreign_options(settings: Mapping[str, Any], mends: Mapping[str, str]
 def writing_with(
     backend: Backend, name: str, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]
 ) -> Backend:
-    """A twin that writes with a task system's own serializer, and reads that too."""
+    """Return a view that writes with a task system's own serializer, and reads that too."""
     engine = backend.rb_engine
     codec = engine.codec.writing(name, dumps)
     codec.substitute(name, dumps, loads)
@@ -73,7 +71,7 @@ def writing_with(
 
 
 def error_of(meta: TaskMeta) -> Exception | None:
-    """The error that a ready task ended in, with the worker's traceback as its cause."""
+    """Return the error that a ready task ended in, with the worker's traceback as its cause."""
     meta.result  # noqa: B018 (a DecodeError is the reader's fault, not the task's)
     try:
         meta.unwrap()

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Unpack
 
-from result_backends._engine.facts import RunExtra, this_process
-from result_backends._model import RETRY, Change
-from result_backends.backend import Backend, with_engine
+from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, SUCCESS
+from result_backends._runs.callers import run_now
+from result_backends._runs.order import Place
+from result_backends._runs.run import Role, Run
+from result_backends._runs.task import make_current
+from result_backends.backend import Backend
 from result_backends.codec.error_data import outline
-from result_backends.errors import WaitTimeout, missing_driver
+from result_backends.errors import BackendStoreError, WaitTimeout, missing_driver
+from result_backends.events import logger
 from result_backends.integrations._backends import (
-    WorkerRecorder,
     error_of,
     open_backend,
     refuse_foreign_options,
-    run_now,
     writing_with,
 )
-from result_backends.integrations._runs import (
-    WorkerRun,
-    check_heartbeat,
-    sparing_a_cancellation,
-    tags_in,
-    warn_of_idle_heartbeat,
-)
+from result_backends.integrations._runs import check_heartbeat, tags_in, warn_of_idle_heartbeat
 from result_backends.meta import DEFAULT, Duration
 from result_backends.settings import OpenOptions
 
@@ -55,16 +53,23 @@ _STOCK_OPTIONS = {
 }
 
 
-class _ActorRun(WorkerRun):
+#: Options of a message: its ``Place``, and a mark while a worker holds it for its delay.
+_PLACE, _DELAYED = "rb_place", "rb_delayed"
+
+
+@dataclass
+class _Processing:
+    """Holds the message that a worker's thread is processing."""
+
+    message: Any
+    #: It is None if the message was revoked, and so is skipped.
+    run: Run | None = None
+    undo_current: Callable[[], None] | None = None
+    #: The actor's error, for its RETRY.
     error: BaseException | None = None
 
-    def __init__(self, backend: Backend, task_id: str, name: str, extra: RunExtra) -> None:
-        super().__init__(backend, task_id, name, extra)
-        self._front = _without_encoder(self._backend)  # which stores the start alone
 
-
-#: The message that this thread of a worker is processing, and its run unless it was revoked.
-_processing: ContextVar[tuple[Any, _ActorRun | None]] = ContextVar("message", default=(None, None))
+_processing: ContextVar[_Processing | None] = ContextVar("message", default=None)
 
 
 class DramatiqBackend(ResultBackend):
@@ -108,45 +113,43 @@ class DramatiqBackend(ResultBackend):
         return backend
 
     def build_message_key(self, message: Message[Any] | MessageProxy | str) -> str:
-        """The task id of a message, which is its message id."""
+        """Return the task id of a message, which is its message id."""
         return getattr(message, "message_id", message)  # type: ignore[arg-type]
 
     def store_result(self, message: Message[Any], result: Any, ttl: int) -> None:
         """Record SUCCESS, or FAILURE if ``result`` cannot be stored. ``ttl`` is in milliseconds."""
-        processing, run = _processing.get()
-        if self._may_warn and processing is not message and isinstance(message, MessageProxy):
+        processing = _processing_of(message)
+        if self._may_warn and processing is None and isinstance(message, MessageProxy):
             self._may_warn = False
             warn_of_idle_heartbeat("Dramatiq")
-        skipped = processing is message and run is None
+        skipped = processing is not None and processing.run is None
         # After message.fail() Dramatiq stores a result and then a failure, which must win.
         if not (skipped or getattr(message, "failed", False)):
-            run_now(self._recorder(message, ttl).succeeded(result))
+            self._finish(message, SUCCESS, result, ttl)
 
     def store_exception(self, message: Message[Any], exception: Exception, ttl: int) -> None:
         """Record FAILURE, with the traceback. ``ttl`` is in milliseconds."""
         try:
-            run_now(self._recorder(message, ttl).failed(exception))
+            self._finish(message, FAILURE, exception, ttl)
         finally:
             _end_run(message)
 
     def _store(self, message_key: str, result: Any, ttl: int) -> None:
-        """For code that calls the method under Dramatiq's own ``store_result``."""
-        run_now(WorkerRecorder(self.backend, message_key, expires=ttl / 1000).succeeded(result))
+        """Record SUCCESS for code that calls the method under Dramatiq's own ``store_result``."""
+        run = Run(self.backend.rb_engine, message_key, Role.WORKER)
+        run_now(run.finish(SUCCESS, result, expires=ttl / 1000))
 
-    def _recorder(self, message: Message[Any], ttl: int) -> WorkerRecorder:
-        return WorkerRecorder(
-            self.backend,
-            self.build_message_key(message),
-            name=message.actor_name,
-            extra=_extra(message, message.queue_name, worker=this_process()),
-            # Dramatiq passes this very object only where nobody has set result_ttl.
-            expires=DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000,
-        )
+    def _finish(self, message: Message[Any], state: str, value: Any, ttl: int) -> None:
+        processing = _processing_of(message)
+        run = (processing and processing.run) or _new_run(self, message, Place.first())
+        # Dramatiq passes this very object only where nobody has set result_ttl.
+        expires = DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000
+        run_now(run.finish(state, value, expires=expires))
 
     def get_result(
         self, message: Message[Any] | str, *, block: bool = False, timeout: int | None = None
     ) -> Any:
-        """The result of a message, or of a message id. ``timeout`` is in milliseconds.
+        """Return the result of a message or a message id. ``timeout`` is in milliseconds.
 
         Raises Dramatiq's ``ResultMissing``, ``ResultTimeout`` or ``ResultFailure``.
         """
@@ -177,31 +180,36 @@ class TrackStarted(Middleware):
         """Record PENDING, or RETRY. If the store is down, the message is sent all the same."""
         if not (results := _results_for(broker, message)):
             return
-        backend, task_id = results.backend, results.build_message_key(message)
-        if is_retry := message.options.get("retries") and "traceback" in message.options:
-            engine = backend.rb_engine.adjusting(sparing_a_cancellation)
-            if delay is None:  # as when Dramatiq sends it once more, at the end of its delay
-                engine = engine.adjusting(_sparing_a_retry)
-            backend = with_engine(backend, engine)
-        else:
-            backend = _without_encoder(backend)
-        extra = _extra(message, q_name(message.queue_name))
-        record = WorkerRecorder(backend, task_id, name=message.actor_name, extra=extra)
-        error = run.error if (run := _run_of(message)) else None
-        run_now(record.progress(error, RETRY) if is_retry else record.queued())
+        options, processing = message.options, _processing_of(message)
+        is_retry = options.get("retries") and "traceback" in options
+        if is_retry and processing and (run := processing.run):
+            options[_PLACE] = run.place.next().to_text()
+            run_now(run.progress(processing.error, RETRY))
+            return
+        # Dramatiq sends a message once more at the end of its delay. Any other is sent anew.
+        was_delayed = options.pop(_DELAYED, False)
+        place = Place.from_text(options.get(_PLACE)) if was_delayed else Place.first()
+        options[_PLACE] = place.to_text()
+        _record_waiting(results, message, place, RETRY if is_retry else PENDING)
+
+    def before_delay_message(self, broker: Broker, message: MessageProxy) -> None:
+        """Mark a message that waits out its delay, so that it keeps its place among the attempts."""
+        if _PLACE in message.options:
+            message.options[_DELAYED] = True
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         """Record the start. If the store is down, the actor runs all the same."""
-        _end_run(_processing.get()[0])  # if the broker failed before the last one's end
-        if results := _results_for(broker, message):
-            extra = _extra(message, q_name(message.queue_name), worker=this_process())
-            task_id = results.build_message_key(message)
-            run = _ActorRun(results.backend, task_id, message.actor_name, extra)
-            if run_now(run.is_revoked_at_start()):
-                _processing.set((message, None))
-                raise SkipMessage("it was revoked")
-            _processing.set((message, run))
-            run_now(run.begin(results.heartbeat))
+        if last := _processing.get():  # the broker failed before that one's end
+            _end_run(last.message)
+        if not (results := _results_for(broker, message)):
+            return
+        place = Place.from_text(message.options.get(_PLACE))
+        run = _new_run(results, message, place, results.heartbeat)
+        _processing.set(processing := _Processing(message))
+        if not run_now(run.start(codec=run.engine.root.codec)):
+            run.end()
+            raise SkipMessage("it was revoked")
+        processing.run, processing.undo_current = run, make_current(run)
 
     def after_process_message(
         self,
@@ -212,37 +220,65 @@ class TrackStarted(Middleware):
         exception: BaseException | None = None,
     ) -> None:
         """Keep the actor's error for its RETRY."""
-        if run := _run_of(message):
-            run.error = exception
+        if processing := _processing_of(message):
+            processing.error = exception
 
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         """End the run. That of a message which has failed ends once its failure is stored."""
         _end_run(message)
 
 
-def _without_encoder(backend: Backend) -> Backend:
-    """Return a twin for writes that hold no data, so that the command line can end such a task."""
-    engine = backend.rb_engine
-    return with_engine(backend, engine.using(codec=engine.root.codec))
+def _new_run(
+    results: DramatiqBackend,
+    message: Any,
+    place: Place,
+    heartbeat: float | None = None,
+    **fields: Any,
+) -> Run:
+    return Run(
+        results.backend.rb_engine,
+        results.build_message_key(message),
+        Role.WORKER,
+        name=message.actor_name,
+        extra={"queue": q_name(message.queue_name)},
+        lease=heartbeat,
+        place=place,
+        attempt=message.options.get("retries", 0) + 1,
+        fields={"tags": tags_in(message.options), **fields},
+    )
 
 
-def _sparing_a_retry(change: Change) -> Change:
-    return change._replace(never=change.never | {RETRY})
+def _record_waiting(results: DramatiqBackend, message: Any, place: Place, state: str) -> None:
+    """Store PENDING or RETRY for a message that is being sent, as the attempt before its own."""
+    sender = _new_run(results, message, place.previous(), worker=None)
+    # No encoder writes what holds no data, so that the command line can end such a task.
+    engine = sender.engine
+    never = engine.settings.final_states | CANCELLED_STATES | {RETRY}
+    try:
+        write = sender.write(
+            state, if_absent=state == PENDING, never=never, codec=engine.root.codec
+        )
+        run_now(write)
+    except BackendStoreError as exc:
+        logger.warning("%s; the task is sent all the same", exc)
 
 
-def _run_of(message: Any) -> _ActorRun | None:
-    """By its id, since Dramatiq sends a copy of a message that it retries."""
-    processing, run = _processing.get()
-    return run if run and processing.message_id == message.message_id else None
+def _processing_of(message: Any) -> _Processing | None:
+    """Find a message by its id, since Dramatiq sends a copy of one that it retries."""
+    processing = _processing.get()
+    return (
+        processing if processing and processing.message.message_id == message.message_id else None
+    )
 
 
 def _end_run(message: Any) -> None:
-    processing, run = _processing.get()
-    if processing is message:
-        _processing.set((None, None))
-        if run:
-            run.error = None  # its traceback holds the actor's locals, which may hold the run
-            run.end(blocking=True)
+    processing = _processing.get()
+    if processing and processing.message is message:
+        _processing.set(None)
+        processing.error = None  # its traceback holds the actor's locals, which may hold the run
+        if processing.run and processing.undo_current:
+            processing.undo_current()
+            run_now(processing.run.end_now())
 
 
 def _results_for(broker: Broker, message: Any) -> DramatiqBackend | None:
@@ -254,16 +290,6 @@ def _results_for(broker: Broker, message: Any) -> DramatiqBackend | None:
         if options.get("store_results", results.store_results):
             return results.backend
     return None
-
-
-def _extra(message: Any, queue: str, worker: str | None = None) -> RunExtra:
-    tags, attempt = tags_in(message.options), _attempt(message)
-    return RunExtra({"queue": queue}, tags=tags, worker=worker, attempt=attempt)
-
-
-def _attempt(message: Any) -> int:
-    run = _run_of(message)  # Dramatiq counts a failure before it is stored
-    return run.attempt if run else message.options.get("retries", 0) + 1
 
 
 def _failure(error: Exception) -> ResultFailure:

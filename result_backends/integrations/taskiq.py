@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import json
-from collections.abc import Awaitable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
-from result_backends._engine.facts import RunExtra, this_process
-from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED
-from result_backends._running import current
+from result_backends._engine.options import CallOptions
+from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS
+from result_backends._runs.callers import AWAITED, unless_down
+from result_backends._runs.order import Place
+from result_backends._runs.run import Role, Run
+from result_backends._runs.task import current_run, make_current
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, with_engine
+from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import BackendGetMetaError, DecodeError, EncodeError, missing_driver
 from result_backends.integrations._backends import (
-    Recorder,
-    WorkerRecorder,
     error_of,
     open_backend,
     refuse_foreign_options,
-    unless_down,
     writing_with,
 )
-from result_backends.integrations._runs import (
-    WorkerRun,
-    check_heartbeat,
-    tags_in,
-    warn_of_idle_heartbeat,
-)
+from result_backends.integrations._runs import check_heartbeat, tags_in, warn_of_idle_heartbeat
 from result_backends.meta import Duration, TaskMeta, parts_of
 from result_backends.settings import OpenOptions
 
@@ -57,6 +52,10 @@ _STOCK_OPTIONS = {
     "prefix_str": "use namespace",
     "max_connection_pool_size": "add ?max_connections= to the URL",
 }
+#: The label that gives a retry its ``Place``.
+_PLACE = "rb_place"
+#: What ends the current task's time as ``current_task()``.
+_undo_current: ContextVar[Callable[[], None]] = ContextVar("undo_current")
 
 
 class TaskiqBackend(AsyncResultBackend[T]):
@@ -99,11 +98,6 @@ class TaskiqBackend(AsyncResultBackend[T]):
         #: The store underneath, for waiting, listings, health and the rest.
         self.backend = AsyncBackend(backend)
         self._writer = AsyncBackend(writer)
-        # A schedule may give every run the same id, and each run's result replaces the last.
-        unguarded = copy.copy(writer.rb_engine)
-        kept = unguarded.settings.final_states & {REVOKED}
-        unguarded.settings = replace(unguarded.settings, final_states=kept)
-        self._overwriter = AsyncBackend(with_engine(backend, unguarded))
 
     async def shutdown(self) -> None:
         """Close the backend, unless it was passed in open."""
@@ -112,49 +106,74 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
     async def set_result(self, task_id: str, result: TaskiqResult[T]) -> None:
         """Record the outcome. A value that cannot be stored becomes a FAILURE."""
-        extra: dict[str, Any] = {"execution_time": result.execution_time, "labels": result.labels}
-        if self._may_warn and current.get() is None:
-            self._may_warn = False
-            warn_of_idle_heartbeat("Taskiq")
-        if result.labels or result.is_err or current.get():  # otherwise it is not worth its cost
-            extra = _with_facts(extra, result.labels)
+        labels = {key: label for key, label in result.labels.items() if key != _PLACE}
+        extra: dict[str, Any] = {"execution_time": result.execution_time, "labels": labels}
         if result.is_err and result.return_value is not None:
             extra["return_value"] = result.return_value
         if result.log is not None:
             extra["log"] = result.log
-        if self._last_was_new and await self._store_if_new(task_id, result, extra):
+        if (run := current_run(task_id)) is None:
+            run = self.new_run(task_id, labels)
+            if self._may_warn:
+                self._may_warn = False
+                warn_of_idle_heartbeat("Taskiq")
+        state, value = (FAILURE, result.error) if result.is_err else (SUCCESS, result.return_value)
+        # That takes one round trip, for a task that has stored neither its start nor any progress.
+        if self._last_was_new and await run.finish(
+            state, value, AWAITED, extra=extra, if_absent=True
+        ):
             return
-        writer = self._overwriter if "schedule_id" in result.labels else self._writer
+        never = run.engine.settings.final_states
+        if "schedule_id" in labels:  # each run of a schedule replaces the result of the last
+            never &= {REVOKED}
         # Taskiq's users expect the last progress to outlive the task. It must not cost the outcome.
         if progress := await self._last_progress(task_id):
-            extra["progress"] = progress
+            traceback = format_traceback(value, None) if result.is_err else None
             with suppress(EncodeError):
-                await _record(_RaisingRecorder(writer, task_id, extra=extra), result)
+                more = {**extra, "progress": progress}
+                await run.write(state, value, traceback, caller=AWAITED, extra=more, never=never)
                 return
-            del extra["progress"]
-        await _record(WorkerRecorder(writer, task_id, extra=extra), result)
+        await run.finish(state, value, AWAITED, extra=extra, never=never)
+
+    def new_run(
+        self,
+        task_id: str,
+        labels: dict[str, Any],
+        name: str | None = None,
+        heartbeat: float | None = None,
+    ) -> Run:
+        """Return a run for a task with these labels. It is for this module's own use."""
+        retries = str(labels.get("_retries", 0))
+        return Run(
+            self._writer.sync.rb_engine,
+            task_id,
+            Role.WORKER,
+            name=name,
+            lease=heartbeat,
+            place=Place.from_text(labels.get(_PLACE)),
+            attempt=int(retries) + 1 if retries.isdecimal() else 1,
+            shares_id="schedule_id" in labels,
+            fields={"tags": tags_in(labels), "queue": labels.get("queue_name")},
+        )
 
     async def _last_progress(self, task_id: str) -> dict[str, Any] | None:
+        engine = self._writer.sync.rb_engine
+
+        async def read(options: CallOptions) -> TaskMeta:
+            return engine.meta(task_id, await AWAITED.read(engine, task_id, options))
+
         with suppress(BackendGetMetaError, DecodeError):
-            read = partial(self._writer.get_task_meta, task_id)
-            meta: TaskMeta | None = await unless_down(self.backend, read)
+            meta: TaskMeta | None = await unless_down(engine, read)
             self._last_was_new = meta is not None and not meta.exists
             return None if meta is None else _progress(meta)
         return None
 
-    async def _store_if_new(
-        self, task_id: str, result: TaskiqResult[T], extra: dict[str, Any]
-    ) -> bool | None:
-        """One round trip, for a task that has stored neither its start nor any progress."""
-        record = Recorder(self._writer, task_id, extra=extra, if_absent=True)
-        return await unless_down(self.backend, partial(_record, record, result))
-
     async def is_result_ready(self, task_id: str) -> bool:
-        """Whether the task has an outcome."""
+        """Return whether the task has an outcome."""
         return (await self.backend.get_task_meta(task_id)).ready
 
     async def get_result(self, task_id: str, with_logs: bool = False) -> TaskiqResult[T]:
-        """The task's outcome. Raises Taskiq's ``ResultGetError`` if it has none yet."""
+        """Return the task's outcome. Raises Taskiq's ``ResultGetError`` if it has none yet."""
         meta = await self._writer.get_task_meta(task_id)
         error = error_of(meta)
         if not meta.ready:
@@ -172,16 +191,19 @@ class TaskiqBackend(AsyncResultBackend[T]):
         return result
 
     async def set_progress(self, task_id: str, progress: TaskProgress[Any]) -> None:
-        """Progress that calls itself SUCCESS or FAILURE is no result, and never replaces one."""
+        """Store progress. Even if it calls itself SUCCESS, it is no result and replaces none."""
         state = progress.state.value if isinstance(progress.state, TaskState) else progress.state
-        attempt = run.attempt if (run := current.get()) else None
-        extra = RunExtra({"progress_state": state}, worker=this_process(), attempt=attempt)
-        unfinished = PENDING, STARTED, RETRY
-        record = WorkerRecorder(self._writer, task_id, extra=extra, if_state=unfinished)
-        await record.progress(progress.meta, RETRY if state == RETRY else STARTED)
+        run = current_run(task_id) or self.new_run(task_id, {})
+        await run.progress(
+            progress.meta,
+            RETRY if state == RETRY else STARTED,
+            AWAITED,
+            extra={"progress_state": state},
+            if_state=(PENDING, STARTED, RETRY),
+        )
 
     async def get_progress(self, task_id: str) -> TaskProgress[Any] | None:
-        """The last progress, also after the task has finished, or None."""
+        """Return the last progress, also after the task has finished, or None."""
         progress = _progress(await self._writer.get_task_meta(task_id))
         if progress is None:
             return None
@@ -200,14 +222,14 @@ class TrackStarted(TaskiqMiddleware):
         results = self.broker.result_backend
         if not isinstance(results, TaskiqBackend):
             return message
-        extra = _with_facts({}, message.labels)
-        recurs = "schedule_id" in message.labels
-        run = WorkerRun(results.backend, message.task_id, message.task_name, extra, recurs)
-        if await run.is_revoked_at_start():
+        run = results.new_run(message.task_id, message.labels, message.task_name, results.heartbeat)
+        if not await run.start(AWAITED, codec=results.backend.sync.rb_engine.codec):
+            run.end()
             return message.model_copy(update={"args": _Revoked(message.args)})
-        await run.begin(results.heartbeat)
+        message.labels[_PLACE] = run.place.next().to_text()  # a retry is sent with these labels
+        _undo_current.set(make_current(run))
         if task := asyncio.current_task():  # in case Taskiq fails before the hooks below
-            task.add_done_callback(lambda _: run.end(blocking=False))
+            task.add_done_callback(lambda _: run.end())
         return message
 
     def post_execute(self, message: TaskiqMessage, result: TaskiqResult[Any]) -> None:
@@ -217,19 +239,13 @@ class TrackStarted(TaskiqMiddleware):
 
     def post_save(self, message: TaskiqMessage, result: TaskiqResult[Any]) -> None:
         """End the run."""
-        if isinstance(run := current.get(), WorkerRun) and run.task_id == message.task_id:
-            run.end(blocking=False)
-
-
-class _RaisingRecorder(WorkerRecorder):
-    """Raises an ``EncodeError``, where the others record it as the task's failure."""
-
-    async def _could_not_encode(self, error: EncodeError) -> bool:
-        raise error
+        if run := current_run(message.task_id):
+            run.end()
+            _undo_current.get()()
 
 
 class _Revoked(list[Any]):
-    """Arguments that cannot be passed, so that Taskiq never calls the function.
+    """Stands for arguments that cannot be passed, so that Taskiq never calls the function.
 
     Taskiq has no hook that skips a task. An error from a middleware would leave the message
     unacknowledged, to come back for ever.
@@ -237,18 +253,6 @@ class _Revoked(list[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         raise NoResultError
-
-
-def _with_facts(extra: dict[str, Any], labels: dict[str, Any]) -> RunExtra:
-    retries = str(labels.get("_retries", 0))
-    attempt, queue = int(retries) + 1 if retries.isdecimal() else 1, labels.get("queue_name")
-    return RunExtra(
-        extra, tags=tags_in(labels), worker=this_process(), queue=queue, attempt=attempt
-    )
-
-
-def _record(record: Recorder, result: TaskiqResult[Any]) -> Awaitable[bool]:
-    return record.failed(result.error) if result.is_err else record.succeeded(result.return_value)
 
 
 def _value_of(meta: TaskMeta) -> Any:
