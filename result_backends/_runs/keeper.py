@@ -147,7 +147,8 @@ class Keeper:
         moment, kept = clock.monotonic(), self._leases.copy()
         by_sign: dict[SignOfLife, list[KeptLease]] = {}
         for lease, sign in kept.items():
-            by_sign.setdefault(sign, []).append(lease)
+            if lease.ends_at > moment:
+                by_sign.setdefault(sign, []).append(lease)
         self._drop_idle_signs(moment)
         parts: list[Callable[[], None]] = [
             partial(self._renew, sign, leases)
@@ -178,7 +179,9 @@ class Keeper:
     def _next_due(self) -> float:
         kept = self._leases.copy()
         first_end = min((lease.ends_at for lease in kept), default=math.inf)
-        renewals = (self._renew_at.get(sign, 0.0) for sign in set(kept.values()))
+        moment = clock.monotonic()
+        signs = {sign for lease, sign in kept.items() if lease.ends_at > moment}
+        renewals = (self._renew_at.get(sign, 0.0) for sign in signs)
         look_at = self._look_at if self._watched else math.inf
         return min(max(first_end, self._release_at), look_at, *renewals)
 

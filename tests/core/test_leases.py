@@ -16,7 +16,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
-from result_backends._runs.keeper import Keeper
+from result_backends._upkeep.sweeping import with_lapsed_leases
 from result_backends.testing import fake_task, inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.commands import run, run_json
@@ -45,8 +45,6 @@ def test_a_thousand_runs_share_a_thread_and_two_calls_a_renewal(opened):
     with ExitStack() as stack:
         for n in range(1000):
             stack.enter_context(backend.claim(f"t{n}", lease="1500ms"))
-        holds = list(backend.rb_engine.service(Keeper).get()._holds)
-        eventually(lambda: all(hold.mark_at for hold in holds))
         calls.clear()
         with inject_failures(backend, times=0) as seen:
             eventually(lambda: len(calls) >= 6)
@@ -76,7 +74,7 @@ def test_a_finished_run_leaves_nothing_behind(backend):
         assert task.done(1)
     with pytest.raises(RuntimeError):
         current_task()
-    eventually(lambda: len(backend.rb_engine.store.scan(None)[0]) == 1)
+    eventually(lambda: len(backend.rb_engine.store.search.scan(None)[0]) == 1)
 
 
 def test_a_run_has_one_outcome_even_where_failure_is_not_final(opened):
@@ -105,16 +103,18 @@ def test_a_claim_that_fails_at_any_step_says_so(backend, passing):
 
 def test_a_sweeper_that_meets_an_outage_while_it_waits_waits_again(backend):
     task = backend.claim("t", lease=0.05)
-    eventually(lambda: run_is_lapsed(backend))
-    # A scan, its heads, the markers and the signs pass. The second look fails at first.
-    with inject_failures(backend, after=4) as seen:
+    eventually(lambda: run_is_lapsed(backend) and not keepers())
+    # The first look at the signs of life passes. The second fails at first.
+    with inject_failures(backend, times=0, on="read") as dry:
+        list(with_lapsed_leases(backend.rb_engine))
+    with inject_failures(backend, after=dry.attempts, on="read") as seen:
         assert backend.fail_stuck() == ["t"]
     assert len(seen.sleeps) == 3
     assert not task.done()
 
 
 def run_is_lapsed(backend):
-    return not any(r.state == " alive" for r in backend.rb_engine.store.scan(None)[0])
+    return not any(r.state == " alive" for r in backend.rb_engine.store.search.scan(None)[0])
 
 
 def test_a_tracker_with_a_lease_runs_an_id_once_at_a_time(backend):
@@ -200,15 +200,15 @@ def test_a_release_that_keeps_failing_slowly_stops_no_renewal(opened):
     write, renewals, gate = backend._write, [], threading.Event()
 
     def failing_to_release(changes):
-        if any(change.record.state == " released" for change in changes):
+        if any(change.record.task_id == "other" and change.verbatim for change in changes):
             gate.wait(0.6)  # longer than the pause between two tries
             raise PermissionError("this shard is slow, and refuses")
         renewals.extend(c for c in changes if c.record.state == " alive")
         return write(changes)
 
     with patch.object(backend, "_write", failing_to_release), backend.claim("t", lease=3) as run:
-        with backend.claim("other") as other:
-            assert asyncio.run(other.fail_async(KeyError()))
+        with backend.claim("other"):
+            pass
         renewals.clear()
         eventually(lambda: len(renewals) >= 2, 20)
         gate.set()
@@ -233,3 +233,27 @@ def test_an_outcome_that_an_outage_kept_out_is_not_replaced_by_that_error(backen
     with pytest.raises(BackendStoreError):
         work()
     assert backend.get_task_meta("t").unwrap() == "good"
+
+
+def test_a_claim_that_is_never_entered_lapses_while_its_process_runs_others(backend):
+    with backend.claim("kept", lease=1.5):
+        backend.claim("t", lease=1.5)
+        assert backend.claim("t") is None
+        assert eventually(lambda: backend.claim("t")).attempt == 2
+        assert backend.claim("kept") is None
+
+
+def test_a_claim_that_is_entered_after_it_lapsed_holds_its_task_again(backend):
+    task = backend.claim("t", lease=1.5)
+    eventually(lambda: list(with_lapsed_leases(backend.rb_engine)))
+    with task:
+        eventually(lambda: not list(with_lapsed_leases(backend.rb_engine)))
+        assert backend.claim("t") is None
+        assert task.done(1)
+
+
+def test_a_claim_and_its_outcome_are_three_attempts(backend):
+    backend.claim("first", lease="1h").done()  # which also writes the sign of life
+    with inject_failures(backend, times=0) as seen, backend.claim("t", lease="1h") as task:
+        task.done()
+    assert seen.attempts == 3

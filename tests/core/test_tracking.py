@@ -23,7 +23,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
-from result_backends._runs import holds
+from result_backends._runs import run as runs
 from result_backends.testing import inject_failures
 from tests.support import functions
 from tests.support.workers import PATIENCE, quick_on, until
@@ -354,12 +354,12 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
     run, opened, monkeypatch, progress, stored
 ):
     def job():
-        monkeypatch.setattr(holds, "clock", AHEAD)
+        monkeypatch.setattr(runs, "clock", AHEAD)
         current_task().progress(progress)
         backend.forget("t")
-        hold = current_task()._hold
-        hold.see(None, holds.clock.monotonic())
-        return hold.cancelled
+        own = current_task()._run
+        own.observe(None, own.expects_record())
+        return own.state is runs.RunState.LOST
 
     backend = opened("memory://", expires=1000)
     assert run(Tracker(backend), "t", job).result is stored
@@ -367,11 +367,12 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
 
 def test_an_absence_from_before_progress_made_the_record_is_no_forget(run, opened, monkeypatch):
     def job():
-        monkeypatch.setattr(holds, "clock", AHEAD)  # it has expired
-        hold, asked_at = current_task()._hold, holds.clock.monotonic()
+        monkeypatch.setattr(runs, "clock", AHEAD)  # it has expired
+        own = current_task()._run
+        was_expected = own.expects_record()
         current_task().progress(1)
-        hold.see(None, asked_at)
-        return hold.cancelled
+        own.observe(None, was_expected)
+        return own.state is runs.RunState.LOST
 
     assert run(Tracker(opened("memory://", expires=1000)), "t", job).result is False
 
@@ -379,8 +380,9 @@ def test_an_absence_from_before_progress_made_the_record_is_no_forget(run, opene
 def test_a_task_whose_record_has_expired_is_not_cancelled(run, opened):
     def job():
         until(lambda: not backend.get_task_meta("t").exists)
-        assert not current_task().cancelled
-        until(lambda: current_task()._hold.settled)
+        with inject_failures(backend, times=0, on="read") as looks:
+            assert not current_task().cancelled
+            until(lambda: looks.attempts > 1)
         answers.append(current_task().cancelled)
 
     backend, answers = opened("memory://", expires=0.05), []

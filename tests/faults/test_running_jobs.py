@@ -51,16 +51,13 @@ def test_after_an_outage_longer_than_a_lease_a_sweep_fails_only_the_dead(site, c
 
 @pytest.mark.parametrize("store", SERVED)
 def test_a_renewal_of_a_thousand_runs_takes_a_few_round_trips(site, connect):
-    backend, renewals = connect(site.url()), []
+    backend = connect(site.url())
     keeper = backend.rb_engine.service(Keeper).get()
     runs = [backend.claim(f"t{n}", lease=600) for n in range(1000)]
-    holds = [run._hold for run in runs]
-    for _ in range(2):  # the first also moves each run to the process's own sign of life
-        before = site.proxy.round_trips
-        keeper._renew(holds)
-        renewals.append(site.proxy.round_trips - before)
-    assert renewals[1] <= 6
-    assert not any(hold.cancelled for hold in holds)
+    leases, before = [run._run.lease for run in runs], site.proxy.round_trips
+    keeper._renew(leases[0]._sign, leases)
+    assert site.proxy.round_trips - before <= 6
+    assert not any(run.cancelled for run in runs)
 
 
 @pytest.mark.parametrize("store", LISTED)

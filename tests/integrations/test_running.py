@@ -13,17 +13,14 @@ from celery import Celery
 from celery.app import trace
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import Results
-from result_backends._engine.facts import RunExtra
-from result_backends._runs.holds import Hold
 from taskiq import AckableMessage, InMemoryBroker
 from taskiq.receiver import Receiver
 
 from result_backends import ConfigurationError, TaskStuck, current_task
-from result_backends._runs import markers
+from result_backends._runs.callers import run_now
 from result_backends._runs.leases import leases_of
+from result_backends._runs.run import Role, Run
 from result_backends.integrations import taskiq as on_taskiq
-from result_backends.integrations._backends import run_now
-from result_backends.integrations._runs import WorkerRun
 from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from result_backends.testing import inject_failures
 from tests.integrations import dramatiq_app, taskiq_app
@@ -231,20 +228,22 @@ def test_taskiq_acknowledges_the_message_of_a_revoked_task():
 
 @pytest.mark.parametrize("duplicate_ends", [False, True])
 def test_a_heartbeat_outlives_that_of_a_redelivery(opened, tmp_path, duplicate_ends):
-    def marker():
-        return engine.read(original._hold.marker_id(), "test")
+    def holder():
+        return engine.read("t", "test").run.id
 
     backend = opened(f"sqlite:///{tmp_path}/r.db")
     engine = backend.rb_engine
-    original = WorkerRun(backend, "t", "job", RunExtra({}, attempt=1))
-    backend.mark_as_started("t")
-    run_now(original.begin(LEASE))
-    until(lambda: original._hold.mark_at)
-    duplicate = Hold("t", LEASE)  # whose worker renews nothing
-    engine.write_many(duplicate.first_writes() + [duplicate.release()] * duplicate_ends, "test")
-    until(lambda: markers.is_of(marker(), original._hold.stamp))
+    original, duplicate = (Run(engine, "t", Role.WORKER, lease=LEASE) for _ in range(2))
+    assert run_now(original.start())
+    if duplicate_ends:
+        run_now(duplicate.start())
+        run_now(duplicate.end_now())
+    else:  # its worker renews nothing
+        assert run_now(duplicate.write("STARTED")).result
+    until(lambda: holder() == original.id)
     assert backend.fail_stuck() == []
-    original.end(blocking=True)
+    run_now(original.end_now())
+    assert not leases_of(engine, "test", [engine.read("t", "test")])
 
 
 def test_a_retry_does_not_erase_a_cancellation(stub):
@@ -339,7 +338,7 @@ def test_another_runs_result_and_its_reader_cancel_no_run_of_a_schedule(follows_
 
     def look():
         record = results.backend.sync.rb_engine.read("t", "look")
-        current_task()._hold.see(record, time.monotonic())
+        current_task()._run.observe(record, True)
 
     @broker.task("job")
     async def job():
