@@ -7,12 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from result_backends._engine.engine import Engine
-from result_backends._model import Change
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Health
 
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
 
 #: While one of these is true, no spool takes or replays anything. A test framework adds its own.
 suspensions: list[Callable[[], bool]] = []
-#: Where a caller collects those of its writes that go to disk.
-receipts: ContextVar[list[Change] | None] = ContextVar("receipts", default=None)
 
 
 def is_suspended() -> bool:
@@ -44,7 +40,7 @@ def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
     if root.spool is None and (wanted or by_default):
         from result_backends._spool.service import Spool
 
-        root.spool = Spool(root, asked_for=bool(wanted))
+        root.attach(Spool(root, asked_for=bool(wanted)))
     return spool_of(root)
 
 

@@ -6,21 +6,10 @@ import zlib
 
 import msgpack
 
-from result_backends._model import (
-    READY_STATES,
-    Change,
-    Facts,
-    Latest,
-    Record,
-    facts_of,
-    is_internal_id,
-    time_to_live,
-    with_facts,
-)
+from result_backends._model import READY_STATES, Change, Record, RunInfo, is_internal_id
 
-_VERSION = b"rbs1"
+_VERSION = b"rbs3"
 _BODY_AT = 8
-_RECORD_FIELDS = 10
 
 
 class Damaged(ValueError):
@@ -37,22 +26,18 @@ def can_be_spooled(change: Change) -> bool:
 
 
 def dump(change: Change) -> bytes:
-    fields = *change.record[:-1], sorted(change.never), facts_of(change.record)
+    fields = change.record, sorted(change.never)
     body: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
     return _head(body) + body
 
 
-def load(data: bytes) -> Change:
-    """The write, with what is left of its lifetime."""
+def load(data: bytes) -> tuple[Record, frozenset[str]]:
     body = data[_BODY_AT:]
     if data[:_BODY_AT] != _head(body):
         raise Damaged("its checksum is wrong")
     fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
-    record, (never, *facts) = Record(*fields[:_RECORD_FIELDS]), fields[_RECORD_FIELDS:]
-    for tags, run_started_at, latest in facts[:1]:  # an entry may end without them
-        if latest:
-            record = with_facts(record, Facts(tags, run_started_at, Latest(*latest)))
-    return Change(record, time_to_live(record), frozenset(never))
+    record = Record(*fields[0])
+    return record._replace(run=record.run and RunInfo(*record.run)), frozenset(fields[1])
 
 
 def _head(body: bytes) -> bytes:

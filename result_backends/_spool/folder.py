@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from result_backends._model import Change
+from result_backends._model import Change, Record
 from result_backends._runtime import clock
 from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._spool import entries
@@ -128,7 +128,7 @@ class Folder:
     def _write(self, name: str, data: bytes) -> None:
         write_whole(self.path / name, self.path / f"{os.urandom(8).hex()}.tmp", [data], 0o600)
 
-    def read(self, entry: Entry) -> Change:
+    def read(self, entry: Entry) -> tuple[Record, frozenset[str]]:
         return entries.load((self.path / entry.name).read_bytes())
 
     def set_aside(self, entry: Entry) -> None:

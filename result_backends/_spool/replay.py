@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from result_backends._engine import changes as build
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import Need, needing
+from result_backends._engine.options import CallOptions, Need
 from result_backends._engine.requests import Writes
 from result_backends._model import (
     FAILURE,
@@ -17,10 +18,8 @@ from result_backends._model import (
     REVOKED,
     SUCCESS,
     Change,
-    facts_of,
     internal_id,
-    internal_record,
-    with_facts,
+    time_to_live,
 )
 from result_backends._spool.entries import Damaged
 from result_backends._spool.folder import Entry, Folder
@@ -38,8 +37,8 @@ class Replay:
 
     def __init__(self, engine: Engine, folder: Folder) -> None:
         # Observers hear of the pass as a whole. A few retries let a batch shrink on a slow link.
-        self._engine = engine.using(policy={"max_retries": 4})
-        self._engine.settings = replace(self._engine.settings, on_event=())
+        self._engine = engine.using(CallOptions({"max_retries": 4}, need=Need.OUTCOME))
+        self._engine.configure(replace(engine.given_settings, on_event=()))
         self._folder = folder
         self._down: dict[Hashable, BackendError] = {}
         #: How many were "stored", "refused", "expired", "damaged" or "left".
@@ -50,8 +49,8 @@ class Replay:
 
     def probe(self) -> None:
         """A small write, since a store that is read-only or full still answers a ping."""
-        record = internal_record(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
-        _write(self._engine.using(policy={"max_retries": 0}), [Change(record, _PROBE_TTL)])
+        change = build.internal(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
+        _write(self._engine.using(CallOptions({"max_retries": 0})), [change])
 
     def batches(self) -> Iterator[None]:
         """Deliver the entries, the oldest first. Yields between batches."""
@@ -72,7 +71,7 @@ class Replay:
 
     def _read(self, entry: Entry) -> Change | None:
         try:
-            change = self._folder.read(entry)
+            record, never = self._folder.read(entry)
         except FileNotFoundError:  # another process has delivered it
             return None
         except (Damaged, OSError) as exc:
@@ -82,6 +81,7 @@ class Replay:
             logger.error("set %s aside: %s", self._folder.path / entry.name, exc)
             self.tally["damaged"] += 1
             return None
+        change = build.late(self._engine, record, time_to_live(record), never)
         if change.ttl is None or change.ttl > 0:
             return change
         self._folder.remove(entry)
@@ -126,10 +126,9 @@ class Replay:
             # Too large for this store. Its writer has gone on, so its waiters are told why.
             payload = self._engine.codec.encode(record.task_id, error, None, None)
             if len(payload) < len(record.payload):
-                failure, facts = record._replace(state=FAILURE, payload=payload), facts_of(record)
-                if facts.latest:
-                    latest = facts.latest._replace(error_type=error_type_of(error))
-                    failure = with_facts(failure, facts._replace(latest=latest))
+                failure = record._replace(
+                    state=FAILURE, payload=payload, error_type=error_type_of(error)
+                )
                 self._deliver([(entry, change._replace(record=failure))])
                 return
         self.tally["left"] += 1
@@ -139,8 +138,6 @@ class Replay:
 
         A SUCCESS that is final needs no rerun, and so gives way only to the guard.
         """
-        if self._engine.settings.history:
-            changes = list(map(self._engine.noted, changes))
         guarded = [
             c
             if c.record.state == SUCCESS and SUCCESS in c.never
@@ -173,5 +170,4 @@ class Replay:
 
 def _write(engine: Engine, changes: Sequence[Change]) -> list[bool]:
     """Straight to the store, and never back into the spool."""
-    with needing(Need.OUTCOME):
-        return engine.finish(Writes(engine, "replay", changes))
+    return list(map(bool, engine.finish(Writes(engine, "replay", changes))))

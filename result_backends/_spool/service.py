@@ -12,7 +12,7 @@ from typing import Protocol
 
 from result_backends._engine.calls import Call
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import Need, current_need, needing
+from result_backends._engine.options import Need
 from result_backends._engine.outage import UntilItAnswers
 from result_backends._engine.requests import Writes
 from result_backends._model import Change, digest
@@ -31,7 +31,6 @@ from result_backends.errors import (
     ConfigurationError,
 )
 from result_backends.events import logger
-from result_backends.settings import Settings
 
 #: Seconds before the same news is logged again.
 _REPEAT_AFTER = 30.0
@@ -113,13 +112,14 @@ class Spool:
             return True
         return flag.is_set()
 
-    def takes_at_once(self, settings: Settings) -> bool:
+    def takes_at_once(self, engine: Engine) -> bool:
         return self._holds(self._spooling) and (
-            self.asked_for or (current_need() is Need.OUTCOME and not settings.waits_for_ever())
+            self.asked_for
+            or (engine.options.need is Need.OUTCOME and not engine.settings.waits_for_ever())
         )
 
     def request(self, engine: Engine, operation: str, changes: Sequence[Change]) -> Writes:
-        wanted = (self.asked_for or current_need() is Need.OUTCOME) and not is_suspended()
+        wanted = (self.asked_for or engine.options.need is Need.OUTCOME) and not is_suspended()
         if wanted and all(map(can_be_spooled, changes)):
             self.start()
             return SpooledWrites(engine, operation, changes, self)
@@ -144,17 +144,28 @@ class Spool:
         return self._holds(self._down) and not is_suspended()
 
     @contextmanager
-    def optional(self) -> Iterator[None]:
+    def noting_failure(self) -> Iterator[None]:
         """Retry the block's call briefly. If it fails, the store is down until it answers."""
         try:
-            with needing(Need.OPTIONAL):
-                yield
+            yield
         except (BackendStoreError, BackendGetMetaError, ConfigurationError):
             self._down.set()
             self.start()
             self._log(logging.WARNING, "tasks run without STARTED and progress for now")
 
     # Replaying.
+
+    def deliver(self) -> None:
+        if self.has_entries():
+            with suppress(BackendError, OSError):
+                for _ in Replay(self._engine, self.folder).batches():
+                    pass
+
+    def forget(self, task_ids: Sequence[str]) -> None:
+        for entry in self.folder.entries():
+            with suppress(OSError, ValueError):
+                if self.folder.read(entry)[0].task_id in task_ids:
+                    self.folder.remove(entry)
 
     def replay(self, replayer: Replayer) -> None:
         """One pass of the background thread."""

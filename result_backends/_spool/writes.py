@@ -8,12 +8,10 @@ from typing import Any, Protocol
 
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEFLY, Need
-from result_backends._engine.requests import Writes
+from result_backends._engine.requests import SPOOLED, WriteResult, Writes
 from result_backends._model import Change
-from result_backends._spool import receipts
 from result_backends._spool.folder import Folder
 from result_backends.errors import BackendError
-from result_backends.settings import Settings
 
 
 class SpoolView(Protocol):
@@ -24,7 +22,7 @@ class SpoolView(Protocol):
     @property
     def folder(self) -> Folder: ...
 
-    def takes_at_once(self, settings: Settings) -> bool: ...
+    def takes_at_once(self, engine: Engine) -> bool: ...
 
     def put(self, changes: Sequence[Change]) -> None: ...
 
@@ -36,10 +34,11 @@ class SpooledWrites(Writes):
         self, engine: Engine, operation: str, changes: Sequence[Change], spool: SpoolView
     ) -> None:
         super().__init__(engine, operation, changes)
+        self._engine = engine
         self._spool = spool
         self._in_worker, self.need = self.need is Need.OUTCOME, Need.OUTCOME
         if spool.asked_for:
-            self.hurry = min(self.hurry or self.settings.attempt_timeout, BRIEFLY)
+            self.attempt_limit = min(self.attempt_limit or self.settings.attempt_timeout, BRIEFLY)
         elif self.settings.waits_for_ever():
             self.need = Need.ESSENTIAL  # also through a fault that no setting retries
         #: The store's last error, once its retries have given up.
@@ -49,7 +48,7 @@ class SpooledWrites(Writes):
         self._interrupted = True
 
     def _to_disk(self) -> bool:
-        return self._gave_up is not None or self._spool.takes_at_once(self.settings)
+        return self._gave_up is not None or self._spool.takes_at_once(self._engine)
 
     def time_to_retry(self) -> float | None:
         usual = super().time_to_retry()
@@ -57,24 +56,21 @@ class SpooledWrites(Writes):
             return usual
         return BRIEFLY if usual is None else min(usual, BRIEFLY)
 
-    def deadline(self) -> float | None:
-        return None if self._to_disk() else super().deadline()
+    def gives_up_at(self) -> float | None:
+        return None if self._to_disk() else super().gives_up_at()
 
     def attempt(self) -> Any:
         if self.first_failure is None and self._to_disk():
             try:
-                self._put()
+                return self.to_each_change(self._put)
             except OSError as exc:
                 self._disk_failed(exc)
-            else:
-                return [True] * len(self.batch)
         return super().attempt()
 
-    def _put(self) -> None:
-        self._spool.put(changes := [self.changes[index] for index in self.batch])
+    def _put(self, changes: Sequence[Change]) -> list[WriteResult]:
+        self._spool.put(changes)
         self._spooled += len(changes)
-        if (collected := receipts.get()) is not None:
-            collected += changes
+        return [SPOOLED] * len(changes)
 
     def _disk_failed(self, error: OSError) -> None:
         self._disk_error = error
@@ -100,7 +96,7 @@ class SpooledWrites(Writes):
         """A time limit that ends a worker's wait for the store must not cost it the outcome."""
         if self._in_worker and self._interrupted:
             with suppress(OSError):
-                self._put()
+                self.to_each_change(self._put)
 
     def finished(self, exc: BaseException | None = None, **outcome: Any) -> None:
         if self._spooled and self.settings.on_event:
