@@ -303,7 +303,8 @@ class Run:
         if not (self.role in (Role.WORKER, Role.SUPERVISOR) and engine.spool):
             answer = await send(DEFAULT_OPTIONS)
         elif is_outcome:
-            engine.spool.start()  # it also replays what other workers leave behind
+            if self.role is Role.WORKER:  # a supervisor forks, and so should start no thread
+                engine.spool.start()  # it also replays what other workers leave behind
             answer = await send(OUTCOME)
         else:
             answer = await unless_down(engine, send)

@@ -15,9 +15,10 @@ from result_backends.aio.waiting import readings
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
 from result_backends.integrations.celery.internals import cache_meta, cached_meta
-from result_backends.integrations.celery.joining import Meta, earlier, leaves
+from result_backends.integrations.celery.joining import earlier, leaves
 from result_backends.integrations.celery.migration import FIRST_LOOK
 from result_backends.integrations.celery.translation import (
+    Meta,
     celery_meta,
     our_id,
     translating,

@@ -14,27 +14,34 @@ from celery.result import result_from_tuple
 from celery.utils.imports import symbol_by_name
 
 from result_backends import urls
-from result_backends._engine.facts import RunExtra
-from result_backends._groups.groups import SavedGroups
+from result_backends._engine import changes
+from result_backends._engine.engine import Engine
+from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
+from result_backends._groups.groups import Group, SavedGroups
+from result_backends._model import LONGEST_ID, Record, RunInfo, new_token
+from result_backends._runs.callers import run_now, unless_down
+from result_backends._runs.order import Place
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
-from result_backends.integrations._backends import Recorder, run_now, unless_down
 from result_backends.integrations._runs import tags_in
-from result_backends.integrations.celery import heartbeats, hiding, notices
+from result_backends.integrations.celery import deliveries, heartbeats, hiding, notices
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
-from result_backends.integrations.celery.joining import Joining, Meta
+from result_backends.integrations.celery.internals import current_worker_task
+from result_backends.integrations.celery.joining import Joining
 from result_backends.integrations.celery.keys import KeyValue
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.tenants import Tenants
 from result_backends.integrations.celery.translation import (
+    Meta,
+    Originals,
     celery_meta,
     meta_of_record,
     our_id,
     translating,
 )
 from result_backends.integrations.celery.workers import in_worker
-from result_backends.integrations.celery.writing import Writing, bounded
+from result_backends.integrations.celery.writing import Writing
 
 #: What must be done for the task that this thread is about to send, and that task's id.
 _sending: ContextVar[tuple[Callable[..., None], str] | None] = ContextVar("sending", default=None)
@@ -67,6 +74,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
 
     def __init__(self, app: Any, url: str | None = None, **kwargs: Any) -> None:
         self._promised = {}
+        self._originals = Originals()
         # Celery strips the prefix, but a user who builds a task's own backend may not.
         url = url and url.removeprefix("rb+")
         self._overrides = {n: kwargs[n] for n in _ARGUMENTS if kwargs.get(n) is not None}
@@ -85,7 +93,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             kwargs["max_cached_results"] = -1  # Celery's cache goes by the id alone
         super().__init__(app, url=url, **kwargs)
         # Where this is False, beat calls cleanup each day.
-        needs_purges = public.rb_engine.store.traits.purges or public.settings.offload
+        needs_purges = public.rb_engine.store.expiry or public.settings.offload
         self.supports_autoexpire = not needs_purges and (
             self.old_backend is None or self.old_backend.expires_by_itself
         )
@@ -124,12 +132,12 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             return f"rb+{self._setup.tenants.public.as_uri()}"
         return "rb+" + (self.url if include_password else urls.masked(self.url))
 
-    def _store_for_clients(self) -> Backend:
-        """The backend for what a client asks, with any ``client_timeout``."""
-        store, timeout = self._current_store, self._setup.client_timeout
-        return (
-            store if timeout is None or in_worker(self.app) else store.using(call_timeout=timeout)
-        )
+    def _options_for_clients(self) -> CallOptions:
+        """Return the options for what a client asks, which a worker may ask too."""
+        return DEFAULT_OPTIONS if in_worker() else self._setup.client_options
+
+    def _engine_for_clients(self) -> Engine:
+        return self._engine.using(self._options_for_clients())
 
     @property
     def tenants(self) -> Tenants:
@@ -139,36 +147,52 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     # Tasks.
 
     def _get_task_meta_for(self, task_id: Any) -> Meta:
-        with self._setup.tenants.of_request(None, task_id):
-            return self._read_meta(task_id)
+        with self._setup.tenants.of_request(None, task_id), translating:
+            engine, task_id = self._engine, our_id(task_id)
+            read = partial(engine.read, task_id, "get_task_meta")
+            if self._deduplicates():
+                return self._meta_of(task_id, run_now(unless_down(engine, read)))
+            return self._meta_of(task_id, read(self._options_for_clients()))
 
-    def _read_meta(self, task_id: Any) -> Meta:
-        engine = self._store_for_clients().rb_engine.using(policy=bounded.get())
-        task_id = our_id(task_id)
-        read = partial(engine.read, task_id, "get_task_meta")
-        with translating:
-            record = (
-                run_now(unless_down(self._current_store, read)) if self._deduplicates() else read()
-            )
-            meta = meta_of_record(task_id, record, engine.codec)
-            if bounded.get() and self._has_yet_to_report(meta):
-                # The main process is asking whether a child that died had finished. It would take
-                # SUCCESS for a yes, and the chord would never hear of the task again.
-                return {**meta, "status": states.STARTED}
+    def _meta_of(self, task_id: str, record: Record | None) -> Meta:
+        meta = meta_of_record(task_id, record, self._engine.codec)
         return self.old_backend.merged(meta) if self.old_backend else meta
 
     def _deduplicates(self) -> bool:
-        """Whether a worker asks if a redelivered task has succeeded. With no answer, it runs."""
+        """Return whether a worker asks if a redelivery has succeeded. With no answer, it runs."""
         return bool(
             self._spools()
+            and current_worker_task() is None
             and self.app.conf.worker_deduplicate_successful_tasks
-            and self.app.current_worker_task is None
-            and not bounded.get()
         )
 
-    def _has_yet_to_report(self, meta: Meta) -> bool:
-        in_chord = meta["status"] == states.SUCCESS and meta.get("in_chord") and "group_id" in meta
-        return bool(in_chord) and self._chord(meta["group_id"]).group.awaits(meta["task_id"])
+    def _ensure_retryable(
+        self,
+        func: Callable[..., Any],
+        *args: Any,
+        fallback_exc: Any = None,
+        fallback_msg: Any = None,
+        max_retries: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Call ``func`` once, since the engine does the retrying.
+
+        Celery gives a limit only where its main process asks whether a lost child had finished.
+        """
+        if max_retries is None or func != self._get_task_meta_for:
+            return func(*args, **kwargs)
+        return self._meta_of_lost_task(max_retries, *args, **kwargs)
+
+    def _meta_of_lost_task(self, max_retries: float, task_id: Any) -> Meta:
+        with self._setup.tenants.of_request(None, task_id), translating:
+            engine = self._engine.using(self._with_few_retries(max_retries))
+            meta = self._meta_of(our_id(task_id), engine.read(our_id(task_id), "get_task_meta"))
+            in_chord = meta["status"] == states.SUCCESS and meta.get("in_chord")
+            if in_chord and Group(engine, str(meta.get("group_id"))).awaits(meta["task_id"]):
+                # Celery would take SUCCESS for the end, and the chord would never hear of the task.
+                return {**meta, "status": states.STARTED}
+        is_ours = type(self)._get_task_meta_for is CeleryBackend._get_task_meta_for  # noqa: SLF001 (our own)
+        return meta if is_ours else self._get_task_meta_for(task_id)
 
     def meta_from_decoded(self, meta: Meta) -> Meta:
         return meta
@@ -181,7 +205,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
         if self.old_backend:
             self.old_backend.call("forget", task_id)
         with translating:
-            self._store_for_clients().forget(our_id(task_id))
+            self._engine_for_clients().delete([our_id(task_id)], "forget")
 
     def cleanup(self) -> None:
         """Purge expired records. Beat's task has no tenant, and so does that for every tenant."""
@@ -190,7 +214,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
 
     def _clean_up(self) -> None:
         with translating:
-            self._current_store.purge_expired()
+            self.tenants.current().purge_expired()
         if self.old_backend:
             self.old_backend.call("cleanup")
 
@@ -206,16 +230,22 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
                 self._record_pending(our_id(task_id), name, headers)
 
     def _record_pending(self, task_id: str, name: str, headers: Meta) -> None:
-        extra = RunExtra({}, tags=tags_in(headers))
-        record = Recorder(self._store_for_clients(), task_id, name=name, extra=extra)
-        run_now(
-            unless_down(self._current_store, record.queued) if self._spools() else record.queued()
+        """Store PENDING where there is no record, as the attempt before the message's own."""
+        place = Place.from_text(headers.get(deliveries.HEADER))
+        headers[deliveries.HEADER] = place.to_text()
+        fields = {"tags": tags_in(headers), "run": RunInfo(new_token(), *place.previous(), seq=1)}
+        change = changes.state(
+            *(self._engine, task_id, None, states.PENDING),
+            name=name[:LONGEST_ID],
+            if_absent=True,
+            terms=changes.Terms(fields),
         )
+        self._send(change, self._options_for_clients())
 
     # Saved groups.
 
     def _saved(self) -> SavedGroups:
-        return SavedGroups(self._store_for_clients().rb_engine)
+        return SavedGroups(self._engine_for_clients())
 
     def _save_group(self, group_id: Any, result: Any) -> Any:
         with translating:
@@ -244,9 +274,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     # Chords. A store without groups leaves them to Celery's polling task.
 
     def _chord(self, group_id: Any) -> Chord:
-        engine = self._store_for_clients().rb_engine
-        if engine is self._engine:
-            engine = engine.using(policy=bounded.get() or self._setup.final_policy)
+        engine = self._engine.using(self._options_for_clients().over(self._setup.final_options))
         return Chord(self, engine, str(group_id), self._setup.chord_expires, self._spools())
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
@@ -259,19 +287,19 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
     def set_chord_size(self, group_id: Any, chord_size: int) -> None:
         if self._has_groups:
             with translating:
-                self._chord(group_id).set_size(chord_size)
+                self._chord(group_id).group.set_size(chord_size)
 
     def add_to_chord(self, chord_id: Any, result: Any) -> None:
         if not self._has_groups:
             raise NotImplementedError(f"add_to_chord cannot work on {self.store.store_name}")
         with translating:
-            self._chord(chord_id).grow(str(result.id))
+            self._chord(chord_id).group.grow(str(result.id))
 
     def fail_chords_of(self, task_ids: Iterable[str]) -> list[str]:
         """Tell their chords that a sweep has failed these tasks. Returns the ids in a chord."""
         told = []
         with translating:
-            for meta in map(celery_meta, self._current_store.get_many(task_ids).values()):
+            for meta in map(celery_meta, self.tenants.current().get_many(task_ids).values()):
                 in_chord = meta.get("in_chord") and meta["status"] == states.FAILURE
                 if in_chord and self._chord(meta["group_id"]).fail_member(
                     meta["task_id"], meta["result"]
@@ -286,9 +314,11 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
 
 
 def _on_publish(sender: str, properties: Meta, body: Any, headers: Meta, **_: Any) -> None:
+    task_id = properties.get("correlation_id")
+    deliveries.set_place(headers, headers.get("id", task_id))
     sending = _sending.get()
     _sending.set(None)
-    if sending and sending[1] == properties.get("correlation_id"):
+    if sending and sending[1] == task_id:
         sending[0](sender, body, headers)
     elif headers.get("ignore_result"):  # which the backend hears nothing of, but for a failure
         hiding.mark(current_app, body, headers)

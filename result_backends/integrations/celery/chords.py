@@ -14,7 +14,7 @@ from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import Need, needing
+from result_backends._engine.options import ESSENTIAL, OPTIONAL
 from result_backends._groups.groups import Claim, Group
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
@@ -35,25 +35,27 @@ class _Member(NamedTuple):
 
 
 class Chord:
-    """One that ``waits`` is a worker's, whose steps outlast an outage of any length."""
+    """Makes the steps of one chord. With ``waits``, they outlast an outage of any length."""
 
     def __init__(
         self, backend: Any, engine: Engine, group_id: str, expires: Expires, waits: bool
     ) -> None:
         self._backend = backend
+        self._engine = engine
         self._codec = engine.codec
         self._id = group_id
-        self._need = Need.ESSENTIAL if waits else None
+        self._expires = expires
+        self._waits = waits
         self._finished = False
-        self.group = Group(engine, group_id, expires)
+        self.group = Group(engine.using(ESSENTIAL) if waits else engine, group_id, expires)
 
     def begin(self, header_args: Any, body: Any) -> None:
-        with needing(self._need):
-            self.group.reopen()
-            self._note_shape(header_args, body)
-            with suppress(EncodeError):  # then only a sweep cannot fail it
-                bare = enough_to_fail(body, self._codec.redacted)
-                self.group.set_callback(self._codec.unredacted().encode(self._id, bare, None, None))
+        """Open the chord, before any of its members is sent."""
+        self.group.reopen()
+        self._keep_shape(header_args, body)
+        with suppress(EncodeError):  # then only a sweep cannot fail it
+            bare = enough_to_fail(body, self._codec.redacted)
+            self.group.set_callback(self._codec.unredacted().encode(self._id, bare, None, None))
 
     def fail_member(self, task_id: str, error: Exception) -> bool:
         """Report for a member whose worker has gone. Returns False if the chord is not known."""
@@ -63,15 +65,7 @@ class Chord:
         self.report(Context(id=task_id, group=self._id, chord=body), states.FAILURE, error)
         return True
 
-    def set_size(self, size: int) -> None:
-        with needing(self._need):
-            self.group.set_size(size)
-
-    def grow(self, member_id: str) -> None:
-        with needing(self._need):
-            self.group.grow(member_id)
-
-    def _note_shape(self, header_args: Any, body: Any) -> None:
+    def _keep_shape(self, header_args: Any, body: Any) -> None:
         # Looking into a header that is a generator would consume it, so it is taken as flat.
         results = header_args[1]
         if type(results) not in (list, tuple):
@@ -93,35 +87,29 @@ class Chord:
             self._report(request, payload)
 
     def _report(self, request: Any, payload: bytes) -> None:
-        with needing(self._need):
-            if claim := self.group.report(request.id, payload):
-                self._act_on(claim, request.chord)
+        if claim := self.group.report(request.id, payload):
+            self._act_on(self.group, claim, request.chord)
 
     def _report_without_waiting(self, request: Any, payload: bytes, child_died: bool) -> None:
-        """The worker's main process must wait for neither a lease nor an outage. A thread does."""
+        """Report from the worker's main process, and leave any wait to a thread."""
+        engine = self._engine.using(OPTIONAL) if self._waits else self._engine
+        group = Group(engine, self._id, self._expires)
         rest: Callable[[], None] | None = partial(self._report, request, payload)
         try:
-            with needing(self._need and Need.OPTIONAL):
-                if claim := self.group.report(request.id, payload, patient=False):
-                    self._act_on(claim, request.chord)
-                if not (child_died and self.group.awaits(request.id)):
-                    rest = None
+            if claim := group.report(request.id, payload, patient=False):
+                self._act_on(group, claim, request.chord)
+            if not (child_died and group.awaits(request.id)):
+                rest = None
         except BackendError:
-            if self._need is None:
+            if not self._waits:
                 raise
-            rest = self._confirm if self._finished else rest
+            rest = self.group.confirm_claim if self._finished else rest
         if rest:
             spawn("chord", partial(self._backend.tenants.binding(), rest), runs_users_code=True)
 
-    def _confirm(self) -> None:
-        with needing(self._need):
-            self.group.confirm_claim()
-
-    def _act_on(self, claim: Claim, chord: Any) -> None:
+    def _act_on(self, group: Group, claim: Claim, chord: Any) -> None:
         with claim:
-            payloads, shape = claim.payloads(), self.group.note()
-            with needing(None):  # errbacks are the user's code
-                self._finish(chord, payloads, shape)
+            self._finish(chord, claim.payloads(), group.note())
             self._finished = True
 
     def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
-from result_backends._model import SUCCESS
+from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
+from result_backends._model import READY_STATES, SUCCESS
 from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._spool import attach_spool, spool_of
@@ -54,10 +55,10 @@ _READ = (
 @dataclass(frozen=True)
 class Setup:
     tenants: Tenants
-    #: The ``call_timeout`` for what a client asks, if it has one of its own.
-    client_timeout: float | None
-    #: Overrides the retry settings for writes of a ready state, and for chords.
-    final_policy: Mapping[str, Any] | None
+    #: The options for what a client asks, which has the ``client_timeout``.
+    client_options: CallOptions
+    #: The options for writes of a ready state, and for the steps of a chord.
+    final_options: CallOptions
     failure_expires: Expires
     chord_expires: Expires
     migrate_from: str | None
@@ -73,6 +74,10 @@ class Setup:
     @property
     def store(self) -> Backend:
         return self.tenants.store
+
+    def history_of(self, state: str) -> bool | None:
+        """Return True if this state goes in the journal, or None to ask ``history``."""
+        return (self.keeps_updates and state not in READY_STATES) or None
 
 
 _setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()
@@ -141,10 +146,11 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
     if given.get("database_create_tables_at_setup"):
         store.health(store.settings.attempt_timeout)  # its first call creates them
     patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
+    timeout = _read("client_timeout", own, parsing.positive_duration, None)
     return Setup(
         tenants,
-        _read("client_timeout", own, parsing.positive_duration, None),
-        {"call_timeout": None} if patient else None,
+        DEFAULT_OPTIONS if timeout is None else CallOptions(deadline=timeout),
+        CallOptions({"call_timeout": None}) if patient else DEFAULT_OPTIONS,
         _read("result_failure_expires", given, parsing.lifetime, DEFAULT),
         _read("result_chord_expires", given, parsing.lifetime, DEFAULT),
         _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),

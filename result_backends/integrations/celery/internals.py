@@ -9,7 +9,13 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from celery import _state
 from kombu import serialization
+
+
+def current_worker_task() -> Any:
+    """Return the task that a worker, or ``apply``, is running on this thread, or None."""
+    return _state.get_current_worker_task()  # ``app.current_worker_task`` needs an app
 
 
 def cached_meta(result: Any) -> Any:

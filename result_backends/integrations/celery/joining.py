@@ -24,13 +24,13 @@ from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import cache_meta, cached_meta
 from result_backends.integrations.celery.migration import FIRST_LOOK, OldBackend
 from result_backends.integrations.celery.translation import (
+    Meta,
     celery_meta,
     our_id,
     translating,
 )
 from result_backends.integrations.celery.updates import Updates
 
-Meta = dict[str, Any]
 Hook = Callable[..., object] | None
 
 

@@ -17,7 +17,6 @@ from result_backends._engine.engine import Engine
 from result_backends._groups import keys
 from result_backends._groups.groups import SavedGroups, saved_group_id
 from result_backends._model import LONGEST_ID, PENDING, SAVED_GROUP, SUCCESS, Record
-from result_backends.backend import Backend
 from result_backends.codec.jsonable import jsonable
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.translation import (
@@ -27,6 +26,7 @@ from result_backends.integrations.celery.translation import (
     our_id,
     translating,
 )
+from result_backends.meta import DEFAULT
 
 _to_json: Callable[[Any], str] = JSONEncoder(check_circular=False).encode
 
@@ -45,7 +45,8 @@ def _as_bytes(value: Any) -> bytes:
 
 def _plain(meta: dict[str, Any]) -> dict[str, Any]:
     """With any exception in Celery's form."""
-    return {**meta, "result": in_celerys_form(dict.get(meta, "result"))}
+    whole = {"result": None, **meta}  # a result that cannot be decoded is missing
+    return {**whole, "result": in_celerys_form(whole["result"])}
 
 
 def _all_as_json(metas: list[dict[str, Any]]) -> list[bytes] | None:
@@ -68,7 +69,7 @@ class KeyValue:
     group_keyprefix: bytes
     encode: Callable[[Any], bytes | str]
     decode: Callable[[Any], Any]
-    _store_for_clients: Callable[[], Backend]
+    _engine_for_clients: Callable[[], Engine]
     old_backend: OldBackend | None
     forget: Callable[[str], None]
     _store: Callable[..., object]
@@ -110,7 +111,7 @@ class KeyValue:
         return self._read(keys, "mget")
 
     def _read(self, wanted: Iterable[Any], operation: str) -> list[bytes | None]:
-        engine, ids = self._store_for_clients().rb_engine, list(map(self._record_id, wanted))
+        engine, ids = self._engine_for_clients(), list(map(self._record_id, wanted))
         with translating:
             found = engine.read_many(list(dict.fromkeys(ids)), operation)
             tasks = [i for i in ids if len(i) <= LONGEST_ID]
@@ -151,7 +152,7 @@ class KeyValue:
         return {**meta, "result": celery_result(meta["status"], meta.get("result"))}
 
     def set(self, key: Any, value: Any, expires: Any = None, **_retry_policy: Any) -> None:
-        key, engine = _as_bytes(key), self._store_for_clients().rb_engine
+        key, engine = _as_bytes(key), self._engine_for_clients()
         ttl = engine.settings.expires if expires is None else parsing.lifetime(expires)
         with translating:
             if task_id := self._after(self.task_keyprefix, key):
@@ -159,8 +160,9 @@ class KeyValue:
                 state = meta["status"]
                 result = celery_result(state, meta.get("result"))
                 request = Context(task=meta.get("name"))
-                own = {"extra": meta} if expires is None else {"extra": meta, "expires": ttl}
-                self._store(task_id, result, state, meta.get("traceback"), request, **own)
+                life = DEFAULT if expires is None else ttl
+                traceback = meta.get("traceback")
+                self._store(task_id, result, state, traceback, request, meta=meta, expires=life)
             elif group_id := self._after(self.group_keyprefix, key):
                 SavedGroups(engine).save(group_id, self._decoded(key, value, "result")["result"])
             else:
@@ -180,16 +182,16 @@ class KeyValue:
         if task_id := self._after(self.task_keyprefix, _as_bytes(key)):
             self.forget(task_id)
             return
-        engine = self._store_for_clients().rb_engine
+        engine = self._engine_for_clients()
         with translating:
             engine.run("delete", engine.store.delete, [self._record_id(key)])
 
     def expire(self, key: Any, value: Any) -> bool:
         seconds = 0 if isinstance(value, int | float) and value < 0 else parsing.duration(value)
-        engine = self._store_for_clients().rb_engine
+        engine = self._engine_for_clients()
         with translating:
             return keys.set_lifetime(engine, self._record_id(key), seconds)
 
     def incr(self, key: Any) -> int:
         with translating:
-            return keys.increment(self._store_for_clients().rb_engine, _as_bytes(key))
+            return keys.increment(self._engine_for_clients(), _as_bytes(key))

@@ -16,6 +16,7 @@ from kombu.exceptions import EncodeError
 
 from result_backends import urls
 from result_backends._engine.engine import Engine
+from result_backends._engine.options import CallOptions
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import BackendError, ConfigurationError, RemoteError
@@ -135,9 +136,9 @@ class OldBackend:
 
     def _unless_ours_is_ready(self, old: dict[str, Any]) -> dict[str, Any]:
         """A failure there may be the mirror of a success that it could not encode."""
-        engine, task_id = self._engine.using(policy={"max_retries": 0}), old["task_id"]
+        engine, task_id = self._engine, old["task_id"]
         with suppress(BackendError):
-            record = engine.read(task_id, "get_task_meta")
+            record = engine.read(task_id, "get_task_meta", CallOptions({"max_retries": 0}))
             if (ours := engine.meta(task_id, record)).ready:
                 return celery_meta(ours)
         return old

@@ -18,7 +18,7 @@ from result_backends._runtime.threads import spawn
 from result_backends.backend import Backend
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError, DecodeError
-from result_backends.integrations.celery import hiding, revoking
+from result_backends.integrations.celery import deliveries, hiding, revoking
 from result_backends.meta import TaskMeta
 
 #: In ``extra``: the options to send the task with, or as text the reason why it cannot be sent.
@@ -30,7 +30,7 @@ _KEPT_HEADERS = frozenset({"tags", "periodic_task_name", "_schema_name"})
 _PASSING_HEADERS = (
     *("traceparent", "tracestate", "baggage", "sentry-", "x-datadog-", "dd_meta", "b3", "x-b3-"),
     *("elastic-apm-", "newrelic", "x-death", "x-first-death", "x-last-death", "x-delivery-count"),
-    *("redelivered", "result_backends_run", hiding.HEADER),
+    *("redelivered", deliveries.HEADER, hiding.HEADER),
 )
 _OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"} | {
     name: name for name in ("group_index", "shadow", "expires")
@@ -44,8 +44,8 @@ _TIMEOUTS = {
 }
 
 
-def recipe(request: Any, facts: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:
-    """What a worker stores under ``KEY``, beside the arguments in ``facts``."""
+def recipe(request: Any, extra: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:
+    """What a worker stores under ``KEY``, beside the arguments in ``extra``."""
 
     def given(name: str) -> Any:
         return getattr(request, name, None)
@@ -61,7 +61,7 @@ def recipe(request: Any, facts: Mapping[str, Any], codec: Codec) -> dict[str, An
         if value and name not in _KEPT_HEADERS and not str(name).startswith(_PASSING_HEADERS):
             return f"it has the header {name!r}, which is not stored"
     hard, soft = given("timelimit") or (None, None)
-    stamps = {name: facts.get(name) for name in facts.get("stamped_headers") or ()}
+    stamps = {name: extra.get(name) for name in extra.get("stamped_headers") or ()}
     options = {option: given(name) for option, name in _OPTIONS.items()}
     options |= {"time_limit": hard, "soft_time_limit": soft, "priority": delivery.get("priority")}
     options |= {"headers": {name: headers[name] for name in _KEPT_HEADERS & headers.keys()} or None}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections import UserDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
 
 from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
-from result_backends._model import Record, check_id
+from result_backends._model import LONGEST_ID, Record, check_id
 from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
 from result_backends.codec.jsonable import jsonable
@@ -22,7 +24,10 @@ from result_backends.errors import (
     RemoteError,
     WaitTimeout,
 )
+from result_backends.integrations._runs import tags_in
 from result_backends.meta import EPOCH, TaskMeta, parts_of, time_of
+
+Meta = dict[str, Any]
 
 _NAIVE_EPOCH = EPOCH.replace(tzinfo=None)
 
@@ -32,6 +37,27 @@ def our_id(task_id: Any) -> str:
     if task_id is None:
         raise ValueError("there is no task id; was the task called directly, and not sent?")
     return check_id(task_id.decode() if isinstance(task_id, bytes) else str(task_id))
+
+
+def name_of(request: Any) -> str | None:
+    """Return the name of a request's task."""
+    name = getattr(request, "task", None)
+    return name[:LONGEST_ID] if isinstance(name, str) else None
+
+
+def fields_of(request: Any, task_id: str) -> dict[str, Any]:
+    """Return the optional fields that a request gives to the record with this id."""
+    fields: dict[str, Any] = {}
+    for name in ("root_id", "parent_id") if getattr(request, "id", None) == task_id else ():
+        other = getattr(request, name, None)
+        if isinstance(other, str) and other != task_id and 0 < len(other) <= LONGEST_ID:
+            fields[name] = other
+    if worker := getattr(request, "hostname", None):
+        fields["worker"] = worker
+        fields["queue"] = (getattr(request, "delivery_info", None) or {}).get("routing_key")
+        fields["attempt"] = int(getattr(request, "retries", 0) or 0) + 1
+        fields["tags"] = tags_in(getattr(request, "headers", None))
+    return fields
 
 
 def celery_error(error: BackendError) -> Exception:
@@ -68,10 +94,12 @@ class _Translating:
 translating = _Translating()
 
 
-class _Undecodable(dict[str, Any]):
-    """A meta that fails only those who ask for its result."""
+class _Undecodable(UserDict[str, Any]):
+    """Stands for a meta, and fails only those who ask for its result."""
 
-    error: DecodeError
+    def __init__(self, meta: Meta, error: DecodeError) -> None:
+        super().__init__(meta)
+        self.error = error
 
     def __missing__(self, key: str) -> Any:
         if key == "result":
@@ -101,16 +129,16 @@ def celery_result(state: str, value: Any) -> Any:
     return value
 
 
-def celery_meta(meta: TaskMeta) -> dict[str, Any]:
+def celery_meta(meta: TaskMeta) -> Meta:
     task_id, record, codec, _ = parts_of(meta)
     return meta_of_record(task_id, record, codec)
 
 
-def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> dict[str, Any]:
+def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> Meta:
     if record is None:
         return {"task_id": task_id, "status": states.PENDING, "result": None}
     status, payload = record.state, record.payload
-    found: dict[str, Any] = {
+    found: Meta = {
         "task_id": task_id,
         "status": status,
         "name": record.name,
@@ -135,8 +163,7 @@ def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> dict[st
         raise  # not even its state can be trusted
     except DecodeError as exc:
         found.pop("result", None)
-        found = _Undecodable(found)
-        found.error = exc
+        return cast("Meta", _Undecodable(found, exc))
     return found
 
 
@@ -181,24 +208,25 @@ def in_celerys_form(result: Any) -> Any:
     return {"exc_type": about["type"], "exc_module": about["module"], "exc_message": args}
 
 
-class _Prepared(dict[str, Any]):
-    """An exception in Celery's form. It is stored whole unless a subclass has changed it."""
+class Originals:
+    """Keeps each exception while a subclass's ``_store_result`` has it in Celery's form."""
 
-    error: BaseException
-    unchanged: dict[str, Any]
+    def __init__(self) -> None:
+        #: The exception and a copy of its form, by the identity of the form that was passed.
+        self._kept: dict[int, tuple[BaseException, Meta]] = {}
 
+    @contextmanager
+    def keeping(self, encoded: Any, result: Any) -> Iterator[None]:
+        if isinstance(result, BaseException) and isinstance(encoded, dict):
+            self._kept[id(encoded)] = result, dict(encoded)
+        try:
+            yield
+        finally:
+            self._kept.pop(id(encoded), None)
 
-def as_celery_passes_it(backend: Any, result: Any, state: str) -> Any:
-    """What a subclass's ``_store_result`` expects."""
-    encoded = backend.encode_result(result, state)
-    if not (isinstance(result, BaseException) and isinstance(encoded, dict)):
-        return encoded
-    prepared = _Prepared(encoded)
-    prepared.error, prepared.unchanged = result, encoded
-    return prepared
-
-
-def as_we_store_it(result: Any, state: str) -> Any:
-    if type(result) is not _Prepared:
-        return result
-    return result.error if result == result.unchanged else celery_result(state, result)
+    def restored(self, result: Any, state: str) -> Any:
+        """Return what to store, which is the whole exception unless the subclass has changed it."""
+        if (kept := self._kept.get(id(result))) is None:
+            return result
+        error, unchanged = kept
+        return error if result == unchanged else celery_result(state, result)

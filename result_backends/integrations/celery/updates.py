@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from result_backends._engine import notes
+from result_backends._engine import entries
 from result_backends._engine.engine import Engine
-from result_backends._journal.journal import Reader
+from result_backends._engine.options import CallOptions
+from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import OMITTED, READY_STATES, Record
 from result_backends.errors import BackendError, ConfigurationError
 from result_backends.events import logger
 from result_backends.meta import TaskMeta, parts_of
 
 
-class _Place:
+class _Position:
     def __init__(self) -> None:
         self.reader = Reader("wait")
         #: Updates that have been fetched, and are later than the last reading.
@@ -24,8 +25,8 @@ class _Place:
 class Updates:
     def __init__(self, engine: Engine) -> None:
         # Briefly, since the wait must outlast an outage, and keep its own timeout.
-        self._engine = engine.hurrying({"call_timeout": 1.0})
-        self._places: defaultdict[tuple[str, int], _Place] = defaultdict(_Place)
+        self._engine = engine.using(CallOptions(deadline=1.0))
+        self._positions: defaultdict[tuple[str, int], _Position] = defaultdict(_Position)
         self._may_read = True
 
     def before(self, reading: TaskMeta) -> Iterator[TaskMeta]:
@@ -33,35 +34,37 @@ class Updates:
         task_id, record, _, _ = parts_of(reading)
         if record is None or not self._may_read:
             return
-        place = self._places[task_id, record.first_token]
+        position = self._positions[task_id, record.first_token]
         try:
-            self._fetch(record, place)
+            self._fetch(record, position)
         except ConfigurationError as exc:
             logger.warning("on_message may miss updates: %s", exc)
             self._may_read = False
         except BackendError as exc:
             if not exc.transient:
                 raise
-        noted = any(update.token == record.token for update in place.ahead)
-        while place.ahead and (noted or reading.ready or _is_older(place.ahead[0], record)):
-            update = place.ahead.popleft()
+        is_in_journal = any(update.token == record.token for update in position.ahead)
+        while position.ahead and (
+            is_in_journal or reading.ready or _is_older(position.ahead[0], record)
+        ):
+            update = position.ahead.popleft()
             if update.token == record.token:
                 return
             # A ready state here is an earlier run's, and would end the wait.
             if update.state not in READY_STATES and update.payload != OMITTED:
                 yield self._engine.meta(task_id, update)
 
-    def _fetch(self, record: Record, place: _Place) -> None:
+    def _fetch(self, record: Record, position: _Position) -> None:
         engine, task_id = self._engine, record.task_id
-        if any(update.token == record.token for update in place.ahead):
+        if any(update.token == record.token for update in position.ahead):
             return
-        for tip in engine.run("wait", engine.store.tips, [task_id]):
-            if tip.record.first_token == record.first_token:
-                for stored in place.reader.rest(engine, tip):
-                    at, _, state, _, _, payload = notes.unpack(task_id, stored)
+        for span in engine.run("wait", journal_of(engine).ranges, [task_id]):
+            if span.record.first_token == record.first_token:
+                for stored in position.reader.rest(engine, span):
+                    at, _, state, _, _, payload = entries.unpack(task_id, stored)
                     if state is not None:
                         update = record._replace(state=state, payload=payload, updated_at=at)
-                        place.ahead.append(update._replace(token=stored.token))
+                        position.ahead.append(update._replace(token=stored.token))
 
 
 def _is_older(update: Record, record: Record) -> bool:

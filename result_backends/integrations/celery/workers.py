@@ -9,16 +9,18 @@ from celery import signals
 
 from result_backends._runtime.threads import spawn
 from result_backends.integrations.celery.config import open_spools
+from result_backends.integrations.celery.internals import current_worker_task
 
 #: The workers that this process runs, or is a child of.
 _workers: list[Any] = []
 
 
-def in_worker(app: Any) -> bool:
+def in_worker() -> bool:
+    """Return whether this process is a worker, or a child of one."""
     if _workers:
         return True
     # A worker that the celery program did not start may have begun before this module loaded.
-    task = app.current_worker_task
+    task = current_worker_task()
     return task is not None and not task.request.is_eager
 
 
