@@ -30,6 +30,7 @@ from result_backends._model import (
 )
 from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers, tiers_of
+from result_backends._runs.keeper import Keeper
 from result_backends._search import listing, statistics
 from result_backends._search.filters import Filters, MoreFilters, select
 from result_backends._spool import attach_spool, with_backlog
@@ -91,7 +92,7 @@ class Backend(Hooks):
     """
 
     #: A view that ``using`` has returned keeps the backend behind it here, and its settings.
-    _rb_view_of: tuple[Backend, RetryOptions] | None = None
+    rb_view_of: tuple[Backend, RetryOptions] | None = None
 
     def __init__(
         self, url: str | urls.URL | None = None, **settings: Unpack[BackendOptions]
@@ -149,7 +150,7 @@ class Backend(Hooks):
         """
         limit = self.settings.overridden(policy).call_timeout if "call_timeout" in policy else None
         view = with_engine(self, self.rb_engine.using(CallOptions(policy, limit)))
-        view._rb_view_of = self, policy
+        view.rb_view_of = self, policy
         return view
 
     def store_result(
@@ -482,6 +483,8 @@ class Backend(Hooks):
             watcher.close()
         if streams := self.rb_engine.service(streaming.Streams).pop():
             streams.close()
+        if keeper := self.rb_engine.service(Keeper).peek():
+            keeper.close()
         self.rb_engine.store.close()
 
     def __enter__(self) -> Self:
@@ -491,9 +494,9 @@ class Backend(Hooks):
         self.close()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        if self._rb_view_of is None:
+        if self.rb_view_of is None:
             return super().__reduce_ex__(protocol)
-        backend, policy = self._rb_view_of
+        backend, policy = self.rb_view_of
         return partial(Backend.using, backend, **policy), ()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """A backend's settings, from keywords, a URL's query or Celery's names."""
 
+# ruff: noqa: RUF009 (_setting returns a field)
+
 from __future__ import annotations
 
 import inspect
@@ -231,7 +233,7 @@ class Settings:
     max_retries: float = _setting(math.inf, parsing.limit)
     base_sleep_between_retries_ms: float = _setting(10, parsing.number)
     max_sleep_between_retries_ms: float = _setting(10_000, parsing.number)
-    backoff: Backoff | None = _setting(None, _optional(parse_backoff))  # noqa: RUF009
+    backoff: Backoff | None = _setting(None, _optional(parse_backoff))
     retry_policy: Mapping[str, float] = _setting({}, _retry_policy)
     call_timeout: float | None = _setting(30, parsing.optional_duration)
     attempt_timeout: float = _setting(5, parsing.positive_duration)
@@ -252,15 +254,14 @@ class Settings:
     driver_options: Mapping[str, Any] = _setting({}, parsing.mapping, secret=True)
     #: The settings that only this store has.
     store: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    # With plain defaults, which settings that were pickled without them fall back on.
-    spool: Path | bool | None = field(default=None, metadata={"read": _optional(_spool)})
-    spool_max_bytes: int = field(default=2**30, metadata={"read": parsing.size})
-    redact: Redact | None = field(default=None, metadata={"read": _optional(_function)})
-    tracing: Any = field(default=None, metadata={"read": _optional(_tracing)})
-    history: bool | None = field(default=None, metadata={"read": _optional(parsing.flag)})
-    journal_limit: int = field(default=10_000, metadata={"read": _journal_limit})
-    offload: str | None = field(default=None, metadata={"read": _optional(_offload)})
-    offload_over: int = field(default=2**20, metadata={"read": parsing.size})
+    spool: Path | bool | None = _setting(None, _optional(_spool))
+    spool_max_bytes: int = _setting(2**30, parsing.size)
+    redact: Redact | None = _setting(None, _optional(_function))
+    tracing: Any = _setting(None, _optional(_tracing))
+    history: bool | None = _setting(None, _optional(parsing.flag))
+    journal_limit: int = _setting(10_000, _journal_limit)
+    offload: str | None = _setting(None, _optional(_offload))
+    offload_over: int = _setting(2**20, parsing.size)
 
     def codec(self) -> Codec:
         limit = self.max_result_bytes

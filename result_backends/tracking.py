@@ -24,6 +24,7 @@ from result_backends._model import (
     STARTED,
     SUCCESS,
     TaskId,
+    check_id,
     is_of_run,
     new_token,
 )
@@ -81,13 +82,13 @@ class Tracker:
         The function's own error is recorded, not raised. A coroutine function gets a new loop.
         Raises ``BackendStoreError`` if the start or the outcome cannot be recorded.
         """
-        return self._run(None, task_id, fun, partial(fun, *args, **kwargs))
+        return self._run(None, task_id, fun, args, kwargs)
 
     async def run_async(
         self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     ) -> TaskMeta:
         """Run ``fun`` as ``run`` does, but on the caller's loop. A plain function gets a thread."""
-        return await self._run_async(None, task_id, fun, partial(fun, *args, **kwargs))
+        return await self._run_async(None, task_id, fun, args, kwargs)
 
     def submit(
         self,
@@ -107,10 +108,11 @@ class Tracker:
         backend, run_id = pinned(sync_of(self.backend)), new_token()
         # A pool knows nothing of the caller's tenant, so the job's tracker stays with that one.
         tracker = Tracker(backend, self._policy, lease=self._lease)
-        queued = backend.store_result(task_id, None, PENDING, name=_name(fun), if_absent=True)
+        task_id, name = check_id(task_id), _name(fun)
+        self._policy.tries_of(fun)  # which raises here for what is no function
+        queued = backend.store_result(task_id, None, PENDING, name=name, if_absent=True)
         try:
-            call = partial(fun, *args, **kwargs)
-            future = executor.submit(Tracker._run, tracker, run_id, task_id, fun, call)
+            future = executor.submit(Tracker._run, tracker, run_id, task_id, fun, args, kwargs)
         except Exception:
             if queued:
                 backend.forget(task_id)
@@ -122,25 +124,27 @@ class Tracker:
     def _job(self, run_id: int | None, task_id: TaskId, fun: _Function, caller: Caller) -> _Job:
         engine = sync_of(self.backend).rb_engine
         role = Role.TRACKED if self._lease is None else Role.CLAIM
+        task_id = check_id(task_id)  # first, in case the two were given the wrong way round
         run = Run(engine, task_id, role, name=_name(fun), lease=self._lease, run_id=run_id)
         return _Job(run, self._policy.tries_of(fun), caller)
 
     def _run(
-        self, run_id: int | None, task_id: TaskId, fun: _Function, call: Callable[[], object]
+        self, run_id: int | None, task_id: TaskId, fun: _Function, args: Any, kwargs: Any
     ) -> TaskMeta:
         if not is_async(fun):
-            return run_now(self._job(run_id, task_id, fun, BLOCKING).perform(call))
+            job = self._job(run_id, task_id, fun, BLOCKING)
+            return run_now(job.perform(partial(fun, *args, **kwargs)))
         if _on_a_loop():
             raise TypeError("this thread runs an event loop; await run_async instead")
-        return asyncio.run(self._run_async(run_id, task_id, fun, call))
+        return asyncio.run(self._run_async(run_id, task_id, fun, args, kwargs))
 
     async def _run_async(
-        self, run_id: int | None, task_id: TaskId, fun: _Function, call: Callable[[], object]
+        self, run_id: int | None, task_id: TaskId, fun: _Function, args: Any, kwargs: Any
     ) -> TaskMeta:
         async def on_a_thread() -> object:
             return await settled(await asyncio.to_thread(call))
 
-        job = self._job(run_id, task_id, fun, AWAITED)
+        job, call = self._job(run_id, task_id, fun, AWAITED), partial(fun, *args, **kwargs)
         return await job.perform(call if is_async(fun) else on_a_thread)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -69,7 +69,7 @@ class HeldLease:
 
     def keep(self) -> None:
         """Hold the lease until ``end``, and take it again if it has been given up meanwhile."""
-        has_ended, self.ends_at = not self.holder, math.inf
+        has_ended, self.ends_at = not (self.holder and self._keeper.has(self)), math.inf
         if has_ended:
             self._sign = self._keeper.join(self)
             self._keeper.renew_now(self._sign)

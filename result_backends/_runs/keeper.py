@@ -116,6 +116,13 @@ class Keeper:
     def unwatch(self, run: Observer) -> None:
         self._watched.pop(run, None)
 
+    def close(self) -> None:
+        """Leave the claims that no ``with`` block holds to lapse, without reconnecting for them."""
+        for lease, sign in self._leases.copy().items():
+            if clock.monotonic() < lease.ends_at < math.inf:
+                self._retire(sign)
+                self.leave(lease)
+
     # The thread.
 
     def _has_work(self) -> bool:

@@ -57,10 +57,10 @@ def test_a_server_that_will_not_say_how_it_is_set_up_is_healthy(opened):
 
 
 def test_each_tier_is_warned_of_what_matters_in_its_role(opened):
-    with (
-        patch.object(HookStore, "risks", return_value=["it loses results"]),
-        patch.object(HookStore, "cache_risks", return_value=["it brings them back"]),
-    ):
+    def risks(self, as_cache=False):
+        return ["it brings them back" if as_cache else "it loses results"]
+
+    with patch.object(HookStore, "risks", risks):
         report = opened("memory://;sqlite://").health(20)
     assert report.status == "healthy"
     assert report.warnings == ("it loses results", "hot tier: it brings them back")

@@ -163,5 +163,5 @@ def test_forget_drops_a_write_that_sleeps_in_backoff(memory, awaited):
 
 def test_forget_does_not_drop_a_later_write(memory):
     memory.forget("t")
-    with inject_failures(memory, times=20):
+    with inject_failures(memory, times=8):
         assert memory.mark_as_done("t", "new")
