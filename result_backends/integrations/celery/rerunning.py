@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -16,25 +16,10 @@ from result_backends._engine.describing import describe
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
 from result_backends.backend import Backend
-from result_backends.codec.payload import Codec
-from result_backends.errors import BackendError, DecodeError
-from result_backends.integrations.celery import deliveries, hiding, revoking
+from result_backends.errors import DecodeError
+from result_backends.integrations.celery import recipes, revoking
 from result_backends.meta import TaskMeta
 
-#: In ``extra``: the options to send the task with, or as text the reason why it cannot be sent.
-KEY = "rerun"
-
-#: ``_schema_name`` is the tenant, from tenant-schemas-celery.
-_KEPT_HEADERS = frozenset({"tags", "periodic_task_name", "_schema_name"})
-#: The beginnings of headers that tell of one delivery or one trace, and not of the task.
-_PASSING_HEADERS = (
-    *("traceparent", "tracestate", "baggage", "sentry-", "x-datadog-", "dd_meta", "b3", "x-b3-"),
-    *("elastic-apm-", "newrelic", "x-death", "x-first-death", "x-last-death", "x-delivery-count"),
-    *("redelivered", deliveries.HEADER, hiding.HEADER),
-)
-_OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"} | {
-    name: name for name in ("group_index", "shadow", "expires")
-}
 #: Seconds for which a broker that is down may hold up an operator.
 _PATIENCE = 4
 #: Each driver's transport options that end the wait for a broker that has gone silent.
@@ -42,46 +27,6 @@ _TIMEOUTS = {
     "redis": ("socket_timeout", "socket_connect_timeout"),
     "amqp": ("read_timeout", "write_timeout"),
 }
-
-
-def recipe(request: Any, extra: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:
-    """What a worker stores under ``KEY``, beside the arguments in ``extra``."""
-
-    def given(name: str) -> Any:
-        return getattr(request, name, None)
-
-    headers, delivery = given("headers") or {}, given("delivery_info") or {}
-    if given("chord") or given("chain"):
-        return f"it ran in a {'chord' if given('chord') else 'chain'}, which would not go on"
-    if given("is_eager") or not (given("hostname") and delivery):
-        return "no worker ran it"
-    if given("callbacks") or given("errbacks"):
-        return "it has a callback or an errback, which is not stored"
-    for name, value in headers.items():
-        if value and name not in _KEPT_HEADERS and not str(name).startswith(_PASSING_HEADERS):
-            return f"it has the header {name!r}, which is not stored"
-    hard, soft = given("timelimit") or (None, None)
-    stamps = {name: extra.get(name) for name in extra.get("stamped_headers") or ()}
-    options = {option: given(name) for option, name in _OPTIONS.items()}
-    options |= {"time_limit": hard, "soft_time_limit": soft, "priority": delivery.get("priority")}
-    options |= {"headers": {name: headers[name] for name in _KEPT_HEADERS & headers.keys()} or None}
-    options |= {**stamps, "stamped_headers": list(stamps) or None}
-    if delivery.get("exchange"):
-        options |= {name: delivery.get(name) for name in ("exchange", "routing_key")}
-    else:
-        options["queue"] = delivery.get("routing_key")
-    options = {name: value for name, value in options.items() if value is not None}
-    whole = {"args": list(request.args or ()), "kwargs": request.kwargs, KEY: options}
-    if hiding.texts_shown(request) or not _comes_back(whole, codec):
-        return "its arguments are hidden, redacted or not stored whole"
-    return options
-
-
-def _comes_back(extra: dict[str, Any], codec: Codec) -> bool:
-    try:
-        return bool(codec.details("", codec.encode("", None, None, extra))[1] == extra)
-    except (BackendError, ValueError):  # an array cannot say whether it is equal
-        return False
 
 
 class CeleryBroker:
@@ -154,7 +99,7 @@ class CeleryBroker:
             extra = meta.extra
         except DecodeError as exc:
             raise Refused(str(exc)) from None
-        options, args, kwargs = extra.get(KEY), extra.get("args"), extra.get("kwargs")
+        options, args, kwargs = extra.get(recipes.KEY), extra.get("args"), extra.get("kwargs")
         if "args" not in extra:
             raise Refused("its arguments were not stored. Workers need result_extended = True")
         if not isinstance(options, dict):

@@ -25,7 +25,7 @@ from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Run
 from result_backends.codec.printing import sketched
 from result_backends.errors import BackendGetMetaError, EncodeError
-from result_backends.integrations.celery import deliveries, hiding, rerunning, revoking
+from result_backends.integrations.celery import deliveries, hiding, recipes, revoking
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
@@ -282,7 +282,7 @@ class Writing:
         extra |= hiding.texts_shown(request)
         # A sweep may turn a running task into a failure, which keeps the extra that it has.
         if state == states.FAILURE or (self._setup.heartbeat and state not in states.READY_STATES):
-            extra[rerunning.KEY] = rerunning.recipe(request, extra, self._engine.codec)
+            extra[recipes.KEY] = recipes.recipe(request, extra, self._engine.codec)
         return extra
 
     def _shortened(self, extra: Meta) -> Meta:

@@ -1,0 +1,65 @@
+"""Recipes: what a worker stores with a failure, so that the task can be sent again as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from result_backends.codec.payload import Codec
+from result_backends.errors import BackendError
+from result_backends.integrations.celery import deliveries, hiding
+
+#: The key of ``extra`` that holds the recipe.
+KEY = "rerun"
+
+#: ``_schema_name`` is the tenant, from tenant-schemas-celery.
+_KEPT_HEADERS = frozenset({"tags", "periodic_task_name", "_schema_name"})
+#: The beginnings of headers that tell of one delivery or one trace, and not of the task.
+_PASSING_HEADERS = (
+    *("traceparent", "tracestate", "baggage", "sentry-", "x-datadog-", "dd_meta", "b3", "x-b3-"),
+    *("elastic-apm-", "newrelic", "x-death", "x-first-death", "x-last-death", "x-delivery-count"),
+    *("redelivered", deliveries.HEADER, hiding.HEADER),
+)
+_OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"} | {
+    name: name for name in ("group_index", "shadow", "expires")
+}
+
+
+def recipe(request: Any, extra: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:
+    """Return the options with which to send the task again, or the reason why it cannot be."""
+
+    def given(name: str) -> Any:
+        return getattr(request, name, None)
+
+    headers, delivery = given("headers") or {}, given("delivery_info") or {}
+    if given("chord") or given("chain"):
+        return f"it ran in a {'chord' if given('chord') else 'chain'}, which would not go on"
+    if given("is_eager") or not (given("hostname") and delivery):
+        return "no worker ran it"
+    if given("callbacks") or given("errbacks"):
+        return "it has a callback or an errback, which is not stored"
+    for name, value in headers.items():
+        if value and name not in _KEPT_HEADERS and not str(name).startswith(_PASSING_HEADERS):
+            return f"it has the header {name!r}, which is not stored"
+    hard, soft = given("timelimit") or (None, None)
+    stamps = {name: extra.get(name) for name in extra.get("stamped_headers") or ()}
+    options = {option: given(name) for option, name in _OPTIONS.items()}
+    options |= {"time_limit": hard, "soft_time_limit": soft, "priority": delivery.get("priority")}
+    options |= {"headers": {name: headers[name] for name in _KEPT_HEADERS & headers.keys()} or None}
+    options |= {**stamps, "stamped_headers": list(stamps) or None}
+    if delivery.get("exchange"):
+        options |= {name: delivery.get(name) for name in ("exchange", "routing_key")}
+    else:
+        options["queue"] = delivery.get("routing_key")
+    options = {name: value for name, value in options.items() if value is not None}
+    whole = {"args": list(request.args or ()), "kwargs": request.kwargs, KEY: options}
+    if hiding.texts_shown(request) or not _comes_back(whole, codec):
+        return "its arguments are hidden, redacted or not stored whole"
+    return options
+
+
+def _comes_back(extra: dict[str, Any], codec: Codec) -> bool:
+    try:
+        return bool(codec.details("", codec.encode("", None, None, extra))[1] == extra)
+    except (BackendError, ValueError):  # an array cannot say whether it is equal
+        return False
