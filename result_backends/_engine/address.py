@@ -1,13 +1,15 @@
-"""A store's address: the same text in every process that uses those records, and in no other.
+"""Where a store is, and as whom a process uses it.
 
-It holds no user name, password or timeout, so that those can change while results are spooled.
+An *address* is the same text in every process that uses one database and namespace. It holds no
+user name, password or timeout, so that those can change while results are spooled. Folders on disk
+are named by it, so its text must never change. A *login* holds the rest of what may decide which
+records a process sees, as where each PostgreSQL role has a schema of its own.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,20 +35,19 @@ _LOCATING_OPTIONS = (
     *("read_default_file", "schema_translate_map"),
 )
 _LIBPQ_VARIABLES = "PGHOST", "PGHOSTADDR", "PGPORT", "PGDATABASE", "PGSERVICE", "PGOPTIONS"
+_USER_OPTIONS = "user", "username"
 
 
 def anchored(url: URL) -> URL:
-    """With a file's absolute path, which a later change of the working folder leaves alone."""
+    """Return the URL with a file's absolute path, which no change of the working folder affects."""
     if not url.scheme.startswith("sqlite"):
         return url
     return replace(url, path=os.path.abspath(os.path.expanduser(url.path)))
 
 
 def address_of(url: URL, settings: Settings) -> str | None:
-    """None if a function of the user's makes the connections, which may then lead anywhere."""
-    family = url.scheme.partition("+")[0]
-    family = _SAME_AS.get(family, family)
-    options = _flattened({**dict(url.query), **settings.store, **settings.driver_options})
+    """Return the store's address, or None if a function of the user's makes the connections."""
+    family, options = _family(url), _options(url, settings)
     if "creator" in options or "pool" in options:
         return None
     hosts = sorted(
@@ -68,7 +69,31 @@ def address_of(url: URL, settings: Settings) -> str | None:
     return json.dumps([family, hosts, database, settings.namespace, where], sort_keys=True)
 
 
-def _flattened(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With the options that SQLAlchemy nests, and every name in lower case."""
+def login_of(url: URL, settings: Settings) -> str:
+    """Return the user's name and all else that chooses a role, or "" if there is none."""
+    family, options = _family(url), _options(url, settings)
+    user = next((str(options[name]) for name in _USER_OPTIONS if options.get(name)), url.username)
+    if family == "postgresql":
+        # libpq takes these from the environment, and last of all the name of the process's user.
+        user = user or os.environ.get("PGUSER") or _own_user()
+        chosen = (os.environ.get(name) for name in ("PGSERVICE", "PGOPTIONS"))
+        return " ".join(filter(None, [user, *chosen]))
+    if family in ("redis", "sentinel") and not (url.password or options.get("password")):
+        return ""  # the name is likely a password whose colon was left out
+    return user or ""
+
+
+def _own_user() -> str:
+    return f"uid {os.geteuid()}" if hasattr(os, "geteuid") else os.environ.get("USERNAME", "")
+
+
+def _family(url: URL) -> str:
+    family = url.scheme.partition("+")[0]
+    return _SAME_AS.get(family, family)
+
+
+def _options(url: URL, settings: Settings) -> dict[str, Any]:
+    """Return the driver's options by lower-case name, with those that SQLAlchemy nests."""
+    options: dict[str, Any] = {**dict(url.query), **settings.store, **settings.driver_options}
     nested = {**options.get("connect_args", {}), **options.get("execution_options", {})}
     return {name.lower(): value for name, value in {**options, **nested}.items()}

@@ -6,23 +6,16 @@ docs/storage-format.md describes the layout, which Redis's scripts rely on too.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 from struct import Struct
 from struct import error as StructError
-from typing import Any
-
-import msgpack
 
 from result_backends._model import (
     DEFAULT_TAIL,
-    FIRST_OPTIONAL,
-    NO_OPTIONAL_FIELDS,
-    OPTIONAL_FIELDS,
     STATES,
     Record,
-    RunInfo,
     unreadable,
 )
+from result_backends._model.packed_fields import pack_fields, unpack_fields
 
 _VERSION = 1
 # The version; created_at, started_at, updated_at and expires_at, with 0 for none; first_token and
@@ -37,12 +30,9 @@ HEADER_BYTES = 1500
 #: Nothing that comes before the payload is longer than this.
 HEAD_BYTES = 20_000
 
-_RUN = OPTIONAL_FIELDS.index("run")
 _STATE_BYTES = {state: state.encode() for state in STATES}
 _STATE_TEXTS = {data: state for state, data in _STATE_BYTES.items()}
 _DAMAGED = StructError, TypeError, ValueError, LookupError
-_packb = partial(msgpack.packb, unicode_errors="surrogatepass")
-_unpackb = partial(msgpack.unpackb, use_list=False, unicode_errors="surrogatepass")
 
 
 def utf8(text: str) -> bytes:
@@ -51,28 +41,6 @@ def utf8(text: str) -> bytes:
 
 def from_utf8(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
-
-
-def pack_fields(record: Record) -> bytes:
-    """Return the record's optional fields as a msgpack array, or no bytes if it has none."""
-    fields = record[FIRST_OPTIONAL:]
-    if fields == NO_OPTIONAL_FIELDS:
-        return b""
-    run = record.run and record.run.to_bytes()
-    data: bytes = _packb((*fields[:_RUN], run, *fields[_RUN + 1 :]))
-    return data
-
-
-def unpack_fields(data: bytes) -> tuple[Any, ...]:
-    """Return a value for each optional field. Damaged bytes give the defaults."""
-    try:
-        # The writer may have known of fewer fields, or of more.
-        fields = _unpackb(data)[: len(OPTIONAL_FIELDS)]
-        fields += NO_OPTIONAL_FIELDS[len(fields) :]
-        run = fields[_RUN] and RunInfo.from_bytes(fields[_RUN])
-    except _DAMAGED:
-        return NO_OPTIONAL_FIELDS
-    return (*fields[:_RUN], run, *fields[_RUN + 1 :])
 
 
 def pack(record: Record) -> bytes:
