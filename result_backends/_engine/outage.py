@@ -95,7 +95,7 @@ class UntilItAnswers:
         self._ended_when_set = None
 
     def was_set_here(self) -> bool:
-        """Return whether this process has set it since ``clear``, whatever has succeeded meanwhile."""
+        """Return whether this process has set it since ``clear``, whatever has succeeded since."""
         return self._ended_when_set is not None and self._set_by == os.getpid()
 
     def is_set(self) -> bool:

@@ -194,7 +194,7 @@ class Run:
         caller: Caller = BLOCKING,
         **terms: Unpack[WriteTerms],
     ) -> bool:
-        """Store an unfinished state, or drop it with a warning. Return False if the run must stop."""
+        """Store an unfinished state, or drop it with a warning. Return False to stop the run."""
         # Over a FAILURE that is not final, progress would look like a rerun.
         if self._is_over():
             return False
@@ -269,7 +269,7 @@ class Run:
             await caller.call(self.engine, self.lease.release)
 
     def is_cancelled(self) -> bool:
-        """Return whether the run should stop. From the first call, the keeper looks out for that."""
+        """Return whether the run should stop. From now on, the keeper looks out for that."""
         if self.state is RunState.RUNNING and not self._has_ended:
             self.engine.service(Keeper).get().watch(self)
         return self.state is RunState.LOST

@@ -34,7 +34,7 @@ from result_backends.meta import Duration
 
 #: Seconds after an outage in which workers deliver what they had to hold back.
 _AFTER_AN_OUTAGE = 2.0
-#: If the store fails during this many waits for the workers, those tasks are left to the next sweep.
+#: If the store fails during this many waits for the workers, the tasks are left to the next sweep.
 _MOST_GRACES = 3
 
 

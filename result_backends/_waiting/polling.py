@@ -54,7 +54,7 @@ class ReadQueue:
         self._engine.outage.answered()
 
     def failed(self, started: float, batch: list[str], error: Exception) -> BaseException | None:
-        """Count a failure, and return the error for the waiters if the read is not to be tried again."""
+        """Count a failure. Return the error for the waiters, unless the read is tried again."""
         self.reads.remove(started)
         self._size.failed(len(batch), monotonic() - started, error)
         call = self._failing or Reads(self._engine.using(_POLICY), "wait", ())

@@ -30,7 +30,7 @@ def error_type_of(result: object) -> str | None:
 
 
 def fields_in(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the worker, the queue and the attempt in a mapping, with None for any that is unfit."""
+    """Return the worker, the queue and the attempt in a mapping, with None for an unfit one."""
     retries = given.get("retries")
     attempt = given.get("attempt", retries + 1 if type(retries) is int else None)
     return {

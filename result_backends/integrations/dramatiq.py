@@ -193,7 +193,7 @@ class TrackStarted(Middleware):
         _record_waiting(results, message, place, RETRY if is_retry else PENDING)
 
     def before_delay_message(self, broker: Broker, message: MessageProxy) -> None:
-        """Mark a message that waits out its delay, so that it keeps its place among the attempts."""
+        """Mark a message that waits out its delay, so that it keeps its place in its series."""
         if _PLACE in message.options:
             message.options[_DELAYED] = True
 
