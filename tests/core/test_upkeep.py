@@ -84,7 +84,7 @@ def examined(backend, job):
         return sum(counts)
 
     def total():
-        status = backend._MongoBackend__use(lambda db: db).client.admin.command("serverStatus")
+        status = backend._rb_server.attempt(lambda db: db).client.admin.command("serverStatus")
         return sum(status["metrics"]["queryExecutor"][n] for n in ("scanned", "scannedObjects"))
 
     before = total()

@@ -131,7 +131,7 @@ def test_throttled_items_of_a_write_are_retried_after_the_longest_hint(
     backend, admin, proxy, task_ids, outcomes, slept
 ):
     backend.mark_as_done("final", "theirs")
-    tasks = backend._MongoBackend__use(lambda db: db).tasks.name
+    tasks = backend._rb_server.attempt(lambda db: db).tasks.name
 
     def accept_all(seconds):
         backend.slept.append(seconds)

@@ -101,7 +101,7 @@ def _fill_mongodb(backend, count, payload, end):
     def after(moment):
         return {"$add": [moment, {"$multiply": ["$n", 1000]}]}
 
-    tasks = backend._MongoBackend__use(lambda db: db).tasks
+    tasks = backend._rb_server.attempt(lambda db: db).tasks
     digits = {"$substrBytes": [{"$toString": {"$add": ["$n", 10**7]}}, 1, 7]}
     document = {
         "_id": {"$concat": ["t", digits]},

@@ -23,7 +23,9 @@ _NO_SUCH_COMMAND = 59, 115
 
 
 class Connection:
-    """``wanted`` replaces ``database``, unless our records are in that already.
+    """Holds a client's collections, and what has been learnt of its server.
+
+    The database is ``wanted``, if that is given and ``database`` has none of our records.
 
     A ``ready`` client may outlive us unasked, so none of its sessions is kept.
     """
@@ -31,23 +33,31 @@ class Connection:
     def __init__(
         self,
         client: MongoClient[Document],
+        *,
         database: str,
         wanted: str | None,
         namespace: str,
         ready: bool,
+        create_schema: bool,
+        describe: Callable[[BaseException], str],
     ) -> None:
         self.client = client
         self._greeting = "hello"
-        #: When to look again at each collection's indexes.
-        self.check_indexes_at: dict[str, float] = {}
+        #: Gives an error as one line without passwords.
+        self.describe = describe
+        self.create_schema = create_schema
+        #: The version as it was last read, or 0 if the tasks' collection has none.
+        self.schema_version = 0
+        #: It turns False once indexing the tasks has been left to ``migrate``.
+        self.may_index = create_schema
+        #: When to look again at each collection's schema.
+        self.check_schema_at: dict[str, float] = {}
         self.new_ids_in_a_row = 0
         #: Whether this process has moved entries to ``journal``, which it must then look after.
         self.has_journals = False
         self.tidy_journals_at = 0.0
         #: Whether a projection may hold expressions, as it may since MongoDB 4.4.
         self.computes_fields = True
-        #: Whether the indexes for searches have been seen.
-        self.is_indexed = False
         hello = self._read_clock()
         self._keeps_sessions = not ready and "logicalSessionTimeoutMinutes" in hello
         self._idle_sessions: list[ClientSession] = []
@@ -87,7 +97,7 @@ class Connection:
         return durability.risks(self.client.write_concern, self._read_clock())
 
     def now(self, later: float = 0.0) -> datetime:
-        """The server's time. An upsert's filter cannot use $$NOW, so we carry it forward here."""
+        """Return the server's time as reckoned here, since an upsert's filter cannot use $$NOW."""
         moment, read_at, wall_at = self._clock
         if (passed := time.monotonic() - read_at) > 60 or abs(time.time() - wall_at) > 60:
             self._read_clock()
@@ -95,14 +105,15 @@ class Connection:
         return moment + timedelta(0, passed + later)
 
     def end(self, ttl: float | None) -> datetime | None:
+        """Return the ``evict_at`` of a document that is to live for ``ttl`` seconds."""
         return None if ttl is None else self.now(ttl)
 
     def live(self) -> Document:
-        # The server removes expired documents only once a minute.
+        """Return a filter that leaves out expired documents, which may stay for a minute."""
         return {"evict_at": {"$not": {"$lte": self.now()}}}
 
     def send(self, method: Callable[..., T], *args: Any) -> T:
-        """``method(*args)`` in a kept session, which is quicker than the driver's making one."""
+        """Call ``method(*args)`` in a kept session, which is quicker than making one."""
         try:
             session = self._idle_sessions.pop()
         except IndexError:
@@ -118,13 +129,13 @@ class Connection:
         return result
 
     def end_sessions(self) -> None:
-        """Give them back to the client, which ends them on the server when it closes."""
+        """Give the kept sessions back to the client, which ends them when it closes."""
         with suppress(IndexError):
             while True:
                 self._idle_sessions.pop().end_session()
 
     def find(self, keys: Sequence[str], **options: Any) -> list[Document]:
-        """The tasks' documents with these keys, live or not."""
+        """Return the tasks' documents with these keys, live or not."""
         if len(keys) != 1:
             where = {"_id": {"$in": list(keys)}}
             return list(self.tasks.find(where, batch_size=len(keys) + 1, **options)) if keys else []
@@ -134,12 +145,13 @@ class Connection:
         return found
 
     def heads(self, keys: Sequence[str]) -> dict[str, Document]:
-        """``find``, by key and with empty payloads."""
+        """Return what ``find`` does, by key and with empty payloads."""
         found = self.find(keys, projection={"payload": 0})
         return {document["_id"]: {**document, "payload": b""} for document in found}
 
 
 def _choose(client: MongoClient[Document], database: str, wanted: str | None, tasks: str) -> str:
+    """Return ``wanted``, unless it is None or ``database`` has the collection ``tasks``."""
     if wanted is None:
         return database
     # These options need no right to list the database's collections.

@@ -1,32 +1,53 @@
-"""Records as MongoDB's documents."""
+"""Records as MongoDB's documents. docs/storage-format.md describes them.
+
+An optional field that writes keep is a field of the document. The others are together in
+``latest``, which each write replaces whole. So is a claimed run, since any other write ends it.
+"""
 
 from __future__ import annotations
 
 from datetime import UTC, datetime
 from typing import Any
 
+from result_backends._migrations import mongodb as old_formats
 from result_backends._model import (
-    FAILURE,
+    DEFAULT_TAIL,
+    FIRST_OPTIONAL,
+    KEPT_FIELDS,
+    NO_OPTIONAL_FIELDS,
+    OPTIONAL_FIELDS,
     STATES,
-    Described,
-    Facts,
-    Latest,
     Record,
-    with_stored_facts,
+    RunInfo,
+    unreadable,
 )
 from result_backends.errors import too_large
 from result_backends.stores._shared.naming import escape, unescape
-from result_backends.stores._shared.packing import unreadable
 
 Document = dict[str, Any]
 
-FACT_FIELDS = "tags", "run_started_at", "latest"
+FORMAT = 3
+#: The fields of a document that hold a record's optional ones.
+OPTIONAL_KEYS = (*KEPT_FIELDS, "latest")
+#: Every field of a document that ``to_record`` and ``is_live`` need, but for the payload.
+HEAD_KEYS = (
+    *("format", "state", "name", "first_token", "token"),
+    *("created_at", "started_at", "updated_at", "expires_at", "evict_at"),
+    *OPTIONAL_KEYS,
+)
 _LARGEST_PAYLOAD = 16 * 2**20 - 16 * 1024
-_new = tuple.__new__
+_INDEXES = {name: index for index, name in enumerate(OPTIONAL_FIELDS, 1)}
+
+
+def path_of(field: str) -> str:
+    """Return where a document holds this field of a record."""
+    return f"latest.{field}" if field in OPTIONAL_FIELDS and field not in KEPT_FIELDS else field
 
 
 def to_fields(record: Record, evict_at: datetime | None) -> Document:
+    """Return the record's document without its ``_id``."""
     document = {
+        "format": FORMAT,
         "state": escape(record.state),
         "payload": record.payload,
         "created_at": record.created_at,
@@ -40,37 +61,39 @@ def to_fields(record: Record, evict_at: datetime | None) -> Document:
         document["name"] = escape(record.name)
     if record.started_at:
         document["started_at"] = record.started_at
-    return document | _fact_fields(record) if type(record) is Described else document
-
-
-def _fact_fields(record: Described) -> Document:
-    """The kept ones need no stamp, as no writer keeps them in a document that it starts afresh."""
-    tags, run_started_at, latest = record.facts
-    fields = {"tags": tags and list(map(escape, tags)), "run_started_at": run_started_at}
-    document: Document = {name: each for name, each in fields.items() if each is not None}
-    if latest:
-        error_type = (latest.error_type or "") if record.state == FAILURE else None
-        about = latest._replace(error_type=error_type)._asdict()
-        known = {k: escape(v) if type(v) is str else v for k, v in about.items() if v is not None}
-        document["latest"] = {"token": record.token, **known}
+    if (values := record[FIRST_OPTIONAL:]) != NO_OPTIONAL_FIELDS:
+        for name, value, default in zip(OPTIONAL_FIELDS, values, NO_OPTIONAL_FIELDS, strict=True):
+            if value != default:
+                is_kept = name in KEPT_FIELDS and not (name == "run" and value.claimed)
+                place = document if is_kept else document.setdefault("latest", {})
+                place[name] = _to_bson(value)
     return document
 
 
-def _own_facts(record: Record, document: Document) -> Facts:
-    tags, latest = document.get("tags"), None
-    if (about := document.get("latest", {})).get("token") == record.token:
-        each = map(about.get, Latest._fields)
-        latest = Latest(*(unescape(v) or None if type(v) is str else v for v in each))  # type: ignore[arg-type]
-    kept = None if tags is None else tuple(map(unescape, tags)), document.get("run_started_at")
-    return Facts(*kept, latest)
+def _to_bson(value: Any) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, RunInfo):
+        return value._asdict()
+    return list(map(_to_bson, value)) if isinstance(value, tuple) else value
+
+
+def _from_bson(value: Any) -> Any:
+    if isinstance(value, str):
+        return unescape(value)
+    if isinstance(value, dict):
+        return RunInfo._make(map(value.__getitem__, RunInfo._fields))
+    return tuple(map(_from_bson, value)) if isinstance(value, list) else value
 
 
 def to_document(record: Record, evict_at: datetime | None) -> Document:
+    """Return the record's document."""
     return {"_id": escape(record.task_id), **to_fields(record, evict_at)}
 
 
 def to_record(document: Document) -> Record:
-    # With as few calls as can be, which matters in a bulk read.
+    """Return the document's record. It never raises, and a damaged one gives UNREADABLE."""
+    # This makes as few calls as can be, which matters in a bulk read.
     key, name = document["_id"], document.get("name")
     task_id = key if key.isascii() and "\x01" not in key else unescape(key)
     try:
@@ -86,21 +109,38 @@ def to_record(document: Document) -> Record:
             document["expires_at"],
             document["first_token"],
             document["token"],
-            None,
         )
     except (AttributeError, KeyError, TypeError):
         return unreadable(task_id)
-    if document.keys().isdisjoint(FACT_FIELDS):
-        return _new(Record, fields)
-    return with_stored_facts(fields, document, _own_facts)
+    tail = DEFAULT_TAIL if document.keys().isdisjoint(OPTIONAL_KEYS) else _tail(document)
+    return tuple.__new__(Record, fields + tail)
+
+
+def _tail(document: Document) -> tuple[Any, ...]:
+    """Return a record's fields from ``source`` on. Damaged ones give the defaults."""
+    if old_formats.is_old(document):
+        document = old_formats.upgraded(document)
+    tail: list[Any] = list(DEFAULT_TAIL)
+    try:
+        for name in KEPT_FIELDS:
+            if name in document:
+                tail[_INDEXES[name]] = _from_bson(document[name])
+        for name, value in document.get("latest", {}).items():
+            if name in _INDEXES:  # the writer may have known of more fields
+                tail[_INDEXES[name]] = _from_bson(value)
+    except (AttributeError, KeyError):
+        return DEFAULT_TAIL
+    return tuple(tail)
 
 
 def check_size(task_id: str, payload: bytes) -> None:
+    """Raise ``ResultTooLarge`` unless a document has room for the payload."""
     if len(payload) > _LARGEST_PAYLOAD:
         limit = "MongoDB accepts 16 MiB. Set compression or use another store."
         raise too_large(task_id, len(payload), limit)
 
 
-def alive(document: Document, now: datetime) -> bool:
+def is_live(document: Document, now: datetime) -> bool:
+    """Return whether the document has yet to expire. ``now`` is in UTC, without a zone."""
     end = document.get("evict_at")
     return end is None or (end > now.replace(tzinfo=UTC) if end.tzinfo else end > now)

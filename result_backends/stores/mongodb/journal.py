@@ -1,4 +1,4 @@
-"""Journals. An entry starts in its task's document, so that one update checks, numbers and adds it.
+"""Journals. An entry starts in its task's document, so that one update checks and adds it.
 
 ``journal.last`` there is the number of the newest entry, and ``journal.recent`` holds the newest
 few. From time to time they move to a collection of their own, so that the document stays small.
@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
+from time import monotonic
 
-from pymongo import UpdateOne
+from pymongo import UpdateOne, errors
 
-from result_backends._engine.store import Stored, Tip
-from result_backends._model import READY_STATES, Note, Record, digest, tokens_of
+from result_backends._engine.store import JournalRange, StoredEntry
+from result_backends._model import READY_STATES, NewEntry, Record, digest
+from result_backends.events import logger
 from result_backends.stores._shared.naming import escape
+from result_backends.stores.mongodb import schema
 from result_backends.stores.mongodb.connection import Connection
-from result_backends.stores.mongodb.documents import Document, alive, to_record
+from result_backends.stores.mongodb.documents import Document, is_live, to_record
 
 #: ``recent`` is moved out once it has this many entries, or this many bytes.
 _MOST_RECENT, _MOST_BYTES = 16, 8192
@@ -24,31 +27,36 @@ HAS_ROOM = {f"journal.recent.{_MOST_RECENT - 1}": {"$exists": False}}
 _FOR_MOVING = {"journal": 1, "first_token": 1, "evict_at": 1}
 #: When to look again at the entries of a record that is kept for ever.
 _CHECK_AFTER = timedelta(days=1)
+#: A process that writes journals looks at this many old entries, every so many seconds.
+_TIDY_ENTRIES, _TIDY_EVERY = 200, 2.0
 
 
-def is_small(note: Note) -> bool:
-    return len(note.data) <= _MOST_BYTES // _MOST_RECENT
+def is_small(entry: NewEntry) -> bool:
+    """Return whether ``recent`` has the bytes for its full number of such entries."""
+    return len(entry.data) <= _MOST_BYTES // _MOST_RECENT
 
 
-def with_entry(update: Document, note: Note) -> Document:
+def with_entry(update: Document, entry: NewEntry) -> Document:
+    """Return the update, extended so that it also numbers and adds the entry."""
     return {
         **update,
-        "$set": {**update.get("$set", {}), "journal.limit": note.limit},
+        "$set": {**update.get("$set", {}), "journal.limit": entry.limit},
         "$inc": {"journal.last": 1},
-        "$push": {"journal.recent": _as_recent(note)},
+        "$push": {"journal.recent": _as_recent(entry)},
     }
 
 
-def started_with(note: Note) -> Document:
-    return {"last": 1, "limit": note.limit, "recent": [_as_recent(note)]}
+def started_with(entry: NewEntry) -> Document:
+    """Return the ``journal`` of a new record that has this one entry."""
+    return {"last": 1, "limit": entry.limit, "recent": [_as_recent(entry)]}
 
 
-def _as_recent(note: Note) -> Document:
-    return {"token": note.token, "data": note.data, "limit": note.limit}
+def _as_recent(entry: NewEntry) -> Document:
+    return {"token": entry.token, "data": entry.data, "limit": entry.limit}
 
 
 def _first(journal: Document) -> int:
-    """The oldest number that counts. What one writer's limit drops, a higher one cannot restore."""
+    """Return the oldest number that counts. No higher limit restores what a lower dropped."""
     last: int = journal.get("last", 0)
     # The journal's own limit is that of its newest entry, even once that has left ``recent``.
     newest_first = [journal, *reversed(journal.get("recent", [])[:-1])]
@@ -56,11 +64,13 @@ def _first(journal: Document) -> int:
     return max(1, int(journal.get("first", 1)), *firsts)
 
 
-def _recent(document: Document) -> list[Stored]:
+def _recent(document: Document) -> list[StoredEntry]:
     journal = document.get("journal", {})
     recent = journal.get("recent", [])
     first = journal.get("last", 0) - len(recent) + 1
-    return [Stored(seq, entry["token"], entry["data"]) for seq, entry in enumerate(recent, first)]
+    return [
+        StoredEntry(seq, entry["token"], entry["data"]) for seq, entry in enumerate(recent, first)
+    ]
 
 
 def _id(key: str, first_token: int, seq: int) -> str:
@@ -75,15 +85,15 @@ def _all_of(document: Document) -> Document:
     return _between(document["_id"], document["first_token"], 0, 10**12 - 1)
 
 
-def holds(db: Connection, document: Document, token: int, thorough: bool) -> bool:
-    """Only a write that is being repeated can have had its entry moved out."""
+def has_entry(db: Connection, document: Document, token: int, is_retry: bool) -> bool:
+    """Return whether the journal has this token. Only a retry's can have been moved out."""
     if any(entry.token == token for entry in _recent(document)):
         return True
     where = {**_all_of(document), "token": token}
-    return thorough and db.journal.find_one(where, ["_id"], sort=[("_id", -1)]) is not None
+    return is_retry and db.journal.find_one(where, ["_id"], sort=[("_id", -1)]) is not None
 
 
-def _put(db: Connection, document: Document, entries: Sequence[Stored], limit: int) -> None:
+def _put(db: Connection, document: Document, entries: Sequence[StoredEntry], limit: int) -> None:
     key, first_token = document["_id"], document["first_token"]
     check_at = document.get("evict_at") or db.now() + _CHECK_AFTER
     owner = {"task": key, "first_token": first_token, "check_at": check_at}
@@ -102,7 +112,7 @@ def _put(db: Connection, document: Document, entries: Sequence[Stored], limit: i
 
 
 def move_out(db: Connection, document: Document) -> None:
-    """If there is enough. Copy, then remove, so that a crash or a race loses nothing."""
+    """Move the recent entries out if they are enough. It copies first, so a crash loses none."""
     recent = _recent(document)
     if len(recent) >= _MOST_RECENT or sum(len(entry.data) for entry in recent) > _MOST_BYTES:
         _put(db, document, recent, document["journal"]["limit"])
@@ -114,42 +124,49 @@ def move_out(db: Connection, document: Document) -> None:
 
 
 def move_out_of(db: Connection, keys: Sequence[str]) -> None:
+    """Read these tasks' documents, and ``move_out`` of each."""
     for document in db.find(keys, projection=_FOR_MOVING):
         move_out(db, document)
 
 
-def append(db: Connection, task_id: str, note: Note, fence: int | None, repeat: bool) -> bool:
+def append(
+    db: Connection, task_id: str, entry: NewEntry, if_run: int | None, is_retry: bool
+) -> bool:
+    """Add an entry to an unfinished task's journal, and return whether the journal has it."""
+    tidy(db)
     key = escape(task_id)
-    if repeat and (old := db.heads([key]).get(key)) and holds(db, old, note.token, True):
+    if is_retry and (old := db.heads([key]).get(key)) and has_entry(db, old, entry.token, True):
         return True
     where = {"_id": key, "state": {"$nin": sorted(READY_STATES)}, **db.live()}
-    where["journal.recent.token"] = {"$ne": note.token}
-    if fence is not None:
-        where["token"] = {"$gte": tokens_of(fence)[0], "$lte": tokens_of(fence)[-1]}
-    update = with_entry({}, note)
+    where["journal.recent.token"] = {"$ne": entry.token}
+    if if_run is not None:
+        where["$or"] = [{"latest.run.id": if_run}, {"run.id": if_run}]
+    update = with_entry({}, entry)
     if new := db.tasks.find_one_and_update(where, update, _FOR_MOVING, return_document=True):
         move_out(db, new)
         return True
     # An earlier attempt may have landed only now.
-    old = db.heads([key]).get(key) if repeat else None
-    return old is not None and holds(db, old, note.token, False)
+    old = db.heads([key]).get(key) if is_retry else None
+    return old is not None and has_entry(db, old, entry.token, False)
 
 
-def tips(db: Connection, task_ids: Sequence[str]) -> list[Tip]:
+def ranges(db: Connection, task_ids: Sequence[str]) -> list[JournalRange]:
+    """Return the numbers of the entries of each live record."""
     found = db.find(
         list(map(escape, task_ids)), projection={"payload": 0, "journal.recent.data": 0}
     )
     now, result = db.now(), []
     for document in found:
-        if alive(document, now):
+        if is_live(document, now):
             journal = document.get("journal", {})
             head = to_record({**document, "payload": b""})
-            result.append(Tip(head, _first(journal), journal.get("last", 0)))
+            result.append(JournalRange(head, _first(journal), journal.get("last", 0)))
     return result
 
 
-def entries(db: Connection, record: Record, after: int, last: int) -> list[Stored]:
-    # The document first, since an entry is in the collection before it leaves that.
+def entries(db: Connection, record: Record, after: int, last: int) -> list[StoredEntry]:
+    """Return the entries with ``after < seq <= last``, in order."""
+    # The document is read first, since an entry is in the collection before it leaves that.
     found = db.find([key := escape(record.task_id)], projection=_FOR_MOVING)
     if not found or found[0]["first_token"] != record.first_token:
         return []
@@ -158,11 +175,15 @@ def entries(db: Connection, record: Record, after: int, last: int) -> list[Store
     if after < last_moved:
         where = _between(key, record.first_token, after, last_moved)
         documents = db.journal.find(where, sort=[("_id", 1)], batch_size=last_moved - after + 1)
-        moved = [Stored(int(each["_id"][-12:]), each["token"], each["data"]) for each in documents]
+        moved = [
+            StoredEntry(int(each["_id"][-12:]), each["token"], each["data"]) for each in documents
+        ]
     return moved + [entry for entry in recent if after < entry.seq <= last]
 
 
-def restore(db: Connection, record: Record, given: Sequence[Stored], limit: int) -> None:
+def restore(db: Connection, record: Record, given: Sequence[StoredEntry], limit: int) -> None:
+    """Add another store's entries under their own numbers, past those that are here."""
+    tidy(db)
     for document in db.find([escape(record.task_id)], projection=_FOR_MOVING):
         journal = document.get("journal", {})
         new = [entry for entry in given if entry.seq > journal.get("last", 0)]
@@ -175,21 +196,27 @@ def restore(db: Connection, record: Record, given: Sequence[Stored], limit: int)
             db.has_journals = True
 
 
-def forget(db: Connection, key: str) -> None:
-    """Delete a task's document, and its entries."""
-    old = db.durable_tasks.find_one_and_delete({"_id": key}, {"first_token": 1, "journal.last": 1})
-    if old:
-        remove_entries(db, old)
+def remove_entries(db: Connection, ended: Sequence[Document]) -> None:
+    """Delete the entries that were moved out of documents whose records have ended."""
+    if spans := [_all_of(document) for document in ended if "journal" in document]:
+        db.journal.delete_many({"$or": spans})
 
 
-def remove_entries(db: Connection, old: Document) -> None:
-    """Delete the entries that were moved out of a document whose record has ended."""
-    if "journal" in old:
-        db.journal.delete_many(_all_of(old))
+def tidy(db: Connection) -> None:
+    """Remove some entries of ended records, if this process has journals and it is time to."""
+    if not db.has_journals or db.tidy_journals_at > monotonic():
+        return
+    db.tidy_journals_at = monotonic() + _TIDY_EVERY
+    try:
+        schema.prepare(db, db.journal, schema.JOURNAL_INDEX)
+        if remove_orphans(db, _TIDY_ENTRIES) == _TIDY_ENTRIES:
+            db.tidy_journals_at = monotonic() + 0.05
+    except errors.OperationFailure as exc:
+        logger.info("could not remove the entries of expired records: %s", db.describe(exc))
 
 
 def remove_orphans(db: Connection, most: int) -> int:
-    """Look at entries whose record may have ended. Returns how many it looked at.
+    """Remove the entries of ended records among the next that are due. Return how many were due.
 
     A TTL index cannot do this, because each write gives a record a new end.
     """
@@ -197,11 +224,11 @@ def remove_orphans(db: Connection, most: int) -> int:
     due = list(db.journal.find({"check_at": {"$lte": now}}, ["task", "first_token"], limit=most))
     owners = {(entry["task"], entry["first_token"]) for entry in due}
     found = db.find([key for key, _ in owners], projection={"first_token": 1, "evict_at": 1})
-    ends = {(d["_id"], d.get("first_token")): d.get("evict_at") for d in found if alive(d, now)}
-    for owner in owners:
-        where = _all_of({"_id": owner[0], "first_token": owner[1]})
-        if owner in ends:
-            db.journal.update_many(where, {"$set": {"check_at": ends[owner] or now + _CHECK_AFTER}})
-        else:
-            db.journal.delete_many(where)
+    ends = {(d["_id"], d.get("first_token")): d.get("evict_at") for d in found if is_live(d, now)}
+    spans = {owner: _all_of({"_id": owner[0], "first_token": owner[1]}) for owner in owners}
+    if orphans := [spans[owner] for owner in owners - ends.keys()]:
+        db.journal.delete_many({"$or": orphans})
+    for owner in owners & ends.keys():
+        check_at = ends[owner] or now + _CHECK_AFTER
+        db.journal.update_many(spans[owner], {"$set": {"check_at": check_at}})
     return len(due)

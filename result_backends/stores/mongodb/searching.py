@@ -1,4 +1,4 @@
-"""Searches and tallies, and their indexes."""
+"""Searches and tallies."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from pymongo import IndexModel
-
-from result_backends._model import FAILURE, OMITTED, SUCCESS, Record
+from result_backends._migrations import mongodb as old_formats
+from result_backends._model import OMITTED, SUCCESS, Record
 from result_backends._model.search import (
     SAMPLE_MODULUS,
     Field,
@@ -22,56 +21,43 @@ from result_backends._model.search import (
 )
 from result_backends.stores._shared.naming import escape, escape_all, unescape
 from result_backends.stores.mongodb.connection import Connection
-from result_backends.stores.mongodb.documents import Document, to_record
-from result_backends.stores.mongodb.queries import as_heads, is_live
+from result_backends.stores.mongodb.documents import Document, path_of, to_record
+from result_backends.stores.mongodb.queries import as_heads, live_expression
+from result_backends.stores.mongodb.schema import NEWEST_FIRST
 
-_NEWEST_FIRST = [("created_at", -1), ("_id", -1)]
 #: See ``_places_in_states``.
 _NEWEST_TASKS, _PASSES = 1000, 3
-_FIELDS = {
-    "state": "state",
-    "name": "name",
-    "tag": "tags",
-    **{name: f"latest.{name}" for name in ("worker", "queue", "error_type")},
-}
+#: The field of a record that each of a search's exact filters tests.
+_FILTERS = {name: name for name in ("state", "name", "worker", "queue", "error_type")}
+_FILTERS["tag"] = "tags"
 
 
-def _index(field: str, where: Document | None = None) -> IndexModel:
-    rows = where or {field: {"$exists": True}}
-    return IndexModel([(field, 1), *_NEWEST_FIRST], partialFilterExpression=rows)
-
-
-LISTING_INDEXES = [
-    IndexModel(_NEWEST_FIRST),
-    IndexModel([("state", 1), *_NEWEST_FIRST]),
-    _index("name"),
-]
-#: Only ``migrate`` adds these to a collection that has documents.
-SEARCH_INDEXES = [
-    *map(_index, ["tags", "latest.worker", "latest.queue"]),
-    _index("latest.error_type", {"state": FAILURE}),
-]
-
-
-def lacks(collection: Any, indexes: list[IndexModel]) -> bool:
-    there = collection.index_information()
-    return not {index.document["name"] for index in indexes} <= set(there)
+def _value_of(field: str) -> Document:
+    """Return an expression for a field of a record, which is empty where that has none."""
+    if path_of(field) == field:
+        return {"$ifNull": [f"${field}", ""]}
+    value = {"$ifNull": [f"$$latest.{field}", ""]}
+    return {"$let": {"vars": {"latest": old_formats.CURRENT_LATEST}, "in": value}}
 
 
 def _regex(name_like: str) -> str:
-    """Each part is found once and for all, so that no name takes long."""
+    """Return a regular expression for a pattern. It never backtracks, so no name takes long."""
     first, *rest = (re.escape(part) for part in escape(name_like).split("*"))
     middle = "".join(f"(?>.*?{part})" for part in rest[:-1])
     return f"^{first}{middle}{f'.*{rest[-1]}' if rest else ''}(?!.)"
 
 
 def _where(db: Connection, search: Search) -> Document:
-    given, computed = search._asdict(), [is_live(db)]
-    where: Document = {
-        field: escape(given[name]) for name, field in _FIELDS.items() if given[name] is not None
-    }
-    if search.name == "":
-        where["name"] = None
+    """Return the filter for a search, but for its ``states``."""
+    where: Document = {}
+    computed = [live_expression(db)]
+    for name, field in _FILTERS.items():
+        if (value := getattr(search, name)) is None:
+            continue
+        if value:
+            where[path_of(field)] = escape(value)
+        if not value or path_of(field) != field:  # no index says that ``latest`` is stale
+            computed.append({"$eq": [_value_of(field), {"$literal": escape(value)}]})
     if search.name_like:
         where["$and"] = [{"name": {"$regex": _regex(search.name_like), "$options": "s"}}]
     for field, bounds in [
@@ -84,14 +70,6 @@ def _where(db: Connection, search: Search) -> Document:
         created_at, task_id = search.below
         where["created_at"]["$lte"] = created_at
         where["$nor"] = [{"created_at": created_at, "_id": {"$gte": escape(task_id)}}]
-    if search.described is not None:
-        stamp = {"$ifNull": ["$latest.token", None]}
-        computed.append({"$eq" if search.described else "$ne": [stamp, "$token"]})
-    if search.described is False:
-        # With the indexes, this release made the collection, or migrate has described the rest.
-        db.is_indexed = db.is_indexed or not lacks(db.tasks, SEARCH_INDEXES)
-        if db.is_indexed:
-            where["$and"] = [*where.get("$and", []), {"state": FAILURE, "latest.error_type": None}]
     if (search.sample or 1) > 1:
         chosen = {"$eq": [{"$mod": [{"$mod": ["$created_at", SAMPLE_MODULUS]}, search.sample]}, 0]}
         computed.append(chosen)
@@ -99,7 +77,7 @@ def _where(db: Connection, search: Search) -> Document:
 
 
 def _newest(db: Connection, where: Document, limit: int, **options: Any) -> list[Document]:
-    found = db.tasks.find(where, sort=_NEWEST_FIRST, limit=limit, batch_size=limit + 1, **options)
+    found = db.tasks.find(where, sort=NEWEST_FIRST, limit=limit, batch_size=limit + 1, **options)
     return list(found)
 
 
@@ -113,6 +91,7 @@ def _records(db: Connection, where: Document, search: Search, heads: bool) -> li
 
 
 def find(db: Connection, search: Search, heads: bool) -> Found:
+    """Return the newest matches, whole or as heads."""
     where = _where(db, search)
     if search.states is None:
         return found_of(_records(db, where, search, heads), search.limit)
@@ -159,7 +138,7 @@ def _places_in_states(
 
 def tally(db: Connection, search: Search, by: Sequence[Field], step: int) -> list[Tally]:
     """Count in one pass. It leaves out ``search.states``, whose index could show a task twice."""
-    key: Document = {name: {"$ifNull": [f"${_FIELDS[name]}", ""]} for name in by}
+    key: Document = {name: _value_of(name) for name in by}
     if step:
         key["start"] = {"$subtract": ["$created_at", {"$mod": ["$created_at", step]}]}
     totals = {

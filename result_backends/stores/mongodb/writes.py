@@ -1,20 +1,26 @@
-"""Guarded writes, in as few round trips as their case allows."""
+"""Guarded writes.
+
+Each change is first sent as one update whose filter describes the usual case. Where that does not
+match, the document is read, ``Change.apply`` decides, and the result is swapped in by its token.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 
 from pymongo import UpdateOne, errors
 from pymongo.collection import Collection
 
-from result_backends._model import Change, Record, must_last, note_of, removes
+from result_backends._model import Change, Record
 from result_backends.stores._shared.naming import escape
-from result_backends.stores.mongodb import journal
+from result_backends.stores.mongodb import journal, schema
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import (
+    HEAD_KEYS,
     Document,
-    alive,
+    is_live,
     to_document,
     to_fields,
     to_record,
@@ -22,163 +28,223 @@ from result_backends.stores.mongodb.documents import (
 from result_backends.stores.mongodb.faults import problems
 
 #: After this many writes in a row to new ids, the next is expected to have one too.
-_A_RUN_OF_NEW_IDS = 16
+_MANY_NEW_IDS = 16
+_LONG_AGO = datetime(2000, 1, 1)
 
 
 def write(db: Connection, changes: Sequence[Change]) -> list[bool]:
-    if len(changes) == 1 and _insert(db, changes[0]):
-        return [True]
-    plain = [change for change in changes if change.create]
-    blocked = [plain[place] for place in _upsert(db, plain)]
-    rest = {
-        escape(change.record.task_id): change
-        for change in [*blocked, *(change for change in changes if not change.create)]
-    }
-    stored = db.heads(list(rest))
-    for document in stored.values():
-        journal.move_out(db, document)
-    landed = _swap_many(db, rest, stored) if len(rest) > 1 else set()
-    refused = {
-        change.record.task_id
-        for key, change in rest.items()
-        if not (key in landed or _swap(db, change, stored.get(key)))
-    }
-    for key, change in rest.items():
-        if removes(change) and key in stored and change.record.task_id not in refused:
-            journal.remove_entries(db, stored[key])
-    if large := [c for c in changes if (note := note_of(c)) and not journal.is_small(note)]:
-        journal.move_out_of(db, [escape(change.record.task_id) for change in large])
+    """Apply each change, and return which were accepted."""
+    schema.prepare_tasks(db)
+    journal.tidy(db)
+    if len(changes) == 1:
+        rest = [] if _write_one(db, changes[0]) else changes
+    else:
+        rest = _write_many(db, changes)
+    refused = _read_and_swap(db, rest) if rest else ()
+    if large := [c for c in changes if c.entry and not journal.is_small(c.entry)]:
+        journal.move_out_of(db, list(map(_key, large)))
     return [change.record.task_id not in refused for change in changes]
 
 
+def delete(db: Connection, key: str) -> None:
+    """Delete a task's document and its entries."""
+    old = db.durable_tasks.find_one_and_delete({"_id": key}, {"first_token": 1, "journal.last": 1})
+    if old:
+        journal.remove_entries(db, [old])
+
+
+def _key(change: Change) -> str:
+    return escape(change.record.task_id)
+
+
 def _tasks(db: Connection, changes: Iterable[Change]) -> Collection[Document]:
-    """Return the collection to send these changes to. It waits for the journal if one must last."""
-    return db.durable_tasks if any(map(must_last, changes)) else db.tasks
+    """Return the collection to send these changes to. It waits for the disk if one is durable."""
+    return db.durable_tasks if any(change.durable for change in changes) else db.tasks
 
 
-def _insert(db: Connection, change: Change) -> bool:
-    """Quicker than an upsert, for a writer that stores each task once. False: try that."""
-    record = change.record
-    if not change.create or db.new_ids_in_a_row < _A_RUN_OF_NEW_IDS:
-        return False
-    try:
-        db.send(_tasks(db, [change]).insert_one, _new_document(db, change, record))
-    except errors.DuplicateKeyError:
-        db.new_ids_in_a_row = 0
-        return False
-    return True
+def _evict_at(db: Connection, change: Change) -> datetime | None:
+    return _LONG_AGO if change.deletes else db.end(change.ttl)
 
 
-def _new_document(db: Connection, change: Change, record: Record) -> Document:
-    document = to_document(record, db.end(change.ttl))
-    if note := note_of(change):
-        document["journal"] = journal.started_with(note)
+def _new_document(db: Connection, change: Change) -> Document:
+    document = to_document(change.record, _evict_at(db, change))
+    if change.entry:
+        document["journal"] = journal.started_with(change.entry)
     return document
 
 
-def _upsert(db: Connection, changes: Sequence[Change]) -> set[int]:
-    """The common case in one round trip. Returns the places of the changes that it left.
+# The usual case, in one round trip.
 
-    Where a document exists that the filter does not match, the upsert's insert meets a
-    duplicate key. That may be a refusal, an expired record, or a race of first writes.
-    """
-    updates = []
-    for change in changes:
-        record = change.record
-        fields = to_fields(record, db.end(change.ttl))
-        states: Document = {"$nin": [escape(state) for state in change.never]}
-        if change.only is not None or change.verbatim:
-            only = () if change.verbatim else change.only or ()
-            # Never one value alone, which the server would take for the insert's own state.
-            states["$in"] = [*map(escape, only), "", None]
-        before = min(record.updated_at, change.before or record.updated_at)
-        where = {"_id": escape(record.task_id), "state": states, "updated_at": {"$lt": before}}
-        update = {
-            "$setOnInsert": {name: fields.pop(name) for name in ("created_at", "first_token")},
-            "$set": fields,
-        }
-        if record.started_at:
-            update["$min"] = {"started_at": fields.pop("started_at")}
-        if note := note_of(change):
-            where, update = where | journal.HAS_ROOM, journal.with_entry(update, note)
-        updates.append((where | db.live(), update))
+
+def _write_one(db: Connection, change: Change) -> bool:
+    """Send one change without reading first, and return whether it has landed."""
+    if change.deletes:  # its journal has to be found first
+        return False
+    tasks = _tasks(db, [change])
+    new_ids, db.new_ids_in_a_row = db.new_ids_in_a_row, 0
     try:
-        if len(updates) == 1:
-            run, db.new_ids_in_a_row = db.new_ids_in_a_row, 0
-            upsert = partial(_tasks(db, changes).update_one, upsert=True)
-            if not db.send(upsert, *updates[0]).matched_count:
-                db.new_ids_in_a_row = run + 1
-        elif updates:
-            requests = [UpdateOne(where, update, upsert=True) for where, update in updates]
-            _tasks(db, changes).bulk_write(requests, ordered=False)
+        if change.create and new_ids >= _MANY_NEW_IDS:
+            try:
+                db.send(tasks.insert_one, _new_document(db, change))  # quicker than an upsert
+            except errors.DuplicateKeyError:
+                return _write_one(db, change)
+        else:
+            update = partial(tasks.update_one, upsert=change.create)
+            if db.send(update, _usual_case(db, change), _update(db, change)).matched_count:
+                return True
     except errors.DuplicateKeyError:
-        return {0}
+        return False
+    db.new_ids_in_a_row = new_ids + 1 if change.create else 0
+    return change.create
+
+
+def _write_many(db: Connection, changes: Sequence[Change]) -> list[Change]:
+    """Send a batch without reading first, and return the changes that have not landed.
+
+    A reply says which upserts did not match, since each then meets a duplicate key. It does not
+    say that of other updates, so those are not sent.
+    """
+    upserts = [change for change in changes if change.create]
+    rest = [change for change in changes if not change.create]
+    requests = [UpdateOne(_usual_case(db, c), _update(db, c), upsert=True) for c in upserts]
+    try:
+        if requests:
+            _tasks(db, upserts).bulk_write(requests, ordered=False)
     except errors.BulkWriteError as exc:
         if problems(exc):
             raise
-        return {problem["index"] for problem in exc.details["writeErrors"]}
-    return set()
+        rest += [upserts[problem["index"]] for problem in exc.details["writeErrors"]]
+    return rest
+
+
+def _usual_case(db: Connection, change: Change) -> Document:
+    """Return a filter that matches only where ``_update`` does what ``Change.apply`` would."""
+    record = change.record
+    states: Document = {"$nin": [escape(state) for state in change.never]}
+    if change.only is not None:
+        # Never one value alone, which the server would take for an upsert's own state.
+        states["$in"] = [*map(escape, change.only), "", None]
+    where = {"_id": _key(change), "state": states, **db.live()}
+    if change.verbatim:  # any other record's journal would have to go
+        where["first_token"] = record.first_token
+    if change.entry or not change.verbatim:  # this also keeps a retry from repeating its entry
+        where["updated_at"] = {"$lt": record.updated_at}
+    if change.before is not None:
+        where["updated_at"] = {"$lt": min(change.before, record.updated_at)}
+    if change.if_token is not None:
+        where["token"] = change.if_token
+    if change.if_run is not None:
+        where["latest.run.id"] = change.if_run
+    if (run := record.run) and not change.verbatim:
+        where["$nor"] = [
+            later_write
+            for path in ("run", "latest.run")
+            for later_write in (
+                {f"{path}.id": run.id, f"{path}.seq": {"$gte": run.seq}},
+                {f"{path}.series": run.series, f"{path}.attempt": {"$gt": run.attempt}},
+            )
+        ]
+    return where | journal.HAS_ROOM if change.entry else where
+
+
+def _update(db: Connection, change: Change) -> Document:
+    """Return the update that merges the change's record into a document, or creates one."""
+    record = change.record
+    fields = to_fields(record, db.end(change.ttl))
+    update = {"$set": fields}
+    replaced: Sequence[str] = HEAD_KEYS
+    if not change.verbatim:
+        replaced = ("latest", "run") if record.run else ("latest",)
+        update["$setOnInsert"] = {name: fields.pop(name) for name in ("created_at", "first_token")}
+        if record.started_at:
+            update["$min"] = {"started_at": fields.pop("started_at")}
+    if dropped := {name: "" for name in replaced if name not in fields}:
+        update["$unset"] = dropped
+    return journal.with_entry(update, change.entry) if change.entry else update
+
+
+# Every other case.
+
+
+def _read_and_swap(db: Connection, batch: Sequence[Change]) -> set[str]:
+    """Apply changes to their documents as read, and return the ids of those that are refused."""
+    changes = {_key(change): change for change in batch}
+    stored = db.heads(list(changes))
+    for document in stored.values():
+        journal.move_out(db, document)
+    landed = _swap_many(db, changes, stored) if len(changes) > 1 else set()
+    for key, change in changes.items():
+        if key not in landed and _swap(db, change, stored.get(key)):
+            landed.add(key)
+    if deleted := [key for key in landed if changes[key].deletes]:
+        # Each was swapped for an expired document, since a bulk delete does not say which it took.
+        db.tasks.delete_many({"_id": {"$in": deleted}, "evict_at": _LONG_AGO})
+        journal.remove_entries(db, [stored[key] for key in deleted if key in stored])
+    return {change.record.task_id for key, change in changes.items() if key not in landed}
 
 
 def _applied(db: Connection, change: Change, old: Document | None) -> Record | None:
-    return change.apply(to_record(old) if old and alive(old, db.now()) else None)
+    return change.apply(to_record(old) if old and is_live(old, db.now()) else None)
 
 
 def _replacing(db: Connection, change: Change, record: Record, old: Document) -> Document:
-    """The update from ``old`` to ``record``. An emit may come between, so the journal is spared."""
-    update: Document = {"$set": to_fields(record, db.end(change.ttl))}
-    kept, note = {"_id"}, note_of(change)
-    if alive(old, db.now()) and old.get("first_token") == record.first_token:
+    """Return the update from ``old`` to ``record``. It spares any entry that is added meanwhile."""
+    update: Document = {"$set": to_fields(record, _evict_at(db, change))}
+    kept, entry = {"_id"}, change.entry
+    if is_live(old, db.now()) and old.get("first_token") == record.first_token:
         kept.add("journal")
-        # By the writer's clock, a repeat is no newer than the record that its first attempt left.
-        repeat = "journal" in old and old["updated_at"] >= change.record.updated_at
-        if note and not journal.holds(db, old, note.token, repeat):
-            update = journal.with_entry(update, note)
-    elif note:
-        update["$set"]["journal"] = journal.started_with(note)
+        # By the writer's clock, a retry is no newer than the record that its first attempt left.
+        is_retry = "journal" in old and old["updated_at"] >= change.record.updated_at
+        if entry and not journal.has_entry(db, old, entry.token, is_retry):
+            update = journal.with_entry(update, entry)
+    elif entry:
+        update["$set"]["journal"] = journal.started_with(entry)
     if dropped := old.keys() - update["$set"].keys() - kept:
         update["$unset"] = dict.fromkeys(dropped, "")
     return update
 
 
-def _swap_many(
-    db: Connection, changes: Mapping[str, Change], stored: dict[str, Document]
-) -> set[str]:
-    """``_swap``'s first try for many at once. Returns the keys that landed.
+def _unchanged(old: Document) -> Document:
+    """Return a filter for a document as it was read. A rewrite may keep its token, not its run."""
+    return {
+        "_id": old["_id"],
+        "token": old.get("token"),
+        "run": old.get("run"),
+        "latest": old.get("latest"),
+    }
 
-    For a key that lost a race, ``stored`` is brought up to date.
-    """
-    updates = {}
+
+def _swap_many(
+    db: Connection, changes: Mapping[str, Change], stored: Mapping[str, Document]
+) -> set[str]:
+    """Make the first try of ``_swap`` for many changes at once, and return the keys that landed."""
+    records, requests = {}, []
     for key, old in stored.items():
         if record := _applied(db, changes[key], old):
-            update = _replacing(db, changes[key], record, old)
-            updates[key] = UpdateOne({"_id": key, "token": old.get("token")}, update)
-    tasks, requests = _tasks(db, changes.values()), list(updates.values())
+            records[key] = record._replace(payload=b"")
+            requests.append(UpdateOne(_unchanged(old), _replacing(db, changes[key], record, old)))
+    tasks = _tasks(db, changes.values())
     if not requests or tasks.bulk_write(requests, ordered=False).matched_count == len(requests):
-        return set(updates)
-    for key in updates:
-        del stored[key]
-    stored |= db.heads(list(updates))
-    return {key for key in updates if stored.get(key, {}).get("token") == changes[key].record.token}
+        return set(records)
+    return {key for key, new in db.heads(list(records)).items() if to_record(new) == records[key]}
 
 
 def _swap(db: Connection, change: Change, old: Document | None) -> bool:
     """Decide here, and write only if the document is still the one that was read."""
-    key, tasks = escape(change.record.task_id), _tasks(db, [change])
+    key, tasks = _key(change), _tasks(db, [change])
     while True:
         record = _applied(db, change, old)
         if record is None:
             if old and change.record.token in (old.get("token"), old.get("first_token")):
-                # Our own earlier attempt, which may not have reached the journal or a majority.
-                # A write that changes nothing still waits for both.
+                # This is our own earlier attempt, which may not have reached the disk or a
+                # majority. A write that changes nothing still waits for both.
                 tasks.update_one({"_id": key}, {"$max": {"updated_at": 0}})
             return False
         try:
             if old is None:
-                tasks.insert_one(_new_document(db, change, record))
+                tasks.insert_one(_new_document(db, change))
                 return True
-            unchanged = {"_id": key, "token": old.get("token")}
-            if tasks.update_one(unchanged, _replacing(db, change, record, old)).matched_count:
+            if tasks.update_one(_unchanged(old), _replacing(db, change, record, old)).matched_count:
                 return True
         except errors.DuplicateKeyError:
             pass

@@ -1,4 +1,4 @@
-"""mongomock, with what the store needs and it lacks."""
+"""A MongoDB client with its server inside. It is mongomock, with what the store needs added."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any
 
 import mongomock
 from pymongo import WriteConcern
-from pymongo.errors import BulkWriteError, DuplicateKeyError, OperationFailure
+from pymongo.errors import BulkWriteError, DuplicateKeyError
 from pymongo.read_concern import ReadConcern
+
+from result_backends._model import SMALL_PAYLOAD
 
 
 def _arguments_of(update: Any) -> tuple[Any, Any, bool]:
@@ -42,10 +44,14 @@ class _Collection:
         return locked
 
     def find(self, where: Any, projection: Any = None, **options: Any) -> list[Any]:
-        if isinstance(projection, dict) and isinstance(projection.get("payload"), dict):
-            raise OperationFailure("no expressions in a projection, as before MongoDB 4.4", 2)
+        # Its projections take no expressions. The store has one, which leaves out large payloads.
+        for_heads = isinstance(projection, dict) and isinstance(projection.get("payload"), dict)
         with self._lock:
-            return list(self._collection.find(where, projection, **options))
+            found = list(self._collection.find(where, None if for_heads else projection, **options))
+        for document in found:
+            if for_heads and len(document.get("payload", b"")) > SMALL_PAYLOAD:
+                del document["payload"]
+        return found
 
     def create_indexes(self, indexes: Any) -> None:
         pass
@@ -94,4 +100,5 @@ class _Client:
 
 
 def client() -> _Client:
+    """Return a client of a new, empty server."""
     return _Client()

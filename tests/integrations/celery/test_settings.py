@@ -235,7 +235,7 @@ def test_sql_and_mongodb_settings_reach_the_driver(configured, shared_server):
     given = {"host": "127.0.0.1", "port": server.port, "database": "other", "max_pool_size": 4}
     mongo = configured("mongodb://", mongodb_backend_settings=given)
     mongo.mark_as_done("t", 1)
-    assert mongo.store._MongoBackend__make_client().options.pool_options.max_pool_size == 4
+    assert mongo.store._rb_server.make_client().options.pool_options.max_pool_size == 4
     with server.client() as client:
         assert client.other.rb_tasks.find_one()["_id"] == "t"
 
