@@ -22,9 +22,10 @@ _VERSION = 1
 # token; the lengths of the state and the name.
 _HEADER = Struct(">B6q2H")
 _SIZE = _HEADER.size
-#: A task's optional fields follow its name: this marker, their length, and a msgpack array.
-_MARKER, _BLOCK = b"rb3 ", Struct(">4sH")
-_EMPTY_BLOCK = _BLOCK.pack(_MARKER, 0)
+#: A task's optional fields follow its name: this marker, a byte that is the store's own, their
+#: length, and a msgpack array. That byte is a space, or on Redis a "j" if the task has a journal.
+_MARKER, _BLOCK = b"rb3", Struct(">4sH")
+_EMPTY_BLOCK = _BLOCK.pack(_MARKER + b" ", 0)
 #: No header, state and name are longer than this together.
 HEADER_BYTES = 1500
 #: Nothing that comes before the payload is longer than this.
@@ -54,8 +55,14 @@ def pack(record: Record) -> bytes:
     if state[0] == " ":  # the library's own records have no optional fields
         return b"".join((header, state_bytes, name_bytes, payload))
     fields = pack_fields(record)
-    block = _BLOCK.pack(_MARKER, len(fields)) + fields if fields else _EMPTY_BLOCK
+    block = _BLOCK.pack(_MARKER + b" ", len(fields)) + fields if fields else _EMPTY_BLOCK
     return b"".join((header, state_bytes, name_bytes, block, payload))
+
+
+def flag_offset(data: bytes) -> int | None:
+    """Return where a readable value has the byte that is the store's own, if it has one."""
+    at: int = _SIZE + sum(_HEADER.unpack_from(data)[-2:])
+    return at + len(_MARKER) if data[_SIZE] != 32 and data.startswith(_MARKER, at) else None
 
 
 def unpack(task_id: str, data: bytes) -> Record:

@@ -1,4 +1,4 @@
--- The start of each key's value, up to the byte ARGV[1]. Nothing for a key that holds no string.
+-- Returns the start of each value, up to the byte ARGV[1]. It is empty for a key with no string.
 
 -- include value.lua
 

@@ -1,27 +1,30 @@
 """The setting ``index``: one sorted set, in which each record has a member for each way to find it.
 
 A member is a letter for its kind, a value, a byte of 255, ``created_at`` in 8 bytes, and the id.
-All scores are 0, so the members of one value lie together, in the order of a listing. A member may
-outlive its truth, so each hit is checked against its record.
+All scores are 0, so the members of one value lie together, in the order of a listing. A write
+replaces its record's members. Those of a record that has expired stay until they are trimmed, so
+each hit is checked against its record.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from redis import exceptions
 
-from result_backends._model import FAILURE, STATES, Change, Record, facts_of, position
+from result_backends._model import STATES, Change, position
 from result_backends._model.search import Field, Found, Search
 from result_backends._runtime import deadline
 from result_backends.stores._shared.packing import from_utf8, utf8
+from result_backends.stores.redis import reading
 from result_backends.stores.redis.connections import Command, checked
+from result_backends.stores.redis.keyspace import Keyspace, run_script, script_call, send
 from result_backends.stores.redis.scripts import FIND, TRIM
-from result_backends.stores.redis.sending import run_script
 from result_backends.stores.redis.topology import Servers
 
+#: The letters that members.lua gives to the members for each filter.
 _KINDS = {
     "state": b"s",
     "name": b"n",
@@ -38,57 +41,44 @@ def _start(kind: str, value: str) -> bytes:
     return _KINDS[kind] + utf8(value) + b"\xff"
 
 
-def entries_of(record: Record) -> bytes:
-    """The starts of its members, but for state and name, which write.lua knows better."""
-    tags, _, latest = facts_of(record)
-    pairs = [("tag", tag) for tag in tags or ()]
-    if latest:
-        pairs += [(kind, each) for kind in ("worker", "queue") if (each := getattr(latest, kind))]
-        pairs += [("error_type", latest.error_type or "")] * (record.state == FAILURE)
-    return b"".join(_start(*pair) for pair in pairs)
+def trim_by_chance(keyspace: Keyspace, servers: Servers, changes: Sequence[Change]) -> None:
+    """Remove some stale members after a few of the writes. This never fails a write.
+
+    It goes by chance, so that processes which write only once do their share.
+    """
+    token = hash(changes[0].record.token.to_bytes(8))
+    if keyspace.index_key and token % _TRIM_EVERY < len(changes):
+        share = token // _TRIM_EVERY % 10**6 / 10**6
+        most = _TRIM_FOR_EACH * max(_TRIM_EVERY, len(changes))
+        with suppress(exceptions.RedisError, OSError):
+            _trim(servers, keyspace.index_key, keyspace.prefix, share, most)
+
+
+def _trim(servers: Servers, index: bytes, prefix: bytes, share: float, most: int) -> None:
+    """Remove stale members, going down from this share of the index while many are found.
+
+    Each value's oldest members are next to each other, so one find leads to many.
+    """
+    at, size = int(servers.ask(index, (b"ZCARD", index)) * share), 16
+    # The write is done, and must not run out of time for this.
+    while at >= 0 and most > 0 and deadline.left() > deadline.current().timeout / 2:
+        first = max(0, at - size + 1)
+        members = servers.ask(index, (b"ZRANGE", index, b"%d" % first, b"%d" % at))
+        keys = [index, *(prefix + member.partition(b"\xff")[2][8:] for member in members)]
+        if (removed := run_script(servers, TRIM, script_call(TRIM, keys, members))) * 8 < size:
+            return
+        at, size, most = first - 1, min(size * 4, 256), most - removed
 
 
 class Index:
-    """``begin`` starts an attempt. ``read`` takes ids, and whether heads will do."""
+    """Finds records through the sorted set under ``key``."""
 
-    def __init__(
-        self,
-        prefix: bytes,
-        begin: Callable[[], Servers],
-        read: Callable[[Sequence[str], bool], list[Record]],
-    ) -> None:
-        self.key = prefix.removesuffix(b"task:") + b"group:index"
-        self._prefix = prefix
-        self._begin = begin
-        self._read = read
-        self._runs_scripts = True
-
-    def trim_after(self, servers: Servers, changes: Sequence[Change]) -> None:
-        """By chance, so that processes which write once do their share. It fails no write."""
-        token = hash(changes[0].record.token.to_bytes(8))
-        if token % _TRIM_EVERY < len(changes):
-            most = _TRIM_FOR_EACH * max(_TRIM_EVERY, len(changes))
-            with suppress(exceptions.RedisError, OSError):
-                self._trim(servers, token // _TRIM_EVERY % 10**6 / 10**6, most)
-
-    def _trim(self, servers: Servers, share: float, most: int) -> None:
-        """Remove stale members, going down from this share of the index while many are found.
-
-        Each value's oldest members are next to each other, so one find leads to many.
-        """
-        at, size = int(servers.ask(self.key, (b"ZCARD", self.key)) * share), 16
-        # The write is done, and must not run out of time for this.
-        while at >= 0 and most > 0 and deadline.left() > deadline.current().timeout / 2:
-            first = max(0, at - size + 1)
-            members = servers.ask(self.key, (b"ZRANGE", self.key, b"%d" % first, b"%d" % at))
-            keys = [self.key, *(self._prefix + m.partition(b"\xff")[2][8:] for m in members)]
-            call = b"EVALSHA", TRIM.digest, b"%d" % len(keys), *keys, *members
-            if (removed := run_script(servers, TRIM, call)) * 8 < size:
-                return
-            at, size, most = first - 1, min(size * 4, 256), most - removed
+    def __init__(self, keyspace: Keyspace, key: bytes) -> None:
+        self.key = key
+        self._keyspace = keyspace
 
     def _ask(self, commands: Sequence[Command]) -> list[Any]:
-        return checked(self._begin().send([self.key] * len(commands), commands))
+        return checked(send(self._keyspace.begin(), commands))
 
     def _starts(self, search: Search) -> list[bytes]:
         """Return the starts of the fewest members that cover every match. No start means all."""
@@ -108,17 +98,19 @@ class Index:
 
     def _places(self, starts: list[bytes], high: bytes, low: bytes, most: bytes) -> set[bytes]:
         """Run find.lua, or for a reader who may not, send its commands in one round trip."""
-        if self._runs_scripts:
-            with suppress(exceptions.NoPermissionError):
-                call = b"EVALSHA", FIND.digest, b"1", self.key, high, low, most, *starts
-                return set(run_script(self._begin(), FIND, call))
-        # The usual states too, since a task may enter one after it was found empty.
+        if self._keyspace.runs_scripts:
+            try:
+                call = script_call(FIND, [self.key], [high, low, most, *starts])
+                return set(run_script(self._keyspace.begin(), FIND, call))
+            except exceptions.NoPermissionError as exc:
+                if not self._keyspace.gives_up_scripts(exc):
+                    raise
+        # Ask for the usual states too, since a task may enter one after it was found empty.
         starts = starts or list({*self._states(), *(_start("state", s) for s in STATES)})
         limit = b"LIMIT", b"0", most
         replies = self._ask(
             [(b"ZREVRANGEBYLEX", self.key, b"(" + s + high, b"[" + s + low, *limit) for s in starts]
         )
-        self._runs_scripts = False
         return {m[len(s) :] for s, members in zip(starts, replies, strict=True) for m in members}
 
     def _states(self) -> Iterator[bytes]:
@@ -128,20 +120,19 @@ class Index:
             after = b"[" + start + b"\xff"
 
     def find(self, search: Search, heads: bool) -> Found:
-        if search.described is False:  # whoever enters a record here describes it
-            return Found([], None)
         until = 2**62 if search.until is None else search.until
         latest, below = min(search.below or (2**62, ""), (until, ""))
         low, high = max(search.since or 0, 0).to_bytes(8), max(latest, 0).to_bytes(8) + utf8(below)
         places = self._places(self._starts(search), high, low, b"%d" % search.limit)
         hits = [(int.from_bytes(p[:8]), from_utf8(p[8:])) for p in sorted(places, reverse=True)]
         hits = hits[: search.limit]
-        records = self._read(list({task_id for _, task_id in hits}), heads) if hits else []
+        read, task_ids = reading.read_heads if heads else reading.read, {i for _, i in hits}
+        records = read(self._keyspace, self._keyspace.begin(), list(task_ids)) if hits else []
         found = {
-            position(r): r for r in records if search.matches_head(r) and search.matches_facts(r)
+            position(r): r for r in records if search.matches_head(r) and search.matches_fields(r)
         }
         more = len(hits) == search.limit
         return Found([found[hit] for hit in hits if hit in found], hits[-1] if more else None)
 
     def tally(self, search: Search, by: Sequence[Field], step: int) -> None:
-        """Exact counts need every hit checked, which the engine does as well as we could."""
+        """Leave the counting to the engine, since exact counts need every hit checked."""

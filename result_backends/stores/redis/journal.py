@@ -1,104 +1,92 @@
-"""Journals, each in a hash beside its record. note.lua lays it out."""
+"""Journals, each in a hash beside its record. journal.lua lays it out."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any
 
-from result_backends._engine.store import Stored, Tip, takes_items
-from result_backends._model import Change, Note, Record, fence_of, note_of
-from result_backends.stores._shared.packing import HEAD_BYTES, unpack, utf8
+from result_backends._engine.store import JournalRange, StoredEntry
+from result_backends._model import NewEntry, Record, takes_items
+from result_backends.stores._shared.packing import HEAD_BYTES, unpack_all
 from result_backends.stores.redis import transactions
 from result_backends.stores.redis.connections import Command
 from result_backends.stores.redis.keys import journal_key
-from result_backends.stores.redis.replicas import Replicas, awaited_for
+from result_backends.stores.redis.keyspace import Keyspace, script_call, send, unless_foreign
+from result_backends.stores.redis.reading import older_records
 from result_backends.stores.redis.scripts import APPEND
-from result_backends.stores.redis.sending import Scripting, unless_foreign
-from result_backends.stores.redis.topology import Servers
-
-
-def _fence(stamp: int | None) -> bytes:
-    return b"" if stamp is None else stamp.to_bytes(5)
-
-
-def more_terms(change: Change) -> tuple[Any, ...]:
-    """A change's fence and entry, as write.lua takes them."""
-    note = note_of(change)
-    entry = (note.token.to_bytes(8), note.data, note.limit) if note else (b"", b"", b"")
-    return _fence(fence_of(change)), *entry
 
 
 class RedisJournal:
-    """``begin`` starts an attempt, and ``prefix`` is that of the records' keys."""
+    """Implements ``Journal``."""
 
-    def __init__(
-        self,
-        begin: Callable[[], Servers],
-        scripting: Scripting,
-        replicas: Replicas | None,
-        prefix: bytes,
-    ) -> None:
-        self._replicas = replicas
-        self._begin = begin
-        self._scripting = scripting
-        self._prefix = prefix
+    def __init__(self, keyspace: Keyspace) -> None:
+        self._keyspace = keyspace
 
-    def append(self, task_id: str, note: Note, fence: int | None, repeat: bool) -> bool:
-        entry = Stored(0, note.token, note.data)
-        terms = note.limit, _fence(fence), b""
-        accepts = partial(takes_items, fence=fence)
-        return self._add(task_id, [entry], terms, accepts, must_last=False)
+    def append(self, task_id: str, entry: NewEntry, if_run: int | None, is_retry: bool) -> bool:
+        guard = b"" if if_run is None else if_run.to_bytes(8, signed=True), b""
+        accepts = partial(takes_items, if_run=if_run)
+        entries = [StoredEntry(0, entry.token, entry.data)]
+        return self._add(task_id, entries, entry.limit, guard, accepts, durable=False)
 
-    def restore(self, record: Record, entries: Sequence[Stored], limit: int) -> None:
-        terms = limit, b"", record.first_token.to_bytes(8)
+    def restore(self, record: Record, entries: Sequence[StoredEntry], limit: int) -> None:
+        def accepts(stored: Record) -> bool:
+            return stored.first_token == record.first_token
 
-        def accepts(old: Record) -> bool:
-            return old.first_token == record.first_token
-
-        self._add(record.task_id, entries, terms, accepts, must_last=True)
+        guard = b"", record.first_token.to_bytes(8)
+        self._add(record.task_id, entries, limit, guard, accepts, durable=True)
 
     def _add(
         self,
         task_id: str,
-        entries: Sequence[Stored],
-        terms: tuple[int, bytes, bytes],
+        entries: Sequence[StoredEntry],
+        limit: int,
+        guard: tuple[bytes, bytes],
         accepts: Callable[[Record], bool],
-        must_last: bool,
+        durable: bool,
     ) -> bool:
-        servers, key = self._begin(), self._prefix + utf8(task_id)
-        keys, channel = (key, journal_key(key)), servers.channels
-        each = [(entry.seq or b"", entry.token.to_bytes(8), entry.data) for entry in entries]
-        return bool(
-            self._scripting.run(
-                servers,
-                APPEND,
-                (2, *keys, channel, *terms, *chain.from_iterable(each)),
-                lambda link: transactions.append(link, *keys, channel, entries, terms[0], accepts),
-                awaited_for(self._replicas, must_last),
-            )
+        """Add entries if the record passes ``guard``, which ``accepts`` is in Python."""
+        keyspace = self._keyspace
+        key, channels = keyspace.key(task_id), keyspace.servers.get().channels
+        arguments = [channels, b"%d" % limit, *guard]
+        for seq, token, data in entries:
+            arguments += b"%d" % seq if seq else b"", token.to_bytes(8) + data
+        added = transactions.run_either(
+            keyspace,
+            APPEND,
+            script_call(APPEND, [key, journal_key(key)], arguments),
+            lambda link: transactions.append(link, key, channels, entries, limit, accepts),
+            keyspace.replicas_for(durable),
         )
+        return bool(added)
 
-    def tips(self, task_ids: Sequence[str]) -> list[Tip]:
-        keys = [self._prefix + utf8(task_id) for task_id in task_ids]
+    def ranges(self, task_ids: Sequence[str]) -> list[JournalRange]:
         commands: list[Command] = []
-        for key in keys:  # the record first, so that its journal is no older than it
-            commands.append((b"GETRANGE", key, 0, HEAD_BYTES))
+        for key in map(self._keyspace.key, task_ids):
+            # The record goes first, so that its journal is no older than it.
+            commands.append((b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES))
             commands.append((b"HMGET", journal_key(key), b"stamp", b"first", b"last"))
-        replies = unless_foreign(self._begin().send([c[1] for c in commands], commands))
-        tips = []
-        for task_id, head, known in zip(task_ids, replies[::2], replies[1::2], strict=True):
-            if head:
-                record = unpack(task_id, head)
-                own = known and known[0] == record.first_token.to_bytes(8)
-                tips.append(Tip(record, int(known[1]), int(known[2])) if own else Tip(record))
-        return tips
+        replies = unless_foreign(send(self._keyspace.begin(), commands))
+        journals = dict(zip(task_ids, replies[1::2], strict=True))
+        records, unmarked = unpack_all(task_ids, replies[::2])
+        if unmarked:
+            places = {(records[i].task_id, records[i].token): i for i in unmarked}
+            for stored in older_records(self._keyspace).read([i for i, _ in places], HEAD_BYTES):
+                # A record that has been written since would be newer than its range.
+                if (i := places.get((stored.record.task_id, stored.record.token))) is not None:
+                    records[i] = stored.record
+        return [_range_of(record, journals[record.task_id]) for record in records]
 
-    def entries(self, record: Record, after: int, last: int) -> list[Stored]:
-        key, numbers = journal_key(self._prefix + utf8(record.task_id)), range(after + 1, last + 1)
-        (reply,) = unless_foreign(self._begin().send([key], [(b"HMGET", key, b"stamp", *numbers)]))
+    def entries(self, record: Record, after: int, last: int) -> list[StoredEntry]:
+        key, numbers = journal_key(self._keyspace.key(record.task_id)), range(after + 1, last + 1)
+        command = b"HMGET", key, b"stamp", *numbers
+        (reply,) = unless_foreign(send(self._keyspace.begin(), [command]))
         if not reply or reply[0] != record.first_token.to_bytes(8):
             return []
         found = zip(numbers, reply[1:], strict=True)
-        return [Stored(seq, int.from_bytes(each[:8]), each[8:]) for seq, each in found if each]
+        return [StoredEntry(seq, int.from_bytes(each[:8]), each[8:]) for seq, each in found if each]
+
+
+def _range_of(record: Record, journal: list[bytes] | None) -> JournalRange:
+    if journal and journal[0] == record.first_token.to_bytes(8):
+        return JournalRange(record, int(journal[1]), int(journal[2]))
+    return JournalRange(record)

@@ -205,13 +205,8 @@ def send_on(
     return replicas.send(node, Send(connection, exchange), keys, commands)
 
 
-def replicas_for(wanted: int | None, under_sentinel: bool) -> Replicas | None:
+def replica_rule(wanted: int | None, under_sentinel: bool) -> Replicas | None:
     """Return the rule for this value of ``wait_for_replicas``, or None if nothing waits."""
     if wanted is None:
         return AnyReplica(under_sentinel)
     return Quorum(wanted) if wanted else None
-
-
-def awaited_for(replicas: Replicas | None, must_last: bool) -> Replicas | None:
-    """Return ``replicas`` if such a write waits for them."""
-    return replicas if replicas and (must_last or replicas.for_every_write) else None

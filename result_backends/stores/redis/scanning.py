@@ -15,10 +15,11 @@ from typing import NamedTuple
 from redis.exceptions import RedisError
 
 from result_backends._model import GROUP_SIZE, Record, internal_record, is_chord_id, is_size_id
-from result_backends.stores._shared.packing import HEAD_BYTES, from_utf8, unpack
+from result_backends.stores._shared.packing import from_utf8
 from result_backends.stores.redis.connections import checked, exchange
 from result_backends.stores.redis.keys import escaped
-from result_backends.stores.redis.sending import unless_foreign
+from result_backends.stores.redis.keyspace import Keyspace
+from result_backends.stores.redis.reading import read_fields
 from result_backends.stores.redis.topology import Servers
 
 _RUN_ID = re.compile(rb"^run_id:(\w+)", re.MULTILINE)
@@ -26,7 +27,7 @@ _MOST_RESTARTS = 10
 
 
 class Seen:
-    """A set of ids that takes 8 bytes for each, which is a tenth of what a ``set`` would."""
+    """Remembers ids in 8 bytes each, which is a tenth of what a ``set`` takes."""
 
     def __init__(self) -> None:
         self._buckets = defaultdict[int, bytearray](bytearray)
@@ -41,6 +42,8 @@ class Seen:
 
 
 class Cursor(NamedTuple):
+    """Says how far a scan has come."""
+
     seen: Seen
     #: ``Servers.layout`` at the start. None in a second pass, which is the last.
     layout: object
@@ -53,17 +56,26 @@ class Cursor(NamedTuple):
     restarts: int = 0
 
 
-def _task_ids(keys: Sequence[bytes], prefix: bytes) -> Iterator[tuple[bytes, str]]:
+def _task_ids(keys: Sequence[bytes], prefix: bytes) -> Iterator[str]:
     for key in keys:
         with suppress(UnicodeDecodeError):  # no id of ours
             if not is_chord_id(task_id := from_utf8(key[len(prefix) :])):
-                yield key, task_id
+                yield task_id
 
 
-def scan(
-    servers: Servers, prefix: bytes, cursor: Cursor | None
-) -> tuple[list[Record], Cursor | None]:
+def scan(keyspace: Keyspace, cursor: Cursor | None) -> tuple[list[Record], Cursor | None]:
     """Return a page of records, with their payloads cut short, and the cursor for the next."""
+    task_ids, cursor = scan_ids(keyspace, cursor)
+    # Only a copy asks about chords, and the id of their size is all that it needs.
+    records = [internal_record(i, GROUP_SIZE, b"", None) for i in task_ids if is_size_id(i)]
+    if others := [task_id for task_id in task_ids if not is_size_id(task_id)]:
+        records += read_fields(keyspace, keyspace.servers.get(), others)
+    return records, cursor and cursor._replace(given=[record.task_id for record in records])
+
+
+def scan_ids(keyspace: Keyspace, cursor: Cursor | None) -> tuple[list[str], Cursor | None]:
+    """Start an attempt, and return a page of ids and the cursor for the next."""
+    servers, prefix = keyspace.begin(), keyspace.prefix
     cursor = cursor or Cursor(Seen(), servers.layout())
     cursor.seen.add(cursor.given)
     nodes = servers.primaries()
@@ -78,16 +90,10 @@ def scan(
         if cursor.restarts == _MOST_RESTARTS:
             raise RedisError("another server keeps answering at this address, so no scan can end")
         return [], cursor._replace(given=(), place=b"0", restarts=cursor.restarts + 1)
-    ids = {key: task_id for key, task_id in _task_ids(keys, prefix) if task_id not in cursor.seen}
-    # Only a copy asks about chords, and the id of their size is all that it needs.
-    sizes = [ids.pop(key) for key in list(ids) if is_size_id(ids[key])]
-    commands = [(b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES) for key in ids]
-    heads = unless_foreign(servers.send(list(ids), commands)) if ids else []
-    records = [unpack(i, head) for i, head in zip(ids.values(), heads, strict=True) if head]
-    records += [internal_record(size_id, GROUP_SIZE, b"", None) for size_id in sizes]
-    given, node = [record.task_id for record in records], cursor.node + (place == b"0")
-    cursor = cursor._replace(given=given, node=node, place=place, run_id=run_id)
-    return records, cursor if node < len(nodes) else _second_pass(servers, cursor)
+    task_ids = [i for i in dict.fromkeys(_task_ids(keys, prefix)) if i not in cursor.seen]
+    node = cursor.node + (place == b"0")
+    cursor = cursor._replace(given=task_ids, node=node, place=place, run_id=run_id)
+    return task_ids, cursor if node < len(nodes) else _second_pass(servers, cursor)
 
 
 def _second_pass(servers: Servers, cursor: Cursor) -> Cursor | None:

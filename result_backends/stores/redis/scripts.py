@@ -1,4 +1,4 @@
-"""The Lua scripts beside this file."""
+"""Loading the Lua scripts beside this file."""
 
 from __future__ import annotations
 
@@ -7,15 +7,36 @@ import math
 import re
 from importlib.resources import files
 
+import msgpack
 
-def _source(name: str) -> bytes:
-    text = files("result_backends.stores.redis").joinpath(name).read_bytes()
-    return re.sub(rb"-- include (\S+)", lambda line: _source(line[1].decode()), text)
+from result_backends._model import KEPT_FIELDS, NO_OPTIONAL_FIELDS, OPTIONAL_FIELDS
+from result_backends.stores._shared.packing import HEAD_BYTES
+
+
+def _constants() -> str:
+    """Return Lua that says where each optional field is, so that a new field needs no script."""
+    places = {name: place for place, name in enumerate(OPTIONAL_FIELDS, 1)}
+    constants = {
+        **{name.upper(): place for name, place in places.items()},
+        "KEPT": "{" + ", ".join(name.upper() for name in KEPT_FIELDS) + "}",
+        "NO_FIELDS": "'" + "".join(f"\\{b}" for b in msgpack.packb(NO_OPTIONAL_FIELDS)) + "'",
+        "HEAD_BYTES": f"'{HEAD_BYTES}'",
+    }
+    return "\n".join(f"local {name} = {value}" for name, value in constants.items())
+
+
+def _source(name: str) -> str:
+    if name == "constants":
+        return _constants()
+    text = files("result_backends.stores.redis").joinpath(name).read_text("utf-8")
+    return re.sub(r"-- include (\S+)", lambda line: _source(line[1]), text)
 
 
 class Script:
+    """Holds a script, with each ``-- include`` line replaced by what it names."""
+
     def __init__(self, name: str) -> None:
-        self.source = _source(name)
+        self.source = _source(name).encode()
         self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
@@ -25,10 +46,10 @@ FIND = Script("find.lua")
 
 
 def milliseconds(ttl: float | None) -> bytes:
-    """A lifetime as the scripts take it, where 0 is for ever."""
+    """Return a lifetime as the scripts take it, where 0 is for ever."""
     return b"0" if ttl is None else b"%d" % max(1, math.ceil(ttl * 1000))
 
 
-def end_in(key: bytes, ttl: float | None) -> tuple[bytes, ...]:
-    """Return the command that gives a key this lifetime, as note.lua's function does."""
+def set_lifetime(key: bytes, ttl: float | None) -> tuple[bytes, ...]:
+    """Return the command that gives a key this lifetime."""
     return (b"PERSIST", key) if ttl is None else (b"PEXPIRE", key, milliseconds(ttl))

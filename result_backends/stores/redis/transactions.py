@@ -1,40 +1,40 @@
-"""Guarded writes for a user who may not run scripts: WATCH, read, then MULTI. Two round trips."""
+"""What the scripts do, for a user who may not run any: WATCH, read, and then MULTI."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 from redis.exceptions import NoPermissionError, TryAgainError
 
-from result_backends._engine.store import Stored
-from result_backends._model import UNREADABLE, Change, Described, Record, note_of, removes
+from result_backends._engine.store import StoredEntry
+from result_backends._model import UNREADABLE, Change, Record
 from result_backends._runtime import deadline
-from result_backends.stores._shared.packing import (
-    HEAD_BYTES,
-    pack,
-    stamped_facts,
-    unpack,
-)
-from result_backends.stores.redis.connections import Command, Node, checked, exchange_on
-from result_backends.stores.redis.keys import facts_key, journal_key, keys_beside
+from result_backends.stores._shared.packing import HEAD_BYTES, flag_offset, pack, unpack, unpack_all
+from result_backends.stores.redis.connections import Command, checked, exchange_on
+from result_backends.stores.redis.keys import journal_key
+from result_backends.stores.redis.keyspace import Keyspace, run_script
+from result_backends.stores.redis.reading import older_records
 from result_backends.stores.redis.replicas import Replicas, send_on
-from result_backends.stores.redis.scripts import end_in, milliseconds
+from result_backends.stores.redis.scripts import Script, milliseconds, set_lifetime
+from result_backends.stores.redis.topology import Servers
 
 T = TypeVar("T")
 
+_HAS_JOURNAL = b"j"
+
 
 class Link(NamedTuple):
-    """One connection's round trips. Those that change something wait for any replicas."""
+    """Makes round trips on one connection. Those that change something wait for any replicas."""
 
     ask: Callable[[Sequence[Command]], list[Any]]
     change: Callable[[Sequence[Command]], list[Any]]
 
 
-def run(node: Node, key: bytes, replicas: Replicas | None, work: Callable[[Link], T]) -> T:
+def _run(servers: Servers, key: bytes, replicas: Replicas | None, work: Callable[[Link], T]) -> T:
     """Do some work on one connection. ``key`` is one of those that it changes."""
+    node = servers.primaries()[0]
 
     def on(connection: Any) -> T:
         def change(commands: Sequence[Command]) -> list[Any]:
@@ -45,92 +45,129 @@ def run(node: Node, key: bytes, replicas: Replicas | None, work: Callable[[Link]
     return node.use(on)
 
 
-def _commit(link: Link, commands: Sequence[Command], afterwards: Sequence[Command]) -> bool:
-    """False if a watched key has changed. The user may lack the right to ``afterwards``."""
-    replies = link.change([(b"MULTI",), *commands, (b"EXEC",), *afterwards])
+def run_either(
+    keyspace: Keyspace,
+    script: Script,
+    call: Command,
+    transaction: Callable[[Link], int],
+    replicas: Replicas | None,
+) -> int:
+    """Make one attempt with the script if this user may, or else with the transaction."""
+    servers = keyspace.begin()
+    try:
+        if keyspace.runs_scripts:
+            return int(run_script(servers, script, call, replicas))
+    except NoPermissionError as exc:
+        if not keyspace.gives_up_scripts(exc):
+            raise
+    return _run(servers, call[3], replicas, transaction)
+
+
+def _commit(link: Link, commands: Sequence[Command], channels: Sequence[bytes]) -> bool:
+    """Run the commands as one, and return False if a watched key has changed."""
+    # These come after the transaction, since a user who may not publish may still write.
+    publishing = [(b"PUBLISH", channel, b"") for channel in channels]
+    replies = link.change([(b"MULTI",), *commands, (b"EXEC",), *publishing])
     return checked(replies[: len(commands) + 2])[-1] is not None
 
 
-def _record(task_id: str, head: bytes, facts: bytes | None = None) -> Record | None:
-    record = unpack(task_id, head, facts)
-    return None if record.state == UNREADABLE else record
+def _flagging(key: bytes, value: bytes) -> list[Command]:
+    """Return the commands that flag a stored value as having a journal."""
+    at = flag_offset(value)
+    return [] if at is None or _is_flagged(value) else [(b"SETRANGE", key, at, _HAS_JOURNAL)]
+
+
+def _is_flagged(value: bytes) -> bool:
+    at = flag_offset(value)
+    return at is not None and value.startswith(_HAS_JOURNAL, at)
 
 
 def write(
-    link: Link,
-    keys: Sequence[bytes],
-    changes: Sequence[Change],
-    channel: bytes,
-    with_facts: bool,
+    keyspace: Keyspace, servers: Servers, changes: Sequence[Change], replicas: Replicas | None
 ) -> list[bool]:
-    """What write.lua does."""
-    described = [with_facts and type(change.record) is Described for change in changes]
+    """Do what write.lua does, and return which changes were accepted."""
+    task_ids = [change.record.task_id for change in changes]
+    keys = list(map(keyspace.key, task_ids))
     look: list[Command] = [(b"WATCH", *keys), *((b"GETRANGE", k, 0, HEAD_BYTES) for k in keys)]
-    look += [(b"GET", facts_key(key)) for key in compress(keys, described)]
-    while deadline.left() > 0:
-        _, *replies = checked(link.ask(look))
-        old_facts = dict(zip(compress(keys, described), replies[len(keys) :], strict=True))
-        commands: list[Command] = []
-        afterwards: list[Command] = []
-        accepted = []
-        for key, change, head in zip(keys, changes, replies, strict=False):
-            new = change.apply(_record(change.record.task_id, head, old_facts.get(key)))
-            accepted.append(new is not None)
-            if new is None:
-                continue
-            if removes(change):
-                commands.append((b"DEL", key))
-                afterwards += [(b"UNLINK", each) for each in keys_beside([key])]
-                continue
-            lifetime = () if change.ttl is None else (b"PX", milliseconds(change.ttl))
-            commands.append((b"SET", key, pack(new), *lifetime))
-            afterwards.append((b"PUBLISH", channel + key, b""))
-            journal = journal_key(key)
-            if note := note_of(change):
-                entry = Stored(0, note.token, note.data)
-                commands += _noting(link, journal, new, [entry], note.limit)
-                commands.append(end_in(journal, change.ttl))
-            if key in old_facts:
-                commands.append((b"SET", facts_key(key), stamped_facts(new), *lifetime))
-            if head:
-                afterwards += [end_in(each, change.ttl) for each in (journal, facts_key(key))]
-        if _commit(link, commands, afterwards):
-            return accepted
-    raise TryAgainError("other writers kept changing the record")
+
+    def attempt(link: Link) -> list[bool]:
+        while deadline.left() > 0:
+            _, *heads = checked(link.ask(look))
+            records, unmarked = unpack_all(task_ids, heads)
+            older_ids = {records[i].task_id for i in unmarked}
+            older = older_records(keyspace, link.ask)
+            records += [each.record for each in older.read(list(older_ids), HEAD_BYTES)]
+            stored = {record.task_id: record for record in records if record.state != UNREADABLE}
+            commands: list[Command] = []
+            accepted, channels = [], []
+            for task_id, key, change, head in zip(task_ids, keys, changes, heads, strict=True):
+                new = change.apply(stored.get(task_id))
+                accepted.append(new is not None)
+                if new is not None:
+                    obsolete = older.obsolete_key(key) if task_id in older_ids else None
+                    flagged = task_id in stored and _is_flagged(head)
+                    commands += _storing(link, key, change, new, flagged, obsolete)
+                    channels.append(servers.channels + key)
+            if _commit(link, commands, channels):
+                return accepted
+        raise TryAgainError("other writers kept changing the record")
+
+    return _run(servers, keys[0], replicas, attempt)
+
+
+def _storing(
+    link: Link, key: bytes, change: Change, new: Record, flagged: bool, obsolete: bytes | None
+) -> list[Command]:
+    """Return the commands for an accepted change, and watch any journal that they go by."""
+    value, journal = pack(new), journal_key(key)
+    lifetime = () if change.ttl is None else (b"PX", milliseconds(change.ttl))
+    commands: list[Command] = [(b"DEL", key) if change.deletes else (b"SET", key, value, *lifetime)]
+    keeping = [set_lifetime(journal, change.ttl), *_flagging(key, value)]
+    if entry := change.entry:
+        entries = [StoredEntry(0, entry.token, entry.data)]
+        commands += _adding(link, journal, new, entries, entry.limit) + keeping
+    elif flagged or obsolete:
+        _, owner = link.ask([(b"WATCH", journal), (b"HGET", journal, b"stamp")])
+        if isinstance(owner, NoPermissionError):  # this user has a right to the records alone
+            return commands
+        keeps = checked([owner]) == [new.first_token.to_bytes(8)] and not change.deletes
+        commands += keeping if keeps else [(b"UNLINK", journal)]
+    return [*commands, (b"UNLINK", obsolete)] if obsolete else commands
 
 
 def append(
     link: Link,
     key: bytes,
-    journal: bytes,
-    channel: bytes,
-    entries: Sequence[Stored],
+    channels: bytes,
+    entries: Sequence[StoredEntry],
     limit: int,
     accepts: Callable[[Record], bool],
 ) -> int:
-    """What append.lua does."""
+    """Do what append.lua does."""
+    journal = journal_key(key)
     look: list[Command] = [(b"WATCH", key), (b"GETRANGE", key, 0, HEAD_BYTES), (b"PTTL", key)]
     while deadline.left() > 0:
         _, head, left = checked(link.ask(look))
-        if not ((record := _record("", head)) and accepts(record)):
+        record = unpack("", head)
+        if record.state == UNREADABLE or not accepts(record):
             ask = b"HEXISTS", journal, b"t" + entries[0].token.to_bytes(8)
             return int(checked(link.change([(b"UNWATCH",), ask]))[1])
         end = (b"PERSIST", journal) if left < 0 else (b"PEXPIRE", journal, left + 1)
-        commands = [*_noting(link, journal, record, entries, limit), end]
-        if _commit(link, commands, [(b"PUBLISH", channel + key, b"")]):
+        commands = [*_flagging(key, head), *_adding(link, journal, record, entries, limit), end]
+        if _commit(link, commands, [channels + key]):
             return 1
     raise TryAgainError("other writers kept changing the journal")
 
 
-def _noting(
-    link: Link, journal: bytes, record: Record, entries: Sequence[Stored], limit: int
+def _adding(
+    link: Link, journal: bytes, record: Record, entries: Sequence[StoredEntry], limit: int
 ) -> list[Command]:
-    """Watch the journal, and return the commands that do what note.lua does."""
-    stamp, tokens = record.first_token.to_bytes(8), [e.token.to_bytes(8) for e in entries]
+    """Watch the journal, and return the commands that do what journal.lua's add_entry does."""
+    owner, tokens = record.first_token.to_bytes(8), [e.token.to_bytes(8) for e in entries]
     ask = b"HMGET", journal, b"stamp", b"first", b"last", *(b"t" + token for token in tokens)
     _, (known, first, last, *seen) = checked(link.ask([(b"WATCH", journal), ask]))
     commands: list[Command] = []
-    if known != stamp:
+    if known != owner:
         commands.append((b"UNLINK", journal))
         first, last, seen = entries[0].seq or 1, 0, [None] * len(entries)
     first, last = int(first), int(last)
@@ -141,16 +178,12 @@ def _noting(
     if dropped := range(first, min(last - limit + 1, first + 100)):
         (old,) = checked(link.ask([(b"HMGET", journal, *dropped)]))
         commands.append((b"HDEL", journal, *dropped, *(b"t" + each[:8] for each in old if each)))
-    ends = b"stamp", stamp, b"first", first + len(dropped), b"last", last
+    ends = b"stamp", owner, b"first", first + len(dropped), b"last", last
     return [*commands, (b"HSET", journal, *ends)]
 
 
 def group_add(link: Link, key: bytes, member: bytes, payload: bytes, ttl: float | None) -> int:
-    """What group_add.lua does."""
+    """Do what group_add.lua does."""
     expire = [] if ttl is None else [(b"PEXPIRE", key, milliseconds(ttl))]
     commands = [(b"MULTI",), (b"HSETNX", key, member, payload), *expire, (b"HLEN", key), (b"EXEC",)]
     return int(checked(checked(link.change(commands))[-1])[-1])
-
-
-def forbids_scripts(error: Exception) -> bool:
-    return isinstance(error, NoPermissionError) and "'eval" in str(error).lower()

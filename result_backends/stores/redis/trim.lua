@@ -2,22 +2,21 @@
 -- The keys of their records follow the index's, in the same order.
 
 -- include value.lua
+-- include record.lua
+-- include members.lua
 
-local sub = string.sub
-
-local function is_stale(member, head)
-  if #head < 53 then
-    return true
+local function is_stale(member, key)
+  local record = parse(value_of('GETRANGE', key, '0', HEAD_BYTES))
+  if record and not record.fields and sub(member, 1, 1) ~= 's' then
+    -- Its fields are not in the value, so only its created_at can be checked.
+    return not string.find(member, '\255' .. sub(record.value, 2, 9), 1, true)
   end
-  local value_end = string.find(member, '\255', 1, true)
-  local state = sub(head, 54, 53 + string.byte(head, 50) * 256 + string.byte(head, 51))
-  return sub(head, 2, 9) ~= sub(member, value_end + 1, value_end + 8)
-    or (sub(member, 1, 1) == 's' and sub(member, 2, value_end - 1) ~= state)
+  return not members_of(key, record)[member]
 end
 
 local removed = 0
 for i, member in ipairs(ARGV) do
-  if is_stale(member, value_of('GETRANGE', KEYS[i + 1], '0', '499')) then
+  if is_stale(member, KEYS[i + 1]) then
     removed = removed + redis.call('ZREM', KEYS[1], member)
   end
 end

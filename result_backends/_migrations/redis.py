@@ -1,0 +1,136 @@
+"""Redis's records of formats 1 and 2, whose values have no block of optional fields.
+
+Format 2 kept those in a second key, as *facts*. An accepted write stores format 3 and removes that
+key in the same step, so to convert a record is to write it again as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from result_backends._engine import changes
+from result_backends._migrations.facts import with_packed_facts
+from result_backends._model import SMALL_PAYLOAD, Change, Record
+
+_HEADER_BYTES = 53
+#: The most records in one step of a conversion. One that is not small has a step to itself.
+_BATCH = 200
+
+
+class Stored(NamedTuple):
+    """A record as it was found, with its optional fields."""
+
+    record: Record
+    #: The start of its value, which every write changes.
+    header: bytes
+    is_older: bool
+
+
+class OlderRecords:
+    """Reads records that may be of an older format, with the store's own functions.
+
+    ``ask`` sends commands in one round trip. ``unpack`` returns the records in some values, and
+    the indexes of those that are of an older format.
+    """
+
+    def __init__(
+        self,
+        ask: Callable[[Sequence[tuple[Any, ...]]], list[Any]],
+        key_of: Callable[[str], bytes],
+        key_beside: Callable[[bytes, bytes], bytes],
+        unpack: Callable[[Iterable[str], Iterable[bytes]], tuple[list[Record], list[int]]],
+    ) -> None:
+        self._ask = ask
+        self._key_of = key_of
+        self._key_beside = key_beside
+        self._unpack = unpack
+
+    def obsolete_key(self, key: bytes) -> bytes:
+        """Return the key of a record's facts."""
+        return self._key_beside(key, b"rb:group:f")
+
+    def read(self, task_ids: Sequence[str], last_byte: int = -1) -> list[Stored]:
+        """Return the records that there are, from their values up to ``last_byte``."""
+        commands: list[tuple[Any, ...]] = []
+        for key in map(self._key_of, task_ids):
+            # An older writer may add the facts meanwhile, and a newer one may remove them. So they
+            # are read on both sides of the value: a slot that is moving takes no MGET.
+            facts = b"GET", self.obsolete_key(key)
+            commands += facts, (b"GETRANGE", key, b"0", b"%d" % last_byte), facts
+        replies = self._ask(commands) if commands else []
+        found = []
+        for i, task_id in enumerate(task_ids):
+            before, value, after = replies[3 * i : 3 * i + 3]
+            if value:
+                (record,), is_older = self._unpack([task_id], [value])
+                if is_older and (after or before):
+                    record = with_packed_facts(record, after or before)
+                found.append(Stored(record, value[:_HEADER_BYTES], bool(is_older)))
+        return found
+
+    def milliseconds_left(self, task_ids: Sequence[str]) -> list[int]:
+        """Return what PTTL says of each record."""
+        return self._ask([(b"PTTL", self._key_of(task_id)) for task_id in task_ids])
+
+
+class _Cursor(NamedTuple):
+    #: The scan's own cursor, which is None once the scan has ended.
+    scan: Any
+    #: The ids that the scan has found and that are yet to be converted.
+    batches: list[list[str]]
+
+
+class Conversion:
+    """Implements ``Schema``. ``begin`` starts an attempt, and ``scan`` returns a page of ids."""
+
+    def __init__(
+        self,
+        records: OlderRecords,
+        begin: Callable[[], object],
+        scan: Callable[[Any], tuple[list[str], Any]],
+        write: Callable[[Sequence[Change]], list[bool]],
+    ) -> None:
+        self._records = records
+        self._begin = begin
+        self._scan = scan
+        self._write = write
+
+    def migrate(self, apply: bool) -> Sequence[str]:
+        """Return no statements, since Redis has no schema."""
+        return []
+
+    def convert(self, cursor: _Cursor | None) -> tuple[int, _Cursor | None]:
+        if cursor and cursor.batches:
+            count, cursor = (
+                self._rewrite(cursor.batches[0]),
+                _Cursor(cursor.scan, cursor.batches[1:]),
+            )
+        else:
+            task_ids, position = self._scan(cursor and cursor.scan)
+            count, cursor = 0, _Cursor(position, self._batches(task_ids))
+        return count, cursor if cursor.batches or cursor.scan is not None else None
+
+    def _batches(self, task_ids: list[str]) -> list[list[str]]:
+        """Return those of these ids that have a record of an older format, in batches."""
+        older = [s.record for s in self._records.read(task_ids, 2 * SMALL_PAYLOAD) if s.is_older]
+        small = [record.task_id for record in older if len(record.payload) <= SMALL_PAYLOAD]
+        large = [[record.task_id] for record in older if len(record.payload) > SMALL_PAYLOAD]
+        return [small[at : at + _BATCH] for at in range(0, len(small), _BATCH)] + large
+
+    def _rewrite(self, task_ids: list[str]) -> int:
+        """Write these records again, and return how many were converted."""
+        self._begin()
+        converted = 0
+        # An older writer may get there first, and then its record is converted in turn.
+        while older := [s.record for s in self._records.read(task_ids) if s.is_older]:
+            task_ids = [record.task_id for record in older]
+            lifetimes = self._records.milliseconds_left(task_ids)
+            batch = [
+                changes.rewriting(record, record, None if left == -1 else max(left, 1) / 1000)
+                for record, left in zip(older, lifetimes, strict=True)
+            ]
+            accepted = self._write(batch)
+            converted += sum(accepted)
+            task_ids = [i for i, done in zip(task_ids, accepted, strict=True) if not done]
+        return converted

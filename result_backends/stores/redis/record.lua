@@ -1,0 +1,114 @@
+-- Reads the values that packing.py lays out. A record's head is all that precedes its payload.
+
+-- include constants
+
+local sub, byte = string.sub, string.byte
+local NIL, TRUE = '\192', '\195'
+
+-- Returns the big-endian number in `size` bytes from `at`. Missing bytes count as 0.
+local function number(text, at, size)
+  local value = 0
+  for i = at, at + size - 1 do
+    value = value * 256 + (byte(text, i) or 0)
+  end
+  return value
+end
+
+-- Returns the parts of a value's head, or nil if the value is not a record.
+-- `fields` is a msgpack array or empty. It is nil for a task of an older format.
+local function parse(value)
+  if #value < 53 or byte(value) ~= 1 then
+    return nil
+  end
+  local a, b, c, d = byte(value, 50, 53)
+  local state_end = 53 + a * 256 + b
+  local name_end = state_end + c * 256 + d
+  if name_end > #value then
+    return nil
+  end
+  local is_task = byte(value, 54) ~= 32 -- the library's own records have no block of fields
+  local fields, has_journal, head_end = nil, false, name_end
+  if not is_task then
+    fields = ''
+  elseif sub(value, name_end + 1, name_end + 3) == 'rb3' then
+    head_end = name_end + 6 + number(value, name_end + 5, 2)
+    fields = sub(value, name_end + 7, head_end)
+    has_journal = sub(value, name_end + 4, name_end + 4) == 'j'
+  end
+  return {
+    value = value,
+    state = sub(value, 54, state_end),
+    name = sub(value, state_end + 1, name_end),
+    is_task = is_task,
+    fields = fields,
+    has_journal = has_journal,
+    name_end = name_end,
+    head_end = head_end,
+  }
+end
+
+-- Reads the header of the msgpack item at `at`. Returns where its body starts, the body's length
+-- in bytes, and how many items follow as its parts. Returns nil for an extension type or damage.
+local function item_header(data, at)
+  local kind = byte(data, at) or 193
+  if kind < 128 or kind >= 224 or kind == 192 or kind == 194 or kind == 195 then
+    return at + 1, 0, 0 -- a small integer, nil or a boolean
+  elseif kind < 160 then
+    return at + 1, 0, kind < 144 and 2 * (kind - 128) or kind - 144 -- a short map or array
+  elseif kind < 192 then
+    return at + 1, kind - 160, 0 -- a short string
+  elseif kind >= 202 and kind <= 211 then
+    return at + 1, byte('\4\8\1\2\4\8\1\2\4\8', kind - 201), 0 -- a number
+  elseif kind >= 220 then
+    local size = kind % 2 == 0 and 2 or 4 -- an array or a map
+    return at + 1 + size, 0, number(data, at + 1, size) * (kind < 222 and 1 or 2)
+  elseif kind >= 217 or (kind >= 196 and kind <= 198) then
+    local size = byte('\1\2\4', kind - (kind < 217 and 195 or 216)) -- a string or bytes
+    return at + 1 + size, number(data, at + 1, size), 0
+  end
+end
+
+-- Returns the items of a msgpack array, still packed, with the array's header as item 0.
+-- A damaged array has no items.
+local function items_of(array)
+  local at, _, count = item_header(array, 1)
+  if not at then
+    return {}
+  end
+  local items = {[0] = sub(array, 1, at - 1)}
+  for i = 1, count do
+    local start, left = at, 1
+    while left > 0 do
+      local body, size, parts = item_header(array, at)
+      if not body or body + size > #array + 1 then
+        return {}
+      end
+      at, left = body + size, left - 1 + parts
+    end
+    items[i] = sub(array, start, at - 1)
+  end
+  return items
+end
+
+-- Returns the bytes of a packed string, or nil for anything else.
+local function bytes_of(item)
+  local body, size = item_header(item or NIL, 1)
+  return body and size > 0 and sub(item, body) or nil
+end
+
+-- Returns a record's optional fields, still packed. It splits them only once.
+local function fields_of(record)
+  record.items = record.items or items_of(record.fields or '')
+  return record.items
+end
+
+-- Returns a record's run as RunInfo.to_bytes lays it out, or nil.
+local function run_of(record)
+  local run = bytes_of(fields_of(record)[RUN])
+  return run and #run == 41 and run or nil
+end
+
+-- Returns whether a record has the run whose id is these 8 bytes.
+local function is_of_run(record, run_id)
+  return sub(run_of(record) or '', 1, 8) == run_id
+end
