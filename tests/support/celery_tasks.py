@@ -7,9 +7,9 @@ import time
 import uuid
 from pathlib import Path
 
-from celery import Celery, chord, group, shared_task
+from celery import Celery, Task, chord, group, shared_task
 from celery.contrib.abortable import AbortableTask
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Reject
 
 from result_backends import current_task
 from result_backends._groups import groups
@@ -178,6 +178,85 @@ def fails_until(self, folder, *args, **kwargs):
         raise KeyError("broken")
     request = self.request
     return [args, kwargs, request.delivery_info["routing_key"], request.timelimit, request.headers]
+
+
+class Counted(Task):
+    """Adds a line to the file ``ended`` once a run has made its last write."""
+
+    def on_retry(self, exc, task_id, args, kwargs, einfo):
+        with Path(args[0], "ended").open("a") as ended:
+            ended.write(f"{task_id}\n")
+
+    on_failure = on_retry
+
+
+def _raise_if_sent_again(folder):
+    if Path(folder, "again").exists():
+        raise KeyError("again")
+
+
+@shared_task(name="retries_then_fails", bind=True, base=Counted)
+def retries_then_fails(self, folder, countdown=0, gate=None):
+    functions.tallied(None, folder, self.request.id, gate)
+    _raise_if_sent_again(folder)
+    raise self.retry(exc=KeyError("last"), countdown=countdown, max_retries=1)
+
+
+@shared_task(name="autoretried", autoretry_for=[KeyError], max_retries=1, default_retry_delay=0)
+def autoretried():
+    raise KeyError("last")
+
+
+@shared_task(name="replaced_by_failure", bind=True)
+def replaced_by_failure(self):
+    return self.replace(fail.s())
+
+
+@shared_task(name="reports_then_fails", bind=True)
+def reports_then_fails(self, how):
+    if how == "update_state":
+        self.update_state(state="HALFWAY")
+    elif how == "store_result":
+        self.backend.store_result(self.request.id, None, "HALFWAY")
+    else:
+        current_task().progress("HALFWAY")
+    raise KeyError("last")
+
+
+@shared_task(name="comes_back", bind=True, acks_late=True)
+def comes_back(self, folder):
+    """Its second attempt goes back to the broker once its third has failed."""
+    _raise_if_sent_again(folder)
+    if self.request.retries != 1:
+        raise self.retry(exc=KeyError("last"), countdown=0, max_retries=2)
+    self.retry(countdown=0, throw=False)
+    self.backend.store.wait(self.request.id, 60)
+    Path(folder, "again").touch()
+    raise Reject(requeue=True)
+
+
+@shared_task(name="stalls")
+def stalls():
+    time.sleep(60)
+
+
+@shared_task(name="lost")
+def lost():
+    functions.die()
+
+
+@shared_task(name="lost_once", bind=True, retry_on_worker_lost=True, default_retry_delay=0)
+def lost_once(self):
+    if not self.request.retries:
+        functions.die()
+    raise KeyError("last")
+
+
+@shared_task(name="own_headers", bind=True)
+def own_headers(self):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return self.request.headers
 
 
 def without_passwords(name, value):
