@@ -30,7 +30,7 @@ def _is_djangos(src: str) -> bool:
 
 
 def _open_source(src: str) -> tuple[Backend, tzinfo]:
-    """And the zone of any time there that names none."""
+    """Open the old store, and return it with the zone of any time there that names none."""
     if not _is_djangos(src):
         return options.open_for_long_steps(src), UTC
     if options.project() is None:

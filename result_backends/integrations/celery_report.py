@@ -19,7 +19,7 @@ from result_backends import urls
 
 
 def _mask_reports() -> None:
-    """Celery prints ``migrate_from`` whole, and before 5.7 a URL's second password too."""
+    """Mask what Celery would print: ``migrate_from``, and before 5.7 a URL's second password."""
     hidden = utils.HIDDEN_SETTINGS
     utils.HIDDEN_SETTINGS = re.compile(f"{hidden.pattern}|MIGRATE.FROM", hidden.flags)
     for name in "sanitize_url", "maybe_sanitize_url":
@@ -45,7 +45,7 @@ def _on_worker_init(sender: Any, **_: Any) -> None:
 
 
 class _Subcommands(click.Group):
-    """They are imported only when one is used."""
+    """Imports the subcommands only when one is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return ["retry", "cancel", "sweep", "web"]

@@ -28,7 +28,7 @@ _OLD_BACKEND_EVERY = 0.5
 
 
 async def get_async(result: Any, timeout: float | None = None, *, propagate: bool = True) -> Any:
-    """``result.get()`` for asyncio. Takes an ``AsyncResult``, a ``ResultSet`` or a group's."""
+    """Await what ``result.get()`` would return, for an ``AsyncResult``, a set or a group."""
     wanted = [leaf for leaf in leaves(result) if not (cached_meta(leaf) or leaf.ignored)]
     if wanted:
         # A chain's last task never runs if an earlier one fails.
@@ -47,6 +47,7 @@ def _value(node: Any, propagate: bool) -> Any:
 async def _fill(
     wanted: list[Any], before: list[Any], timeout: float | None, propagate: bool
 ) -> None:
+    """Wait until each wanted result has its meta, or a task before them has failed."""
     backend = wanted[0].backend
     if not isinstance(backend, CeleryBackend):
         raise ConfigurationError("get_async needs a result_backend that starts with rb+")

@@ -56,7 +56,7 @@ _ARGUMENTS = {
 
 
 class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  # type: ignore[misc]
-    """Celery's result backend on any of our stores. ``store`` is the plain ``Backend``."""
+    """Serves as Celery's result backend on any store. ``store`` is the plain ``Backend``."""
 
     supports_autoexpire = True
     supports_result_compression = True
@@ -122,7 +122,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
 
     def prepare_compression(self, compression: Any) -> None:
-        """The store compresses."""
+        """Do nothing, since the store compresses."""
 
     def __reduce__(self, args: Any = (), kwargs: Any = None) -> Any:
         return super().__reduce__(args, {**self._overrides, **(kwargs or {}), "url": self.url})
@@ -141,7 +141,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
 
     @property
     def tenants(self) -> Tenants:
-        """Which tenant's store each call goes to. It is for this package's own use."""
+        """Chooses the store of each call's tenant. It is for this package's own use."""
         return self._setup.tenants
 
     # Tasks.
@@ -296,7 +296,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             self._chord(chord_id).group.grow(str(result.id))
 
     def fail_chords_of(self, task_ids: Iterable[str]) -> list[str]:
-        """Tell their chords that a sweep has failed these tasks. Returns the ids in a chord."""
+        """Tell their chords that a sweep has failed these tasks. Return the ids in a chord."""
         told = []
         with translating:
             for meta in map(celery_meta, self.tenants.current().get_many(task_ids).values()):
@@ -314,6 +314,7 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
 
 
 def _on_publish(sender: str, properties: Meta, body: Any, headers: Meta, **_: Any) -> None:
+    """Give a message its place, mark its hidden arguments, and record it as pending."""
     task_id = properties.get("correlation_id")
     deliveries.set_place(headers, headers.get("id", task_id))
     sending = _sending.get()

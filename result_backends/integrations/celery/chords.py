@@ -1,4 +1,4 @@
-"""Chords, on groups."""
+"""Celery's chords, which are kept in the store's groups."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Chord:
             self.group.set_callback(self._codec.unredacted().encode(self._id, bare, None, None))
 
     def fail_member(self, task_id: str, error: Exception) -> bool:
-        """Report for a member whose worker has gone. Returns False if the chord is not known."""
+        """Report for a member whose worker has gone. Return False if the chord is not known."""
         if (stored := self.group.callback()) is None:
             return False
         body = self._codec.result(self._id, stored)
@@ -66,6 +66,7 @@ class Chord:
         return True
 
     def _keep_shape(self, header_args: Any, body: Any) -> None:
+        """Store how the header is nested, unless it is flat."""
         # Looking into a header that is a generator would consume it, so it is taken as flat.
         results = header_args[1]
         if type(results) not in (list, tuple):
@@ -77,6 +78,7 @@ class Chord:
             self.group.set_note(self._codec.unredacted().encode(self._id, shape, None, None))
 
     def report(self, request: Any, state: str, result: Any) -> None:
+        """Add a member's outcome, and send the callback if the chord is then complete."""
         index = getattr(request, "group_index", None)
         about = {"id": request.id, "state": state, "index": index, "at": clock.now()}
         payload = self._codec.encode(request.id, result, None, None, own=about)
@@ -113,6 +115,7 @@ class Chord:
             self._finished = True
 
     def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:
+        """Send the callback with the members' values, or fail it."""
         callback = maybe_signature(chord, app=self._backend.app)
         stage = "Join"
         try:

@@ -1,4 +1,4 @@
-"""From an app's configuration to a ``Backend``. Only what the user set overrides our defaults."""
+"""Opening a ``Backend`` from an app's configuration. Only what the user set overrides defaults."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ _READ = (
 
 @dataclass(frozen=True)
 class Setup:
+    """Holds the stores and the options that all of an app's backends share."""
+
     tenants: Tenants
     #: The options for what a client asks, which has the ``client_timeout``.
     client_options: CallOptions
@@ -84,7 +86,7 @@ _setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()
 
 
 def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
-    """Celery makes a backend for each thread or greenlet; they all get the same store."""
+    """Return the app's setup, which Celery's backends for all threads and greenlets share."""
     given = {**_set_by_user(app.conf), **overrides}
     key = repr((url, given))
     known = _setups.setdefault(app, {})
@@ -92,7 +94,7 @@ def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
 
 
 def separate_setup(app: Any, url: str, options: Mapping[str, Any], schema: str | None) -> Setup:
-    """Build one that is not shared, with these transport options, and for that tenant if any."""
+    """Build a setup that is not shared, with these transport options, for that tenant if any."""
     given = {**_set_by_user(app.conf), "result_backend_transport_options": options}
     return _build(app, given, url, schema)
 
@@ -103,7 +105,7 @@ def open_spools() -> list[Spool]:
 
 
 def _set_by_user(conf: Any) -> dict[str, Any]:
-    """The settings that the user set, under their current names, whatever names were used."""
+    """Return the settings that the user set, under their current names."""
     conf.finalize()
     own = without_defaults(conf)
     return {name: conf.get(name) for name in _READ if own.get(name, DEFAULT) is not DEFAULT}
@@ -166,6 +168,7 @@ def warn(notice: str) -> None:
 
 
 def _retry_more_errors(store: Backend, listed: Any) -> None:
+    """Apply the option ``additional_connection_errors``."""
     entries = [listed] if isinstance(listed, str | type) else listed or []
     try:
         classes = READERS["pass_through"](
@@ -193,6 +196,7 @@ def _read(name: str, given: Mapping[str, Any], read: Callable[[Any], Any], defau
 
 
 def _follow_celerys_curves(store: Backend, chosen: set[str]) -> None:
+    """Give the store the backoff that Celery would use with the same settings."""
     settings = store.settings
     if settings.backoff is not None:
         return

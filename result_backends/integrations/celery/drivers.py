@@ -34,7 +34,7 @@ _NOT_FOR_PYMONGO = {
 
 
 def apply(given: Mapping[str, Any], tiers: list[URL]) -> tuple[list[URL], dict[str, Any]]:
-    """The completed URLs, and the last one's ``driver_options``."""
+    """Return the URLs as the settings complete them, and the last one's ``driver_options``."""
     *hot, (durable, options) = [_complete(given, url) for url in tiers]
     return [*(_into_query(*tier) for tier in hot), durable], options
 
@@ -53,7 +53,7 @@ def _complete(given: Mapping[str, Any], url: URL) -> tuple[URL, dict[str, Any]]:
 
 
 def _into_query(url: URL, options: Mapping[str, Any]) -> URL:
-    """A hot tier takes its options in its URL alone."""
+    """Return the URL with the options in its query, since a hot tier takes them only there."""
     options = {name: value for name, value in options.items() if name != WANTED_DATABASE}
     for name, value in options.items():
         if "password" in name or not isinstance(value, str | int | float):
@@ -63,6 +63,7 @@ def _into_query(url: URL, options: Mapping[str, Any]) -> URL:
 
 
 def _located(url: URL, host: Any, port: Any, username: Any, password: Any, path: Any) -> URL:
+    """Return the URL with these parts wherever it has none."""
     hosts = url.hosts or (((host or "localhost", None),) if host or port else ())
     return replace(
         url,

@@ -119,7 +119,7 @@ def connect() -> None:
 
 
 def enough_to_fail(signature: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> Any:
-    """A signature with its errbacks and all that would follow it, and none of its arguments."""
+    """Return a signature with its errbacks and all that would follow it, but no arguments."""
 
     def each(given: Any) -> Any:
         if isinstance(given, Mapping):
@@ -139,7 +139,7 @@ def enough_to_fail(signature: Mapping[str, Any], redacted: Callable[[str, Any], 
 
 
 def _is_public(errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
-    """An errback is stored with its arguments or not at all, as it could not run without them."""
+    """Return whether an errback may be stored with its arguments, without which it cannot run."""
     return not holds_secrets([errback], ()) and not any(
         errback["options"].get(f"{name}repr") is not None
         or jsonable(redacted(name, errback[name])) != jsonable(errback[name])

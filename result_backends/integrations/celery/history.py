@@ -43,7 +43,10 @@ _PICKLE = "application/x-python-serialize"
 
 
 class Converter:
-    """``expires`` counts from when a task finished, for records whose store gives them no end."""
+    """Turns rows into records.
+
+    ``expires`` counts from when a task finished, for records whose store gives them no end.
+    """
 
     def __init__(
         self, destination: Engine, serializer: str, unpickle: bool, expires: float | None
@@ -60,7 +63,7 @@ class Converter:
         serializers.adapt(self._codec, {})
 
     def record(self, row: Row) -> Record:
-        """Raises any kind of error for a row that is bad."""
+        """Return the row's record. A bad row may raise any kind of error."""
         if isinstance(row.data, bytes):
             meta = self._decoded(row.data)
         elif row.format:
@@ -144,7 +147,7 @@ class Converter:
         return self._loads(data, None if is_pickled else self._format)
 
     def _loads(self, data: Any, form: tuple[str, str] | None) -> Any:
-        """With no content type and encoding, it is a pickle."""
+        """Decode data by its content type and encoding, or as a pickle if it has none."""
         if form:
             return serialization.loads(data, *form, accept={form[0]})
         if not self._unpickle:
@@ -153,17 +156,20 @@ class Converter:
 
 
 def _token(record_id: str, state: str, done: int | None) -> int:
-    """The same for the same write, so that a second run knows what the first has imported."""
+    """Return a token that depends only on the write, so that a second import recognises it."""
     return int(digest(repr((record_id, state, done)))[:15], 16)
 
 
 def is_undated(record: Record) -> bool:
-    """Whether it was imported without a time, which Celery gives only to a task that has ended."""
+    """Return whether a record was imported without a time, as an unfinished task is."""
     return record.token == _token(record.task_id, record.state, None)
 
 
 def is_mirror(imported: Record, ours: Record) -> bool:
-    """Whether it may be ``migrate_from``'s copy of our own write, which is later and holds less."""
+    """Return whether a row may be the copy that ``migrate_from`` made of our own write.
+
+    Such a copy is later than our record, and holds less.
+    """
     was_imported = is_undated(ours) or ours.token == _token(
         ours.task_id, ours.state, ours.updated_at
     )
@@ -175,7 +181,7 @@ def _microseconds(when: datetime | str | None) -> int | None:
 
 
 def _error(stored: Mapping[str, Any]) -> Exception:
-    """It keeps its class's name and its arguments, also where that class is not loaded here."""
+    """Rebuild an exception with its name and arguments, even if its class is not loaded here."""
     given = stored.get("exc_message", "")
     args = list(given) if isinstance(given, list | tuple) else [given]
     module, name = str(stored.get("exc_module") or "builtins"), str(stored["exc_type"])

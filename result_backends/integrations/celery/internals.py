@@ -19,7 +19,7 @@ def current_worker_task() -> Any:
 
 
 def cached_meta(result: Any) -> Any:
-    """The meta that an ``AsyncResult`` keeps once it is ready, or None."""
+    """Return the meta that an ``AsyncResult`` keeps once it is ready, or None."""
     return result._cache  # noqa: SLF001 (its public properties would read the store)
 
 
@@ -34,17 +34,17 @@ def discard_as_revoked(request: Any) -> None:
 
 
 def without_defaults(conf: Any) -> Any:
-    """An app's settings as the user gave them, under whichever names."""
+    """Return an app's settings as the user gave them, under whichever names."""
     # The last of the maps is Celery's own defaults.
     return type(conf)({}, conf.maps[:-1], conf._keys, conf.prefix)  # noqa: SLF001 (old names)
 
 
 def kombu_formats() -> dict[str, tuple[str, str]]:
-    """The content type and encoding of each serializer that is registered with kombu."""
+    """Return the content type and encoding of each serializer that kombu has registered."""
     encoders = serialization.registry._encoders  # noqa: SLF001 (only this has the encodings)
     return {name: (found.content_type, found.content_encoding) for name, found in encoders.items()}
 
 
 def publisher(app: Any) -> Callable[..., Any]:
-    """Calls a function that publishes. On Celery 5.7 it also retries reaching the broker."""
+    """Return ``call(publish, *args)``, which on Celery 5.7 retries reaching the broker."""
     return getattr(app.amqp, "_retry_publish", operator.call)

@@ -35,6 +35,7 @@ Hook = Callable[..., object] | None
 
 
 def leaves(node: Any) -> Iterator[Any]:
+    """Yield each ``AsyncResult`` in a result, however deeply its sets are nested."""
     if isinstance(node, ResultSet):
         for child in node.results:
             yield from leaves(child)
@@ -43,7 +44,7 @@ def leaves(node: Any) -> Iterator[Any]:
 
 
 def earlier(result: Any) -> list[Any]:
-    """The tasks that come before this one in its chain, the nearest first."""
+    """Return the tasks that come before this one in its chain, the nearest first."""
     found: list[Any] = []
     while (result := getattr(result, "parent", None)) is not None:
         found += leaves(result)
@@ -51,11 +52,11 @@ def earlier(result: Any) -> list[Any]:
 
 
 class _ThenWait(waiting.Wait):
-    """The wait behind ``then``. It keeps its ``AsyncResult`` alive while a callback needs it."""
+    """Waits on behalf of ``then``, and keeps the ``AsyncResult`` alive for its callbacks."""
 
     def __init__(self, engine: Engine, result: Any) -> None:
         super().__init__(engine, [our_id(result.id)], None, False)
-        self.held: Any = None
+        self.kept_alive: Any = None
         target = weakref.ref(result)
 
         def fulfil(news: waiting.News) -> None:
@@ -66,20 +67,22 @@ class _ThenWait(waiting.Wait):
         self.post = fulfil
 
     def see(self, task_id: str, record: Record | None) -> bool:
-        if self.held is not None and all(map(_is_set_barrier, self.held.on_ready.listeners)):
-            self.held = None  # a set keeps its own members alive
+        if self.kept_alive is not None and all(
+            map(_is_set_barrier, self.kept_alive.on_ready.listeners)
+        ):
+            self.kept_alive = None  # a set keeps its own members alive
         return super().see(task_id, record)
 
 
 def _is_set_barrier(listener: Any) -> bool:
-    """Whether this is the barrier that every ``ResultSet`` hangs on its members."""
+    """Return whether this is the barrier that every ``ResultSet`` hangs on its members."""
     return isinstance(listener, barrier) and all(
         getattr(then, "weak", False) for then in listener.p.listeners
     )
 
 
 def _unless_the_store_is_down(on_interval: Callable[..., object]) -> None:
-    """Through it Celery reads the earlier tasks of a chain, which must not end the wait."""
+    """Call ``on_interval``, where Celery reads a chain's earlier tasks, and ignore an outage."""
     try:
         on_interval()
     except BackendGetMetaError as exc:
@@ -88,7 +91,7 @@ def _unless_the_store_is_down(on_interval: Callable[..., object]) -> None:
 
 
 class Joining:
-    """The methods through which ``AsyncResult`` and ``ResultSet`` wait."""
+    """Holds the methods through which ``AsyncResult`` and ``ResultSet`` wait."""
 
     supports_native_join = True
     is_async = True
@@ -136,7 +139,7 @@ class Joining:
         on_interval: Hook,
         updates: Updates | None,
     ) -> Iterator[Meta]:
-        """Our readings, and every ``tick`` the old backend's."""
+        """Yield our readings, and the old backend's once in each ``tick``."""
         old = self.old_backend
         due = monotonic() + (min(tick, FIRST_LOOK) if old else tick)
         try:
@@ -222,7 +225,10 @@ class Joining:
     def _until_settled(
         self, metas: Iterator[Meta], left: set[str], before: list[Any]
     ) -> Iterator[Meta]:
-        """A group at the end of a failed chain is never sent, so its members share that failure."""
+        """Yield the meta of each task in ``left`` once it is ready.
+
+        A group at the end of a failed chain is never sent, so its members share that failure.
+        """
         while left:
             meta = next(metas)
             if meta["task_id"] in left:
@@ -247,7 +253,7 @@ class Joining:
         on_interval: Hook = None,
         max_iterations: int | None = None,
     ) -> Iterator[tuple[str, Meta]]:
-        """Each task once it is ready; with ``max_iterations``, those that are ready now."""
+        """Yield each task once it is ready, or with ``max_iterations`` those that are ready now."""
         metas: Iterable[Meta]
         if max_iterations:
             with translating:
@@ -261,14 +267,14 @@ class Joining:
         return ((meta["task_id"], meta) for meta in metas if meta["status"] in states.READY_STATES)
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
-        """Under gevent, as on Celery's Redis backend, ``then`` fires without anyone waiting."""
+        """Watch a result under gevent, so that ``then`` fires without anyone waiting."""
         if detect_environment() != "default" and not cached_meta(result):
             known = self._promised.get(id(result))
             promised = self._promised[id(result)] = known or _ThenWait(
                 self._setup.tenants.current().rb_engine, result
             )
             if not weak:
-                promised.held = result
+                promised.kept_alive = result
             if not known:
                 promised.engine.service(Watcher).get().add(promised)
         return result

@@ -32,7 +32,7 @@ _to_json: Callable[[Any], str] = JSONEncoder(check_circular=False).encode
 
 
 class _Encoded(bytes):
-    """A task in Celery's format, which need not be decoded again."""
+    """Holds a task in Celery's format, and its meta, so that it need not be decoded again."""
 
     meta: dict[str, Any]
 
@@ -44,13 +44,16 @@ def _as_bytes(value: Any) -> bytes:
 
 
 def _plain(meta: dict[str, Any]) -> dict[str, Any]:
-    """With any exception in Celery's form."""
+    """Return the meta with any exception in Celery's form."""
     whole = {"result": None, **meta}  # a result that cannot be decoded is missing
     return {**whole, "result": in_celerys_form(whole["result"])}
 
 
 def _all_as_json(metas: list[dict[str, Any]]) -> list[bytes] | None:
-    """In one call, since setting the encoder up takes longer than a small meta does."""
+    """Encode all the metas in one call, or return None if that fails.
+
+    Setting the encoder up takes longer than encoding a small meta.
+    """
     divider = os.urandom(8).hex()
     items: list[Any] = [divider] * (2 * len(metas) - 1)
     items[::2] = metas
@@ -61,7 +64,7 @@ def _all_as_json(metas: list[dict[str, Any]]) -> list[bytes] | None:
 
 
 class KeyValue:
-    """A task's key reaches its record, and a group's key the saved group. Others are kept apart."""
+    """Maps a task's key to its record, a group's to the saved group, and any other to bytes."""
 
     app: Any
     serializer: str
@@ -89,6 +92,7 @@ class KeyValue:
         return b"beside-" + own + _as_bytes(key) if key else own
 
     def _after(self, prefix: bytes, key: bytes) -> str | None:
+        """Return the id that follows the prefix in a key, or None if it has none."""
         if not key.startswith(prefix):
             return None
         try:

@@ -29,6 +29,8 @@ FIRST_LOOK = 0.02
 
 
 class OldBackend:
+    """Reads from one of Celery's own backends, and mirrors our writes to it."""
+
     def __init__(self, app: Any, url: str, store: Callable[[], Backend]) -> None:
         if url.lower().startswith(("rb+", "rpc:")):
             raise ConfigurationError(
@@ -56,7 +58,7 @@ class OldBackend:
 
     @property
     def _backend(self) -> Any:
-        """One for each thread, since Celery's are not all safe to share."""
+        """This thread's own backend, since Celery's are not all safe to share."""
         local = self._threads.get()
         if not hasattr(local, "backend"):
             local.backend = self._open()
@@ -74,7 +76,7 @@ class OldBackend:
             raise exceptions.BackendError(f"migrate_from failed: {self._describe(exc)}") from exc
 
     def mirror(self, method: str, *args: Any, **keywords: Any) -> None:
-        """Repeat a write that we hold. Its failure must not fail the task."""
+        """Repeat one of our writes on the old backend. A failure is only logged."""
         try:
             try:
                 self.call(method, *args, **keywords)
@@ -87,7 +89,7 @@ class OldBackend:
             logger.error("could not mirror %r: %s", args[0], self._describe(exc))
 
     def mirror_task(self, stored: TaskMeta, result: Any, request: Any) -> None:
-        """Whatever we kept out of our own store stays out of the old one."""
+        """Mirror a task's write, without whatever we kept out of our own store."""
         failed = stored.status == states.FAILURE or isinstance(result, BaseException)
         if failed or self._engine.settings.redact:
             result = stored.result
@@ -105,7 +107,7 @@ class OldBackend:
             raise exceptions.BackendGetMetaError(str(exc), task_id=task_id) from exc.__cause__
 
     def merged(self, ours: dict[str, Any]) -> dict[str, Any]:
-        """Our meta, or the old backend's if an old worker has taken the task further."""
+        """Return our meta, or the old backend's if an old worker has taken the task further."""
         status = ours["status"]
         if status in self._engine.settings.final_states:
             return ours
@@ -118,7 +120,7 @@ class OldBackend:
         return old if _progress(old["status"]) > _progress(status) else ours
 
     def ready(self, task_ids: Iterable[str]) -> Iterator[dict[str, Any]]:
-        """For a wait, which an outage of the old backend must not end."""
+        """Yield the old backend's ready tasks. Its outage is logged, so that a wait goes on."""
         for task_id in task_ids:
             if (began := monotonic()) < self._resume_at:
                 return
@@ -135,7 +137,7 @@ class OldBackend:
                 yield self._unless_ours_is_ready(meta)
 
     def _unless_ours_is_ready(self, old: dict[str, Any]) -> dict[str, Any]:
-        """A failure there may be the mirror of a success that it could not encode."""
+        """Prefer our ready meta, since the old backend stores a result it cannot encode as failed."""
         engine, task_id = self._engine, old["task_id"]
         with suppress(BackendError):
             record = engine.read(task_id, "get_task_meta", CallOptions({"max_retries": 0}))

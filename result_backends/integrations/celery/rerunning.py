@@ -30,7 +30,7 @@ _TIMEOUTS = {
 
 
 class CeleryBroker:
-    """The ``Broker`` of a Celery app, for the tasks of ``store`` or else the current tenant's."""
+    """Sends and revokes an app's tasks, for ``store`` or else for the current tenant."""
 
     def __init__(self, app: Any, store: Backend | None = None) -> None:
         self._app, self._store = app, store
@@ -95,6 +95,7 @@ class CeleryBroker:
         return BrokerError(f"cannot use the broker: {cause}")
 
     def sending(self, meta: TaskMeta) -> Sending:
+        """Return the function that sends a task again, or raise ``Refused``."""
         try:
             extra = meta.extra
         except DecodeError as exc:

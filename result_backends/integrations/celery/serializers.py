@@ -19,7 +19,7 @@ _OURS = ("json", "msgpack", "pickle")
 
 
 class _KombuJSON(NamedTuple):
-    """A value of a type that was registered with kombu."""
+    """Holds a value of a type that was registered with kombu."""
 
     text: str
 
@@ -28,7 +28,7 @@ values.register_type(_KombuJSON, "kombu-json", lambda value: value.text, kombu_j
 
 
 def _as_kombu_would(value: Any) -> Any:
-    """Whatever a task could return on Celery's own backends, it can return on ours."""
+    """Simplify a value as kombu does, so that a task can return what it could on Celery's own."""
     simpler = kombu_json.JSONEncoder().default(value)
     tagged = isinstance(simpler, dict) and simpler.keys() == {"__type__", "__value__"}
     return _KombuJSON(kombu_json.dumps(simpler)) if tagged else simpler
@@ -41,7 +41,7 @@ def _dump_json(value: Any) -> bytes:
 
 
 def _bridge(name: str) -> str:
-    """Our name for one of kombu's serializers."""
+    """Register one of kombu's serializers with us, and return our name for it."""
     if name in _OURS:
         return name
     formats = kombu_formats()

@@ -84,7 +84,7 @@ class SchemaTenants(Tenants):
         return self.of_message({}) if was_sent else _AS_IT_IS
 
     def _of_a_received(self, task_id: Any) -> AbstractContextManager[object]:
-        """A worker revokes a task, and asks about one whose process has died, by its id alone."""
+        """Return a block for the tenant of a task that the main process knows by its id alone."""
         state = sys.modules.get("celery.worker.state")
         received = state and not self._app.current_worker_task and state.requests.get(task_id)
         if received and self._tenancy.current() == self._tenancy.public():

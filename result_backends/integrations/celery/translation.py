@@ -33,7 +33,7 @@ _NAIVE_EPOCH = EPOCH.replace(tzinfo=None)
 
 
 def our_id(task_id: Any) -> str:
-    """Celery takes bytes and UUIDs for ids too."""
+    """Return a task's id as a string. Celery takes bytes and UUIDs too."""
     if task_id is None:
         raise ValueError("there is no task id; was the task called directly, and not sent?")
     return check_id(task_id.decode() if isinstance(task_id, bytes) else str(task_id))
@@ -61,7 +61,7 @@ def fields_of(request: Any, task_id: str) -> dict[str, Any]:
 
 
 def celery_error(error: BackendError) -> Exception:
-    """The error of Celery's own that says the same."""
+    """Return the error of Celery's own that says the same."""
     translated: Exception
     if isinstance(error, EncodeError):
         translated = KombuEncodeError(str(error))
@@ -81,7 +81,7 @@ def celery_error(error: BackendError) -> Exception:
 
 
 class _Translating:
-    """A block that our errors leave as Celery's."""
+    """Raises Celery's errors in place of ours, for a ``with`` block."""
 
     def __enter__(self) -> None:
         pass
@@ -111,7 +111,7 @@ class _Undecodable(UserDict[str, Any]):
 
 
 def celery_result(state: str, value: Any) -> Any:
-    """A stored value as the ``result`` of a task in that state."""
+    """Return a stored value as the ``result`` of a task in that state."""
     if isinstance(value, BaseException) or state not in states.EXCEPTION_STATES:
         return value
     if state == states.REVOKED and not isinstance(value, Mapping):
@@ -168,9 +168,10 @@ def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> Meta:
 
 
 class _StatedFailure(RemoteError):
-    """Celery raises a failure's result, but ``update_state`` can have made that any value.
+    """Stands for a failure's result that is no exception, since Celery must raise it.
 
-    It still compares and indexes as that value, for callers who read it from ``info``.
+    ``update_state`` can store any value. This compares and indexes as that value, for callers who
+    read it from ``info``.
     """
 
     def __init__(self, state: str, value: Any) -> None:
@@ -198,7 +199,7 @@ class _StatedFailure(RemoteError):
 
 
 def in_celerys_form(result: Any) -> Any:
-    """An exception as the dict that Celery's own backends store. Other values are unchanged."""
+    """Return an exception as the dict that Celery's own backends store, and others unchanged."""
     if not isinstance(result, BaseException):
         return result
     if isinstance(result, _StatedFailure):

@@ -16,6 +16,8 @@ from result_backends.meta import TaskMeta, parts_of
 
 
 class _Position:
+    """Says how far one task's journal has been read."""
+
     def __init__(self) -> None:
         self.reader = Reader("wait")
         #: Updates that have been fetched, and are later than the last reading.
@@ -23,14 +25,16 @@ class _Position:
 
 
 class Updates:
+    """Finds the updates that a wait has skipped."""
+
     def __init__(self, engine: Engine) -> None:
-        # Briefly, since the wait must outlast an outage, and keep its own timeout.
+        # Its calls are brief, since the wait must outlast an outage, and keep its own timeout.
         self._engine = engine.using(CallOptions(deadline=1.0))
         self._positions: defaultdict[tuple[str, int], _Position] = defaultdict(_Position)
         self._may_read = True
 
     def before(self, reading: TaskMeta) -> Iterator[TaskMeta]:
-        """Those that the wait has not shown, the oldest first."""
+        """Yield the updates before this reading that the wait has not shown, the oldest first."""
         task_id, record, _, _ = parts_of(reading)
         if record is None or not self._may_read:
             return
