@@ -137,7 +137,7 @@ class OldBackend:
                 yield self._unless_ours_is_ready(meta)
 
     def _unless_ours_is_ready(self, old: dict[str, Any]) -> dict[str, Any]:
-        """Prefer our ready meta, since the old backend stores a result it cannot encode as failed."""
+        """Prefer our ready meta, since a result that the old backend cannot encode fails there."""
         engine, task_id = self._engine, old["task_id"]
         with suppress(BackendError):
             record = engine.read(task_id, "get_task_meta", CallOptions({"max_retries": 0}))
