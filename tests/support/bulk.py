@@ -58,7 +58,7 @@ def sql(backend, text):
         cursor.execute(text)
         return cursor.fetchall() if cursor.description else None
 
-    return backend._SQLBackend__use(run)
+    return backend._rb_store.tables.attempt(run)
 
 
 def fill(backend, count, *, expired=False):
@@ -72,7 +72,7 @@ def fill(backend, count, *, expired=False):
 
 
 def _fill_sql(backend, count, payload, end):
-    store, table = backend.store_name, backend._SQLBackend__sql.tasks.name
+    store, table = backend.store_name, backend._rb_store.sql.tasks.name
     data = f"decode('{payload.hex()}', 'hex')" if store == "postgresql" else f"X'{payload.hex()}'"
     created = f"{START} + n * 1000"
     columns = {

@@ -13,40 +13,31 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from result_backends._model import READY_STATES, SMALL_PAYLOAD
+from result_backends._migrations.sql import stored
+from result_backends._model import OPTIONAL_FIELDS, SMALL_PAYLOAD
 from result_backends.stores._shared.naming import escape, escape_all
-from result_backends.stores.sql.schema import tables
+from result_backends.stores.sql.schema import journal_table, members_table, tags_table, tasks_table
 
 _NOW = {
     "postgresql": "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)",
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)",
     "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
 }
-#: In the order of Record's fields.
+#: The columns of a record's first fields, in their order.
 FIELDS = (
     *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
     *("expires_at", "first_token", "token"),
 )
-KEPT_FACTS = "tags", "run_started_at", "facts_first_token"
-LATEST_FACTS = "facts_token", "worker", "queue", "attempt", "error_type"
-FACTS = *KEPT_FACTS, *LATEST_FACTS
-#: What follows ``FIELDS`` in a row that is read. The first alone tells whether it has any facts.
-READ_FACTS = "facts_first_token", "tags", "run_started_at", *LATEST_FACTS
-#: How many of those a statement asks for. With none, as where the table lacks them, it has a NULL.
-NO_FACT_COLUMNS, FIRST_FACT_COLUMN, ALL_FACT_COLUMNS = 0, 1, len(READ_FACTS)
-#: The older row formats, which a server may have as its default, index at most 767 bytes.
-INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 #: No escaped text holds this.
 _BETWEEN_KEYS = "\x01,"
-ONE: Any = sa.literal_column("1")
-EMPTY: Any = sa.literal_column("''")
-READY: list[Any] = [sa.literal_column(f"'{state}'") for state in sorted(READY_STATES)]
 
-#: By name, or already in the order of a statement that takes them by position.
+#: Values go by name, or are already in the order of a statement that takes them by position.
 Values = dict[str, Any] | tuple[Any, ...]
 
 
 class Statement:
+    """Holds a compiled statement, and runs it on a driver's cursor."""
+
     __slots__ = ("_order", "options", "text")
 
     def __init__(self, clause: Any, dialect: sa.Dialect) -> None:
@@ -77,7 +68,7 @@ class Statement:
 
 
 def compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
-    """Makes a method that builds a clause return its statement, compiled once for each shape."""
+    """Make a method that builds a clause return its statement, compiled once for each shape."""
 
     def for_one_database(self: Builder) -> Callable[..., Statement]:
         return cache(lambda *shape: Statement(build(self, *shape), self.dialect))
@@ -85,7 +76,13 @@ def compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
     return cast("Callable[..., Statement]", cached_property(for_one_database))
 
 
+def literal(constant: int | str) -> Any:
+    """Return one of our own constants as a part of the statement's text."""
+    return sa.literal_column(repr(constant))
+
+
 def value(name: str, column: Any = None) -> Any:
+    """Return a parameter of the column's type, or an integer one."""
     return sa.bindparam(name, None, type_=sa.BigInteger if column is None else column.type)
 
 
@@ -99,76 +96,47 @@ def series(name: str, length: int, column: Any) -> list[Any]:
 
 
 class Builder:
-    """The tables of one namespace, in one database's dialect."""
+    """Holds the tables of one namespace, and the parts of statements in one database's dialect."""
 
     def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None = None) -> None:
         self.dialect = dialect
         self.family = "mysql" if dialect.name == "mariadb" else dialect.name
         self._positional = dialect.positional
-        self._mysql = self.family == "mysql"
-        self._insert = importlib.import_module(f"sqlalchemy.dialects.{self.family}").insert
-        self._now: Any = sa.literal_column(_NOW[self.family], sa.BigInteger)
-        self.tasks, self.members = tables(namespace, self.family, schema)
-        c = self.tasks.c
-        self._expired = c.evict_at <= self._now
-        self._live = sa.or_(c.evict_at.is_(None), c.evict_at > self._now)
-
-    def _text(self, ddl: Any) -> str:
-        return str(ddl.compile(dialect=self.dialect)).strip()
-
-    def _fields(self, payload: Any, facts: int = NO_FACT_COLUMNS) -> list[Any]:
-        """A record's columns, with something else for its payload."""
-        c = self.tasks.c
-        fields = [payload if field == "payload" else c[field] for field in FIELDS]
-        more: list[Any] = [c[field] for field in READ_FACTS[:facts]]
-        return fields + (more or [sa.null().label("no_facts")])
-
-    def _select(self, heads: bool, facts: int) -> Any:
-        """Live records. A head has NULL for a large payload."""
-        payload = self.tasks.c.payload
-        small = sa.func.length(payload) <= sa.literal_column(str(SMALL_PAYLOAD))
-        fields = self._fields(sa.case((small, payload)) if heads else payload, facts)
-        return sa.select(*fields).where(self._live)
-
-    def _limited(self, select: Any) -> Any:
-        # Not limit(), for which SQLite's compiler adds a parameter of its own.
-        return select.suffix_with(sa.text("LIMIT :most").bindparams(value("most")))
-
-    def creation(self, table: sa.Table, *inline: str) -> list[str]:
-        """Statements that create a table and its indexes. ``inline`` is more for MySQL's."""
-        create = self._text(sa.schema.CreateTable(table, if_not_exists=True))
-        indexes = sorted(table.indexes, key=lambda index: str(index.name))
-        if not self._mysql:
-            each = (sa.schema.CreateIndex(index, if_not_exists=True) for index in indexes)
-            return [create, *map(self._text, each)]
-        # MySQL has neither CREATE INDEX IF NOT EXISTS nor transactions around DDL.
-        for index in indexes:
-            keys = ["name_crc" if column.key == "name" else column.key for column in index.columns]
-            inline += (f"INDEX {index.name} ({', '.join(keys)})",)
-        return [f"{', '.join([create[:-1], *inline])}) {INNODB}"]
-
-    def side_creation(self, table: sa.Table) -> list[str]:
-        """``creation``, for a table whose rows end with their task's."""
-        trigger = (
-            f"CREATE TRIGGER IF NOT EXISTS {self.name_of(table)}_ends AFTER DELETE ON "
-            f"{self.tasks.name} BEGIN DELETE FROM {table.name} WHERE task_id = OLD.task_id; END"
-        )
-        return self.creation(table) + [trigger] * (self.family == "sqlite")
-
-    def _within_fence(self) -> Any:
-        return self.tasks.c.token.between(value("least_token"), value("most_token"))
+        self.insert = importlib.import_module(f"sqlalchemy.dialects.{self.family}").insert
+        self.namespace = namespace
+        self.tasks = tasks_table(namespace, self.family, schema)
+        self.members = members_table(self.tasks, namespace, self.family)
+        self.journal = journal_table(self.tasks, namespace, self.family)
+        self.tags = tags_table(self.tasks, namespace, self.family)
+        self.tables = self.tasks, self.members, self.journal, self.tags
+        #: The quoted name of the tables' schema and a dot, or nothing.
+        self.schema_prefix = self.name_of(self.tasks).removesuffix(self.tasks.name)
+        self.now: Any = sa.literal_column(_NOW[self.family], sa.BigInteger)
+        evict_at = self.tasks.c.evict_at
+        self.expired = evict_at <= self.now
+        self.live = sa.or_(evict_at.is_(None), evict_at > self.now)
 
     def name_of(self, table: sa.Table) -> str:
         return self.dialect.identifier_preparer.format_table(table)
 
-    def columns_of(self, cursor: Any, table: sa.Table) -> set[str]:
-        """As the database has them."""
-        cursor.execute(f"SELECT * FROM {self.name_of(table)} WHERE 1 = 0")
-        cursor.fetchall()
-        return {column[0] for column in cursor.description}
+    def record_columns(self, payload: Any) -> list[Any]:
+        """Return what ``records_of`` reads, with this expression for the payload."""
+        first = [payload if field == "payload" else self.tasks.c[field] for field in FIELDS]
+        return first + [stored(self.tasks, field) for field in OPTIONAL_FIELDS]
+
+    def _select(self, heads: bool) -> Any:
+        """Select live records. A head has NULL for a large payload."""
+        payload: Any = self.tasks.c.payload
+        if heads:
+            payload = sa.case((sa.func.length(payload) <= literal(SMALL_PAYLOAD), payload))
+        return sa.select(*self.record_columns(payload)).where(self.live)
+
+    def _limited(self, select: Any) -> Any:
+        # SQLite's compiler would add a parameter of its own to limit().
+        return select.suffix_with(sa.text("LIMIT :most").bindparams(value("most")))
 
     def keys(self, task_ids: Sequence[str]) -> tuple[int, Values]:
-        """The shape of ``_among``, and the values of a statement that has no others."""
+        """Return the ``length`` for ``_among``, and the keys as a statement's only values."""
         if (length := len(task_ids)) == 1:
             key = escape(task_ids[0])
             return 1, (key,) if self._positional else {"k0": key}
@@ -176,7 +144,7 @@ class Builder:
         if self.family == "postgresql":
             joined = _BETWEEN_KEYS.join(keys)
             return 0, (joined,) if self._positional else {"keys": joined}
-        # Padded to a power of two, so that few statements serve every length.
+        # They are padded to a power of two, so that few statements serve every length.
         length = 1 << (length - 1).bit_length()
         padded = (*keys, *[keys[0]] * (length - len(keys)))
         if self._positional:
@@ -184,9 +152,10 @@ class Builder:
         return length, dict(zip(_numbered("k", length), padded, strict=True))
 
     def _among(self, column: Any, length: int) -> Any:
+        """Return the test that the column holds one of the keys."""
         if length == 0:
-            # The server splits one string in far less time than a driver makes an array. In a
-            # subquery, so that the planner does not weigh each key.
+            # The server splits one string in far less time than a driver makes an array. The
+            # subquery keeps the planner from weighing each key.
             between: Any = sa.literal_column("chr(1) || ','")
             parts = sa.select(sa.func.string_to_array(value("keys", column), between))
             return column == sa.any_(sa.cast(parts.scalar_subquery(), sa.ARRAY(sa.Text)))

@@ -29,7 +29,7 @@ from result_backends.errors import (
     too_large,
 )
 from result_backends.settings import ENGINE_CALLBACK, Settings
-from result_backends.stores.sql import rows
+from result_backends.stores.sql import batches, writes
 from result_backends.stores.sql.compiling import Statement, Values
 from result_backends.stores.sql.connections import (
     POOL_DEFAULTS,
@@ -55,7 +55,7 @@ _QUICK = 0.005
 
 class Attempt(Protocol):
     def __call__(self, work: Callable[..., T], *args: Any) -> T:
-        """One attempt at ``work(cursor, *args)``, which creates the tables if it finds none."""
+        """Make one attempt at ``work(cursor, *args)``, on tables that are up to date."""
 
 
 class Database(ABC):
@@ -68,8 +68,6 @@ class Database(ABC):
     #: The file, where there is one.
     path: Path | None = None
     pushes = True
-    #: Whether a side table comes with the tasks' table, since any reader would hold it up later.
-    creates_side_tables_early = False
     begin = "BEGIN"
     size_mend = "Set compression."
 
@@ -215,16 +213,6 @@ class Database(ABC):
             cursor.close()
         return result
 
-    def read(self, attempt: Attempt, work: Callable[..., Sequence[T]], *args: Any) -> Sequence[T]:
-        """Make an attempt at a read. A standby that cannot create its missing tables is empty."""
-        try:
-            rows: Sequence[T] = attempt(work, *args)
-        except Exception as exc:
-            if not self.is_read_only(exc):
-                raise
-            return []
-        return rows
-
     def fetch(self, cursor: Any, statement: Statement, keys: Values) -> Sequence[Any]:
         """The rows of a read."""
         cursor.execute(statement.text, keys)
@@ -245,13 +233,14 @@ class Database(ABC):
             self.check_size(cursor, change.record.task_id, change.record.payload)
         if len(changes) == 1:
             return [self.write_one(cursor, sql, changes[0])]
-        return self.atomically(cursor, partial(self.write_batch, cursor, sql, changes))
+        return self.atomically(cursor, self.write_batch, sql, changes)
 
     def write_one(self, cursor: Any, sql: Statements, change: Change) -> bool:
-        return bool(rows.write_one(sql, cursor, change).rowcount == 1)
+        shape, values = writes.parameters(change)
+        return bool(sql.write(shape, None).run(cursor, values).rowcount == 1)
 
     def write_batch(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:
-        return rows.write_batch(sql, cursor, changes)
+        return batches.write_batch(sql, cursor, changes)
 
     def check_size(self, cursor: Any, task_id: str, payload: bytes) -> None:
         if len(payload) > 16_384 and len(payload) > (most := self.largest_payload(cursor)):
@@ -269,17 +258,17 @@ class Database(ABC):
                 "Set a flag in the handler, and write once it has returned."
             )
 
-    def atomically(self, cursor: Any, work: Callable[[], T]) -> T:
-        """Run ``work`` in one transaction, which on an error ends with the connection."""
+    def atomically(self, cursor: Any, work: Callable[..., T], *args: Any) -> T:
+        """Call ``work(cursor, *args)`` in one transaction. An error ends the connection."""
         me = threading.get_ident()
         if me in self._in_transaction:
-            return work()
+            return work(cursor, *args)
         try:
             self._in_transaction.add(me)
             if self.given is not None:
-                return work()  # already in the driver's own transaction
+                return work(cursor, *args)  # it is in the driver's own transaction
             cursor.execute(self.begin)
-            result = work()
+            result = work(cursor, *args)
             cursor.execute("COMMIT")
             return result
         finally:
@@ -290,7 +279,7 @@ class Database(ABC):
 
         ``table`` names an existing table that the statements lock.
         """
-        self.atomically(cursor, lambda: [cursor.execute(text) for text in statements])
+        self.atomically(cursor, lambda _: [cursor.execute(text) for text in statements])
 
     def build_index(self, statements: Sequence[str], table: str) -> None:
         """Run the statements that add an index to a table that is in use."""
@@ -301,16 +290,16 @@ class Database(ABC):
         """Keep other migrations of ``table`` waiting, where its own locks do not."""
         yield
 
+    @abstractmethod
+    def columns(self, cursor: Any, table: str) -> set[str]:
+        """Return the names of the table's columns, or none if it does not exist."""
+
     def has_table(self, cursor: Any, table: str) -> bool:
-        """Return whether the table exists. An error would cost the connection."""
-        try:
-            cursor.execute(f"SELECT 1 FROM {table} WHERE 1 = 0")
-        except Exception as exc:
-            if self.is_missing_table(exc):
-                return False
-            raise
-        cursor.fetchall()
-        return True
+        return bool(self.columns(cursor, table))
+
+    @abstractmethod
+    def index_names(self, cursor: Any, table: str) -> list[str]:
+        """Return the names of the table's indexes that can be used."""
 
     def purge(self, cursor: Any, statement: Statement, limit: int) -> int:
         """Remove up to ``limit`` expired rows, and return how many."""
@@ -349,8 +338,10 @@ class Database(ABC):
         """Return whether a statement gave up waiting for another session's lock."""
         return self.is_transient(exc)
 
-    @abstractmethod
-    def is_missing_table(self, exc: BaseException) -> bool: ...
+    def needs_table_copy(self, exc: BaseException) -> bool:
+        """Return whether the server has refused to alter a table instantly."""
+        return False
 
     @abstractmethod
-    def is_missing_column(self, exc: BaseException) -> bool: ...
+    def may_be_schema_error(self, exc: BaseException) -> bool:
+        """Return whether the error's code is one that a missing table or column gives."""

@@ -7,7 +7,7 @@ from time import monotonic, sleep, thread_time
 from typing import Any
 
 from result_backends.stores.sql.database import Attempt
-from result_backends.stores.sql.rows import text_of
+from result_backends.stores.sql.schema import text_of
 from result_backends.stores.sql.statements import Statements
 
 #: The least seconds between two looks.

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from result_backends._model import Change
-from result_backends.stores.sql import durability
+from result_backends.stores.sql import durability, writes
 from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.networked import Networked
 from result_backends.stores.sql.statements import Statements
 
 T = TypeVar("T")
 
+_NO_SUCH_TABLE, _NO_SUCH_COLUMN = 1146, 1054
 _READ_ONLY_CODES = {1290, 1792, 1836}
 # Too many connections, a Galera node that is not ready, shutting down, killed, cannot connect or
 # find the host, gone away, TLS cut, offline mode.
@@ -61,7 +62,6 @@ class MySQL(Networked):
     name = "mysql"
     drivers = (("pymysql", "pymysql"), ("mysqldb", "MySQLdb"))
     pushes = False
-    creates_side_tables_early = True
     size_mend = "Set compression, or raise max_allowed_packet."
     _packet: int | None = None
 
@@ -100,7 +100,7 @@ class MySQL(Networked):
 
     def write_one(self, cursor: Any, sql: Statements, change: Change) -> bool:
         updated = super().write_one(cursor, sql, change)
-        return not cursor.lastrowid if change.create else updated
+        return cursor.lastrowid != writes.REFUSED if change.create else updated
 
     def create(self, cursor: Any, statements: Sequence[str], table: str | None = None) -> None:
         cursor.execute("SELECT @@lock_wait_timeout")
@@ -109,6 +109,20 @@ class MySQL(Networked):
         cursor.execute("SET SESSION lock_wait_timeout = 1")
         super().create(cursor, statements, table)
         cursor.execute(f"SET SESSION lock_wait_timeout = {usual:d}")
+
+    def columns(self, cursor: Any, table: str) -> set[str]:
+        try:
+            cursor.execute(f"SELECT * FROM {table} WHERE 1 = 0")
+        except Exception as exc:
+            if _code(exc) == _NO_SUCH_TABLE:
+                return set()
+            raise
+        cursor.fetchall()
+        return {column[0] for column in cursor.description}
+
+    def index_names(self, cursor: Any, table: str) -> list[str]:
+        cursor.execute(f"SHOW INDEX FROM {table}")
+        return [row[2] for row in cursor.fetchall()]
 
     def risks(self, cursor: Any) -> list[str]:
         return durability.of_mysql(cursor)
@@ -140,8 +154,9 @@ class MySQL(Networked):
     def is_lock_conflict(self, exc: BaseException) -> bool:
         return _code(exc) in (1205, 1213)
 
-    def is_missing_table(self, exc: BaseException) -> bool:
-        return _code(exc) == 1146
+    def needs_table_copy(self, exc: BaseException) -> bool:
+        # The algorithm is unknown or cannot be used, or the table has had too many such changes.
+        return _code(exc) in (1800, 1845, 1846, 4080, 4092)
 
-    def is_missing_column(self, exc: BaseException) -> bool:
-        return _code(exc) == 1054
+    def may_be_schema_error(self, exc: BaseException) -> bool:
+        return _code(exc) in (_NO_SUCH_TABLE, _NO_SUCH_COLUMN)

@@ -18,7 +18,7 @@ from result_backends._runtime.process import PerProcess
 from result_backends.errors import UnsupportedOperation
 from result_backends.events import logger
 from result_backends.settings import Settings
-from result_backends.stores.sql import durability, notifications, postgresql_ddl, rows
+from result_backends.stores.sql import durability, notifications, postgresql_ddl, writes
 from result_backends.stores.sql.compiling import Statement, Values
 from result_backends.stores.sql.connections import Link
 from result_backends.stores.sql.database import Attempt
@@ -139,9 +139,10 @@ class PostgreSQL(Networked):
             return super().write(attempt, sql, changes)
         self.before_writing()
         announcer, me = self._announcer.get(), object()
+        marks: list[int] = []
         try:
             announcer.writes.add(me)
-            accepted, marks = attempt(self._write_and_ask, sql, changes)
+            accepted = attempt(self._write_and_ask, sql, changes, marks)
             announcer.marks += marks
         except Exception as exc:
             if not (_state(exc) in _REFUSED_STATES and "advisory" in str(exc)):
@@ -155,18 +156,21 @@ class PostgreSQL(Networked):
         return accepted
 
     def _write_and_ask(
-        self, cursor: Any, sql: Statements, changes: Sequence[Change]
-    ) -> tuple[list[bool], list[int]]:
-        """Which changes were accepted, and the marks to announce. A batch does not ask."""
+        self, cursor: Any, sql: Statements, changes: Sequence[Change], marks: list[int]
+    ) -> list[bool]:
+        """Write, and add to ``marks`` those of the tasks that are awaited, or all of a batch."""
         if len(changes) > 1:
-            accepted = self.write_on(cursor, sql, changes)
-            return accepted, [notifications.mark(change.record.task_id) for change in changes]
+            marks += [notifications.mark(change.record.task_id) for change in changes]
+            return self.write_on(cursor, sql, changes)
         (change,) = changes
         self.check_size(cursor, change.record.task_id, change.record.payload)
-        mark = notifications.mark(change.record.task_id)
-        question = notifications.is_awaited(sql.tasks.name)
-        row = rows.write_one(sql, cursor, change, question, mark).fetchone()
-        return [row is not None], [mark] if row and row[0] else []
+        shape, values = writes.parameters(change)
+        values["mark"] = mark = notifications.mark(change.record.task_id)
+        write = sql.write(shape, notifications.is_awaited(sql.tasks.name))
+        row = write.run(cursor, values).fetchone()
+        if row and row[0]:
+            marks.append(mark)
+        return [row is not None]
 
     def _announce(self, channel: str, payloads: list[str]) -> None:
         """The write before it has landed, so nothing here may fail it."""
@@ -231,9 +235,20 @@ class PostgreSQL(Networked):
             postgresql_ddl.hold_migration_lock(ask, table, seconds)
             yield
 
-    def has_table(self, cursor: Any, table: str) -> bool:
-        cursor.execute("SELECT to_regclass(%s) IS NOT NULL", [table])
-        return bool(cursor.fetchall()[0][0])
+    def columns(self, cursor: Any, table: str) -> set[str]:
+        cursor.execute(
+            "SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(%s) AND attnum > 0",
+            [table],
+        )
+        return {name for (name,) in cursor.fetchall()}
+
+    def index_names(self, cursor: Any, table: str) -> list[str]:
+        cursor.execute(
+            "SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid "
+            "WHERE indisvalid AND indrelid = to_regclass(%s)",
+            [table],
+        )
+        return [name for (name,) in cursor.fetchall()]
 
     def risks(self, cursor: Any) -> list[str]:
         return durability.of_postgresql(cursor)
@@ -261,8 +276,5 @@ class PostgreSQL(Networked):
     def is_lock_conflict(self, exc: BaseException) -> bool:
         return _state(exc) in ("40P01", "55P03")
 
-    def is_missing_table(self, exc: BaseException) -> bool:
-        return _state(exc) == "42P01"
-
-    def is_missing_column(self, exc: BaseException) -> bool:
-        return _state(exc) == "42703"
+    def may_be_schema_error(self, exc: BaseException) -> bool:
+        return _state(exc) in ("42P01", "42703")

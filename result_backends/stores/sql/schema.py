@@ -1,28 +1,126 @@
-"""The tables. Times are microseconds since 1970 UTC."""
+"""The tables, and how a record's fields go in their columns. Times are microseconds since 1970."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from result_backends._model import LONGEST_FIELD, LONGEST_ID, LONGEST_STATE
-from result_backends.stores._shared.naming import ESCAPED_BYTES, table_name
+from result_backends._migrations.sql import format_columns
+from result_backends._model import LONGEST_FIELD, LONGEST_ID, LONGEST_STATE, RunInfo
+from result_backends.stores._shared.naming import ESCAPED_BYTES, escape, table_name, unescape
 
-#: A space stands for "not known", since PostgreSQL keeps an index's order for "=" alone.
+#: The first key of the index of failures, except on MySQL.
 ERROR_KEY = "coalesce(error_type, ' ')"
 
 
-def _text(family: str, most_bytes: int) -> Any:
-    """Text that compares exactly. Every MySQL collation ignores trailing spaces, or more."""
+def text_of(value: str | bytes) -> str:
+    """Return the text that a column holds."""
+    return unescape(value if isinstance(value, str) else value.decode())
+
+
+def _text_type(family: str, most_bytes: int) -> Any:
+    """Return a type that compares exactly. Every MySQL collation ignores trailing spaces."""
     if family == "mysql":
         return sa.VARBINARY(most_bytes)
     return sa.Text(collation="C" if family == "postgresql" else None)
 
 
-def _owner(tasks: sa.Table, family: str) -> sa.Column[Any]:
-    """Its rows go with their task's, whoever deletes that. On SQLite a trigger sees to it."""
+class Kind(NamedTuple):
+    """Says how an optional field is stored. A field that has its default is NULL."""
+
+    #: Returns the column's type for a family of databases.
+    column_type: Callable[[str], Any]
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+def _text(most_bytes: int) -> Kind:
+    return Kind(partial(_text_type, most_bytes=most_bytes), escape, text_of)
+
+
+_FIELD_TEXT = _text(LONGEST_FIELD * ESCAPED_BYTES)
+_ID_TEXT = _text(LONGEST_ID * ESCAPED_BYTES)
+_TIME = Kind(lambda _: sa.BigInteger(), int, int)
+_NUMBER = Kind(lambda _: sa.Integer(), int, int)
+_FLAG = Kind(lambda _: sa.SmallInteger(), int, bool)
+_TEXTS = Kind(lambda _: sa.Text(), json.dumps, lambda text: tuple(json.loads(text)))
+_RUN = Kind(
+    lambda family: sa.VARBINARY(255) if family == "mysql" else sa.LargeBinary(),
+    RunInfo.to_bytes,
+    RunInfo.from_bytes,
+)
+
+#: Each optional field of a record has a line here. First use adds a new one to existing tables.
+KINDS = {
+    "tags": _TEXTS,
+    "worker": _FIELD_TEXT,
+    "queue": _FIELD_TEXT,
+    "attempt": _NUMBER,
+    "error_type": _text(LONGEST_FIELD * 4),  # it is printable, and so needs no escapes
+    "run_started_at": _TIME,
+    "root_id": _ID_TEXT,
+    "parent_id": _ID_TEXT,
+    "run": _RUN,
+    "provisional": _FLAG,
+}
+
+
+def _blob_type(family: str) -> Any:
+    if family != "mysql":
+        return sa.LargeBinary()
+    from sqlalchemy.dialects.mysql import LONGBLOB
+
+    return LONGBLOB()  # a plain BLOB ends at 64 kB
+
+
+def tasks_table(namespace: str, family: str, schema: str | None) -> sa.Table:
+    name = table_name(namespace, "tasks")
+    # MySQL has no partial indexes. Naming another family would import its dialect.
+    named: dict[str, Any] = {f"{family}_where": sa.text("name IS NOT NULL")}
+    return sa.Table(
+        name,
+        sa.MetaData(schema=schema),
+        sa.Column("task_id", _ID_TEXT.column_type(family), primary_key=True),
+        sa.Column("state", _text_type(family, LONGEST_STATE * ESCAPED_BYTES), nullable=False),
+        sa.Column("name", _ID_TEXT.column_type(family)),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("started_at", sa.BigInteger),
+        sa.Column("updated_at", sa.BigInteger, nullable=False),
+        sa.Column("expires_at", sa.BigInteger),
+        sa.Column("evict_at", sa.BigInteger),
+        sa.Column("first_token", sa.BigInteger, nullable=False),
+        sa.Column("token", sa.BigInteger, nullable=False),
+        *format_columns(),
+        *(sa.Column(field, kind.column_type(family)) for field, kind in KINDS.items()),
+        sa.Column("payload", _blob_type(family), nullable=False),
+        sa.Index(f"ix_created_{name}", "created_at"),
+        sa.Index(f"ix_state_{name}", "state", "created_at"),
+        sa.Index(f"ix_name_{name}", "name", "created_at", **({} if family == "mysql" else named)),
+        sa.Index(f"ix_evict_{name}", "evict_at"),
+    )
+
+
+def members_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
+    name = table_name(namespace, "members")
+    return sa.Table(
+        name,
+        tasks.metadata,
+        # Both are digests. The row whose member_id is empty counts the group's reports.
+        sa.Column("group_id", _text_type(family, 64), primary_key=True),
+        sa.Column("member_id", _text_type(family, 64), primary_key=True),
+        sa.Column("reports", sa.BigInteger, nullable=False),
+        sa.Column("evict_at", sa.BigInteger),
+        sa.Column("payload", tasks.c.payload.type, nullable=False),
+        sa.Index(f"ix_evict_{name}", "evict_at"),
+    )
+
+
+def _task_key(tasks: sa.Table, family: str) -> sa.Column[Any]:
+    """Return the column of a row that is deleted with its task. On SQLite a trigger does that."""
     key = [] if family == "sqlite" else [sa.ForeignKey(tasks.c.task_id, ondelete="CASCADE")]
     return sa.Column("task_id", tasks.c.task_id.type, *key, primary_key=True)
 
@@ -32,8 +130,8 @@ def tags_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
     return sa.Table(
         name,
         tasks.metadata,
-        _owner(tasks, family),
-        sa.Column("tag", tasks.c.worker.type, primary_key=True),
+        _task_key(tasks, family),
+        sa.Column("tag", _FIELD_TEXT.column_type(family), primary_key=True),
         sa.Column("created_at", sa.BigInteger, nullable=False),
         sa.Index(f"ix_tag_{name}", "tag", "created_at", "task_id"),
     )
@@ -43,7 +141,7 @@ def journal_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
     return sa.Table(
         table_name(namespace, "journal"),
         tasks.metadata,
-        _owner(tasks, family),
+        _task_key(tasks, family),
         sa.Column("first_token", sa.BigInteger, primary_key=True),
         sa.Column("seq", sa.BigInteger, primary_key=True),
         sa.Column("token", sa.BigInteger, nullable=False),
@@ -54,63 +152,11 @@ def journal_table(tasks: sa.Table, namespace: str, family: str) -> sa.Table:
     )
 
 
-def tables(namespace: str, family: str, schema: str | None) -> tuple[sa.Table, sa.Table]:
-    """The tasks and the members of groups. Only the dialect of ``family`` is imported."""
-    text = partial(_text, family)
-    blob: Any = sa.LargeBinary()
-    named: dict[str, Any] = {f"{family}_where": sa.text("name IS NOT NULL")}
-    if family == "mysql":
-        from sqlalchemy.dialects.mysql import LONGBLOB
-
-        # Its plain BLOB ends at 64 kB, and it has no partial indexes.
-        blob, named = LONGBLOB(), {}
-    metadata = sa.MetaData(schema=schema)
-    name = table_name(namespace, "tasks")
-    tasks = sa.Table(
-        name,
-        metadata,
-        sa.Column("task_id", text(LONGEST_ID * ESCAPED_BYTES), primary_key=True),
-        sa.Column("state", text(LONGEST_STATE * ESCAPED_BYTES), nullable=False),
-        sa.Column("name", text(LONGEST_ID * ESCAPED_BYTES)),
-        sa.Column("created_at", sa.BigInteger, nullable=False),
-        sa.Column("started_at", sa.BigInteger),
-        sa.Column("updated_at", sa.BigInteger, nullable=False),
-        sa.Column("expires_at", sa.BigInteger),
-        sa.Column("evict_at", sa.BigInteger),
-        sa.Column("first_token", sa.BigInteger, nullable=False),
-        sa.Column("token", sa.BigInteger, nullable=False),
-        # Each of these is the token that the columns after it belong to.
-        sa.Column("facts_first_token", sa.BigInteger),
-        sa.Column("tags", sa.Text),
-        sa.Column("run_started_at", sa.BigInteger),
-        sa.Column("facts_token", sa.BigInteger),
-        sa.Column("worker", text(LONGEST_FIELD * ESCAPED_BYTES)),
-        sa.Column("queue", text(LONGEST_FIELD * ESCAPED_BYTES)),
-        sa.Column("attempt", sa.Integer),
-        sa.Column("error_type", text(LONGEST_FIELD * 4)),  # which needs no escapes
-        sa.Column("payload", blob, nullable=False),
-        sa.Index(f"ix_created_{name}", "created_at"),
-        sa.Index(f"ix_state_{name}", "state", "created_at"),
-        sa.Index(f"ix_name_{name}", "name", "created_at", **named),
-        sa.Index(f"ix_evict_{name}", "evict_at"),
-    )
-    name = table_name(namespace, "members")
-    members = sa.Table(
-        name,
-        metadata,
-        # Both are digests. The row whose member_id is empty holds the group's tally.
-        sa.Column("group_id", text(64), primary_key=True),
-        sa.Column("member_id", text(64), primary_key=True),
-        sa.Column("reports", sa.BigInteger, nullable=False),
-        sa.Column("evict_at", sa.BigInteger),
-        sa.Column("payload", blob, nullable=False),
-        sa.Index(f"ix_evict_{name}", "evict_at"),
-    )
-    return tasks, members
-
-
 def search_indexes(tasks: str, family: str) -> dict[str, tuple[str, str]]:
-    """By name: the keys, and the rows that it holds. Only ``migrate`` adds them to an old table."""
+    """Return the keys and the condition of each index that only speeds up searches, by its name.
+
+    Building one takes long, so only ``migrate`` adds them to an existing table.
+    """
     indexes = {
         f"ix_{column}_{tasks}": (f"{column}, created_at", f"{column} IS NOT NULL")
         for column in ("worker", "queue")

@@ -215,19 +215,28 @@ class SQLite(Database):
     def _is_full(self, exc: sqlite3.OperationalError) -> bool:
         return _code(exc) == sqlite3.SQLITE_FULL and self.given is None
 
+    def columns(self, cursor: Any, table: str) -> set[str]:
+        schema, dot, name = table.rpartition(".")
+        # Unlike a pragma, a query notices that another connection has changed the schema.
+        cursor.execute(f"SELECT 1 FROM {schema}{dot}sqlite_master LIMIT 1").fetchall()
+        return {row[1] for row in cursor.execute(f"PRAGMA {schema}{dot}table_info({name})")}
+
+    def index_names(self, cursor: Any, table: str) -> list[str]:
+        schema, dot, _ = table.rpartition(".")
+        cursor.execute(f"SELECT name FROM {schema}{dot}sqlite_master WHERE type = 'index'")
+        return [name for (name,) in cursor.fetchall()]
+
     def risks(self, cursor: Any) -> list[str]:
         return durability.of_sqlite(cursor)
 
     def is_transient(self, exc: BaseException) -> bool:
         return _code(exc) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
-    def is_missing_table(self, exc: BaseException) -> bool:
-        return isinstance(exc, sqlite3.OperationalError) and "no such table" in str(exc)
+    def is_forbidden(self, exc: BaseException) -> bool:
+        return _code(exc) == sqlite3.SQLITE_READONLY
 
-    def is_missing_column(self, exc: BaseException) -> bool:
-        return isinstance(exc, sqlite3.OperationalError) and any(
-            words in str(exc) for words in ("no such column", "has no column")
-        )
+    def may_be_schema_error(self, exc: BaseException) -> bool:
+        return _code(exc) == sqlite3.SQLITE_ERROR
 
 
 def _code(exc: BaseException) -> int:

@@ -1,160 +1,205 @@
-"""Bringing the first release's table up to date. Nothing in it is changed or removed."""
+"""Creating the tables, and bringing an earlier release's up to date. Nothing is ever removed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-import sqlalchemy as sa
-
+from result_backends._migrations.sql import VERSION, adding_columns, version_of
 from result_backends._runtime import deadline
+from result_backends.errors import ConfigurationError
 from result_backends.events import logger
+from result_backends.stores._shared.naming import escape
+from result_backends.stores.sql import ddl
 from result_backends.stores.sql.altering import Alterations, TableInUse
-from result_backends.stores.sql.compiling import FACTS, Builder
 from result_backends.stores.sql.database import Database
-from result_backends.stores.sql.schema import search_indexes
-from result_backends.stores.sql.side_tables import SideTable
+from result_backends.stores.sql.rows import records_of
+from result_backends.stores.sql.schema import search_indexes, text_of
 from result_backends.stores.sql.statements import Statements
+from result_backends.stores.sql.tags import index_tags
 
-#: Seconds for which a process does without what it could not add to the schema.
-LOOK_AGAIN_AFTER = 60.0
-
-
-class NoFacts(Exception):
-    """The table lacks their columns, which the statements now know. Make the statement again."""
-
-
-def index_names(cursor: Any, sql: Builder) -> list[str]:
-    """Those of the tasks' table that can be used."""
-    table = sql.name_of(sql.tasks)
-    if sql.family == "postgresql":
-        cursor.execute(
-            "SELECT 0, 0, relname FROM pg_index JOIN pg_class ON oid = indexrelid "
-            "WHERE indisvalid AND indrelid = to_regclass(%s)",
-            [table],
-        )
-    elif sql.family == "mysql":
-        cursor.execute(f"SHOW INDEX FROM {table}")
-    else:
-        schema = table.removesuffix(sql.tasks.name)
-        cursor.execute(f"SELECT 0, 0, name FROM {schema}sqlite_master WHERE type = 'index'")
-    return [row[2] for row in cursor.fetchall()]
-
-
-def _new_columns(cursor: Any, sql: Builder, at_once: bool) -> list[str]:
-    """``at_once``: MySQL is to refuse where it would have to copy the table."""
-    there = sql.columns_of(cursor, sql.tasks)
-    additions = [
-        f"ADD COLUMN {column.name} {column.type.compile(sql.dialect)}"
-        for column in sql.tasks.c
-        if column.name in FACTS and column.name not in there
-    ]
-    alter = f"ALTER TABLE {sql.name_of(sql.tasks)}"
-    if sql.family == "sqlite" or not additions:
-        return [f"{alter} {addition}" for addition in additions]
-    instantly = ["ALGORITHM=INSTANT"] * (at_once and sql.family == "mysql")
-    return [f"{alter} {', '.join(additions + instantly)}"]
-
-
-def add_columns(database: Database, sql: Statements, alterations: Alterations) -> None:
-    """Add the columns for facts on first use, or raise ``NoFacts`` from the reason why not."""
-    reason = None
-    try:
-        if database.settings.create_schema:
-            database.before_writing()
-            if statements := database.use(_new_columns, sql, True):
-                with alterations.attempt(sql.tasks):
-                    database.use(database.create, statements, sql.name_of(sql.tasks))
-            return
-    except database.settings.pass_through:
-        raise
-    except Exception as exc:
-        if database.is_connection_error(exc) and not database.is_read_only(exc):
-            raise
-        if not database.use(_new_columns, sql, True):  # another process was quicker
-            return
-        logger.info("could not add columns to %s: %s", sql.tasks.name, type(exc).__name__)
-        reason = exc
-    sql.lacks_facts_until = monotonic() + LOOK_AGAIN_AFTER
-    raise NoFacts from reason
+_CONVERSION_BATCH = 500
 
 
 class _Step(NamedTuple):
+    """Holds statements that run together. An alteration locks the tasks' table."""
+
+    kind: Literal["new tables", "alteration", "index"]
     statements: list[str]
-    kind: Literal["new table", "alteration", "index"] = "alteration"
 
 
-def _exists(database: Database, sql: Builder, table: sa.Table) -> bool:
-    if database.path and not database.path.exists():
-        return False
-    return database.use(database.has_table, sql.name_of(table))
+class SQLSchema:
+    """Checks and changes one namespace's tables.
 
+    ``uri`` is for messages. ``is_mapped`` says that a ready engine has named the tables' schema.
+    """
 
-def _index_step(sql: Statements, name: str) -> _Step:
-    if sql.family != "postgresql":
-        return _Step([sql.index_creation(name)], "index")
-    # Concurrently, so that writers go on. A build that fails leaves a useless index.
-    schema = sql.name_of(sql.tasks).removesuffix(sql.tasks.name)
-    drop = f"DROP INDEX CONCURRENTLY IF EXISTS {schema}{name}"
-    return _Step([drop, sql.index_creation(name, "CONCURRENTLY ")], "index")
+    def __init__(self, database: Database, sql: Statements, uri: str, is_mapped: bool) -> None:
+        self._database = database
+        self._sql = sql
+        self._uri = uri
+        self._is_mapped = is_mapped
+        self._alterations = Alterations(database)
 
+    # First use.
 
-def _missing(database: Database, sql: Statements, sides: Sequence[SideTable]) -> list[_Step]:
-    deadline.start(database.settings.attempt_timeout)
-    steps, indexes = [_Step(sql.schema(), "new table")], []
-    if _exists(database, sql, sql.tasks):
-        steps = [_Step(database.use(_new_columns, sql, False))]
-        if not _exists(database, sql, sql.members):
-            steps.append(_Step(sql.creation(sql.members), "new table"))
-        wanted = search_indexes(sql.tasks.name, sql.family).keys()
-        indexes = sorted(wanted - database.use(index_names, sql))
-    steps += [_Step(side.schema()) for side in sides if not _exists(database, sql, side.table)]
-    steps += [_index_step(sql, name) for name in indexes]
-    return [step for step in steps if step.statements]
+    def _columns(self) -> set[str]:
+        """Return the columns of the tasks' table, if it exists. Raise if it is not ours to use."""
+        database, sql = self._database, self._sql
+        columns = database.use(database.columns, sql.name_of(sql.tasks))
+        if (version := version_of(columns)) > VERSION:
+            raise ConfigurationError(
+                f"{sql.tasks.name} in {self._uri} has schema version {version}, and this release "
+                f"knows only {VERSION}. Upgrade result-backends."
+            )
+        if not columns and self._is_mapped and database.use(self._has_records_outside):
+            raise ConfigurationError(
+                f"the engine's schema_translate_map names {sql.tasks.schema}, but the records are "
+                f"in the default schema's {sql.tasks.name}. Move our tables to {sql.tasks.schema}, "
+                "give an engine without the map, or choose another namespace."
+            )
+        return columns
 
+    def _has_records_outside(self, cursor: Any) -> bool:
+        name = self._sql.tasks.name
+        if not self._database.has_table(cursor, name):
+            return False
+        cursor.execute(f"SELECT 1 FROM {name} LIMIT 1")
+        return bool(cursor.fetchall())
 
-def _run(database: Database, table: str, step: _Step) -> None:
-    deadline.start(database.settings.attempt_timeout)
-    if step.kind == "index":
-        database.build_index(step.statements, table)
-    else:
-        database.use(database.create, step.statements, table if step.kind == "alteration" else None)
+    def exists(self) -> bool:
+        """Return whether the tasks' table exists, of whatever version."""
+        return bool(self._columns())
 
+    def is_current(self) -> bool:
+        """Return whether the tasks' table has every column."""
+        return self._columns().issuperset(self._sql.tasks.c.keys())
 
-def _apply(database: Database, sql: Statements, missing: Callable[[], list[_Step]]) -> None:
-    """Run each step. One whose table is in use is tried again, for up to ``attempt_timeout``."""
-    alterations, waiting_since = Alterations(database), None
-    steps = missing()
-    while steps:
+    def upgrade(self) -> None:
+        """Add any missing tables and columns if that is allowed and quick, or raise."""
+        database = self._database
+        steps = self._missing(quickly=True)
+        if steps and not database.settings.create_schema:
+            if steps[0].kind != "new tables":
+                raise self.needs_migration("create_schema is off")
+            raise ConfigurationError(
+                f"{self._uri} has no table {self._sql.tasks.name}. Check the URL and the "
+                "namespace, or use it once with create_schema on."
+            )
         try:
-            with alterations.attempt(sql.tasks):
-                _run(database, sql.name_of(sql.tasks), steps[0])
-            steps, waiting_since = steps[1:], None
-        except TableInUse:
-            if waiting_since is None:
-                waiting_since = monotonic()
-                logger.warning("waiting for another session that has %s open", sql.tasks.fullname)
-            if monotonic() - waiting_since > database.settings.attempt_timeout:
-                raise
-            alterations.wait()
-            steps = missing()
-        except Exception:
-            failed, steps = steps[0], missing()
-            if failed in steps:  # if not, another process was quicker
-                raise
+            while steps:
+                database.before_writing()
+                steps = self._run_first(steps, self._alterations, quickly=True)
+        except Exception as exc:
+            if database.is_forbidden(exc):
+                raise self.needs_migration(f"this user may not change it ({exc})") from exc
+            if database.needs_table_copy(exc):
+                raise self.needs_migration("the server cannot change it quickly") from exc
+            raise
 
+    def needs_migration(self, reason: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"the schema of {self._sql.tasks.name} in {self._uri} is not up to date, and {reason}. "
+            "Run 'result-backends migrate' as a user who may change the schema, or with --sql to "
+            "see how, and grant this user any new table."
+        )
 
-def migrate(
-    database: Database, sql: Statements, sides: Sequence[SideTable], apply: bool
-) -> list[str]:
-    """Return the statements that create whatever is missing. With ``apply`` they are run."""
-    missing = partial(_missing, database, sql, sides)
-    steps = missing()
-    if apply:
-        if steps:
+    # The steps.
+
+    def _missing(self, quickly: bool) -> list[_Step]:
+        """Return the steps that are left. With ``quickly``, none takes longer on a large table."""
+        database, sql = self._database, self._sql
+        creating = partial(ddl.creating_table, sql)
+        if not (columns := self._columns()):
+            return [_Step("new tables", [text for each in sql.tables for text in creating(each)])]
+        # The columns go last, since a table that has them is taken to be up to date.
+        statements = [
+            text
+            for table in sql.tables[1:]
+            if not database.use(database.has_table, sql.name_of(table))
+            for text in creating(table)
+        ]
+        statements += adding_columns(sql.tasks, columns, sql.dialect, quickly)
+        steps = [_Step("alteration", statements)] if statements else []
+        if not quickly:
+            wanted = search_indexes(sql.tasks.name, sql.family).keys()
+            there = database.use(database.index_names, sql.name_of(sql.tasks))
+            for name in sorted(wanted - there):
+                steps.append(_Step("index", ddl.adding_index(sql, name)))
+        return steps
+
+    def _run_first(
+        self, steps: list[_Step], alterations: Alterations, quickly: bool
+    ) -> list[_Step]:
+        """Run the first step, and return those that are left."""
+        database, table = self._database, self._sql.name_of(self._sql.tasks)
+        kind, statements = steps[0]
+        try:
+            with alterations.attempt(self._sql.tasks):
+                if kind == "index":
+                    database.build_index(statements, table)
+                else:
+                    locked = table if kind == "alteration" else None
+                    database.use(database.create, statements, locked)
+        except database.settings.pass_through:
+            raise
+        except Exception as exc:
+            if database.is_connection_error(exc) or steps[0] in (left := self._missing(quickly)):
+                raise
+            return left  # another process was quicker, or a part of the step is done
+        # An earlier release may have created the tasks' table just before us.
+        return steps[1:] if kind != "new tables" or self.is_current() else self._missing(quickly)
+
+    # What ``result-backends migrate`` runs.
+
+    def migrate(self, apply: bool) -> list[str]:
+        """Return the statements that create whatever is missing. With ``apply``, run them too."""
+        database, sql = self._database, self._sql
+        deadline.start(database.settings.attempt_timeout)
+        if not apply and database.path and not database.path.exists():
+            return [text for table in sql.tables for text in ddl.creating_table(sql, table)]
+        steps = self._missing(quickly=False)
+        if apply and steps:
             with database.only_migration(sql.name_of(sql.tasks)):
-                _apply(database, sql, missing)
-        sql.lacks_facts_until = 0.0
-    return [statement for step in steps for statement in step.statements]
+                self._run_all()
+        return [statement for step in steps for statement in step.statements]
+
+    def _run_all(self) -> None:
+        """Run each step. One whose table is in use is tried again for up to ``attempt_timeout``."""
+        seconds = self._database.settings.attempt_timeout
+        alterations, waiting_since = Alterations(self._database), None
+        while True:
+            deadline.start(seconds)
+            try:
+                if not (steps := self._missing(quickly=False)):
+                    return
+                if not self._run_first(steps, alterations, quickly=False):
+                    return
+                waiting_since = None
+            except TableInUse:
+                if waiting_since is None:
+                    waiting_since = monotonic()
+                    table = self._sql.tasks.fullname
+                    logger.warning("waiting for another session that has %s open", table)
+                if monotonic() - waiting_since > seconds:
+                    raise
+                alterations.wait()
+
+    def convert(self, cursor: Any) -> tuple[int, Any]:
+        """Convert the older rows in the next batch of ids. Return how many, and the next cursor."""
+        database = self._database
+        deadline.start(database.settings.attempt_timeout)
+        values = {"after": escape(cursor or ""), "most": _CONVERSION_BATCH}
+        rows = database.use(database.planned_rows, self._sql.due_for_conversion(), values)
+        if task_ids := [text_of(key) for key, is_due in rows if is_due]:
+            database.use(database.atomically, self._convert, task_ids)
+        return len(task_ids), text_of(rows[-1][0]) if len(rows) == _CONVERSION_BATCH else None
+
+    def _convert(self, cursor: Any, task_ids: list[str]) -> None:
+        sql = self._sql
+        length, keys = sql.keys(task_ids)
+        records = records_of(sql.lock(length).rows(cursor, keys))
+        sql.convert(length).run(cursor, keys)
+        if tags := {record.task_id: record.tags for record in records if record.tags}:
+            index_tags(sql, cursor, tags)
