@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from result_backends._engine.address import address_of, anchored
+from result_backends._engine.address import address_of, anchored, login_of
 from result_backends._engine.describing import describe, secrets_in
 from result_backends._engine.hooks import Hooks
 from result_backends._engine.store import (
@@ -86,6 +86,7 @@ class HookStore:
             shareable=backend._shareable,
             place=self._place(),
             secrets=secrets_in(backend.url, backend.settings),
+            login=login_of(backend.url, backend.settings) if self._from_url else "",
         )
 
     def _place(self) -> Hashable:

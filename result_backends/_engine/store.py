@@ -32,6 +32,8 @@ class Traits:
     place: Hashable
     #: Passwords and keys, to be masked wherever a driver's error is shown.
     secrets: tuple[str, ...]
+    #: What ``login_of`` gives. Two logins may see different records at one address.
+    login: str = ""
 
 
 class Fault(NamedTuple):
