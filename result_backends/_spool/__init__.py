@@ -1,14 +1,15 @@
 """The spool: outcomes wait on disk while the store is down, and are replayed when it answers.
 
-Its other modules are imported only by a backend that has one.
+Other code uses ``engine.spool``, the functions here, and those of ``by_hand``. The remaining
+modules are imported only by a backend that has a spool.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from result_backends._engine.engine import Engine
 from result_backends.errors import ConfigurationError
@@ -21,12 +22,21 @@ if TYPE_CHECKING:
 suspensions: list[Callable[[], bool]] = []
 
 
+class TenantSpools(Protocol):
+    """Starts and closes the spools of a project's tenants."""
+
+    def start_spools(self, labels: Sequence[str]) -> None:
+        """Start the spools of any tenants among these stores, for which entries wait."""
+
+    def close_spools(self) -> None: ...
+
+
 def is_suspended() -> bool:
     return any(condition() for condition in suspensions)
 
 
 def spool_of(engine: Engine) -> Spool | None:
-    return cast("Spool | None", engine.root.spool)
+    return cast("Spool | None", engine.spool)
 
 
 def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
@@ -41,10 +51,20 @@ def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
         from result_backends._spool.service import Spool
 
         root.attach(Spool(root, asked_for=bool(wanted)))
-    return spool_of(root)
+    spool = spool_of(root)
+    if spool and wanted and for_workers:
+        spool.folder  # noqa: B018 (a setting that cannot work is raised before any task runs)
+    return spool
+
+
+def replay_tenants_with(engine: Engine, tenants: TenantSpools) -> None:
+    """Have the tenants' spools replayed for as long as this engine's is."""
+    if spool := spool_of(engine):
+        spool.tenants = tenants
 
 
 def with_backlog(health: Health, engine: Engine) -> Health:
+    """Return the report with the number and the age of the entries that wait for this store."""
     if spool := spool_of(engine):
         with suppress(OSError, ConfigurationError):
             backlog = spool.folder.count()

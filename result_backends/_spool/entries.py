@@ -1,23 +1,63 @@
-"""A write as the bytes of one file. docs/storage-format.md describes them."""
+"""An outcome as one file: its name and its bytes. docs/storage-format.md describes both."""
 
 from __future__ import annotations
 
+import re
 import zlib
+from typing import NamedTuple
 
 import msgpack
 
-from result_backends._model import READY_STATES, Change, Record, RunInfo, is_internal_id
+from result_backends._migrations import spool as format_2
+from result_backends._model import READY_STATES, Change, Record, digest, is_internal_id
+from result_backends._model.packed_fields import pack_fields, unpack_fields
 
-_VERSION = b"rbs3"
-_BODY_AT = 8
+_MARKER = b"rbs3"
+_CHECKSUM_AT, _BODY_AT = 4, 8
+_PLAIN_FIELDS = Record._fields.index("source")
+# No earlier release takes such a name for an entry's, and so none touches the file.
+_NAME = re.compile(r"([0-9]{20})-[0-9a-f]{16}-([0-9]+)-([0-9a-f]{32})-(\w*)-(\w*)\.entry")
 
 
 class Damaged(ValueError):
     """The bytes are not what was written, as after a crash or a fault of the disk."""
 
 
+class SpooledOutcome(NamedTuple):
+    """Holds what an entry's file contains."""
+
+    record: Record
+    #: The states that it must not replace, as its writer had them.
+    never: frozenset[str]
+
+
+class Owner(NamedTuple):
+    """Says whose records a process sees at its store's address."""
+
+    #: A digest of the login, or "" where there is none.
+    login: str = ""
+    #: The store's identity, or "" while it is not known.
+    identity: str = ""
+
+    def may_deliver(self, writer: Owner) -> bool:
+        """Return whether an entry of that writer is meant for the store that this one sees."""
+        same_store = bool(self.identity) and self.identity == writer.identity
+        return same_store or writer.login in ("", self.login)
+
+
+class EntryFile(NamedTuple):
+    """Holds what an entry's name says, so that no file need be opened to count or order them."""
+
+    written_at: int
+    name: str
+    size: int
+    #: What ``task_key`` gives for its task, or None if the name does not say.
+    task: str | None = None
+    writer: Owner = Owner()
+
+
 def can_be_spooled(change: Change) -> bool:
-    """Only an unconditional write can be answered before the store has seen it."""
+    """Return whether this is an outcome with no condition, which needs no answer from the store."""
     record = change.record
     conditional = change.only is not None or change.before is not None or not change.create
     return record.state in READY_STATES and not (
@@ -25,20 +65,48 @@ def can_be_spooled(change: Change) -> bool:
     )
 
 
+def task_key(task_id: str) -> str:
+    """Return what stands for a task in a file's name."""
+    return digest(task_id)[:32]
+
+
+def file_for(record: Record, size: int, writer: Owner) -> EntryFile:
+    task = task_key(record.task_id)
+    parts = f"{record.updated_at:020d}", f"{record.token:016x}", str(size), task, *writer
+    return EntryFile(record.updated_at, "-".join(parts) + ".entry", size, task, writer)
+
+
+def file_named(name: str) -> EntryFile | None:
+    """Return what a file's name says, or None if it is no entry's."""
+    if found := _NAME.fullmatch(name):
+        return EntryFile(int(found[1]), name, int(found[2]), found[3], Owner(found[4], found[5]))
+    if found := format_2.NAME.fullmatch(name):
+        return EntryFile(int(found[1]), name, int(found[2]))
+    return None
+
+
 def dump(change: Change) -> bytes:
-    fields = change.record, sorted(change.never)
+    record = change.record
+    fields = record[:_PLAIN_FIELDS], pack_fields(record), sorted(change.never)
     body: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
-    return _head(body) + body
+    return _MARKER + _checksum(body) + body
 
 
-def load(data: bytes) -> tuple[Record, frozenset[str]]:
-    body = data[_BODY_AT:]
-    if data[:_BODY_AT] != _head(body):
+def load(data: bytes) -> SpooledOutcome:
+    """Return the outcome in a file's bytes, or raise ``Damaged``."""
+    marker, checksum, body = data[:_CHECKSUM_AT], data[_CHECKSUM_AT:_BODY_AT], data[_BODY_AT:]
+    if marker not in (_MARKER, format_2.MARKER) or checksum != _checksum(body):
         raise Damaged("its checksum is wrong")
-    fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
-    record = Record(*fields[0])
-    return record._replace(run=record.run and RunInfo(*record.run)), frozenset(fields[1])
+    try:
+        fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
+        if marker == format_2.MARKER:
+            return SpooledOutcome(*format_2.unpack(fields))
+        plain, optional, never = fields
+        record = Record._make((*plain, None, *unpack_fields(optional)))
+        return SpooledOutcome(record, frozenset(never))
+    except (TypeError, ValueError, LookupError):
+        raise Damaged("it holds no outcome") from None
 
 
-def _head(body: bytes) -> bytes:
-    return _VERSION + zlib.crc32(body).to_bytes(4)
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,30 +11,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from result_backends._model import Change, Record
+from result_backends._model import Change
 from result_backends._runtime import clock
 from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._spool import entries
+from result_backends._spool.entries import EntryFile, Owner, SpooledOutcome
 from result_backends.errors import format_size
 
 if sys.platform != "win32":
     import fcntl
 
-#: Tells a person whose entries these are. It is also what a replaying process locks.
+#: This file tells a person which store the folder is for. A replaying process locks it.
 LABEL = "store.txt"
-_ENTRY = re.compile(r"([0-9]{20})-[0-9a-f]{16}-([0-9]+)\.entry")
+#: A caller that needs the list of files again and again spends at most this much time on listing.
+LISTING_SHARE = 0.05
 #: A file takes at least this much of a disk.
 _BLOCK = 4096
 #: Seconds after which a file that is still being written must have lost its writer.
 _ABANDONED = 3600
-
-
-class Entry(NamedTuple):
-    """What a file's name says, so that no file need be opened to count or order them."""
-
-    written_at: int
-    size: int
-    name: str
 
 
 class Backlog(NamedTuple):
@@ -47,30 +40,58 @@ class Backlog(NamedTuple):
     def age(self) -> float | None:
         return None if self.oldest is None else max(0.0, (clock.now() - self.oldest) / 1e6)
 
-    def plus(self, more: Sequence[Entry]) -> Backlog:
+    def plus(self, more: Sequence[EntryFile]) -> Backlog:
         size = sum(-(-entry.size // _BLOCK) * _BLOCK for entry in more)
         oldest = self.oldest or min((entry.written_at for entry in more), default=None)
         return Backlog(self.entries + len(more), self.size + size, oldest)
 
 
 class Folder:
-    """Its methods raise ``OSError``."""
+    """Holds the entries for one address. Its methods raise ``OSError``.
 
-    def __init__(self, path: Path, label: str = "", max_bytes: int = 0) -> None:
+    It lists and counts only those that ``owner`` may deliver, or all if there is no owner.
+    """
+
+    def __init__(
+        self, path: Path, owner: Owner | None = None, label: str = "", max_bytes: int = 0
+    ) -> None:
         self.path = path
+        self.owner = owner or Owner()
+        self.takes_any_login = owner is None
         self._label = label
         self._max_bytes = max_bytes
         #: The last count, with what this process has added since.
         self._known = Backlog()
         self._count_again_at = self._count_again_above = 0.0
 
-    def entries(self) -> list[Entry]:
-        """The oldest first."""
-        found = filter(None, map(_ENTRY.fullmatch, self._names()))
-        return sorted(Entry(int(name[1]), int(name[2]), name[0]) for name in found)
+    def entries(self) -> list[EntryFile]:
+        """Return the entries, the oldest first."""
+        return sorted(filter(self._is_ours, self._files()))
 
     def has_entries(self) -> bool:
-        return any(map(_ENTRY.fullmatch, self._names()))
+        return any(map(self._is_ours, self._files()))
+
+    def other_writers(self) -> set[Owner]:
+        """Return who wrote the entries that ``owner`` may not deliver."""
+        return {file.writer for file in self._files() if not self._is_ours(file)}
+
+    def _is_ours(self, file: EntryFile) -> bool:
+        return self.takes_any_login or self.owner.may_deliver(file.writer)
+
+    def _files(self) -> Iterator[EntryFile]:
+        return filter(None, map(entries.file_named, self._names()))
+
+    def read_label(self) -> str:
+        return (self.path / LABEL).read_text(errors="replace").strip()
+
+    def waiting_stores(self) -> list[str]:
+        """Return the label of each folder in this one's spool that has entries."""
+        labels = []
+        for folder in folders_in(self.path.parent):
+            with suppress(OSError):  # another project's folder may be closed to us
+                if folder.has_entries():
+                    labels.append(folder.read_label())
+        return labels
 
     def damaged(self) -> int:
         return sum(name.endswith(".bad") for name in self._names())
@@ -83,29 +104,34 @@ class Folder:
         started = clock.monotonic()
         known = self._known = Backlog().plus(self.entries())
         now = clock.monotonic()
-        self._count_again_at = now + max(1.0, 20 * (now - started))
+        self._count_again_at = now + max(1.0, (now - started) / LISTING_SHARE)
         # Other processes fill the folder too, so each takes only a share of the room unseen.
         self._count_again_above = known.size + (self._max_bytes - known.size) / 16
         return known
 
     def estimate(self, adding: int = 0) -> Backlog:
-        """``count``, for callers who ask too often to list the files each time."""
+        """Return a recent count, for callers who ask too often to list the files each time."""
         stale = clock.monotonic() > self._count_again_at
         crowded = adding and self._known.size + adding > self._count_again_above
         return self.count() if stale or crowded else self._known
 
-    def put(self, changes: Sequence[Change]) -> None:
-        """Returns once they would outlive a crash of the machine."""
-        files = [_file(change) for change in changes]
-        size = sum(entry.size for entry, _ in files)
+    def put(self, changes: Sequence[Change]) -> list[EntryFile]:
+        """Write an entry for each change, and return once they would outlive a crash."""
+        contents = {}
+        for change in changes:
+            data = entries.dump(change)
+            contents[entries.file_for(change.record, len(data), self.owner)] = data
+        files = list(contents)
+        size = sum(file.size for file in files)
         if self.estimate(size).size + size > self._max_bytes:
             limit = format_size(self._max_bytes)
             raise OSError(errno.ENOSPC, f"it is full, as spool_max_bytes is {limit}")
         self.create()
-        for entry, data in files:
-            self._write(entry.name, data)
+        for file, data in contents.items():
+            self._write(file.name, data)
         sync_folder(self.path)
-        self._known = self._known.plus([entry for entry, _ in files])
+        self._known = self._known.plus(files)
+        return files
 
     def create(self) -> None:
         if not (self.path / LABEL).exists():
@@ -128,16 +154,19 @@ class Folder:
     def _write(self, name: str, data: bytes) -> None:
         write_whole(self.path / name, self.path / f"{os.urandom(8).hex()}.tmp", [data], 0o600)
 
-    def read(self, entry: Entry) -> tuple[Record, frozenset[str]]:
-        return entries.load((self.path / entry.name).read_bytes())
+    def has(self, file: EntryFile) -> bool:
+        return (self.path / file.name).exists()
 
-    def set_aside(self, entry: Entry) -> None:
-        path = self.path / entry.name
+    def read(self, file: EntryFile) -> SpooledOutcome:
+        return entries.load((self.path / file.name).read_bytes())
+
+    def set_aside(self, file: EntryFile) -> None:
+        path = self.path / file.name
         with suppress(FileNotFoundError):
             path.replace(path.with_suffix(".bad"))
 
-    def remove(self, entry: Entry) -> None:
-        (self.path / entry.name).unlink(missing_ok=True)
+    def remove(self, file: EntryFile) -> None:
+        (self.path / file.name).unlink(missing_ok=True)
 
     def remove_abandoned(self) -> None:
         for path in self.path.glob("*.tmp"):
@@ -147,7 +176,7 @@ class Folder:
 
     @contextmanager
     def turn(self) -> Iterator[bool]:
-        """Whether no other process is replaying. Two at once would only waste work."""
+        """Yield whether no other process is replaying. Two at once would only waste work."""
         with open(self.path / LABEL, "ab", opener=_for_owner_alone) as file:
             taken = False
             if sys.platform != "win32":
@@ -169,8 +198,11 @@ class NoFolder(Folder):
     def check(self) -> None:
         raise OSError(errno.ENOENT, self._reason)
 
-    def put(self, changes: Sequence[Change]) -> None:
-        self.check()
+    def put(self, changes: Sequence[Change]) -> list[EntryFile]:
+        raise OSError(errno.ENOENT, self._reason)
+
+    def waiting_stores(self) -> list[str]:
+        return []
 
     def describe(self, error: OSError) -> str:
         return self._reason
@@ -179,10 +211,9 @@ class NoFolder(Folder):
         return iter(())
 
 
-def _file(change: Change) -> tuple[Entry, bytes]:
-    record, data = change.record, entries.dump(change)
-    name = f"{record.updated_at:020d}-{record.token:016x}-{len(data)}.entry"
-    return Entry(record.updated_at, len(data), name), data
+def folders_in(directory: Path) -> list[Folder]:
+    """Return each store's folder in a spool, with the entries of every login."""
+    return [Folder(label.parent) for label in sorted(directory.glob(f"*/{LABEL}"))]
 
 
 def _for_owner_alone(path: str, flags: int) -> int:

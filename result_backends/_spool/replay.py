@@ -3,171 +3,194 @@
 from __future__ import annotations
 
 import errno
-import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
-from result_backends._engine import changes as build
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions, Need
-from result_backends._engine.requests import Writes
-from result_backends._model import (
-    FAILURE,
-    PENDING,
-    REVOKED,
-    SUCCESS,
-    Change,
-    internal_id,
-    time_to_live,
-)
-from result_backends._spool.entries import Damaged
-from result_backends._spool.folder import Entry, Folder
+from result_backends._engine.requests import REFUSED, WriteResult, Writes
+from result_backends._model import FAILURE, Change, Record, internal_id, time_to_live
+from result_backends._spool.entries import Damaged, EntryFile, SpooledOutcome
+from result_backends._spool.folder import Folder
+from result_backends._spool.forgetting import announced
+from result_backends._spool.order import why_too_late
 from result_backends.codec.fields import error_type_of
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
 
+#: A few retries let a batch shrink on a slow link.
+_OPTIONS = CallOptions({"max_retries": 4}, need=Need.OUTCOME)
+_ONE_ATTEMPT = CallOptions({"max_retries": 0})
 _BATCH_ENTRIES = 500
 _BATCH_BYTES = 4 * 2**20
 _PROBE_TTL = 10.0
+#: An entry is left to the next pass if its record changes under it this many times.
+_MOST_CONFLICTS = 5
+
+_Batch = dict[EntryFile, SpooledOutcome]
 
 
 class Replay:
-    """One pass. Its methods raise ``BackendError`` while the store is down."""
+    """Makes one pass over a folder. Its methods raise ``BackendError`` while the store is down."""
 
     def __init__(self, engine: Engine, folder: Folder) -> None:
-        # Observers hear of the pass as a whole. A few retries let a batch shrink on a slow link.
-        self._engine = engine.using(CallOptions({"max_retries": 4}, need=Need.OUTCOME))
+        self._engine = engine.using(_OPTIONS)
+        # Observers hear of the pass as a whole.
         self._engine.configure(replace(engine.given_settings, on_event=()))
         self._folder = folder
         self._down: dict[Hashable, BackendError] = {}
-        #: How many were "stored", "refused", "expired", "damaged" or "left".
-        self.tally: Counter[str] = Counter()
-
-    def summary(self) -> str:
-        return ", ".join(f"{count:,} {what}" for what, count in self.tally.items())
+        #: How many entries were "stored", "refused", "expired", "damaged" or "left".
+        self.counts: Counter[str] = Counter()
 
     def probe(self) -> None:
-        """A small write, since a store that is read-only or full still answers a ping."""
-        change = build.internal(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
-        _write(self._engine.using(CallOptions({"max_retries": 0})), [change])
+        """Make a small write, since a store that is read-only or full still answers a ping."""
+        change = changes.internal(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
+        self._engine.using(_ONE_ATTEMPT).write_many([change], "replay")
 
     def batches(self) -> Iterator[None]:
-        """Deliver the entries, the oldest first. Yields between batches."""
-        batch: list[tuple[Entry, Change]] = []
+        """Deliver the entries, the oldest first, and yield between batches."""
+        batch: _Batch = {}
         size = 0
-        for entry in self._folder.entries():
-            if change := self._read(entry):
-                batch.append((entry, change))
-                size += entry.size
+        for file in self._folder.entries():
+            if outcome := self._read(file):
+                batch[file] = outcome
+                size += file.size
             if len(batch) == _BATCH_ENTRIES or size > _BATCH_BYTES:
                 self._deliver_by_shard(batch)
-                batch, size = [], 0
+                batch, size = {}, 0
                 yield
         self._deliver_by_shard(batch)
         self._folder.remove_abandoned()
         for error in self._down.values():
             raise error
 
-    def _read(self, entry: Entry) -> Change | None:
+    def _read(self, file: EntryFile) -> SpooledOutcome | None:
         try:
-            record, never = self._folder.read(entry)
-        except FileNotFoundError:  # another process has delivered it
+            return self._folder.read(file)
+        except FileNotFoundError:  # it has been delivered or forgotten
             return None
         except (Damaged, OSError) as exc:
             if isinstance(exc, OSError) and exc.errno not in (errno.EIO, errno.EACCES):
                 raise  # no fault of this file's, such as a lack of descriptors
-            self._folder.set_aside(entry)
-            logger.error("set %s aside: %s", self._folder.path / entry.name, exc)
-            self.tally["damaged"] += 1
+            self._folder.set_aside(file)
+            logger.error("set %s aside: %s", self._folder.path / file.name, exc)
+            self.counts["damaged"] += 1
             return None
-        change = build.late(self._engine, record, time_to_live(record), never)
-        if change.ttl is None or change.ttl > 0:
-            return change
-        self._folder.remove(entry)
-        self.tally["expired"] += 1
-        return None
 
-    def _deliver_by_shard(self, batch: Sequence[tuple[Entry, Change]]) -> None:
-        """Of a store's several servers, one that is down holds back only its own ids."""
+    def _deliver_by_shard(self, batch: _Batch) -> None:
+        """Deliver a batch so that a server that is down holds back only its own ids."""
         store = self._engine.store
-        parts: dict[Hashable, list[tuple[Entry, Change]]] = {}
-        for entry, change in batch:
-            parts.setdefault(store.shard(change.record.task_id), []).append((entry, change))
+        parts: dict[Hashable, _Batch] = {}
+        for file, outcome in batch.items():
+            parts.setdefault(store.shard(outcome.record.task_id), {})[file] = outcome
         for shard in parts.keys() - self._down.keys():
             try:
-                self._deliver(parts[shard])
+                for part in _with_distinct_tasks(parts[shard]):
+                    self._deliver(part)
             except BackendError as error:
                 if not store.traits.sharded:
                     raise
                 self._down[shard] = error
 
-    def _deliver(self, batch: Sequence[tuple[Entry, Change]]) -> None:
+    def _deliver(self, batch: _Batch) -> None:
+        """Deliver entries of distinct tasks, so that one which is rejected holds back no other."""
         try:
-            accepted = self._store([change for _, change in batch])
+            for _ in range(_MOST_CONFLICTS):
+                if not (batch := self._try(batch)):
+                    return
+            self.counts["left"] += len(batch)
         except BackendError as error:
             if error.transient and self._engine.store.traits.sharded:
                 raise
             self.probe()  # raises if it is the store that fails
-            if len(batch) == 1:
-                self._handle_rejected(*batch[0], error)
+            items = list(batch.items())
+            if len(items) == 1:
+                self._handle_rejected(*items[0], error)
             else:
-                # One entry may be at fault, and must not hold back the others.
-                self._deliver(batch[: len(batch) // 2])
-                self._deliver(batch[len(batch) // 2 :])
-            return
-        for (entry, _), stored in zip(batch, accepted, strict=True):
-            self._folder.remove(entry)
-            self.tally["stored" if stored else "refused"] += 1
+                self._deliver(dict(items[: len(items) // 2]))
+                self._deliver(dict(items[len(items) // 2 :]))
 
-    def _handle_rejected(self, entry: Entry, change: Change, error: BackendError) -> None:
-        record = change.record
+    def _try(self, batch: _Batch) -> _Batch:
+        """Judge each entry by its record, and store it. Return those whose record has changed."""
+        engine = self._engine
+        batch = {file: outcome for file, outcome in batch.items() if self._folder.has(file)}
+        task_ids = [outcome.record.task_id for outcome in batch.values()]
+        heads = engine.read_many(task_ids, "replay", heads=True, fresh=True)
+        due = {
+            file: change
+            for file, outcome in batch.items()
+            if (change := self._judge(file, outcome, heads.get(outcome.record.task_id)))
+        }
+        results = engine.finish(_EntryWrites(engine, self._folder, due))
+        for file in compress(due, results):
+            self._remove(file, "stored")
+        return {file: batch[file] for file, stored in zip(due, results, strict=True) if not stored}
+
+    def _judge(
+        self, file: EntryFile, outcome: SpooledOutcome, head: Record | None
+    ) -> Change | None:
+        """Return the change that stores an entry over exactly that record, or drop the entry."""
+        record, ttl = outcome.record, time_to_live(outcome.record)
+        change = changes.late(self._engine, record, ttl, outcome.never)
+        if ttl is not None and ttl <= 0:
+            self._remove(file, "expired")
+        elif head and record.token in (head.token, head.first_token):  # it has landed before
+            self._remove(file, "stored")
+        elif reason := why_too_late(change, head):
+            logger.warning("dropped the spooled %s of %r: %s", record.state, record.task_id, reason)
+            self._remove(file, "refused")
+        else:
+            return changes.if_unchanged(change, head)
+        return None
+
+    def _remove(self, file: EntryFile, fate: str) -> None:
+        self._folder.remove(file)
+        self.counts[fate] += 1
+
+    def _handle_rejected(
+        self, file: EntryFile, outcome: SpooledOutcome, error: BackendError
+    ) -> None:
+        record = outcome.record
         if isinstance(error, EncodeError):
-            # Too large for this store. Its writer has gone on, so its waiters are told why.
+            # It is too large for this store. Its writer has gone on, so its waiters are told why.
             payload = self._engine.codec.encode(record.task_id, error, None, None)
             if len(payload) < len(record.payload):
-                failure = record._replace(
-                    state=FAILURE, payload=payload, error_type=error_type_of(error)
-                )
-                self._deliver([(entry, change._replace(record=failure))])
+                error_type = error_type_of(error)
+                failure = record._replace(state=FAILURE, payload=payload, error_type=error_type)
+                self._deliver({file: outcome._replace(record=failure)})
                 return
-        self.tally["left"] += 1
-
-    def _store(self, changes: Sequence[Change]) -> list[bool]:
-        """An outcome gives way to a later write, which is a rerun, but not to PENDING.
-
-        A SUCCESS that is final needs no rerun, and so gives way only to the guard.
-        """
-        guarded = [
-            c
-            if c.record.state == SUCCESS and SUCCESS in c.never
-            else c._replace(before=c.record.updated_at)
-            for c in changes
-        ]
-        accepted = _write(self._engine, guarded)
-        late = [i for i, ok in enumerate(accepted) if not ok and guarded[i].before is not None]
-        again = self._over_what_is_no_rerun([changes[index] for index in late])
-        for index, ok in zip(late, _write(self._engine, again), strict=True):
-            accepted[index] = ok
-        return accepted
-
-    def _over_what_is_no_rerun(self, changes: Sequence[Change]) -> list[Change]:
-        """That is PENDING, and for a final REVOKED whatever a task that had started wrote later."""
-        cancels = [c.record for c in changes if c.record.state == REVOKED and REVOKED in c.never]
-        task_ids = list({record.task_id: None for record in cancels})
-        heads = self._engine.read_many(task_ids, "replay", heads=True, fresh=True)
-        running = {
-            record.token: head.state
-            for record in cancels
-            if (head := heads.get(record.task_id))
-            and (head.started_at or math.inf) < record.updated_at
-        }
-        return [
-            c._replace(only=frozenset({PENDING, running.get(c.record.token, PENDING)}))
-            for c in changes
-        ]
+        self.counts["left"] += 1
 
 
-def _write(engine: Engine, changes: Sequence[Change]) -> list[bool]:
-    """Straight to the store, and never back into the spool."""
-    return list(map(bool, engine.finish(Writes(engine, "replay", changes))))
+class _EntryWrites(Writes):
+    """Sends entries straight to the store, but for those that are forgotten before an attempt."""
+
+    def __init__(self, engine: Engine, folder: Folder, due: Mapping[EntryFile, Change]) -> None:
+        super().__init__(engine, "replay", list(due.values()))
+        self._folder = folder
+        self._files = {change.record.task_id: file for file, change in due.items()}
+
+    def _store(self, changes: Sequence[Change]) -> list[WriteResult]:
+        task_ids = [change.record.task_id for change in changes]
+        with announced(self._folder, task_ids):
+            waits = [self._folder.has(self._files[task_id]) for task_id in task_ids]
+            results = iter(super()._store(list(compress(changes, waits))) if any(waits) else ())
+        return [next(results) if still_waits else REFUSED for still_waits in waits]
+
+
+def _with_distinct_tasks(batch: _Batch) -> list[_Batch]:
+    """Split a batch into each task's first entry, each task's second, and so on."""
+    parts: dict[int, _Batch] = {}
+    seen: Counter[str] = Counter()
+    for file, outcome in batch.items():
+        seen[outcome.record.task_id] += 1
+        parts.setdefault(seen[outcome.record.task_id], {})[file] = outcome
+    return list(parts.values())
+
+
+def summary(counts: Mapping[str, int]) -> str:
+    """Return a pass's counts in words."""
+    return ", ".join(f"{count:,} {fate}" for fate, count in counts.items())

@@ -27,7 +27,10 @@ class Replayable(Protocol):
 
 
 class Replayer:
-    """It ends when its spool is garbage, which ``keep_alive`` prevents while entries wait."""
+    """Replays a spool until it is stopped or the spool is garbage.
+
+    ``keep_alive`` holds on to the spool while entries wait.
+    """
 
     def __init__(self, spool: Replayable) -> None:
         # Unlike atexit, this also runs in the children of multiprocessing.
@@ -55,18 +58,21 @@ class Replayer:
             with suppress(Empty):
                 self._stopped.get(LAST_PASS)
 
+    def step(self) -> float | None:
+        """Make one pass. Return the seconds until the next is due, or None if it was the last."""
+        spool, is_last = self._spool(), self.stopping
+        if spool is None:
+            return None
+        try:
+            spool.replay(self)
+        except Exception:
+            logger.exception("replaying the spool failed")
+        return None if is_last else _random.uniform(*_PAUSE)
+
     def _run(self) -> None:
-        while spool := self._spool():
-            last = self.stopping
-            try:
-                spool.replay(self)
-            except Exception:
-                logger.exception("replaying the spool failed")
-            del spool
-            if last:
-                break
+        while (pause := self.step()) is not None:
             with suppress(Empty):
-                self._stop.get(_random.uniform(*_PAUSE))
+                self._stop.get(pause)
         self.keep_alive = None
         self._at_exit.cancel()
         self._stopped.put(None)

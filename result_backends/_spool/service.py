@@ -1,4 +1,4 @@
-"""``Spool``: decides which writes go to disk, and keeps track of whether the store is down."""
+"""``Spool`` decides which writes go to disk, and keeps track of whether the store is down."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Protocol
 
 from result_backends._engine.calls import Call
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import Need
 from result_backends._engine.outage import UntilItAnswers
 from result_backends._engine.requests import Writes
-from result_backends._model import Change, digest
+from result_backends._model import Change
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
-from result_backends._spool import is_suspended
+from result_backends._spool import TenantSpools, is_suspended
 from result_backends._spool.entries import can_be_spooled
 from result_backends._spool.folder import Folder, NoFolder
-from result_backends._spool.replay import Replay
+from result_backends._spool.forgetting import TaskIndex, wait_for_replay
+from result_backends._spool.locating import folder_of, learn_identity
+from result_backends._spool.replay import Replay, summary
 from result_backends._spool.replayer import Replayer
 from result_backends._spool.writes import SpooledWrites
 from result_backends.errors import (
@@ -32,20 +32,18 @@ from result_backends.errors import (
 )
 from result_backends.events import logger
 
-#: Seconds before the same news is logged again.
+#: Seconds before the same news is logged again, or a store is asked again for its identity.
 _REPEAT_AFTER = 30.0
-
-
-class TenantSpools(Protocol):
-    """The spools of a project's tenants, which are replayed for as long as the public one is."""
-
-    def start_spools(self, root: Path) -> None: ...
-
-    def close_spools(self) -> None: ...
+#: A replay's attempt may connect, write, and then look for a lost reply. Each has a timeout.
+_TIMEOUTS_IN_AN_ATTEMPT = 3
+_OF_ANOTHER_LOGIN = (
+    "results wait in {} for another login, which never reached its store. If they are this "
+    "store's, deliver them with: result-backends spool --drain --any-login"
+)
 
 
 class Spool:
-    """One that was not ``asked_for`` takes only the outcomes that a worker records."""
+    """Implements ``Spooling``, whose methods say what each of these must do."""
 
     def __init__(self, engine: Engine, asked_for: bool) -> None:
         self._engine = engine
@@ -55,20 +53,23 @@ class Spool:
         #: Whether optional calls are dropped, and whether outcomes go straight to disk.
         self._down = UntilItAnswers(engine.outage)
         self._spooling = UntilItAnswers(engine.outage)
-        #: When this process last spooled something, by ``monotonic``.
-        self.put_at = -math.inf
         self._checked = self._had_entries = False
+        self._identity_due_at = -math.inf
         self._logged_at: dict[str, float] = {}
 
     @cached_property
     def folder(self) -> Folder:
-        """Found on first use, because a subclass's constructor may still be setting the store."""
+        """Find the folder on first use, when a subclass's constructor has set the store up."""
         try:
             return folder_of(self._engine)
         except ConfigurationError as exc:
             if self.asked_for:
                 raise
             return NoFolder(str(exc))
+
+    @cached_property
+    def _index(self) -> PerProcess[TaskIndex]:
+        return PerProcess(partial(TaskIndex, self.folder))
 
     def check(self) -> None:
         """Log once if the spool cannot be used, so that this shows before an outage does."""
@@ -88,7 +89,6 @@ class Spool:
         return False
 
     def start(self) -> Replayer:
-        """Replay in the background, from now until ``close``."""
         self.folder  # noqa: B018 (a bad setting is raised here, and not on the thread)
         return self._replayer.get()
 
@@ -104,8 +104,9 @@ class Spool:
         return self.asked_for or self._holds(self._spooling)
 
     def _holds(self, flag: UntilItAnswers) -> bool:
-        """Only a probe ends an outage, since reads may work on a store that is full, or in a cache.
+        """Return whether an outage that set this flag still lasts.
 
+        Only a probe ends one, since reads may work on a store that is full, or in a cache.
         Any success must do where a probe reaches one of several servers, or nobody is probing.
         """
         if flag.was_set_here() and self._replayer.peek() and not self._engine.store.traits.sharded:
@@ -126,17 +127,28 @@ class Spool:
         return Writes(engine, operation, changes)
 
     def put(self, changes: Sequence[Change]) -> None:
+        """Write outcomes to disk, and count the store as down. Raises ``OSError``."""
         try:
-            self.folder.put(changes)
+            files = self.folder.put(changes)
         except OSError as exc:
             self._log_unusable(exc)
             raise
-        self.put_at = clock.monotonic()
+        self._index.get().add(files)
         self.start().keep_alive = self
         self._down.set()
         self._spooling.set()
         name = self._engine.store.traits.name
         self._log(logging.WARNING, f"results wait in {self.folder.path} until {name} takes them")
+
+    def forget(self, task_ids: Sequence[str]) -> None:
+        if is_suspended():
+            return
+        try:
+            self._index.get().remove(task_ids)
+        except OSError as exc:
+            self._log_unusable(exc)
+        seconds = _TIMEOUTS_IN_AN_ATTEMPT * self._engine.settings.attempt_timeout
+        wait_for_replay(self.folder, task_ids, seconds)
 
     # Calls that a worker can do without.
 
@@ -145,7 +157,6 @@ class Spool:
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
-        """Retry the block's call briefly. If it fails, the store is down until it answers."""
         try:
             yield
         except (BackendStoreError, BackendGetMetaError, ConfigurationError):
@@ -157,34 +168,53 @@ class Spool:
 
     def deliver(self) -> None:
         if self.has_entries():
-            with suppress(BackendError, OSError):
-                for _ in Replay(self._engine, self.folder).batches():
-                    pass
-
-    def forget(self, task_ids: Sequence[str]) -> None:
-        for entry in self.folder.entries():
-            with suppress(OSError, ValueError):
-                if self.folder.read(entry)[0].task_id in task_ids:
-                    self.folder.remove(entry)
+            self._make_pass(None)
 
     def replay(self, replayer: Replayer) -> None:
-        """One pass of the background thread."""
+        """Do what is due on the background thread."""
         if is_suspended():
             return
         self.check()
-        if self.tenants and not (replayer.stopping or isinstance(self.folder, NoFolder)):
-            self.tenants.start_spools(self.folder.path.parent)
+        if not replayer.stopping:
+            if self.tenants:
+                self.tenants.start_spools(self.folder.waiting_stores())
+            self._learn_identity()
         waiting = self.has_entries()
         replayer.keep_alive = self if waiting else None
-        is_down = self.store_is_down() or self._holds(self._spooling)
-        if not (waiting or self._had_entries or (is_down and not replayer.stopping)):
+        if waiting or self._had_entries or (self._is_down() and not replayer.stopping):
+            self._make_pass(replayer)
+
+    def _is_down(self) -> bool:
+        return self._holds(self._down) or self._holds(self._spooling)
+
+    def _learn_identity(self) -> None:
+        """Ask for the store's identity, if entries are to carry it or may be known by it."""
+        folder, store = self.folder, self._engine.store
+        if clock.monotonic() < self._identity_due_at or self._is_down():
             return
+        try:
+            if folder.owner.login or folder.other_writers():
+                learn_identity(store, folder)
+                self._identity_due_at = math.inf
+                if not all(writer.identity for writer in folder.other_writers()):
+                    self._log(logging.WARNING, _OF_ANOTHER_LOGIN.format(folder.path))
+        except Exception as exc:  # no call waits for this, so a failure starts no outage
+            logger.debug("the store's identity is not known: %s", store.describe(exc))
+            fault = store.classify(exc)
+            if fault.broken:
+                store.reset(exc)
+            elif not fault.transient:
+                self._identity_due_at = clock.monotonic() + _REPEAT_AFTER
+
+    def _make_pass(self, replayer: Replayer | None) -> None:
+        """Learn whether the store is back, deliver what waits, and report on it."""
         replay, call = Replay(self._engine, self.folder), Call(self._engine, "replay")
+        waiting = self.has_entries()
         error: Exception | None = None
         try:
             # A probe reaches only one of several servers, so there the entries themselves tell.
             entries_tell = waiting and self._engine.store.traits.sharded
-            if (waiting or is_down) and not entries_tell:
+            if (waiting or self._is_down()) and not entries_tell:
                 replay.probe()
                 self._down.clear()
                 self._spooling.clear()
@@ -192,26 +222,27 @@ class Spool:
                 self._deliver(replay, replayer)
         except BackendError as exc:
             error = exc
+            self._identity_due_at = -math.inf  # a store may come back empty, with a new one
             self._down.set()
             if waiting:
                 self._spooling.set()
         except OSError as exc:
             error = exc
             self._log_unusable(exc)
-        if replay.tally.keys() - {"left"}:
-            level = logging.WARNING if "expired" in replay.tally else logging.INFO
-            logger.log(level, "replayed the spool: %s", replay.summary())
+        if replay.counts.keys() - {"left"}:
+            level = logging.WARNING if "expired" in replay.counts else logging.INFO
+            logger.log(level, "replayed the spool: %s", summary(replay.counts))
         self._had_entries = self.has_entries()
         if self._engine.settings.on_event:
             backlog = self.folder.count() if error is None else self.folder.estimate()
-            refused = replay.tally["refused"]
+            refused = replay.counts["refused"]
             call.finished(error, refused=refused, backlog=backlog.entries, backlog_age=backlog.age)
 
-    def _deliver(self, replay: Replay, replayer: Replayer) -> None:
+    def _deliver(self, replay: Replay, replayer: Replayer | None) -> None:
         with self.folder.turn() as alone:
-            # On the way out it cannot leave its entries to another, who may be leaving too.
-            for _ in replay.batches() if alone or replayer.stopping else ():
-                if clock.monotonic() > replayer.stop_at:
+            # A caller who waits cannot leave the entries to another process, nor one that exits.
+            for _ in replay.batches() if alone or not replayer or replayer.stopping else ():
+                if replayer and clock.monotonic() > replayer.stop_at:
                     break
 
     def _log_unusable(self, error: OSError) -> None:
@@ -223,31 +254,3 @@ class Spool:
         if now - self._logged_at.get(news, -math.inf) > _REPEAT_AFTER:
             self._logged_at[news] = now
             logger.log(level, "%s", news)
-
-
-def folder_of(engine: Engine, directory: Path | None = None) -> Folder:
-    """The store's own part of a spool."""
-    store, settings = engine.store, engine.settings
-    address, root = store.address(), directory or settings.spool
-    if not isinstance(root, Path):
-        if address is None:
-            raise ConfigurationError(
-                "the default spool needs a URL that says where the store is. For a store in "
-                "memory or a ready client, name a directory that no other store uses."
-            )
-        root = _state_folder() / "spool"
-    label = store.uri() + (settings.namespace and f" (namespace {settings.namespace})")
-    return Folder(root / digest(address or label)[:32], label, settings.spool_max_bytes)
-
-
-def _state_folder() -> Path:
-    import platformdirs
-
-    # With no home, older versions return a path that starts with "~", and newer ones raise.
-    with suppress(RuntimeError):
-        if (path := platformdirs.user_state_path("result-backends", appauthor=False)).is_absolute():
-            return path
-    raise ConfigurationError(
-        "the default spool needs a home folder, and this user has none. Set HOME or "
-        "XDG_STATE_HOME, or name a directory in the setting spool."
-    )

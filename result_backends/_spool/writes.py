@@ -15,7 +15,7 @@ from result_backends.errors import BackendError
 
 
 class SpoolView(Protocol):
-    """What a write needs of its spool."""
+    """Lists what a write needs of its spool."""
 
     asked_for: bool
 
@@ -28,7 +28,10 @@ class SpoolView(Protocol):
 
 
 class SpooledWrites(Writes):
-    """The disk is one more thing that an attempt can try, so this needs no loop of its own."""
+    """Sends outcomes to the store, and to the disk once the store's retries have given up.
+
+    The disk is one more thing that an attempt can try, so this needs no loop of its own.
+    """
 
     def __init__(
         self, engine: Engine, operation: str, changes: Sequence[Change], spool: SpoolView
@@ -93,7 +96,7 @@ class SpooledWrites(Writes):
         return super().failure(exc)
 
     def abandon(self) -> None:
-        """A time limit that ends a worker's wait for the store must not cost it the outcome."""
+        """Spool a worker's outcome if something, such as a time limit, ends its wait."""
         if self._in_worker and self._interrupted:
             with suppress(OSError):
                 self.to_each_change(self._put)

@@ -18,7 +18,6 @@ from unittest.mock import Mock, patch
 import pytest
 import sqlalchemy
 from prometheus_client import CollectorRegistry
-from result_backends._engine.facts import RunExtra
 
 from result_backends import (
     AsyncBackend,
@@ -29,12 +28,11 @@ from result_backends import (
     ResultTooLarge,
     Write,
 )
+from result_backends._runs.callers import AWAITED, run_now
 from result_backends._runs.keeper import Keeper
 from result_backends._runtime.files import sync_folder, write_whole
-from result_backends._spool import spool_of
-from result_backends._spool.service import folder_of
-from result_backends.integrations._backends import WorkerRecorder, open_backend, run_now
-from result_backends.integrations._runs import WorkerRun
+from result_backends._spool.locating import folder_of
+from result_backends.integrations._backends import open_backend
 from result_backends.prometheus import PrometheusObserver
 from result_backends.stores.sql import SQLBackend
 from result_backends.testing import inject_failures
@@ -44,19 +42,7 @@ from tests.support import ROOT
 from tests.support.commands import run, run_json
 from tests.support.fronts import FRONTS, Awaited
 from tests.support.servers import PASSWORD, Memcached, Redis
-
-
-def down(backend, **options):
-    return inject_failures(backend, times=None, **options)
-
-
-def drained(backend):
-    eventually(lambda: not spool_of(backend.rb_engine).has_entries())
-    return backend
-
-
-def files(directory, pattern="*.entry"):
-    return sorted(directory.glob(f"*/{pattern}"))
+from tests.support.spools import down, drained, files, left_behind, worker_run
 
 
 @pytest.fixture
@@ -72,15 +58,6 @@ def file_url(tmp_path):
 @pytest.fixture
 def spooling(file_url, directory, opened):
     return opened(file_url, spool=directory)
-
-
-@contextmanager
-def left_behind(url, directory, **settings):
-    """A backend whose writes stay in the spool, as if its process had then been killed."""
-    backend = Backend.from_url(url, spool=directory, **settings)
-    with down(backend):
-        yield backend
-        backend.close()
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -121,7 +98,7 @@ def test_a_store_that_answers_reads_alone_is_still_down(spooling):
         assert not spooling.get_task_meta("first").exists
         spooling.mark_as_done("second")
         assert not spooling.get_task_meta("second").exists
-        assert run_now(WorkerRecorder(spooling, "third").progress("dropped"))
+        assert run_now(worker_run(spooling, "third").progress("dropped"))
         assert seen.sleeps == []
     assert drained(spooling).count_by_state() == {"SUCCESS": 2}
 
@@ -137,7 +114,7 @@ def test_a_child_forked_in_an_outage_stops_spooling_when_the_store_answers(spool
     store_is_back, process = context.Event(), context.Process(target=child)
     with down(spooling):
         spooling.mark_as_done("first")
-    with patch.object(spool_of(spooling.rb_engine), "replay"):
+    with patch.object(spooling.rb_engine.spool, "replay"):
         spooling.mark_as_done("second")
         process.start()
     store_is_back.set()
@@ -191,31 +168,29 @@ def one_entry_stuck(backend):
 
     with patch.object(backend, "_write", picky):
         assert backend.mark_as_done("stuck")
-        eventually(lambda: not spool_of(backend.rb_engine).store_is_down())
+        eventually(lambda: not backend.rb_engine.spool.store_is_down())
         yield
         assert backend.health().backlog == 1
 
 
 def test_an_entry_that_is_stuck_keeps_no_other_tasks_lease(spooling):
     keeper = spooling.rb_engine.service(Keeper).get()
-    overlapping = WorkerRun(spooling, "overlapping", "name", RunExtra({}, attempt=1))
-    run_now(overlapping.begin(heartbeat=0.3))
     with one_entry_stuck(spooling):
         with spooling.claim("claimed"):
             pass
         assert spooling.claim("claimed")
-        beating = WorkerRun(spooling, "beating", "name", RunExtra({}, attempt=1))
-        run_now(beating.begin(heartbeat=30))
-        beating.end(blocking=True)
-        assert list(keeper._holds) == [overlapping._hold]
-        assert run_now(WorkerRecorder(spooling, "overlapping").succeeded(1))
-        overlapping.end(blocking=True)
-        eventually(lambda: not keeper._holds)
+        beating = worker_run(spooling, "beating", lease=30)
+        assert run_now(beating.start())
+        assert keeper.has(beating.lease)
+        assert run_now(beating.finish("SUCCESS", 1))
+        run_now(beating.end_now())
+        assert not keeper.has(beating.lease)
 
 
 @pytest.mark.parametrize(("started", "ends_as"), [("before", "REVOKED"), ("after", "STARTED")])
 def test_a_cancellation_stops_the_run_that_it_met(url, opened, directory, started, ends_as):
     backend = opened(url)
+    backend.store_result("t", None, "PENDING")
     task = backend.claim("t") if started == "before" else None
     with left_behind(url, directory) as gone:
         gone.mark_as_revoked("t")
@@ -285,7 +260,7 @@ def test_a_backend_without_the_setting_raises_and_has_no_thread(file_url, opened
     backend = opened(file_url)
     with down(backend), pytest.raises(BackendStoreError):
         backend.mark_as_done("t")
-    assert spool_of(backend.rb_engine) is None
+    assert backend.rb_engine.spool is None
 
 
 def test_a_replayed_write_keeps_its_time_and_expiry(file_url, directory, opened):
@@ -314,9 +289,10 @@ def test_a_replayed_write_keeps_its_time_and_expiry(file_url, directory, opened)
     ],
 )
 def test_a_failure_gives_way_to_a_rerun(url, opened, directory, spooled, meanwhile, ends_as):
+    opened(url).store_result("t", None, "PENDING")
     with left_behind(url, directory, final_states=["SUCCESS"]) as gone:
         gone.store_result("t", None, spooled)
-    opened(url).store_result("t", None, meanwhile)
+    opened(url, final_states=["SUCCESS"]).store_result("t", None, meanwhile)
     # The guard is the writer's, and not that of whoever replays.
     assert drained(opened(url, spool=directory)).get_task_meta("t").status == ends_as
 
@@ -488,7 +464,7 @@ def test_a_success_that_is_not_final_gives_way_to_a_later_one(file_url, director
 
 
 def test_a_store_in_memory_has_no_default_spool():
-    assert spool_of(open_backend("memory://", {}).rb_engine) is None
+    assert open_backend("memory://", {}).rb_engine.spool is None
     with pytest.raises(ConfigurationError, match="name a directory"):
         Backend.from_url("memory://", spool=True)
 
@@ -605,7 +581,7 @@ class TestInAWorker:
 
         def record(**settings):
             backends.append(open_backend(file_url, settings))
-            return backends[-1], WorkerRecorder(backends[-1], "t")
+            return backends[-1], worker_run(backends[-1])
 
         yield record
         for backend in backends:
@@ -614,7 +590,7 @@ class TestInAWorker:
     def test_the_default_spool_waits_for_the_retries_to_give_up(self, worker):
         backend, record = worker()
         with down(backend) as seen:
-            assert run_now(record.succeeded(1))
+            assert run_now(record.finish("SUCCESS", 1))
             assert sum(seen.sleeps) > 25
             with pytest.raises(BackendStoreError):
                 backend.mark_as_done("not a worker's")
@@ -624,7 +600,7 @@ class TestInAWorker:
         async def cancelled(backend):
             with pytest.raises(TimeoutError):
                 async with asyncio.timeout(0.5):
-                    await WorkerRecorder(AsyncBackend(backend), "t").succeeded(1)
+                    await worker_run(backend).finish("SUCCESS", 1, AWAITED)
 
         backend, _ = worker(call_timeout=10**9)
         with down(backend):
@@ -635,13 +611,13 @@ class TestInAWorker:
     def test_one_who_chose_to_wait_without_limit_waits(self, worker, error):
         backend, record = worker(call_timeout=None)
         with inject_failures(backend, times=500, error=error):
-            assert run_now(record.succeeded(1))
+            assert run_now(record.finish("SUCCESS", 1))
             assert backend.health().backlog == 0
 
     def test_spool_false_turns_it_off(self, worker):
         backend, record = worker(spool=False)
         with down(backend), pytest.raises(BackendStoreError):
-            run_now(record.succeeded(1))
+            run_now(record.finish("SUCCESS", 1))
 
     def test_progress_is_dropped_at_once_until_the_store_is_back(self, worker, caplog):
         backend, record = worker()
@@ -659,9 +635,9 @@ class TestInAWorker:
         backend, record = worker(spool=file / "spool", max_retries=2)
         with inject_failures(backend, times=300, on="write"):
             if awaited:
-                assert asyncio.run(WorkerRecorder(AsyncBackend(backend), "t").succeeded(1))
+                assert asyncio.run(worker_run(backend).finish("SUCCESS", 1, AWAITED))
             else:
-                assert run_now(record.succeeded(1))
+                assert run_now(record.finish("SUCCESS", 1))
         assert backend.get_task_meta("t").result == 1
         assert caplog.text.count("cannot be used: Not a directory") == 1
 
@@ -688,7 +664,7 @@ class TestInAWorker:
         with open_backend(ready if lack == "address" else file_url, {}) as backend:
             assert cause in caplog.text
             with inject_failures(backend, times=300, on="write") as seen:
-                assert run_now(WorkerRecorder(backend, "t").succeeded(1))
+                assert run_now(worker_run(backend).finish("SUCCESS", 1))
             assert sum(seen.sleeps) > backend.settings.call_timeout
             assert backend.get_task_meta("t").result == 1
         assert not list(tmp_path.rglob("store.txt"))
@@ -703,5 +679,5 @@ class TestInAWorker:
 
         backend, record = worker(on_event=interrupt, pass_through=TimeLimit)
         with down(backend), pytest.raises(TimeLimit):
-            run_now(record.succeeded(1))
+            run_now(record.finish("SUCCESS", 1))
         assert backend.wait("t", 20).result == 1

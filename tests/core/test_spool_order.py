@@ -1,0 +1,268 @@
+"""What a spooled outcome may replace, and what a sweep or a ``forget`` does to it."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+from result_backends import TaskStuck, Write
+from result_backends._engine import changes
+from result_backends._engine.requests import REFUSED, SPOOLED, STORED
+from result_backends._model import OPTIONAL_FIELDS, RunInfo, new_record
+from result_backends._runs.callers import run_now
+from result_backends._runs.order import Place
+from result_backends._runtime import clock
+from result_backends._spool import entries, forgetting
+from result_backends.testing.contract.helpers import eventually
+from tests.support.spools import down, files, no_background_replay, worker_run
+
+HOUR = 3600
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"sqlite:///{tmp_path}/r.db"
+
+
+@pytest.fixture
+def spooling(url, tmp_path, opened):
+    """A backend whose entries wait until the test delivers them. Only its SUCCESS is final."""
+    with no_background_replay():
+        yield opened(url, spool=tmp_path, final_states=["SUCCESS"])
+
+
+@pytest.fixture
+def other(url, opened):
+    """A process on another machine."""
+    return opened(url, final_states=["SUCCESS"])
+
+
+def delivered(backend, task_id="t"):
+    backend.rb_engine.spool.deliver()
+    assert backend.health().backlog == 0
+    return backend.get_task_meta(task_id)
+
+
+def spool(backend, state, task_id="t"):
+    with down(backend):
+        assert backend.store_result(task_id, "spooled", state)
+
+
+@contextmanager
+def clock_ahead(seconds):
+    with patch.object(clock, "now", lambda now=clock.now: now() + round(seconds * 1e6)):
+        yield
+
+
+def test_a_write_says_that_it_was_spooled(spooling):
+    engine = spooling.rb_engine
+    assert engine.write(changes.state(engine, "a", 1, "SUCCESS"), "test") is STORED
+    assert engine.write(changes.state(engine, "a", 2, "SUCCESS"), "test") is REFUSED
+    with down(spooling):
+        assert engine.write(changes.state(engine, "b", 1, "SUCCESS"), "test") is SPOOLED
+
+
+def test_an_entry_carries_every_field(spooling):
+    fields = {name: f"{name} \ud800" for name in OPTIONAL_FIELDS} | {"run": RunInfo(1, 2, 3, 4)}
+    record = new_record("t", "SUCCESS", b"payload", 60, "name")._replace(**fields)
+    change = changes.late(spooling.rb_engine, record, 60, frozenset({"SUCCESS"}))
+    assert entries.load(entries.dump(change)) == (record, change.never)
+
+
+class TestSweep:
+    def test_it_first_delivers_its_own_spool(self, spooling):
+        task_ids = list(map(str, range(20)))
+        spooling.store_many([Write(task_id, None, "STARTED") for task_id in task_ids])
+        with down(spooling):
+            spooling.store_many([Write(task_id, 1, "SUCCESS") for task_id in task_ids])
+        with patch.object(clock, "sleep"):
+            assert spooling.fail_stuck(0) == []
+        assert spooling.count_by_state() == {"SUCCESS": 20}
+
+    @pytest.mark.parametrize("state", ["SUCCESS", "FAILURE"])
+    @pytest.mark.parametrize("has_run", [False, True])
+    def test_an_outcome_replaces_anothers_task_stuck(self, url, tmp_path, opened, state, has_run):
+        with no_background_replay():
+            worker, sweeper = opened(url, spool=tmp_path), opened(url)
+            run = worker_run(worker)
+            assert run_now(run.start()) if has_run else worker.mark_as_started("t")
+            with down(worker):
+                assert (
+                    run_now(run.write(state, "own"))
+                    if has_run
+                    else worker.store_result("t", "own", state)
+                )
+            assert sweeper.fail_stuck(0) == ["t"]
+            meta = delivered(worker)
+        assert (meta.status, meta.result) == (state, "own")
+
+    def test_a_failure_leaves_the_task_stuck_of_a_later_run(self, spooling, other):
+        other.mark_as_started("t")
+        spool(spooling, "FAILURE")
+        other.mark_as_started("t")
+        assert other.fail_stuck(0) == ["t"]
+        assert isinstance(delivered(spooling).result, TaskStuck)
+
+
+class TestForget:
+    def test_a_forgotten_outcome_does_not_come_back(self, spooling, tmp_path):
+        for task_id, state in ("t", "FAILURE"), ("t", "SUCCESS"), ("kept", "SUCCESS"):
+            spool(spooling, state, task_id)
+        spooling.forget("t")
+        assert len(files(tmp_path)) == 1
+        assert not delivered(spooling).exists
+        assert spooling.get_task_meta("kept").result == "spooled"
+
+    def test_it_drops_what_an_earlier_process_left(self, spooling, url, tmp_path, opened):
+        spool(spooling, "SUCCESS")
+        opened(url, spool=tmp_path).forget("t")
+        assert files(tmp_path) == []
+
+    @pytest.mark.parametrize("by_another", [False, True])
+    @pytest.mark.parametrize("replays_first", [False, True])
+    def test_the_new_result_wins(self, spooling, other, by_another, replays_first):
+        spool(spooling, "SUCCESS")
+        backend = other if by_another else spooling
+        backend.forget("t")
+        task = backend.claim("t")
+        if replays_first:
+            assert delivered(spooling).status == "STARTED"
+        assert task.done("new")
+        assert delivered(spooling).result == "new"
+
+    def test_an_outcome_in_backoff_is_not_spooled_after_its_forget(self, spooling, tmp_path):
+        def forget_and_fail(changes):
+            spooling.forget("t")
+            raise PermissionError("the login is refused")
+
+        with patch.object(spooling, "_write", forget_and_fail):
+            assert not spooling.mark_as_done("t")
+        assert files(tmp_path) == []
+
+    def test_it_lists_no_folder_for_each_id(self, spooling, tmp_path):
+        with down(spooling), patch("os.fsync"):
+            spooling.store_many([Write(str(n), n, "SUCCESS") for n in range(300)])
+        seconds = [0.0]
+
+        def slow_listing(path, scandir=os.scandir):
+            seconds[0] += 1
+            return scandir(path)
+
+        with (
+            patch.object(clock, "monotonic", lambda: seconds[0]),
+            patch("os.scandir", slow_listing),
+        ):
+            for number in range(300):
+                spooling.forget(str(number))
+            assert seconds == [1]
+            spool(spooling, "SUCCESS")  # this comes after the listing
+            spooling.forget("t")
+        assert files(tmp_path) == []
+
+    def test_an_entry_that_the_replay_has_read_is_not_sent(self, spooling):
+        spool(spooling, "SUCCESS")
+        read = spooling._read_heads
+
+        def read_and_forget(task_ids):
+            heads = list(read(task_ids))
+            spooling.forget("t")
+            return heads
+
+        with patch.object(spooling, "_read_heads", read_and_forget):
+            assert not delivered(spooling).exists
+
+    def test_it_waits_for_an_entry_that_is_on_its_way(self, spooling):
+        spool(spooling, "SUCCESS")
+        write, on_its_way, waiting = spooling._write, threading.Event(), threading.Event()
+
+        def slow_write(changes):
+            if changes[0].record.task_id == "t":
+                on_its_way.set()
+                eventually(lambda: waiting.is_set() or forgotten.done())
+            return write(changes)
+
+        def forget():
+            assert on_its_way.wait(60)
+            spooling.forget("t")
+
+        sleep = patch.object(forgetting.clock, "sleep", lambda seconds: waiting.set())
+        with ThreadPoolExecutor(1) as pool, patch.object(spooling, "_write", slow_write), sleep:
+            forgotten = pool.submit(forget)
+            spooling.rb_engine.spool.deliver()
+            forgotten.result(60)
+        assert not spooling.get_task_meta("t").exists
+
+
+class TestRecordsThatCameLater:
+    @pytest.mark.parametrize("state", ["PENDING", "STARTED", "FAILURE"])
+    def test_an_outcome_never_lands_on_one(self, spooling, other, state, caplog):
+        spool(spooling, "SUCCESS")
+        other.store_result("t", None, state)
+        assert delivered(spooling).status == state
+        assert "dropped the spooled SUCCESS of 't'" in caplog.text
+
+    @pytest.mark.parametrize("had_record", [False, True])
+    def test_one_that_comes_during_the_replay_is_left_too(self, spooling, other, had_record):
+        if had_record:
+            other.mark_as_started("t")
+        spool(spooling, "SUCCESS")
+        read, reads = spooling._read_heads, []
+
+        def read_and_send_anew(task_ids):
+            reads.append(list(read(task_ids)))
+            if len(reads) == 1:
+                other.forget("t")
+                other.store_result("t", None, "PENDING")
+            return reads[-1]
+
+        with patch.object(spooling, "_read_heads", read_and_send_anew):
+            assert delivered(spooling).status == "PENDING"
+
+    def test_a_tasks_entries_land_in_order(self, spooling):
+        for state in "FAILURE", "REVOKED", "SUCCESS":
+            spool(spooling, state)
+        assert delivered(spooling).status == "SUCCESS"
+
+
+class TestSkewedClocks:
+    @pytest.mark.parametrize("outcome", ["SUCCESS", "FAILURE", "REVOKED"])
+    @pytest.mark.parametrize("state", ["PENDING", "STARTED", "RETRY"])
+    def test_a_time_that_has_not_come_costs_no_outcome(self, spooling, other, state, outcome):
+        with clock_ahead(HOUR):
+            other.store_result("t", None, state)
+        spool(spooling, outcome)
+        assert delivered(spooling).status == outcome
+
+    @pytest.mark.parametrize("retried", [False, True])
+    def test_a_start_shows_that_the_record_was_there(self, spooling, other, retried):
+        with clock_ahead(2):
+            other.store_result("t", None, "PENDING")
+        spooling.mark_as_started("t")
+        if retried:
+            spooling.store_result("t", None, "RETRY")
+        spool(spooling, "FAILURE")
+        with clock_ahead(HOUR):
+            assert delivered(spooling).status == "FAILURE"
+
+    def test_a_claim_and_a_later_outcome_get_no_such_doubt(self, spooling, other):
+        spool(spooling, "SUCCESS", "claimed")
+        spool(spooling, "FAILURE", "failed")
+        with clock_ahead(HOUR):
+            task = other.claim("claimed")
+            other.mark_as_failure("failed", "later")
+        assert delivered(spooling, "failed").result == "later"
+        assert task.done("new")
+
+    @pytest.mark.parametrize(
+        ("attempt", "skew", "ends_as"), [(1, 60, "FAILURE"), (3, -60, "STARTED")]
+    )
+    def test_within_one_sending_no_clock_counts(self, spooling, other, attempt, skew, ends_as):
+        with clock_ahead(skew):
+            assert run_now(worker_run(other, place=Place(7, attempt)).start())
+        with down(spooling):
+            assert run_now(worker_run(spooling, place=Place(7, 2)).finish("FAILURE", KeyError()))
+        with clock_ahead(HOUR):
+            assert delivered(spooling).status == ends_as
