@@ -16,30 +16,16 @@ from result_backends._actions import reruns
 from result_backends._actions.targets import (
     Action,
     Target,
-    despite_progress,
     ended_states,
     has_only_progressed,
-    heads_of,
-    if_unchanged,
     named,
     target_of,
 )
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import (
-    AT_ONCE,
-    FAILURE,
-    PENDING,
-    REVOKED,
-    Change,
-    Record,
-    new_record,
-    new_token,
-    time_to_live,
-)
+from result_backends._model import FAILURE, OMITTED, REVOKED, Change, Record
 from result_backends._runtime import clock
-from result_backends._search.filters import STEP
 from result_backends._search.walking import batched
-from result_backends._upkeep.sweeping import ending
 from result_backends.errors import BackendError, BackendStoreError, DecodeError, EncodeError
 from result_backends.meta import TaskMeta
 
@@ -68,15 +54,15 @@ _MOST_TRIES = 50
 
 
 class Refused(Exception):
-    """Why one task is left as it is."""
+    """Says why one task is left as it is."""
 
 
 class BrokerError(BackendError):
-    """The broker failed, so no further task is tried."""
+    """Says that the broker has failed, so no further task is tried."""
 
 
 class Broker(Protocol):
-    """The task system, for what a store cannot do."""
+    """Stands for the task system, which does what a store cannot."""
 
     def connect(self) -> AbstractContextManager[Broker]:
         """Return the broker to use for one action. Raises ``BrokerError`` if it does not answer."""
@@ -87,7 +73,9 @@ class Broker(Protocol):
     def revoke(self, task_ids: Sequence[str]) -> None: ...
 
 
-class Outcome(NamedTuple):
+class ActionResult(NamedTuple):
+    """Says what an action did with one task."""
+
     task_id: str
     #: Why nothing was done to the task, or None if the action was carried out.
     reason: str | None = None
@@ -100,10 +88,10 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Plan:
-    """What a confirmation shows: the tasks that an action can take, and those that it cannot."""
+    """Holds the tasks that an action can take, and those that it cannot, for a confirmation."""
 
     targets: list[Target] = field(default_factory=list)
-    left: list[Outcome] = field(default_factory=list)
+    left: list[ActionResult] = field(default_factory=list)
 
 
 def _how_it_changed(action: Action, seen: Target, now: Target) -> str:
@@ -114,8 +102,14 @@ def _how_it_changed(action: Action, seen: Target, now: Target) -> str:
     return _CHANGED if now.state == seen.state else f"{_CHANGED}, to {now.state}"
 
 
+def _deleting(task_id: str, head: Record | None) -> Change:
+    if head is None:
+        raise Refused(UNKNOWN)
+    return changes.deleting(head)
+
+
 class Operator:
-    """Each action yields one outcome for each target, in their order, as it goes."""
+    """Carries out actions. Each yields a result for each target, in their order, as it goes."""
 
     def __init__(self, engine: Engine, broker: Broker | None = None, dry_run: bool = False) -> None:
         self._engine, self._broker, self.dry_run = engine, broker, dry_run
@@ -130,7 +124,7 @@ class Operator:
                 plan.left.append(outcome)
         return plan
 
-    def act(self, action: Action, targets: Iterable[Target]) -> Iterator[Outcome]:
+    def act(self, action: Action, targets: Iterable[Target]) -> Iterator[ActionResult]:
         if action == "retry":
             return self.retry(targets)
         return self.cancel(targets) if action == "cancel" else self.forget(targets)
@@ -142,7 +136,7 @@ class Operator:
 
     def retry(
         self, targets: Iterable[Target], per_second: float | None = None
-    ) -> Iterator[Outcome]:
+    ) -> Iterator[ActionResult]:
         engine, due = self._engine, clock.monotonic()
         with self._connected() as broker:
             for batch in batched(targets, _BATCH):
@@ -156,9 +150,9 @@ class Operator:
                             due = clock.monotonic() + (1 / per_second if per_second else 0)
                             self._send_again(failure, send)
                     except Refused as refusal:
-                        yield Outcome(target.task_id, str(refusal))
+                        yield ActionResult(target.task_id, str(refusal))
                     else:
-                        yield Outcome(target.task_id)
+                        yield ActionResult(target.task_id)
 
     def _sending(
         self, broker: Broker | None, target: Target, record: Record | None
@@ -181,30 +175,19 @@ class Operator:
 
     def _send_again(self, failure: Record, send: Sending) -> None:
         """Send a task if this operator is the one who turns its FAILURE into PENDING."""
-        engine, task_id = self._engine, failure.task_id
-        target = target_of(engine, failure)
-        queued = engine.prepare(task_id, None, PENDING, extra=engine.meta(task_id, failure).extra)
+        engine = self._engine
+        target, queued = target_of(engine, failure), changes.requeuing(engine, failure)
         reruns.record(engine, target, reruns.SENDING)
-        if not engine.write(if_unchanged(engine, queued, target), "retry"):
+        if not engine.write(queued, "retry"):
             raise self._too_late(target)
         try:
             send()
         except BaseException:
-            self._restore(failure, queued.record)
+            engine.write(changes.restoring(engine, failure, queued.record), "retry")
             reruns.record(engine, target, reruns.UNSENT)
             raise
         with suppress(BackendError):  # the task has been sent, and the report must say so
             reruns.record(engine, target, reruns.SENT)
-
-    def _restore(self, failure: Record, queued: Record) -> None:
-        # A write like any other, so its time is now: waiters pass over an older one.
-        engine, record = self._engine, failure._replace(token=new_token(), source=None)
-        ttl = time_to_live(record)
-        change = Change(record, ttl and max(ttl, 1.0))
-        change = engine.noted(change) if engine.settings.history else change
-        # The store may have moved the PENDING's time forward, so its token alone must tell.
-        change = if_unchanged(engine, change, target_of(engine, queued))._replace(before=None)
-        engine.write(change, "retry")
 
     def cancel(
         self,
@@ -212,7 +195,7 @@ class Operator:
         reason: str = "cancelled",
         even_if_unknown: bool = False,
         even_if_changed: bool = False,
-    ) -> Iterator[Outcome]:
+    ) -> Iterator[ActionResult]:
         """Revoke tasks. ``even_if_changed`` is for those that nobody was shown."""
         # Celery's workers never ask the store, and a queued task need not have a record.
         revoking = partial(self._revoking, reason, even_if_unknown or self._broker is not None)
@@ -228,50 +211,35 @@ class Operator:
                 except BrokerError:
                     for outcome in outcomes:
                         untold = outcome.task_id in revoked
-                        yield Outcome(outcome.task_id, _NOT_TOLD) if untold else outcome
+                        yield ActionResult(outcome.task_id, _NOT_TOLD) if untold else outcome
                     raise
                 yield from outcomes
 
-    def _revoking(self, reason: str, blind: bool, task_id: str, head: Record | None) -> Change:
-        if head is None:
+    def _revoking(self, reason: str, blind: bool, task_id: str, record: Record | None) -> Change:
+        engine = self._engine
+        if record is None:
             if not blind:
                 raise Refused(UNKNOWN)
-            return self._engine.prepare(task_id, reason, REVOKED)
-        if head.state in ended_states(self._engine):
-            raise Refused(_ENDED.format(head.state))
+            return changes.state(engine, task_id, reason, REVOKED, if_absent=True)
+        if record.state in ended_states(engine):
+            raise Refused(_ENDED.format(record.state))
         try:
-            return ending(self._engine, head, REVOKED, reason)
+            return changes.ending(engine, record, REVOKED, reason)
         except (DecodeError, EncodeError) as exc:
             raise Refused(f"{UNDECODABLE}: {exc}") from None
 
-    def forget(self, targets: Iterable[Target]) -> Iterator[Outcome]:
-        """Delete tasks, each by a write that expires at once, since a delete takes no guard."""
-        engine = self._engine
-        nothing = engine.codec.encode("", None, None, None)
-
-        def removal(task_id: str, head: Record | None) -> Change:
-            if head is None:
-                raise Refused(UNKNOWN)
-            # For its one millisecond it reads as an unknown id does.
-            return Change(new_record(task_id, PENDING, nothing, AT_ONCE), AT_ONCE, verbatim=True)
-
+    def forget(self, targets: Iterable[Target]) -> Iterator[ActionResult]:
+        """Delete tasks, and drop the writes that this process still has for them."""
         for batch in batched(targets, _BATCH):
             try:
-                outcomes = self._swap("forget", batch, removal)
+                outcomes = self._swap("forget", batch, _deleting)
             except BackendStoreError as exc:  # its own words are of storing PENDING
                 cause = str(exc).removeprefix(str(BackendStoreError(exc.task_id, exc.state)))
                 raise BackendError(f"could not delete {exc.task_id!r}{cause}") from exc
-            if not self.dry_run and any(outcome.reason is None for outcome in outcomes):
-                self._remove_expired()
+            deleted = [outcome.task_id for outcome in outcomes if outcome.reason is None]
+            if deleted and not self.dry_run:
+                self._engine.drop_waiting_writes(deleted)
             yield from outcomes
-
-    def _remove_expired(self) -> None:
-        """Let the removals expire, and take their rows and journals off the disk."""
-        engine = self._engine
-        engine.sleep(3 * AT_ONCE)
-        if engine.store.traits.purges:
-            with suppress(BackendError):  # nobody can read them, and a later purge finds them
-                engine.run("forget", engine.store.purge, STEP)
 
     def _swap(
         self,
@@ -279,37 +247,50 @@ class Operator:
         targets: Sequence[Target],
         change_for: Callable[[str, Record | None], Change],
         even_if_changed: bool = False,
-    ) -> list[Outcome]:
+    ) -> list[ActionResult]:
         """Write a change over each unchanged target, unless ``change_for`` raises ``Refused``."""
-        engine, reasons = self._engine, dict[str, str | None]()
-        earlier: dict[str, Target] = {}
-        waiting, tries = {target.task_id: target for target in targets}, 0
-        while waiting:
-            heads = heads_of(engine, list(waiting), action)
-            now = {k: target_of(engine, heads[k]) if k in heads else Target(k) for k in waiting}
+        engine, reasons = self._engine, dict[str, str]()
+        waiting = {target.task_id: target for target in targets}
+        for tries in range(_MOST_TRIES):
+            found = self._read(action, list(waiting))
+            now = {k: target_of(engine, found[k]) if k in found else Target(k) for k in waiting}
             changed = set() if even_if_changed else self._changed(action, waiting, now)
-            changes = {}
+            batch = {}
             for task_id, seen in waiting.items():
-                current = now[task_id]
                 try:
                     if task_id in changed:
-                        raise Refused(_how_it_changed(action, seen, current))
-                    if tries == _MOST_TRIES:
-                        raise Refused("the store keeps refusing to change it")
-                    change = change_for(task_id, heads.get(task_id))
+                        raise Refused(_how_it_changed(action, seen, now[task_id]))
+                    batch[task_id] = change_for(task_id, found.get(task_id))
                 except Refused as refusal:
                     reasons[task_id] = str(refusal)
                     continue
-                if tries >= _EXACT_TRIES and current.run:
-                    changes[task_id] = despite_progress(engine, change, earlier[task_id], current)
-                else:
-                    changes[task_id] = if_unchanged(engine, change, current)
-            accepted = [True] * len(changes)
-            if changes and not self.dry_run:
-                accepted = engine.write_many(list(changes.values()), action)
-            waiting = {k: waiting[k] for k, ok in zip(changes, accepted, strict=True) if not ok}
-            earlier, tries = now, tries + 1
-        return [Outcome(target.task_id, reasons.get(target.task_id)) for target in targets]
+                if tries >= _EXACT_TRIES and now[task_id].run:
+                    batch[task_id] = changes.if_still_running(batch[task_id], found[task_id])
+            if not (
+                waiting := {task_id: waiting[task_id] for task_id in self._write(action, batch)}
+            ):
+                break
+        reasons |= dict.fromkeys(waiting, "the store keeps refusing to change it")
+        return [ActionResult(target.task_id, reasons.get(target.task_id)) for target in targets]
+
+    def _read(self, action: Action, task_ids: list[str]) -> dict[str, Record]:
+        """Return the heads, but the whole of each record whose extra a cancellation must keep."""
+        engine, ended = self._engine, ended_states(self._engine)
+        found = engine.read_many(task_ids, action, heads=True, fresh=True)
+        large = [
+            k for k, head in found.items() if head.payload == OMITTED and head.state not in ended
+        ]
+        if action != "cancel" or not large:
+            return found
+        small = {task_id: head for task_id, head in found.items() if task_id not in large}
+        return small | engine.read_many(large, action, fresh=True)
+
+    def _write(self, action: Action, batch: dict[str, Change]) -> list[str]:
+        """Send the changes, and return the ids of those that the store refuses."""
+        if self.dry_run or not batch:
+            return []
+        results = self._engine.write_many(list(batch.values()), action)
+        return [task_id for task_id, result in zip(batch, results, strict=True) if not result]
 
     def _changed(self, action: Action, seen: dict[str, Target], now: dict[str, Target]) -> set[str]:
         """Return the ids that have changed by more than the progress of a run."""

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from result_backends._actions.targets import Target
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import PENDING, Change, internal_id, internal_record
+from result_backends._model import PENDING, internal_id, internal_record
 from result_backends._runtime import clock
 
 SENDING, SENT, UNSENT = " sending", " sent", " unsent"
@@ -29,7 +30,7 @@ def record(engine: Engine, failure: Target, state: str) -> None:
     receipt = receipt._replace(updated_at=failure.updated_at)
     # Each operator who tries writes SENDING, which must not replace the word of the one who won.
     before = failure.updated_at + (state != SENDING)
-    engine.write(Change(receipt, LIFETIME, before=before, verbatim=True), "retry")
+    engine.write(changes.copying(receipt, LIFETIME, before=before), "retry")
 
 
 def since(engine: Engine, targets: Sequence[Target]) -> dict[str, str]:

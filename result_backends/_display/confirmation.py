@@ -15,7 +15,7 @@ from itertools import islice
 import msgpack
 
 from result_backends._actions import reruns
-from result_backends._actions.targets import Action, Run, Target
+from result_backends._actions.targets import Action, RunIdentity, Target
 from result_backends._engine.engine import Engine
 from result_backends._model import check_id, check_text, digest
 from result_backends._search.walking import batched
@@ -24,7 +24,7 @@ MOST_TASKS = 10_000
 #: Characters. With the rest of its form it stays under 1 MiB, which is also nginx's default limit.
 LONGEST_FIELD = 1_000_000
 _LONGEST_UNPACKED = 1500 * MOST_TASKS
-_NO_RUN: tuple[int | None, ...] = (None,) * len(Run._fields)
+_NO_RUN: tuple[int | None, ...] = (None,) * len(RunIdentity._fields)
 _VALUES_OF_A_TASK = 4 + len(_NO_RUN)
 
 
@@ -65,7 +65,7 @@ def unpack(engine: Engine, action: Action, field: str) -> list[Target]:
 
 
 def _target(task_id: str, state: str, token: int, updated_at: int, *of_run: int) -> Target:
-    run = None if of_run == _NO_RUN else Run(*of_run)
+    run = None if of_run == _NO_RUN else RunIdentity(*of_run)
     if not all(type(each) is int for each in (token, updated_at, *(run or ()))):
         raise TypeError("expected whole numbers")
     state = check_text("a state", state, _LONGEST_UNPACKED)

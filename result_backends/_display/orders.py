@@ -10,7 +10,7 @@ from typing import Any, cast
 from urllib.parse import quote, unquote
 
 from result_backends._actions import actions, targets
-from result_backends._actions.actions import Broker, Operator, Outcome
+from result_backends._actions.actions import ActionResult, Broker, Operator
 from result_backends._actions.targets import Action, Target
 from result_backends._display import confirmation
 from result_backends._display.confirmation import LONGEST_FIELD, MOST_TASKS
@@ -61,13 +61,13 @@ def _largest(counts: Counter[str], others: str) -> list[tuple[str, int]]:
 class Left:
     """The tasks that an action leaves as they are."""
 
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[ActionResult] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.outcomes)
 
     @property
-    def named(self) -> list[Outcome]:
+    def named(self) -> list[ActionResult]:
         return self.outcomes[:_MOST_NAMED]
 
     @property
@@ -116,7 +116,7 @@ class Report:
     def to_go(self) -> int:
         return len(self.targets) - self.done - len(self.left)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: ActionResult) -> None:
         if outcome.reason is None:
             self.changed.append(outcome.task_id)
         elif outcome.was_done_already:
@@ -161,7 +161,7 @@ class Order:
         if len(chosen) > MOST_TASKS:
             raise ValueError(f"a page acts on at most {MOST_TASKS:,} tasks at once. {too_many}")
         # An id without a record may be another tenant's, so not even a broker hears of it.
-        unknown = [Outcome(each.task_id, actions.UNKNOWN) for each in chosen if not each.state]
+        unknown = [ActionResult(each.task_id, actions.UNKNOWN) for each in chosen if not each.state]
         plan = Operator(engine, self._broker).plan(action, [each for each in chosen if each.state])
         seen = confirmation.pack(engine, action, plan.targets)
         if len(seen) > longest_field:

@@ -28,6 +28,8 @@ from result_backends._model import (
     check_text,
     internal_record,
     new_record,
+    new_token,
+    time_to_live,
 )
 from result_backends._runtime import clock
 from result_backends.codec.fields import (
@@ -194,6 +196,15 @@ def if_unchanged(change: Change, record: Record | None) -> Change:
     return change._replace(if_token=record.token, create=False, durable=True)
 
 
+def if_still_running(change: Change, record: Record) -> Change:
+    """Return the change, guarded so that a store takes it over that record or its run's progress.
+
+    Where the record names no run, any write in the same state passes for progress.
+    """
+    only, if_run = frozenset({record.state}), record.run.id if record.run else None
+    return change._replace(only=only, create=False, before=None, if_token=None, if_run=if_run)
+
+
 def ending(
     engine: Engine, record: Record, new_state: str, result: object, provisional: bool = False
 ) -> Change:
@@ -215,6 +226,25 @@ def ending(
     terms = Terms({**fields, "provisional": provisional})
     change = state(engine, record.task_id, result, new_state, extra=extra, expires=ttl, terms=terms)
     return if_unchanged(change, record)
+
+
+def requeuing(engine: Engine, failure: Record) -> Change:
+    """Return the change that turns a failure into PENDING, with no worker and no attempts yet."""
+    old_extra = engine.meta(failure.task_id, failure).extra
+    extra = {key: item for key, item in old_extra.items() if key not in EXTRA_KEYS - {"queue"}}
+    terms = Terms({"queue": with_payload_fields(failure, engine.codec).queue})
+    change = state(engine, failure.task_id, None, PENDING, extra=extra, terms=terms)
+    return if_unchanged(change, failure)
+
+
+def restoring(engine: Engine, failure: Record, queued: Record) -> Change:
+    """Return the change that undoes ``requeuing``, whose record was ``queued``."""
+    # The store moves each write past the one before, and waiters pass over an older time.
+    queued = queued._replace(updated_at=max(queued.updated_at, failure.updated_at + 1))
+    record = failure._replace(token=new_token(), updated_at=queued.updated_at + 1)
+    ttl = time_to_live(failure)
+    change = rewriting(queued, record, None if ttl is None else max(ttl, 1.0))
+    return with_entry(engine, change) if engine.settings.history else change
 
 
 def rewriting(old: Record, new: Record, ttl: float | None, durable: bool = True) -> Change:
@@ -240,9 +270,21 @@ def deleting(record: Record) -> Change:
 # Copies, and the library's own records.
 
 
-def copying(record: Record, ttl: float | None, never: frozenset[str] = _NO_STATES) -> Change:
-    """Return the change that stores another store's record as it is, over an older one only."""
-    return Change(record, ttl, never, before=record.updated_at, verbatim=True)
+def copying(
+    record: Record,
+    ttl: float | None,
+    never: frozenset[str] = _NO_STATES,
+    *,
+    before: int | None = None,
+    in_place: bool = False,
+) -> Change:
+    """Return the change that stores another store's record as it is, over an older one only.
+
+    ``before`` says what counts as older, in place of the record's own time. With ``in_place`` the
+    record is merged as any write is, so that the stored one keeps its journal.
+    """
+    before = record.updated_at if before is None else before
+    return Change(record, ttl, never, before=before, verbatim=not in_place)
 
 
 def caching(record: Record, ttl: float | None) -> Change:

@@ -28,7 +28,7 @@ from result_backends.meta import Duration, FailureGroup, Stats, Timing, time_of
 SAMPLE_SIZE = 5000
 
 
-class Groups:
+class _Tallies:
     """Tallies that are added up from a store's own, and from single records."""
 
     def __init__(self, by: Sequence[Field], step: int = 0) -> None:
@@ -78,7 +78,7 @@ def count_states(engine: Engine, selection: Selection) -> dict[str, int]:
     ):
         counts = listing.count_by_state(engine)  # which reads an index alone
         return {state: n for state, n in counts.items() if states is None or state in states}
-    groups = Groups(["state"])
+    groups = _Tallies(["state"])
     if not groups.ask(engine, "count_tasks", selection):
         for record in walk(engine, "count_tasks", selection):
             groups.count(record)
@@ -89,7 +89,7 @@ def count_states(engine: Engine, selection: Selection) -> dict[str, int]:
 def failures(engine: Engine, selection: Selection) -> list[FailureGroup]:
     """The largest group first."""
     selection = Selection(selection.search, {FAILURE} & (selection.states or {FAILURE}))
-    groups, newest = Groups(["name", "error_type"]), dict[Any, tuple[int, str]]()
+    groups, newest = _Tallies(["name", "error_type"]), dict[Any, tuple[int, str]]()
 
     def note(record: Record) -> None:
         key = groups.key_of(record)
@@ -174,7 +174,7 @@ def read_step(every: Duration | None) -> int:
 
 def stats(engine: Engine, selection: Selection, step: int) -> list[Stats]:
     """By name, and then by time."""
-    groups, samples = Groups(["name", "state"], step), defaultdict[str, _Sample](_Sample)
+    groups, samples = _Tallies(["name", "state"], step), defaultdict[str, _Sample](_Sample)
     if groups.ask(engine, "stats", selection):
         for key, tally in groups.tallies.items():
             samples[key[0]].count(tally.tasks)

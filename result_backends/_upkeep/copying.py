@@ -6,36 +6,33 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._engine.facts import MOST_TAGS
-from result_backends._engine.store import Tip
+from result_backends._engine.store import JournalRange
 from result_backends._groups.groups import count_open
 from result_backends._groups.keys import KEY
-from result_backends._journal.journal import Reader
+from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import (
-    NO_FACTS,
+    MOST_TAGS,
     PENDING,
     SAVED_GROUP,
     SUCCESS,
     UNREADABLE,
     Change,
     Record,
-    RequiredTags,
-    facts_of,
     is_internal,
     time_to_live,
-    with_facts,
 )
 from result_backends._model.search import Search
 from result_backends._search.filters import STEP
-from result_backends._search.walking import batched, pages, reread, scan
-from result_backends.codec.fields import latest_of
+from result_backends._search.walking import batched, pages, reread, scan, searcher_of
+from result_backends.codec.fields import with_payload_fields
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
 
 
 class Copy(NamedTuple):
-    """What became of one record."""
+    """Says what became of one record."""
 
     record: Record
     verdict: Literal["copied", "unchanged", "kept"]
@@ -44,8 +41,8 @@ class Copy(NamedTuple):
 
 
 @dataclass
-class Tally:
-    """What became of the source's records. Each task is counted in one place."""
+class CopyCounts:
+    """Counts what became of the source's records. Each task is counted in one place."""
 
     copied: int = 0
     #: The destination had the very same write.
@@ -69,24 +66,28 @@ class Tally:
                 setattr(self, verdict, getattr(self, verdict) + 1)
 
 
-def copy_records(source: Engine, destination: Engine, tally: Tally) -> Iterator[int]:
+def copy_records(source: Engine, destination: Engine, counts: CopyCounts) -> Iterator[int]:
     """Copy every live record, undecoded. For each batch, yield how many open chords it left.
 
     The source is only read, and each write is guarded, so both may be in use and it may be rerun.
     """
-    scans = source.store.traits.listing != "index"
+    scans = searcher_of(source).list is None
     records = scan(source, "copy") if scans else pages(source, "copy", Search(STEP), False, True)
     for batch in batched(records, STEP):
         wanted = [r for r in batch if r.state in (SAVED_GROUP, KEY) or not is_internal(r.state)]
-        _copy_whole(source, destination, reread(source, "copy", wanted) if scans else wanted, tally)
+        _copy_whole(
+            source, destination, reread(source, "copy", wanted) if scans else wanted, counts
+        )
         yield count_open(source, batch)
 
 
-def _copy_whole(source: Engine, destination: Engine, records: list[Record], tally: Tally) -> None:
-    ours = {key: tip for key, tip in _tips(source, records).items() if tip.last}
-    fitting = [record for record in records if _fits(record, destination, tally)]
-    copies = _place(fitting, destination, tally)
-    theirs = _tips(destination, [copy.record for copy in copies if copy.record.task_id in ours])
+def _copy_whole(
+    source: Engine, destination: Engine, records: list[Record], counts: CopyCounts
+) -> None:
+    ours = _journals(source, records, with_entries=True)
+    fitting = [record for record in records if _fits(record, destination, counts)]
+    copies = _place(fitting, destination, counts)
+    theirs = _journals(destination, [copy.record for copy in copies if copy.record.task_id in ours])
     for copy in copies:
         task_id = copy.record.task_id
         if is_internal(copy.record.state):
@@ -95,21 +96,21 @@ def _copy_whole(source: Engine, destination: Engine, records: list[Record], tall
         if task_id in ours:
             reasons.append(_copy_journal(source, ours[task_id], destination, theirs.get(task_id)))
         if any(reasons):
-            tally.failed[task_id] = "; ".join(filter(None, reasons))
-    tally.add(copies)
+            counts.failed[task_id] = "; ".join(filter(None, reasons))
+    counts.add(copies)
 
 
-def _fits(record: Record, destination: Engine, tally: Tally) -> bool:
+def _fits(record: Record, destination: Engine, counts: CopyCounts) -> bool:
     try:
         destination.codec.check_size(record.task_id, record.payload)
     except ResultTooLarge as exc:
-        tally.failed[record.task_id] = f"DST's readers would refuse it: {exc}"
+        counts.failed[record.task_id] = f"DST's readers would refuse it: {exc}"
         return False
     return True
 
 
 def _tags(record: Record | None) -> tuple[str, ...]:
-    return (record and facts_of(record).tags) or ()
+    return (record and record.tags) or ()
 
 
 def _conflict(copy: Copy) -> str | None:
@@ -132,23 +133,28 @@ def _conflict(copy: Copy) -> str | None:
 
 def _tags_left(copy: Copy, destination: Engine) -> str | None:
     ours, theirs = set(_tags(copy.record)), set(_tags(copy.old))
-    if ours and not destination.store.traits.tags:
+    if ours and not destination.store.traits.whole_records:
         return "its tags are left behind, since DST keeps none"
     if copy.verdict == "kept" and ours - theirs:
         return "some of its tags are in SRC alone"
     return None
 
 
-def _tips(engine: Engine, records: Iterable[Record]) -> dict[str, Tip]:
+def _journals(
+    engine: Engine, records: Iterable[Record], with_entries: bool = False
+) -> dict[str, JournalRange]:
+    """Return the range of each live record's journal, or only of those that have entries."""
     task_ids = [record.task_id for record in records]
-    asks = task_ids and engine.store.traits.journal
-    found = engine.run("copy", engine.store.tips, task_ids) if asks else ()
-    return {tip.record.task_id: tip for tip in found}
+    journal = engine.store.journal
+    found = engine.run("copy", journal.ranges, task_ids) if journal and task_ids else ()
+    return {span.record.task_id: span for span in found if span.last or not with_entries}
 
 
-def _copy_journal(source: Engine, ours: Tip, destination: Engine, theirs: Tip | None) -> str | None:
+def _copy_journal(
+    source: Engine, ours: JournalRange, destination: Engine, theirs: JournalRange | None
+) -> str | None:
     """Add the entries that the destination lacks. Return why that cannot be done."""
-    if not destination.store.traits.journal:
+    if (journal := destination.store.journal) is None:
         return "its journal is left behind, since DST keeps none"
     if theirs is None:  # it has just expired or been forgotten
         return None
@@ -159,19 +165,21 @@ def _copy_journal(source: Engine, ours: Tip, destination: Engine, theirs: Tip | 
     reader, limit = Reader("copy", theirs.last), ours.last - ours.first + 1
     while reader.after < ours.last:
         if page := reader.page(source, ours):
-            destination.run("copy", destination.store.restore, ours.record, page, limit)
+            destination.run("copy", journal.restore, ours.record, page, limit)
     return None
 
 
-def _have_diverged(source: Engine, ours: Tip, destination: Engine, theirs: Tip) -> bool:
-    """Whether the newest number that both have is that of two different entries."""
+def _have_diverged(
+    source: Engine, ours: JournalRange, destination: Engine, theirs: JournalRange
+) -> bool:
+    """Return whether the newest number that both have is that of two different entries."""
     seq = min(ours.last, theirs.last)
     if seq < max(ours.first, theirs.first, 1):
         return False
     tokens = {
         entry.token
-        for engine, tip in ((source, ours), (destination, theirs))
-        for entry in engine.run("copy", engine.store.entries, tip.record, seq - 1, seq)
+        for engine, span in ((source, ours), (destination, theirs))
+        for entry in engine.run("copy", journal_of(engine).entries, span.record, seq - 1, seq)
     }
     return len(tokens) > 1
 
@@ -179,7 +187,7 @@ def _have_diverged(source: Engine, ours: Tip, destination: Engine, theirs: Tip) 
 def copy_batch(
     records: list[Record],
     destination: Engine,
-    tally: Tally,
+    counts: CopyCounts,
     is_undated: Callable[[Record], bool],
     is_mirror: Callable[[Record, Record], bool],
 ) -> None:
@@ -187,7 +195,7 @@ def copy_batch(
 
     An undated record may be of any age. It replaces no dated one, and any other replaces it.
     """
-    tally.add(_place(records, destination, tally, is_undated, is_mirror))
+    counts.add(_place(records, destination, counts, is_undated, is_mirror))
 
 
 def _heads(engine: Engine, records: Iterable[Record]) -> Mapping[str, Record]:
@@ -197,21 +205,21 @@ def _heads(engine: Engine, records: Iterable[Record]) -> Mapping[str, Record]:
 def _place(
     records: list[Record],
     destination: Engine,
-    tally: Tally,
+    counts: CopyCounts,
     is_undated: Callable[[Record], bool] = lambda record: False,
     is_mirror: Callable[[Record, Record], bool] = lambda record, old: False,
 ) -> list[Copy]:
-    """Write the records that are news there. Any that cannot be stored go to ``tally.failed``."""
+    """Write the records that are news there. Any that cannot be stored go to ``counts.failed``."""
     there = _heads(destination, records)
     others = [o for r in records if (o := there.get(r.task_id)) and o.first_token != r.first_token]
-    journaled = {key for key, tip in _tips(destination, others).items() if tip.last}
-    copies, changes, sent = [], [], []
+    journaled = _journals(destination, others, with_entries=True)
+    copies, batch, sent = [], [], []
     for record in records:
         ttl, old = time_to_live(record), there.get(record.task_id)
         if record.state == UNREADABLE:
-            tally.failed[record.task_id] = "it is damaged, or no record of this library"
+            counts.failed[record.task_id] = "it is damaged, or no record of this library"
         elif record.payload.startswith(POINTER) and not is_internal(record.state):
-            tally.failed[record.task_id] = (
+            counts.failed[record.task_id] = (
                 "it is offloaded, and SRC lacks its writer's ?offload=, or the object is lost"
             )
         elif old is not None and old.token == record.token:
@@ -219,18 +227,16 @@ def _place(
         elif old is not None and is_mirror(record, old):
             copies.append(Copy(record, "kept", old))
         elif len(_tags(new := _for(destination, record, old))) > MOST_TAGS:
-            tally.failed[record.task_id] = f"its two records have over {MOST_TAGS} tags in all"
+            counts.failed[record.task_id] = f"its two records have over {MOST_TAGS} tags in all"
         elif ttl is None or ttl > 0:
             # A journal lasts only as long as its record does, so that one is updated in place.
-            verbatim, final = record.task_id not in journaled, destination.settings.final_states
-            change = Change(new, ttl, final, before=record.updated_at, verbatim=verbatim)
-            if old is not None and is_undated(old):
-                change = change._replace(before=old.updated_at + 1)
-            elif is_undated(record):
-                change = change._replace(only=frozenset())
-            changes.append(change)
+            in_place, final = record.task_id in journaled, destination.settings.final_states
+            before = old.updated_at + 1 if old is not None and is_undated(old) else None
+            change = changes.copying(new, ttl, final, before=before, in_place=in_place)
+            only_if_absent = before is None and is_undated(record)
+            batch.append(changes.if_unchanged(change, None) if only_if_absent else change)
             sent.append(record)
-    outcomes = list(zip(sent, _write(changes, destination, tally), strict=True))
+    outcomes = list(zip(sent, _write(batch, destination, counts), strict=True))
     # Another writer may have come first, since the destination was read.
     winners = _heads(destination, [record for record, accepted in outcomes if accepted is False])
     return copies + [
@@ -241,29 +247,30 @@ def _place(
 
 
 def _for(destination: Engine, record: Record, old: Record | None) -> Record:
-    """Add the facts that only its payload shows, and the tags of another run that it replaces."""
-    if not destination.store.traits.tags or is_internal(record.state):
-        return Record(*record)
-    facts = facts_of(record)
-    if any(latest := latest_of(record, destination.codec)):
-        facts = facts._replace(latest=latest)
+    """Return the record as the destination should have it, which is without its lease.
+
+    It gains the fields that only its payload shows, and the tags of another run that it replaces.
+    """
+    if not destination.store.traits.whole_records or is_internal(record.state):
+        return record
     others = _tags(old) if old and old.first_token != record.first_token else ()
-    if tags := RequiredTags(dict.fromkeys([*_tags(record), *others])):
-        facts = facts._replace(tags=tags)
-    return record if facts == NO_FACTS else with_facts(record, facts)
+    return with_payload_fields(record, destination.codec)._replace(
+        tags=tuple(dict.fromkeys([*_tags(record), *others])) or record.tags,
+        run=record.run._replace(lease=0, holder=0) if record.run else None,
+    )
 
 
-def _write(changes: list[Change], destination: Engine, tally: Tally) -> list[bool | None]:
+def _write(batch: list[Change], destination: Engine, counts: CopyCounts) -> list[bool | None]:
     """Return whether each change was accepted, or None for one that is too large."""
     try:
-        return [*destination.write_many(changes, "copy")]
+        return [bool(result) for result in destination.write_many(batch, "copy")]
     except ResultTooLarge as exc:
-        if len(changes) == 1:
-            tally.failed[changes[0].record.task_id] = str(exc)
+        if len(batch) == 1:
+            counts.failed[batch[0].record.task_id] = str(exc)
             return [None]
         # One record has failed its batch. Batches before that one have landed.
         outcomes = exc.outcomes
     return [
-        _write([change], destination, tally)[0] if accepted is None else accepted
-        for change, accepted in zip(changes, outcomes, strict=True)
+        _write([change], destination, counts)[0] if accepted is None else accepted
+        for change, accepted in zip(batch, outcomes, strict=True)
     ]

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from result_backends._actions import targets
-from result_backends._actions.actions import UNDECODABLE, Operator, Outcome, Plan
+from result_backends._actions.actions import UNDECODABLE, ActionResult, Operator, Plan
 from result_backends._actions.targets import Action, Target
 from result_backends._display.words import DONE
 from result_backends._model import check_ids
@@ -61,16 +61,16 @@ def carry_out(
     action: Action,
     operator: Operator,
     backend: Backend,
-    act: Callable[[Iterable[Target]], Iterator[Outcome]],
+    act: Callable[[Iterable[Target]], Iterator[ActionResult]],
     task_ids: Sequence[str],
     *,
     everything: bool,
     yes: bool,
     as_json: bool,
     **filters: Any,
-) -> tuple[int, list[Outcome]]:
+) -> tuple[int, list[ActionResult]]:
     """Return how many tasks it acted on, and those that it could not. ``act`` is the operator's."""
-    engine, dry_run, refused = backend.rb_engine, operator.dry_run, list[Outcome]()
+    engine, dry_run, refused = backend.rb_engine, operator.dry_run, list[ActionResult]()
     if task_ids:
         chosen = targets.named(engine, check_ids(task_ids))
     else:
@@ -84,7 +84,7 @@ def carry_out(
             if chosen:
                 _confirm(action, plan)
     verb, total = f"Would {action}" if dry_run else DONE[action], len(chosen) + len(refused)
-    done, left = 0, list[Outcome]()
+    done, left = 0, list[ActionResult]()
     try:
         with terminal.progress_bar(action.title(), total) as show_count:
             for outcome in chain(refused, act(chosen) if chosen else ()):
@@ -104,7 +104,7 @@ def carry_out(
     return done, [outcome for outcome in left if not outcome.was_done_already]
 
 
-def fail_if_undecodable(left: Iterable[Outcome]) -> None:
+def fail_if_undecodable(left: Iterable[ActionResult]) -> None:
     if task_ids := [each.task_id for each in left if str(each.reason).startswith(UNDECODABLE)]:
         raise Failure(f"cannot decode, and so did not cancel: {named(task_ids)}", Exit.STORE_FAILED)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from result_backends._upkeep.copying import Tally, copy_records
+from result_backends._upkeep.copying import CopyCounts, copy_records
 from result_backends.backend import Backend
 from result_backends.cli import celery_records, options, output, terminal
 from result_backends.cli.exits import Exit, Failure
@@ -42,17 +42,17 @@ def _refuse_celerys_records(source: Backend) -> None:
         )
 
 
-def show_progress(title: str, steps: Iterator[T], tally: Tally, total: int | None) -> list[T]:
+def show_progress(title: str, steps: Iterator[T], counts: CopyCounts, total: int | None) -> list[T]:
     """Take each step, and return what they gave."""
     lines, given = 0, []
     with terminal.progress_bar(title, total) as show_count:
         for step in steps:
             given.append(step)
-            show_count(tally.seen)
-            if tally.seen // _LINE_EVERY > lines and not sys.stderr.isatty():
-                lines = tally.seen // _LINE_EVERY
-                of = f" of {max(total, tally.seen):,}" if total else ""
-                output.note(f"{tally.seen:,}{of} tasks")
+            show_count(counts.seen)
+            if counts.seen // _LINE_EVERY > lines and not sys.stderr.isatty():
+                lines = counts.seen // _LINE_EVERY
+                of = f" of {max(total, counts.seen):,}" if total else ""
+                output.note(f"{counts.seen:,}{of} tasks")
     return given
 
 
@@ -84,30 +84,30 @@ def copy(src: str, dst: str, as_json: bool) -> None:
     if not total:
         _refuse_celerys_records(source)
     options.check(destination)
-    tally = Tally()
-    if chords := sum(show_progress("Copying", copy_records(origin, target, tally), tally, total)):
+    counts = CopyCounts()
+    if chords := sum(show_progress("Copying", copy_records(origin, target, counts), counts, total)):
         output.note(
             f"Warning: {output.counted(chords, 'chord')} in progress cannot be copied. "
             "Let the workers finish them on SRC, and copy again."
         )
-    report("Copied", "copy", tally, as_json)
+    report("Copied", "copy", counts, as_json)
 
 
-def report(done: str, verb: str, tally: Tally, as_json: bool) -> None:
+def report(done: str, verb: str, counts: CopyCounts, as_json: bool) -> None:
     if as_json:
-        output.say_json(asdict(tally))
+        output.say_json(asdict(counts))
     else:
         others = {
-            "already there": tally.unchanged,
-            "kept as final or newer in the destination": tally.kept,
-            "failed": len(tally.failed),
+            "already there": counts.unchanged,
+            "kept as final or newer in the destination": counts.kept,
+            "failed": len(counts.failed),
         }
         rest = "".join(f"; {count:,} {what}" for what, count in others.items() if count)
-        own = f" and {output.counted(tally.groups, 'saved group')}" if tally.groups else ""
-        output.say(f"{done} {output.counted(tally.copied, 'task')}{own}{rest}.")
-        for task_id, reason in tally.failed.items():
+        own = f" and {output.counted(counts.groups, 'saved group')}" if counts.groups else ""
+        output.say(f"{done} {output.counted(counts.copied, 'task')}{own}{rest}.")
+        for task_id, reason in counts.failed.items():
             output.say(f"{task_id}: {reason}")
-    if tally.failed:
+    if counts.failed:
         raise Failure(
-            f"could not {verb} {output.counted(len(tally.failed), 'task')}", Exit.STORE_FAILED
+            f"could not {verb} {output.counted(len(counts.failed), 'task')}", Exit.STORE_FAILED
         )

@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from result_backends._engine.facts import check_tag
-from result_backends._model import LONGEST_ID, check_text
+from result_backends._model import LONGEST_ID, check_tag, check_text
 from result_backends._search.filters import Selection, select
 from result_backends.backend import Backend
 from result_backends.cli import options
