@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from celery import chord, group
 
-from result_backends._spool import spool_of
 from tests.support.celery_workers import broker_config, worker
 from tests.support.functions import runs
 from tests.support.servers import PASSWORD
@@ -55,7 +54,7 @@ def values(app, results):
 
 
 def folder(app):
-    return spool_of(app.backend.store.rb_engine).folder
+    return app.backend.store.rb_engine.spool.folder
 
 
 def ran_once(tmp_path, count):

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from result_backends._spool import spool_of
 from tests.support import ROOT
 from tests.support.servers import STORES
 
@@ -62,5 +61,5 @@ def outage(server, log):
 
 def until_spooled(backend, count):
     """Wait until that many results are on disk, and the outage is several call timeouts old."""
-    folder, timeout = spool_of(backend.rb_engine).folder, backend.settings.call_timeout
+    folder, timeout = backend.rb_engine.spool.folder, backend.settings.call_timeout
     until(lambda: (backlog := folder.count()).entries >= count and backlog.age > 3 * timeout)
