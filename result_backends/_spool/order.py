@@ -63,9 +63,10 @@ def _signs_of_a_rerun(change: Change, head: Record) -> list[int]:
     """Return the record's times that show another run of the task, if later than the outcome."""
     if head.state == PENDING or _is_final(change, SUCCESS):  # that leaves no need for another run
         return []
+    if _is_final(change, REVOKED) and head.started_at:  # it is meant for the task's retries too
+        return [head.started_at]
     signs = [run_start(head) or 0]
-    # A cancellation is meant for the retries of the run that it met, too.
-    ends_a_run = _has_outcome(head) or (head.state == RETRY and not _is_final(change, REVOKED))
+    ends_a_run = _has_outcome(head) or head.state == RETRY
     if ends_a_run and head.updated_at > head.created_at + _NUDGES:
         signs.append(head.updated_at)
     return signs

@@ -144,17 +144,26 @@ def test_an_overdue_awaited_outcome_is_spooled_as_it_was_sent(file_url, director
     with first_write_stalled(backend) as sent:
         assert asyncio.run(AsyncBackend(backend).mark_as_failure("t", "no", tags=iter(["a"])))
         drained(backend)
-    first, *replayed = [change.record for change in sent if change.record.task_id == "t"]
-    assert set(replayed) == {first}
+    # The replay knows the entry by its token, so it does not send it again.
+    assert [change.record.task_id for change in sent].count("t") == 1
     assert (backend.get_task_meta("t").tags, len(backend.history("t"))) == (["a"], 1)
 
 
-def test_a_claims_awaited_outcome_gets_all_of_its_time(file_url, directory, opened):
-    backend = opened(file_url, spool=directory, attempt_timeout=0.5)
-    task = backend.claim("t")
-    with first_write_stalled(backend):
-        assert asyncio.run(task.done_async("good"))
-    assert backend.get_task_meta("t").result == "good"
+def test_a_claims_awaited_outcome_is_not_cut_short_for_the_spool(spooling):
+    task, write, due = spooling.claim("t"), spooling._write, threading.Event()
+
+    def slow(changes):
+        assert due.wait(60)
+        return write(changes)
+
+    async def finish():
+        asyncio.get_running_loop().call_later(0.3, due.set)
+        return await task.done_async("good")
+
+    brief = patch("result_backends._engine.aio.dispatch.BRIEFLY", 0.01)
+    with patch.object(spooling, "_write", slow), brief:
+        assert asyncio.run(finish())
+    assert spooling.get_task_meta("t").result == "good"
 
 
 @contextmanager
