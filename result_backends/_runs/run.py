@@ -313,7 +313,7 @@ class Run:
         elif answer is REFUSED and state in READY_STATES and not terms.get("if_absent"):
             self._lose()
             if self.role is Role.WORKER and state != REVOKED:
-                _warn_of_refusal(self.task_id, state)
+                warn_of_refusal(self.task_id, state)
         return Written(answer, made[-1].record if answer else None)
 
     def prepare(
@@ -450,7 +450,8 @@ def _is_from_the_store(error: BaseException) -> bool:
     return isinstance(error, BackendError) and error.attempts > 0
 
 
-def _warn_of_refusal(task_id: str, state: str) -> None:
+def warn_of_refusal(task_id: str, state: str) -> None:
+    """Log that the store has refused a task's outcome."""
     logger.warning(
         "%s of %r is dropped, as that id has a final result already, or a later attempt's. If ids "
         "are meant to be used again, forget each first, or set final_states to an empty list.",

@@ -14,7 +14,7 @@ import click
 from result_backends._model import SUCCESS
 from result_backends._runtime import clock
 from result_backends._search.walking import batched
-from result_backends._upkeep.copying import Tally, copy_batch
+from result_backends._upkeep.copying import CopyCounts, copy_batch
 from result_backends.backend import Backend
 from result_backends.cli import copy, options, output
 from result_backends.cli.celery_records import rows_of
@@ -106,20 +106,20 @@ def import_records(
         raise click.UsageError("Missing argument 'DST'.")
     source, zone = _open_source(src)
     serializer = (serializer or _usual_serializer(src)).strip().lower()
-    tally, expired, found = Tally(), 0, False
+    counts, expired, found = CopyCounts(), 0, False
     failed: dict[str, str] = {}
     for schema in _schemas(src, dst):
         with closing(rows_of(source, Where(**where, schema=schema, zone=zone))) as rows:
             if first := list(islice(rows, _BATCH)):
                 found = True
                 with _destination(dst, schema) as destination:
-                    job = _Import(source, destination, serializer, unpickle, expires, tally)
+                    job = _Import(source, destination, serializer, unpickle, expires, counts)
                     steps = map(job.batch, batched(chain(first, rows), _BATCH))
-                    copy.show_progress(f"Importing {schema or ''}".strip(), steps, tally, None)
+                    copy.show_progress(f"Importing {schema or ''}".strip(), steps, counts, None)
                     expired += job.expired
             # Two tenants may use the same id.
-            failed |= {f"{schema}: {k}" if schema else k: why for k, why in tally.failed.items()}
-            tally.failed.clear()
+            failed |= {f"{schema}: {k}" if schema else k: why for k, why in counts.failed.items()}
+            counts.failed.clear()
     if not found:
         raise Failure(
             f"{source.as_uri()} holds no results of Celery's. If its settings put them elsewhere, "
@@ -128,7 +128,7 @@ def import_records(
         )
     if expired:
         output.note(f"Left out {output.counted(expired, 'record')} older than --expires.")
-    copy.report("Imported", "import", replace(tally, failed=failed), as_json)
+    copy.report("Imported", "import", replace(counts, failed=failed), as_json)
 
 
 class _Import:
@@ -141,13 +141,13 @@ class _Import:
         serializer: str,
         unpickle: bool,
         expires: float | None,
-        tally: Tally,
+        counts: CopyCounts,
     ) -> None:
         try:
             from result_backends.integrations.celery import history
         except ModuleNotFoundError:
             raise missing_driver("celery", "celery") from None
-        self._history, self._source, self._tally = history, source.rb_engine, tally
+        self._history, self._source, self._counts = history, source.rb_engine, counts
         self._engine = destination.rb_engine
         self._converter = history.Converter(self._engine, serializer, unpickle, expires)
         options.check(destination)
@@ -159,8 +159,8 @@ class _Import:
             try:
                 record = self._converter.record(row)
             except Exception as exc:
-                self._tally.failed[row.id] = self._source.store.describe(exc)
+                self._counts.failed[row.id] = self._source.store.describe(exc)
                 continue
             self.expired += record.expires_at is not None and record.expires_at <= clock.now()
             records.append(record)
-        copy_batch(records, self._engine, self._tally, history.is_undated, history.is_mirror)
+        copy_batch(records, self._engine, self._counts, history.is_undated, history.is_mirror)

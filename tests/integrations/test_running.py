@@ -20,6 +20,7 @@ from result_backends import ConfigurationError, TaskStuck, current_task
 from result_backends._runs.callers import run_now
 from result_backends._runs.leases import leases_of
 from result_backends._runs.run import Role, Run
+from result_backends._runs.task import current_run
 from result_backends.integrations import taskiq as on_taskiq
 from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from result_backends.testing import inject_failures
@@ -382,7 +383,7 @@ def test_a_celery_task_has_a_heartbeat_only_if_its_result_is_stored(declared, se
 
     @app.task(ignore_result=declared, name=f"job-{declared}-{sent}")
     def job():
-        beating.append(job.request.result_backends_run is not None)
+        beating.append(current_run("t") is not None)
 
     beating, request = [], {"id": "t", "hostname": "w", "ignore_result": sent}
     assert app.backend.store.get_task_meta("t").exists is False

@@ -12,12 +12,12 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
+from result_backends._engine.engine import Spooling
 from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
 from result_backends._model import READY_STATES, SUCCESS
 from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._opening.opening import open_tiers, tiers_of
-from result_backends._spool import attach_spool, spool_of
-from result_backends._spool.service import Spool
+from result_backends._spool import attach_spool
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations._backends import trace_with_the_app
@@ -99,9 +99,9 @@ def separate_setup(app: Any, url: str, options: Mapping[str, Any], schema: str |
     return _build(app, given, url, schema)
 
 
-def open_spools() -> list[Spool]:
+def open_spools() -> list[Spooling]:
     setups = [setup for known in list(_setups.values()) for setup in list(known.values())]
-    return [spool for setup in setups if (spool := spool_of(setup.tenants.public.rb_engine))]
+    return [spool for setup in setups if (spool := setup.tenants.public.rb_engine.spool)]
 
 
 def _set_by_user(conf: Any) -> dict[str, Any]:
@@ -139,8 +139,7 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
         trace_with_the_app(store)
         _retry_more_errors(store, own["additional_connection_errors"])
         serializers.adapt(store.rb_engine.codec, given)
-        if (spool := attach_spool(store.rb_engine, for_workers=True)) and spool.asked_for:
-            spool.folder  # noqa: B018 (raises if the setting cannot work)
+        attach_spool(store.rb_engine, for_workers=True)
         return store
 
     tenants = tenants_of(app, tiers, settings, open_store, schema)

@@ -81,7 +81,7 @@ def celery_error(error: BackendError) -> Exception:
 
 
 class _Translating:
-    """Raises Celery's errors in place of ours, for a ``with`` block."""
+    """Turns our errors into Celery's as they leave a ``with`` block."""
 
     def __enter__(self) -> None:
         pass

@@ -22,7 +22,7 @@ from result_backends._engine.options import (
 )
 from result_backends._model import Change, Record
 from result_backends._runs.callers import run_now, unless_down
-from result_backends._runs.run import Run
+from result_backends._runs.run import Run, warn_of_refusal
 from result_backends.codec.printing import sketched
 from result_backends.errors import BackendGetMetaError, EncodeError
 from result_backends.integrations.celery import deliveries, hiding, recipes, revoking
@@ -228,7 +228,11 @@ class Writing:
         change = changes.state(
             engine, task_id, result, state, traceback, name_of(request), extra, expires, terms=terms
         )
-        return change.record if self._send(change, options) else None
+        if self._send(change, options):
+            return change.record
+        if request is not None and state in (states.SUCCESS, states.FAILURE):
+            warn_of_refusal(task_id, state)
+        return None
 
     def _terms_without_run(
         self, task_id: str, state: str, request: Any, starts: bool

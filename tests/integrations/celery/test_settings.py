@@ -230,7 +230,7 @@ def test_sql_and_mongodb_settings_reach_the_driver(configured, shared_server):
     options = {"pool_size": 3, "pool_pre_ping": True}
     sql = configured(f"db+{shared_server('postgresql').url()}", database_engine_options=options)
     assert sql.get_state("unknown") == "PENDING"
-    assert sql.store._SQLBackend__database.connections.get()._keep == 3
+    assert sql.store._rb_store.database.connections.get()._keep == 3
     server = shared_server("mongodb")
     given = {"host": "127.0.0.1", "port": server.port, "database": "other", "max_pool_size": 4}
     mongo = configured("mongodb://", mongodb_backend_settings=given)
@@ -414,8 +414,9 @@ def test_mongodbs_database_setting_wins_unless_records_are_in_the_urls(configure
     for database in empty, used:
         url = server.url().replace("results", database)
         configured(url, mongodb_backend_settings={"database": wanted}).mark_as_done("new", 1)
+    tasks = {"_id": {"$in": ["old", "new"]}}
     with server.client() as client:
-        assert [client[name].rb_tasks.count_documents({}) for name in names] == [0, 2, 1]
+        assert [client[name].rb_tasks.count_documents(tasks) for name in names] == [0, 2, 1]
 
 
 def test_beat_purges_a_mongodb_that_has_no_ttl_index(configured, shared_server):
