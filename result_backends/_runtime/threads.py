@@ -25,6 +25,12 @@ def spawn(name: str, target: Callable[[], object], *, runs_users_code: bool = Fa
                 stack.enter_context(context())
             target()
 
+    start_thread(name, run)
+
+
+def start_thread(name: str, run: Callable[[], object]) -> None:
+    """Start a daemon thread. Every helper starts here, so that a simulation can replace them."""
+
     def start() -> None:
         threading.Thread(target=run, name=f"result-backends-{name}", daemon=True).start()
 

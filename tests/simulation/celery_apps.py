@@ -1,0 +1,94 @@
+"""Celery's real sender, request and tracer, around a broker that is only a list."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import SimpleNamespace
+
+import kombu
+from celery import Celery, Task, signals
+from celery.worker.request import Request
+from kombu.utils import json
+
+from result_backends.integrations.celery import CeleryBackend
+
+TASK_NAME = "job"
+
+
+@dataclass(frozen=True, eq=False)
+class Message:
+    #: The body, the headers and the properties, as JSON.
+    data: str
+    task_id: str
+    #: What the model knows of it. The library is told nothing of these two.
+    attempt: int = 1
+    series: object = field(default_factory=object)
+    redelivered: bool = False
+
+    def again(self):
+        """Return the message as the broker redelivers it, which starts a series afresh."""
+        return replace(self, series=object(), redelivered=True)
+
+
+class Broker:
+    """It is every app's producer too."""
+
+    def __init__(self, world):
+        self._world = world
+        self.connection = kombu.Connection("memory://")
+        self.queued, self.delivered = [], []
+
+    def publish(self, body, headers, correlation_id, reply_to, **options):
+        properties = {"correlation_id": correlation_id, "reply_to": reply_to}
+        message = Message(json.dumps([body, headers, properties]), headers["id"])
+        if (act := self._world.thread.act).kind == "celery":  # a run that retries
+            message = replace(message, series=act.series, attempt=act.attempt + 1)
+        self.queued.append(message)
+
+
+def make_app(broker, url, options, track_started, function, on_stored):
+    """Make one process's app. Its task calls ``function(task)``, and then ``on_stored()``."""
+
+    class Job(Task):
+        name, max_retries = TASK_NAME, None
+
+        def run(self):
+            return function(self)
+
+        def on_success(self, *args):
+            on_stored()
+
+        on_failure = on_success
+
+    class App(Celery):
+        @cached_property
+        def backend(self):
+            return CeleryBackend(self, url)  # which spares Celery's slow search of entry points
+
+        def producer_or_acquire(self, *args, **kwargs):
+            return nullcontext(broker)
+
+    app = App(set_as_current=False, fixups=[])
+    app.conf.update(
+        broker_url="memory://",
+        result_backend_transport_options=options,
+        task_track_started=track_started,
+    )
+    app.register_task(Job())
+    return app
+
+
+def execute(app, hostname, message):
+    """Do what a worker does with a message."""
+    body, headers, properties = json.loads(message.data)
+    received = kombu.Message(
+        json.dumps(body),
+        content_type="application/json",
+        content_encoding="utf-8",
+        headers=headers,
+        properties=properties,
+        delivery_info={"routing_key": "celery", "redelivered": message.redelivered},
+    )
+    request = Request(received, app=app, hostname=hostname)
+    signals.task_received.send(sender=SimpleNamespace(app=app), request=request)
+    request.execute()

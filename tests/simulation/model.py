@@ -1,0 +1,338 @@
+"""What the actors did and what the store accepted, and the rules that must hold between them.
+
+The model orders writes by the world's true time, and knows their runs from the threads that made
+them. It reads none of the fields by which the library itself orders them.
+"""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from result_backends import DecodeError
+from tests.simulation.network import ATTEMPT_TIMEOUT
+from tests.simulation.world import Process
+
+TASK_IDS = tuple("abcdef")
+LEASE = 6.0
+_OUTCOMES = "SUCCESS", "FAILURE"
+_READY = *_OUTCOMES, "REVOKED"
+#: Seconds after its last hindrance by which a process must have renewed its leases.
+RECOVERY = ATTEMPT_TIMEOUT + LEASE
+
+RULES = {
+    "final": "A final state never changes, but for an own outcome over a sweep's TaskStuck.",
+    "arrives": "An acknowledged outcome arrives, unless something that outranks it is there.",
+    "run-order": "No write of a run replaces a later write of that run.",
+    "attempt-order": "No write of an earlier attempt replaces one of a later attempt.",
+    "stuck": "A task's own outcome replaces a sweep's TaskStuck, unless its run had a claim.",
+    "forget": "A process delivers no spooled outcome of an id that it has since forgotten.",
+    "recreated": "A spooled outcome never lands on a record that was created after it.",
+    "fence": "A run that has lost its claim never writes.",
+    "healthy": "A healthy run is never failed, taken over or cancelled.",
+    "search": "A search equals a filtered scan.",
+    "read": "Once all is quiet, every process reads what the store last accepted.",
+    "expiry": "Nothing is left after expiry.",
+    "crash": "No thread raises an unexpected error, or hangs.",
+}
+
+
+class Violation(NamedTuple):
+    rule: str
+    text: str
+
+    def __str__(self):
+        return f"{self.rule}: {self.text}"
+
+
+@dataclass(eq=False)
+class Act:
+    """One thing that a process does, such as a sweep, or a run of a task."""
+
+    name: str
+    kind: str
+    process: Process
+    task_id: str | None
+    began_at: float
+
+
+@dataclass(eq=False)
+class Run(Act):
+    """One delivery of a task to a worker."""
+
+    #: The same for the runs that one sending and its retries lead to.
+    series: object = field(default_factory=object)
+    attempt: int = 1
+    claims: bool = False
+    leased: bool = False
+    #: When its function began, and when that returned a value or raised its last error.
+    entered_at: float = math.inf
+    outcome_at: float = math.inf
+    ended: bool = False
+    #: When the call that stores its outcome returned.
+    acknowledged_at: float = math.inf
+    #: Whether its outcome has landed, or was refused or dropped for a good reason.
+    accounted_for: bool = False
+    #: The rule and the words for the last refusal of its outcome that had no good reason.
+    refusal: tuple[str, str] | None = None
+    #: Whether anything has happened to its record that may tell it to stop.
+    disturbed: bool = False
+    #: When its own process first forgot its id, after the acknowledgement.
+    forgotten_at: float = math.inf
+
+
+@dataclass(eq=False)
+class Write:
+    act: Act | None
+    state: str
+    made_at: float
+    #: The same moment, by its maker's clock.
+    reading: int
+    landed_at: float = math.inf
+    #: The run whose write this one replaced.
+    replaced: Run | None = None
+
+    @property
+    def run(self):
+        return self.act if isinstance(self.act, Run) else None
+
+    @property
+    def is_outcome(self):
+        return bool(self.run) and self.state in _OUTCOMES
+
+    @property
+    def is_stuck(self):
+        return bool(self.act) and self.act.kind == "sweep"
+
+    def __str__(self):
+        state = "TaskStuck" if self.is_stuck else self.state
+        return f"{state} of {self.act.name if self.act else 'a background thread'}"
+
+
+class Model:
+    def __init__(self, world, network, features, log):
+        self._world, self._network, self._features, self._log = world, network, features, log
+        self.runs = []
+        #: By task id: the last write that the store accepted, and the one that made the record.
+        self.stored, self._creators = {}, {}
+        self._writes, self._deleted_at = {}, dict.fromkeys(TASK_IDS, -math.inf)
+        self._deleted_late = set()
+        self._numbers = itertools.count(1)
+        self.violations = []
+        #: How often each rule has met a case that it applies to.
+        self.checked = Counter()
+
+    def check(self, rule, holds, text):
+        self.checked[rule] += 1
+        if not holds:
+            self.violations.append(Violation(rule, text))
+            self._log("VIOLATION", self.violations[-1])
+
+    # What the actors do.
+
+    def new_act(self, kind, process, task_id=None):
+        return Act(f"{process.name}'s {kind}", kind, process, task_id, self._world.time)
+
+    def new_run(self, kind, process, task_id, **fields):
+        name = f"{kind} run {next(self._numbers)}"
+        run = Run(name, kind, process, task_id, self._world.time, **fields)
+        run.disturbed = task_id in self.stored and self.stored[task_id].state == "REVOKED"
+        self.runs.append(run)
+        return run
+
+    def is_ready(self, task_id):
+        return task_id in self.stored and self.stored[task_id].state in _READY
+
+    def holds_record(self, run):
+        return run.task_id in self.stored and self.stored[run.task_id].run is run
+
+    def forgetting(self, act):
+        """Hear that a forget begins, which may drop its process's spooled outcomes."""
+        for run in self._runs_forgotten_by(act):
+            run.accounted_for |= run.outcome_at < math.inf
+
+    def forgot(self, act):
+        self.forgetting(act)
+        for run in self._runs_forgotten_by(act):
+            if run.acknowledged_at <= act.began_at:
+                run.forgotten_at = min(run.forgotten_at, self._world.time)
+
+    def _runs_forgotten_by(self, act):
+        return [run for run in self._runs_of(act.task_id) if run.process.name == act.process.name]
+
+    def _runs_of(self, task_id):
+        return [run for run in self.runs if run.task_id == task_id]
+
+    def looked(self, run, cancelled):
+        """Hear what a run has learnt from ``cancelled``."""
+        expired = not self._is_healthy(run, run.began_at) and run.claims
+        if not (run.disturbed or expired):
+            self.check("healthy", not cancelled, f"{run.name} was told to stop, for no reason")
+
+    def swept(self, act):
+        """Count the healthy runs that a sweep has passed over."""
+        running = [run for run in self.runs if run.leased and not run.ended]
+        self.checked["healthy"] += sum(
+            self.holds_record(run) and self._is_healthy(run, act.began_at) for run in running
+        )
+
+    # What the store does.
+
+    def describe(self, batch):
+        tasks = [sent for sent in batch if sent.task_id in TASK_IDS]
+        return ", ".join(f"{sent.state} for {sent.task_id}" for sent in tasks) or "internal write"
+
+    def sending(self, batch, thread, apply, token_of):
+        """Hear that a batch leaves a thread. Return what applies it, and judges the result."""
+        sent_at = self._world.time
+        writes = {i: self._write_of(s) for i, s in enumerate(batch) if s.task_id in TASK_IDS}
+
+        def land():
+            for index in writes:
+                if token_of(batch[index].task_id) is None:
+                    self.stored.pop(batch[index].task_id, None)  # it has expired
+            accepted = apply()
+            for index, write in writes.items():
+                task_id = batch[index].task_id
+                spooled_at = sent_at if write.is_outcome and thread.act is not write.act else None
+                if not accepted[index]:
+                    self._refused(task_id, write, spooled_at)
+                elif token_of(task_id) is None:
+                    self.deleted([task_id])
+                elif write is not self.stored.get(task_id):
+                    self._accepted(task_id, write, spooled_at)
+            return accepted
+
+        return land
+
+    def _write_of(self, sent):
+        if sent.token not in self._writes:
+            act, made_at = self._world.readings.get(sent.reading, (None, self._world.time))
+            self._writes[sent.token] = Write(act, sent.state, made_at, sent.reading)
+        return self._writes[sent.token]
+
+    def deleted(self, task_ids, is_late=False):
+        self._deleted_late.update(task_ids if is_late else ())
+        for task_id in set(task_ids) & set(TASK_IDS):
+            self.stored.pop(task_id, None)
+            self._deleted_at[task_id] = self._world.time
+            for run in self._runs_of(task_id):
+                run.disturbed = True
+
+    def _accepted(self, task_id, new, spooled_at):
+        old, run = self.stored.get(task_id), new.run
+        words = f"{'spooled ' if spooled_at is not None else ''}{new}"
+        self._log("stored", f"{task_id}: {words}")
+        if run and run.claims and new.made_at > run.entered_at:
+            self.check("fence", self.holds_record(run), f"{words} replaced {old}")
+        if spooled_at is not None:
+            self.check("forget", spooled_at < run.forgotten_at, f"{words} outlived a forget")
+        if old is None:
+            self._creators[task_id] = new
+        else:
+            self._check_replacement(old, new, f"{words} replaced {old}")
+            if spooled_at is not None:
+                creator = self._creators[task_id]
+                # Only clocks can tell this, so it need hold only where they tell the truth.
+                is_newer = creator.made_at > new.made_at and creator.reading > new.reading
+                is_newer &= creator.run is not run
+                self.check("recreated", not is_newer, f"{words} replaced {old}")
+        new.landed_at, new.replaced = self._world.time, old and old.run
+        self.stored[task_id] = new
+        if new.is_outcome:
+            run.accounted_for = True
+        for other in self._runs_of(task_id):
+            other.disturbed |= other is not run
+
+    def _check_replacement(self, old, new, text):
+        if old.state in self._features.final_states:
+            had_claim = old.replaced and old.replaced.claims
+            self.check("final", old.is_stuck and new.is_outcome and not had_claim, text)
+        if new.is_outcome and self._is_own_stuck(old, new.run):
+            self.checked["stuck"] += 1
+        # Plain calls name no run, so the store cannot know their order.
+        if old.run and new.run and new.run.kind != "plain":
+            if old.run is new.run:
+                self.check("run-order", old.made_at < new.made_at, text)
+            elif old.run.series is new.run.series:
+                self.check("attempt-order", old.run.attempt < new.run.attempt, text)
+        takes_over = new.run and new.run.claims and new.run is not old.run
+        if (new.is_stuck or takes_over) and old.run and old.run.leased:
+            is_running = not old.run.ended and old.state not in _READY
+            is_running &= old.run.claims or old.state != "RETRY"  # which waits in the queue
+            is_healthy = is_running and self._is_healthy(old.run, new.act.began_at)
+            self.check("healthy", not is_healthy, text)
+
+    def _is_healthy(self, run, since):
+        return self._network.hindered_until(run.process) + RECOVERY < since
+
+    def _refused(self, task_id, write, spooled_at):
+        old, run = self.stored.get(task_id), write.run
+        if old and old.state in self._features.final_states:
+            self.checked["final"] += 1
+        if run and run.claims and write.made_at > run.entered_at and not self.holds_record(run):
+            self.checked["fence"] += 1
+            return
+        if not write.is_outcome or old is write:
+            return
+        words = f"{'spooled ' if spooled_at is not None else ''}{write}"
+        self._log("refused", f"{task_id}: {words}")
+        if old and self._is_own_stuck(old, run):
+            run.refusal = "stuck", f"{words} was refused over {old}"
+        elif old and self._outranks(task_id, old, write):
+            run.accounted_for = True
+        else:
+            run.refusal = "arrives", f"{words} was refused over {old}"
+
+    def _is_own_stuck(self, old, run):
+        victim = old.replaced if old.is_stuck else None
+        return bool(victim) and not victim.claims and victim.series is run.series
+
+    def _outranks(self, task_id, old, outcome):
+        """Return whether the stored write is a good reason to refuse this outcome."""
+        if old.state in self._features.final_states:
+            return True
+        if old.run and old.run.series is outcome.run.series:
+            return old.made_at > outcome.made_at
+        creator = self._creators[task_id]
+        return old.landed_at > outcome.made_at or creator.reading > outcome.reading
+
+    # The end.
+
+    def check_read(self, process, meta, exists):
+        """Check what a process has read of a record. ``exists`` is False if that has expired."""
+        if self._may_be_stale(meta.task_id, exists):
+            return
+        write = self.stored.get(meta.task_id) if exists else None
+        text = f"{process.name} read {meta.status}, and not {write}"
+        holds = meta.exists and meta.status == write.state if write else not meta.exists
+        # A copy of a write that lands after a forget has lost its offloaded result for good.
+        if holds and meta.status == "SUCCESS" and write.made_at > self._deleted_at[meta.task_id]:
+            try:
+                holds = meta.result.strip() == write.act.name
+            except DecodeError:
+                holds, text = False, f"{process.name} found the offloaded result of {write} gone"
+        self.check("read", holds, text)
+
+    def _may_be_stale(self, task_id, exists):
+        """Return whether a hot tier cannot know that its copy is out of date.
+
+        It hears nothing of a delete that the network has held back, and a copy expires by the
+        clocks of its writers.
+        """
+        features = self._features
+        has_expired = not exists and self._world.time > features.expires
+        is_unseen = task_id in self._deleted_late or (has_expired and any(features.skews))
+        return is_unseen and "tiers" in features.switches
+
+    def check_outcomes(self):
+        """Check, once the spools are empty, that no acknowledged outcome is missing."""
+        for run in self.runs:
+            if run.acknowledged_at == math.inf:
+                continue
+            has_expired = run.outcome_at + self._features.expires < self._world.time
+            was_fenced = run.claims and (run.disturbed or not self.holds_record(run))
+            rule, text = run.refusal or ("arrives", f"the outcome of {run.name} never arrived")
+            is_excused = was_fenced or (has_expired and not run.refusal)
+            self.check(rule, run.accounted_for or is_excused, text)

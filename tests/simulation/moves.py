@@ -1,0 +1,213 @@
+"""How a few random bytes become one move, and how often each move comes."""
+
+from contextlib import contextmanager
+
+from tests.simulation.model import TASK_IDS
+from tests.simulation.network import FAULTS, HELD_BACK
+from tests.simulation.simulation import PROCESSES, WORKERS
+
+#: The most choices that one move makes, itself included.
+CHOICES = 8
+#: Their lengths in seconds. A write is retried for 2 s before it is spooled or dropped.
+_SHORT_OUTAGES = 1.2, 2.2, 2.5, 3
+_SEARCHES = [
+    *(("state", state) for state in ("PENDING", "STARTED", "RETRY", "SUCCESS", "FAILURE")),
+    *[("tag", "sent-a"), ("name", "job"), ("worker", "w1"), ("queue", "celery")],
+    *[("error_type", "TaskStuck"), ("error_type", "ValueError")],
+]
+#: A run may do without any of these, which lets the others meet more often.
+OPTIONAL = "step", "pass_time", "send", "sweep", "forget", "cancel", "outage", "deliver", "kill"
+#: Each move, as many times as its weight.
+_MOVES = []
+
+
+class Impossible(Exception):
+    """There is nothing for this move to act on."""
+
+
+def _weighs(weight):
+    def register(move):
+        _MOVES.extend([move] * weight)
+        return move
+
+    return register
+
+
+def make_move(sim, dice, left_out):
+    """Make the move that these bytes choose. Return False if it is impossible or left out."""
+    rolls = iter(dice)
+
+    def choose(options):
+        if not options:
+            raise Impossible
+        return options[next(rolls) % len(options)]
+
+    try:
+        if (move := choose(_MOVES)).__name__ in left_out:
+            return False
+        move(sim, choose)
+    except Impossible:
+        return False
+    return True
+
+
+def _task_id(sim, choose):
+    """Choose the task that was last started, mostly, since faults show where moves meet."""
+    latest = sim.model.runs[-1].task_id if sim.model.runs else TASK_IDS[0]
+    return choose([latest] * 8 + [run.task_id for run in sim.model.runs[-3:]])
+
+
+def _id_to_start(sim, choose):
+    """Often move on to a task that is not ready, or most runs would be refused at once."""
+    task_id = _task_id(sim, choose)
+    if sim.model.is_ready(task_id):
+        unfinished = [each for each in TASK_IDS if not sim.model.is_ready(each)]
+        return choose([task_id, *unfinished[:1] * 3])
+    return task_id
+
+
+@contextmanager
+def _maybe_fault(sim, choose, name):
+    """Let a fault strike what the process does in this block, about every other time."""
+    fault = choose([None] * 8 + [*FAULTS, HELD_BACK, *_SHORT_OUTAGES])
+    is_outage = fault in _SHORT_OUTAGES and not sim.network.cut_off
+    if is_outage:
+        sim.outage([name])
+    elif fault in FAULTS:
+        sim.plan_fault(name, fault, 0)
+    yield
+    if is_outage:
+        sim.pass_time(fault)
+        sim.recover()
+
+
+def _maybe_end_at_once(sim, choose):
+    """Let the run that has just started be a short one."""
+    order = choose([None, None, None, "succeed", "fail"])
+    if order and (run := sim.model.runs[-1]) in sim.waiting_runs():
+        sim.tell(run, order)
+
+
+@_weighs(1)
+def nothing(sim, choose):
+    """Be the first move, which is what Hypothesis shrinks a needless one to."""
+    raise Impossible
+
+
+@_weighs(3)
+def step(sim, choose):
+    sim.step()
+
+
+@_weighs(6)
+def pass_time(sim, choose):
+    sim.pass_time(choose([0.1, 0.1, 1, 1, 1, 1, 2.5, 2.5, 2.5, 7, 7, 7, 12, 35]))
+
+
+@_weighs(2)
+def send(sim, choose):
+    task_id = _task_id(sim, choose)
+    with _maybe_fault(sim, choose, "sender"):
+        sim.send(task_id)
+
+
+@_weighs(12)
+def start(sim, choose):
+    name, kind = choose(sim.awake(WORKERS)), choose(sim.features.runners)
+    task_id = _id_to_start(sim, choose)
+    if kind == "celery" and not sim.broker.queued:
+        sim.send(task_id)
+        if not sim.broker.queued:  # the sender still waits for the store
+            return
+    with _maybe_fault(sim, choose, name):
+        if kind != "celery":
+            sim.start(name, kind, task_id)
+        else:
+            sim.receive(name, choose(sim.broker.queued[::-1]))
+        _maybe_end_at_once(sim, choose)
+
+
+@_weighs(1)
+def redeliver(sim, choose):
+    sim.redeliver(choose(sim.broker.delivered))
+
+
+@_weighs(26)
+def tell(sim, choose):
+    runs = sorted(sim.waiting_runs(), key=lambda run: -run.began_at)
+    run = choose(runs[:1] * 2 + runs)
+    order = choose(["succeed", "fail", "retry"] * 3 + ["retry", "progress", "emit", "look", "look"])
+    with _maybe_fault(sim, choose, run.process.name):
+        sim.tell(run, order)
+    if order == "retry" and sim.broker.queued and choose([False, True, True]):
+        sim.receive(choose(sim.awake(WORKERS)), sim.broker.queued[-1])  # by an idle worker
+        _maybe_end_at_once(sim, choose)
+
+
+@_weighs(6)
+def sweep(sim, choose):
+    name, age = choose(sim.awake(["operator", "operator", *WORKERS])), choose([0, 0, None, None, 5])
+    with _maybe_fault(sim, choose, name):
+        sim.sweep(name, age)
+
+
+@_weighs(6)
+def forget(sim, choose):
+    latest = [run.process.name for run in sim.model.runs[-1:]]
+    name, task_id = choose(sim.awake([*latest, *WORKERS, "operator"])), _task_id(sim, choose)
+    with _maybe_fault(sim, choose, name):
+        sim.forget(name, task_id)
+
+
+@_weighs(1)
+def cancel(sim, choose):
+    task_id = _task_id(sim, choose)
+    with _maybe_fault(sim, choose, "operator"):
+        sim.cancel(task_id)
+
+
+@_weighs(1)
+def purge(sim, choose):
+    sim.purge()
+
+
+@_weighs(2)
+def search(sim, choose):
+    sim.search(*choose(_SEARCHES))
+
+
+@_weighs(1)
+def outage(sim, choose):
+    sim.outage(choose([WORKERS, PROCESSES, WORKERS[:1], WORKERS[1:]]))
+
+
+@_weighs(6)
+def recover(sim, choose):
+    if not sim.network.cut_off:
+        raise Impossible
+    sim.recover()
+
+
+@_weighs(2)
+def plan_fault(sim, choose):
+    sim.plan_fault(choose(WORKERS), choose(FAULTS), choose(range(4)))
+
+
+@_weighs(3)
+def deliver(sim, choose):
+    sim.deliver(choose(sim.network.held))
+
+
+@_weighs(1)
+def kill(sim, choose):
+    sim.kill(choose(sim.awake(WORKERS)))
+
+
+@_weighs(1)
+def pause(sim, choose):
+    sim.pause_or_resume(choose(sim.awake(WORKERS)))
+
+
+@_weighs(3)
+def resume(sim, choose):
+    sim.pause_or_resume(choose([name for name in WORKERS if not sim.awake([name])]))
