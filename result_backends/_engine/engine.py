@@ -71,6 +71,9 @@ class Spooling(Protocol):
     def noting_failure(self) -> AbstractContextManager[None]:
         """Swallow the store's failure in the block, and count the store as down from then on."""
 
+    def check(self) -> None:
+        """Log once if the spool cannot be used, so that this shows before an outage does."""
+
     def has_entries(self) -> bool: ...
 
     def start(self) -> object:
