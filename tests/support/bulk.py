@@ -105,6 +105,7 @@ def _fill_mongodb(backend, count, payload, end):
     digits = {"$substrBytes": [{"$toString": {"$add": ["$n", 10**7]}}, 1, 7]}
     document = {
         "_id": {"$concat": ["t", digits]},
+        "format": {"$literal": 3},
         "state": one_in_50(0, "FAILURE", "SUCCESS"),
         "name": one_in_50(1, "rare", "usual"),
         "payload": {"$literal": payload},

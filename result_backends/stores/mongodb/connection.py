@@ -59,6 +59,7 @@ class Connection:
         #: Whether a projection may hold expressions, as it may since MongoDB 4.4.
         self.computes_fields = True
         hello = self._read_clock()
+        self.wire_version: int = hello.get("maxWireVersion", 0)
         self._keeps_sessions = not ready and "logicalSessionTimeoutMinutes" in hello
         self._idle_sessions: list[ClientSession] = []
         self.replicated = durability.is_replicated(hello)

@@ -18,7 +18,7 @@ from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import HEAD_KEYS, Document, is_live, to_record
 from result_backends.stores.mongodb.internals import extend_attempt
 
-#: Tasks are counted in spans of about this many, in the order of their creation.
+#: Long jobs take the tasks in spans of about this many, in the order of their creation.
 _SPAN = 20_000
 _NEVER = datetime(9999, 1, 1)
 _IS_SMALL = {"$lte": [{"$binarySize": "$payload"}, SMALL_PAYLOAD]}
@@ -67,19 +67,19 @@ def count(db: Connection) -> dict[str, int]:
     # It counts all and takes off the expired, so that most spans need an index alone.
     is_expired = {"evict_at": {"$lte": db.now()}}
     expired, states, counts = _in_one_pass(db, is_expired), list(_states(db)), Counter[str]()
-    for n, span in enumerate(_spans(db)):
+    for n, span in enumerate(spans(db)):
         # The newest tasks are those that move.
         counts += (_by_index(db, span, states) if n else None) or _in_one_pass(db, span)
     counts -= expired
     if _in_one_pass(db, is_expired) != expired:  # some were being removed meanwhile
-        live = (_in_one_pass(db, {**span, "$expr": live_expression(db)}) for span in _spans(db))
+        live = (_in_one_pass(db, {**span, "$expr": live_expression(db)}) for span in spans(db))
         counts = sum(live, Counter())
     return {unescape(state): n for state, n in counts.items() if isinstance(state, str)}
 
 
-def _spans(db: Connection) -> Iterator[Document]:
+def spans(db: Connection, until: int | None = None) -> Iterator[Document]:
     """Yield filters on ``created_at``, the newest first. Each gets the time of a whole attempt."""
-    until = 2**63 - 1
+    until = 2**63 - 1 if until is None else until
     while edge := db.tasks.find_one(
         {"created_at": {"$lt": until}},
         {"created_at": 1, "_id": 0},
@@ -89,7 +89,7 @@ def _spans(db: Connection) -> Iterator[Document]:
         yield {"created_at": {"$gte": edge["created_at"], "$lt": until}}
         until = edge["created_at"]
         extend_attempt()
-    yield {"created_at": {"$lt": until}}
+    yield {"created_at": {"$gte": 0, "$lt": until}}
 
 
 def _states(db: Connection) -> Iterator[str]:

@@ -14,7 +14,7 @@ from pymongo import IndexModel, UpdateOne, errors
 from pymongo.collection import Collection
 
 from result_backends._migrations import mongodb as old_formats
-from result_backends._model import FAILURE, internal_id, internal_record
+from result_backends._model import FAILURE, SUCCESS, internal_id, internal_record
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.stores.mongodb import faults
@@ -33,6 +33,11 @@ def _index(field: str, where: Document | None = None) -> IndexModel:
 
 EXPIRY_INDEX = IndexModel("evict_at", expireAfterSeconds=0)
 JOURNAL_INDEX = IndexModel("check_at")
+#: The filter and the name of an index in which a task keeps its place until it succeeds.
+NOT_SUCCESS = {"$or": [{"state": {"$lt": SUCCESS}}, {"state": {"$gt": SUCCESS}}]}
+NOT_SUCCESS_INDEX = "not_success"
+#: MongoDB 6.0 is the first to take ``$or`` in an index's filter.
+_WIRE_VERSION_6_0 = 17
 _SEARCH_INDEXES = [
     IndexModel(NEWEST_FIRST),
     IndexModel([("state", 1), *NEWEST_FIRST]),
@@ -47,6 +52,13 @@ _CHECK_EVERY = 5.0
 #: Indexing a collection of more documents than this takes too long for a write to wait.
 _MOST_ON_FIRST_USE = 10_000
 _CONVERT_BATCH = 500
+
+
+def _search_indexes(db: Connection) -> list[IndexModel]:
+    if db.wire_version < _WIRE_VERSION_6_0:
+        return _SEARCH_INDEXES
+    index = IndexModel(NEWEST_FIRST, name=NOT_SUCCESS_INDEX, partialFilterExpression=NOT_SUCCESS)
+    return [*_SEARCH_INDEXES, index]
 
 
 def read_version(db: Connection) -> None:
@@ -85,7 +97,7 @@ def _upgrade(db: Connection) -> bool:
     if db.tasks.find_one({}, ["_id"], skip=_MOST_ON_FIRST_USE):
         _warn(db.tasks, "some searches are slow", "it is too large to index during a write")
         return False
-    if not (_create(db, db.tasks, _SEARCH_INDEXES, "searches are slow") and expires):
+    if not (_create(db, db.tasks, _search_indexes(db), "searches are slow") and expires):
         return False
     _write_version(db)
     return True
@@ -126,7 +138,7 @@ def migrate(db: Connection, apply: bool) -> list[str]:
     """With ``apply``, create every index. There are no statements to return."""
     if apply:
         read_version(db)
-        db.tasks.create_indexes([EXPIRY_INDEX, *_SEARCH_INDEXES])
+        db.tasks.create_indexes([EXPIRY_INDEX, *_search_indexes(db)])
         db.members.create_indexes([EXPIRY_INDEX])
         db.journal.create_indexes([JOURNAL_INDEX])
         _write_version(db)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import heapq
 import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+
+from pymongo import errors
 
 from result_backends._migrations import mongodb as old_formats
 from result_backends._model import OMITTED, SUCCESS, Record
@@ -14,19 +15,17 @@ from result_backends._model.search import (
     SAMPLE_MODULUS,
     Field,
     Found,
-    Position,
     Search,
     Tally,
     found_of,
 )
 from result_backends.stores._shared.naming import escape, escape_all, unescape
+from result_backends.stores.mongodb import faults
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, path_of, to_record
-from result_backends.stores.mongodb.queries import as_heads, live_expression
-from result_backends.stores.mongodb.schema import NEWEST_FIRST
+from result_backends.stores.mongodb.queries import as_heads, live_expression, spans
+from result_backends.stores.mongodb.schema import NEWEST_FIRST, NOT_SUCCESS, NOT_SUCCESS_INDEX
 
-#: See ``_places_in_states``.
-_NEWEST_TASKS, _PASSES = 1000, 3
 #: The field of a record that each of a search's exact filters tests.
 _FILTERS = {name: name for name in ("state", "name", "worker", "queue", "error_type")}
 _FILTERS["tag"] = "tags"
@@ -76,64 +75,53 @@ def _where(db: Connection, search: Search) -> Document:
     return where | {"$expr": {"$and": computed}}
 
 
-def _newest(db: Connection, where: Document, limit: int, **options: Any) -> list[Document]:
-    found = db.tasks.find(where, sort=NEWEST_FIRST, limit=limit, batch_size=limit + 1, **options)
-    return list(found)
-
-
-def _records(db: Connection, where: Document, search: Search, heads: bool) -> list[Record]:
-    ask = partial(_newest, db, where, search.limit)
+def _newest(
+    db: Connection, search: Search, heads: bool, where: Document, **options: Any
+) -> list[Record]:
+    """Return the newest ``search.limit`` records that pass a filter."""
+    limit = search.limit
+    ask = partial(db.tasks.find, where, sort=NEWEST_FIRST, limit=limit, batch_size=limit + 1)
     if search.sample:
-        documents = [{**each, "payload": OMITTED} for each in ask(projection={"payload": 0})]
-    else:
-        documents = as_heads(db, ask) if heads else ask()
-    return list(map(to_record, documents))
+        found = ask(projection={"payload": 0}, **options)
+        return [to_record({**document, "payload": OMITTED}) for document in found]
+    ask = partial(ask, **options)
+    return list(map(to_record, as_heads(db, ask) if heads else ask()))
 
 
 def find(db: Connection, search: Search, heads: bool) -> Found:
     """Return the newest matches, whole or as heads."""
     where = _where(db, search)
     if search.states is None:
-        return found_of(_records(db, where, search, heads), search.limit)
-    places = _places_in_states(db, search, where, escape_all(search.states))
-    records = _records(db, {"_id": {"$in": [key for _, key in places]}}, search, heads)
-    matches = [r for r in records if search.matches_head(r) and _place(r) in places]
-    if len(places) < search.limit:
-        return Found(matches, None)
-    created_at, key = min(places)
-    return Found(matches, (created_at, unescape(key)))
+        return found_of(_newest(db, search, heads, where), search.limit)
+    return found_of(_newest_in_states(db, search, heads, where, search.states), search.limit)
 
 
-def _place(record: Record) -> Position:
-    return record.created_at, escape(record.task_id)
+def _newest_in_states(
+    db: Connection, search: Search, heads: bool, where: Document, states: Sequence[str]
+) -> list[Record]:
+    """Return the newest matches that are in any of these states.
 
-
-def _places_in_states(
-    db: Connection, search: Search, where: Document, states: Sequence[str]
-) -> set[Position]:
-    """Return the ``created_at`` and key of the newest matches that are in any of these states.
-
-    A query sees no snapshot, so a task that changes its state can slip past a scan of that index.
-    No task moves in the order of creation, but a rare state could lie anywhere in it. So that
-    order serves for the newest tasks, and the index of states is read several times for the rest.
+    A query sees no snapshot, so a task that changes its state can slip past a scan of the index of
+    states. This reads only indexes in which such a task keeps its place.
     """
-
-    def places(*tests: Document) -> set[Position]:
-        found = _newest(db, {"$and": [where, *tests]}, search.limit, projection=["created_at"])
-        return {(document["created_at"], document["_id"]) for document in found}
-
     # With the bare field, MongoDB 8.3 would use the index of states all the same.
-    unindexed = {"$expr": {"$in": [{"$ifNull": ["$state", ""]}, {"$literal": states}]}}
-    span = {"created_at": where["created_at"]}
-    edge = _newest(db, span, 1, skip=_NEWEST_TASKS, projection={"created_at": 1, "_id": 1})
-    # No index has the time of finishing, so nearly every task has to be looked at in any case.
-    if not edge or ("updated_at" in where and SUCCESS in states):
-        return places(unindexed)
-    found = places(unindexed, {"created_at": {"$gte": edge[0]["created_at"]}})
-    older = {"state": {"$in": states}, "created_at": {"$lt": edge[0]["created_at"]}}
-    for _ in range(_PASSES if len(found) < search.limit else 0):
-        found |= places(older)
-    return set(heapq.nlargest(search.limit, found))
+    in_states = {"$expr": {"$in": [_value_of("state"), {"$literal": escape_all(states)}]}}
+    where = {"$and": [where, in_states]}
+    newest = partial(_newest, db, search, heads)
+    if SUCCESS in states or search.tag:  # most tasks succeed, and few have any one tag
+        return newest(where)
+    try:
+        return newest(where | NOT_SUCCESS, hint=NOT_SUCCESS_INDEX)
+    except errors.OperationFailure as exc:
+        if faults.is_transient(exc, False):
+            raise
+    # That index is missing, so every task may have to be looked at.
+    records: list[Record] = []
+    for span in spans(db, search.below[0] + 1 if search.below else search.until):
+        records += newest(where | span)
+        if len(records) >= search.limit or span["created_at"]["$gte"] <= (search.since or 0):
+            break
+    return records[: search.limit]
 
 
 def tally(db: Connection, search: Search, by: Sequence[Field], step: int) -> list[Tally]:

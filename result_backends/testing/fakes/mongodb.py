@@ -44,6 +44,7 @@ class _Collection:
         return locked
 
     def find(self, where: Any, projection: Any = None, **options: Any) -> list[Any]:
+        options.pop("hint", None)
         # Its projections take no expressions. The store has one, which leaves out large payloads.
         for_heads = isinstance(projection, dict) and isinstance(projection.get("payload"), dict)
         with self._lock:
