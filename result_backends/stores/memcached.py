@@ -48,7 +48,7 @@ _FOR_EVER = bytes(8)
 
 
 def _server_lifetime(ttl: float | None) -> int:
-    """Never shorter than ``ttl``, on a clock that ticks in whole seconds."""
+    """Return a lifetime that lasts at least ``ttl`` on a clock that ticks in whole seconds."""
     if ttl is None:
         return 0
     seconds = math.ceil(ttl) + 1
@@ -59,12 +59,12 @@ def _server_lifetime(ttl: float | None) -> int:
 
 
 def _wrap(record: Record, ttl: float | None) -> bytes:
-    """The exact end goes in front, since the server's own is coarse."""
+    """Return the record's value. It starts with its exact end, since the server's is coarse."""
     return (0 if ttl is None else clock.now() + round(ttl * 1e6)).to_bytes(8) + pack(record)
 
 
 def _unwrap(task_ids: Iterable[str], values: Iterable[bytes]) -> list[Record]:
-    """Those that have not ended. A value that is too short to hold an end is unreadable."""
+    """Return the records that have not ended. A value too short to hold an end is unreadable."""
     moment = clock.now().to_bytes(8)
     live = [None if _FOR_EVER < value[:8] <= moment else value[8:] or b"?" for value in values]
     return unpack_all(task_ids, live)[0]
@@ -89,14 +89,14 @@ class _TimedClient(Client):  # type: ignore[misc]
 
 
 def _on_a_connection(method: str) -> Callable[..., Any]:
-    def call(server: _Server, *args: Any, **keywords: Any) -> Any:
-        return server.pool.use(methodcaller(method, *args, **keywords))
+    def call(client: _PooledClient, *args: Any, **keywords: Any) -> Any:
+        return client.pool.use(methodcaller(method, *args, **keywords))
 
     return call
 
 
-class _Server:
-    """Stands in for a ``PooledClient``, which is slower and does not survive an interruption."""
+class _PooledClient:
+    """Pools one server's connections. ``PooledClient`` is slower, and an interruption breaks it."""
 
     def __init__(self, address: Any, timeout: float, options: Mapping[str, Any]) -> None:
         options = {"connect_timeout": timeout, "timeout": timeout, "no_delay": True, **options}
@@ -109,104 +109,89 @@ class _Server:
     delete, stats, version = map(_on_a_connection, ["delete", "stats", "version"])
 
 
-class MemcachedBackend(Backend):
-    """``client`` is a ``PooledClient``, or a list with one for each server."""
-
-    store_name = "memcached"
-    # A full server says "ERROR Too many open connections", of which pymemcache reads one word.
-    connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
-    # Each write is its own exchange, so each has its own attempt and a known outcome.
-    _write_batch = 1
-    _whole_records = True
+class _Servers:
+    """Knows a backend's servers, and makes each attempt at reading or writing one."""
 
     def __init__(
-        self,
-        url: str | URL | None = None,
-        *,
-        client: Any = None,
-        **settings: Unpack[BackendOptions],
+        self, backend: Backend, ready_clients: Sequence[Any], shard: Callable[[str], int | None]
     ) -> None:
-        super().__init__(url, **settings)
-        if self.url.username or self.url.password:
+        url = backend.url
+        if url.username or url.password:
             raise ConfigurationError("pymemcache cannot log in; remove the user and password")
-        self.__options = driver_options(self, ["socket_keepalive", "tls_context", "socket_module"])
-        self.__given = [] if client is None else client if isinstance(client, list) else [client]
-        self._shareable = client is None
-        if any(isinstance(each, Client | HashClient) for each in self.__given):
+        self._options = driver_options(
+            backend, ["socket_keepalive", "tls_context", "socket_module"]
+        )
+        if any(isinstance(each, Client | HashClient) for each in ready_clients):
             raise ConfigurationError(
                 "pass a PooledClient for each server. Client is not safe for threads, and "
                 "HashClient reports a dead server's keys as missing."
             )
-        self.__servers: list[Any] = [each.server for each in self.__given] or [
-            (host, port or 11211) for host, port in self.url.hosts
+        self._backend = backend
+        #: The backend's hook, which a subclass may have replaced.
+        self._shard = shard
+        self._ready_clients = ready_clients
+        self._addresses: list[Any] = (
+            [each.server for each in ready_clients]
+            or [(host, port or 11211) for host, port in url.hosts]
+            or ["/" + url.path.lstrip("/") if url.path else ("localhost", 11211)]
+        )
+        self._names = [
+            (address if isinstance(address, str) else "{}:{}".format(*address)).encode()
+            for address in self._addresses
         ]
-        if not self.__servers:
-            self.__servers = [
-                "/" + self.url.path.lstrip("/") if self.url.path else ("localhost", 11211)
-            ]
-        self.__server_names = [
-            (server if isinstance(server, str) else "{}:{}".format(*server)).encode()
-            for server in self.__servers
-        ]
-        self.__prefix = key_prefix(self.settings.namespace, "task")
-        #: Keys that we have written and expect to write again. Only a hint that they exist.
-        self.__unfinished: dict[bytes, bool] = {}
-        self.__pid = os.getpid()
-        self.__clients = PerProcess(self.__connect)
+        self._prefix = key_prefix(backend.settings.namespace, "task")
+        #: The keys that we have written and expect to write again. They probably exist.
+        self._unfinished: dict[bytes, bool] = {}
+        self._pid = os.getpid()
+        self._clients = PerProcess(self._connect)
 
-    def __connect(self) -> list[Any]:
-        if self.__given and os.getpid() != self.__pid:
-            for client in self.__given:
+    def _connect(self) -> Sequence[Any]:
+        if not self._ready_clients:
+            timeout = self._backend.settings.attempt_timeout
+            return [_PooledClient(address, timeout, self._options) for address in self._addresses]
+        if os.getpid() != self._pid:
+            for client in self._ready_clients:
                 client.close()  # only this child's copies of the sockets
-        timeout = self.settings.attempt_timeout
-        return self.__given or [_Server(each, timeout, self.__options) for each in self.__servers]
+        return self._ready_clients
 
-    def _close(self) -> None:
-        if not self.__given:
-            for client in self.__clients.peek() or ():
+    def close(self) -> None:
+        """Close this process's connections, unless they are a ready client's."""
+        if not self._ready_clients:
+            for client in self._clients.peek() or ():
                 client.close()
 
-    def _may_have_landed(self, exc: Exception) -> bool:
-        rejected = isinstance(exc, MemcacheUnknownCommandError)
-        return not (unsent(exc) or rejected) and super()._may_have_landed(exc)
-
-    def on_connection_error(self, exc: Exception) -> None:
-        # The pool has dropped the connection that failed. After a restart its idle ones are
-        # dead too, and each would cost an attempt.
-        self._close()
-
-    def __key(self, task_id: str) -> bytes:
-        key = self.__prefix + task_id.encode("utf-8", "surrogatepass")
+    def _key(self, task_id: str) -> bytes:
+        key = self._prefix + task_id.encode("utf-8", "surrogatepass")
         return key if _PLAIN_KEY(key) else b"rb#" + hashlib.sha256(key).hexdigest().encode()
 
-    def _shard(self, task_id: str) -> int | None:
-        """Rendezvous hashing: the order of the servers does not matter, and no key ever moves."""
-        if len(self.__server_names) == 1:
+    def choose(self, task_id: str) -> int | None:
+        """Return the index of the id's server, or None if there is only one.
+
+        This is rendezvous hashing, so the order of the servers does not matter.
+        """
+        if len(self._names) == 1:
             return None
         key = utf8(task_id)
         scores = [
-            hashlib.blake2b(seed + b" " + key, digest_size=8).digest()
-            for seed in self.__server_names
+            hashlib.blake2b(name + b" " + key, digest_size=8).digest() for name in self._names
         ]
         return scores.index(max(scores))
 
-    def __begin(self, task_id: str) -> Any:
+    def _begin(self, task_id: str) -> Any:
         """Start an attempt, and return the client for this id."""
-        deadline.start(self.settings.attempt_timeout)
-        return self.__clients.get()[self._shard(task_id) or 0]
+        deadline.start(self._backend.settings.attempt_timeout)
+        return self._clients.get()[self._shard(task_id) or 0]
 
-    def _write(self, changes: Sequence[Change]) -> list[bool]:
-        return [self.__swap(change) for change in changes]
-
-    def __swap(self, change: Change) -> bool:
+    def write(self, change: Change) -> bool:
+        """Decide here, and write only if the value is still the one that was read."""
         task_id = change.record.task_id
-        client, key = self.__begin(task_id), self.__key(task_id)
+        client, key = self._begin(task_id), self._key(task_id)
         small = len(change.record.payload) <= _LARGEST_BLIND_ADD
-        guess_absent = not self.__unfinished.pop(key, False) and change.create and small
+        guess_absent = not self._unfinished.pop(key, False) and change.create and small
         if change.record.state not in change.never:
-            if len(self.__unfinished) >= _MOST_UNFINISHED:
-                self.__unfinished.clear()
-            self.__unfinished[key] = True
+            if len(self._unfinished) >= _MOST_UNFINISHED:
+                self._unfinished.clear()
+            self._unfinished[key] = True
         while True:
             value, version = (None, None) if guess_absent else client.gets(key)
             guess_absent = False
@@ -214,7 +199,9 @@ class MemcachedBackend(Backend):
             record = change.apply(stored[0] if stored else None)
             if record is None:
                 return False
-            data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
+            data = _wrap(record, change.ttl)
+            # There is no guarded delete, but a negative lifetime has the same effect.
+            lifetime = -1 if change.deletes else _server_lifetime(change.ttl)
             # Memcached's set is not used, because one that is too large deletes the old value.
             try:
                 if version is None:
@@ -234,17 +221,69 @@ class MemcachedBackend(Backend):
             if deadline.left() < 0:
                 raise TimeoutError(f"other writers kept changing {task_id!r}")
 
-    def _read(self, task_ids: Sequence[str]) -> list[Record]:
-        # A batch never spans shards.
-        keys = dict(zip(map(self.__key, task_ids), task_ids, strict=True))
-        values = self.__begin(task_ids[0]).get_many(keys)
+    def read(self, task_ids: Sequence[str]) -> list[Record]:
+        """Return the live records among these ids, which are all of one server."""
+        keys = dict(zip(map(self._key, task_ids), task_ids, strict=True))
+        values = self._begin(task_ids[0]).get_many(keys)
         return _unwrap(map(keys.__getitem__, values), values.values())
+
+    def delete(self, task_id: str) -> None:
+        """Remove the record, if there is one."""
+        self._begin(task_id).delete(self._key(task_id), noreply=False)
+
+    def ping(self) -> None:
+        """Make one round trip to every server."""
+        deadline.start(self._backend.settings.attempt_timeout)
+        for client in self._clients.get():
+            client.version()
+
+
+class MemcachedBackend(Backend):
+    """Keeps records in Memcached. ``client`` is a ``PooledClient``, or one for each server."""
+
+    store_name = "memcached"
+    # A full server says "ERROR Too many open connections", of which pymemcache reads one word.
+    connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
+    # Each write is its own exchange, so each has its own attempt and a known outcome.
+    _write_batch = 1
+    _whole_records = True
+
+    def __init__(
+        self,
+        url: str | URL | None = None,
+        *,
+        client: Any = None,
+        **settings: Unpack[BackendOptions],
+    ) -> None:
+        super().__init__(url, **settings)
+        self._shareable = client is None
+        ready_clients = [] if client is None else client if isinstance(client, list) else [client]
+        self._rb_servers = _Servers(self, ready_clients, self._shard)
+
+    def _close(self) -> None:
+        self._rb_servers.close()
+
+    def _may_have_landed(self, exc: Exception) -> bool:
+        rejected = isinstance(exc, MemcacheUnknownCommandError)
+        return not (unsent(exc) or rejected) and super()._may_have_landed(exc)
+
+    def on_connection_error(self, exc: Exception) -> None:
+        # The pool has dropped the connection that failed. After a restart its idle ones are
+        # dead too, and each would cost an attempt.
+        self._close()
+
+    def _shard(self, task_id: str) -> int | None:
+        return self._rb_servers.choose(task_id)
+
+    def _write(self, changes: Sequence[Change]) -> list[bool]:
+        return list(map(self._rb_servers.write, changes))
+
+    def _read(self, task_ids: Sequence[str]) -> list[Record]:
+        return self._rb_servers.read(task_ids)
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
-            self.__begin(task_id).delete(self.__key(task_id), noreply=False)
+            self._rb_servers.delete(task_id)
 
     def _ping(self) -> None:
-        deadline.start(self.settings.attempt_timeout)
-        for client in self.__clients.get():
-            client.version()
+        self._rb_servers.ping()

@@ -99,7 +99,8 @@ def client(proxy):
 
 
 def container_of(backend):
-    return backend._CosmosBackend__container.get()
+    with backend._rb_container.attempt() as proxy:
+        return proxy
 
 
 def status(code, substatus=None):
@@ -531,5 +532,5 @@ def test_tasks_that_keep_moving_are_each_seen_once(backend):
 
 def test_tasks_that_ended_earlier_are_counted_with_the_rest(backend):
     backend.store_many(Write(state, None, state) for state in ("SUCCESS", "STARTED"))
-    with patch("result_backends.stores.cosmos.backend._SKEW", -60):
+    with patch("result_backends.stores.cosmos.container._SKEW", -60):
         assert backend.count_by_state() == {"STARTED": 1, "SUCCESS": 1}

@@ -1,4 +1,4 @@
-"""From a URL to a client, and from a client to the container."""
+"""Making a client from a URL, and opening the container."""
 
 from __future__ import annotations
 
@@ -61,6 +61,7 @@ OPTIONS: Mapping[str, Callable[[Any], Any]] = {
 
 
 def database_name(url: URL) -> str:
+    """Return the checked name of the URL's database."""
     name = url.path.strip("/ ") or "results"
     if len(name) > 255 or not name.isprintable() or set(name) & set("/\\?#"):
         raise ConfigurationError(
@@ -70,7 +71,7 @@ def database_name(url: URL) -> str:
 
 
 def client_arguments(url: URL, tls: bool, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked keywords of ``CosmosClient``."""
+    """Return the checked keywords of ``CosmosClient``."""
     if len(url.hosts) != 1:
         raise ConfigurationError(f"the URL must name one account. {_FORM}")
     if url.username:
@@ -97,7 +98,7 @@ def client_arguments(url: URL, tls: bool, options: Mapping[str, Any]) -> dict[st
 
 
 def connect(arguments: Mapping[str, Any], timeout: float) -> CosmosClient:
-    """Reads the account."""
+    """Return a client whose own retries are off. Making one reads the account."""
     policy = ConnectionPolicy()
     # As a keyword, zero retries of throttled requests counts as unset.
     policy.RetryOptions = type(policy.RetryOptions)(max_retry_attempt_count=0)

@@ -1,4 +1,4 @@
-"""A record as a JSON item. docs/cosmos.md describes the format, which must not change."""
+"""Records as Cosmos DB's items. docs/cosmos.md describes them."""
 
 from __future__ import annotations
 
@@ -8,15 +8,11 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any
 
-from result_backends._model import Described, Record, digest
+from result_backends._migrations.cosmos import with_old_fields
+from result_backends._model import Record, digest, unreadable
 from result_backends._runtime import clock
 from result_backends.stores._shared.naming import escape, unescape
-from result_backends.stores._shared.packing import (
-    pack,
-    stamped_facts,
-    unpack,
-    unreadable,
-)
+from result_backends.stores._shared.packing import pack, unpack_all
 
 Item = Mapping[str, Any]
 
@@ -27,14 +23,17 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}").fullmatch
 
 
 def item_id(task_id: str) -> str:
+    """Return the ``id`` of a task's item."""
     return task_id if _PLAIN_ID(task_id) else "_" + digest(task_id)
 
 
 def milliseconds() -> int:
+    """Return the time in the unit of ``evict_at``."""
     return clock.now() // 1000
 
 
 def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
+    """Return the item for a record that is to live for ``ttl`` seconds."""
     # The server's own expiry counts whole seconds from a time that it rounds down.
     seconds = math.inf if ttl is None else math.ceil(ttl) + 1
     item = {
@@ -44,25 +43,39 @@ def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
         "name": record.name and escape(record.name),
         "created_at": record.created_at,
         "ttl": seconds if seconds < 2**31 else -1,
-        # Packed, because the server's numbers are doubles, which would round the tokens.
+        # It is packed, because the server's numbers are doubles, which would round the tokens.
         "record": b64encode(pack(record)).decode(),
     }
-    if isinstance(record, Described):
-        item["facts"] = b64encode(stamped_facts(record)).decode()
     if ttl is not None:
         item["evict_at"] = milliseconds() + math.ceil(ttl * 1000)
     return item
 
 
 def to_record(item: Item, task_id: str) -> Record:
-    """Never raises. ``task_id`` serves for an item that is not ours."""
+    """Return the item's record. It never raises, and a damaged one gives ``task_id`` UNREADABLE."""
+    return _unpack(item, task_id)[0]
+
+
+def _unpack(item: Item, task_id: str) -> tuple[Record, bool]:
+    """Return the item's record, and whether that is of an older format."""
     try:
-        value, facts = b64decode(item["record"]), b64decode(item.get("facts", ""))
-        return unpack(unescape(item["task_id"]), value, facts) if value else unreadable(task_id)
+        (record,), older = unpack_all([unescape(item["task_id"])], [b64decode(item["record"])])
     except (LookupError, TypeError, ValueError):
-        return unreadable(task_id)
+        return unreadable(task_id), False
+    return (with_old_fields(record, item), True) if older else (record, False)
 
 
-def alive(item: Item) -> bool:
+def converted(item: Item) -> dict[str, Any] | None:
+    """Return an item of an older format in the present one, with the same end, or else None."""
+    record, is_older = _unpack(item, item["id"])
+    if not is_older:
+        return None
+    if (end := item.get("evict_at")) is None:
+        return to_item(record, None)
+    return to_item(record, max(end - milliseconds(), 0) / 1000) | {"evict_at": end}
+
+
+def is_live(item: Item) -> bool:
+    """Return whether the item has yet to expire."""
     end = item.get("evict_at")
     return not isinstance(end, int | float) or end > milliseconds()

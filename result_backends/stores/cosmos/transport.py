@@ -32,7 +32,7 @@ _current: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
 
 @contextmanager
 def attempt(deadline: Deadline) -> Iterator[None]:
-    """This thread's requests end by ``deadline``, and one that fails is not sent again.
+    """End this thread's requests by ``deadline``, and send none again that has failed.
 
     The SDK remains free to try another region, since that is another URL.
     """
@@ -44,7 +44,10 @@ def attempt(deadline: Deadline) -> Iterator[None]:
 
 
 class Transport(RequestsTransport):  # type: ignore[misc]  # azure-core exports it untyped
-    """``timeout`` is for the requests of the SDK's own threads, which check on the regions."""
+    """Sends the SDK's requests, each within the current attempt.
+
+    ``timeout`` is for the requests of the SDK's own threads, which check on the regions.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout

@@ -13,6 +13,7 @@ from result_backends.stores._shared.history import Row, Where
 
 
 def rows(backend: Backend, where: Where) -> Generator[Row, None, None]:
+    """Yield each of Celery's tasks, and then each of its groups."""
     url = replace(backend.url, hosts=backend.url.hosts or (("localhost", None),))
     patience = backend.settings.attempt_timeout * 1000
     timeouts: dict[str, Any] = {"serverSelectionTimeoutMS": 3000, "socketTimeoutMS": patience}

@@ -30,7 +30,7 @@ _clients: dict[ChangeStream, object] = {}
 
 
 class ChangeStream:
-    """``attempt(work)`` makes one attempt at ``work(connection)``."""
+    """Names each task as it is written. ``attempt(work)`` tries ``work(connection)`` once."""
 
     poll_seconds = 0.1
 
@@ -60,7 +60,7 @@ class ChangeStream:
             self._wanted.pop(escape(task_id), None)
 
     def poll(self, timeout: float) -> list[str]:
-        """The server decides how long this waits, which is ``poll_seconds``."""
+        """Return the ids that were written. It waits for ``poll_seconds``, not ``timeout``."""
         if self._needs_another_filter() and monotonic() >= self._reopen_at:
             self._attempt(self._open)
         elif self._filtered or not self._new:
@@ -102,7 +102,7 @@ class ChangeStream:
         self._reopen_at = monotonic() + _REOPEN_EVERY
 
     def _next(self, db: Connection) -> list[str]:
-        """Reads up to the first event for an id that is wanted."""
+        """Read up to the first event for an id that is wanted."""
         end = monotonic() + self.poll_seconds
         while (event := self._stream.try_next()) and "documentKey" in event:
             self._last = [key := event["documentKey"]["_id"]]

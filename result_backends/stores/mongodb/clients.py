@@ -26,9 +26,10 @@ Client = MongoClient[Document]
 
 
 class Clients(Turnstile):
-    """pymongo's locks are not reentrant, and an interruption can leave one held. So a call from a
-    signal handler gets a client of its own, and a client that was interrupted is replaced.
+    """Keeps one process's clients, and runs attempts on them.
 
+    pymongo's locks are not reentrant, and an interruption can leave one held. So a call from a
+    signal handler gets a client of its own, and a client that was interrupted is replaced.
     Neither can be done for a ``ready`` client.
     """
 
@@ -45,13 +46,13 @@ class Clients(Turnstile):
         self._connect = connect
         self._ready = ready
         self._pass_through = pass_through
-        #: Both by how many calls deep their caller is.
+        #: The key of both is how many calls deep their caller is.
         self._clients: dict[int, Client] = {}
         self._connections: dict[int, Connection] = {}
 
     def attempt(self, timeout: float, work: Callable[..., T], *args: Any) -> T:
-        """``work(connection, *args)``, under one deadline for all of its round trips."""
-        # In a context of its own, since take_over_context never restores what it sets.
+        """Call ``work(connection, *args)`` under one deadline for all of its round trips."""
+        # It has a context of its own, since take_over_context never restores what it sets.
         return copy_context().run(self._attempt, timeout, work, args)
 
     def _attempt(self, timeout: float, work: Callable[..., T], args: Any) -> T:
@@ -105,6 +106,7 @@ class Clients(Turnstile):
             _close_later(client)
 
     def close(self, timeout: float) -> None:
+        """End the kept sessions, and close each client that is not a ready one."""
         with suppress(KeyError):
             while True:
                 self._connections.popitem()[1].end_sessions()
@@ -117,7 +119,7 @@ class Clients(Turnstile):
 
 
 def _close_later(client: Client) -> None:
-    """On another thread, since pymongo drops what a signal handler raises while it closes."""
+    """Close on another thread, since pymongo drops what a signal handler raises meanwhile."""
     spawn("close", partial(_close, client, 1.0))
 
 

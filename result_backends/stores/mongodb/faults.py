@@ -20,7 +20,7 @@ _REJECTIONS = frozenset({13, 18, 10107, 13435})
 
 
 def problems(exc: BaseException) -> list[Mapping[str, Any]]:
-    """The server's own error documents, each with a code and a message."""
+    """Return the server's own error documents, each with a code and a message."""
     if isinstance(exc, errors.BulkWriteError):
         found = exc.details.get("writeErrors", []) + exc.details.get("writeConcernErrors", [])
         return [problem for problem in found if problem.get("code") != _DUPLICATE_KEY]
@@ -30,7 +30,7 @@ def problems(exc: BaseException) -> list[Mapping[str, Any]]:
 
 
 def client_is_gone(exc: Exception) -> bool:
-    """Whether the client was closed under the call, or could not look up its SRV record."""
+    """Return whether the client was closed under the call, or could not look up its SRV record."""
     if isinstance(exc, errors.InvalidOperation):
         return "after close" in str(exc)
     from_dns = type(exc.__cause__ or exc.__context__).__module__.startswith("dns.")
@@ -38,10 +38,11 @@ def client_is_gone(exc: Exception) -> bool:
 
 
 def is_transient(exc: Exception, broken_connection: bool) -> bool:
+    """Return whether the same attempt may succeed later."""
     if isinstance(exc, errors.BulkWriteError):
         return all(problem.get("code") in _TRANSIENT_CODES for problem in problems(exc))
     if isinstance(exc, errors.ServerSelectionTimeoutError):
-        # The reason alone. What follows describes every member, and one member's bad
+        # Only the reason counts. What follows describes every member, and one member's bad
         # certificate must not end the retries during an election.
         return "CERTIFICATE_VERIFY_FAILED" not in str(exc).partition(", Timeout: ")[0]
     return broken_connection or (
@@ -56,7 +57,7 @@ def is_transient(exc: Exception, broken_connection: bool) -> bool:
 
 
 def retry_after(exc: Exception) -> float | None:
-    """Cosmos DB's MongoDB API says how long it will throttle."""
+    """Return for how many seconds Cosmos DB's MongoDB API says that it will throttle."""
     hints = [
         int(match[1]) / 1000
         for problem in problems(exc)
@@ -67,6 +68,7 @@ def retry_after(exc: Exception) -> float | None:
 
 
 def may_have_landed(exc: Exception) -> bool:
+    """Return False only if a write that failed with ``exc`` certainly changed nothing."""
     never_sent = errors.ServerSelectionTimeoutError, errors.WaitQueueTimeoutError
     if unsent(exc) or isinstance(exc, (*never_sent, errors.ConfigurationError)):
         return False

@@ -62,7 +62,7 @@ class _Socket(TimedSocket):
 
 
 class _Condition(threading.Condition):
-    """``with`` on it runs no Python code, so an interruption cannot leave its lock held.
+    """A condition whose ``with`` runs no Python code, so no interruption leaves its lock held.
 
     pymongo would wait for that lock for ever, in its own handler of the interruption.
     """
@@ -79,7 +79,7 @@ class _Pool(Pool):
                 part.__class__ = _Condition
 
     def _monitors(self) -> bool:
-        """Whether this is a pool for heartbeats. Older versions say it the other way round."""
+        """Return whether this pool is for heartbeats. Older versions say it the other way round."""
         return bool(getattr(self, "is_sdam", False) or not getattr(self, "handshake", True))
 
     def connect(self, *args: Any, **keywords: Any) -> Any:

@@ -33,9 +33,14 @@ def _index(field: str, where: Document | None = None) -> IndexModel:
 
 EXPIRY_INDEX = IndexModel("evict_at", expireAfterSeconds=0)
 JOURNAL_INDEX = IndexModel("check_at")
-#: The filter and the name of an index in which a task keeps its place until it succeeds.
-NOT_SUCCESS = {"$or": [{"state": {"$lt": SUCCESS}}, {"state": {"$gt": SUCCESS}}]}
-NOT_SUCCESS_INDEX = "not_success"
+_BELOW_SUCCESS, _ABOVE_SUCCESS = {"state": {"$lt": SUCCESS}}, {"state": {"$gt": SUCCESS}}
+_BETWEEN = {"state": {"$gt": FAILURE, "$lt": SUCCESS}}
+#: The filters, by name, of two indexes in which a task keeps its place as it changes state.
+#: An index's filter cannot say "not equal", so they list the ranges around a state.
+STATE_FILTERS = {
+    "not_success": {"$or": [_BELOW_SUCCESS, _ABOVE_SUCCESS]},
+    "no_outcome": {"$or": [{"state": {"$lt": FAILURE}}, _BETWEEN, _ABOVE_SUCCESS]},
+}
 #: MongoDB 6.0 is the first to take ``$or`` in an index's filter.
 _WIRE_VERSION_6_0 = 17
 _SEARCH_INDEXES = [
@@ -57,8 +62,10 @@ _CONVERT_BATCH = 500
 def _search_indexes(db: Connection) -> list[IndexModel]:
     if db.wire_version < _WIRE_VERSION_6_0:
         return _SEARCH_INDEXES
-    index = IndexModel(NEWEST_FIRST, name=NOT_SUCCESS_INDEX, partialFilterExpression=NOT_SUCCESS)
-    return [*_SEARCH_INDEXES, index]
+    return _SEARCH_INDEXES + [
+        IndexModel(NEWEST_FIRST, name=name, partialFilterExpression=where)
+        for name, where in STATE_FILTERS.items()
+    ]
 
 
 def read_version(db: Connection) -> None:
@@ -94,10 +101,9 @@ def _upgrade(db: Connection) -> bool:
     """Create the tasks' indexes and return True, or warn that they take ``migrate``."""
     # These go apart, since a server that only imitates MongoDB may refuse the one kind.
     expires = _create(db, db.tasks, [EXPIRY_INDEX], "expired records stay")
-    if db.tasks.find_one({}, ["_id"], skip=_MOST_ON_FIRST_USE):
-        _warn(db.tasks, "some searches are slow", "it is too large to index during a write")
-        return False
-    if not (_create(db, db.tasks, _search_indexes(db), "searches are slow") and expires):
+    is_large = db.tasks.find_one({}, ["_id"], skip=_MOST_ON_FIRST_USE) is not None
+    indexed = _create(db, db.tasks, _search_indexes(db), "some searches are slow", is_large)
+    if not (expires and indexed):
         return False
     _write_version(db)
     return True
@@ -112,30 +118,35 @@ def prepare(db: Connection, collection: Collection[Document], index: IndexModel)
 
 
 def _create(
-    db: Connection, collection: Collection[Document], indexes: Sequence[IndexModel], cost: str
+    db: Connection,
+    collection: Collection[Document],
+    indexes: Sequence[IndexModel],
+    cost: str,
+    is_large: bool = False,
 ) -> bool:
-    """Create the indexes that are missing. If the server refuses, warn and return False."""
+    """Create the indexes that are missing, or else warn of their ``cost`` and return False."""
+    reason = None
     try:
         there = collection.index_information()
-        if missing := [index for index in indexes if index.document["name"] not in there]:
+        missing = [index for index in indexes if index.document["name"] not in there]
+        if missing and is_large:
+            reason = "it is too large to index during a write"
+        elif missing:
             collection.create_indexes(missing)
     except errors.OperationFailure as exc:
         if faults.is_transient(exc, False):
             raise
-        _warn(collection, cost, db.describe(exc))
-        return False
-    return True
-
-
-def _warn(collection: Collection[Document], cost: str, reason: str) -> None:
-    logger.warning(
-        "could not index %s, so %s until `result-backends migrate` is run: %s",
-        *(collection.name, cost, reason),
-    )
+        reason = db.describe(exc)
+    if reason:
+        logger.warning(
+            "could not index %s, so %s until `result-backends migrate` is run: %s",
+            *(collection.name, cost, reason),
+        )
+    return reason is None
 
 
 def migrate(db: Connection, apply: bool) -> list[str]:
-    """With ``apply``, create every index. There are no statements to return."""
+    """Create every index, if ``apply``. There are no statements to return."""
     if apply:
         read_version(db)
         db.tasks.create_indexes([EXPIRY_INDEX, *_search_indexes(db)])

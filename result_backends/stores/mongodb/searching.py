@@ -10,7 +10,7 @@ from typing import Any
 from pymongo import errors
 
 from result_backends._migrations import mongodb as old_formats
-from result_backends._model import OMITTED, SUCCESS, Record
+from result_backends._model import FAILURE, OMITTED, SUCCESS, Record
 from result_backends._model.search import (
     SAMPLE_MODULUS,
     Field,
@@ -24,7 +24,7 @@ from result_backends.stores.mongodb import faults
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, path_of, to_record
 from result_backends.stores.mongodb.queries import as_heads, live_expression, spans
-from result_backends.stores.mongodb.schema import NEWEST_FIRST, NOT_SUCCESS, NOT_SUCCESS_INDEX
+from result_backends.stores.mongodb.schema import NEWEST_FIRST, STATE_FILTERS
 
 #: The field of a record that each of a search's exact filters tests.
 _FILTERS = {name: name for name in ("state", "name", "worker", "queue", "error_type")}
@@ -110,8 +110,9 @@ def _newest_in_states(
     newest = partial(_newest, db, search, heads)
     if SUCCESS in states or search.tag:  # most tasks succeed, and few have any one tag
         return newest(where)
+    index = "not_success" if FAILURE in states else "no_outcome"
     try:
-        return newest(where | NOT_SUCCESS, hint=NOT_SUCCESS_INDEX)
+        return newest(where | STATE_FILTERS[index], hint=index)
     except errors.OperationFailure as exc:
         if faults.is_transient(exc, False):
             raise

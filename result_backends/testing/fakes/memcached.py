@@ -64,4 +64,5 @@ class _Client:
 
 
 def client() -> _Client:
+    """Return a client of a new, empty server."""
     return _Client()
