@@ -219,10 +219,10 @@ def test_a_claim_of_a_damaged_record_ends(opened, shared_server):
     backend = opened(shared_server("redis").url(), namespace="damaged")
     with shared_server("redis").client() as client:
         client.set("damaged:rb:task:t", b"\x01" + b"\xff" * 80)
-    with pytest.raises(DecodeError, match="damaged"):
+    refusing = patch.object(backend, "_write", lambda changes: [False] * len(changes))
+    with refusing, pytest.raises(DecodeError, match="damaged"):
         backend.claim("t")
-    backend.forget("t")
-    assert backend.claim("t")
+    assert backend.claim("t").done(1)  # to a write, a damaged record is absent
 
 
 def test_an_outcome_that_an_outage_kept_out_is_not_replaced_by_that_error(backend):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
 from fractions import Fraction
-from itertools import groupby
+from itertools import compress, groupby
 
 import dramatiq
 import pytest
@@ -278,10 +278,14 @@ def test_the_middleware_records_each_state_of_a_message_whose_result_is_stored()
     broker, results, seen = StubBroker(), DramatiqBackend("memory://"), []
     broker.add_middleware(Results(backend=results))
     broker.add_middleware(TrackStarted())
-    store_result = results.backend.store_result
-    results.backend.store_result = lambda task_id, value, state, *rest, **options: (
-        store_result(task_id, value, state, *rest, **options) and not seen.append(state)
-    )
+    write = results.backend._write
+
+    def recording(changes):
+        accepted = write(changes)
+        seen.extend(change.record.state for change in compress(changes, accepted))
+        return accepted
+
+    results.backend._write = recording
 
     @dramatiq.actor(broker=broker, store_results=True, min_backoff=1, max_backoff=1)
     def second_time_lucky():
@@ -303,3 +307,26 @@ def test_the_middleware_records_each_state_of_a_message_whose_result_is_stored()
         "SUCCESS",
     ]
     assert not results.backend.get_task_meta(unstored.message_id).exists
+
+
+def test_a_late_write_of_the_first_attempt_does_not_replace_the_last_ones_failure():
+    broker, results, sent = StubBroker(), DramatiqBackend("memory://"), []
+    broker.add_middleware(Results(backend=results))
+    broker.add_middleware(TrackStarted())
+    write = results.backend._write
+    results.backend._write = lambda changes: sent.extend(changes) or write(changes)
+
+    @dramatiq.actor(broker=broker, store_results=True, max_backoff=1, min_backoff=1, max_retries=1)
+    def failing():
+        raise KeyError
+
+    message = failing.send()
+    running = dramatiq.Worker(broker, worker_timeout=10)
+    running.start()
+    with pytest.raises(ResultFailure):
+        results.get_result(message, **WAIT)
+    running.stop()
+    assert {change.record.state for change in sent} == {"PENDING", "STARTED", "RETRY", "FAILURE"}
+    assert not any(write([change])[0] for change in sent)
+    broker.enqueue(message.copy(options={"retries": 1, "traceback": ""}))  # as a dead letter is
+    assert results.backend.get_task_meta(message.message_id).status == "RETRY"

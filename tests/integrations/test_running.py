@@ -1,9 +1,11 @@
 """Heartbeats and cancellation, under each task system's real worker."""
 
 import asyncio
+import gc
 import threading
 import time
 import uuid
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -163,15 +165,21 @@ def test_the_history_of_a_retried_message_has_its_attempts(stub):
     assert isinstance(history[3].value, AssertionError)
 
 
-def test_a_run_that_has_ended_keeps_no_error_of_its_actor(stub):
+def test_a_run_that_has_ended_keeps_no_error_of_its_actor(stub, caplog):
     def job():
         runs.append(current_task())
+        local = Local()
+        kept.append(weakref.ref(local))
         raise KeyError
 
-    app, runs = stub(), []
+    class Local:
+        pass
+
+    caplog.set_level("CRITICAL", "dramatiq")  # a log record would keep the error too
+    app, runs, kept = stub(), [], []
     app.send(job, min_backoff=1, max_backoff=1, max_retries=1)
     app.backend.wait("t", PATIENCE)
-    assert runs[0].error is None
+    until(lambda: gc.collect() >= 0 and kept[0]() is None)
 
 
 def test_a_heartbeat_lasts_until_a_spooled_outcome_lands(stub, tmp_path, opened):

@@ -355,3 +355,22 @@ async def test_a_meta_pickles_without_taskiqs_serializer(tmp_path):
         meta = pickle.loads(pickle.dumps(await backend.get_task_meta("t")))
     with pytest.raises(DecodeError, match="'taskiq' is unknown"):
         meta.unwrap()
+
+
+async def test_a_late_write_of_the_first_attempt_does_not_replace_the_last_ones_failure(results):
+    broker, sent = InMemoryBroker(await_inplace=True).with_result_backend(results), []
+    retries = SimpleRetryMiddleware(default_retry_count=2, no_result_on_retry=False)
+    broker.add_middlewares(TrackStarted(), retries)
+    store = results.backend.sync
+    write = store._write
+    store._write = lambda changes: sent.extend(changes) or write(changes)
+
+    @broker.task("failing", retry_on_error=True)
+    async def failing():
+        raise KeyError
+
+    task = await failing.kiq()  # the first attempt's failure is stored after the second's
+    assert [(c.record.state, c.record.attempt) for c in sent][-1] == ("FAILURE", 1)
+    assert not any(write([change])[0] for change in sent)
+    assert store.get_task_meta(task.task_id).attempt == 2
+    assert "rb_place" not in (await task.get_result()).labels
