@@ -276,7 +276,8 @@ class Operator:
     def _read(self, action: Action, task_ids: list[str]) -> dict[str, Record]:
         """Return the heads, but the whole of each record whose extra a cancellation must keep."""
         engine, ended = self._engine, ended_states(self._engine)
-        found = engine.read_many(task_ids, action, heads=True, fresh=True)
+        heads = engine.read_many(task_ids, action, heads=True, fresh=True)
+        found = {task_id: head for task_id, head in heads.items() if not changes.is_deleted(head)}
         large = [
             k for k, head in found.items() if head.payload == OMITTED and head.state not in ended
         ]

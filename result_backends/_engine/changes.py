@@ -267,6 +267,11 @@ def deleting(record: Record) -> Change:
     return if_unchanged(Change(empty, AT_ONCE, verbatim=True, deletes=True), record)
 
 
+def is_deleted(record: Record) -> bool:
+    """Return whether this is what ``deleting`` leaves, for a moment, where it cannot delete."""
+    return record.state == PENDING and record.expires_at == record.updated_at + round(AT_ONCE * 1e6)
+
+
 # Copies, and the library's own records.
 
 

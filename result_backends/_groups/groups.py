@@ -2,6 +2,9 @@
 
 A store keeps only the members. The size and the claim are ordinary records under internal ids,
 so the guard, the expiry and a retry's self-recognition are those of every other write.
+
+A group that has ended keeps a confirmed claim until it expires. One that never expires is removed
+instead. That is as safe, since a report claims no group that lacks its size.
 """
 
 from __future__ import annotations
@@ -13,16 +16,15 @@ from functools import partial
 from typing import Any, Self
 
 from result_backends._config.parsing import lifetime
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.store import Groups
 from result_backends._model import (
     GROUP_SIZE,
     SAVED_GROUP,
-    Change,
     Record,
     digest,
     internal_id,
-    internal_record,
     sibling_id,
 )
 from result_backends._runtime import clock
@@ -42,10 +44,14 @@ def _get(engine: Engine, record_id: str) -> Record | None:
 
 
 def _put(
-    engine: Engine, record_id: str, state: str, payload: bytes, ttl: float | None, **guard: Any
+    engine: Engine,
+    record_id: str,
+    state: str,
+    payload: bytes,
+    ttl: float | None,
+    only: frozenset[str] | None = None,
 ) -> bool:
-    record = internal_record(record_id, state, payload, ttl)
-    return bool(engine.write(Change(record, ttl, **guard), "group"))
+    return bool(engine.write(changes.internal(record_id, state, payload, ttl, only=only), "group"))
 
 
 def groups_of(engine: Engine) -> Groups:
@@ -67,7 +73,7 @@ def count_open(engine: Engine, records: Iterable[Record]) -> int:
 
 
 class SavedGroups:
-    """A value under a group's id, apart from the tasks. Works on every store."""
+    """Keeps a value under a group's id, apart from the tasks. It works on every store."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -86,7 +92,7 @@ class SavedGroups:
 
 
 class Group:
-    """Every step is idempotent."""
+    """Counts one group's members, and lets one of them claim it. Every step may be repeated."""
 
     def __init__(self, engine: Engine, group_id: str, ttl: Expires = DEFAULT) -> None:
         self._engine = engine
@@ -110,14 +116,22 @@ class Group:
         return claim is not None and claim.state == _CONFIRMED
 
     def reopen(self) -> None:
-        """Let a group that has been confirmed run again, under the same id."""
-        if self.confirmed():
-            self._drop_members()  # any late duplicates from the run before
-            ids = [self._size_id, self._note_id, self._callback_id, self._owner_id, self._claim_id]
-            self._step(self._store.delete, ids)
+        """Let a group that has ended run again under the same id, without its late duplicates."""
+        if self.confirmed() or (self._ttl is None and not self._is_known()):
+            self._remove()
+
+    def _is_known(self) -> bool:
+        """Return whether the group has been begun, and has not been removed since."""
+        return bool(self._engine.read_many([self._size_id, self._callback_id], "group"))
+
+    def _remove(self) -> None:
+        # In this order, whoever adds a member or wins the claim too late finds the group unknown.
+        self._step(self._store.delete, [self._size_id, self._callback_id])
+        self._drop_members()
+        self._step(self._store.delete, [self._note_id, self._owner_id, self._claim_id])
 
     def set_size(self, size: int) -> None:
-        """Call this before the last member reports, since only a report claims the group."""
+        """Store the size. Do so before the last member reports, since only a report claims."""
         self._put(self._size_id, GROUP_SIZE, b"%d" % size, self._ttl)
 
     def set_note(self, payload: bytes) -> None:
@@ -138,29 +152,41 @@ class Group:
 
     def grow(self, member_id: str) -> None:
         """Expect this member on top of the size."""
-        self._step(self._groups.add, self._additions, digest(member_id), b"", self._ttl)
+        self._add(self._additions, digest(member_id), b"")
+
+    def _add(self, group: str, member: str, payload: bytes) -> int:
+        """Add a member, and return their number or more. No late duplicate stays for ever."""
+        if self._ttl is not None or not self._is_known():
+            return self._step(self._groups.add, group, member, payload, self._ttl or _SHORTEST_LIFE)
+        upper_bound = self._step(self._groups.add, group, member, payload, None)
+        if not self._is_known():
+            self._drop_members()
+        return upper_bound
 
     def report(self, member_id: str, payload: bytes, *, patient: bool = True) -> Claim | None:
-        """Add a member. Returns the claim if the group is full and nobody else has it.
+        """Add a member, and return the claim if the group is full and nobody else has it.
 
         A report that finds its own member holding the claim is a redelivery, and the holder may
         be dead. If ``patient``, it stays until the claim is confirmed or lapses.
         """
         member = digest(member_id)
-        upper_bound = self._step(self._groups.add, self._members, member, payload, self._ttl)
+        upper_bound = self._add(self._members, member, payload)
         if not (self._is_full(upper_bound) and self._may_claim(member)):
             return None
         deadline = clock.monotonic() + 6 * LEASE
         while (claim := self._claim(member)) is None and patient and clock.monotonic() < deadline:
             held = self._get(self._claim_id)
-            if held is not None and (held.state, held.payload) != (_CLAIMED, member.encode()):
+            if held is not None and held.state != _CLAIMED:
                 break
             self._engine.sleep(LEASE / 100)
+        if claim and self._ttl is None and not self._is_full(upper_bound):
+            self._step(self._store.delete, [self._owner_id, self._claim_id])
+            return None  # the claim was free only because the group has been removed meanwhile
         return claim
 
     def awaits(self, member_id: str) -> bool:
-        """Whether the group would hang if that member never reported, or never did again."""
-        if self.confirmed():
+        """Return whether the group would hang if that member never reported, or not again."""
+        if self.confirmed() or not self._is_known():
             return False
         members = self.read_members()
         return digest(member_id) not in members or self._is_full(len(members))
@@ -185,8 +211,10 @@ class Group:
         )
 
     def _may_claim(self, member: str) -> bool:
-        """Only the first member to ask may. A lease also lapses in an outage, with its holder
-        alive, and another member's claim would then send the callback twice.
+        """Return whether this member may claim the group, as only the first to ask may.
+
+        A lease also lapses in an outage, with its holder alive, and another member's claim would
+        then send the callback twice.
         """
         if self._put(self._owner_id, _NOTE, member.encode(), self._ttl, only=frozenset()):
             return True
@@ -201,8 +229,12 @@ class Group:
         self._put(self._claim_id, _CLAIMED, member.encode(), LEASE, only=frozenset({_CLAIMED}))
 
     def confirm_claim(self) -> None:
-        self._put(self._claim_id, _CONFIRMED, b"", self._ttl)
-        self._drop_members()
+        """End the group, so that nobody claims it again."""
+        if self._ttl is None:
+            self._remove()
+        else:
+            self._put(self._claim_id, _CONFIRMED, b"", self._ttl)
+            self._drop_members()
 
     def _drop_members(self) -> None:
         for group in self._members, self._additions:
@@ -210,7 +242,7 @@ class Group:
 
 
 class Claim:
-    """The right to act on a full group. Leaving its block confirms it; an error gives it up."""
+    """Lets its holder act on a full group. Leaving its block confirms it; an error gives it up."""
 
     def __init__(self, group: Group, member: str) -> None:
         self._group = group
@@ -218,7 +250,7 @@ class Claim:
         self._over = threading.Event()
 
     def payloads(self) -> list[bytes]:
-        """Every member's, in no order."""
+        """Return every member's payload, in no order."""
         return list(self._group.read_members().values())
 
     def _renew(self) -> None:

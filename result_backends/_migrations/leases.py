@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from result_backends._engine.engine import Engine
 from result_backends._model import PENDING, READY_STATES, RETRY, Record, internal_id
 
-_HELD = " lease"
+#: The state of a marker.
+MARKER = " lease"
 _COUNTER_BITS = 24
 
 
@@ -23,6 +24,12 @@ def marker_ids(record: Record) -> list[str]:
     return [claim] if record.state in (PENDING, RETRY) else [claim, heartbeat]
 
 
+def lease_in(marker: Record) -> tuple[float, str]:
+    """Return the length of a marker's lease, and the id of its sign of life."""
+    seconds, holder = marker.payload.decode().split(" ", 1)
+    return float(seconds), internal_id("alive", holder)
+
+
 def marked_leases(
     engine: Engine, operation: str, records: Iterable[Record]
 ) -> list[tuple[str, float, str]]:
@@ -30,7 +37,6 @@ def marked_leases(
     owners = {marker: record.task_id for record in records for marker in marker_ids(record)}
     leases = []
     for marker in engine.read_many(list(owners), operation).values() if owners else ():
-        if marker.state == _HELD:
-            seconds, holder = marker.payload.decode().split(" ", 1)
-            leases.append((owners[marker.task_id], float(seconds), internal_id("alive", holder)))
+        if marker.state == MARKER:
+            leases.append((owners[marker.task_id], *lease_in(marker)))
     return leases

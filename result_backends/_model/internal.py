@@ -52,8 +52,9 @@ def is_internal_id(record_id: str) -> bool:
 
 
 def is_chord_id(record_id: str) -> bool:
-    """Return whether this is an internal record that neither a listing nor a copy wants."""
-    return is_internal_id(record_id) and not record_id.startswith(("saved-", "key-", "size-"))
+    """Return whether this is a chord's record that nothing which scans a store wants."""
+    kinds = "claim-", "note-", "callback-", "owner-"
+    return is_internal_id(record_id) and record_id.startswith(kinds)
 
 
 def is_size_id(record_id: str) -> bool:

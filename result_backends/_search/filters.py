@@ -34,7 +34,7 @@ class MoreFilters(TypedDict, total=False):
 
 
 class Filters(MoreFilters, total=False):
-    """The keywords of ``count_tasks``. ``list_tasks`` explains them."""
+    """Lists the keywords of ``count_tasks``. ``list_tasks`` explains them."""
 
     state: str | Iterable[str] | None
     name: str | None
@@ -43,7 +43,7 @@ class Filters(MoreFilters, total=False):
 
 
 class Selection:
-    """Checked filters: ``search``, in any of ``states``, or with None in any state of a task's."""
+    """Holds checked filters: ``search``, in any of ``states``, or with None in any task's state."""
 
     def __init__(self, search: Search, states: Iterable[str] | None = None) -> None:
         self.search = search
@@ -51,6 +51,7 @@ class Selection:
 
 
 def select(filters: Mapping[str, Any]) -> Selection:
+    """Check a caller's filters, and return their selection."""
     known = Filters.__annotations__
     for name in filters.keys() - known.keys():
         raise TypeError(f"there is no filter {name!r}.{parsing.suggestion(name, known)}")

@@ -8,20 +8,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import islice
 from typing import Literal
 
 from result_backends._engine.engine import Engine
 from result_backends._model import STATES, Record, check_id, is_internal, position
 from result_backends._search.filters import Selection, select
-from result_backends._search.walking import is_ordered, reread, scan, searcher_of, walk, walks
+from result_backends._search.walking import is_ordered, reread, scan, searcher_of, walk
 from result_backends.meta import Page
 
 _CURSOR = re.compile(rb'\[(-?\d{1,19}), (".*")\]')
 
 
 def _newest(records: Iterable[Record], limit: int) -> list[Record]:
-    """The newest distinct records, in bounded memory."""
+    """Return the newest distinct records, in bounded memory."""
     heap: list[tuple[int, str]] = []
     kept: dict[str, Record] = {}
     for record in records:
@@ -45,9 +45,8 @@ def list_tasks(
     heads, ordered, states = payloads != "all", is_ordered(engine), selection.states
     below = read_cursor(cursor) if cursor else None
     search = selection.search._replace(limit=limit + 1, below=below)
-    parts = walks(engine, "list_tasks", Selection(search, states), heads)
-    enough = limit + 1 if ordered else None
-    found = _newest(chain.from_iterable(islice(part, enough) for part in parts), limit + 1)
+    matches = walk(engine, "list_tasks", Selection(search, states), heads=heads)
+    found = _newest(islice(matches, limit + 1) if ordered else matches, limit + 1)
     items = found[:limit]
     if not ordered:
         again = reread(engine, "list_tasks", items, heads)

@@ -21,7 +21,7 @@ from result_backends._model import (
 from result_backends._model.search import Field, Search, Tally, is_in_sample
 from result_backends._search import listing
 from result_backends._search.filters import Selection, select
-from result_backends._search.walking import searcher_of, store_search, walk, walks
+from result_backends._search.walking import searcher_of, store_search, walk
 from result_backends.meta import Duration, FailureGroup, Stats, Timing, time_of
 
 #: The percentiles of one name come from about this many tasks at most.
@@ -29,7 +29,7 @@ SAMPLE_SIZE = 5000
 
 
 class _Tallies:
-    """Tallies that are added up from a store's own, and from single records."""
+    """Adds up tallies, from a store's own and from single records."""
 
     def __init__(self, by: Sequence[Field], step: int = 0) -> None:
         self.by, self.step = by, step
@@ -50,7 +50,7 @@ class _Tallies:
         self.add(Tally(self.key_of(record), 1, updated_at, updated_at, record.created_at))
 
     def ask(self, engine: Engine, operation: str, selection: Selection) -> bool:
-        """Have the store count. False if it cannot."""
+        """Have the store count, and return whether it can."""
         if (finder := searcher_of(engine).finder) is None:
             return False
         search, states = store_search(selection), selection.states
@@ -87,11 +87,11 @@ def count_states(engine: Engine, selection: Selection) -> dict[str, int]:
 
 
 def failures(engine: Engine, selection: Selection) -> list[FailureGroup]:
-    """The largest group first."""
+    """Return the failures in groups by name and class of error, the largest group first."""
     selection = Selection(selection.search, {FAILURE} & (selection.states or {FAILURE}))
     groups, newest = _Tallies(["name", "error_type"]), dict[Any, tuple[int, str]]()
 
-    def note(record: Record) -> None:
+    def offer(record: Record) -> None:
         key = groups.key_of(record)
         newest[key] = max(position(record), newest.get(key, (0, "")))
 
@@ -99,11 +99,11 @@ def failures(engine: Engine, selection: Selection) -> list[FailureGroup]:
         for (name, error_type, _), tally in groups.tallies.items():
             search = selection.search._replace(name=name, error_type=error_type, limit=2)
             for record in _examples(engine, search, tally.newest):
-                note(record)
+                offer(record)
     else:
-        for record in walk(engine, "failures", selection, facts=True):
+        for record in walk(engine, "failures", selection, needs_fields=True):
             groups.count(record)
-            note(record)
+            offer(record)
     found = [
         FailureGroup(
             key[0] or None, key[1] or None, n, time_of(first), time_of(last), newest[key][1]
@@ -118,8 +118,7 @@ def _examples(engine: Engine, search: Search, created_at: int) -> list[Record]:
     """Return a group's failures of that time, or its newest if those have changed meanwhile."""
 
     def newest(search: Search) -> list[Record]:
-        parts = walks(engine, "failures", Selection(search, [FAILURE]))
-        return [record for part in parts for record in islice(part, 1)]
+        return list(islice(walk(engine, "failures", Selection(search, [FAILURE])), 1))
 
     return newest(search._replace(since=created_at, until=created_at + 1)) or newest(search)
 
@@ -131,7 +130,7 @@ class _Times(NamedTuple):
 
 
 class _Sample:
-    """The times of one name's tasks. The more tasks it has, the fewer of them are kept."""
+    """Holds the times of one name's tasks. The more tasks it has, the fewer of them are kept."""
 
     def __init__(self) -> None:
         self.one_in = 1
@@ -173,7 +172,7 @@ def read_step(every: Duration | None) -> int:
 
 
 def stats(engine: Engine, selection: Selection, step: int) -> list[Stats]:
-    """By name, and then by time."""
+    """Return the counts and times of each name in each step, by name and then by time."""
     groups, samples = _Tallies(["name", "state"], step), defaultdict[str, _Sample](_Sample)
     if groups.ask(engine, "stats", selection):
         for key, tally in groups.tallies.items():
@@ -183,7 +182,7 @@ def stats(engine: Engine, selection: Selection, step: int) -> list[Stats]:
             for record in walk(engine, "stats", Selection(search, selection.states)):
                 sample.offer(record)
     else:
-        every = Selection(selection.search._replace(sample=1), selection.states)
+        every = Selection(selection.search._replace(sample=1), selection.states)  # no payloads
         for record in walk(engine, "stats", every):
             groups.count(record)
             samples[record.name or ""].count(1)

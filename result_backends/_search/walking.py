@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import TypeVar
 
 from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
 from result_backends._engine.store import Searcher
-from result_backends._model import (
-    FAILURE,
-    INTERNAL_CREATED_AT,
-    OMITTED,
-    Record,
-    is_internal,
-)
-from result_backends._model.search import Search, found_of
+from result_backends._model import INTERNAL_CREATED_AT, Record, is_internal
+from result_backends._model.search import Found, Search, found_of
 from result_backends._search.filters import STEP, Selection
-from result_backends.codec.fields import has_fields, with_payload_fields
+from result_backends.codec.fields import with_payload_fields
 from result_backends.errors import lacks
 
 T = TypeVar("T")
@@ -41,12 +35,13 @@ def searcher_of(engine: Engine) -> Searcher:
 
 
 def is_ordered(engine: Engine) -> bool:
-    """Whether each of ``walks`` comes newest first, and with payloads that are not cut short."""
+    """Return whether ``walk`` comes newest first, and with payloads that are not cut short."""
     search = searcher_of(engine)
     return bool(search.finder or search.list)
 
 
 def scan(engine: Engine, operation: str) -> Iterator[Record]:
+    """Yield every record of a store that scans, with payloads that may be cut short."""
     cursor, step = None, searcher_of(engine).scan
     assert step is not None
     while True:
@@ -56,18 +51,9 @@ def scan(engine: Engine, operation: str) -> Iterator[Record]:
             return
 
 
-def pages(
-    engine: Engine, operation: str, search: Search, heads: bool, by_hook: bool = False
-) -> Iterator[Record]:
-    """An ordered store's records. Those from its hook match no more than ``search.query()``."""
-    store = searcher_of(engine)
+def _pages(search: Search, read: Callable[[Search], Found]) -> Iterator[Record]:
     while True:
-        if store.finder and not by_hook:
-            records, below = engine.run(operation, store.finder.find, search, heads)
-        else:
-            assert store.list is not None
-            listed = engine.run(operation, store.list, search.query())
-            records, below = found_of(listed, search.limit)
+        records, below = read(search)
         yield from records
         if below is None:
             return
@@ -76,10 +62,17 @@ def pages(
         search = search._replace(limit=limit, below=below)
 
 
+def listed(engine: Engine, operation: str, search: Search) -> Iterator[Record]:
+    """Yield the whole records that a store's ``_list`` gives for ``search.query()``."""
+    hook = searcher_of(engine).list
+    assert hook is not None
+    return _pages(search, lambda s: found_of(engine.run(operation, hook, s.query()), s.limit))
+
+
 def reread(
     engine: Engine, operation: str, records: Sequence[Record], heads: bool = False
 ) -> list[Record]:
-    """Whole, or as heads. Any that have gone meanwhile are left out."""
+    """Read these records again, whole or as heads. Any that have gone meanwhile are left out."""
     task_ids = list(dict.fromkeys(record.task_id for record in records))
     read, found = engine.store.heads if heads else engine.store.read, dict[str, Record]()
     for batch in read_batches(engine.store, task_ids):
@@ -99,58 +92,36 @@ def store_search(selection: Selection) -> Search:
     return search._replace(states=states) if 1 < len(states) <= _MOST_STATES else search
 
 
-def needs_latest(search: Search) -> bool:
-    return (search.error_type, search.worker, search.queue) != (None, None, None)
-
-
-def walks(
-    engine: Engine, operation: str, selection: Selection, heads: bool = True, facts: bool = False
-) -> Iterator[Iterator[Record]]:
-    """The matches, in parts. With ``facts`` each has its own, from its payload if need be.
-
-    From a scan they come in any order, and with payloads that may be cut short.
-    """
-    search, states = selection.search, selection.states
-    facts = facts or needs_latest(search)
-    if not is_ordered(engine):
-        records = filter(search.matches_head, _of_tasks(scan(engine, operation), states))
-        if facts or search.tag is not None or search.sample:
-            again = (
-                r for batch in batched(records) for r in reread(engine, operation, batch, True)
-            )
-            records = filter(search.matches_head, _of_tasks(again, states))
-        yield _matching(engine, operation, search, records, facts)
-        return
-    if states == frozenset():
-        return
-    search = store_search(selection)
-    found = filter(search.matches_head, _of_tasks(pages(engine, operation, search, heads), states))
-    yield _matching(engine, operation, search, found, facts and not searcher_of(engine).finder)
-
-
 def walk(
-    engine: Engine, operation: str, selection: Selection, facts: bool = False
+    engine: Engine,
+    operation: str,
+    selection: Selection,
+    *,
+    heads: bool = True,
+    needs_fields: bool = False,
 ) -> Iterator[Record]:
-    for part in walks(engine, operation, selection, facts=facts):
-        yield from part
+    """Yield the matches. Unless ``is_ordered``, they come in any order and may lack payloads.
 
+    With ``needs_fields``, a store that does not keep whole records gives what its payloads show.
+    """
+    searcher, states, search = searcher_of(engine), selection.states, store_search(selection)
+    if states == frozenset():
+        return iter(())
+    if finder := searcher.finder:
+        records = _pages(search, lambda page: engine.run(operation, finder.find, page, heads))
+    else:
+        records = listed(engine, operation, search) if searcher.list else scan(engine, operation)
 
-def _of_tasks(records: Iterable[Record], states: frozenset[str] | None) -> Iterator[Record]:
-    if states is None:
-        return (record for record in records if not is_internal(record.state))
-    return (record for record in records if record.state in states)
+    def matches_head(record: Record) -> bool:
+        is_wanted = record.state in states if states else not is_internal(record.state)
+        return is_wanted and selection.search.matches_head(record)
 
-
-def _matching(
-    engine: Engine, operation: str, search: Search, records: Iterator[Record], facts: bool
-) -> Iterator[Record]:
-    if facts:
-        records = (_with_latest(engine, operation, record) for record in records)
-    return filter(search.matches_fields, records) if facts or search.tag is not None else records
-
-
-def _with_latest(engine: Engine, operation: str, record: Record) -> Record:
-    """A failure's payload is never very large. Any other that is stays where it is."""
-    if record.payload == OMITTED and record.state == FAILURE and not has_fields(record):
-        record = next(iter(reread(engine, operation, [record])), record)
-    return with_payload_fields(record, engine.codec)
+    records = filter(matches_head, records)
+    by_fields = (search.error_type, search.worker, search.queue) != (None, None, None)
+    if (needs_fields or by_fields) and not engine.store.traits.whole_records:
+        if not is_ordered(engine):
+            batches = batched(records)
+            again = chain.from_iterable(reread(engine, operation, batch) for batch in batches)
+            records = filter(matches_head, again)
+        records = (with_payload_fields(record, engine.codec) for record in records)
+    return records if finder else filter(search.matches_fields, records)

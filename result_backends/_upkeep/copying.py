@@ -25,7 +25,7 @@ from result_backends._model import (
 )
 from result_backends._model.search import Search
 from result_backends._search.filters import STEP
-from result_backends._search.walking import batched, pages, reread, scan, searcher_of
+from result_backends._search.walking import batched, listed, reread, scan, searcher_of
 from result_backends.codec.fields import with_payload_fields
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
@@ -72,7 +72,7 @@ def copy_records(source: Engine, destination: Engine, counts: CopyCounts) -> Ite
     The source is only read, and each write is guarded, so both may be in use and it may be rerun.
     """
     scans = searcher_of(source).list is None
-    records = scan(source, "copy") if scans else pages(source, "copy", Search(STEP), False, True)
+    records = scan(source, "copy") if scans else listed(source, "copy", Search(STEP))
     for batch in batched(records, STEP):
         wanted = [r for r in batch if r.state in (SAVED_GROUP, KEY) or not is_internal(r.state)]
         _copy_whole(

@@ -6,9 +6,19 @@ from collections.abc import Iterator
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import OMITTED, UNREADABLE, Record, is_internal, time_to_live
-from result_backends._search.filters import select
-from result_backends._search.walking import batched, is_ordered, reread, scan, walk
+from result_backends._migrations.leases import MARKER, lease_in, marker_ids
+from result_backends._model import (
+    OMITTED,
+    READY_STATES,
+    UNREADABLE,
+    Record,
+    is_internal,
+    time_to_live,
+)
+from result_backends._model.search import Search
+from result_backends._search.filters import STEP, Selection, select
+from result_backends._search.listing import possible_states
+from result_backends._search.walking import batched, listed, reread, scan, searcher_of, walk
 from result_backends.codec.fields import has_fields, with_payload_fields
 
 
@@ -22,6 +32,7 @@ def convert_old_records(engine: Engine) -> Iterator[int]:
             break
     if engine.store.search and engine.store.traits.whole_records:
         yield from _make_searchable(engine)
+        _remove_unused_markers(engine)
 
 
 def _make_searchable(engine: Engine) -> Iterator[int]:
@@ -29,16 +40,15 @@ def _make_searchable(engine: Engine) -> Iterator[int]:
 
     That is all of them where a store that scans keeps an index, since a write repairs it.
     """
-    search = engine.store.search
-    assert search is not None
-    has_own_index = search.finder is not None and search.list is None
-    scans = has_own_index or not is_ordered(engine)
+    search = searcher_of(engine)
+    scans = search.list is None
+    has_own_index = scans and search.finder is not None
     every = scan(engine, "migrate") if scans else walk(engine, "migrate", select({}))
-    for batch in batched(r for r in every if r.state != UNREADABLE and not is_internal(r.state)):
+    tasks = (r for r in every if r.state != UNREADABLE and not is_internal(r.state))
+    for batch in batched(r for r in tasks if has_own_index or not has_fields(r)):
         heads = reread(engine, "migrate", batch, heads=True) if scans else batch
-        due = [head for head in heads if has_own_index or not has_fields(head)]
-        yield _rewrite(engine, [head for head in due if head.payload != OMITTED], has_own_index)
-        for large in (head for head in due if head.payload == OMITTED):
+        yield _rewrite(engine, [head for head in heads if head.payload != OMITTED], has_own_index)
+        for large in (head for head in heads if head.payload == OMITTED):
             yield _rewrite(engine, reread(engine, "migrate", [large]), has_own_index)
 
 
@@ -49,3 +59,28 @@ def _rewrite(engine: Engine, records: list[Record], even_if_the_same: bool) -> i
         if (new != old or even_if_the_same) and (ttl is None or ttl > 0):
             batch.append(changes.rewriting(old, new, ttl))
     return sum(map(bool, engine.write_many(batch, "migrate")))
+
+
+def _remove_unused_markers(engine: Engine) -> None:
+    """Delete the markers of format 2's leases that no unfinished task has."""
+    if not (markers := {marker.task_id: marker for marker in _markers_of_the_dead(engine)}):
+        return
+    unfinished = Selection(Search(STEP), possible_states(engine) - READY_STATES)
+    for record in walk(engine, "migrate", unfinished):
+        for marker_id in marker_ids(record):
+            markers.pop(marker_id, None)
+    for batch in batched(markers.values()):
+        engine.write_many([changes.deleting(marker) for marker in batch], "migrate")
+
+
+def _markers_of_the_dead(engine: Engine) -> Iterator[Record]:
+    """Yield the markers whose process has ended. A living one marks a task before it starts it."""
+    if searcher_of(engine).list:
+        every = listed(engine, "migrate", Search(STEP, state=MARKER))
+    else:
+        every = scan(engine, "migrate")
+    for batch in batched(record for record in every if record.state == MARKER):
+        markers = [marker for marker in reread(engine, "migrate", batch) if marker.state == MARKER]
+        signs = [lease_in(marker)[1] for marker in markers]
+        alive = engine.read_many(list(set(signs)), "migrate")
+        yield from (m for m, sign in zip(markers, signs, strict=True) if sign not in alive)

@@ -14,12 +14,14 @@ import click
 from result_backends._config import parsing
 from result_backends._engine.answering import check_that_it_answers
 from result_backends._engine.proxy import pinned
+from result_backends._engine.store import Store
 from result_backends._model import STATES, check_id, check_state
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._upkeep.sweeping import check_unfinished
 from result_backends.backend import Backend
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
+from result_backends.meta import Health
 from result_backends.settings import overridden_by_query
 from result_backends.urls import Location
 
@@ -136,11 +138,14 @@ def open_for_long_steps(url: Location | None, **settings: Any) -> Backend:
     return open_store(url, **(patience | settings))
 
 
-def check(backend: Backend) -> Backend:
+def check(
+    backend: Backend, ask: Callable[[Store, float], Health] = check_that_it_answers
+) -> Backend:
+    """Return the backend, or fail soon if its store does not answer."""
     timeout = backend.settings.attempt_timeout
     # Not health(), which also waits for a hot tier.
     is_ours = timeout in (_LONG_STEP, LONGEST_STEP)
-    report = check_that_it_answers(backend.rb_engine.store, PATIENCE if is_ours else timeout)
+    report = ask(backend.rb_engine.store, PATIENCE if is_ours else timeout)
     if not report:
         raise Failure(f"cannot use {backend.as_uri()}: {report.cause}", Exit.STORE_FAILED)
     return backend

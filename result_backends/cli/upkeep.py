@@ -10,6 +10,8 @@ from shlex import quote
 import click
 from click.core import ParameterSource
 
+from result_backends._engine.health import start_check
+from result_backends._engine.store import Store
 from result_backends._model import STARTED, STATES, UNREADABLE
 from result_backends._opening.schemes import SQL_STORES
 from result_backends._upkeep import sweeping
@@ -18,7 +20,8 @@ from result_backends._upkeep.purging import count_expired
 from result_backends.backend import Backend
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
-from result_backends.meta import decoded
+from result_backends.errors import ConfigurationError
+from result_backends.meta import Health, decoded
 
 
 def _note_what_is_left(
@@ -125,6 +128,21 @@ def purge(dry_run: bool, url: str | None, as_json: bool) -> None:
         output.say(f"{verb} {output.counted(count, 'expired record')}.")
 
 
+def _check_whatever_its_schema(store: Store, timeout: float) -> Health:
+    """Ping the store, and pass over a schema that is out of date or too busy for a quick change."""
+
+    def ping() -> None:
+        try:
+            store.ping()
+        except Exception as exc:
+            fault = store.classify(exc)
+            is_busy = fault.transient and not fault.broken
+            if not (store.schema and (is_busy or isinstance(exc, ConfigurationError))):
+                raise
+
+    return start_check(store, timeout, ping)()
+
+
 @click.command()
 @click.option("--sql", "print_only", is_flag=True, help="Print the statements, and run none.")
 @options.url_option
@@ -135,7 +153,9 @@ def migrate(print_only: bool, url: str | None) -> None:
     )
     if print_only and backend.rb_engine.store.traits.name not in SQL_STORES:
         raise click.UsageError("--sql is for a SQL store.")
-    engine = (backend if print_only else options.check(backend)).rb_engine
+    engine = (
+        backend if print_only else options.check(backend, _check_whatever_its_schema)
+    ).rb_engine
     schema = engine.store.schema
     statements = engine.run("migrate", schema.migrate, not print_only) if schema else []
     if print_only and statements:

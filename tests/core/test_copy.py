@@ -55,9 +55,10 @@ def test_a_copy_ends_when_its_original_does(pair, shared_server):
     source.store_many([Write("t", 1, "SUCCESS", expires=600), Write("u", 1, "SUCCESS", expires=0)])
     with patch("result_backends._runtime.clock.now", return_value=clock.now() + 500 * 10**6):
         copy()
+    key = f"{destination.settings.namespace}:rb:task:"
     with shared_server("redis").client() as client:
-        assert 0 < client.ttl(destination._RedisBackend__prefix + b"t") <= 100
-        assert client.ttl(destination._RedisBackend__prefix + b"u") == -1
+        assert 0 < client.ttl(key + "t") <= 100
+        assert client.ttl(key + "u") == -1
 
 
 def test_a_rerun_brings_news_and_spares_what_is_final_or_newer(pair):

@@ -14,7 +14,7 @@ from result_backends._actions import targets
 from result_backends._actions.actions import BrokerError, Operator
 from result_backends._search.filters import select
 from result_backends.testing import inject_failures
-from result_backends.testing.contract.helpers import needs, together
+from result_backends.testing.contract.helpers import expired, needs, together
 from tests.support import ROOT
 from tests.support.cosmos_server import Cosmos, Proxy
 from tests.support.servers import MYSQL, STORES, Redis, started
@@ -51,7 +51,7 @@ COSMOS = pytest.param("cosmos", marks=pytest.mark.slow)
 
 @pytest.fixture(params=[*STORES, MYSQL, COSMOS, "redis;postgresql", "custom"])
 def backend(request, url_of, opened):
-    if request.param == "custom":  # which has neither fences nor facts
+    if request.param == "custom":  # which does not keep whole records
         example = runpy.run_path(str(ROOT / "examples/custom_store.py"))
         return example["DictBackend"](example["Server"](), final_states="SUCCESS")
     if request.param == "cosmos":
@@ -109,9 +109,11 @@ def test_a_delete_leaves_nothing_and_spares_what_comes_after_it(backend):
     assert backend.get_task_meta("t").ready  # and now a hot tier has it
     chosen, engine = seen(backend, "t"), backend.rb_engine
     assert reasons(backend, "forget", chosen) == [None]
+    if not engine.store.traits.whole_records:  # its delete is a write that expires at once
+        expired(backend, "t")
     assert not backend.get_task_meta("t").exists
-    if engine.store.traits.purges:
-        assert engine.store.count_expired() == 0
+    if expiry := engine.store.expiry:
+        assert expiry.count_expired() == 0
     backend.mark_as_done("t", "new")
     assert reasons(backend, "forget", chosen) == [CHANGED]
     meta = backend.get_task_meta("t")
