@@ -3,8 +3,10 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Write
+from result_backends._engine.identity import identity_of, stored_identity
 from result_backends._groups import keys
 from result_backends._groups.groups import Group, SavedGroups
+from result_backends._runs.run import Role, Run
 from result_backends._runtime import clock
 from result_backends._upkeep import copying
 from result_backends.cli import copy as command
@@ -105,7 +107,7 @@ def test_a_record_that_is_too_large_stops_no_other(pair, stores, size):
 def test_a_damaged_record_is_named_and_not_copied(pair, shared_server):
     source, destination, copy = pair("redis>sqlite")
     with shared_server("redis").client() as client:
-        client.set(source._RedisBackend__prefix + b"junk", "junk")
+        client.set(f"{source.settings.namespace}:rb:task:junk", "junk")
     assert list(copy(code=1)["failed"]) == ["junk"]
     assert destination.count_by_state() == {}
 
@@ -272,3 +274,19 @@ def test_nothing_is_created_for_a_copy_that_cannot_start(url_of, tmp_path):
     assert "same store" in run("copy", new, new, code=2).stderr
     assert "would end with this command" in run("copy", new, "memory://", code=2).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_copy_has_every_field_but_no_lease_and_no_identity(pair):
+    source, destination, copy = pair("sqlite>redis")
+    origin, target = source.rb_engine, destination.rb_engine
+    identity_of(origin.store)
+    fields = {"tags": ("a",), "queue": "q", "root_id": "root", "parent_id": "parent"}
+    run = Run(origin, "t", Role.WORKER, attempt=2, fields=fields)
+    origin.write(run.prepare("STARTED", None, starts=True)(), "store_result")
+    with source.claim("claimed"):
+        assert copy() == {**NOTHING, "copied": 2}
+        assert source.claim("claimed") is None
+        assert destination.fail_stuck() == []
+        assert destination.claim("claimed").attempt == 2
+    assert target.read("t", "copy") == origin.read("t", "copy")
+    assert stored_identity(target.store) is None

@@ -5,6 +5,7 @@ import time
 import uuid
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain, repeat
 from unittest.mock import patch
 
 import pytest
@@ -12,9 +13,12 @@ import pytest
 from result_backends import BackendError, Write
 from result_backends._actions import targets
 from result_backends._actions.actions import BrokerError, Operator
+from result_backends._runs.order import Place
+from result_backends._runs.run import Role, Run
 from result_backends._search.filters import select
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import expired, needs, together
+from tests.release.test_custom_store import Scanned
 from tests.support import ROOT
 from tests.support.cosmos_server import Cosmos, Proxy
 from tests.support.servers import MYSQL, STORES, Redis, started
@@ -109,7 +113,7 @@ def test_a_delete_leaves_nothing_and_spares_what_comes_after_it(backend):
     assert backend.get_task_meta("t").ready  # and now a hot tier has it
     chosen, engine = seen(backend, "t"), backend.rb_engine
     assert reasons(backend, "forget", chosen) == [None]
-    if not engine.store.traits.whole_records:  # its delete is a write that expires at once
+    if backend.store_name in ("dict", "memcached"):  # whose delete is a write that expires at once
         expired(backend, "t")
     assert not backend.get_task_meta("t").exists
     if expiry := engine.store.expiry:
@@ -159,7 +163,7 @@ def test_a_rerun_is_not_taken_for_progress(backend):
 
 
 def test_a_task_that_was_sent_anew_has_changed_but_not_one_that_retries(backend):
-    needs(backend, "tags")
+    needs(backend, "listing")
     for task_id in "anew", "forgotten", "progressing", "retrying":
         backend.mark_as_started(task_id, extra={"attempt": 1})
     chosen = targets.matching(backend.rb_engine, "cancel", select({}))
@@ -170,6 +174,91 @@ def test_a_task_that_was_sent_anew_has_changed_but_not_one_that_retries(backend)
     for task_id, attempt in ("anew", 1), ("forgotten", 1), ("retrying", 2):
         backend.mark_as_started(task_id, extra={"attempt": attempt})
     assert reasons(backend, "cancel", chosen) == [CHANGED, CHANGED, None, None]
+
+
+def deliver(backend, place, *states, attempt=1):
+    """Make a worker's writes, which under Celery's default settings have no start."""
+    run = Run(backend.rb_engine, "t", Role.WORKER, place=place, attempt=attempt)
+    return [bool(backend.rb_engine.write(run.prepare(s, 1)(), "store_result")) for s in states]
+
+
+@pytest.mark.parametrize("action", ["forget", "cancel"])
+def test_a_task_that_ended_and_was_sent_again_is_not_taken_for_progress(backend, action):
+    needs(backend, "leases")
+    deliver(backend, first := Place.first(), "PROGRESS")
+    chosen = seen(backend, "t")
+    deliver(backend, first, "FAILURE")
+    deliver(backend, second := Place.first(), "PROGRESS")
+    assert reasons(backend, action, chosen) == [CHANGED]
+    chosen = seen(backend, "t")
+    deliver(backend, second.next(), "PROGRESS", attempt=2)
+    assert reasons(backend, action, chosen) == [None]
+
+
+@pytest.mark.parametrize("size", [1, 50_000])
+def test_a_run_that_reports_fast_is_cancelled_but_not_its_successor(backend, size):
+    needs(backend, "leases")
+    engine = backend.rb_engine
+    for task_id, expected in ("fast", None), ("replaced", CHANGED):
+        old, new = (Run(engine, task_id, Role.WORKER, extra={"user": 7}) for _ in range(2))
+        writers = chain([old] * 4, repeat(new if expected else old))
+
+        def report(writers=writers):
+            assert engine.write(next(writers).prepare("PROGRESS", "x" * size)(), "store_result")
+
+        report()
+        chosen = seen(backend, task_id)
+        with before_each_write(backend, report):
+            assert reasons(backend, "cancel", chosen) == [expected]
+    metas = backend.get_many(["fast", "replaced"]).values()
+    assert [(m.status, m.extra) for m in metas] == [
+        (s, {"user": 7}) for s in ("REVOKED", "PROGRESS")
+    ]
+
+
+def test_a_rerun_starts_afresh(backend):
+    needs(backend, "leases")
+    third = Place.first().next().next()
+    run = Run(backend.rb_engine, "t", Role.WORKER, place=third, attempt=3, fields={"queue": "q"})
+    failure = run.prepare("FAILURE", KeyError(), extra={"retries": 2, "user": 7})()
+    assert backend.rb_engine.write(failure, "store_result")
+    assert reasons(backend, "retry", seen(backend, "t"), Queue()) == [None]
+    assert not backend.rb_engine.write(failure, "store_result")  # a late duplicate
+    meta = backend.get_task_meta("t")
+    assert (meta.status, meta.extra, meta.queue) == ("PENDING", {"user": 7}, "q")
+    assert (meta.worker, meta.attempt, meta.error_type) == (None, None, None)
+    assert deliver(backend, Place.first(), "STARTED", "SUCCESS") == [True, True]
+
+
+def test_a_failure_that_is_put_back_keeps_its_fields(backend):
+    engine, queue = backend.rb_engine, Queue()
+    run = Run(engine, "t", Role.WORKER, attempt=3, fields={"queue": "q", "tags": ("a",)})
+    engine.write(run.prepare("FAILURE", KeyError())(), "store_result")
+    before = engine.read("t", "get_task_meta")
+    with patch.object(queue, "sent") as sent, pytest.raises(BrokerError):  # noqa: PT012
+        sent.append.side_effect = BrokerError("gone")
+        reasons(backend, "retry", seen(backend, "t"), queue)
+    after = engine.read("t", "get_task_meta")
+    assert after.updated_at > before.updated_at
+    assert (
+        after._replace(token=before.token, updated_at=before.updated_at, source=before.source)
+        == before
+    )
+
+
+def test_a_delete_drops_a_write_that_is_being_retried(opened):
+    backend = opened("memory://")
+    backend.mark_as_started("t")
+
+    def delete(seconds):
+        assert reasons(backend, "forget", seen(backend, "t")) == [None]
+
+    with (
+        inject_failures(backend, on="write"),
+        patch.object(backend.rb_engine.hooks, "own_sleep", lambda: delete),
+    ):
+        assert not backend.mark_as_done("t")
+    assert not backend.get_task_meta("t").exists
 
 
 def test_a_queued_task_that_has_started_is_left_unless_it_was_given_by_id(opened):
@@ -227,11 +316,11 @@ def test_a_lost_reply_does_not_make_a_delete_fail(opened):
     assert outcome.reason is None or outcome.was_done_already
 
 
-def test_a_second_delete_within_the_firsts_millisecond_finds_the_task_gone(opened):
-    backend = opened("memory://")
+def test_a_second_delete_finds_the_task_gone_where_the_first_has_yet_to_expire():
+    backend = Scanned()
     backend.mark_as_done("t")
     chosen = seen(backend, "t")
-    with patch("result_backends._runtime.clock.monotonic", return_value=time.monotonic()):
+    with patch("time.time", return_value=time.time()):
         answers = [reasons(backend, "forget", chosen) for _ in range(2)]
     assert answers == [[None], ["it is gone already"]]
 

@@ -5,6 +5,7 @@ import pytest
 from result_backends import ConfigurationError, TieredBackend
 from result_backends.testing import FAKES, BackendContract, fake_backend
 from result_backends.testing.contract import GuardContract, SearchContract, UpkeepContract
+from tests.release.test_custom_store import Indexed, Scanned
 from tests.support.servers import PASSWORD
 
 
@@ -82,4 +83,15 @@ class TestTiers(BackendContract):
     def backend(self, url, opened):
         backend = opened(url)
         assert isinstance(backend, TieredBackend)
+        return backend
+
+
+class TestOwnStoreWithWholeRecords(BackendContract):
+    @pytest.fixture(params=[Scanned, Indexed])
+    def backend(self, request):
+        class Whole(request.param):
+            _whole_records = True
+
+        backend = Whole()
+        assert backend.capabilities >= {"tags", "leases"}
         return backend

@@ -29,7 +29,7 @@ def test_too_many_tags_are_refused_at_once(opened):
         opened("memory://").mark_as_done("t", tags=map(str, range(10**12)))
 
 
-@pytest.mark.parametrize("store", ["redis", "mongodb", *SQL])
+@pytest.mark.parametrize("store", ["redis", "mongodb", "sqlite", "postgresql", "mariadb"])
 def test_times_come_from_a_sample_and_counts_do_not(backend, monkeypatch):
     monkeypatch.setattr(statistics, "SAMPLE_SIZE", 50)
     for state in "STARTED", "SUCCESS":

@@ -115,6 +115,62 @@ class FoldsCase(MemoryBackend):
         return [r._replace(task_id=i) for i in task_ids for r in read([i.lower()])]
 
 
+@caught_by("test_a_delete_removes_its_own_id_alone[forget]")
+class DeleteTrimsIds(MemoryBackend):
+    def _delete(self, task_ids):
+        super()._delete([task_id.strip() for task_id in task_ids])
+
+
+@caught_by("test_a_delete_removes_its_own_id_alone[forget]")
+class DeleteAlsoTakesTheTrimmedId(MemoryBackend):
+    def _delete(self, task_ids):
+        super()._delete([*task_ids, *(task_id.rstrip() for task_id in task_ids)])
+
+
+@caught_by("test_a_record_is_found_under_its_own_id_alone")
+class ReadFallsBackOnTheTrimmedId(MemoryBackend):
+    def _read(self, task_ids):
+        read = super()._read
+        return [r._replace(task_id=i) for i in task_ids for r in read([i]) or read([i.strip()])]
+
+
+@caught_by("test_a_write_changes_its_own_id_alone")
+class WriteAlsoUpdatesTheTrimmedId(MemoryBackend):
+    def _write(self, changes):
+        for change in changes:
+            if (trimmed := change.record.task_id.strip()) != change.record.task_id:
+                record = change.record._replace(task_id=trimmed)
+                super()._write([change._replace(record=record, create=False)])
+        return super()._write(changes)
+
+
+@caught_by("test_a_delete_removes_its_own_journal_alone")
+class DropsTheTrimmedIdsJournal(MemoryBackend):
+    def _delete(self, task_ids):
+        super()._delete(task_ids)
+        for task_id in task_ids:
+            for other in [key for key in self._rb_tables.logs if key.strip() == task_id.strip()]:
+                del self._rb_tables.logs[other]
+
+
+@caught_by("test_an_id_may_be_longer_than_a_tasks")
+class DeleteCutsIds(MemoryBackend):
+    def _delete(self, task_ids):
+        super()._delete([task_id[:255] for task_id in task_ids])
+
+
+@caught_by("test_groups_and_members_go_by_their_whole_names")
+class CutsMembersNames(MemoryBackend):
+    def _group_add(self, group, member, payload, ttl):
+        return super()._group_add(group, member[:40].ljust(64, "0"), payload, ttl)
+
+
+@caught_by("test_no_write_of_a_run_replaces_a_later_one")
+class LosesTheRun(MemoryBackend):
+    def _write(self, changes):
+        return super()._write([c._replace(record=c.record._replace(run=None)) for c in changes])
+
+
 @caught_by("test_a_write_recognises_itself_after_a_lost_reply")
 class NoTokens(MemoryBackend):
     def _read(self, task_ids):

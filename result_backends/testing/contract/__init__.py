@@ -3,8 +3,10 @@
 from result_backends.testing.contract.changes import ChangeContract
 from result_backends.testing.contract.groups import GroupContract
 from result_backends.testing.contract.guards import GuardContract
+from result_backends.testing.contract.ids import IdContract
 from result_backends.testing.contract.journal import JournalContract
 from result_backends.testing.contract.leases import LeaseContract
+from result_backends.testing.contract.order import OrderContract
 from result_backends.testing.contract.payloads import PayloadContract
 from result_backends.testing.contract.push import PushContract
 from result_backends.testing.contract.records import RecordContract
@@ -17,8 +19,10 @@ from result_backends.testing.contract.waiting import WaitingContract
 
 class BackendContract(
     RecordContract,
+    IdContract,
     GuardContract,
     ChangeContract,
+    OrderContract,
     ValueContract,
     WaitingContract,
     UpkeepContract,

@@ -29,10 +29,8 @@ class GroupContract:
 
     def test_a_member_counts_once_and_keeps_its_first_payload(self, backend: Backend) -> None:
         needs(backend, "groups")
-        store, first = (
-            groups_of(backend.rb_engine),
-            {digest("a"): bytes(range(256)), digest("b"): b""},
-        )
+        store = groups_of(backend.rb_engine)
+        first = {digest("a"): bytes(range(256)), digest("b"): b""}
         for count, (member, payload) in enumerate(first.items(), 1):
             assert store.add(_GROUP, member, payload, 60) >= count
             assert store.add(_GROUP, member, b"again", 60) >= count
@@ -52,10 +50,8 @@ class GroupContract:
 
     def test_a_large_group_is_read_whole(self, backend: Backend) -> None:
         needs(backend, "groups")
-        store, members = (
-            groups_of(backend.rb_engine),
-            {digest(str(n)): b"%d" % n for n in range(1050)},
-        )
+        store = groups_of(backend.rb_engine)
+        members = {digest(str(n)): b"%d" % n for n in range(1050)}
         for member, payload in members.items():
             store.add(_GROUP, member, payload, 600)
         assert store.size(_GROUP) == len(members)

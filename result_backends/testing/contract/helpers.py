@@ -25,7 +25,7 @@ PATIENCE = 20.0
 
 
 def eventually(condition: Callable[[], T], patience: float = PATIENCE) -> T:
-    """The first true value of ``condition()``."""
+    """Wait for the first true value of ``condition()``."""
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"not true within {patience:g} s"
@@ -38,7 +38,7 @@ def expired(backend: Backend, task_id: str) -> None:
 
 
 def together(count: int, job: Callable[[int], T]) -> list[T]:
-    """``job(0)`` to ``job(count - 1)``, on threads that start at one moment."""
+    """Run ``job(0)`` to ``job(count - 1)`` on threads that start at one moment."""
     barrier = threading.Barrier(count)
 
     def run(index: int) -> T:
@@ -50,7 +50,7 @@ def together(count: int, job: Callable[[int], T]) -> list[T]:
 
 
 def in_processes(count: int, job: Callable[[int], Any]) -> list[Any]:
-    """``together``, in forked children. An error comes back as its repr."""
+    """Run as ``together`` does, in forked children. An error comes back as its repr."""
     if "fork" not in multiprocessing.get_all_start_methods():
         pytest.skip("this system has no fork")
     fork = multiprocessing.get_context("fork")
@@ -73,7 +73,7 @@ def in_processes(count: int, job: Callable[[int], Any]) -> list[Any]:
 
 
 def opener(request: pytest.FixtureRequest) -> Callable[..., Backend]:
-    """The optional fixture that opens further backends on the store under test."""
+    """Return the optional fixture that opens further backends on the store under test."""
     try:
         open_another: Callable[..., Backend] = request.getfixturevalue("another_backend")
     except pytest.FixtureLookupError as exc:
@@ -87,9 +87,12 @@ def opener(request: pytest.FixtureRequest) -> Callable[..., Backend]:
 def configured(backend: Backend, **values: Any) -> Iterator[None]:
     """Give ``backend`` other settings for a while, as if another process had opened the store."""
     engine = backend.rb_engine
-    settings = replace(engine.settings, **{k: READERS[k](v) for k, v in values.items()})
-    with patch.multiple(engine, settings=settings, codec=settings.codec()):
+    usual = engine.given_settings
+    engine.configure(replace(usual, **{k: READERS[k](v) for k, v in values.items()}))
+    try:
         yield
+    finally:
+        engine.configure(usual)
 
 
 def needs(backend: Backend, capability: str) -> None:

@@ -76,7 +76,7 @@ class LeaseContract:
         assert (meta.status, meta.result, second.attempt) == ("STARTED", None, 2)
         assert began
         assert meta.started_at == began
-        assert (meta.run_started_at != began) == ("tags" in backend.capabilities)
+        assert meta.run_started_at != began
         assert second.done("fresh")
 
     @pytest.mark.parametrize("foreign", ["revoke", "forget", "write", "forget and queue"])
@@ -143,7 +143,6 @@ class LeaseContract:
         assert _claim(backend).done(1)
 
     def test_a_rerun_counts_from_its_own_start(self, backend: Backend) -> None:
-        needs(backend, "tags")
         needs(backend, "leases")
         with configured(backend, final_states="SUCCESS"):
             for task_id in "a", "b", "c", "d":

@@ -13,14 +13,14 @@ from result_backends.errors import UnsupportedOperation
 from result_backends.meta import Write
 from result_backends.testing.contract.helpers import eventually, needs, opener
 
-_IDS = ["t", "T", "作业 *"]
+_IDS = ["t", "T", " t ", "作业 *"]
 #: Seconds without a message, after which none is taken to be on its way.
 _QUIET = 0.2
 _LONGEST_DELAY = 8
 
 
 def _hear(subscription: Subscription, task_ids: list[str]) -> set[str]:
-    """What is announced until all of ``task_ids`` have been."""
+    """Return what is announced until all of ``task_ids`` have been."""
     heard: set[str] = set()
 
     def all_were_announced() -> bool:
@@ -33,7 +33,7 @@ def _hear(subscription: Subscription, task_ids: list[str]) -> set[str]:
 
 @contextmanager
 def _listening(backend: Backend) -> Iterator[Subscription]:
-    """A subscription to ``_IDS`` that has taken effect, and has nothing left to say."""
+    """Open a subscription to ``_IDS`` that has taken effect, and has nothing left to say."""
     needs(backend, "push")
     subscribe = backend.rb_engine.store.push
     assert subscribe is not None

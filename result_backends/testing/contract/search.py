@@ -29,7 +29,7 @@ def _write_at(backend: Backend, seconds: float, *args: Any, **options: Any) -> N
 
 
 def _fill(backend: Backend) -> None:
-    """Task n is queued at 10 n, starts a second later and runs n + 1 seconds, unless it is 7."""
+    """Queue task n at 10 n, start it a second later, and end it after n + 1 more unless n is 7."""
     for n in range(8):
         name = "export.pdf" if n < 6 else "mail" if n == 6 else None
         extra = {"worker": f"w{n % 2}", "queue": "slow" if n < 2 else "fast"}
@@ -62,14 +62,14 @@ class SearchContract:
             assert found == [[], ["t"], [], []]
 
     def test_a_meta_tells_of_the_last_write(self, backend: Backend) -> None:
-        def facts() -> tuple[Any, ...]:
+        def fields() -> tuple[Any, ...]:
             meta = backend.get_task_meta("t", payload=False)
             return meta.worker, meta.queue, meta.attempt, meta.error_type
 
         backend.mark_as_retry("t", OSError(), extra={"worker": "w", "queue": "q", "attempt": 2})
-        assert facts() == ("w", "q", 2, None)
+        assert fields() == ("w", "q", 2, None)
         backend.mark_as_failure("t", KeyError())
-        assert facts() == (None, None, None, "KeyError")
+        assert fields() == (None, None, None, "KeyError")
 
     def test_each_filter_lists_and_counts_the_same_tasks(self, backend: Backend) -> None:
         needs(backend, "listing")

@@ -25,7 +25,7 @@ _IDS = [f"t{n}" for n in range(30)]
 
 
 def _slow_guard() -> AbstractContextManager[Any]:
-    """Holds each writer between its read and its write, where an unsafe store lets another in."""
+    """Hold each writer between its read and its write, where an unsafe store lets another in."""
     apply = Change.apply
 
     def slow(change: Change, current: Record | None) -> Record | None:
@@ -38,7 +38,7 @@ def _slow_guard() -> AbstractContextManager[Any]:
 def _check_one_winner_each(
     backend: Backend, race: Callable[[Callable[[Backend, int], list[bool]]], list[list[bool]]]
 ) -> None:
-    """Half of the ids are new and half are STARTED, since a store may guard those differently."""
+    """Race for new ids and for STARTED ones, since a store may guard those differently."""
     for task_id in _IDS[::2]:
         backend.mark_as_started(task_id)
     with _slow_guard():
