@@ -294,7 +294,9 @@ def copying(
 
 def caching(record: Record, ttl: float | None) -> Change:
     """Return the change that puts a copy in a hot tier, unless the task has been forgotten."""
-    return copying(record, ttl, frozenset({FORGOTTEN}))._replace(durable=False)
+    # It also replaces a copy of the same age, since ``rewriting`` keeps a record's times.
+    change = copying(record, ttl, frozenset({FORGOTTEN}), before=record.updated_at + 1)
+    return change._replace(durable=False)
 
 
 def tombstone(record_id: str, ttl: float) -> Change:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from result_backends._engine.engine import Engine
+from result_backends._engine.layers import offload_of
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP
+from result_backends._search.walking import batched
 
 #: The longest pause between two batches of a purge.
 _LONGEST_REST = 0.1
+_OBJECTS_AT_ONCE = 100
 
 
 def purge_expired(engine: Engine) -> int:
@@ -33,10 +36,6 @@ def count_expired(engine: Engine) -> int:
 
 
 def _remove_unused_objects(engine: Engine) -> None:
-    if engine.settings.offload:
-        from result_backends._engine.layers.offload import Offload
-
-        if isinstance(store := engine.store, Offload):
-            names = engine.run("purge_expired", store.old_objects)
-            for start in range(0, len(names), 100):
-                engine.run("purge_expired", store.remove_unused, names[start : start + 100])
+    if offload := offload_of(engine.store, engine.settings):
+        for names in batched(engine.run("purge_expired", offload.old_objects), _OBJECTS_AT_ONCE):
+            engine.run("purge_expired", offload.remove_unused, names)

@@ -96,9 +96,10 @@ def clock_ahead():
         yield ahead.append
 
 
-def lifetime(redis, backend, task_id):
+def lifetime(redis, task_id):
     with redis.client() as client:
-        return client.pttl(backend.hot._RedisBackend__prefix + task_id.encode()) / 1000
+        (key,) = client.keys(f"*:{task_id}")
+        return client.pttl(key) / 1000
 
 
 def test_the_hot_copy_is_the_durable_record(tiers, front):
@@ -116,9 +117,9 @@ def test_a_copy_lives_no_longer_than_its_tier_its_record_or_its_state_allows(red
     backend.mark_as_done("for ever")
     backend.mark_as_done("short", expires=100)
     backend.mark_as_started("running")
-    assert 100 < lifetime(redis, backend, "for ever") <= 600
-    assert 3 < lifetime(redis, backend, "short") <= 100
-    assert 0 < lifetime(redis, backend, "running") <= 3
+    assert 100 < lifetime(redis, "for ever") <= 600
+    assert 3 < lifetime(redis, "short") <= 100
+    assert 0 < lifetime(redis, "running") <= 3
 
 
 def test_an_expired_copy_is_read_from_the_durable_tier(url_of, opened, front):
@@ -177,7 +178,7 @@ def test_a_copy_that_a_paused_server_applies_late_is_not_served(redis, behind):
         backend.mark_as_done("t", 1)
         wait(60)
         redis.signal(signal.SIGCONT)
-        eventually(backend.__layer__._breaker.get().works)
+        eventually(backend._rb_layer._breaker.get().works)
         assert backend.hot.get_task_meta("t").status == "STARTED"
         assert seen(backend) == ("SUCCESS", 1, "mongodb")
 
@@ -257,7 +258,7 @@ def test_a_slow_refill_does_not_prolong_a_stale_state(redis, behind):
     backend.durable.mark_as_started("t")
     with clock_ahead() as wait, overtaken(backend, lambda: wait(2)):
         backend.get_task_meta("t")
-    assert lifetime(redis, backend, "t") <= 1
+    assert lifetime(redis, "t") <= 1
 
 
 def test_a_refill_loses_to_forget(tiers, front):

@@ -21,14 +21,14 @@ class Breaker:
         self._probe_at: float | None = None
 
     def works(self) -> bool:
-        """Whether to use the store. If not, this starts a probe when one is due."""
+        """Return whether to use the store. If not, start a probe when one is due."""
         probe_at = self._probe_at
         if probe_at is not None and probe_at <= clock.monotonic() and self._probing.acquire(False):
             spawn("probe", self._run_probe)
         return probe_at is None
 
     def trip(self) -> bool:
-        """Note a failure. Returns whether the store worked until now."""
+        """Count a failure, and return whether the store worked until now."""
         worked = self._probe_at is None
         self._probe_at = clock.monotonic() + _PROBE_EVERY
         return worked

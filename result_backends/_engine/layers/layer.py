@@ -1,8 +1,9 @@
-"""The base of every layer."""
+"""``Layer``: the base of every store that wraps another."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from result_backends._engine.store import (
@@ -16,11 +17,14 @@ from result_backends._engine.store import (
     Subscription,
     Traits,
 )
-from result_backends._model import Change, Record
+from result_backends._model import Change, Query, Record
+from result_backends._model.search import Field, Finder, Found, Search, Tally
+
+Convert = Callable[[Iterable[Record]], Sequence[Record]]
 
 
 class Layer:
-    """A ``Store`` that passes everything on to ``inner``. A subclass overrides what it changes."""
+    """Passes everything on to the store ``inner``. A subclass overrides what it changes."""
 
     def __init__(self, inner: Store) -> None:
         self.inner = inner
@@ -91,3 +95,33 @@ class Layer:
     @cached_property
     def schema(self) -> Schema | None:
         return self.inner.schema
+
+
+def converting(search: Searcher | None, whole: Convert, heads: Convert) -> Searcher | None:
+    """Return a searcher that passes the records and the heads that it finds through these."""
+    if search is None:
+        return None
+    listing, finder = search.list, search.finder
+
+    def converted_list(query: Query) -> Sequence[Record]:
+        assert listing is not None
+        return whole(listing(query))
+
+    return search._replace(
+        list=converted_list if listing else None,
+        finder=_ConvertingFinder(finder, whole, heads) if finder else None,
+    )
+
+
+@dataclass(frozen=True)
+class _ConvertingFinder:
+    inner: Finder
+    whole: Convert
+    heads: Convert
+
+    def find(self, search: Search, heads: bool) -> Found:
+        records, below = self.inner.find(search, heads)
+        return Found(self.heads(records) if heads else self.whole(records), below)
+
+    def tally(self, search: Search, by: Sequence[Field], step: int) -> Sequence[Tally] | None:
+        return self.inner.tally(search, by, step)

@@ -43,6 +43,8 @@ class ObjectFault(Exception):
 
 
 class Objects:
+    """Keeps objects by name under a URL. Any failure is raised as an ``ObjectFault``."""
+
     def __init__(self, url: str, attempt_timeout: float) -> None:
         self._timeout = attempt_timeout
         self._system = PerProcess(partial(_open, url))
@@ -50,7 +52,7 @@ class Objects:
         self._system.get()  # so that a missing package is told at once
 
     def _attempt(self, work: Callable[[Any, str], T], extra_seconds: float = 0.0) -> T:
-        """On another thread, since fsspec has no time limit that holds for all its systems."""
+        """Run ``work`` on another thread, since no time limit holds for all fsspec's systems."""
         seconds = min(self._timeout, deadline.limit.get()) + extra_seconds
         outcome: Inbox[tuple[Any, Exception | None]] = Inbox()
         ends = monotonic() + seconds
@@ -74,7 +76,7 @@ class Objects:
         return result  # type: ignore[no-any-return]
 
     def put(self, name: str, header: bytes, data: bytes) -> bool:
-        """Whole and durable once it returns. False if it was there already."""
+        """Store an object, whole and durably. Return False if it was there already."""
 
         def put(system: Any, root: str) -> bool:
             path = f"{root}/{name}"
@@ -106,7 +108,7 @@ class Objects:
         self._attempt(remove)
 
     def written_before(self, folder: str, moment: float) -> list[str]:
-        """``moment`` is a Unix time."""
+        """Return the names of the objects in a folder that are older than this Unix time."""
 
         def find(system: Any, root: str) -> list[str]:
             names = []
@@ -120,7 +122,7 @@ class Objects:
 
 
 def _open(url: str) -> tuple[Any, str]:
-    """Does no I/O."""
+    """Return the URL's file system and its path there. This does no I/O."""
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
     if on_s3 := url.startswith(("s3://", "s3a://")):
         theirs = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -135,7 +137,7 @@ def _open(url: str) -> tuple[Any, str]:
 
 
 def _write_file(path: Path, *parts: bytes) -> None:
-    """fsspec's own would neither sync it, nor keep a reader from seeing half of it."""
+    """Write and sync a file that no reader sees half of, which fsspec would not ensure."""
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, Path(f"{path}.{secrets.token_hex(4)}"), parts)
     sync_folder(path.parent)

@@ -1,55 +1,68 @@
 """Large payloads in object storage, with pointers to them in the records.
 
 An object is written before its pointer and removed after it, so no crash leaves a pointer alone.
+A store writes and purges only in a folder of its own. It may *adopt* an object in another folder,
+by putting a link to it in its own.
 """
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from result_backends._engine.batches import read_batches
 from result_backends._engine.describing import describe
-from result_backends._engine.layers.layer import Layer
+from result_backends._engine.identity import identity_of, stored_identity
+from result_backends._engine.layers.layer import Layer, converting
 from result_backends._engine.layers.objects import ObjectFault, Objects
-from result_backends._engine.store import Fault, Store
-from result_backends._model import OMITTED, Change, Query, Record, digest, is_internal_id
-from result_backends._model.search import Found, Search
+from result_backends._engine.store import Fault, Searcher, Store
+from result_backends._model import OMITTED, Change, Record, digest, is_internal_id
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
 from result_backends.settings import Settings
 
-_NAME = r"[0-9a-f]{32}/([0-9a-f]{32})-[0-9a-f]{16}"
-_TARGET = re.compile(rf"({_NAME}) (\d{{1,12}})".encode())
-#: Ours, or the draft of one that a crash has left in a folder.
-_OBJECT = re.compile(_NAME + r"(\.[0-9a-f]{8})?")
+_FOLDER = r"[0-9a-f]{32}"
+_FILE = r"(?P<task>[0-9a-f]{32})-[0-9a-f]{16}"
+_POINTER = re.compile(rf"(?P<name>{_FOLDER}/{_FILE}) (?P<size>\d{{1,12}})".encode())
+#: A link is named as its object is, and then for that object's folder.
+_LINK = re.compile(rf"{_FOLDER}/(?P<file>{_FILE})\.(?P<folder>{_FOLDER})")
+#: An object or a link, or the temporary file of either that a crash has left.
+_OURS = re.compile(rf"{_FOLDER}/{_FILE}(\.{_FOLDER})?(\.[0-9a-f]{{8}})?")
 #: A younger object may be waiting for its pointer.
 _UNUSED_AFTER = 86400.0
 _LONGEST_HEADER = 2 + 4 * 255
 
 
 def _header(task_id: str) -> bytes:
-    """An object starts with its task's id, so that a purge can find the record."""
+    """Return the start of an object or a link, which names its task for a purge."""
     key = task_id.encode("utf-8", "surrogatepass")
     return len(key).to_bytes(2) + key
 
 
 def _target(record: Record) -> tuple[str, int] | None:
-    """The name and size of its object. A record can lead to no object but one of its own."""
+    """Return the name and size of a record's object. No pointer leads to another task's."""
     if not record.payload.startswith(POINTER) or is_internal_id(record.task_id):
         return None
-    match = _TARGET.fullmatch(record.payload, len(POINTER))
-    own = match and match[2].decode() == digest(record.task_id)[:32]
-    return (match[1].decode(), int(match[3])) if match and own else None
+    match = _POINTER.fullmatch(record.payload, len(POINTER))
+    if match is None or match["task"].decode() != digest(record.task_id)[:32]:
+        return None
+    return match["name"].decode(), int(match["size"])
 
 
-def _head(record: Record) -> Record:
-    return record._replace(payload=OMITTED) if _target(record) else record
+def _as_heads(records: Iterable[Record]) -> list[Record]:
+    return [record._replace(payload=OMITTED) if _target(record) else record for record in records]
+
+
+def _is_over(change: Change, size: int) -> bool:
+    return len(change.record.payload) > size and not is_internal_id(change.record.task_id)
 
 
 class Offload(Layer):
+    """Keeps each payload that is over ``offload_over`` as an object."""
+
     def __init__(self, inner: Store, settings: Settings) -> None:
         super().__init__(inner)
         self._objects = Objects(settings.offload or "", settings.attempt_timeout)
@@ -58,9 +71,16 @@ class Offload(Layer):
         #: Objects that we have written for writes whose outcome is not known yet.
         self._undecided: set[str] = set()
 
-    @property
-    def _folder(self) -> str:
-        return digest(self.inner.address() or f"{self.inner.uri()} {self._namespace}")[:32]
+    def _folder(self, identity: str) -> str:
+        """Return the folder of the store with this identity.
+
+        The identity tells apart two stores at one address, and the address tells a store from its
+        restored dump. The identity is read for each use, since an emptied store gets a new one.
+        """
+        address = self.inner.address() or f"{self.inner.uri()} {self._namespace}"
+        return digest(f"{identity} {address}")[:32]
+
+    # Writing.
 
     def write(self, changes: Sequence[Change]) -> Sequence[bool]:
         try:
@@ -72,13 +92,15 @@ class Offload(Layer):
             return self._write(changes, largest // 2)
 
     def _write(self, changes: Sequence[Change], over: int) -> Sequence[bool]:
-        sent = [self._put(c) if len(c.record.payload) > over else c for c in changes]
-        removed = [change.record.task_id for change in changes if change.deletes]
-        names = self._pointed_to(removed) if removed else set()
-        accepted = self.inner.write(sent)
-        for name in names and names - self._pointed_to(removed):
+        if any(_is_over(change, over) for change in changes):
+            folder = self._folder(identity_of(self.inner))
+            changes = [self._put(c, folder) if _is_over(c, over) else c for c in changes]
+        deleted = [change.record.task_id for change in changes if change.deletes]
+        names = self._pointed_to(deleted) if deleted else set()
+        accepted = self.inner.write(changes)
+        for name in names and names - self._pointed_to(deleted):
             self._remove_forgotten(name)
-        for change, ok in zip(sent, accepted, strict=True):
+        for change, ok in zip(changes, accepted, strict=True):
             if (target := _target(change.record)) and target[0] in self._undecided:
                 # An earlier attempt may have landed, and so be what refused this one.
                 if not (ok or target[0] in self._pointed_to([change.record.task_id])):
@@ -87,53 +109,14 @@ class Offload(Layer):
                 self._undecided.discard(target[0])
         return accepted
 
-    def _put(self, change: Change) -> Change:
+    def _put(self, change: Change, folder: str) -> Change:
+        """Store the change's payload as an object, and return the change with a pointer to it."""
         record = change.record
-        if is_internal_id(record.task_id):
-            return change
-        name = f"{self._folder}/{digest(record.task_id)[:32]}-{record.token:016x}"
+        name = f"{folder}/{digest(record.task_id)[:32]}-{record.token:016x}"
         if self._objects.put(name, _header(record.task_id), record.payload):
             self._undecided.add(name)
         pointer = POINTER + f"{name} {len(record.payload)}".encode()
         return change._replace(record=record._replace(payload=pointer))
-
-    def _pointed_to(self, task_ids: Sequence[str]) -> set[str]:
-        batches = read_batches(self.inner, task_ids)
-        heads = (head for batch in batches for head in self.inner.heads(batch, True))
-        return {target[0] for head in heads if (target := _target(head))}
-
-    def _whole(self, records: Iterable[Record]) -> Iterator[Record]:
-        """One whose object is lost keeps its pointer, and so cannot be decoded."""
-        for record in records:
-            if target := _target(record):
-                name, size = target
-                start = len(_header(record.task_id))
-                try:
-                    data = self._objects.get(name, start, start + size)
-                except ObjectFault as fault:
-                    # Without the right to list the bucket, S3 denies access to a missing object.
-                    if fault.transient or name in self._pointed_to([record.task_id]):
-                        raise
-                    data = None
-                if data is not None and len(data) == size:
-                    record = record._replace(payload=data)
-                elif name not in self._pointed_to([record.task_id]):
-                    yield from self.read([record.task_id], True)  # it has just been forgotten
-                    continue
-            yield record
-
-    def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        return self._whole(self.inner.read(task_ids, fresh))
-
-    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        return map(_head, self.inner.heads(task_ids, fresh))
-
-    def list(self, query: Query) -> Sequence[Record]:
-        return [*self._whole(self.inner.list(query))]
-
-    def find(self, search: Search, heads: bool) -> Found:
-        records, below = self.inner.find(search, heads)
-        return Found([*map(_head, records)] if heads else [*self._whole(records)], below)
 
     def delete(self, task_ids: Sequence[str]) -> None:
         names = self._pointed_to(task_ids)
@@ -142,26 +125,98 @@ class Offload(Layer):
             self._remove_forgotten(name)
 
     def _remove_forgotten(self, name: str) -> None:
-        """A retry of the whole call would find no pointer, and so is no help."""
+        """Try twice to remove an object, since a retry of the whole call would find no pointer."""
         for _ in range(2):
             with suppress(ObjectFault):  # a purge finds it
                 self._objects.remove(name)
                 return
 
+    def _pointed_to(self, task_ids: Sequence[str]) -> set[str]:
+        """Return the names of the objects that these tasks' records point to now."""
+        batches = read_batches(self.inner, task_ids)
+        heads = (head for batch in batches for head in self.inner.heads(batch, True))
+        return {target[0] for head in heads if (target := _target(head))}
+
+    # Reading.
+
+    def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return self._with_payloads(self.inner.read(task_ids, fresh))
+
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return _as_heads(self.inner.heads(task_ids, fresh))
+
+    @cached_property
+    def search(self) -> Searcher | None:
+        return converting(self.inner.search, self._with_payloads, _as_heads)
+
+    def _with_payloads(self, records: Iterable[Record]) -> list[Record]:
+        return [whole for record in records if (whole := self._with_payload(record))]
+
+    def _with_payload(self, record: Record) -> Record | None:
+        """Return the record with its object's payload, or None if it has just been forgotten.
+
+        A record whose object is lost keeps its pointer, and so cannot be decoded.
+        """
+        if (target := _target(record)) is None:
+            return record
+        (name, size), start = target, len(_header(record.task_id))
+        try:
+            data = self._objects.get(name, start, start + size)
+        except ObjectFault as fault:
+            # Without the right to list the bucket, S3 denies access to a missing object.
+            if fault.transient or name in self._pointed_to([record.task_id]):
+                raise
+            data = None
+        if data is not None and len(data) == size:
+            return record._replace(payload=data)
+        if name in self._pointed_to([record.task_id]):
+            return record
+        return next(iter(self.read([record.task_id], True)), None)
+
+    # Purging.
+
     def old_objects(self) -> Sequence[str]:
-        names = self._objects.written_before(self._folder, time.time() - _UNUSED_AFTER)
-        return [name for name in names if _OBJECT.fullmatch(name)]
+        """Return the store's own objects and links that are old enough to be purged."""
+        identity = stored_identity(self.inner)
+        moment = time.time() - _UNUSED_AFTER
+        return self.written_before(self._folder(identity), moment) if identity else []
+
+    def written_before(self, folder: str, moment: float) -> Sequence[str]:
+        """Return the objects and links in a folder that are older than this Unix time."""
+        return [*filter(_OURS.fullmatch, self._objects.written_before(folder, moment))]
 
     def remove_unused(self, names: Sequence[str]) -> None:
-        task_ids = set()
+        """Remove those of the store's own objects and links that no record points to."""
+        used = self._pointed_to(sorted(set(self._tasks_of(names).values())))
+        for name in names:
+            link = _LINK.fullmatch(name)
+            target = f"{link['folder']}/{link['file']}" if link else name
+            if target not in used:
+                self._objects.remove(target)
+                if link:
+                    self._objects.remove(name)
+
+    def adopt(self, names: Sequence[str]) -> int:
+        """Link to those of these objects that records point to, and return how many are new."""
+        tasks = self._tasks_of(names)
+        used = self._pointed_to(sorted(set(tasks.values())))
+        own_folder, count = self._folder(identity_of(self.inner)), 0
+        for name in used.intersection(tasks):
+            folder, file = name.split("/")
+            count += self._objects.put(f"{own_folder}/{file}.{folder}", _header(tasks[name]), b"")
+        return count
+
+    def _tasks_of(self, names: Sequence[str]) -> dict[str, str]:
+        """Return the id of the task of each of these objects and links, unless it is damaged."""
+        tasks = {}
         for name in names:
             start = self._objects.get(name, 0, _LONGEST_HEADER) or b""
+            key = start[2 : 2 + int.from_bytes(start[:2])]
             with suppress(UnicodeDecodeError):
-                task_ids.add(
-                    start[2 : 2 + int.from_bytes(start[:2])].decode(errors="surrogatepass")
-                )
-        for name in set(names) - self._pointed_to(sorted(task_ids - {""})):
-            self._objects.remove(name)
+                tasks[name] = key.decode(errors="surrogatepass")
+        return {name: task_id for name, task_id in tasks.items() if task_id}
+
+    # Errors.
 
     def classify(self, error: Exception) -> Fault:
         if isinstance(error, ObjectFault):

@@ -2,55 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from result_backends._engine import changes as build
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.describing import describe
 from result_backends._engine.health import start_check
 from result_backends._engine.layers.breaker import Breaker
-from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import Fault, Store, Subscription
+from result_backends._engine.layers.layer import Layer, converting
+from result_backends._engine.store import Fault, Store
 from result_backends._model import (
     FAILURE,
+    FIRST_OPTIONAL,
     FORGOTTEN,
+    NO_OPTIONAL_FIELDS,
     OMITTED,
     REVOKED,
     UNREADABLE,
     Change,
-    Query,
     Record,
     internal_id,
     is_internal_id,
-    new_record,
     run_start,
     time_to_live,
 )
-from result_backends._model.search import Found, Search
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
-from result_backends.errors import ResultTooLarge
+from result_backends.errors import BackendError, ResultTooLarge
 from result_backends.events import logger
 from result_backends.meta import Duration, Health
 from result_backends.settings import Settings
 
 #: Seconds that a record which is not final stays hot, and so the most that it can be stale.
 _BRIEF = 3.0
-#: Seconds that a forgotten id takes no copies. A copy is dropped once it is half this old.
+#: Seconds that a tombstone refuses copies. A read that is half this old is not copied.
 _TOMBSTONE = 10.0
-#: Marks an error of the hot tier's. Only a deletion lets one out.
-_FROM_HOT = "_from_hot_tier"
 
 _Read = Callable[[Sequence[str]], Iterable[Record]]
 
 
-def _needs_no_facts(record: Record) -> bool:
-    return not record.tags and run_start(record) == record.started_at
+class HotTierFault(Exception):
+    """Tells the hot tier's error from the durable one's, whose rules would misread it.
+
+    Only a deletion raises it, since every other call can do without the hot tier.
+    """
+
+    def __init__(self, error: Exception, description: str) -> None:
+        super().__init__(f"hot tier: {description}")
+        self.error = error
 
 
 class Tiers(Layer):
-    """``inner`` is the durable tier. ``settings`` returns the pair's."""
+    """Caches the durable tier, which is ``inner``. ``settings`` returns the pair's settings.
+
+    Wherever a copy is out of date and the record cannot take its place, a tombstone does. That
+    sends readers to the durable tier, and keeps a slow one from bringing the old copy back.
+    """
 
     def __init__(
         self, hot: Store, hot_settings: Settings, durable: Store, settings: Callable[[], Settings]
@@ -59,10 +69,14 @@ class Tiers(Layer):
         self.traits = replace(
             durable.traits,
             name="tiered",
-            push=hot.traits.push or durable.traits.push,
             shareable=hot.traits.shareable and durable.traits.shareable,
             secrets=hot.traits.secrets + durable.traits.secrets,
         )
+        self.search = converting(durable.search, self._from_durable, self._from_durable)
+        self.journal, self.groups, self.expiry = durable.journal, durable.groups, durable.expiry
+        # Other machines' writers never reach a hot tier that is a local file.
+        is_local = hot.traits.name == "sqlite"
+        self.push = (durable.push or hot.push) if is_local else (hot.push or durable.push)
         self._hot = hot
         self._hot_settings = hot_settings
         self._settings = settings
@@ -71,25 +85,26 @@ class Tiers(Layer):
         self._stale_until = 0.0
 
     def write(self, changes: Sequence[Change]) -> Sequence[bool]:
-        removed = [change.record.task_id for change in changes if change.deletes]
-        self._write_tombstones(removed)  # before and after, as in ``delete``
+        deleted = [change.record.task_id for change in changes if change.deletes]
+        self._mark_deleted(deleted)  # before and after, as in ``delete``
         accepted = self.inner.write(changes)
-        self._write_tombstones(removed)
-        # The copy is read back, because a stored record keeps fields of the one before it. That
-        # is done after a refusal too, in case the hot copy is stale or a lost reply skipped it.
-        task_ids = _cacheable(change.record.task_id for change in changes)
+        self._mark_deleted(deleted)
+        # A refused write is copied too, in case the copy is stale or a lost reply skipped it.
+        task_ids = _cacheable(change.record.task_id for change in changes if not change.deletes)
+        if task_ids and not self._copy_written(task_ids):
+            self._stale_until = clock.monotonic() + _BRIEF
+        return accepted
+
+    def _copy_written(self, task_ids: Sequence[str]) -> bool:
+        """Read records back and copy them, since each keeps fields of the one before it."""
         started = clock.monotonic()
         try:
-            copied = not task_ids or (
-                self._breaker.get().works() and self._copy(self.inner.read(task_ids), started)
-            )
+            works = self._breaker.get().works()
+            return works and self._copy([*self.inner.read(task_ids)], started, task_ids)
         except self._settings().pass_through:
             raise
         except Exception:
-            copied = False  # the write itself has succeeded
-        if not copied:
-            self._stale_until = clock.monotonic() + _BRIEF
-        return accepted
+            return False  # the write itself has succeeded
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Sequence[Record]:
         return self._fetch(self._hot.read, self.inner.read, task_ids, fresh)
@@ -114,15 +129,17 @@ class Tiers(Layer):
         return [*hits, *records]
 
     def _read_past_hot(self, durable: _Read, task_ids: Sequence[str]) -> Sequence[Record]:
-        """Renews the copies that are behind, so that the next read does not step back."""
+        """Read the durable tier, and renew stale copies so that no later read steps back."""
+        copies = self._read_hot(self._hot.heads, task_ids) or ()
         started = clock.monotonic()
         records = self._from_durable(durable(task_ids))
-        cached = {r.task_id: r.token for r in self._read_hot(self._hot.heads, task_ids) or ()}
-        self._copy([r for r in records if cached.get(r.task_id, r.token) != r.token], started)
+        tokens = {record.task_id: record.token for record in records}
+        if stale := {copy.task_id for copy in copies if copy.token != tokens.get(copy.task_id)}:
+            self._copy([record for record in records if record.task_id in stale], started, stale)
         return records
 
     def _read_hot(self, read: _Read, task_ids: Sequence[str]) -> Sequence[Record] | None:
-        """The hot tier's copies, or None if it cannot be relied on now."""
+        """Return the hot tier's copies, or None if it cannot be relied on now."""
         if not self._breaker.get().works() or self._stale_until > clock.monotonic():
             return None
         try:
@@ -141,24 +158,22 @@ class Tiers(Layer):
     def _from_durable(self, records: Iterable[Record]) -> Sequence[Record]:
         return [record._replace(source=self.inner.traits.name) for record in records]
 
-    def _copy(self, records: Iterable[Record], read_at: float) -> bool:
-        """Copy records to the hot tier, over older ones only. Returns whether it was reached."""
-        hot, changes, unfit = self._hot, [], []
-        for record in records:
-            if not (hot.traits.tags or _needs_no_facts(record)):
-                unfit.append(record.task_id)
-            elif change := self._copy_of(record, read_at):
-                changes.append(change)
+    def _copy(self, records: Sequence[Record], read_at: float, stale: Collection[str] = ()) -> bool:
+        """Copy records to the hot tier, and return whether it was reached.
+
+        ``stale`` holds the ids whose present copies must go, whether or not they get new ones.
+        """
+        copies = [self._copy_of(record, read_at) for record in records if self._fits(record)]
+        uncopied = set(stale)
         try:
-            self._drop_copies(unfit)
-            for indexes in write_batches(hot, changes):
+            for indexes in write_batches(self._hot, copies):
                 if clock.monotonic() - read_at > _TOMBSTONE / 2:
                     return False  # the tombstone of a forget since then may already have expired
-                batch = [changes[index] for index in indexes]
-                try:
-                    hot.write(batch)
-                except ResultTooLarge:
-                    self._drop_copies([change.record.task_id for change in batch])
+                batch = [copies[index] for index in indexes]
+                with suppress(ResultTooLarge):
+                    self._hot.write(batch)
+                    uncopied.difference_update(change.record.task_id for change in batch)
+            self._write_tombstones(uncopied)
         except self._settings().pass_through:
             raise
         except Exception as exc:
@@ -166,56 +181,45 @@ class Tiers(Layer):
             return False
         return True
 
-    def _drop_copies(self, task_ids: Sequence[str]) -> None:
-        """Of records that the hot tier cannot hold, or it would serve their earlier states."""
-        for batch in read_batches(self._hot, task_ids):
-            if stale := [r.task_id for r in self._hot.read(batch) if r.state != FORGOTTEN]:
-                self._hot.delete(stale)
+    def _fits(self, record: Record) -> bool:
+        """Return whether a copy would say all that the record does, and outlast slow readers."""
+        if is_internal_id(record.task_id) or record.state == UNREADABLE:
+            return False
+        ttl = time_to_live(record)
+        if record.payload == OMITTED or (ttl is not None and ttl < _BRIEF):
+            return False
+        return self._hot.traits.whole_records or _is_plain(record)
 
-    def _copy_of(self, record: Record, read_at: float) -> Change | None:
-        if (
-            is_internal_id(record.task_id)
-            or record.state == UNREADABLE
-            or record.payload == OMITTED
-        ):
-            return None
+    def _copy_of(self, record: Record, read_at: float) -> Change:
         # A task system's workers run a failed or revoked task again, whatever is final here.
         final = record.state in self._settings().final_states - {FAILURE, REVOKED}
         brief = None if final else read_at + _BRIEF - clock.monotonic()
         limits = self._hot_settings.expires, time_to_live(record), brief
         ttl = min((limit for limit in limits if limit is not None), default=None)
         # A copy that is about to expire must still replace the copy before it.
-        ttl = None if ttl is None else max(ttl, 0.001)
-        never = frozenset({FORGOTTEN})
-        return Change(record, ttl, never, before=record.updated_at, verbatim=True)
+        return build.caching(record, None if ttl is None else max(ttl, build.AT_ONCE))
 
     def delete(self, task_ids: Sequence[str]) -> None:
         # Tombstones go first, so that nothing is deleted if the hot tier would go on serving it.
         # They go again afterwards, so that they outlast every reader however long that took.
-        self._write_tombstones(task_ids)
+        self._mark_deleted(task_ids)
         self.inner.delete(task_ids)
-        self._write_tombstones(task_ids)
+        self._mark_deleted(task_ids)
 
-    def _write_tombstones(self, task_ids: Sequence[str]) -> None:
-        changes = [_tombstone(task_id) for task_id in _cacheable(task_ids)]
+    def _mark_deleted(self, task_ids: Sequence[str]) -> None:
         try:
-            for indexes in write_batches(self._hot, changes):
-                self._hot.write([changes[index] for index in indexes])
-        except Exception as exc:
-            vars(exc)[_FROM_HOT] = True
+            self._write_tombstones(_cacheable(task_ids))
+        except (BackendError, *self._settings().pass_through):
             raise
+        except Exception as exc:
+            cause = describe(exc, self.traits.secrets, self._hot_settings.namespace)
+            raise HotTierFault(exc, cause) from exc
 
-    def list(self, query: Query) -> Sequence[Record]:
-        return self._from_durable(self.inner.list(query))
-
-    def find(self, search: Search, heads: bool) -> Found:
-        records, below = self.inner.find(search, heads)
-        return Found(self._from_durable(records), below)
-
-    def subscribe(self) -> Subscription:
-        # Other machines' writers never reach a hot tier that is a local file.
-        local = self._hot.traits.name == "sqlite" and self.inner.traits.push
-        return (self._hot if self._hot.traits.push and not local else self.inner).subscribe()
+    def _write_tombstones(self, task_ids: Collection[str]) -> None:
+        if task_ids:
+            tombstones = [build.tombstone(task_id, _TOMBSTONE) for task_id in task_ids]
+            for indexes in write_batches(self._hot, tombstones):
+                self._hot.write([tombstones[index] for index in indexes])
 
     def close(self) -> None:
         self._hot.close()
@@ -226,25 +230,28 @@ class Tiers(Layer):
 
     # Each tier judges its own errors, because one driver's rules misread another's.
 
-    def _origin(self, error: BaseException) -> Store:
-        return self._hot if _FROM_HOT in vars(error) else self.inner
-
     def classify(self, error: Exception) -> Fault:
-        return self._origin(error).classify(error)
+        if isinstance(error, HotTierFault):
+            return self._hot.classify(error.error)
+        return self.inner.classify(error)
 
     def reset(self, error: Exception) -> None:
-        self._origin(error).reset(error)
+        if isinstance(error, HotTierFault):
+            self._hot.reset(error.error)
+        else:
+            self.inner.reset(error)
 
     def describe(self, error: BaseException) -> str:
-        tier = "hot tier: " if self._origin(error) is self._hot else ""
-        return tier + describe(error, self.traits.secrets, self._settings().namespace)
+        if isinstance(error, HotTierFault):
+            return str(error)
+        return describe(error, self.traits.secrets, self._settings().namespace)
 
     # The hot tier's health.
 
     def health(self, timeout: Duration, pair: Store) -> Health:
-        """Degraded if only the hot tier fails. The durable one is pinged through ``pair``."""
+        """Check both tiers, the durable one through ``pair``."""
         checks = (
-            start_check(self._hot, timeout, self._try_hot, risks=self._hot.cache_risks),
+            start_check(self._hot, timeout, self._try_hot, risks=partial(self._hot.risks, True)),
             start_check(pair, timeout, risks=pair.risks),
         )
         hot, durable = (check() for check in checks)
@@ -257,9 +264,9 @@ class Tiers(Layer):
         return report("healthy") if hot else report("degraded", cause=f"hot tier: {hot.cause}")
 
     def _try_hot(self) -> None:
-        """A hot tier that is full or read-only answers a ping, and yet takes no copies."""
+        """Ping the hot tier and write to it, since a full or read-only one answers a ping."""
         self._hot.ping()
-        self._hot.write([_tombstone(internal_id("probe", ""))])
+        self._write_tombstones([internal_id("probe", "")])
 
     def _hot_failed(self, error: Exception) -> None:
         if self._breaker.get().trip():
@@ -274,10 +281,12 @@ class Tiers(Layer):
         return True
 
 
-def _tombstone(record_id: str) -> Change:
-    return Change(new_record(record_id, FORGOTTEN, b"", _TOMBSTONE), _TOMBSTONE, verbatim=True)
+def _is_plain(record: Record) -> bool:
+    """Return whether the record reads the same without its optional fields."""
+    rest = record._replace(error_type=None, run_started_at=None)  # the payload names the error
+    return rest[FIRST_OPTIONAL:] == NO_OPTIONAL_FIELDS and run_start(record) == record.started_at
 
 
 def _cacheable(task_ids: Iterable[str]) -> list[str]:
-    """The library's own records are never cached."""
+    """Return the ids of tasks, since the library's own records are never cached."""
     return [task_id for task_id in task_ids if not is_internal_id(task_id)]

@@ -33,7 +33,7 @@ def _may(user: Any, verb: str) -> bool:
 
 @admin.register(Task)
 class TaskAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Its pages read the store, and never the model."""
+    """Shows tasks in the admin. Its pages read the store, and never the model."""
 
     def get_urls(self) -> list[URLPattern]:
         return [

@@ -29,7 +29,7 @@ _FOR_THE_ORM = "context", "cursor_factory", "cursorclass", "conv", "charset", "c
 
 
 class Alias:
-    """It reads ``DATABASES`` each time that it is asked, and never uses a caller's connection."""
+    """Reads ``DATABASES`` each time that it is asked, and never uses a caller's connection."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -60,14 +60,14 @@ class Alias:
         return entry["NAME"], entry["HOST"], entry["PORT"]
 
     def file(self) -> Path | None:
-        """Django's own SQLite file, or None if its database is in memory."""
+        """Return Django's own SQLite file, or None if its database is in memory."""
         name = str(self.entry["NAME"] or "")
         if name in ("", ":memory:") or name.startswith("file::memory:") or "mode=memory" in name:
             return None
         return Path(unquote(urlsplit(name).path) if name.startswith("file:") else name).absolute()
 
     def url(self) -> URL:
-        """What a plain URL of the database would say of where it is and who logs in."""
+        """Return a plain URL that says where the database is and who logs in."""
         entry = self.entry
         if self.vendor == "sqlite":
             return URL("sqlite", path=str(self.file() or ""))
@@ -83,7 +83,7 @@ class Alias:
         )
 
     def connecting(self, driver_options: dict[str, Any]) -> tuple[URL, dict[str, Any]]:
-        """The URL and the ``driver_options`` that open the SQL store on this database."""
+        """Return the URL and the ``driver_options`` that open the SQL store on this database."""
         url = self.url()
         if self.vendor == "sqlite":
             return url, driver_options

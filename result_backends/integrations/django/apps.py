@@ -46,7 +46,7 @@ class ResultBackendsConfig(AppConfig):
 
 
 def _after_migrate(using: str, **_: Any) -> None:
-    """A store elsewhere is left alone, so that ``migrate`` does not depend on its server."""
+    """Create the tables of a store on this alias. ``migrate`` depends on no other server."""
     source, schema = project.source(), tenancy.current()
     if not any(url.scheme == "django" and alias_in(url) == using for url in source.tiers()):
         return
@@ -61,7 +61,8 @@ def _create_tables(source: project.Source, schema: str | None) -> None:
     options = {"create_schema": True, "attempt_timeout": _LONGEST_STEP, "spool": False}
     with source.open_for(schema, **options) as backend:
         engine = backend.rb_engine
-        engine.run("migrate", engine.store.migrate, True)
+        if tables := engine.store.schema:
+            engine.run("migrate", tables.migrate, True)
 
 
 def _after_deleting_a_tenant(instance: Any, using: str, **_: Any) -> None:

@@ -6,22 +6,34 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, Unpack, cast
 from weakref import WeakValueDictionary
 
 from result_backends import urls
 from result_backends._config import parsing
-from result_backends._engine.address import address_of
+from result_backends._engine.address import address_of, login_of
 from result_backends._engine.describing import describe, secrets_in
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import Store, Subscription, Traits, forward
-from result_backends.errors import ConfigurationError, UnsupportedOperation
+from result_backends._engine.store import (
+    Expiry,
+    Fault,
+    Groups,
+    Journal,
+    Schema,
+    Searcher,
+    Store,
+    Subscription,
+    Traits,
+)
+from result_backends._model.search import Finder
+from result_backends.errors import ConfigurationError, UnsupportedOperation, lacks
 from result_backends.integrations.django import sandbox, tenancy
 from result_backends.integrations.django.alias_urls import alias_in
 from result_backends.integrations.django.aliases import Alias
 from result_backends.integrations.django.tenant_stores import TenantStores
 from result_backends.settings import BackendOptions, Reader, Settings, canonical
-from result_backends.stores._shared.layered import LayeredBackend, stand_on
+from result_backends.stores._shared.layered import LayeredBackend
 from result_backends.stores.sql.backend import SQLBackend, database_class
 from result_backends.stores.sql.database import Database
 from result_backends.stores.sql.logins import without_pool
@@ -32,7 +44,10 @@ _pools: WeakValueDictionary[str, Database] = WeakValueDictionary()
 
 
 class DjangoBackend(LayeredBackend):
-    """Where tenants have stores of their own, a URL with no ``schema`` follows the caller's."""
+    """Keeps records in the database of an alias of ``DATABASES``.
+
+    Where tenants have stores of their own, a URL with no ``schema`` follows the caller's tenant.
+    """
 
     _store_settings: ClassVar[dict[str, Reader]] = {"schema": parsing.text}
 
@@ -51,11 +66,14 @@ class DjangoBackend(LayeredBackend):
             raise ConfigurationError("django:// takes its password from DATABASES")
         alias = Alias(alias_in(self.url))
         self.store_name = alias.vendor
-        stand_on(self, AliasStore(alias, self.url, lambda: self.settings), self.settings)
+        self._rb_stand_on(AliasStore(alias, self.url, lambda: self.settings), self.settings)
 
 
 class AliasStore(Layer):
-    """``url`` is the ``django://`` one, whose query holds what is meant for the driver."""
+    """Passes each call to the SQL store on the alias's present database.
+
+    ``url`` is the ``django://`` one, whose query holds what is meant for the driver.
+    """
 
     def __init__(self, alias: Alias, url: URL, settings: Callable[[], Settings]) -> None:
         self._alias, self._url, self._settings = alias, url, settings
@@ -76,7 +94,7 @@ class AliasStore(Layer):
 
     @property
     def _opened(self) -> Store:
-        return cast("Store", self._latest[1].rb_engine.hooks)
+        return self._latest[1].rb_engine.store
 
     def _follow_the_alias(self) -> None:
         if (key := self._key()) != self._latest[0]:
@@ -129,26 +147,64 @@ class AliasStore(Layer):
         )
 
     def _file(self, temporary: bool) -> URL:
-        """Beside Django's, in which an open transaction would shut us out."""
+        """Return a file beside Django's own, where an open transaction would shut us out."""
         if temporary or (own := self._alias.file()) is None:
             return URL("sqlite", path=sandbox.temporary_file(self._alias))
         return URL("sqlite", path=str(own.with_name(f"{own.stem}-results{own.suffix}")))
 
-    def subscribe(self) -> Subscription:
+    # The rest must not ask for ``inner`` before they do I/O, since that may empty the store.
+
+    def _late(self, method: str) -> Callable[..., Any]:
+        """Return a function that calls this method of whichever store is ``inner`` by then."""
+        return lambda *args: attrgetter(method)(self.inner)(*args)
+
+    @cached_property
+    def search(self) -> Searcher:
+        finder = cast("Finder", _LatePart(self._late, "search.finder"))
+        listing, count = self._late("search.list"), self._late("search.count_by_state")
+        return Searcher(None, listing, count, finder)
+
+    @cached_property
+    def journal(self) -> Journal:
+        return cast("Journal", _LatePart(self._late, "journal"))
+
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups(*(self._late(f"groups.{name}") for name in Groups._fields))
+
+    @cached_property
+    def expiry(self) -> Expiry:
+        return Expiry(*(self._late(f"expiry.{name}") for name in Expiry._fields))
+
+    @cached_property
+    def schema(self) -> Schema:
+        return cast("Schema", _LatePart(self._late, "schema"))
+
+    @cached_property
+    def push(self) -> Callable[[], Subscription] | None:
+        return self._subscribe if self._opened.push else None
+
+    def _subscribe(self) -> Subscription:
         if sandbox.in_tests():
             raise UnsupportedOperation("a listening connection would outlive the test")
-        subscription: Subscription = self.inner.subscribe()
-        return subscription
-
-    # The rest must not go through ``inner``, which may empty the store.
+        subscribe = self.inner.push
+        if subscribe is None:
+            raise lacks(self._alias.vendor, "push changes")
+        return subscribe()
 
     @cached_property
     def traits(self) -> Traits:
-        secrets = secrets_in(self._alias.url(), self._settings())
-        return replace(self._opened.traits, place=self.address(), secrets=secrets)
+        url, settings = self._alias.url(), self._settings()
+        login = login_of(url, settings), self._alias.entry["OPTIONS"].get("assume_role")
+        return replace(
+            self._opened.traits,
+            place=self.address(),
+            secrets=secrets_in(url, settings),
+            login=" ".join(filter(None, login)),
+        )
 
     def address(self) -> str | None:
-        """In tests it is never the real one, by which a purge would find the real objects."""
+        """Return the address of the database in use, which in tests is never the real one."""
         self._follow_the_alias()
         if self._opened.traits.name == "sqlite":
             return self._opened.address()
@@ -161,7 +217,24 @@ class AliasStore(Layer):
     def uri(self) -> str:
         return self._url.render()
 
-    shard = forward("_opened.shard")
-    classify = forward("_opened.classify")
-    reset = forward("_opened.reset")
-    close = forward("_opened.close")
+    def shard(self, task_id: str) -> Hashable:
+        return self._opened.shard(task_id)
+
+    def classify(self, error: Exception) -> Fault:
+        return self._opened.classify(error)
+
+    def reset(self, error: Exception) -> None:
+        self._opened.reset(error)
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+class _LatePart:
+    """Stands for a part of an ``AliasStore``'s inner store, such as its journal."""
+
+    def __init__(self, late: Callable[[str], Callable[..., Any]], part: str) -> None:
+        self._late, self._part = late, part
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return self._late(f"{self._part}.{method}")

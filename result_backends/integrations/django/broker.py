@@ -11,7 +11,7 @@ from result_backends.integrations.celery.rerunning import CeleryBroker
 
 class _InARequest(CeleryBroker):
     def import_tasks(self) -> None:
-        """Celery then calls ``django.setup()``, which forgets where the site is mounted."""
+        """Import the tasks, and keep the site's prefix, which ``django.setup()`` would reset."""
         prefix = get_script_prefix()
         try:
             super().import_tasks()

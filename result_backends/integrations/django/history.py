@@ -60,7 +60,7 @@ def old_schemas(source: str, to_the_project: bool) -> Sequence[str | None]:
 
 
 def old_database(source: str) -> tuple[urls.URL, dict[str, Any], tzinfo]:
-    """A URL, ``driver_options``, and the zone of its times. ``source`` may be ``django://alias``."""
+    """Return the URL, ``driver_options`` and time zone of ``django-db`` or ``django://alias``."""
     name = _alias_of(source)
     alias = Alias(name)
     if sandbox.in_tests() and not sandbox.has_test_database(alias):

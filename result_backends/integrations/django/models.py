@@ -8,14 +8,14 @@ from django.db import models
 
 
 class _NoRows(models.Manager[Any]):
-    """So that ``dumpdata`` and its like never ask for the table."""
+    """Finds no rows, so that ``dumpdata`` and its like never ask for the table."""
 
     def get_queryset(self) -> models.QuerySet[Any]:
         return super().get_queryset().none()
 
 
 class Task(models.Model):
-    """To read tasks, use ``get_backend``."""
+    """Stands for tasks in the admin. To read tasks, use ``get_backend``."""
 
     id = models.CharField(primary_key=True, max_length=255)
     objects = _NoRows()

@@ -39,7 +39,7 @@ class Choice(NamedTuple):
 
 
 def _query(visit: Visit) -> TaskQuery:
-    """Times that name no zone are in the one that the admin shows."""
+    """Return the request's filters, with times in the admin's zone unless they name one."""
     return TaskQuery(visit.params).in_zone(timezone.get_current_timezone())
 
 
@@ -97,7 +97,7 @@ def tasks(visit: Visit) -> HttpResponse:
 
 
 def task(visit: Visit) -> HttpResponse:
-    """A POST asks for a format that can run code, such as pickle."""
+    """Show one task. Only a POST decodes a format that can run code, such as pickle."""
     trusted = visit.request.method == "POST"
     view = visit.viewer.task(visit.params.get("id", ""), trusted)
     if not view.meta.exists:

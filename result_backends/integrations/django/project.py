@@ -15,7 +15,6 @@ from result_backends._engine.proxy import BackendProxy, pinned, unproxied
 from result_backends._model import SUCCESS
 from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers
-from result_backends._spool import spool_of
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.django import tenancy
@@ -34,7 +33,7 @@ def is_ours(result_backend: object) -> bool:
 
 
 def celery_app() -> Any:
-    """The project's app, if it has made one. Asking Celery itself would make an empty one."""
+    """Return the project's app, if it has one. Asking Celery itself would make an empty one."""
     state = sys.modules.get("celery._state")
     return state.get_current_app() if state and state.default_app else None
 
@@ -46,7 +45,7 @@ def celerys_url() -> Any:
 
 
 class Source:
-    """A URL and options from Django's settings."""
+    """Opens the store that a URL and options in Django's settings name."""
 
     #: The Celery app whose backend this is.
     app: Any = None
@@ -69,12 +68,12 @@ class Source:
         return backend
 
     def check(self) -> None:
-        """Raises ``ConfigurationError``."""
+        """Raise ``ConfigurationError`` if the store cannot be opened."""
         self.open()
 
     def shared(self) -> Backend:
         backend = TenantStores(self.open_for).proxy if tenancy.separates() else self.open()
-        if spool := spool_of(unproxied(backend).rb_engine):
+        if spool := unproxied(backend).rb_engine.spool:
             spool.start()
         return backend
 
@@ -93,7 +92,7 @@ class _CelerySource(Source):
         return self._setup(schema, **overrides).store
 
     def check(self) -> None:
-        """Not through ``app.backend``, which would keep a test from configuring another."""
+        """Check without ``app.backend``, which would keep a test from configuring another."""
         from result_backends.integrations.celery.migration import OldBackend
 
         if (setup := self._setup(None)).migrate_from:
@@ -109,7 +108,7 @@ class _CelerySource(Source):
 
 
 def source() -> Source:
-    """Celery's store if that is one of ours, and otherwise the project's own."""
+    """Return Celery's store if that is one of ours, and otherwise the project's own."""
     if is_ours(url := celerys_url()):
         if app := celery_app():
             return _CelerySource(app, url)

@@ -18,15 +18,15 @@ from django.db import connections
 from result_backends import _spool as spool
 from result_backends._model import digest
 from result_backends._runtime.process import PerProcess
-from result_backends.backend import Backend
 from result_backends.integrations.django.aliases import Alias
+from result_backends.stores.sql.backend import SQLBackend
 
 #: What each alias was called before a test runner renamed it.
 _real_names: dict[str, object] = {}
 
 
 def in_tests() -> bool:
-    """Whether ``setup_test_environment`` is in force, which Django has no public way to ask."""
+    """Return whether ``setup_test_environment`` is in force. Django has no public way to ask."""
     state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
     return hasattr(state, "saved_data")
 
@@ -37,7 +37,7 @@ def note_real_databases() -> None:
 
 
 def has_test_database(alias: Alias) -> bool:
-    """A runner makes one only for the aliases that its tests ask for."""
+    """Return whether the runner has made a test database, which it does only on demand."""
     name = alias.entry["NAME"]
     return bool(name != _real_names.get(alias.name, name))
 
@@ -53,12 +53,12 @@ _folder = PerProcess(_new_folder)
 
 
 def temporary_file(alias: Alias) -> str:
-    """The same for every backend of this process."""
+    """Return the path of the alias's file, which is the same throughout this process."""
     return os.path.join(_folder.get(), f"{digest(alias.name)[:16]}.sqlite3")
 
 
 class _Tests:
-    """Which test is running, and for which one each store was last emptied."""
+    """Knows which test is running, and for which one each store was last emptied."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -74,7 +74,7 @@ class _Tests:
         return self._begun
 
     def _count_from_now(self) -> None:
-        """Django's runner sends no signal before a test."""
+        """Count the tests as they begin, since Django's runner sends no signal before one."""
         self._begun, run = 0, unittest.TestCase.run
 
         @wraps(run)
@@ -88,13 +88,12 @@ class _Tests:
 _tests = _Tests()
 
 
-def empty_once_a_test(place: Hashable, backend: Backend) -> None:
-    """On a test's first use of the store, so that other tests pay nothing."""
+def empty_once_a_test(place: Hashable, backend: SQLBackend) -> None:
+    """Empty the store on a test's first use of it, so that other tests pay nothing."""
     key = place, backend.settings.namespace
     with _tests.lock:
         if _tests.emptied_for.get(key) != (test := _tests.current()):
-            assert backend.__extras__.clear
-            backend.__extras__.clear()
+            backend.clear_tables()
             _tests.emptied_for[key] = test
 
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import cast
 
 from result_backends._engine.proxy import BackendProxy
-from result_backends._spool import spool_of
-from result_backends._spool.folder import LABEL, Folder
+from result_backends._spool import replay_tenants_with
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.django import tenancy
@@ -34,8 +32,7 @@ class TenantStores:
         #: The tenants that may hold connections, the least recently used first.
         self._connected: OrderedDict[str, None] = OrderedDict()
         self.public = open_store(self._public_schema)
-        if spool := spool_of(self.public.rb_engine):
-            spool.tenants = self
+        replay_tenants_with(self.public.rb_engine, self)
         #: The backend of whichever tenant is calling.
         self.proxy = cast("Backend", BackendProxy(self))
 
@@ -64,24 +61,22 @@ class TenantStores:
             )
         return schema
 
-    def start_spools(self, root: Path) -> None:
-        """Replay what waits there for tenants, of whom this process may never hear otherwise."""
-        for label in root.glob(f"*/{LABEL}"):
-            # Another project's folder may be closed to us, or name what is no tenant of ours.
-            with suppress(OSError, ConfigurationError):
-                if Folder(label.parent).has_entries():
-                    self._start_spool(tenancy.schema_in(label.read_text(errors="replace").strip()))
+    def start_spools(self, labels: Sequence[str]) -> None:
+        """Replay what waits for tenants, of whom this process may never hear otherwise."""
+        for label in labels:
+            with suppress(ConfigurationError):  # another project's label may name no tenant of ours
+                self._start_spool(tenancy.schema_in(label))
 
     def _start_spool(self, schema: str | None) -> None:
         if schema and schema != self._public_schema:
-            spool = spool_of(self._backend(schema).rb_engine)
+            spool = self._backend(schema).rb_engine.spool
             if spool and spool.has_entries():
                 spool.start()
 
     def close_spools(self) -> None:
         """Make a last try to deliver each tenant's spool."""
         for backend in list(self._opened.values()):
-            if spool := spool_of(backend.rb_engine):
+            if spool := backend.rb_engine.spool:
                 spool.close()
 
     def close(self) -> None:
@@ -98,7 +93,7 @@ def _in_namespaces(backend: Backend) -> list[Backend]:
 
 def _rest(backend: Backend) -> None:
     """Close an idle tenant's connections and end its thread. Its next call brings them back."""
-    if (spool := spool_of(backend.rb_engine)) and not spool.has_entries():
+    if (spool := backend.rb_engine.spool) and not spool.has_entries():
         spool.close()
     for tier in _in_namespaces(backend):
         tier.rb_engine.store.close()
@@ -111,7 +106,7 @@ def forget_all(backend: Backend) -> None:
         while "listing" in tier.capabilities:
             page = tier.list_tasks(limit=1000, cursor=cursor, payload=False)
             if page.items:
-                engine.run("forget", engine.store.delete, [meta.task_id for meta in page.items])
+                engine.delete([meta.task_id for meta in page.items], "forget")
             if not (cursor := page.next_cursor):
                 break
 

@@ -30,7 +30,7 @@ def _backend() -> Backend:
 
 
 class Visit:
-    """``allowed`` are the actions that this user may take."""
+    """Holds one request to the admin. ``allowed`` are the actions that its user may take."""
 
     def __init__(self, request: HttpRequest, site: AdminSite, allowed: list[str]) -> None:
         self.request, self._site, self.allowed = request, site, allowed

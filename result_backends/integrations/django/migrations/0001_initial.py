@@ -1,4 +1,4 @@
-"""It makes no table. Without it, ``makemigrations`` would write one into this package."""
+"""A migration that makes no table, and keeps ``makemigrations`` from writing one here."""
 
 from django.db import migrations, models
 

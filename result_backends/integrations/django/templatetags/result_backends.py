@@ -23,7 +23,7 @@ register.filter("field", orders.field_of)
 
 @register.filter
 def moment(time: datetime) -> str:
-    """In the user's zone, also without ``USE_TZ``, and to the second."""
+    """Format a time to the second, in the user's zone, also without ``USE_TZ``."""
     return formats.date_format(time.astimezone(timezone.get_current_timezone()), "Y-m-d H:i:s")
 
 

@@ -20,7 +20,7 @@ class Command(BaseCommand):
         run(["--help"])
 
     def run_from_argv(self, argv: list[str]) -> None:
-        """Django has acted on its own two options. The rest are ours, --help and --version too."""
+        """Run the command line on every argument but the two that Django has acted on."""
         djangos = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         djangos.add_argument("--settings")
         djangos.add_argument("--pythonpath")
@@ -32,7 +32,7 @@ class Command(BaseCommand):
         parser.add_argument("args", nargs=argparse.REMAINDER)
 
     def handle(self, *args: str, **options: Any) -> None:
-        """For ``call_command``."""
+        """Run the command line for ``call_command``."""
         stdout, stderr = options.get("stdout") or sys.stdout, options.get("stderr") or sys.stderr
         with redirect_stdout(stdout), redirect_stderr(stderr):
             code = run(args)
