@@ -10,10 +10,13 @@ from result_backends._engine import entries
 from result_backends._engine.engine import Engine
 from result_backends._model import (
     FAILURE,
+    FIRST_OPTIONAL,
     FORGOTTEN,
     LONGEST_FIELD,
     LONGEST_ID,
     MOST_TAGS,
+    NO_OPTIONAL_FIELDS,
+    OPTIONAL_FIELDS,
     PENDING,
     READY_STATES,
     STARTED,
@@ -100,7 +103,8 @@ def state(
         raise ValueError("pass if_absent or if_state, not both")
     if tags is not None:
         fields = {**fields, "tags": _storable_tags(engine, tags)}
-    ttl = settings.expires if expires is DEFAULT else _lifetime(expires)
+    is_usual = expires is DEFAULT or expires is settings.expires
+    ttl = settings.expires if is_usual else _lifetime(expires)
 
     if state == FAILURE and not isinstance(result, BaseException):
         result, traceback = masked_failure(task_id, result, traceback, settings.pass_through)
@@ -152,12 +156,12 @@ def _with_fields(
     if codec.redacts:
         given |= _redacted(given, codec)
     given |= fields_in(given)
-    given.pop("retries", None)
     if record.state == FAILURE:
         given["error_type"] = error_type_of(result)
     if starts:
         given["run_started_at"] = record.updated_at
-    return record._replace(**given)
+    optional = tuple(map(given.get, OPTIONAL_FIELDS, NO_OPTIONAL_FIELDS))
+    return Record._make(record[:FIRST_OPTIONAL] + optional)
 
 
 def _redacted(fields: Mapping[str, Any], codec: Codec) -> dict[str, Any]:

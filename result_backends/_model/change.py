@@ -8,6 +8,13 @@ from result_backends._model.record import KEPT_FIELDS, Record
 from result_backends._model.states import FAILURE, READY_STATES, SUCCESS
 
 
+# A write over a record is the usual one, and setting fields by index is quicker than by name.
+_KEPT = tuple(map(Record._fields.index, ("name", *KEPT_FIELDS)))
+_CREATED_AT, _STARTED_AT, _UPDATED_AT, _FIRST_TOKEN, _RUN = map(
+    Record._fields.index, ("created_at", "started_at", "updated_at", "first_token", "run")
+)
+
+
 class NewEntry(NamedTuple):
     """An entry that is to be added to a task's journal."""
 
@@ -81,18 +88,17 @@ class Change(NamedTuple):
 
 def _merged(new: Record, current: Record) -> Record:
     """Return ``new``, with what it keeps of the record before it."""
-    if current.run and current.run.claimed:  # only the claim's own writes carry it on
-        current = current._replace(run=None)
-    kept = {name: getattr(current, name) for name in KEPT_FIELDS if getattr(new, name) is None}
-    return new._replace(
-        name=new.name or current.name,
-        created_at=current.created_at,
-        started_at=current.started_at or new.started_at,
-        # It always moves forward, so that it orders an id's writes whatever the writers' clocks.
-        updated_at=max(new.updated_at, current.updated_at + 1),
-        first_token=current.first_token,
-        **kept,
-    )
+    fields = list(new)
+    for index in _KEPT:
+        if fields[index] is None:
+            fields[index] = current[index]
+    if new.run is None and current.run and current.run.claimed:
+        fields[_RUN] = None  # only the claim's own writes carry it on
+    fields[_CREATED_AT], fields[_FIRST_TOKEN] = current.created_at, current.first_token
+    fields[_STARTED_AT] = current.started_at or new.started_at
+    # It always moves forward, so that it orders an id's writes whatever the writers' clocks.
+    fields[_UPDATED_AT] = max(new.updated_at, current.updated_at + 1)
+    return Record._make(fields)
 
 
 def is_of_run(record: Record, run_id: int) -> bool:
