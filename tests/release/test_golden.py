@@ -32,7 +32,8 @@ def needs(backend, capability):
 
 
 def kept(backend, tag):
-    return sample.tags(backend, tag) or []
+    """Return what the release kept of this tag. On Memcached it kept none."""
+    return [] if backend.store_name == "memcached" else [tag]
 
 
 def items(backend, task_id):
@@ -108,7 +109,7 @@ class TestFormat1:
         after = backend.get_task_meta(sample.ODD_ID)
         assert (after.result, after.tags, after.created_at) == (
             100,
-            kept(backend, "new"),
+            ["new"],
             before.created_at,
         )
 

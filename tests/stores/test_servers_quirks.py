@@ -26,6 +26,7 @@ from redis.cache import CacheConfig
 from result_backends import Backend, BackendError, ConfigurationError, Write
 from result_backends.stores._shared.sockets import forget_tls_errors
 from result_backends.stores.mongodb import backend as mongodb
+from result_backends.stores.mongodb import schema as mongodb_schema
 from result_backends.stores.redis import RedisBackend
 from result_backends.stores.sql import SQLBackend
 from result_backends.testing.contract.helpers import eventually, together
@@ -336,7 +337,7 @@ def test_mongodbs_strict_stable_api_works(url_of, opened):
 
 
 def test_a_dropped_collection_gets_its_indexes_back(shared_server, opened, monkeypatch):
-    monkeypatch.setattr(mongodb, "_CHECK_INDEXES_EVERY", 0)
+    monkeypatch.setattr(mongodb_schema, "_CHECK_EVERY", 0)
     server, namespace = shared_server("mongodb"), unique()
     backend = opened(server.url(), namespace=namespace)
     backend.mark_as_done("t")
