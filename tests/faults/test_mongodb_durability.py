@@ -118,9 +118,13 @@ def waits():
 @pytest.fixture
 def watched(url_of, opened, waits):
     options = {"event_listeners": [waits]}
-    return lambda query="", **more: opened(
-        url_of("mongodb") + query, driver_options=options, **more
-    )
+
+    def open_one(query="", **more):
+        backend = opened(url_of("mongodb") + query, driver_options=options, **more)
+        backend.mark_as_started("first")  # which also writes the schema's version
+        return backend
+
+    return open_one
 
 
 @pytest.mark.parametrize("query", ["", "&w=1"])

@@ -1,5 +1,6 @@
 """The Cosmos DB store, through the real SDK, against a local server behind a proxy."""
 
+import json
 import multiprocessing
 import pickle
 import subprocess
@@ -26,9 +27,11 @@ from result_backends import (
 )
 from result_backends._model import Change, Record
 from result_backends._runtime import clock, deadline
-from result_backends.stores.cosmos import CosmosBackend, account, items, transport
+from result_backends._upkeep.migrating import convert_old_records
+from result_backends.stores.cosmos import CosmosBackend, account, container, items, transport
 from result_backends.testing import BackendContract
 from result_backends.testing.contract.helpers import together
+from tests.release.golden_files import GOLDEN
 from tests.stores.test_moving_tasks import assert_sees_all, moving
 from tests.support.celery_workers import broker_config, worker
 from tests.support.cosmos_server import KEY, Cosmos, Proxy
@@ -477,16 +480,45 @@ class TestStoredFormat:
         "evict_at": 1_800_000_090_500,
         "ttl": 92,
         "record": "AQAGZRcomIAAAAZlFyiYgAEABmUXKJiAAgAGZRcomIADf/////////8AIAAA"
-        "AAAAAQAHAAZTVUNDRVNTcmVuZGVycGF5bG9hZA==",
+        "AAAAAQAHAAZTVUNDRVNTcmVuZGVycmIzIAAAcGF5bG9hZA==",
     }
 
     def test_golden_record(self, backend):
-        """Released versions wrote this item. It must stay what is written, and readable."""
+        """This is format 3. It must stay what is written, and readable."""
         with patch.object(clock, "now", return_value=self.MOMENT):
             backend._write([Change(self.RECORD, 90.5)])
             stored = container_of(backend).read_item(self.ITEM["id"], self.ITEM["id"])
             assert {k: v for k, v in stored.items() if not k.startswith("_")} == self.ITEM
             assert backend._read([self.RECORD.task_id]) == [self.RECORD]
+
+    def test_migrate_converts_old_items_wherever_it_was_stopped(self, backend, monkeypatch):
+        """The items are what 46522a6 wrote."""
+        proxy, ids = (
+            container_of(backend),
+            ["running", "passed-by", "of-a-worker", "done", "queued"],
+        )
+        golden = json.loads((GOLDEN / "46522a6" / "cosmos.json").read_text())["dump"]
+        end = items.milliseconds() + 3_600_000
+        for item in golden:
+            if item["id"] in ids:
+                proxy.create_item(item | {"evict_at": end, "ttl": 86_400})
+        records = sorted(backend._read(ids))
+        assert any(record.tags for record in records)
+        put, schema = container._put, backend.rb_engine.store.schema
+        monkeypatch.setattr(container, "_CONVERT_BATCH", 2)
+
+        def put_and_stop(*args):
+            assert put(*args)
+            raise KeyboardInterrupt
+
+        for _ in ids:
+            with patch.object(container, "_put", put_and_stop), pytest.raises(KeyboardInterrupt):
+                list(convert_old_records(backend.rb_engine))
+            assert sorted(backend._read(ids)) == records
+        assert schema.convert(None)[0] == 0
+        for item in (proxy.read_item(key, key) for key in ids):
+            assert ("facts" in item, items.converted(item), item["evict_at"]) == (False, None, end)
+            assert 3000 < item["ttl"] <= 3601
 
     def test_the_container_lets_items_expire_and_indexes_no_payload(self, backend):
         properties = container_of(backend).read()

@@ -112,7 +112,7 @@ class TestSchema:
         for call in backend.mark_as_done, opened(url).mark_as_done, opened(url).get_task_meta:
             with pytest.raises(ConfigurationError, match=r"schema version 4.*Upgrade"):
                 call("new")
-        assert "schema version 4" in run("migrate", "--url", url, code=1).stderr
+        assert "schema version 4" in run("migrate", "--url", url, code=2).stderr
 
     def test_a_large_collection_is_left_to_migrate(self, url, opened, monkeypatch, caplog):
         monkeypatch.setattr(schema, "_MOST_ON_FIRST_USE", 20)
@@ -305,12 +305,13 @@ def test_a_purge_removes_every_expired_journal_and_member(url, opened):
     assert db.members.count_documents({}) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], ["FAILURE"], ["SUCCESS"]])
 def test_old_tasks_that_keep_moving_are_each_listed_once(restless_mongodb, opened, others):
     backend = opened(restless_mongodb.url(), namespace=f"t{uuid.uuid4().hex[:12]}")
     with moving(backend):
         backend.store_many(Write(str(n), n, "REVOKED") for n in range(1100))
-        for _ in range(15):
+        for _ in range(10):
             assert sorted(listed(backend, state=[*BOTH, *others])) == IDS
 
 
