@@ -3,6 +3,8 @@
 import asyncio
 import functools
 
+import pytest
+
 from result_backends import AsyncBackend, Backend, TieredBackend, Write
 
 
@@ -101,3 +103,19 @@ def test_a_subclass_of_the_memory_store():
 
 def test_a_subclass_of_tiers(url_of, opened):
     check_hooks(overriding(TieredBackend)(opened("memory://"), opened(url_of("sqlite"))))
+
+
+def test_the_read_hook_of_tiers_sees_every_read_and_no_stale_copy_in_a_claim(url_of, opened):
+    backend = overriding(TieredBackend)(opened("memory://"), opened(url_of("sqlite")))
+    with backend:
+        backend.store_result("t", None, "PENDING")
+        backend.durable.mark_as_done("t", 1)
+        backend.calls.clear()
+        assert backend.claim("t") is None
+        assert backend.calls == ["ensure", "read"]
+
+
+@pytest.mark.parametrize("hook", ["_list", "_subscribe", "_group_add", "_purge", "_read_batch"])
+def test_a_hook_that_tiers_leave_to_a_tier_is_refused(hook):
+    with pytest.raises(TypeError, match=f"Mine.{hook} would never be used"):
+        type("Mine", (TieredBackend,), {hook: lambda self: None})

@@ -1,6 +1,7 @@
 """Large results: in object storage, and left on the server by those who do not need them."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -21,6 +23,7 @@ from result_backends import (
     WaitTimeout,
     Write,
 )
+from result_backends._engine import changes
 from result_backends._engine.layers.objects import ObjectFault
 from result_backends._model import Change, digest, new_record
 from result_backends._waiting.waiting import Wait
@@ -31,7 +34,7 @@ from result_backends.testing.contract.helpers import eventually
 from tests.support.commands import run, run_json
 from tests.support.proxy import Proxy
 from tests.support.runs import script
-from tests.support.servers import S3, STORES, started
+from tests.support.servers import S3, STORES, Redis, started
 
 LARGE = b"x" * 2**21
 HUGE = 200 * 10**6
@@ -127,6 +130,107 @@ def test_a_purge_removes_old_objects_that_nothing_points_to(opened, folder, tmp_
     backend.purge_expired()
     assert (len(objects(folder)), stranger.exists()) == (3, True)
     assert backend.get_task_meta("作业").result == neighbour.get_task_meta("theirs").result == LARGE
+
+
+def test_a_purge_spares_another_store_at_the_same_address(opened, folder):
+    ours, theirs = opened("memory://", offload=folder), opened("memory://", offload=folder)
+    theirs.mark_as_done("t", LARGE)
+    ours.mark_as_started("t", LARGE + b"replaced")
+    ours.mark_as_done("t", 1)
+    age(folder)
+    ours.purge_expired()
+    assert (theirs.get_task_meta("t").result, len(objects(folder))) == (LARGE, 1)
+
+
+@pytest.mark.parametrize("how", ["dump", "copy"])
+def test_a_purge_of_a_duplicate_spares_the_original(opened, folder, tmp_path, how):
+    source, duplicate = (f"sqlite:///{tmp_path}/{name}.db?offload={folder}" for name in "ab")
+    with opened(source) as original:
+        original.mark_as_done("before", LARGE)
+    if how == "dump":
+        shutil.copy(tmp_path / "a.db", tmp_path / "b.db")
+    else:
+        run("copy", source, duplicate)
+    original.mark_as_done("after", LARGE)
+    age(folder)
+    opened(duplicate).purge_expired()
+    assert opened(duplicate).get_task_meta("before").result == LARGE
+    assert [meta.result for meta in original.get_many(["before", "after"]).values()] == [LARGE] * 2
+
+
+def test_a_writer_follows_a_store_that_was_emptied(own_server, opened, folder):
+    redis = own_server(Redis())
+    writer = opened(redis.url(), offload=folder)
+    writer.mark_as_done("lost", LARGE)
+    (lost,) = objects(folder)
+    with redis.client() as client:
+        client.flushall()
+    writer.mark_as_started("t", LARGE)
+    writer.mark_as_done("t", 1)
+    age(folder)
+    opened(redis.url(), offload=folder).purge_expired()
+    assert objects(folder) == [lost]
+
+
+def store_as_format_2(backend, folder, task_id):
+    """Write an object as format 2 did, and return its path and the change that points to it."""
+    record = new_record(
+        task_id, "STARTED", backend.rb_engine.codec.encode(task_id, LARGE, None, None), None
+    )
+    store = digest(backend.rb_engine.store.address())[:32]
+    path = folder / store / f"{digest(task_id)[:32]}-{record.token:016x}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(len(task_id).to_bytes(2) + task_id.encode() + record.payload)
+    pointer = POINTER + f"{store}/{path.name} {len(record.payload)}".encode()
+    return path, Change(record._replace(payload=pointer), None)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "memcached"])
+def test_migrate_adopts_only_the_old_objects_that_the_store_points_to(url, opened, folder):
+    url = f"{url}{'&' if '?' in url else '?'}offload={folder}"
+    backend, paths = opened(url), {}
+    for task_id in "kept", "replaced", "forgotten":
+        paths[task_id], change = store_as_format_2(backend, folder, task_id)
+        backend.rb_engine.write(change, "test")
+    # Another store at this address has a task of the same id.
+    paths["theirs"], _ = store_as_format_2(backend, folder, "replaced")
+
+    def left_by_a_purge():
+        age(folder)
+        backend.purge_expired()
+        return {name for name, path in paths.items() if path.exists()}
+
+    assert left_by_a_purge() == set(paths)
+    for _ in range(2):
+        run("migrate", "--url", url)
+    assert left_by_a_purge() == set(paths)
+    backend.mark_as_done("replaced", 1)
+    backend.forget("forgotten")
+    assert not paths["forgotten"].exists()
+    assert left_by_a_purge() == {"kept", "theirs"}
+    assert backend.get_task_meta("kept").result == LARGE
+    backend.forget("kept")
+    assert (left_by_a_purge(), objects(folder)) == ({"theirs"}, [paths["theirs"]])
+
+
+@pytest.mark.parametrize("sender", ["the same process", "another"])
+def test_a_refused_retry_keeps_the_object_of_an_attempt_that_lands_later(opened, folder, sender):
+    url, held = f"memory://{uuid.uuid4().hex}", []
+    backend = opened(url, offload=folder, final_states=["SUCCESS"], max_retries=0)
+    backend.mark_as_started("t", LARGE)
+    change = changes.state(backend.rb_engine, "t", LARGE + b"late", "SUCCESS", if_state="RETRY")
+
+    def hold_back(batch):
+        held.extend(batch)
+        raise TimeoutError
+
+    with patch.object(backend, "_write", hold_back), pytest.raises(BackendStoreError):
+        backend.rb_engine.write(change, "test")
+    retrying = opened(url, offload=folder) if sender == "another" else backend
+    assert not retrying.rb_engine.write(change, "test")
+    backend.mark_as_retry("t")
+    assert backend._write(held) == [True]
+    assert backend.get_task_meta("t").result == LARGE + b"late"
 
 
 def test_a_pointer_leads_only_to_its_own_tasks_object(opened, folder, tmp_path):

@@ -19,9 +19,12 @@ from result_backends import (
     TieredBackend,
     Write,
 )
+from result_backends._engine import changes
 from result_backends._engine.layers import breaker
 from result_backends._engine.layers import tiers as tiered
+from result_backends._model import FIRST_OPTIONAL, Record
 from result_backends._runtime import clock
+from result_backends.stores.memory import MemoryBackend
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.servers import PASSWORD, Redis, free_port
@@ -196,6 +199,107 @@ def test_a_hot_tier_that_returns_with_stale_data(redis, behind, front, monkeypat
     assert seen(writer)[:2] == ("SUCCESS", 1)
     assert not reader.mark_as_failure("t", ValueError("the stale copy must not decide"))
     assert seen(reader) == ("SUCCESS", 1, "redis")
+
+
+@pytest.mark.parametrize("hot", ["redis", "memcached"])
+def test_a_write_that_expires_at_once_leaves_no_earlier_copy(url_of, opened, hot):
+    backend = opened(f"{url_of(hot)}&{PATIENT};{url_of('sqlite')}", final_states=["SUCCESS"])
+    backend.mark_as_started("t")
+    read = backend.durable._read
+
+    def once_expired(task_ids):
+        eventually(lambda: not read(task_ids))
+        return []
+
+    with patch.object(backend.durable, "_read", once_expired):
+        assert backend.mark_as_done("t", 1, expires=0.001)
+    assert seen(backend) == ("PENDING", None, None)
+
+
+def test_a_slow_refill_does_not_outlast_a_short_lived_write(tiers):
+    def write_and_wait():
+        tiers.mark_as_done("t", 1, expires=0.2)
+        eventually(lambda: not tiers.get_task_meta("t").exists)
+
+    tiers.durable.mark_as_started("t")
+    with overtaken(tiers, write_and_wait):
+        assert seen(tiers) == ("STARTED", None, "mongodb")
+    assert seen(tiers) == ("PENDING", None, None)
+
+
+def copy_and_original(backend, task_id="t"):
+    return [tier.rb_engine.read(task_id, "test") for tier in (backend.hot, backend.durable)]
+
+
+@pytest.fixture
+def lasting(monkeypatch):
+    """No copy expires while a busy machine runs the test."""
+    monkeypatch.setattr(tiered, "_BRIEF", 60)
+
+
+@pytest.mark.parametrize("hot", ["redis", "memcached", "mongodb"])
+def test_a_copy_follows_a_run_and_a_rewrite_that_keeps_the_times(url_of, opened, hot, lasting):
+    backend = opened(f"{url_of(hot)}&{PATIENT};{url_of('sqlite')}")
+    backend.store_result("t", None, "PENDING", tags=["a"])
+    with backend.claim("t") as run:
+        copy, original = copy_and_original(backend)
+        assert (copy, copy.tags, copy.run.claimed) == (original, ("a",), True)
+        run.done(1)
+    old = copy_and_original(backend)[1]
+    assert backend.rb_engine.write(changes.rewriting(old, old._replace(queue="q"), 600), "test")
+    copy, original = copy_and_original(backend)
+    assert (copy, copy.queue) == (original, "q")
+
+
+def test_an_outcome_replaces_the_copy_of_a_sweeps_failure(tiers, lasting):
+    tiers.mark_as_started("t")
+    assert tiers.fail_stuck(0) == ["t"]
+    copy, original = copy_and_original(tiers)
+    assert (copy, copy.provisional) == (original, True)
+    assert tiers.mark_as_done("t", 1)
+    assert seen(tiers) == ("SUCCESS", 1, "redis")
+
+
+def test_a_guarded_deletion_takes_the_copy_only_with_the_record(tiers):
+    tiers.mark_as_started("t")
+    engine = tiers.rb_engine
+    earlier = engine.read("t", "test")
+    tiers.mark_as_done("t", 1)
+    assert not engine.write(changes.deleting(earlier), "test")
+    assert seen(tiers)[:2] == ("SUCCESS", 1)
+    assert engine.write(changes.deleting(engine.read("t", "test")), "test")
+    assert seen(tiers) == ("PENDING", None, None)
+
+
+class KeepsNoOptionalFields(MemoryBackend):
+    store_name = "own"
+    _whole_records = False
+
+    def _read(self, task_ids):
+        return [Record(*record[:FIRST_OPTIONAL]) for record in super()._read(task_ids)]
+
+
+@pytest.mark.parametrize(
+    ("write", "source"),
+    [
+        (lambda backend: backend.mark_as_done("t", 1), "own"),
+        (lambda backend: backend.mark_as_failure("t", KeyError("k")), "own"),
+        (lambda backend: backend.mark_as_done("t", 1, tags="a"), "sqlite"),
+        (lambda backend: backend.claim("t").done(1), "sqlite"),
+        (lambda backend: backend.fail_stuck(0), "sqlite"),
+    ],
+    ids=["plain", "failure", "tags", "run", "provisional"],
+)
+def test_a_hot_store_without_whole_records_serves_only_what_it_keeps(
+    url_of, opened, lasting, write, source
+):
+    with TieredBackend(KeepsNoOptionalFields(), opened(url_of("sqlite"))) as backend:
+        backend.mark_as_started("t")
+        assert write(backend)
+        meta, original = backend.get_task_meta("t"), backend.durable.get_task_meta("t")
+        assert meta.source == source
+        for field in "status", "tags", "worker", "error_type", "run_started_at":
+            assert getattr(meta, field) == getattr(original, field)
 
 
 def test_a_missed_copy_is_stale_only_briefly(behind, front, quick):

@@ -68,8 +68,6 @@ class Offload(Layer):
         self._objects = Objects(settings.offload or "", settings.attempt_timeout)
         self._over = settings.offload_over
         self._namespace = settings.namespace
-        #: Objects that we have written for writes whose outcome is not known yet.
-        self._undecided: set[str] = set()
 
     def _folder(self, identity: str) -> str:
         """Return the folder of the store with this identity.
@@ -92,31 +90,36 @@ class Offload(Layer):
             return self._write(changes, largest // 2)
 
     def _write(self, changes: Sequence[Change], over: int) -> Sequence[bool]:
-        if any(_is_over(change, over) for change in changes):
+        sent, created = list(changes), {}
+        if large := [index for index, change in enumerate(changes) if _is_over(change, over)]:
             folder = self._folder(identity_of(self.inner))
-            changes = [self._put(c, folder) if _is_over(c, over) else c for c in changes]
+            for index in large:
+                record = changes[index].record
+                name = f"{folder}/{digest(record.task_id)[:32]}-{record.token:016x}"
+                if self._objects.put(name, _header(record.task_id), record.payload):
+                    created[index] = name
+                pointer = POINTER + f"{name} {len(record.payload)}".encode()
+                sent[index] = changes[index]._replace(record=record._replace(payload=pointer))
         deleted = [change.record.task_id for change in changes if change.deletes]
         names = self._pointed_to(deleted) if deleted else set()
-        accepted = self.inner.write(changes)
+        accepted = self.inner.write(sent)
         for name in names and names - self._pointed_to(deleted):
             self._remove_forgotten(name)
-        for change, ok in zip(changes, accepted, strict=True):
-            if (target := _target(change.record)) and target[0] in self._undecided:
-                # An earlier attempt may have landed, and so be what refused this one.
-                if not (ok or target[0] in self._pointed_to([change.record.task_id])):
-                    with suppress(ObjectFault):  # a purge finds it
-                        self._objects.remove(target[0])
-                self._undecided.discard(target[0])
+        for index, name in created.items():
+            if not accepted[index]:
+                self._remove_refused(name, changes[index].record.task_id)
         return accepted
 
-    def _put(self, change: Change, folder: str) -> Change:
-        """Store the change's payload as an object, and return the change with a pointer to it."""
-        record = change.record
-        name = f"{folder}/{digest(record.task_id)[:32]}-{record.token:016x}"
-        if self._objects.put(name, _header(record.task_id), record.payload):
-            self._undecided.add(name)
-        pointer = POINTER + f"{name} {len(record.payload)}".encode()
-        return change._replace(record=record._replace(payload=pointer))
+    def _remove_refused(self, name: str, task_id: str) -> None:
+        """Remove the object that a refused attempt has created.
+
+        One that an earlier attempt created stays, since that attempt may still reach the store.
+        """
+        if name not in self._pointed_to([task_id]):  # two processes may deliver the same write
+            with suppress(ObjectFault):  # a purge finds it
+                # A writer who may not read objects cannot have seen an earlier attempt's.
+                self._objects.get(name, 0, 1)
+                self._objects.remove(name)
 
     def delete(self, task_ids: Sequence[str]) -> None:
         names = self._pointed_to(task_ids)
