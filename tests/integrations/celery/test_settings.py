@@ -237,7 +237,7 @@ def test_sql_and_mongodb_settings_reach_the_driver(configured, shared_server):
     mongo.mark_as_done("t", 1)
     assert mongo.store._rb_server.make_client().options.pool_options.max_pool_size == 4
     with server.client() as client:
-        assert client.other.rb_tasks.find_one()["_id"] == "t"
+        assert client.other.rb_tasks.count_documents({"_id": "t"}) == 1
 
 
 def test_bad_configuration_names_the_cause(configured):
