@@ -13,6 +13,7 @@ from result_backends._groups.groups import count_open
 from result_backends._groups.keys import KEY
 from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import (
+    FIRST_OPTIONAL,
     MOST_TAGS,
     PENDING,
     SAVED_GROUP,
@@ -252,7 +253,7 @@ def _for(destination: Engine, record: Record, old: Record | None) -> Record:
     It gains the fields that only its payload shows, and the tags of another run that it replaces.
     """
     if not destination.store.traits.whole_records or is_internal(record.state):
-        return record
+        return Record(*record[:FIRST_OPTIONAL])
     others = _tags(old) if old and old.first_token != record.first_token else ()
     return with_payload_fields(record, destination.codec)._replace(
         tags=tuple(dict.fromkeys([*_tags(record), *others])) or record.tags,

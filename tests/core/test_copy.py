@@ -12,6 +12,7 @@ from result_backends._upkeep import copying
 from result_backends.cli import copy as command
 from result_backends.testing.contract.helpers import expired
 from result_backends.testing.contract.records import IDS
+from tests.release.test_custom_store import Scanned
 from tests.support import bulk
 from tests.support.commands import on_terminal, run, run_json
 
@@ -220,12 +221,14 @@ def test_journals_and_tags_that_the_destination_cannot_keep_are_named(pair):
     source.mark_as_done("tagged", tags=["a"])
     source.mark_as_started("journaled")
     source.emit("journaled", 1)
-    failed = {
-        "tagged": "its tags are left behind, since DST keeps none",
-        "journaled": "its journal is left behind, since DST keeps none",
-    }
-    assert copy(code=1) == {**NOTHING, "copied": 1, "failed": failed}
-    assert destination.get_task_meta("tagged").status == "SUCCESS"
+    failed = {"journaled": "its journal is left behind, since DST keeps none"}
+    assert copy(code=1) == {**NOTHING, "copied": 2, "failed": failed}
+    assert destination.get_task_meta("tagged").tags == ["a"]
+
+    own, counts = Scanned(), copying.CopyCounts()
+    list(copying.copy_records(source.rb_engine, own.rb_engine, counts))
+    assert counts.failed == {**failed, "tagged": "its tags are left behind, since DST keeps none"}
+    assert (own.get_task_meta("tagged").status, own.get_task_meta("tagged").tags) == ("SUCCESS", [])
 
 
 def test_a_result_over_the_destinations_own_limit_is_named(url_of, opened):
