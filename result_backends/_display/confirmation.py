@@ -21,7 +21,7 @@ from result_backends._model import check_id, check_text, digest
 from result_backends._search.walking import batched
 
 MOST_TASKS = 10_000
-#: Characters. With the rest of its form it stays under 1 MiB, which is also nginx's default limit.
+#: The most characters. With the rest of its form it stays under 1 MiB, nginx's default limit.
 LONGEST_FIELD = 1_000_000
 _LONGEST_UNPACKED = 1500 * MOST_TASKS
 _NO_RUN: tuple[int | None, ...] = (None,) * len(RunIdentity._fields)

@@ -59,7 +59,7 @@ def _largest(counts: Counter[str], others: str) -> list[tuple[str, int]]:
 
 @dataclass
 class Left:
-    """The tasks that an action leaves as they are."""
+    """Holds the tasks that an action leaves as they are."""
 
     outcomes: list[ActionResult] = field(default_factory=list)
 
@@ -79,7 +79,7 @@ class Left:
 
 @dataclass
 class Preview:
-    """What a confirmation page shows, and in ``seen`` the field that its form sends."""
+    """Holds what a confirmation page shows, and in ``seen`` the field that its form sends."""
 
     targets: list[Target]
     left: Left
@@ -98,7 +98,7 @@ class Preview:
 
 @dataclass
 class Report:
-    """What became of the confirmed tasks. Each is done, left, or among those ``to_go``."""
+    """Says what became of the confirmed tasks. Each is done, left, or among those ``to_go``."""
 
     targets: Sequence[Target]
     #: The ids that this request has acted on, and how many were so before it came to them.
@@ -126,7 +126,7 @@ class Report:
 
 
 class Order:
-    """An action and its form.
+    """Takes an action through its form.
 
     For ``preview`` the form has each task's ``id``, or with ``scope=filter`` the filters. For
     ``confirmed`` it has the preview's ``seen``.

@@ -36,7 +36,7 @@ class TaskQuery:
         self.given = {name: text for name in LABELS if (text := params.get(name, "").strip())}
 
     def selection(self) -> Selection:
-        """Raises ``ValueError`` for what cannot be a filter."""
+        """Return the checked filters, or raise ``ValueError`` for what cannot be one."""
         filters = dict(self.given)
         if text := filters.pop("q", None):
             filters["name_like"] = text if "*" in text else f"*{text}*"
@@ -46,7 +46,7 @@ class TaskQuery:
         return TaskQuery({**self.given, **{name: text or "" for name, text in changes.items()}})
 
     def in_zone(self, zone: tzinfo) -> TaskQuery:
-        """With that zone on each time that names none, which would otherwise be UTC."""
+        """Return the query with that zone on each time that names none, in place of UTC."""
         times = {}
         for name in filter(self.given.__contains__, TIMES):
             with suppress(ValueError):

@@ -20,7 +20,7 @@ from result_backends.codec.sizes import size_over
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Entry, TaskMeta, decoded
 
-#: In characters, for a value and for one entry of the journal.
+#: The most characters that are shown of a value, and of one entry of the journal.
 _LONGEST, _LONGEST_ENTRY = 20_000, 500
 _LAST_ENTRIES = 500
 #: Keys of ``extra`` that have a place of their own, or are bookkeeping.
@@ -36,8 +36,8 @@ class Text(NamedTuple):
     abridged: bool
 
 
-class Step(NamedTuple):
-    """A point on a task's timeline."""
+class TimelinePoint(NamedTuple):
+    """Describes one point on a task's timeline."""
 
     at: datetime
     state: str
@@ -60,7 +60,7 @@ def text_of(value: Any) -> Text:
 
 
 def share_done(progress: Any) -> float | None:
-    """From 0 to 1, if a task's progress has one of the usual forms."""
+    """Return a task's progress from 0 to 1, if it has one of the usual forms."""
     if isinstance(progress, Mapping):
         done = next((progress[key] for key in ("done", "current") if key in progress), None)
         pair = (
@@ -122,9 +122,9 @@ def _last_entries(engine: Engine, task_id: str) -> list[Entry]:
     ]
 
 
-def _timeline(meta: TaskMeta, entries: list[Entry]) -> list[Step]:
-    """The journal's states, and the record's own times where the journal lacks them."""
-    steps = [Step(e.at, e.state or "", e.attempt, e.worker, e.value) for e in entries]
+def _timeline(meta: TaskMeta, entries: list[Entry]) -> list[TimelinePoint]:
+    """Return the journal's states, and the record's own times where the journal lacks them."""
+    steps = [TimelinePoint(e.at, e.state or "", e.attempt, e.worker, e.value) for e in entries]
     own = [
         (meta.updated_at, meta.status, meta.attempt, meta.worker),
         (meta.run_started_at, STARTED, meta.attempt, meta.worker),
@@ -133,8 +133,8 @@ def _timeline(meta: TaskMeta, entries: list[Entry]) -> list[Step]:
     ]
     for at, state, attempt, worker in own:
         if at and all(step.at != at for step in steps):
-            steps.append(Step(at, state, attempt, worker))
-    merged: list[Step] = []
+            steps.append(TimelinePoint(at, state, attempt, worker))
+    merged: list[TimelinePoint] = []
     for step in sorted(steps, key=lambda step: step.at):
         last = merged[-1] if merged else None
         if last and (last.state, last.attempt) == (step.state, step.attempt):  # progress

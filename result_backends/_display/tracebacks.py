@@ -11,7 +11,7 @@ _LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|python3\.\d+)[/\\]|^<f
 
 @dataclass
 class Part:
-    """A frame with its source, or with no ``file`` the text between frames."""
+    """Holds a frame with its source, or with no ``file`` the text between frames."""
 
     file: str | None = None
     line: str | None = None
@@ -28,7 +28,7 @@ class Part:
 
 
 def parts_of_traceback(text: str) -> list[Part]:
-    """Every line is kept, so text of any other form comes out as it is."""
+    """Split a traceback into its frames. Text of any other form comes out as it is."""
     parts = [Part()]
     for line in text.splitlines():
         if frame := _FRAME.fullmatch(line):

@@ -33,7 +33,7 @@ def shown(value: Any, *, brief: bool = False) -> str:
 
 
 def summary(meta: TaskMeta) -> str:
-    """A task's result in one short line, which is empty if it has none."""
+    """Return a task's result in one short line, which is empty if it has none."""
     if (record := parts_of(meta)[1]) and record.payload == OMITTED:
         return "(large)"
     task = decoded(meta)
@@ -43,14 +43,14 @@ def summary(meta: TaskMeta) -> str:
 
 
 def run_time(meta: TaskMeta) -> float | None:
-    """Seconds from the last start to the ready state, where both were stored."""
+    """Return the seconds from the last start to the ready state, where both were stored."""
     if meta.run_started_at is None or meta.date_done is None:
         return None
     return max(0.0, (meta.date_done - meta.run_started_at).total_seconds())
 
 
 def download(meta: TaskMeta) -> tuple[bytes, dict[str, str]]:
-    """A task's whole result as a file, and the headers to send it with."""
+    """Return a task's whole result as a file, and the headers to send it with."""
     try:
         value = meta.result
     except DecodeError as exc:

@@ -29,7 +29,7 @@ _USUAL_ORDER = "FAILURE", "STARTED", "RETRY", "PENDING", "SUCCESS", "REVOKED"
 
 
 class _Kept:
-    """One question's last answer."""
+    """Holds one question's last answer."""
 
     def __init__(self, question: Hashable) -> None:
         self._lock, self._until = threading.Lock(), 0.0
@@ -75,7 +75,7 @@ class Viewer:
         return listing.list_tasks(self.engine, query.selection(), PAGE_SIZE, cursor, "small")
 
     def counts(self, query: TaskQuery) -> dict[str, int]:
-        """For each state, whichever one the query asks for."""
+        """Count the query's matches in each state, whichever state it asks for."""
         query = query.but(state=None)
         counts = self.kept(
             ("counts", *query.given.items()),
@@ -84,7 +84,7 @@ class Viewer:
         return {state: counts.get(state, 0) for state in states_in_order(counts)}
 
     def id_in(self, search: str) -> str | None:
-        """The task that a search names by its id, if there is one."""
+        """Return the task that a search names by its id, if there is one."""
         ids = [text for text in {search: 0, search.strip(): 0} if 0 < len(text) <= LONGEST_ID]
         found = self.engine.states(ids, "get_many")
         return next((task_id for task_id in ids if found[task_id].exists), None)
@@ -94,7 +94,7 @@ class Viewer:
         return engine.meta(task_id, self.engine.read(task_id, "get_task_meta"))
 
     def task(self, task_id: str, trusted: bool = False) -> TaskView:
-        """``trusted``: somebody has asked for formats that can run code, such as pickle."""
+        """Read one task. With ``trusted``, decode formats that can run code, such as pickle."""
         meta = self.meta(task_id, trusted)
         if trusted or not (record := parts_of(meta)[1]):
             return TaskView(self.trusting, meta, False)

@@ -6,7 +6,7 @@ from result_backends._model import STATES
 
 
 def printable(text: str) -> str:
-    """One line, with whatever a terminal might act on written as a Python escape."""
+    """Return the text on one line, with whatever a terminal might act on as a Python escape."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -17,7 +17,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def span(seconds: float) -> str:
-    """A duration in its two largest units, in a form that options accept."""
+    """Return a duration in its two largest units, in a form that options accept."""
     if 0 < seconds < 0.9995:
         return f"{round(seconds * 1000, 3):.3g}ms"
     if seconds < 59.95:
@@ -42,5 +42,5 @@ def sentence(text: str) -> str:
 
 
 def state_class(state: str) -> str:
-    """For a style sheet."""
+    """Return the class that the style sheet has for a state."""
     return state.lower() if state in STATES else "custom"

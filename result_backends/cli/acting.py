@@ -28,7 +28,7 @@ reason_option = click.option(
 
 
 def bulk_options(command: options.F) -> options.F:
-    """The command takes ``task_ids`` and ``dry_run``, and passes the rest to ``carry_out``."""
+    """Add the arguments ``task_ids`` and ``dry_run``, and the options that ``carry_out`` takes."""
     for option in (
         options.json_option,
         options.dry_run_option,

@@ -65,7 +65,7 @@ class _Commands(click.Group):
 
 
 def group_of(more: Mapping[str, str], about: str) -> click.Group:
-    """The program, with ``more`` commands beside or in place of its own."""
+    """Return the program, with ``more`` commands beside or in place of its own."""
     group = _Commands(
         "main",
         commands=_OnDemand({**_COMMANDS, **more}),
@@ -85,7 +85,7 @@ main = group_of(
 
 
 def program() -> None:
-    """``main``, as a process of its own."""
+    """Run ``main`` as a process of its own."""
     # Collecting garbage on the way out takes a fifth of a short command's time. Each command has
     # closed its stores and files by then.
     atexit.register(gc.freeze)

@@ -22,7 +22,7 @@ _LINE_EVERY = 10_000
 
 
 def _durable(backend: Backend) -> Backend:
-    """A hot tier fills as it is read; the whole history does not belong in it."""
+    """Return the backend without any hot tier, which fills by itself as it is read."""
     return backend.durable if isinstance(backend, TieredBackend) else backend
 
 

@@ -60,7 +60,7 @@ _JOBS: list[tuple[Callable[[Any], Any], Any]] = [
 
 
 def _work(backend: Backend, task_id: str, job: Callable[[Any], Any], argument: Any) -> bool:
-    """Run one job as a worker would. Returns whether its outcome was stored."""
+    """Run one job as a worker would, and return whether its outcome was stored."""
     extra = {"worker": os.getpid()}
     backend.mark_as_started(task_id, extra=extra)
     try:

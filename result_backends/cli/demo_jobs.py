@@ -75,7 +75,7 @@ def _any_job() -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 class Shop:
-    """It is its own ``Broker``, so the dashboard can run a failed job again."""
+    """Runs the demo's jobs. It is its own ``Broker``, so the dashboard can retry them."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -116,7 +116,7 @@ class Shop:
         return nullcontext(self)  # the pool is always there
 
     def revoke(self, task_ids: Sequence[str]) -> None:
-        """Its jobs ask the store."""
+        """Do nothing, since the jobs ask the store whether they are cancelled."""
 
     def sending(self, meta: TaskMeta) -> Sending:
         if meta.task_id not in self._task_ids:

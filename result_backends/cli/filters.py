@@ -33,7 +33,7 @@ _FILTERS = {
 
 
 def filter_options(command: options.F) -> options.F:
-    """The command takes them as ``**filters``, for ``selection``."""
+    """Add the filters' options, which the command takes as ``**filters`` for ``selection``."""
     for flag, (kind, about) in reversed(_FILTERS.items()):
         command = click.option(flag, type=kind, help=about)(command)
     about = "Only these states, such as failure,retry."

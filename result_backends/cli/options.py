@@ -7,7 +7,9 @@ import gc
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager
+from datetime import tzinfo
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import click
 
@@ -23,7 +25,7 @@ from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.meta import Health
 from result_backends.settings import overridden_by_query
-from result_backends.urls import Location
+from result_backends.urls import URL, Location
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,17 +33,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 PATIENCE = 3.0
 #: Seconds for one step of a long command, such as counting a large table.
 _LONG_STEP = 60.0
-#: For building an index.
+#: Seconds for building an index.
 LONGEST_STEP = 3600.0
 
 
+class DjangoResults(Protocol):
+    """Says where a project's django-celery-results keeps its rows."""
+
+    def old_database(self, source: str) -> tuple[URL, dict[str, Any], tzinfo]: ...
+
+    def old_serializer(self) -> str: ...
+
+    def old_schemas(self, source: str, to_the_project: bool) -> Sequence[str | None]: ...
+
+    def entering(self, schema: str) -> AbstractContextManager[object]: ...
+
+
 class Project(NamedTuple):
-    """The context's object under ``manage.py``."""
+    """Describes a Django project. It is the context's object under ``manage.py``."""
 
     #: Opens its store, with any settings on top.
     open: Callable[..., Backend]
     #: Its Celery app, if it has one.
     app: Any
+    #: What ``import django-db`` reads.
+    django_results: DjangoResults | None = None
 
 
 def project() -> Project | None:
@@ -49,7 +65,7 @@ def project() -> Project | None:
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """A value that ``read`` checks, which raises ValueError."""
+    """Checks a value with ``read``, which raises ValueError for a bad one."""
 
     def __init__(self, name: str, read: Callable[[Any], Any]) -> None:
         self.name = name
@@ -95,7 +111,7 @@ def _import_modules(ctx: click.Context, param: click.Parameter, names: Sequence[
 
 
 def url_option(command: F) -> F:
-    """And ``--import``, which any command that reads a store may need."""
+    """Add ``--url`` and ``--import``, which any command that reads a store may need."""
     command = click.option(
         "--import",
         metavar="MODULE",
@@ -121,7 +137,7 @@ ids_argument = click.argument("task_ids", metavar="ID...", nargs=-1, required=Tr
 
 
 def open_store(url: Location | None, **settings: Any) -> Backend:
-    """A backend that creates nothing and gives up soon, unless the URL's query says otherwise."""
+    """Open a backend that creates nothing and gives up soon, unless its URL says otherwise."""
     defaults = {"create_schema": False, "attempt_timeout": PATIENCE, "call_timeout": 1, **settings}
     if url is None and (configured := project()):
         backend = configured.open(**defaults)
@@ -133,7 +149,7 @@ def open_store(url: Location | None, **settings: Any) -> Backend:
 
 
 def open_for_long_steps(url: Location | None, **settings: Any) -> Backend:
-    """A backend with time for large queries. ``check`` it first, or a dead server gets that too."""
+    """Open a backend with time for large queries. ``check`` it, or a dead server gets that too."""
     patience = {"attempt_timeout": _LONG_STEP, "call_timeout": _LONG_STEP / 2}
     return open_store(url, **(patience | settings))
 
@@ -152,7 +168,7 @@ def check(
 
 
 def stored_spellings(backend: Backend, given: Sequence[Sequence[str]]) -> list[str]:
-    """The states of a repeated option. A custom one stands for each stored spelling of it."""
+    """Return a repeated option's states. A custom one stands for each stored spelling of it."""
     states = {state for group in given for state in group}
     custom = sorted(states - STATES)
     stored = backend.count_by_state() if custom else {}

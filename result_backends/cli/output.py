@@ -47,7 +47,7 @@ def say(line: str = "") -> None:
 
 
 def note(line: str) -> None:
-    """A line for the person, which stays out of a pipe."""
+    """Print a line for the person on standard error, so that it stays out of a pipe."""
     click.echo(printable(line), err=True)
 
 
@@ -71,7 +71,7 @@ def _csv_cell(value: object) -> object:
 
 
 def fields(pairs: Sequence[tuple[str, Cell]]) -> None:
-    """Labelled values, whole. Empty ones are left out."""
+    """Print labelled values whole, and leave out the empty ones."""
     rows = [(label, value) for label, value in pairs if value]
     width = max(len(label) for label, _ in rows) + GAP
     styled = True if os.environ.get("FORCE_COLOR") else None  # None: only on a terminal

@@ -20,7 +20,7 @@ _LEAST_CUT = 16
 
 @contextmanager
 def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the count so far. Only a terminal shows anything."""
+    """Show a bar in a terminal, and yield a function that takes the count so far."""
     console = Console(stderr=True)
     if not console.is_interactive:
         yield lambda count: None
@@ -49,8 +49,10 @@ def table(
     cut: str | None = None,
     right: Sequence[str] = (),
 ) -> None:
-    """One line a row. In a terminal that is too narrow, the last column is shortened if ``cut``
-    names it, and ``spare`` columns go, in that order. A pipe gets everything.
+    """Print a table, with one line for each row.
+
+    In a terminal that is too narrow, the last column is shortened if ``cut`` names it, and then
+    ``spare`` columns go. A pipe gets everything.
     """
     console = Console()
     grid = [[_text((name, "bold")) for name in header], *([*map(_text, row)] for row in rows)]

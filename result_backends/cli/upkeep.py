@@ -43,7 +43,7 @@ def _note_what_is_left(
 
 
 def sweep_options(command: options.F) -> options.F:
-    """The command passes them to ``sweep_store``."""
+    """Add the options that a command passes to ``sweep_store``."""
     for option in (
         options.dry_run_option,
         click.option(

@@ -22,7 +22,7 @@ _SHORTEST_TOKEN = 12
 
 
 def web_options(command: options.F) -> options.F:
-    """The command passes them to ``serve``."""
+    """Add the options that a command passes to ``serve``."""
     for option in (
         click.option("--read-only", is_flag=True, help="Refuse to retry, cancel or delete."),
         click.option(
@@ -73,7 +73,7 @@ def serve(
     read_only: bool = False,
     period: str | None = None,
 ) -> None:
-    """Until Ctrl-C."""
+    """Serve the dashboard until Ctrl-C."""
     host, token = host.strip().strip("[]").lower(), token and token.strip()
     if not (token or _is_loopback(host)):
         raise click.UsageError(

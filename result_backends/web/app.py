@@ -51,7 +51,7 @@ def create_app(
     read_only: bool = False,
     celery: Any = None,
 ) -> ASGIApp:
-    """The dashboard, to mount under any prefix.
+    """Return the dashboard, to mount under any prefix.
 
     Args:
         backend: The store to show.

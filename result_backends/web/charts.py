@@ -28,7 +28,7 @@ class Counts(NamedTuple):
 
     @property
     def failure_rate(self) -> str:
-        """Of the tasks that ended in either way. Only no failure at all is 0%."""
+        """Return the share of failures among the tasks that ended. It is 0% only if none failed."""
         if not self.failed:
             return "0%" if self.succeeded else "-"
         share = self.failed / (self.failed + self.succeeded)

@@ -28,7 +28,7 @@ _HEADERS = {
 
 
 class Forbidden(Exception):
-    """Its message is for the user."""
+    """Refuses a request, with a message for the user."""
 
 
 def with_headers(app: ASGIApp) -> ASGIApp:
@@ -46,7 +46,7 @@ def with_headers(app: ASGIApp) -> ASGIApp:
 
 
 def params_in(data: bytes) -> Params:
-    """Unlike Starlette's reader, it lets any task id through unchanged."""
+    """Parse a query or a form. Unlike Starlette's reader, this changes no task id."""
     return Params(parse_qsl(data.decode("latin-1"), errors="surrogatepass"))
 
 
@@ -55,7 +55,7 @@ def is_same(given: str, secret: str) -> bool:
 
 
 def csrf_token(request: Request) -> str:
-    """The browser's own, or a new one."""
+    """Return the browser's own token, or a new one."""
     kept = request.cookies.get(CSRF_COOKIE, "")
     return kept if re.fullmatch(r"[\w-]{32}", kept, re.ASCII) else secrets.token_urlsafe(24)
 

@@ -46,7 +46,7 @@ class _Door:
         return safety.is_same(request.cookies.get(self._cookie, ""), self._session)
 
     async def stops(self, request: Request) -> Response | None:
-        """The answer, unless the request may go on to the dashboard."""
+        """Return the answer, unless the request may go on to the dashboard."""
         # A name that is not ours may be one that another site has pointed at this machine.
         name = _name_in(request.headers.get("host", ""))
         if name not in self._names and not _is_address(name):

@@ -51,7 +51,7 @@ class Site(NamedTuple):
 
 
 class Visit:
-    """``site`` is None for somebody who may not see it."""
+    """Answers one request. ``site`` is None for somebody who may not see it."""
 
     def __init__(self, site: Site | None, request: Request) -> None:
         self._site, self._request = site, request
@@ -84,7 +84,7 @@ class Visit:
         return self._finished(Response(_encoded(text), status, media_type="text/html"))
 
     def streamed_page(self, template: str, /, **context: Any) -> Response:
-        """For a template that does its work as it is rendered."""
+        """Send a page in parts, for a template that does its work as it is rendered."""
         chunks = map(_encoded, self._render(template, context))
         unbuffered = {"X-Accel-Buffering": "no"}
         return self._finished(StreamingResponse(chunks, 200, unbuffered, "text/html"))
