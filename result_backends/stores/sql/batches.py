@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from result_backends._migrations.sql import FORMAT_COLUMNS
+from result_backends._migrations.sql import copied_tokens
 from result_backends._model import OPTIONAL_FIELDS, Change, Record
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import FIELDS
@@ -50,8 +50,8 @@ def _replace(sql: Statements, cursor: Any, records: Sequence[tuple[Record, int |
         (*[text and escape(text) for text in record[:3]], *record[3:10], end, *map(more.get, used))
         for (record, end), more in zip(records, optional, strict=True)
     ]
-    sources = {column: column for column in (*_COLUMNS[1:], *OPTIONAL_FIELDS)} | FORMAT_COLUMNS
-    _insert(sql, cursor, (*_COLUMNS, *used), rows, sources)
+    sources = {column: column for column in (*_COLUMNS[1:], *OPTIONAL_FIELDS)}
+    _insert(sql, cursor, (*_COLUMNS, *used), rows, sources | copied_tokens(bool(used)))
 
 
 def _insert(

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from result_backends._migrations.sql import stored
+from result_backends._migrations.sql import age, may_have_fields
 from result_backends._model import OPTIONAL_FIELDS, SMALL_PAYLOAD
 from result_backends.stores._shared.naming import escape, escape_all
 from result_backends.stores.sql.schema import journal_table, members_table, tags_table, tasks_table
@@ -28,8 +28,8 @@ FIELDS = (
     *("task_id", "state", "name", "payload", "created_at", "started_at", "updated_at"),
     *("expires_at", "first_token", "token"),
 )
-#: No escaped text holds this.
-_BETWEEN_KEYS = "\x01,"
+#: This joins texts, since no escaped text holds it.
+SEPARATOR = "\x01,"
 
 #: Values go by name, or are already in the order of a statement that takes them by position.
 Values = dict[str, Any] | tuple[Any, ...]
@@ -78,7 +78,7 @@ def compiled(build: Callable[..., Any]) -> Callable[..., Statement]:
 
 def literal(constant: int | str) -> Any:
     """Return one of our own constants as a part of the statement's text."""
-    return sa.literal_column(repr(constant))
+    return sa.literal_column(f"'{constant}'" if isinstance(constant, str) else f"{constant:d}")
 
 
 def value(name: str, column: Any = None) -> Any:
@@ -122,7 +122,22 @@ class Builder:
     def record_columns(self, payload: Any) -> list[Any]:
         """Return what ``records_of`` reads, with this expression for the payload."""
         first = [payload if field == "payload" else self.tasks.c[field] for field in FIELDS]
-        return first + [stored(self.tasks, field) for field in OPTIONAL_FIELDS]
+        return [*first, self._optional_fields()]
+
+    def _optional_fields(self) -> Any:
+        """Return the optional fields and the row's age as one text, or NULL if it has no field.
+
+        Drivers take so long over each column that one for each field slows a read by a quarter.
+        """
+        parts = [*map(sa.column, OPTIONAL_FIELDS), age(self.tasks)]
+        if self.family == "sqlite":
+            joined = sa.func.printf(literal(SEPARATOR.join(["%s"] * len(parts))), *parts)
+        elif self.family == "postgresql":
+            joined = sa.func.concat(*[x for part in parts for x in (literal(SEPARATOR), part)][1:])
+        else:
+            texts = (sa.func.ifnull(part, literal("")) for part in parts)
+            joined = sa.func.concat_ws(literal(SEPARATOR), *texts)
+        return sa.case((may_have_fields(self.tasks), joined))
 
     def _select(self, heads: bool) -> Any:
         """Select live records. A head has NULL for a large payload."""
@@ -142,7 +157,7 @@ class Builder:
             return 1, (key,) if self._positional else {"k0": key}
         keys = escape_all(task_ids)
         if self.family == "postgresql":
-            joined = _BETWEEN_KEYS.join(keys)
+            joined = SEPARATOR.join(keys)
             return 0, (joined,) if self._positional else {"keys": joined}
         # They are padded to a power of two, so that few statements serve every length.
         length = 1 << (length - 1).bit_length()
@@ -156,8 +171,7 @@ class Builder:
         if length == 0:
             # The server splits one string in far less time than a driver makes an array. The
             # subquery keeps the planner from weighing each key.
-            between: Any = sa.literal_column("chr(1) || ','")
-            parts = sa.select(sa.func.string_to_array(value("keys", column), between))
+            parts = sa.select(sa.func.string_to_array(value("keys", column), literal(SEPARATOR)))
             return column == sa.any_(sa.cast(parts.scalar_subquery(), sa.ARRAY(sa.Text)))
         keys = series("k", length, column)
         return column == keys[0] if length == 1 else column.in_(keys)

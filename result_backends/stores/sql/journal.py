@@ -14,7 +14,7 @@ from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import Builder, compiled, literal, value
 from result_backends.stores.sql.rows import records_of
 from result_backends.stores.sql.tables import Tables
-from result_backends.stores.sql.writes import is_of_run, run_id_bytes
+from result_backends.stores.sql.writes import is_of_run, run_id_digits
 
 #: Rows past a journal's limit are removed at every entry whose number is a multiple of this.
 _TRIM_EVERY = 100
@@ -134,7 +134,7 @@ class SQLJournal:
             self._database.check_size(cursor, task_id, entry.data)
             for span in self._ranges(cursor, [task_id]):
                 row, is_open = _next_row(span, entry), takes_items(span.record, if_run)
-                if is_open and add.run(cursor, row | {"if_run": run_id_bytes(if_run)}).rowcount:
+                if is_open and add.run(cursor, row | {"if_run": run_id_digits(if_run)}).rowcount:
                     self._trim(cursor, [row])
                     return True
                 if self._sql.find_token().rows(cursor, row):

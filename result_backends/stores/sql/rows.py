@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from result_backends._migrations.sql import without_stale
 from result_backends._model import (
     DEFAULT_TAIL,
     FIRST_OPTIONAL,
@@ -15,16 +16,15 @@ from result_backends._model import (
     STATES,
     Record,
 )
-from result_backends.stores.sql.compiling import FIELDS
+from result_backends.stores.sql.compiling import FIELDS, SEPARATOR
 from result_backends.stores.sql.schema import KINDS, text_of
 
 _OPTIONAL = [
     (field, KINDS[field], default)
     for field, default in zip(OPTIONAL_FIELDS, NO_OPTIONAL_FIELDS, strict=True)
 ]
-_FIRST = slice(len(FIELDS))
-_REST = slice(len(FIELDS), len(FIELDS) + len(OPTIONAL_FIELDS))
-_NULLS = (None,) * len(OPTIONAL_FIELDS)
+_DECODERS = [(kind.decode, default) for _, kind, default in _OPTIONAL]
+_RECORD = slice(len(FIELDS) + 1)
 
 
 def microseconds(ttl: float | None) -> int | None:
@@ -43,16 +43,16 @@ def optional_columns(record: Record) -> dict[str, Any]:
     }
 
 
-def _tail_of(values: Sequence[Any]) -> tuple[Any, ...]:
+def _tail_of(joined: str | bytes) -> tuple[Any, ...]:
     """Return a record's fields from ``source`` on. Damaged columns give the defaults."""
     try:
-        fields = [
-            kind.decode(value) if value or value == 0 else default
-            for (_, kind, default), value in zip(_OPTIONAL, values, strict=True)
-        ]
+        *texts, age = (joined if isinstance(joined, str) else joined.decode()).split(SEPARATOR)
+        if age:
+            texts = without_stale(texts, int(age))
+        pairs = zip(_DECODERS, texts, strict=True)
+        return None, *[decode(text) if text else default for (decode, default), text in pairs]
     except (TypeError, ValueError, struct.error):
         return DEFAULT_TAIL
-    return None, *fields
 
 
 def _payload_of(value: Any) -> bytes:
@@ -62,10 +62,11 @@ def _payload_of(value: Any) -> bytes:
 def records_of(rows: Iterable[Sequence[Any]]) -> list[Record]:
     """Return the records of rows that start with ``Builder.record_columns``."""
     records: list[Record] = []
+    new = tuple.__new__
     # This makes as few calls as can be, which matters in a bulk read.
     for row in rows:
-        key, state, name, payload, created, started, updated, expires, first, token = row[_FIRST]
-        optional = row[_REST]
+        start = row[_RECORD]
+        key, state, name, payload, created, started, updated, expires, first, token, rest = start
         fields = (
             key if type(key) is str and key.isascii() and "\x01" not in key else text_of(key),
             state if type(state) is str and state in STATES else text_of(state),
@@ -78,6 +79,6 @@ def records_of(rows: Iterable[Sequence[Any]]) -> list[Record]:
             first,
             token,
         )
-        tail = DEFAULT_TAIL if optional == _NULLS else _tail_of(optional)
-        records.append(tuple.__new__(Record, fields + tail))
+        tail = DEFAULT_TAIL if rest is None else _tail_of(rest)
+        records.append(new(Record, fields + tail))
     return records

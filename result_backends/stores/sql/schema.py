@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -34,24 +34,30 @@ class Kind(NamedTuple):
 
     #: Returns the column's type for a family of databases.
     column_type: Callable[[str], Any]
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
+    #: Returns the column's value, which is an integer or escaped text.
+    encode: Callable[[Any], int | str]
+    #: Returns the field's value, from the column's as text.
+    decode: Callable[[str], Any]
+
+
+#: Many rows have the same worker, queue or tags, so a bulk read decodes each only once.
+_repeated = lru_cache(256)
 
 
 def _text(most_bytes: int) -> Kind:
-    return Kind(partial(_text_type, most_bytes=most_bytes), escape, text_of)
+    return Kind(partial(_text_type, most_bytes=most_bytes), escape, _repeated(unescape))
 
 
 _FIELD_TEXT = _text(LONGEST_FIELD * ESCAPED_BYTES)
 _ID_TEXT = _text(LONGEST_ID * ESCAPED_BYTES)
 _TIME = Kind(lambda _: sa.BigInteger(), int, int)
 _NUMBER = Kind(lambda _: sa.Integer(), int, int)
-_FLAG = Kind(lambda _: sa.SmallInteger(), int, bool)
-_TEXTS = Kind(lambda _: sa.Text(), json.dumps, lambda text: tuple(json.loads(text)))
+_FLAG = Kind(lambda _: sa.SmallInteger(), int, lambda text: text == "1")
+_TEXTS = Kind(lambda _: sa.Text(), json.dumps, _repeated(lambda text: tuple(json.loads(text))))
 _RUN = Kind(
-    lambda family: sa.VARBINARY(255) if family == "mysql" else sa.LargeBinary(),
-    RunInfo.to_bytes,
-    RunInfo.from_bytes,
+    partial(_text_type, most_bytes=255),
+    lambda run: run.to_bytes().hex(),
+    lambda text: RunInfo.from_bytes(bytes.fromhex(text)),
 )
 
 #: Each optional field of a record has a line here. First use adds a new one to existing tables.

@@ -135,7 +135,7 @@ class SearchStatements(Builder):
         c, f = self.tasks.c, sa.func
         keys = [self._text(field) for field in by]
         if step:
-            keys.append(c.created_at - c.created_at % literal(int(step)))
+            keys.append(c.created_at - c.created_at % literal(step))
         totals = f.count(), f.min(c.updated_at), f.max(c.updated_at), f.max(c.created_at)
         select = self._filtered(sa.select(*keys, *totals).where(self.live), shape).group_by(*keys)
         return select.where(c.state.in_(series("s", states, c.state))) if states else select

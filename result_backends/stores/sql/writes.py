@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from result_backends._migrations.sql import FORMAT_COLUMNS, stored
+from result_backends._migrations.sql import copied_tokens, stored
 from result_backends._model import FAILURE, KEPT_FIELDS, OPTIONAL_FIELDS, Change
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import FIELDS, Builder, literal, series, value
 from result_backends.stores.sql.rows import microseconds, optional_columns
 
-#: Where ``RunInfo.to_bytes`` puts these fields.
+#: Where these fields are in the hex digits of ``RunInfo.to_bytes``.
 _RUN_PARTS = {
-    "id": slice(0, 8),
-    "series": slice(8, 16),
-    "attempt": slice(16, 20),
-    "seq": slice(20, 28),
-    "claimed": slice(40, 41),
+    "id": slice(0, 16),
+    "series": slice(16, 32),
+    "attempt": slice(32, 40),
+    "seq": slice(40, 56),
+    "claimed": slice(80, 82),
 }
 #: What MySQL's upsert has decided about an existing row. It is the cursor's ``lastrowid``.
 REFUSED, _REPLACED, _MERGED = 1, 2, 3
@@ -65,7 +65,7 @@ def parameters(change: Change) -> tuple[Shape, dict[str, Any]]:
         "ttl": microseconds(change.ttl),
         "before": change.before,
         "if_token": change.if_token,
-        "if_run": run_id_bytes(change.if_run),
+        "if_run": run_id_digits(change.if_run),
         **_states(change.never, only),
     }
     if optional := optional_columns(record):
@@ -86,9 +86,9 @@ def parameters(change: Change) -> tuple[Shape, dict[str, Any]]:
     return shape, values
 
 
-def run_id_bytes(run_id: int | None) -> bytes | None:
+def run_id_digits(run_id: int | None) -> str | None:
     """Return the value of ``:if_run``."""
-    return None if run_id is None else run_id.to_bytes(8, signed=True)
+    return None if run_id is None else run_id.to_bytes(8, signed=True).hex()
 
 
 def is_of_run(tasks: sa.Table) -> Any:
@@ -102,7 +102,7 @@ def _run_part(run: Any, part: str) -> Any:
 
 
 def _comes_in_order(tasks: sa.Table) -> Any:
-    """Return the opposite of ``RunInfo.comes_too_late``. Big-endian bytes sort as numbers do."""
+    """Return the opposite of ``RunInfo.comes_too_late``. Digits of equal length sort as numbers do."""
     old = {part: _run_part(tasks.c.run, part) for part in _RUN_PARTS}
     new = {part: value(f"run_{part}", tasks.c.run) for part in _RUN_PARTS}
     in_order = sa.case(
@@ -143,8 +143,7 @@ def _merged(sql: Builder, shape: Shape, new: dict[str, Any]) -> dict[str, Any]:
     greatest: Any = sa.func.max if sql.family == "sqlite" else sa.func.greatest
     merged = {field: stored(sql.tasks, field) for field in KEPT_FIELDS if field not in shape.fields}
     if "run" in merged:
-        zero = sa.literal_column("decode('00', 'hex')" if sql.family == "postgresql" else "X'00'")
-        merged["run"] = sa.case((_run_part(c.run, "claimed") == zero, merged["run"]))
+        merged["run"] = sa.case((_run_part(c.run, "claimed") == literal("00"), merged["run"]))
     merged |= {
         "name": sa.func.coalesce(new["name"], c.name),
         "created_at": c.created_at,
@@ -152,7 +151,8 @@ def _merged(sql: Builder, shape: Shape, new: dict[str, Any]) -> dict[str, Any]:
         "updated_at": greatest(new["updated_at"], c.updated_at + literal(1)),
         "first_token": c.first_token,
     }
-    return merged | {column: merged[of] for column, of in FORMAT_COLUMNS.items() if of in merged}
+    copies = copied_tokens(bool(shape.fields))
+    return merged | {column: merged[of] for column, of in copies.items() if of in merged}
 
 
 def _assigned(given: Any, shape: Shape) -> dict[str, Any]:
@@ -161,14 +161,15 @@ def _assigned(given: Any, shape: Shape) -> dict[str, Any]:
     There an assignment sees the earlier ones, so each column comes before those that it reads.
     """
     new = {field: given[field] if field in shape.fields else sa.null() for field in OPTIONAL_FIELDS}
-    return new | {column: given[column] for column in (*FORMAT_COLUMNS, *FIELDS[1:], "evict_at")}
+    others = *copied_tokens(bool(shape.fields)), *FIELDS[1:], "evict_at"
+    return new | {column: given[column] for column in others}
 
 
 def statement(sql: Builder, shape: Shape) -> Any:
     """Return the upsert, or for a change that creates no record the update."""
     tasks, guard = sql.tasks, _guard(sql.tasks, shape)
     given = {field: value(f"new_{field}", tasks.c[field]) for field in FIELDS + shape.fields}
-    given |= {column: given[source] for column, source in FORMAT_COLUMNS.items()}
+    given |= {column: given[of] for column, of in copied_tokens(bool(shape.fields)).items()}
     given["evict_at"] = sql.now + value("ttl")
     if not shape.create:
         new = _assigned(given, shape)
