@@ -7,18 +7,18 @@ from contextlib import closing, contextmanager
 
 import pytest
 import sqlalchemy
-from result_backends._engine.facts import RunExtra
 
-from result_backends import Backend, BackendStoreError, ConfigurationError
+from result_backends import Backend, BackendError, BackendStoreError, ConfigurationError
 from result_backends.retry.backoff import Exponential
 from result_backends.stores.sql import SQLBackend, altering
 from result_backends.stores.sql.compiling import Statement
-from result_backends.testing.contract.helpers import listed, together
-from tests.support import schemas
+from result_backends.testing.contract.helpers import in_processes, listed, together
+from tests.support import bulk, schemas
 from tests.support.commands import run, start
 from tests.support.servers import MYSQL, PASSWORD, PgBouncer, eventually
 
 on_servers = pytest.mark.parametrize("store", ["postgresql", "mariadb", MYSQL])
+on_all = pytest.mark.parametrize("store", ["sqlite", "postgresql", "mariadb", MYSQL])
 _QUEUED = {
     "postgresql": "SELECT query FROM pg_stat_activity WHERE wait_event_type = 'Lock'",
     "mysql": "SELECT info FROM information_schema.processlist WHERE state LIKE '%metadata lock'",
@@ -76,7 +76,7 @@ def short_pauses(monkeypatch):
 
 def migrate(url):
     with Backend.from_url(url, attempt_timeout=120, max_retries=0) as backend:
-        return backend.rb_engine.store.migrate(True)
+        return backend.rb_engine.store.schema.migrate(True)
 
 
 def is_up_to_date(url):
@@ -85,14 +85,15 @@ def is_up_to_date(url):
 
 @on_servers
 @pytest.mark.usefixtures("old_store", "short_pauses")
-def test_calls_go_on_while_migrate_waits_for_a_dump(url, opened, dump, queued, caplog):
-    user = opened(url, create_schema=False, max_retries=0, attempt_timeout=20)
+def test_old_processes_go_on_while_migrate_waits_for_a_dump(
+    url, table, dump, query, queued, caplog
+):
     with ThreadPoolExecutor() as pool:
         with dump():
             migration = pool.submit(migrate, url)
             eventually(queued)
-            assert user.mark_as_done("new", 1)
-            assert user.get_task_meta("old").status == "FAILURE"
+            query(f"UPDATE {table} SET updated_at = 1")
+            assert list(query(f"SELECT updated_at FROM {table}")) == [(1,)]
             eventually(lambda: "waiting for another session" in caplog.text)
             assert not migration.done()
         assert migration.result()
@@ -153,11 +154,10 @@ def test_first_use_does_not_queue_again_for_each_write(url, opened, dump, queued
     causes = []
     with dump():
         for _ in range(2):
-            with pytest.raises(BackendStoreError, match="such as a dump") as raised:
+            with pytest.raises(BackendStoreError, match=r"such as a dump.*migrate") as raised:
                 backend.mark_as_done("tagged", tags=["a"])
             assert raised.value.transient
             causes.append(raised.value.__cause__.__cause__)
-        assert backend.mark_as_failure("plain", KeyError(), extra={"worker": "w"})
         assert not queued()
     assert "lock" in str(causes[0]).lower()
     assert causes[1] is None
@@ -176,31 +176,63 @@ def test_first_use_tries_again_until_a_dump_ends(url, opened, dump):
     assert listed(backend, tag="a") == ["tagged"]
 
 
-@pytest.mark.parametrize("store", [MYSQL])
-def test_a_dump_holds_up_no_workers_outcome_for_its_tags(url, backend, dump):
+@on_all
+@pytest.mark.usefixtures("old_store")
+def test_many_processes_upgrade_the_schema_at_once(url, opened):
+    def write(n):
+        return Backend.from_url(url).mark_as_failure(str(n), KeyError(), tags=["a"])
+
+    assert in_processes(8, write) == [True] * 8
+    backend = opened(url)
+    assert (backend.count_tasks(tag="a"), backend.count_tasks(error_type="KeyError")) == (8, 8)
+    assert backend.get_task_meta("old").error_type == "KeyError"
+
+
+@on_all
+@pytest.mark.usefixtures("old_store")
+def test_without_create_schema_an_old_table_is_left_alone_until_migrate(url, opened):
+    backend = opened(url, create_schema=False)
+    for call in backend.get_task_meta, backend.mark_as_done, backend.history:
+        with pytest.raises(ConfigurationError, match=r"create_schema is off.*backends migrate"):
+            call("old")
+    assert "ADD COLUMN format_3" in run("migrate", "--sql", "--url", url).stdout
+    run("migrate", "--url", url)
+    assert is_up_to_date(url)
+    assert backend.mark_as_done("tagged", tags=["a"])
+    assert listed(backend, worker="w") == ["old"]
+
+
+@on_all
+def test_a_newer_schema_is_refused(url, backend, table, opened):
+    bulk.sql(backend, f"ALTER TABLE {table} ADD COLUMN format_4 BIGINT")
+    later = opened(url)
+    for call in lambda: later.mark_as_done("t"), lambda: migrate(url):
+        with pytest.raises(ConfigurationError, match=r"version 4.*Upgrade result-backends"):
+            call()
+    assert not bulk.sql(backend, f"SELECT 1 FROM {table}")
+
+
+@on_all
+def test_tables_that_are_dropped_while_in_use_are_made_again(backend):
     backend.mark_as_started("t")
     schemas.without_side_tables(backend)
-    with dump():
-        assert backend.using(max_retries=0).mark_as_done("t", extra=RunExtra({}, tags=("a",)))
+    assert backend.using(max_retries=0).mark_as_done("t", tags=["a"])
+    assert (listed(backend, tag="a"), backend.history("t")) == (["t"], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["mariadb", "mysql"])
+def test_first_use_leaves_a_table_that_would_be_copied_to_migrate(url, backend, table, opened):
+    backend.mark_as_done("t", 1)
+    schemas.as_the_second_release_left_it(backend)
+    bulk.sql(backend, f"ALTER TABLE {table} ROW_FORMAT=COMPRESSED")
+    with pytest.raises(ConfigurationError, match=r"cannot change it quickly.*backends migrate"):
+        opened(url).get_task_meta("t")
     run("migrate", "--url", url)
-    assert listed(backend, tag="a") == ["t"]
+    assert opened(url).get_task_meta("t").result == 1
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgresql", "mariadb", MYSQL])
-def test_migrate_finds_tags_that_were_written_without_their_table(url, opened, caplog, monkeypatch):
-    monkeypatch.setattr("result_backends.stores.sql.searching._REPAIR_BATCH", 2)
-    opened(url).mark_as_done("untagged")
-    schemas.without_side_tables(opened(url))
-    worker = opened(url, create_schema=False)
-    for task_id in "a", "b", "é\0":
-        assert worker.mark_as_done(task_id, extra=RunExtra({}, tags=("all", f"own {task_id[0]}")))
-    assert caplog.text.count("searches by tag will miss tasks") == 1
-    run("migrate", "--url", url)
-    assert listed(worker, tag="all") == ["é\0", "b", "a"]
-    assert listed(worker, tag="own b") == ["b"]
-
-
-@pytest.mark.parametrize("store", ["sqlite", "postgresql", "mariadb", MYSQL])
+@on_all
 @pytest.mark.usefixtures("old_store", "short_pauses")
 def test_migrations_that_start_together_all_succeed(url):
     assert any(together(4, lambda _: migrate(url)))
@@ -247,10 +279,10 @@ def test_a_ready_engine_is_migrated_in_its_own_schema(store, shared_server, tabl
     backend.mark_as_done("t")
     query(f"DROP INDEX {schema}.ix_error_{table}")
     query(f"ALTER TABLE {schema}.{table} DROP COLUMN tags")
-    statements = backend.rb_engine.store.migrate(True)
+    statements = backend.rb_engine.store.schema.migrate(True)
     assert all(schema in statement for statement in statements)
     assert any("CONCURRENTLY" in statement for statement in statements)
-    assert backend.rb_engine.store.migrate(False) == []
+    assert backend.rb_engine.store.schema.migrate(False) == []
     engine.dispose()
 
 
@@ -267,7 +299,21 @@ def limited_url(store, url, backend, table, query):
 
 
 @on_servers
-def test_a_side_table_that_may_not_be_read_is_never_taken_for_empty(limited_url, opened, url_of):
+def test_an_outcome_waits_in_the_spool_for_a_user_who_may_upgrade(
+    limited_url, url, backend, opened, tmp_path
+):
+    schemas.as_the_second_release_left_it(backend)
+    with pytest.raises(ConfigurationError, match=r"this user may not.*result-backends migrate"):
+        opened(limited_url).get_task_meta("t")
+    assert opened(limited_url, spool=tmp_path).mark_as_done("t", 7)
+    assert list(tmp_path.rglob("*.entry"))
+    migrate(url)
+    assert eventually(lambda: backend.get_task_meta("t").result) == 7
+    assert backend.get_task_meta("t").tags == ["a"]
+
+
+@on_servers
+def test_a_table_that_may_not_be_read_is_never_taken_for_empty(limited_url, opened, url_of):
     user = opened(limited_url)
     assert user.get_task_meta("t").tags == ["a"]
     for table, call in [
@@ -276,7 +322,7 @@ def test_a_side_table_that_may_not_be_read_is_never_taken_for_empty(limited_url,
         ("rb_tags", lambda: user.list_tasks(tag="a")),
         ("rb_tags", lambda: user.count_tasks(tag="a")),
     ]:
-        with pytest.raises(ConfigurationError, match=f"{table}.*no right to it"):
+        with pytest.raises(BackendError, match=f"denied.*{table}"):
             call()
     done = run("copy", limited_url, url_of("sqlite"), code=1)
     assert "rb_journal" in done.stderr
@@ -289,12 +335,13 @@ def test_a_copy_does_not_leave_tags_unsearchable(limited_url, opened, url_of):
 
 
 @pytest.mark.parametrize("store", ["mariadb", MYSQL])
-def test_a_user_who_may_create_only_the_main_tables_stores_results(url, backend, query, opened):
+def test_a_user_who_may_create_only_some_tables_is_told_to_migrate(url, backend, query, opened):
     user, namespace = f"u{uuid.uuid4().hex[:8]}", backend.settings.namespace
     query(f"CREATE USER {user} IDENTIFIED BY '{PASSWORD}'")
     for kind in "tasks", "members":
         query(f"GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON rb_{kind}_{namespace} TO {user}")
-    assert opened(url.replace("tester", user), max_retries=0).mark_as_done("t")
+    with pytest.raises(ConfigurationError, match=r"denied.*rb_journal.*result-backends migrate"):
+        opened(url.replace("tester", user)).mark_as_done("t")
 
 
 @pytest.mark.parametrize("store", ["mariadb", MYSQL])

@@ -5,7 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from result_backends import Backend, BackendStoreError
+from result_backends import Backend, BackendGetMetaError, BackendStoreError, ConfigurationError
+from result_backends.stores.sql.postgresql import PostgreSQL
+from tests.support import schemas
 from tests.support.proxy import Proxy
 from tests.support.servers import PostgreSQLStandby, eventually, started
 
@@ -50,7 +52,7 @@ def test_a_waiter_polls(backend, reader, caplog):
     assert "push failed" not in caplog.text
 
 
-def test_a_journal_is_read_before_and_after_its_table_exists(backend, reader, proxy):
+def test_a_journal_is_read_before_and_after_it_has_entries(backend, reader, proxy):
     connections = proxy.connections
     assert [reader.history("t") for _ in range(3)] == [[]] * 3
     assert proxy.connections == connections
@@ -72,3 +74,29 @@ def test_a_store_whose_tables_do_not_exist_yet_is_empty(backend, standby):
             reader.mark_as_done("t", 2)
         backend.mark_as_done("t", 1)
         assert reader.wait("t", 90).result == 1
+
+
+def test_an_old_table_is_an_error_until_the_primary_upgrades_it(url, backend, standby, opened):
+    def error():
+        try:
+            with Backend.from_url(standby.url(), namespace=backend.settings.namespace) as reader:
+                reader.get_task_meta("t")
+        except ConfigurationError as exc:
+            return str(exc)
+
+    backend.mark_as_done("t", 1, tags=["a"])
+    schemas.as_the_second_release_left_it(backend)
+    assert "read-only. Run 'result-backends migrate'" in eventually(error)
+    opened(url).get_task_meta("t")
+    eventually(lambda: not error())
+    reader = opened(standby.url(), namespace=backend.settings.namespace)
+    assert reader.get_task_meta("t").tags == ["a"]
+
+
+def test_a_read_that_is_refused_as_a_write_is_not_an_empty_table(reader, monkeypatch):
+    def fetch(database, cursor, statement, keys):
+        cursor.execute("SELECT txid_current()")  # a standby refuses it, as an audit hook's write
+
+    monkeypatch.setattr(PostgreSQL, "fetch", fetch)
+    with pytest.raises(BackendGetMetaError, match="ReadOnly"):
+        reader.get_task_meta("t")

@@ -20,7 +20,7 @@ from result_backends import (
 )
 from result_backends._runtime import clock
 from result_backends.stores.memcached import MemcachedBackend
-from result_backends.stores.sql import backend as sql
+from result_backends.stores.sql import store as sql
 from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.helpers import eventually, expired
 from tests.support.servers import PASSWORD, SERVERS, free_port
@@ -183,7 +183,7 @@ def test_sql_removes_expired_rows_by_itself_in_batches(backend, monkeypatch):
     backend.mark_as_done("kept", expires=None)
     eventually(lambda: backend._count_expired() == 25)
     monkeypatch.setattr(sql, "_PURGE_ROWS", 10)
-    backend._SQLBackend__purge_at = 0
+    backend._rb_store.purge_at = 0
     backend.mark_as_started("busy")
     assert backend._count_expired() == 15
     eventually(lambda: backend.mark_as_started("busy") and backend._count_expired() == 0)
@@ -203,7 +203,7 @@ def test_a_user_who_may_not_create_tables(store, url, opened, shared_server):
         admin.cursor().execute(grant)
         with pytest.raises(ConfigurationError, match=f"has no table rb_tasks_{name}"):
             opened(limited, create_schema=False).mark_as_done("t")
-        with pytest.raises(BackendStoreError, match="denied"):
+        with pytest.raises(ConfigurationError, match=r"denied.*result-backends migrate"):
             opened(limited).mark_as_done("t")
         assert owner.health()
         admin.cursor().execute(grant)

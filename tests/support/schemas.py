@@ -1,8 +1,15 @@
 """Making a SQL store's schema that of an older release."""
 
-from result_backends.stores.sql.compiling import FACTS
+from result_backends._migrations.sql import format_columns
+from result_backends._model import OPTIONAL_FIELDS
 from result_backends.stores.sql.schema import search_indexes
 from tests.support import bulk
+
+_NEW_IN_FORMAT_2 = (
+    *("facts_first_token", "tags", "run_started_at"),
+    *("facts_token", "worker", "queue", "attempt", "error_type"),
+)
+_SINCE_FORMAT_1 = *OPTIONAL_FIELDS, *(column.name for column in format_columns())
 
 
 def without_side_tables(backend):
@@ -20,9 +27,20 @@ def without_search_indexes(backend):
         bulk.sql(backend, f"DROP INDEX {name}{on}")
 
 
+def _without_columns(backend, columns):
+    drops = [f"DROP COLUMN {column}" for column in columns]
+    for drop in drops if backend.store_name == "sqlite" else [", ".join(drops)]:
+        bulk.sql(backend, f"ALTER TABLE rb_tasks_{backend.settings.namespace} {drop}")
+    backend.close()
+
+
 def as_the_first_release_left_it(backend):
     without_side_tables(backend)
     without_search_indexes(backend)
-    for column in FACTS:
-        bulk.sql(backend, f"ALTER TABLE rb_tasks_{backend.settings.namespace} DROP COLUMN {column}")
-    backend.close()
+    _without_columns(backend, _SINCE_FORMAT_1)
+
+
+def as_the_second_release_left_it(backend):
+    table = f"rb_tasks_{backend.settings.namespace}"
+    bulk.sql(backend, f"UPDATE {table} SET facts_token = token WHERE facts_first_token IS NOT NULL")
+    _without_columns(backend, [name for name in _SINCE_FORMAT_1 if name not in _NEW_IN_FORMAT_2])

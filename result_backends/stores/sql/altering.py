@@ -20,7 +20,7 @@ _PAUSE = Exponential(1.0, 30.0, jitter=False)
 
 
 class TableInUse(Exception):
-    """Another session holds the table. A later attempt may find it free."""
+    """Says that another session holds the table. A later attempt may find it free."""
 
     def __init__(self, table: str) -> None:
         super().__init__(

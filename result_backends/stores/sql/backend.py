@@ -14,6 +14,7 @@ from result_backends._engine.describing import secrets_in
 from result_backends._engine.store import Journal, Schema, Subscription
 from result_backends._model import Change, Query, Record
 from result_backends._model.search import Finder, Search
+from result_backends._runtime import deadline
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.settings import BackendOptions
@@ -182,7 +183,8 @@ class SQLBackend(Backend):
         super()._ping()
 
     def _server_risks(self, as_cache: bool) -> Sequence[str]:
-        return self._rb_store.tables.attempt(self._rb_store.database.risks)
+        deadline.start(self.settings.attempt_timeout)
+        return self._rb_store.database.use(self._rb_store.database.risks)
 
     def _close(self) -> None:
         self._rb_store.database.close()

@@ -48,7 +48,7 @@ class Statement:
         # PostgreSQL keeps a prepared statement's plan as the table grows. One that was made for a
         # few rows would compare each row with each of the keys.
         unprepared = dialect.driver == "psycopg" and "keys" in built.binds
-        #: For the driver's ``execute``.
+        #: The keywords for the driver's ``execute``.
         self.options: dict[str, Any] = {"prepare": False} if unprepared else {}
 
     def run(self, cursor: Any, values: Values, **options: Any) -> Any:

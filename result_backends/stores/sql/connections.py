@@ -24,7 +24,7 @@ POOL_DEFAULTS = {"pool_size": 10, "max_overflow": 10}
 
 
 class Link:
-    """A driver's connection, and what we have learnt of it."""
+    """Holds a driver's connection, and what we have learnt of it."""
 
     __slots__ = ("cursor", "driver", "guard", "info", "opened_at", "sound")
 
@@ -32,11 +32,11 @@ class Link:
         self.driver = driver
         self.info = info
         self.opened_at = monotonic()
-        #: False if it must not be used again, though its last work succeeded.
+        #: Whether it may be used again. That can be False though its last work succeeded.
         self.sound = True
-        #: The last one used, if it is worth keeping.
+        #: The last cursor that was used, if it is worth keeping.
         self.cursor: Any = None
-        #: For a connection with a socket, unless it is in SQLAlchemy's pool.
+        #: This watches the connection's socket, unless the connection is in SQLAlchemy's pool.
         self.guard: Guard | None = None
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Link:
 
 
 def detached(pool: sa.Pool) -> Link:
-    """A new connection, which the pool's engine has set up and then forgotten."""
+    """Return a new connection, which the pool's engine has set up and then forgotten."""
     connection = pool.connect()
     driver = connection.dbapi_connection
     connection.detach()
@@ -73,7 +73,7 @@ def own_pool(connect: Callable[[], Link], timeout: float, options: Mapping[str, 
 
 
 class Borrower(Protocol):
-    """What ``EnginePool`` needs of a ``Database``."""
+    """Lists what ``EnginePool`` needs of a ``Database``."""
 
     def guarded(self, work: Callable[[], T]) -> T: ...
 
@@ -83,7 +83,7 @@ class Borrower(Protocol):
 
 
 class EnginePool:
-    """``Pool``'s calls on an engine's own pool. A ``ready`` engine is the user's."""
+    """Offers ``Pool``'s calls on an engine's pool. A ``ready`` engine is the user's."""
 
     def __init__(self, engine: sa.Engine, ready: bool, database: Borrower) -> None:
         self._engine = engine

@@ -59,7 +59,7 @@ class Attempt(Protocol):
 
 
 class Database(ABC):
-    """One database's ways: how to connect, what its errors mean, where its SQL differs."""
+    """Knows how to connect to one database, what its errors mean and where its SQL differs."""
 
     name: str
     #: The drivers to choose from where the URL names none, as SQLAlchemy's name and module.
@@ -124,7 +124,7 @@ class Database(ABC):
             ) from None
 
     def _open_engine(self) -> sa.Engine:
-        """This process's engine. Does no I/O."""
+        """Return this process's engine, without doing any I/O."""
         if self.given is not None:
             if os.getpid() != self._pid:
                 self.given.dispose(close=False)
@@ -172,13 +172,13 @@ class Database(ABC):
         """Tell ``guarded`` which connection its work is on."""
 
     def connect(self, engine: sa.Engine) -> Link:
-        """A new connection that is in none of SQLAlchemy's pools."""
+        """Open a connection that is in none of SQLAlchemy's pools."""
         pool = engine.pool if self.has_own_pool else engine.pool.recreate()
         with self._checking_options():
             return self.guarded(partial(detached, pool))
 
     def borrow(self, engine: sa.Engine) -> sa.PoolProxiedConnection:
-        """A connection from SQLAlchemy's pool."""
+        """Take a connection from SQLAlchemy's pool."""
         with self._checking_options():
             return engine.raw_connection()
 
@@ -214,13 +214,13 @@ class Database(ABC):
         return result
 
     def fetch(self, cursor: Any, statement: Statement, keys: Values) -> Sequence[Any]:
-        """The rows of a read."""
+        """Run a read by ids, and return its rows."""
         cursor.execute(statement.text, keys)
         rows: Sequence[Any] = cursor.fetchall()
         return rows
 
     def planned_rows(self, cursor: Any, statement: Statement, values: dict[str, Any]) -> list[Any]:
-        """PostgreSQL's one plan for all values would read the whole table to find a rare name."""
+        """Run a query with a fresh plan. PostgreSQL's plan for all values can read every row."""
         options = {"prepare": False} if self.engine.get().driver == "psycopg" else {}
         return list(statement.run(cursor, values, **options).fetchall())
 
@@ -251,7 +251,7 @@ class Database(ABC):
         raise UnsupportedOperation(f"the {self.name} store cannot push changes")
 
     def before_writing(self) -> None:
-        """Raises if a signal handler has interrupted a batch, whose locks it would wait for."""
+        """Raise if a signal handler has interrupted a batch, whose locks it would wait for."""
         if self._in_transaction and threading.get_ident() in self._in_transaction:
             raise BackendError(
                 "cannot write from a signal handler that has interrupted a batch of writes. "
@@ -294,9 +294,6 @@ class Database(ABC):
     def columns(self, cursor: Any, table: str) -> set[str]:
         """Return the names of the table's columns, or none if it does not exist."""
 
-    def has_table(self, cursor: Any, table: str) -> bool:
-        return bool(self.columns(cursor, table))
-
     @abstractmethod
     def index_names(self, cursor: Any, table: str) -> list[str]:
         """Return the names of the table's indexes that can be used."""
@@ -323,16 +320,16 @@ class Database(ABC):
         return False
 
     def is_read_only(self, exc: BaseException) -> bool:
-        """Whether a server that has stepped down turned the statement away."""
+        """Return whether a server that has stepped down turned the statement away."""
         return False
 
     def is_forbidden(self, exc: BaseException) -> bool:
-        """Whether the user lacks a right."""
+        """Return whether the user lacks a right."""
         return False
 
     @abstractmethod
     def is_transient(self, exc: BaseException) -> bool:
-        """Whether an error on a working connection will pass."""
+        """Return whether an error on a working connection will pass."""
 
     def is_lock_conflict(self, exc: BaseException) -> bool:
         """Return whether a statement gave up waiting for another session's lock."""

@@ -1,7 +1,8 @@
-"""The statements that create tables and indexes. Each does nothing if its object exists."""
+"""The statements that create tables and indexes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,9 +17,12 @@ _INNODB = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
 _NAME_CRC = "name_crc INT UNSIGNED AS (CRC32(name)) STORED"
 
 
-def creating_table(sql: Builder, table: sa.Table) -> list[str]:
-    """Return the statements that create a table with its indexes and any trigger."""
+def creating_tables(sql: Builder, tables: Iterable[sa.Table]) -> list[str]:
+    """Return the statements that create these tables, with their indexes and triggers."""
+    return [statement for table in tables for statement in _creating_table(sql, table)]
 
+
+def _creating_table(sql: Builder, table: sa.Table) -> list[str]:
     def text(ddl: Any) -> str:
         return str(ddl.compile(dialect=sql.dialect)).strip()
 
@@ -35,7 +39,7 @@ def creating_table(sql: Builder, table: sa.Table) -> list[str]:
     statements = [create]
     statements += [text(sa.schema.CreateIndex(index, if_not_exists=True)) for index in indexes]
     statements += [_creating_index(sql, name) for name in for_searches]
-    if sql.family == "sqlite" and table is not sql.tasks and "task_id" in table.c:
+    if sql.family == "sqlite" and table in (sql.journal, sql.tags):
         statements.append(
             f"CREATE TRIGGER IF NOT EXISTS {sql.name_of(table)}_ends AFTER DELETE ON "
             f"{sql.tasks.name} BEGIN DELETE FROM {table.name} WHERE task_id = OLD.task_id; END"

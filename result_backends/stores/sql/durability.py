@@ -49,7 +49,7 @@ def of_mysql(cursor: Any) -> list[str]:
 
 
 def of_sqlite(cursor: Any) -> list[str]:
-    """Only a ready engine, or a user's listener, can have set it lower."""
+    """Name a low ``synchronous``, which only a ready engine or a user's listener can set."""
     ((level,),) = cursor.execute("PRAGMA synchronous").fetchall()
     if level >= 2:
         return []

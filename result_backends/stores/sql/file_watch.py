@@ -19,6 +19,8 @@ _NOT_SEEN = -1
 
 
 class FileWatch:
+    """Names the awaited tasks whose tokens have changed."""
+
     poll_seconds = 0.1
 
     def __init__(self, attempt: Attempt, sql: Statements) -> None:
@@ -47,7 +49,7 @@ class FileWatch:
         began, version, rest = thread_time(), self._version, _EVERY
         changed = self._attempt(self._look)
         if self._version is not version:  # it has read the ids
-            # The quicker of two, since one may have held a collection of garbage.
+            # It goes by the quicker of two, since one may have held a collection of garbage.
             before, self._cpu_seconds = self._cpu_seconds, thread_time() - began
             rest = max(rest, _REST * min(before, self._cpu_seconds))
         self._look_at = monotonic() + rest
@@ -69,4 +71,4 @@ class FileWatch:
         return changed
 
     def close(self) -> None:
-        """It holds no connection between looks."""
+        """Do nothing, since it holds no connection between looks."""

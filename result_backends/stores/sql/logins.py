@@ -12,14 +12,14 @@ from result_backends.settings import ENGINE_CALLBACK
 
 
 class Login(NamedTuple):
-    #: For the driver's ``connect``.
+    #: The keywords for the driver's ``connect``.
     keywords: Mapping[str, Any]
     #: What the session begins with: each statement's text, and its parameters if it has any.
     statements: Sequence[tuple[str, Sequence[str] | None]] = ()
 
 
 def logging_in(options: Mapping[str, Any], ask: Callable[[], Login]) -> dict[str, Any]:
-    """These ``driver_options``, so that each new connection asks for its login."""
+    """Return these ``driver_options``, set so that each new connection asks for its login."""
 
     def before(dialect: Any, record: Any, args: Any, keywords: dict[str, Any]) -> None:
         login = record.info["login"] = ask()
@@ -41,6 +41,6 @@ def logging_in(options: Mapping[str, Any], ask: Callable[[], Login]) -> dict[str
 
 
 def without_pool(options: Mapping[str, Any]) -> dict[str, Any]:
-    """These ``driver_options``, so that no connection outlives its call."""
+    """Return these ``driver_options``, set so that no connection outlives its call."""
     kept = {k: v for k, v in options.items() if not k.startswith(("pool", "max_overflow"))}
     return {**kept, "poolclass": sa.NullPool}

@@ -39,14 +39,14 @@ def _code(exc: BaseException) -> int | None:
 
 
 def leave_timeouts_to_watchdog(connection: Any, ours: float) -> None:
-    """PyMySQL's would cut a slow transfer. It needs them to log in, and has no way to lift them."""
+    """Lift PyMySQL's timeouts, which it needs to log in, but which would cut a slow transfer."""
     for name in "_read_timeout", "_write_timeout":
         if getattr(connection, name) == ours:
             setattr(connection, name, None)
 
 
 def _in_our_mode(info: dict[str, Any], work: Callable[..., T], cursor: Any, *args: Any) -> T:
-    """A ready engine's session gets its mode back. After an error the session is dropped."""
+    """Run work in our ``sql_mode``, then restore the session's. An error drops the session."""
     if "sql_mode" not in info:
         cursor.execute("SELECT @@sql_mode")
         info["sql_mode"] = cursor.fetchone()[0] or ""
@@ -105,7 +105,7 @@ class MySQL(Networked):
     def create(self, cursor: Any, statements: Sequence[str], table: str | None = None) -> None:
         cursor.execute("SELECT @@lock_wait_timeout")
         (usual,) = cursor.fetchone()
-        # The least that it takes. After an error the session is dropped.
+        # This is the least that it takes. After an error the session is dropped.
         cursor.execute("SET SESSION lock_wait_timeout = 1")
         super().create(cursor, statements, table)
         cursor.execute(f"SET SESSION lock_wait_timeout = {usual:d}")

@@ -37,9 +37,11 @@ class _Duplicate(socket.socket):
 
 
 class Networked(Database):
+    """Puts each attempt's socket under the watchdog."""
+
     @abstractmethod
     def socket_number(self, connection: Any) -> int | None:
-        """The descriptor under a driver's connection, if the driver shows it."""
+        """Return the descriptor under a driver's connection, if the driver shows it."""
 
     def set_up(self, connection: Any) -> None:
         """Prepare a new connection of our own engine."""
@@ -47,7 +49,7 @@ class Networked(Database):
     def prepare(self, engine: sa.Engine) -> None:
         sa.event.listen(engine, "do_connect", self._log_in)
         sa.event.listen(engine, "close", lambda _, record: record.info.pop("duplicate", None))
-        # For pool_pre_ping, which has no event.
+        # This guards pool_pre_ping, which has no event.
         vars(engine.dialect)["do_ping"] = partial(self._ping, engine.dialect.do_ping)
 
     def _ping(self, ping: Callable[[Any], bool], driver: Any) -> bool:
@@ -85,7 +87,7 @@ class Networked(Database):
         _guard.get().socket = self._duplicate(link)
 
     def guarded(self, work: Callable[[], T]) -> T:
-        # In a context of its own, so that a signal handler's call leaves this one's guard alone.
+        # A context of its own keeps a signal handler's call from replacing this one's guard.
         context, guard = copy_context(), Guard(self.is_connection_error)
         context.run(_guard.set, guard)
         return context.run(guard.run, work, ())

@@ -40,13 +40,13 @@ _END_IF_ABANDONED = (
 
 
 def mark(text: str) -> int:
-    """What stands for an id or a channel. Two ids that share one cost a needless read."""
+    """Return the number that stands for an id or a channel. A collision costs only a read."""
     return crc32(utf8(text)) >> 1
 
 
 @lru_cache(64)
 def is_awaited(channel: str) -> str:
-    """SQL that tells whether a listener waits for ``:mark``. It gives each lock back at once."""
+    """Return SQL that tells whether a listener waits for ``:mark``. It keeps no lock."""
     locks = (f"{mark(channel)}, {key}" for key in (_EVERY_ID, "CAST(:mark AS INTEGER)"))
     return " OR ".join(
         f"CASE WHEN pg_try_advisory_lock({lock}) THEN NOT pg_advisory_unlock({lock}) ELSE true END"
@@ -55,7 +55,7 @@ def is_awaited(channel: str) -> str:
 
 
 class Announcer:
-    """The marks that one process has yet to announce. Its writers do that, on their own threads."""
+    """Holds the marks that a process has yet to announce, which its writers' threads do."""
 
     def __init__(self) -> None:
         self.marks: deque[int] = deque()
@@ -64,7 +64,7 @@ class Announcer:
         self._due_at = 0.0
 
     def take(self) -> list[str]:
-        """The payloads to send now, if any."""
+        """Return the payloads to send now, if any."""
         if self.writes and monotonic() < self._due_at:
             return []
         self._due_at, marks = monotonic() + _GATHER, []
@@ -81,7 +81,7 @@ def notify(cursor: Any, channel: str, payloads: Iterable[str]) -> None:
 
 
 class Listening:
-    """A connection of its own. ``ask`` makes one attempt at a statement, and returns its rows."""
+    """Listens on a connection of its own. ``ask`` runs a statement there and returns its rows."""
 
     poll_seconds = 0.05
 
@@ -122,7 +122,7 @@ class Listening:
         return task_ids
 
     def _hold_locks(self) -> bool:
-        """Returns whether it has them all. A writer may hold one, for a moment."""
+        """Take the wanted locks, and return whether it has all. A writer may briefly hold one."""
         wanted = set(self._wanted) if len(self._wanted) <= self._most_locks else {_EVERY_ID}
         if wanted != self._held or monotonic() >= self._ping_at:
             keys, space = list(wanted - self._held), mark(self._channel)

@@ -76,7 +76,7 @@ class PostgreSQL(Networked):
     def __init__(self, url: URL, settings: Settings, engine: sa.Engine | None) -> None:
         super().__init__(url, settings, engine)
         self._announcer = PerProcess(notifications.Announcer)
-        #: False once the server has refused the functions that push needs.
+        #: This is False once the server has refused the functions that push needs.
         self._announces = True
         driver = (engine or self.engine.get()).dialect.dbapi
         self._binary_cursor: type[Any] | None = getattr(driver, "Cursor", None)
@@ -96,7 +96,7 @@ class PostgreSQL(Networked):
         )
 
     def connect_arguments(self) -> dict[str, Any]:
-        # For each of a host's addresses. libpq counts whole seconds, and at least two.
+        # It holds for each of a host's addresses. libpq counts whole seconds, and at least two.
         timeout = max(2, math.ceil(self.settings.attempt_timeout / 2))
         return {"connect_timeout": timeout, "client_encoding": "utf8"}
 
@@ -173,7 +173,7 @@ class PostgreSQL(Networked):
         return [row is not None]
 
     def _announce(self, channel: str, payloads: list[str]) -> None:
-        """The write before it has landed, so nothing here may fail it."""
+        """Notify the waiters. The write has landed, so nothing here may fail it."""
         try:
             self.use(notifications.notify, channel, payloads)
         except self.settings.pass_through:

@@ -101,7 +101,7 @@ class SQLite(Database):
         return {"timeout": self.settings.attempt_timeout / 2, "check_same_thread": False}
 
     def prepare(self, engine: sa.Engine) -> None:
-        # Not a method: SQLAlchemy's registry of listeners would keep this object's files open.
+        # With a method, SQLAlchemy's registry of listeners would keep this object's files open.
         sa.event.listen(engine, "connect", partial(_set_up, self.settings.create_schema))
         with gate.lock:
             gate.databases.add(self)
@@ -118,7 +118,7 @@ class SQLite(Database):
         return FileWatch(attempt, sql)
 
     def _follow_the_file(self) -> None:
-        """SQLite would go on using a file that has been deleted or replaced."""
+        """Reopen a file that has been deleted or replaced, which SQLite would go on using."""
         self._look_at = time.monotonic() + _LOOK_EVERY
         try:
             inode = os.stat(self._path_text).st_ino

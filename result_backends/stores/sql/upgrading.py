@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
+from contextlib import nullcontext
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
+from result_backends._engine.describing import describe
 from result_backends._migrations.sql import VERSION, adding_columns, version_of
 from result_backends._runtime import deadline
 from result_backends.errors import ConfigurationError
@@ -63,7 +64,7 @@ class SQLSchema:
 
     def _has_records_outside(self, cursor: Any) -> bool:
         name = self._sql.tasks.name
-        if not self._database.has_table(cursor, name):
+        if not self._database.columns(cursor, name):
             return False
         cursor.execute(f"SELECT 1 FROM {name} LIMIT 1")
         return bool(cursor.fetchall())
@@ -79,26 +80,31 @@ class SQLSchema:
     def upgrade(self) -> None:
         """Add any missing tables and columns if that is allowed and quick, or raise."""
         database = self._database
-        steps = self._missing(quickly=True)
-        if steps and not database.settings.create_schema:
-            if steps[0].kind != "new tables":
-                raise self.needs_migration("create_schema is off")
-            raise ConfigurationError(
-                f"{self._uri} has no table {self._sql.tasks.name}. Check the URL and the "
-                "namespace, or use it once with create_schema on."
-            )
         try:
+            steps = self._missing(quickly=True)
+            if steps and not database.settings.create_schema:
+                raise self._may_not_create(steps[0])
             while steps:
                 database.before_writing()
                 steps = self._run_first(steps, self._alterations, quickly=True)
         except Exception as exc:
             if database.is_forbidden(exc):
-                raise self.needs_migration(f"this user may not change it ({exc})") from exc
+                reason = f"this user may not change it ({describe(exc, ())})"
+                raise self.needs_migration(reason) from exc
             if database.needs_table_copy(exc):
                 raise self.needs_migration("the server cannot change it quickly") from exc
             raise
 
+    def _may_not_create(self, step: _Step) -> ConfigurationError:
+        if step.kind != "new tables":
+            return self.needs_migration("create_schema is off")
+        return ConfigurationError(
+            f"{self._uri} has no table {self._sql.tasks.name}. Check the URL and the "
+            "namespace, or use it once with create_schema on."
+        )
+
     def needs_migration(self, reason: str) -> ConfigurationError:
+        """Return the error for a schema that cannot be upgraded here, for this reason."""
         return ConfigurationError(
             f"the schema of {self._sql.tasks.name} in {self._uri} is not up to date, and {reason}. "
             "Run 'result-backends migrate' as a user who may change the schema, or with --sql to "
@@ -110,16 +116,11 @@ class SQLSchema:
     def _missing(self, quickly: bool) -> list[_Step]:
         """Return the steps that are left. With ``quickly``, none takes longer on a large table."""
         database, sql = self._database, self._sql
-        creating = partial(ddl.creating_table, sql)
         if not (columns := self._columns()):
-            return [_Step("new tables", [text for each in sql.tables for text in creating(each)])]
+            return [_Step("new tables", ddl.creating_tables(sql, sql.tables))]
         # The columns go last, since a table that has them is taken to be up to date.
-        statements = [
-            text
-            for table in sql.tables[1:]
-            if not database.use(database.has_table, sql.name_of(table))
-            for text in creating(table)
-        ]
+        lacking = [t for t in sql.tables[1:] if not database.use(database.columns, sql.name_of(t))]
+        statements = ddl.creating_tables(sql, lacking)
         statements += adding_columns(sql.tasks, columns, sql.dialect, quickly)
         steps = [_Step("alteration", statements)] if statements else []
         if not quickly:
@@ -136,13 +137,13 @@ class SQLSchema:
         database, table = self._database, self._sql.name_of(self._sql.tasks)
         kind, statements = steps[0]
         try:
-            with alterations.attempt(self._sql.tasks):
+            with nullcontext() if kind == "new tables" else alterations.attempt(self._sql.tasks):
                 if kind == "index":
                     database.build_index(statements, table)
                 else:
                     locked = table if kind == "alteration" else None
                     database.use(database.create, statements, locked)
-        except database.settings.pass_through:
+        except (TableInUse, *database.settings.pass_through):
             raise
         except Exception as exc:
             if database.is_connection_error(exc) or steps[0] in (left := self._missing(quickly)):
@@ -158,7 +159,7 @@ class SQLSchema:
         database, sql = self._database, self._sql
         deadline.start(database.settings.attempt_timeout)
         if not apply and database.path and not database.path.exists():
-            return [text for table in sql.tables for text in ddl.creating_table(sql, table)]
+            return ddl.creating_tables(sql, sql.tables)
         steps = self._missing(quickly=False)
         if apply and steps:
             with database.only_migration(sql.name_of(sql.tasks)):

@@ -58,7 +58,7 @@ class Guard:
 
 
 class _Watchdog:
-    """Its thread runs only while there are attempts."""
+    """Checks every guard on a thread, which runs only while there are attempts."""
 
     def __init__(self) -> None:
         self.guards: set[Guard] = set()

@@ -102,7 +102,7 @@ def _run_part(run: Any, part: str) -> Any:
 
 
 def _comes_in_order(tasks: sa.Table) -> Any:
-    """Return the opposite of ``RunInfo.comes_too_late``. Digits of equal length sort as numbers do."""
+    """Return the opposite of ``RunInfo.comes_too_late``. The digits sort as numbers do."""
     old = {part: _run_part(tasks.c.run, part) for part in _RUN_PARTS}
     new = {part: value(f"run_{part}", tasks.c.run) for part in _RUN_PARTS}
     in_order = sa.case(
