@@ -7,7 +7,7 @@ from functools import partial
 import celery.exceptions
 
 from result_backends import Backend, BackendError, RetryPolicy, Tracker, current_task
-from tests.simulation import celery_apps
+from tests.simulation import celery_apps, internals
 from tests.simulation.model import LEASE
 
 RUNNERS = "plain", "claim", "tracker", "leased tracker", "celery"
@@ -21,7 +21,7 @@ class Features:
     final_states: tuple[str, ...]
     #: "off", "named" for a folder that is asked for, or "default" for a Celery worker's own.
     spool: str
-    expires: float
+    expires: float | None
     #: Seconds by which each process's clock is ahead.
     skews: tuple[float, ...]
     #: Any of history, heartbeat, track_started, record_pending, tiers and offload.
@@ -41,10 +41,12 @@ class Actor:
         self.app = self.backend = None
         #: The runs whose functions wait to be told what to do, each with a list for that order.
         self.waiting = {}
+        #: The message and the request of each Celery run.
+        self.received = {}
 
     def open(self, url, settings, broker):
         switches = self._features.switches
-        if "celery" not in self._features.runners or self.process.name == "operator":
+        if "celery" not in self._features.runners:
             self.backend = Backend.from_url(url, **settings)
             return
         options = {
@@ -71,6 +73,22 @@ class Actor:
         self.backend.forget(task_id)
         self._model.forgot(act)
 
+    def write_briefly(self, task_id, reader):
+        """Store a state that expires at once, after which no tier may show an earlier one."""
+        began_at, model = self._world.time, self._model
+        stored = self.backend.store_result(task_id, None, "PROGRESS", expires=internals.AT_ONCE)
+        if stored and self.process.hindered_until < began_at:
+            meta = reader.get_task_meta(task_id)
+            model.check("read", not meta.exists, f"{meta.status} outlived a write that expired")
+
+    def carry_out(self, action, target):
+        internals.carry_out(self.backend, self.app, action, target)
+
+    def report_lost(self, message, request):
+        self._run.outcome_at = self._world.time
+        celery_apps.report_lost(self.app, message, request)
+        self._acknowledge()
+
     def sweep(self, age):
         arguments = () if age is None else (age, ["STARTED", "PROGRESS", "RETRY"])
         self.backend.fail_stuck(*arguments)
@@ -86,7 +104,9 @@ class Actor:
         run = self._run
         with suppress(*STORE_ERRORS):
             if run.kind == "celery":
-                celery_apps.execute(self.app, self.process.name, message)
+                request = celery_apps.receive(self.app, self.process.name, message)
+                self.received[run] = message, request
+                request.execute()
             elif run.kind == "plain":
                 self._run_plainly(run.task_id)
             elif run.kind == "claim":

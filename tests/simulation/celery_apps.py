@@ -6,7 +6,9 @@ from functools import cached_property
 from types import SimpleNamespace
 
 import kombu
+from billiard.einfo import ExceptionInfo
 from celery import Celery, Task, signals
+from celery.exceptions import WorkerLostError
 from celery.worker.request import Request
 from kombu.utils import json
 
@@ -33,8 +35,8 @@ class Message:
 class Broker:
     """It is every app's producer too."""
 
-    def __init__(self, world):
-        self._world = world
+    def __init__(self, world, on_sent):
+        self._world, self._on_sent = world, on_sent
         self.connection = kombu.Connection("memory://")
         self.queued, self.delivered = [], []
 
@@ -44,6 +46,7 @@ class Broker:
         if (act := self._world.thread.act).kind == "celery":  # a run that retries
             message = replace(message, series=act.series, attempt=act.attempt + 1)
         self.queued.append(message)
+        self._on_sent(act)
 
 
 def make_app(broker, url, options, track_started, function, on_stored):
@@ -72,14 +75,31 @@ def make_app(broker, url, options, track_started, function, on_stored):
     app.conf.update(
         broker_url="memory://",
         result_backend_transport_options=options,
+        result_extended=True,
         task_track_started=track_started,
     )
     app.register_task(Job())
     return app
 
 
-def execute(app, hostname, message):
-    """Do what a worker does with a message."""
+def receive(app, hostname, message):
+    """Return the request that a worker makes of a message."""
+    request = _request(app, hostname, message)
+    signals.task_received.send(sender=SimpleNamespace(app=app), request=request)
+    return request
+
+
+def report_lost(app, message, received):
+    """Do what a worker's main process does when the child that had this request has died."""
+    request = _request(app, received.hostname, message)
+    request.request_dict["properties"] = received.request_dict["properties"]
+    try:
+        raise WorkerLostError("the child was killed")
+    except WorkerLostError:
+        request.on_failure(ExceptionInfo())
+
+
+def _request(app, hostname, message):
     body, headers, properties = json.loads(message.data)
     received = kombu.Message(
         json.dumps(body),
@@ -89,6 +109,4 @@ def execute(app, hostname, message):
         properties=properties,
         delivery_info={"routing_key": "celery", "redelivered": message.redelivered},
     )
-    request = Request(received, app=app, hostname=hostname)
-    signals.task_received.send(sender=SimpleNamespace(app=app), request=request)
-    request.execute()
+    return Request(received, app=app, hostname=hostname)

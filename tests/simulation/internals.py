@@ -4,28 +4,32 @@ import logging
 import random
 import threading
 import warnings
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import platformdirs
 import pytest
 
-from result_backends import BackendError
+from result_backends import Backend, BackendError
+from result_backends._actions import targets
+from result_backends._actions.actions import Operator
+from result_backends._engine.hook_store import HookStore
 from result_backends._engine.layers import offload
+from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import Fault
+from result_backends._model import READY_STATES, internal_id
 from result_backends._runtime import clock, threads
 from result_backends._runtime.inbox import Empty, Inbox
-from result_backends._spool import spool_of
-from result_backends.backend import engine_of
+from result_backends._spool import replay
 from result_backends.integrations.celery import config
+from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.stores import memory
-from result_backends.stores.tiered import TieredBackend
 
-#: A store's methods that only ask, and those besides ``write`` and ``delete`` that change it.
-_READS = "read", "drafts", "heads", "scan", "list", "find", "tally", "count", "tips", "entries"
-_OTHER_WRITES = "append", "purge"
+HOT_URL = "memory://hot"
+#: The lifetime of a record that expires before the reply to its write arrives.
+AT_ONCE = 0.001
 
 
 class Sent(NamedTuple):
@@ -37,11 +41,21 @@ class Sent(NamedTuple):
     token: int
     #: The reading of its maker's clock, which tells the world who made it.
     reading: int
+    deletes: bool
+    #: Whether it is meant to change only the lease or the lifetime of the record that is there.
+    is_upkeep: bool
+
+
+def _sent(change):
+    record = change.record
+    is_upkeep = change.verbatim and not change.deletes and record.state not in READY_STATES
+    fields = record.task_id, record.state, record.token, record.updated_at
+    return Sent(*fields, change.deletes, is_upkeep)
 
 
 @contextmanager
-def running_in(world, folder, on_crash):
-    """Give the library the world's clock, threads and chance, and each process its own home."""
+def running_in(world, network, model, folder, on_crash):
+    """Give the library the world's clock, threads and chance, and put the network under it."""
 
     ident = threading.get_ident()
 
@@ -63,6 +77,14 @@ def running_in(world, folder, on_crash):
     def state_folder(*args, **kwargs):
         return folder / world.thread.process.name
 
+    def remote_store(backend, from_url):
+        return _Remote(HookStore(backend, from_url), world, network, model)
+
+    def why_too_late(change, head, judge=replay.why_too_late):
+        if reason := judge(change, head):
+            model.dropped(_sent(change))
+        return reason
+
     with pytest.MonkeyPatch.context() as patch, _watching_logs(on_crash):
         for owner, name, simulated, applies in [
             (clock, "now", world.now, is_here),
@@ -75,6 +97,12 @@ def running_in(world, folder, on_crash):
             (platformdirs, "user_state_path", state_folder, is_in_a_process),
         ]:
             patch.setattr(owner, name, _either(applies, simulated, getattr(owner, name)))
+        patch.setattr(
+            "result_backends.backend.HookStore", _either(is_in_a_process, remote_store, HookStore)
+        )
+        patch.setattr(
+            replay, "why_too_late", _either(is_in_a_process, why_too_late, replay.why_too_late)
+        )
         patch.setattr("os.fsync", lambda descriptor: None)
         no_exit_handler = SimpleNamespace(cancel=lambda: None)
         patch.setattr("multiprocessing.util.Finalize", lambda *args, **kwargs: no_exit_handler)
@@ -117,73 +145,139 @@ def _watching_logs(on_crash):
         yield
 
 
-def _store_of(backend):
-    """Return the store itself, below any layer."""
-    return engine_of(backend).hooks
+class _Remote(Layer):
+    """Puts the network between a process and its store, and tells the model what arrives."""
 
+    def __init__(self, inner, world, network, model):
+        super().__init__(inner)
+        self._world, self._network, self._model = world, network, model
+        self._process = world.thread.process
 
-def connect(backend, process, world, network, model):
-    """Put the network between a process and its store, and tell the model what arrives."""
-    if isinstance(backend, TieredBackend):
-        _route(backend.hot, process, network, (*_READS, "write", "delete", "ping"))
-        backend = backend.durable
-    store = _route(backend, process, network, (*_READS, "ping"))
-    hooks = _store_of(backend)
+    @cached_property
+    def _is_hot(self):
+        return self.inner.uri().startswith(HOT_URL)
 
-    def token_of(task_id):
-        return next((record.token for record in store.read([task_id])), None)
+    def _ask(self, method, *args):
+        return self._network.request(self._process, partial(method, *args), self._is_hot)
 
-    def write(changes):
-        records = [change.record for change in changes]
-        sent = [Sent(r.task_id, r.state, r.token, r.updated_at) for r in records]
-        apply = model.sending(sent, world.thread, partial(store.write, changes), token_of)
-        return network.write(process, model.describe(sent), apply)
+    def _change(self, label, method, *args):
+        return self._network.write(self._process, label, partial(method, *args))
 
-    def delete(task_ids):
-        sent_at = world.time
+    def read(self, task_ids, fresh=False):
+        return self._ask(list, _lazily(self.inner.read, task_ids))
+
+    def heads(self, task_ids, fresh=False):
+        return self._ask(list, _lazily(self.inner.heads, task_ids))
+
+    def ping(self):
+        self._ask(self.inner.ping)
+
+    def write(self, changes):
+        if self._is_hot:
+            return self._ask(self.inner.write, changes)
 
         def apply():
-            store.delete(task_ids)
-            model.deleted(task_ids, is_late=world.time > sent_at)
+            accepted = self.inner.write(changes)
+            if any(change.ttl == AT_ONCE for change in changes):
+                self._world.time += 2 * AT_ONCE
+            return accepted
 
-        return network.write(process, "delete", apply)
+        def content_of(task_id):
+            return next(((each.state, each.payload) for each in self.inner.read([task_id])), None)
 
-    def other(name, *args):
-        return network.write(process, name, partial(getattr(store, name), *args))
+        batch = list(map(_sent, changes))
+        land = self._model.sending(batch, self._world.thread, apply, content_of)
+        return self._change(self._model.describe(batch), land)
 
-    hooks.write, hooks.delete = write, delete
-    for name in _OTHER_WRITES:
-        setattr(hooks, name, partial(other, name))
+    def delete(self, task_ids):
+        if self._is_hot:
+            return self._ask(self.inner.delete, task_ids)
+        sent_at = self._world.time
 
+        def apply():
+            self.inner.delete(task_ids)
+            self._model.deleted(task_ids, is_late=self._world.time > sent_at)
 
-def _route(backend, process, network, names):
-    """Send these methods over the network. Return a twin of the store that does not use it."""
-    hooks = _store_of(backend)
-    direct = type(hooks)(backend)
+        return self._change("delete", apply)
 
-    def request(name, *args):
-        return network.request(process, partial(getattr(direct, name), *args))
-
-    def classify(error):
+    def classify(self, error):
         if isinstance(error, ConnectionError):
             return Fault(True, True, not isinstance(error, ConnectionRefusedError))
-        return direct.classify(error)
+        return self.inner.classify(error)
 
-    hooks.classify = classify
-    for name in names:
-        setattr(hooks, name, partial(request, name))
-    return direct
+    def reset(self, error):
+        """Keep the real connections, which no simulated fault has broken."""
+
+    @cached_property
+    def search(self):
+        search = self.inner.search
+        scan, listing, count = (each and partial(self._ask, each) for each in search[:3])
+        finder = search.finder and _Routed(search.finder, self._ask)
+        return type(search)(scan, listing, count, finder)
+
+    @cached_property
+    def journal(self):
+        journal = _Routed(self.inner.journal, self._ask)
+        journal.append = partial(self._change, "append", self.inner.journal.append)
+        return journal
+
+    @cached_property
+    def expiry(self):
+        expiry = self.inner.expiry
+        return expiry and expiry._replace(purge=partial(self._change, "purge", expiry.purge))
+
+
+def _lazily(read, task_ids):
+    yield from read(task_ids)
+
+
+class _Routed:
+    """Makes each call of an object's methods through ``route``."""
+
+    def __init__(self, target, route):
+        self._target, self._route = target, route
+
+    def __getattr__(self, name):
+        value = getattr(self._target, name)
+        return partial(self._route, value) if callable(value) else value
 
 
 def disconnect(backend):
     """Close a process's connections, without the last delivery that ``close`` would wait for."""
-    _store_of(backend.durable if isinstance(backend, TieredBackend) else backend).close()
+    getattr(backend, "durable", backend).rb_engine.store.close()
 
 
 def start_worker(backend):
     """Do what a Celery worker's process does when it starts."""
-    if spool := spool_of(engine_of(backend)):
+    if spool := backend.rb_engine.spool:
         spool.start()
+
+
+class _Broker(CeleryBroker):
+    """Sends tasks through the app's own producer. Its revokes reach no worker."""
+
+    def connect(self):
+        return nullcontext(self)
+
+    def revoke(self, task_ids):
+        pass
+
+
+def look_at(backend, task_id):
+    """Return what a page or a command remembers of a task that it has shown."""
+    return targets.named(backend.rb_engine, [task_id])[0]
+
+
+def carry_out(backend, app, action, target):
+    """Retry, cancel or forget a task, as the dashboard and the command line do."""
+    return list(Operator(backend.rb_engine, app and _Broker(app)).act(action, [target]))
+
+
+def on_another_machine(url, **settings):
+    """Open a memory store that has the address of another, and none of its records."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "_named", {})
+        return Backend.from_url(url, **settings)
 
 
 def spooled_files(folder):
@@ -198,6 +292,7 @@ def purge_long_after(backend):
 
 
 def left_in_memory():
-    """Return the names of all that the memory stores hold, expired or not."""
+    """Return the names of all that the memory stores hold, expired or not, but for identities."""
     tables = memory._named.values()
-    return [key for each in tables for key in (*each.records, *each.groups, *each.logs)]
+    names = [key for each in tables for key in (*each.records, *each.groups, *each.logs)]
+    return [name for name in names if name != internal_id("identity", "")]

@@ -34,7 +34,7 @@ _FEATURES = {
         (),
     ],
     "spool": ["named", "off", "default", "named"],
-    "expires": [86400, 86400, 20],
+    "expires": [86400, None, 20],
     "skews": [(0, 0, 0, 0), (0, 0, 0, 0), (0, 0.3, -0.3, 1), (-3, 3, 2, 0)],
     "switches": _subsets(_SWITCHES),
 }
@@ -72,13 +72,6 @@ class Report:
             if kind not in self.traces or len(simulation.trace) < len(self.traces[kind]):
                 self.traces[kind] = simulation.trace
 
-    def matching(self, pattern):
-        return sorted(kind for kind in self.counts if re.match(pattern, kind))
-
-    def shortest_trace(self, pattern):
-        traces = [self.traces[kind] for kind in self.matching(pattern)]
-        return "\n".join(min(traces, key=len, default=[]))
-
 
 def _violations_in(simulation):
     """Return each kind of violation: its words, less the runs' numbers and the processes' names."""
@@ -104,7 +97,9 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule(moves=_moves)
     def move(self, moves):
         """Make several, since choosing a rule takes longer than most moves do."""
-        self._steps += sum(make_move(self._sim, dice, self._left_out) for dice in moves)
+        with self._sim.reporting_errors():
+            for dice in moves:
+                self._steps += make_move(self._sim, dice, self._left_out)
 
     def teardown(self):
         if (sim := self._sim) is None:
@@ -112,7 +107,8 @@ class Machine(stateful.RuleBasedStateMachine):
         try:
             if sys.exception():  # Hypothesis has abandoned the run, or it has failed
                 return
-            sim.finish()
+            with sim.reporting_errors():
+                sim.finish()
         finally:
             sim.close()
         self._report.add(sim, self._steps)

@@ -20,9 +20,11 @@ _OUTCOMES = "SUCCESS", "FAILURE"
 _READY = *_OUTCOMES, "REVOKED"
 #: Seconds after its last hindrance by which a process must have renewed its leases.
 RECOVERY = ATTEMPT_TIMEOUT + LEASE
+#: Seconds after an outage of its own in which a sweeper fails nothing.
+_GRACE = 2.0
 
 RULES = {
-    "final": "A final state never changes, but for an own outcome over a sweep's TaskStuck.",
+    "final": "A final state never changes, but for an outcome over a sweep's TaskStuck.",
     "arrives": "An acknowledged outcome arrives, unless something that outranks it is there.",
     "run-order": "No write of a run replaces a later write of that run.",
     "attempt-order": "No write of an earlier attempt replaces one of a later attempt.",
@@ -31,9 +33,13 @@ RULES = {
     "recreated": "A spooled outcome never lands on a record that was created after it.",
     "fence": "A run that has lost its claim never writes.",
     "healthy": "A healthy run is never failed, taken over or cancelled.",
+    "outage": "A sweep fails nothing just after an outage.",
+    "action": "An operator's action changes only what was shown, and sends a task only once.",
+    "upkeep": "A write for a lease changes neither the state nor the result.",
+    "purge": "A purge deletes no object of another store.",
     "search": "A search equals a filtered scan.",
     "read": "Once all is quiet, every process reads what the store last accepted.",
-    "expiry": "Nothing is left after expiry.",
+    "expiry": "Nothing is left after expiry, or after forget where nothing expires.",
     "crash": "No thread raises an unexpected error, or hangs.",
 }
 
@@ -55,6 +61,8 @@ class Act:
     process: Process
     task_id: str | None
     began_at: float
+    #: For an operator's action: the write that the operator was shown.
+    seen: "Write | None" = None
 
 
 @dataclass(eq=False)
@@ -64,6 +72,8 @@ class Run(Act):
     #: The same for the runs that one sending and its retries lead to.
     series: object = field(default_factory=object)
     attempt: int = 1
+    #: For a main process's report: the run whose process has died.
+    child: "Run | None" = None
     claims: bool = False
     leased: bool = False
     #: When its function began, and when that returned a value or raised its last error.
@@ -92,6 +102,10 @@ class Write:
     landed_at: float = math.inf
     #: The run whose write this one replaced.
     replaced: Run | None = None
+    #: When its maker had last found the store down.
+    turned_away_at: float = -math.inf
+    #: How often an operator has sent its task again.
+    retried: int = 0
 
     @property
     def run(self):
@@ -110,9 +124,18 @@ class Write:
         return f"{state} of {self.act.name if self.act else 'a background thread'}"
 
 
+def _label(sent):
+    return "delete" if sent.deletes else "upkeep" if sent.is_upkeep else sent.state
+
+
+def _is_running(*writes):
+    return all(write.state not in (*_READY, "PENDING") for write in writes)
+
+
 class Model:
     def __init__(self, world, network, features, log):
         self._world, self._network, self._features, self._log = world, network, features, log
+        self._expires = features.expires or math.inf
         self.runs = []
         #: By task id: the last write that the store accepted, and the one that made the record.
         self.stored, self._creators = {}, {}
@@ -131,8 +154,8 @@ class Model:
 
     # What the actors do.
 
-    def new_act(self, kind, process, task_id=None):
-        return Act(f"{process.name}'s {kind}", kind, process, task_id, self._world.time)
+    def new_act(self, kind, process, task_id=None, seen=None):
+        return Act(f"{process.name}'s {kind}", kind, process, task_id, self._world.time, seen)
 
     def new_run(self, kind, process, task_id, **fields):
         name = f"{kind} run {next(self._numbers)}"
@@ -164,6 +187,12 @@ class Model:
     def _runs_of(self, task_id):
         return [run for run in self.runs if run.task_id == task_id]
 
+    def sent(self, act):
+        """Hear that a message has gone to the broker."""
+        if act.kind == "retry action":
+            act.seen.retried += 1
+            self.check("action", act.seen.retried == 1, f"{act.seen} was retried twice")
+
     def looked(self, run, cancelled):
         """Hear what a run has learnt from ``cancelled``."""
         expired = not self._is_healthy(run, run.began_at) and run.claims
@@ -181,35 +210,58 @@ class Model:
 
     def describe(self, batch):
         tasks = [sent for sent in batch if sent.task_id in TASK_IDS]
-        return ", ".join(f"{sent.state} for {sent.task_id}" for sent in tasks) or "internal write"
+        labels = [f"{_label(sent)} for {sent.task_id}" for sent in tasks]
+        return ", ".join(labels) or "internal write"
 
-    def sending(self, batch, thread, apply, token_of):
-        """Hear that a batch leaves a thread. Return what applies it, and judges the result."""
+    def sending(self, batch, thread, apply, content_of):
+        """Hear that a batch leaves a thread. Return what applies it, and judges the result.
+
+        ``content_of`` gives a record's state and payload, or None if it is absent.
+        """
         sent_at = self._world.time
         writes = {i: self._write_of(s) for i, s in enumerate(batch) if s.task_id in TASK_IDS}
 
         def land():
+            before = {index: content_of(batch[index].task_id) for index in writes}
             for index in writes:
-                if token_of(batch[index].task_id) is None:
+                if before[index] is None:
                     self.stored.pop(batch[index].task_id, None)  # it has expired
             accepted = apply()
             for index, write in writes.items():
-                task_id = batch[index].task_id
+                sent, task_id = batch[index], batch[index].task_id
                 spooled_at = sent_at if write.is_outcome and thread.act is not write.act else None
-                if not accepted[index]:
-                    self._refused(task_id, write, spooled_at)
-                elif token_of(task_id) is None:
-                    self.deleted([task_id])
+                after = content_of(task_id)
+                if sent.is_upkeep:
+                    self.check("upkeep", after in (before[index], None), f"{task_id} was changed")
+                    if accepted[index]:
+                        self._log("stored", f"{task_id}: upkeep by {thread.process.name}")
+                elif not accepted[index]:
+                    # A replay that finds the record changed judges its entry again.
+                    if spooled_at is None:
+                        self._refused(task_id, write, str(write))
+                elif sent.deletes:
+                    self._check_action(self.stored.get(task_id), write)
+                    self.deleted([task_id], is_late=self._world.time > sent_at + 0.01)
                 elif write is not self.stored.get(task_id):
                     self._accepted(task_id, write, spooled_at)
+                    if after is None:
+                        self.deleted([task_id])
             return accepted
 
         return land
 
+    def dropped(self, sent):
+        """Hear that a replay has dropped an entry, as too late for the record that is there."""
+        write = self._write_of(sent)
+        self._refused(sent.task_id, write, f"spooled {write}")
+
     def _write_of(self, sent):
+        if sent.is_upkeep:
+            return Write(None, sent.state, self._world.time, sent.reading)
         if sent.token not in self._writes:
             act, made_at = self._world.readings.get(sent.reading, (None, self._world.time))
-            self._writes[sent.token] = Write(act, sent.state, made_at, sent.reading)
+            write = self._writes[sent.token] = Write(act, sent.state, made_at, sent.reading)
+            write.turned_away_at = act.process.turned_away_at if act else -math.inf
         return self._writes[sent.token]
 
     def deleted(self, task_ids, is_late=False):
@@ -228,6 +280,7 @@ class Model:
             self.check("fence", self.holds_record(run), f"{words} replaced {old}")
         if spooled_at is not None:
             self.check("forget", spooled_at < run.forgotten_at, f"{words} outlived a forget")
+        self._check_action(old, new)
         if old is None:
             self._creators[task_id] = new
         else:
@@ -245,6 +298,18 @@ class Model:
         for other in self._runs_of(task_id):
             other.disturbed |= other is not run
 
+    def _check_action(self, old, new):
+        if not (new.act and new.act.kind.endswith("action")):
+            return
+        seen = new.act.seen
+        holds = old is seen
+        if old and seen and new.act.kind != "retry action" and _is_running(old, seen):
+            # Plain calls name no run, so any of their writes passes for progress.
+            runs = [write.run for write in (old, seen)]
+            holds |= not all(run and run.kind != "plain" for run in runs)
+            holds = holds or old.run.series is seen.run.series
+        self.check("action", holds, f"{new.act.name} replaced {old}, having seen {seen}")
+
     def _check_replacement(self, old, new, text):
         if old.state in self._features.final_states:
             had_claim = old.replaced and old.replaced.claims
@@ -253,21 +318,30 @@ class Model:
             self.checked["stuck"] += 1
         # Plain calls name no run, so the store cannot know their order.
         if old.run and new.run and new.run.kind != "plain":
-            if old.run is new.run:
+            if old.run is new.run.child or old.run.child is new.run:
+                own = old if new.run.child else new
+                self.check("run-order", (own is new) == own.is_outcome, text)
+            elif old.run is new.run:
                 self.check("run-order", old.made_at < new.made_at, text)
             elif old.run.series is new.run.series:
                 self.check("attempt-order", old.run.attempt < new.run.attempt, text)
+        if new.is_stuck:
+            self.check("outage", new.turned_away_at + _GRACE <= new.made_at, text)
         takes_over = new.run and new.run.claims and new.run is not old.run
         if (new.is_stuck or takes_over) and old.run and old.run.leased:
             is_running = not old.run.ended and old.state not in _READY
             is_running &= old.run.claims or old.state != "RETRY"  # which waits in the queue
             is_healthy = is_running and self._is_healthy(old.run, new.act.began_at)
             self.check("healthy", not is_healthy, text)
+            if new.is_stuck and is_running:
+                could_renew_from = self._network.hindered_until(old.run.process)
+                waited_from = max(new.act.began_at, new.turned_away_at)
+                self.check("outage", could_renew_from > waited_from, f"{text}, which had no time")
 
     def _is_healthy(self, run, since):
         return self._network.hindered_until(run.process) + RECOVERY < since
 
-    def _refused(self, task_id, write, spooled_at):
+    def _refused(self, task_id, write, words):
         old, run = self.stored.get(task_id), write.run
         if old and old.state in self._features.final_states:
             self.checked["final"] += 1
@@ -276,7 +350,6 @@ class Model:
             return
         if not write.is_outcome or old is write:
             return
-        words = f"{'spooled ' if spooled_at is not None else ''}{write}"
         self._log("refused", f"{task_id}: {words}")
         if old and self._is_own_stuck(old, run):
             run.refusal = "stuck", f"{words} was refused over {old}"
@@ -287,13 +360,18 @@ class Model:
 
     def _is_own_stuck(self, old, run):
         victim = old.replaced if old.is_stuck else None
-        return bool(victim) and not victim.claims and victim.series is run.series
+        is_own = victim and victim.series is run.series and victim.attempt <= run.attempt
+        return bool(is_own) and not victim.claims
 
     def _outranks(self, task_id, old, outcome):
         """Return whether the stored write is a good reason to refuse this outcome."""
         if old.state in self._features.final_states:
             return True
+        if old.run and old.run is outcome.run.child:
+            return old.is_outcome
         if old.run and old.run.series is outcome.run.series:
+            if old.run.attempt != outcome.run.attempt:
+                return old.run.attempt > outcome.run.attempt
             return old.made_at > outcome.made_at
         creator = self._creators[task_id]
         return old.landed_at > outcome.made_at or creator.reading > outcome.reading
@@ -322,7 +400,7 @@ class Model:
         clocks of its writers.
         """
         features = self._features
-        has_expired = not exists and self._world.time > features.expires
+        has_expired = not exists and self._world.time > self._expires
         is_unseen = task_id in self._deleted_late or (has_expired and any(features.skews))
         return is_unseen and "tiers" in features.switches
 
@@ -331,7 +409,7 @@ class Model:
         for run in self.runs:
             if run.acknowledged_at == math.inf:
                 continue
-            has_expired = run.outcome_at + self._features.expires < self._world.time
+            has_expired = run.outcome_at + self._expires < self._world.time
             was_fenced = run.claims and (run.disturbed or not self.holds_record(run))
             rule, text = run.refusal or ("arrives", f"the outcome of {run.name} never arrived")
             is_excused = was_fenced or (has_expired and not run.refusal)

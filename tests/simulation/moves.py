@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from tests.simulation.model import TASK_IDS
+from tests.simulation.model import LEASE, TASK_IDS
 from tests.simulation.network import FAULTS, HELD_BACK
 from tests.simulation.simulation import PROCESSES, WORKERS
 
@@ -16,7 +16,10 @@ _SEARCHES = [
     *[("error_type", "TaskStuck"), ("error_type", "ValueError")],
 ]
 #: A run may do without any of these, which lets the others meet more often.
-OPTIONAL = "step", "pass_time", "send", "sweep", "forget", "cancel", "outage", "deliver", "kill"
+OPTIONAL = (
+    *("step", "pass_time", "send", "sweep", "forget", "cancel", "outage", "deliver", "kill"),
+    *("carry_out", "write_briefly", "lose_child", "sweep_after_outage"),
+)
 #: Each move, as many times as its weight.
 _MOVES = []
 
@@ -164,6 +167,47 @@ def cancel(sim, choose):
     task_id = _task_id(sim, choose)
     with _maybe_fault(sim, choose, "operator"):
         sim.cancel(task_id)
+
+
+@_weighs(2)
+def show(sim, choose):
+    sim.show(_task_id(sim, choose))
+
+
+@_weighs(4)
+def carry_out(sim, choose):
+    """Let the operator act on a task that was shown just now, or some time ago."""
+    if not sim.shown or choose([False, True]):
+        show(sim, choose)
+    target, seen = choose(sim.shown[-2:])
+    likely = "retry" if target.state == "FAILURE" else "cancel"
+    with _maybe_fault(sim, choose, "operator"):
+        sim.carry_out(choose([likely, likely, "forget"]), target, seen)
+
+
+@_weighs(1)
+def write_briefly(sim, choose):
+    sim.write_briefly(_task_id(sim, choose))
+
+
+@_weighs(1)
+def sweep_after_outage(sim, choose):
+    """Let leases lapse in an outage, and sweep as it ends. The sweeper may not have noticed it."""
+    name, age = choose(sim.awake(["operator", *WORKERS])), choose([None, None, 0])
+    sim.outage(PROCESSES)
+    sim.pass_time(choose([2.5, LEASE + 1, 2 * LEASE]))
+    if sweeps_before_the_end := choose([False, True]):
+        sim.sweep(name, age)
+    sim.recover()
+    if not sweeps_before_the_end:
+        sim.sweep(name, age)
+
+
+@_weighs(2)
+def lose_child(sim, choose):
+    run = choose(sim.children())
+    with _maybe_fault(sim, choose, run.process.name):
+        sim.lose_child(run)
 
 
 @_weighs(1)

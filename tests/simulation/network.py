@@ -45,9 +45,9 @@ class Network:
         self.cut_off.clear()
         self._planned.clear()
 
-    def request(self, process, apply):
+    def request(self, process, apply, to_cache=False):
         """Carry a request that only an outage can fail."""
-        self._connect(process)
+        self._connect(process, to_cache)
         return self._serve(apply)
 
     def write(self, process, label, apply):
@@ -64,10 +64,12 @@ class Network:
         waits = any(packet.process is process for packet in self.held)
         return math.inf if waits or process.paused or process.killed else process.hindered_until
 
-    def _connect(self, process):
+    def _connect(self, process, to_cache=False):
         self._world.raise_if_ended()
         if process.name in self.cut_off:
             self._hinder(process)
+            if not to_cache:
+                process.turned_away_at = self._world.time
             raise ConnectionRefusedError("the store is down")
 
     def _serve(self, apply):

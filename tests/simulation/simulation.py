@@ -1,14 +1,15 @@
 """One run of the simulation: its processes, the moves that can be made, and its end."""
 
 import tempfile
+import traceback
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from result_backends import Backend
+from result_backends import Backend, DecodeError
 from tests.simulation import internals
 from tests.simulation.actors import OFFLOAD_OVER, STORE_ERRORS, Actor
 from tests.simulation.celery_apps import Broker
@@ -22,6 +23,7 @@ PROCESSES = *WORKERS, "sender", "operator"
 _LONGEST_SETTLING = 120
 #: Seconds after which a hot tier holds no stale copy.
 _STALE_FOR = 4
+_LARGE = "x" * (OFFLOAD_OVER + 1)
 
 
 class Store(NamedTuple):
@@ -45,18 +47,30 @@ class Simulation:
         self.world = World(self._crashed)
         self.network = Network(self.world, self._note)
         self.model = Model(self.world, self.network, features, self._note)
-        self.broker = Broker(self.world)
+        self.broker = Broker(self.world, self.model.sent)
         self.actors, self._backends = {}, []
         self._stack = ExitStack()
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-        self._stack.enter_context(internals.running_in(self.world, self._folder, self._crashed))
-        self._url = store.url(self._folder)
+        self._stack.enter_context(
+            internals.running_in(self.world, self.network, self.model, self._folder, self._crashed)
+        )
+        #: What the operator has been shown: each target, with the write that it stands for.
+        self.shown = []
+        self._url = self._tiered_url = store.url(self._folder)
+        if "tiers" in features.switches:
+            self._tiered_url = f"{internals.HOT_URL};{self._url}"
 
     def boot(self):
         #: It reaches the store directly, and so shows what is really there.
         self._observer = self._stack.enter_context(Backend.from_url(self._url, **self._settings()))
+        self._cached_observer = Backend.from_url(self._tiered_url, **self._settings())
+        self._backends.append(self._cached_observer)
         for name, skew in zip(PROCESSES, self.features.skews, strict=True):
             self._boot(Process(name, skew))
+        self._neighbour = None
+        if self._store.contents and "offload" in self.features.switches:
+            self._neighbour = internals.on_another_machine(self._url, **self._settings())
+            self._neighbour.store_result("theirs", _LARGE, "SUCCESS", expires=None)
 
     def close(self):
         with self._stack:
@@ -80,16 +94,23 @@ class Simulation:
         actor = self.actors[process.name] = Actor(process, self.world, self.model, self.features)
         spool = {"off": False, "named": self._folder / process.name, "default": None}
         settings = {**self._settings(), "spool": spool[self.features.spool]}
-        url = f"memory://hot;{self._url}" if "tiers" in self.features.switches else self._url
 
         def boot():
-            actor.open(url, settings, self.broker)
+            actor.open(self._tiered_url, settings, self.broker)
             self._backends.append(actor.backend)
-            internals.connect(actor.backend, process, self.world, self.network, self.model)
             if process.name in WORKERS:
                 internals.start_worker(actor.backend)
 
         self.world.run(self.world.spawn("boot", process, boot))
+
+    @contextmanager
+    def reporting_errors(self):
+        """Count an error outside any thread as a crash, so that a long search goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.trace.append(traceback.format_exc())
+            self._crashed(f"a move raised {error!r}")
 
     def _crashed(self, text):
         self.model.check("crash", False, text)
@@ -109,14 +130,19 @@ class Simulation:
 
         self.world.run(self.world.spawn(act.name, act.process, target, act))
 
-    def _act(self, kind, name, task_id, call, text=None):
+    def _act(self, kind, name, task_id, call, text=None, **fields):
         self._move(kind, f"{text or task_id or 'all'}, by {name}")
-        self._start(self.model.new_act(kind, self.actors[name].process, task_id), call)
+        self._start(self.model.new_act(kind, self.actors[name].process, task_id, **fields), call)
 
     # What there is to choose from.
 
     def awake(self, names=PROCESSES):
         return [name for name in names if not self.actors[name].process.paused]
+
+    def children(self):
+        """Return the Celery runs whose process could die before it has finished with them."""
+        actors = [self.actors[name] for name in self.awake(WORKERS)]
+        return [run for actor in actors for run in actor.received if not run.ended]
 
     def waiting_runs(self):
         return [run for name in self.awake(WORKERS) for run in self.actors[name].waiting]
@@ -161,6 +187,21 @@ class Simulation:
         backend = self.actors["operator"].backend
         self._act("cancel", "operator", task_id, partial(backend.mark_as_revoked, task_id))
 
+    def show(self, task_id):
+        self._move("show", f"{task_id} to the operator")
+        target = internals.look_at(self._observer, task_id)
+        self.shown.append((target, target.state and self.model.stored[task_id]))
+
+    def carry_out(self, action, target, seen):
+        call = partial(self.actors["operator"].carry_out, action, target)
+        text = f"{target.task_id}, seen as {seen}"
+        self._act(f"{action} action", "operator", target.task_id, call, text, seen=seen)
+
+    def write_briefly(self, task_id):
+        if self._store.contents:  # a real store's millisecond is not the world's
+            call = partial(self.actors["sender"].write_briefly, task_id, self._cached_observer)
+            self._act("brief write", "sender", task_id, call)
+
     def purge(self):
         self._act("purge", "operator", None, self.actors["operator"].backend.purge_expired)
 
@@ -199,6 +240,16 @@ class Simulation:
         process = self.actors[name].process
         process.killed = True
         self._boot(Process(name, process.skew))
+
+    def lose_child(self, run):
+        """Kill a run's process. The one in its place plays the main process, and reports that."""
+        name = run.process.name
+        message, request = self.actors[name].received[run]
+        self.kill(name)
+        actor, fields = self.actors[name], {"series": run.series, "attempt": run.attempt}
+        report = self.model.new_run("report", actor.process, run.task_id, child=run, **fields)
+        self._move("report", f"the loss of {run.name}, as {report.name}")
+        self._start(report, partial(actor.report_lost, message, request))
 
     def pause_or_resume(self, name):
         process = self.actors[name].process
@@ -263,16 +314,21 @@ class Simulation:
             self.model.check_read(actor.process, meta, self._observer.get_task_meta(task_id).exists)
 
     def _check_expiry(self):
+        """Let every record expire, or forget each where none does, and look at what is left."""
         for actor in self.actors.values():
             actor.process.killed = True
+        if self.features.expires is None:
+            self._cached_observer.forget_many(TASK_IDS)
         self.world.pass_time(30 * 86400)
-
-        def purge():
-            internals.purge_long_after(self._observer)
-            if "tiers" in self.features.switches:
-                Backend.from_url("memory://hot").purge_expired()
-
-        self.world.run(self.world.spawn("purge", Process("observer"), purge))
+        internals.purge_long_after(self._observer)
+        if "tiers" in self.features.switches:
+            Backend.from_url(internals.HOT_URL).purge_expired()
+        if self._neighbour:
+            is_whole = False
+            with suppress(DecodeError):
+                is_whole = self._neighbour.get_task_meta("theirs").result == _LARGE
+            self.model.check("purge", is_whole, "another store's offloaded result is gone")
+            self._neighbour.forget("theirs")
         objects = [path.name for path in self._folder.glob("objects/*/*")]
         left = [name[:40] for name in (*self._store.contents(), *objects)]
         self.model.check("expiry", not left, f"{left} stayed")

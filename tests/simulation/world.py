@@ -25,6 +25,8 @@ class Process:
     killed: bool = False
     #: Until when a pause or the network has hindered it.
     hindered_until: float = -math.inf
+    #: When it last found the store down.
+    turned_away_at: float = -math.inf
 
 
 class Thread(greenlet):
