@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from redis import exceptions
@@ -31,6 +33,7 @@ from result_backends.stores.redis.scripts import WRITE, milliseconds, set_lifeti
 from result_backends.stores.redis.topology import Servers
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
+_IS_DURABLE = attrgetter("durable")
 _ACCEPTED, _NEEDS_FIELDS = b"yf"
 #: The outcomes of a write that need not be sent again.
 _SETTLED = b"yn"
@@ -38,16 +41,11 @@ _SETTLED = b"yn"
 _ONE_KEY_ONLY = exceptions.TryAgainError, exceptions.NoPermissionError
 
 
-class _Write(NamedTuple):
-    """A change as write.lua takes it."""
+class _More(NamedTuple):
+    """Holds the terms that a write is sent again with, for a journal or an older format."""
 
-    change: Change
-    key: bytes
-    #: The packed record, its lifetime and its guard.
-    arguments: tuple[bytes, bytes, bytes]
-    terms: dict[bytes, bytes]
-    #: The terms whose values are keys.
-    other_keys: dict[bytes, bytes]
+    values: dict[bytes, bytes]
+    keys: dict[bytes, bytes]
 
 
 def write(keyspace: Keyspace, servers: Servers, changes: Sequence[Change]) -> list[bool]:
@@ -56,15 +54,13 @@ def write(keyspace: Keyspace, servers: Servers, changes: Sequence[Change]) -> li
     A write names only its record's key, unless it adds an entry. It is sent again, with more, if
     the record turns out to have a journal or an older format.
     """
-    writes = [_prepare(keyspace.prefix, change) for change in changes]
-    replicas = keyspace.replicas_for(any(change.durable for change in changes))
-    outcomes = _send(keyspace, servers, writes, replicas)
+    replicas = keyspace.replicas_for(any(map(_IS_DURABLE, changes)))
+    outcomes = _send(keyspace, servers, changes, {}, replicas)
     while needs := outcomes.translate(None, _SETTLED):
         if deadline.left() <= 0:
             raise TimeoutError("other writers kept changing the record")
-        due = [w for w, outcome in zip(writes, outcomes, strict=True) if outcome not in _SETTLED]
-        _add_terms(keyspace, due, needs)
-        again = iter(_send(keyspace, servers, due, replicas))
+        due = [c for c, outcome in zip(changes, outcomes, strict=True) if outcome not in _SETTLED]
+        again = iter(_send(keyspace, servers, due, _more_for(keyspace, due, needs), replicas))
         outcomes = bytes(each if each in _SETTLED else next(again) for each in outcomes)
     if keyspace.index_key:
         index.trim_by_chance(keyspace, servers, changes)
@@ -97,63 +93,79 @@ def _lifetime_and_guard(
     return milliseconds(ttl), flags + forbidden + allowed
 
 
-def _prepare(prefix: bytes, change: Change) -> _Write:
-    record, ttl, never, only, create, before, verbatim, if_token, if_run, entry, _, deletes = change
-    if len(record.payload) > _LARGEST_PAYLOAD:
-        raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
-    key = prefix + utf8(record.task_id)
-    terms, other_keys = {}, {}
-    if before is not None:
-        terms[b"before"] = max(before, 0).to_bytes(8)
-    if if_token is not None:
-        terms[b"if_token"] = if_token.to_bytes(8, signed=True)
-    if if_run is not None:
-        terms[b"if_run"] = if_run.to_bytes(8, signed=True)
-    if deletes:
-        terms[b"deletes"] = b""
-    if entry:
-        terms |= {b"entry": entry.token.to_bytes(8) + entry.data, b"limit": b"%d" % entry.limit}
-        other_keys[b"journal"] = journal_key(key)
-    arguments = pack(record), *_lifetime_and_guard(ttl, never, only, create, verbatim)
-    return tuple.__new__(_Write, (change, key, arguments, terms, other_keys))
+def _more_for(keyspace: Keyspace, changes: Sequence[Change], needs: bytes) -> dict[str, _More]:
+    """Return what the script has asked for, by id."""
+    task_ids, older = [c.record.task_id for c in changes], reading.older_records(keyspace)
+    more = {i: _More({}, {b"journal": journal_key(keyspace.key(i))}) for i in task_ids}
+    unmarked = [i for i, need in zip(task_ids, needs, strict=True) if need == _NEEDS_FIELDS]
+    for record, header, _ in older.read(unmarked, HEAD_BYTES):
+        values, keys = more[record.task_id]
+        values |= {b"header": header, b"fields": pack_fields(record)}
+        keys[b"obsolete"] = older.obsolete_key(keyspace.key(record.task_id))
+    return more
 
 
-def _add_terms(keyspace: Keyspace, writes: list[_Write], outcomes: bytes) -> None:
-    """Give each write what the script needs for a record with a journal or an older format."""
-    older = reading.older_records(keyspace)
-    by_id = {each.change.record.task_id: each for each in writes}
-    for each in writes:
-        each.other_keys[b"journal"] = journal_key(each.key)
-    unmarked = [w for w, outcome in zip(by_id, outcomes, strict=True) if outcome == _NEEDS_FIELDS]
-    for stored in older.read(unmarked, HEAD_BYTES):
-        each = by_id[stored.record.task_id]
-        each.terms.update({b"header": stored.header, b"fields": pack_fields(stored.record)})
-        each.other_keys[b"obsolete"] = older.obsolete_key(each.key)
-
-
-def _call(keyspace: Keyspace, servers: Servers, writes: Sequence[_Write]) -> Command:
-    keys = [each.key for each in writes]
-    arguments, further = [servers.channels, b"%d" % len(writes)], list[bytes]()
-    for number, (_, _, own, terms, other_keys) in enumerate(writes, 1):
-        arguments += own
-        for name, value in terms.items():
-            further += b"%d" % number, name, value
-        for name, key in other_keys.items():
-            keys.append(key)
-            further += b"%d" % number, name, b"%d" % len(keys)
-    if keyspace.index_key:
-        keys.append(keyspace.index_key)
-        further += b"0", b"index", b"%d" % len(keys)
-    return script_call(WRITE, keys, arguments + further)
+def script_call_for(
+    keyspace: Keyspace, servers: Servers, changes: Sequence[Change], more: Mapping[str, _More]
+) -> Command:
+    """Return the call of write.lua for these changes."""
+    keys: list[bytes] = []
+    arguments = [servers.channels, b"%d" % len(changes)]
+    terms: list[bytes] = []
+    key_terms = [(b"0", b"index", keyspace.index_key)] if keyspace.index_key else []
+    for (
+        record,
+        ttl,
+        never,
+        only,
+        create,
+        before,
+        verbatim,
+        token,
+        run,
+        entry,
+        _,
+        deletes,
+    ) in changes:
+        if len(record.payload) > _LARGEST_PAYLOAD:
+            raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
+        keys.append(keyspace.prefix + record.task_id.encode("utf-8", "surrogatepass"))
+        arguments += pack(record), *_lifetime_and_guard(ttl, never, only, create, verbatim)
+        if before is not None:
+            terms += b"%d" % len(keys), b"before", max(before, 0).to_bytes(8)
+        if token is not None:
+            terms += b"%d" % len(keys), b"if_token", token.to_bytes(8, signed=True)
+        if run is not None:
+            terms += b"%d" % len(keys), b"if_run", run.to_bytes(8, signed=True)
+        if deletes:
+            terms += b"%d" % len(keys), b"deletes", b""
+        if entry:
+            number = b"%d" % len(keys)
+            terms += number, b"entry", entry.token.to_bytes(8) + entry.data
+            terms += number, b"limit", b"%d" % entry.limit
+            key_terms.append((number, b"journal", journal_key(keys[-1])))
+        if more:
+            number, (values, others) = b"%d" % len(keys), more[record.task_id]
+            terms += chain.from_iterable((number, *each) for each in values.items())
+            key_terms += [(number, *each) for each in others.items()]
+    for number, name, key in key_terms:
+        keys.append(key)
+        terms += number, name, b"%d" % len(keys)
+    return script_call(WRITE, keys, arguments + terms)
 
 
 def _send(
-    keyspace: Keyspace, servers: Servers, writes: list[_Write], replicas: Replicas | None
+    keyspace: Keyspace,
+    servers: Servers,
+    changes: Sequence[Change],
+    more: Mapping[str, _More],
+    replicas: Replicas | None,
 ) -> bytes:
-    """Send the writes in the quickest way that the server allows, and return their outcomes."""
+    """Send the changes in the quickest way that the server allows, and return their outcomes."""
     if servers.one_keyspace and keyspace.runs_scripts:
         try:
-            outcomes: bytes = run_script(servers, WRITE, _call(keyspace, servers, writes), replicas)
+            call = script_call_for(keyspace, servers, changes, more)
+            outcomes: bytes = run_script(servers, WRITE, call, replicas)
             return outcomes
         except exceptions.ClusterCrossSlotError:
             servers.one_keyspace = False
@@ -162,36 +174,33 @@ def _send(
                 raise
     if keyspace.index_key:
         raise ConfigurationError(NO_INDEX)
-    if keyspace.runs_scripts:
-        return _send_each(keyspace, servers, writes, replicas)
-    accepted = transactions.write(keyspace, servers, [each.change for each in writes], replicas)
-    return b"".join(b"y" if each else b"n" for each in accepted)
-
-
-def _send_each(
-    keyspace: Keyspace, servers: Servers, writes: list[_Write], replicas: Replicas | None
-) -> bytes:
-    """Make a call for each write, as a cluster needs."""
-    calls = [_call(keyspace, servers, [each]) for each in writes]
+    if not keyspace.runs_scripts:
+        accepted = transactions.write(keyspace, servers, changes, replicas)
+        return b"".join(b"y" if each else b"n" for each in accepted)
+    # A cluster needs a call for each change.
+    calls = [script_call_for(keyspace, servers, [change], more) for change in changes]
     replies = run_scripts(servers, WRITE, calls, replicas)
-    for i, each in enumerate(writes):
+    for i, change in enumerate(changes):
         # An entry and its write land together or not at all, so such a write has to wait.
-        if isinstance(replies[i], _ONE_KEY_ONLY) and each.other_keys and not each.change.entry:
-            replies[i] = _send_apart(keyspace, servers, each, replicas)
+        if more and isinstance(replies[i], _ONE_KEY_ONLY) and not change.entry:
+            replies[i] = _send_apart(
+                keyspace, servers, change, more[change.record.task_id], replicas
+            )
     return b"".join(checked(replies))
 
 
 def _send_apart(
-    keyspace: Keyspace, servers: Servers, whole: _Write, replicas: Replicas | None
+    keyspace: Keyspace, servers: Servers, change: Change, more: _More, replicas: Replicas | None
 ) -> bytes:
     """Write the record alone, and then see to each of the other keys."""
-    alone = whole._replace(terms={**whole.terms, b"apart": b""}, other_keys={})
-    outcome: bytes = run_script(servers, WRITE, _call(keyspace, servers, [alone]), replicas)
+    alone = {change.record.task_id: _More({**more.values, b"apart": b""}, {})}
+    call = script_call_for(keyspace, servers, [change], alone)
+    outcome: bytes = run_script(servers, WRITE, call, replicas)
     if outcome[0] == _ACCEPTED:
-        ttl, deletes = whole.change.ttl, whole.change.deletes
+        kept = None if change.deletes else more.keys[b"journal"]
         commands = [
-            set_lifetime(key, ttl) if name == b"journal" and not deletes else (b"UNLINK", key)
-            for name, key in whole.other_keys.items()
+            set_lifetime(key, change.ttl) if key == kept else (b"UNLINK", key)
+            for key in more.keys.values()
         ]
         send(servers, commands, replicas)
     return outcome
