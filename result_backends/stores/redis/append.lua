@@ -5,16 +5,17 @@
 
 -- include record.lua
 -- include journal.lua
+-- include lifetime.lua
 
 local function takes_entries(record)
   if ARGV[4] ~= '' then
     return sub(record.value, 34, 41) == ARGV[4]
   end
-  local is_ready = record.state == 'SUCCESS' or record.state == 'FAILURE' or record.state == 'REVOKED'
-  return not is_ready and (ARGV[3] == '' or is_of_run(record, ARGV[3]))
+  local is_ready = ({SUCCESS = true, FAILURE = true, REVOKED = true})[record.state]
+  return not is_ready and (ARGV[3] == '' or sub(run_of(record) or '', 1, 8) == ARGV[3])
 end
 
-local record = parse(redis.call('GETRANGE', KEYS[1], '0', HEAD_BYTES))
+local record = parse(redis.call('GETRANGE', KEYS[1], '0', $HEAD_BYTES))
 if not record then
   return 0
 elseif not takes_entries(record) then

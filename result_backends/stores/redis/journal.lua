@@ -31,15 +31,6 @@ end
 -- Flags a stored task as having a journal, so that later writes know to extend the journal's life.
 local function flag_journal(key, record)
   if record.is_task and record.fields and not record.has_journal then
-    redis.call('SETRANGE', key, string.format('%d', record.name_end + 3), 'j')
-  end
-end
-
--- Sets a key's lifetime, where 0 is for ever.
-local function set_lifetime(key, milliseconds)
-  if milliseconds == '0' then
-    redis.call('PERSIST', key)
-  else
-    redis.call('PEXPIRE', key, milliseconds)
+    redis.call('SETRANGE', key, string.format('%d', 56 + #record.state + #record.name), 'j')
   end
 end

@@ -1,3 +1,9 @@
+-- Returns the bytes of a packed string, or nil for anything else.
+local function bytes_of(item)
+  local body, size = item_header(item or NIL, 1)
+  return body and size > 0 and sub(item, body) or nil
+end
+
 -- Returns a record's members of the index, as a set. index.py describes them.
 local function members_of(key, record)
   local members = {}
@@ -13,10 +19,10 @@ local function members_of(key, record)
   local fields = fields_of(record)
   add('s', record.state)
   add('n', record.name ~= '' and record.name)
-  add('w', bytes_of(fields[WORKER]))
-  add('q', bytes_of(fields[QUEUE]))
-  add('e', record.state == 'FAILURE' and (bytes_of(fields[ERROR_TYPE]) or ''))
-  for _, tag in ipairs(items_of(fields[TAGS] or '')) do
+  add('w', bytes_of(fields[$WORKER]))
+  add('q', bytes_of(fields[$QUEUE]))
+  add('e', record.state == 'FAILURE' and (bytes_of(fields[$ERROR_TYPE]) or ''))
+  for _, tag in ipairs(items_of(fields[$TAGS] or '')) do
     add('t', bytes_of(tag))
   end
   return members

@@ -1,9 +1,14 @@
 -- Reads the values that packing.py lays out. A record's head is all that precedes its payload.
-
--- include constants
+-- scripts.py fills in the names that start with a dollar sign.
 
 local sub, byte = string.sub, string.byte
-local NIL, TRUE = '\192', '\195'
+local NIL = '\192' -- in msgpack
+
+-- Returns the big-endian number in the 8 bytes from `at`. It is exact up to 2^53.
+local function int64(text, at)
+  local a, b, c, d, e, f, g, h = byte(text, at, at + 7)
+  return ((((((a * 256 + b) * 256 + c) * 256 + d) * 256 + e) * 256 + f) * 256 + g) * 256 + h
+end
 
 -- Returns the big-endian number in `size` bytes from `at`. Missing bytes count as 0.
 local function number(text, at, size)
@@ -27,23 +32,22 @@ local function parse(value)
     return nil
   end
   local is_task = byte(value, 54) ~= 32 -- the library's own records have no block of fields
-  local fields, has_journal, head_end = nil, false, name_end
-  if not is_task then
-    fields = ''
-  elseif sub(value, name_end + 1, name_end + 3) == 'rb3' then
-    head_end = name_end + 6 + number(value, name_end + 5, 2)
-    fields = sub(value, name_end + 7, head_end)
-    has_journal = sub(value, name_end + 4, name_end + 4) == 'j'
+  local marker = is_task and sub(value, name_end + 1, name_end + 4)
+  local fields, head_end = not is_task and '' or nil, name_end
+  if marker == 'rb3 ' or marker == 'rb3j' then
+    local high, low = byte(value, name_end + 5, name_end + 6)
+    head_end = name_end + 6 + (low and high * 256 + low or 0)
+    fields = head_end == name_end + 6 and '' or sub(value, name_end + 7, head_end)
   end
   return {
     value = value,
     state = sub(value, 54, state_end),
-    name = sub(value, state_end + 1, name_end),
+    name = name_end == state_end and '' or sub(value, state_end + 1, name_end),
     is_task = is_task,
-    fields = fields,
-    has_journal = has_journal,
-    name_end = name_end,
+    has_journal = marker == 'rb3j',
     head_end = head_end,
+    fields = fields,
+    items = false,
   }
 end
 
@@ -77,23 +81,21 @@ local function items_of(array)
   end
   local items = {[0] = sub(array, 1, at - 1)}
   for i = 1, count do
-    local start, left = at, 1
-    while left > 0 do
-      local body, size, parts = item_header(array, at)
-      if not body or body + size > #array + 1 then
-        return {}
+    if byte(array, at) == 192 then -- most are nil
+      items[i], at = NIL, at + 1
+    else
+      local start, left = at, 1
+      while left > 0 do
+        local body, size, parts = item_header(array, at)
+        if not body or body + size > #array + 1 then
+          return {}
+        end
+        at, left = body + size, left - 1 + parts
       end
-      at, left = body + size, left - 1 + parts
+      items[i] = sub(array, start, at - 1)
     end
-    items[i] = sub(array, start, at - 1)
   end
   return items
-end
-
--- Returns the bytes of a packed string, or nil for anything else.
-local function bytes_of(item)
-  local body, size = item_header(item or NIL, 1)
-  return body and size > 0 and sub(item, body) or nil
 end
 
 -- Returns a record's optional fields, still packed. It splits them only once.
@@ -104,11 +106,6 @@ end
 
 -- Returns a record's run as RunInfo.to_bytes lays it out, or nil.
 local function run_of(record)
-  local run = bytes_of(fields_of(record)[RUN])
-  return run and #run == 41 and run or nil
-end
-
--- Returns whether a record has the run whose id is these 8 bytes.
-local function is_of_run(record, run_id)
-  return sub(run_of(record) or '', 1, 8) == run_id
+  local item = fields_of(record)[$RUN]
+  return item and #item == 43 and sub(item, 3) or nil
 end

@@ -6,37 +6,33 @@ import hashlib
 import math
 import re
 from importlib.resources import files
+from string import Template
 
 import msgpack
 
 from result_backends._model import KEPT_FIELDS, NO_OPTIONAL_FIELDS, OPTIONAL_FIELDS
 from result_backends.stores._shared.packing import HEAD_BYTES
 
-
-def _constants() -> str:
-    """Return Lua that says where each optional field is, so that a new field needs no script."""
-    places = {name: place for place, name in enumerate(OPTIONAL_FIELDS, 1)}
-    constants = {
-        **{name.upper(): place for name, place in places.items()},
-        "KEPT": "{" + ", ".join(name.upper() for name in KEPT_FIELDS) + "}",
-        "NO_FIELDS": "'" + "".join(f"\\{b}" for b in msgpack.packb(NO_OPTIONAL_FIELDS)) + "'",
-        "HEAD_BYTES": f"'{HEAD_BYTES}'",
-    }
-    return "\n".join(f"local {name} = {value}" for name, value in constants.items())
+_PLACES = {name: str(place) for place, name in enumerate(OPTIONAL_FIELDS, 1)}
+#: The scripts learn from these where each optional field is, so a new field changes no script.
+_CONSTANTS = {
+    **{name.upper(): place for name, place in _PLACES.items()},
+    "KEPT": ", ".join(_PLACES[name] for name in KEPT_FIELDS),
+    "NO_FIELDS": "'" + "".join(f"\\{byte}" for byte in msgpack.packb(NO_OPTIONAL_FIELDS)) + "'",
+    "HEAD_BYTES": f"'{HEAD_BYTES}'",
+}
 
 
 def _source(name: str) -> str:
-    if name == "constants":
-        return _constants()
     text = files("result_backends.stores.redis").joinpath(name).read_text("utf-8")
     return re.sub(r"-- include (\S+)", lambda line: _source(line[1]), text)
 
 
 class Script:
-    """Holds a script, with each ``-- include`` line replaced by what it names."""
+    """Holds a script, with each ``-- include`` line and each constant filled in."""
 
     def __init__(self, name: str) -> None:
-        self.source = _source(name).encode()
+        self.source = Template(_source(name)).substitute(_CONSTANTS).encode()
         self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 

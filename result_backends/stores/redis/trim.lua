@@ -6,7 +6,7 @@
 -- include members.lua
 
 local function is_stale(member, key)
-  local record = parse(value_of('GETRANGE', key, '0', HEAD_BYTES))
+  local record = parse(value_of('GETRANGE', key, '0', $HEAD_BYTES))
   if record and not record.fields and sub(member, 1, 1) ~= 's' then
     -- Its fields are not in the value, so only its created_at can be checked.
     return not string.find(member, '\255' .. sub(record.value, 2, 9), 1, true)

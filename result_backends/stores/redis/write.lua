@@ -39,8 +39,6 @@ end
 
 -- include record.lua
 -- include change.lua
--- include journal.lua
--- include members.lua
 
 local count, terms_of, NO_TERMS = tonumber(ARGV[2]), {}, {}
 for at = 3 * count + 3, #ARGV, 3 do
@@ -51,7 +49,10 @@ end
 local index = terms_of[0] and KEYS[tonumber(terms_of[0].index)]
 local index_left = index and redis.call('PTTL', index)
 
+-- This and update_journal hold their own helpers, so that other writes need not create them.
 local function update_index(key, old, new, lifetime)
+  -- include members.lua
+  -- include lifetime.lua
   local members, additions = members_of(key, new), {}
   for member in pairs(members) do
     additions[#additions + 1] = '0'
@@ -76,8 +77,13 @@ local function update_index(key, old, new, lifetime)
   end
 end
 
--- Adds any entry, and makes the journal end with its record. `new` is nil after a delete.
+-- Adds any entry, and makes the journal end with its record. After a delete there is no `new`.
 local function update_journal(key, new, lifetime, terms)
+  -- include journal.lua
+  -- include lifetime.lua
+  if terms.apart then
+    return new and flag_journal(key, new)
+  end
   local journal, first_token = KEYS[tonumber(terms.journal)], new and sub(new.value, 34, 41)
   if terms.entry and new then
     add_entry(journal, first_token, terms.entry, terms.limit)
@@ -89,14 +95,14 @@ local function update_journal(key, new, lifetime, terms)
 end
 
 local function apply(key, value, lifetime, guard, terms)
-  local old = parse(redis.call('GETRANGE', key, '0', HEAD_BYTES))
+  local old = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES))
   if old then
     local new = parse(value)
     if not may_replace(old, new, guard, terms) then
       return 'n'
     end
     if not old.fields and terms.header == sub(old.value, 1, 53) then
-      old.fields, old.items = terms.fields, nil
+      old.fields, old.items = terms.fields, false
     end
     if not old.fields then
       return 'f'
@@ -114,10 +120,8 @@ local function apply(key, value, lifetime, guard, terms)
     put(key, value, lifetime)
   end
   local new = (index or terms.journal or terms.apart) and not terms.deletes and parse(value)
-  if terms.journal then
+  if terms.journal or terms.apart then
     update_journal(key, new, lifetime, terms)
-  elseif terms.apart and new then
-    flag_journal(key, new)
   end
   if terms.obsolete then
     redis.call('UNLINK', KEYS[tonumber(terms.obsolete)])
@@ -130,6 +134,7 @@ end
 
 local outcomes = {}
 for i = 1, count do
-  outcomes[i] = apply(KEYS[i], ARGV[3 * i], ARGV[3 * i + 1], ARGV[3 * i + 2], terms_of[i] or NO_TERMS)
+  local at = 3 * i
+  outcomes[i] = apply(KEYS[i], ARGV[at], ARGV[at + 1], ARGV[at + 2], terms_of[i] or NO_TERMS)
 end
 return table.concat(outcomes)
