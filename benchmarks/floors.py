@@ -23,12 +23,10 @@ from benchmarks.measure import VALUE
 from benchmarks.stores import Race, ids_for_each_round, writes_and_reads
 from result_backends import Backend
 from result_backends._model import Change
-from result_backends.stores._shared.naming import key_prefix, table_name
-from result_backends.stores._shared.packing import pack
+from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import to_document
-from result_backends.stores.redis.backend import _terms
-from result_backends.stores.redis.keys import ReadKeys
-from result_backends.stores.redis.scripts import WRITE
+from result_backends.stores.redis import RedisBackend
+from result_backends.stores.redis.writing import script_call_for
 from result_backends.stores.sql import notifications, rows
 from result_backends.stores.sql.statements import Statements
 
@@ -42,18 +40,15 @@ Driver = tuple[Callable[[str], object], Callable[[Sequence[str]], Sequence[bytes
 
 def _redis(url: str, changes: dict[str, Change]) -> Driver:
     connection = redis.ConnectionPool.from_url(url).make_connection()
-    prefix = key_prefix(_NAMESPACE, "task")
-    keys, script = ReadKeys(prefix), (b"EVALSHA", WRITE.digest, b"1")
-    calls = {
-        key: (*script, prefix + key.encode(), b"0:", pack(change.record), *_terms(*change[1:]))
-        for key, change in changes.items()
-    }
+    keyspace = RedisBackend(url, namespace=_NAMESPACE)._rb_keyspace
+    servers = keyspace.servers.get()
+    calls = {key: script_call_for(keyspace, servers, [one], {}) for key, one in changes.items()}
 
     def ask(command: tuple[bytes, ...]) -> Any:
         connection.send_packed_command([hiredis.pack_command(command)], False)
         return connection.read_response(disable_decoding=True)
 
-    return lambda key: ask(calls[key]), lambda ids: ask((b"MGET", *keys.of(ids)))[: len(ids)]
+    return lambda key: ask(calls[key]), lambda ids: ask((b"MGET", *map(keyspace.key, ids)))
 
 
 def _mongodb(url: str, changes: dict[str, Change]) -> Driver:

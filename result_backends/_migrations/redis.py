@@ -19,7 +19,7 @@ _BATCH = 200
 
 
 class Stored(NamedTuple):
-    """A record as it was found, with its optional fields."""
+    """Holds a record as it was found, with its optional fields."""
 
     record: Record
     #: The start of its value, which every write changes.
@@ -82,7 +82,7 @@ class _Cursor(NamedTuple):
 
 
 class Conversion:
-    """Implements ``Schema``. ``begin`` starts an attempt, and ``scan`` returns a page of ids."""
+    """Converts all older records. ``begin`` starts an attempt; ``scan`` gives a page of ids."""
 
     def __init__(
         self,

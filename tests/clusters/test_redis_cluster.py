@@ -8,9 +8,12 @@ from redis.crc import key_slot
 from result_backends import BackendStoreError, Write
 from result_backends._groups.groups import Group
 from result_backends.stores.redis import RedisBackend
+from result_backends.stores.redis.keys import journal_key
 from tests.clusters import common
 from tests.clusters.groups import RedisCluster, ask, namespaced
+from tests.support import redis_format2 as format2
 from tests.support.celery_tasks import make_app
+from tests.support.commands import run
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD, eventually
 from tests.support.timing import HASTY, on_time, timed
@@ -82,13 +85,16 @@ def test_slot_on_the_move_needs_no_retry(group, replicas, connect):
         assert [meta.result for meta in backend.get_many(["old", new]).values()] == ["old", new]
 
     check("before the key moves")
-    keys = ask(source, "CLUSTER", "GETKEYSINSLOT", slot, 10)
-    ask(source, "MIGRATE", "127.0.0.1", target.port, "", 0, 30_000, "AUTH", PASSWORD, "KEYS", *keys)
+    move_keys(source, target, ask(source, "CLUSTER", "GETKEYSINSLOT", slot, 10))
     check("after the key has moved")
     for node in target, source:
         ask(node, "CLUSTER", "SETSLOT", slot, "NODE", target_id)
     check("after the slot has moved")
     eventually(group.whole)
+
+
+def move_keys(source, target, keys):
+    ask(source, "MIGRATE", "127.0.0.1", target.port, "", 0, 30_000, "AUTH", PASSWORD, "KEYS", *keys)
 
 
 @contextmanager
@@ -99,20 +105,89 @@ def moving(group, slot, target):
     ask(target, "CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
     ask(source, "CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
     yield
-    keys = ask(source, "CLUSTER", "GETKEYSINSLOT", slot, 1000)
-    ask(source, "MIGRATE", "127.0.0.1", target.port, "", 0, 30_000, "AUTH", PASSWORD, "KEYS", *keys)
+    move_keys(source, target, ask(source, "CLUSTER", "GETKEYSINSLOT", slot, 1000))
     for node in target, source:
         ask(node, "CLUSTER", "SETSLOT", slot, "NODE", target_id)
     eventually(group.whole)
 
 
-def test_a_write_to_a_moving_slot_extends_the_tags(group, connect):
+def another_primary(group, slot):
+    return next(node for node in group.primaries() if node is not group.owner(slot))
+
+
+def test_writes_to_a_moving_slot_go_on_and_lose_no_field(group, connect):
     backend, slot = connect(group.url(), namespace="{tags}", max_retries=0), key_slot(b"tags")
-    backend.mark_as_started("t", tags=["a"], expires=100)
-    target = next(node for node in group.primaries() if node is not group.owner(slot))
+    extra = {"worker": "w", "queue": "q"}
+    backend.mark_as_started("old", tags=["a"])
+
+    def check():
+        for meta in backend.get_many(["old", "new", "claimed"]).values():
+            assert (meta.status, meta.tags) == ("SUCCESS", ["a"])
+        for meta in backend.get_many(["old", "new"]).values():
+            assert (meta.worker, meta.queue) == ("w", "q")
+
+    with moving(group, slot, another_primary(group, slot)):
+        assert backend.mark_as_done("old", extra=extra)
+        assert backend.mark_as_done("new", extra=extra, tags=["a"])
+        assert backend.store_result("claimed", None, "PENDING", tags=["a"])
+        with backend.claim("claimed") as running:
+            assert running.done(1)
+        check()
+    check()
+
+
+@pytest.mark.parametrize("moved", ["journal", "record"])
+def test_a_write_extends_a_journal_that_a_move_has_parted_from_it(group, connect, moved):
+    backend = connect(group.url(), namespace=f"{{{moved}}}", max_retries=0, expires=100)
+    slot, key = key_slot(moved.encode()), backend._rb_keyspace.key("t")
+    source, target = group.owner(slot), another_primary(group, slot)
+    backend.mark_as_started("t", tags=["a"])
+    backend.emit("t", "item")
     with moving(group, slot, target):
+        move_keys(source, target, [key if moved == "record" else journal_key(key)])
+        assert backend.store_result("t", 1, "PROGRESS", expires=1000)
         assert backend.mark_as_done("t", expires=5000)
-    assert [ask(target, "TTL", key) > 4000 for key in ask(target, "KEYS", "{tags}*")] == [True] * 2
+    assert [ask(target, "TTL", each) > 4000 for each in (key, journal_key(key))] == [True] * 2
+    assert backend.get_task_meta("t").tags == ["a"]
+    assert [entry.value for entry in backend.history("t")] == ["item"]
+
+
+def test_a_write_with_an_entry_waits_for_the_move_and_stores_no_half(group, connect):
+    backend = connect(group.url(), namespace="{entry}", max_retries=0, history=True)
+    slot = key_slot(b"entry")
+    backend.mark_as_started("keeps the slot from being empty")
+    with moving(group, slot, another_primary(group, slot)):
+        with pytest.raises(BackendStoreError) as raised:
+            backend.mark_as_done("t")
+        assert raised.value.transient
+        assert not backend.get_task_meta("t").exists
+    assert backend.mark_as_done("t")
+    assert [entry.state for entry in backend.history("t")] == ["SUCCESS"]
+
+
+def test_an_older_record_keeps_its_fields_in_a_moving_slot(group, connect):
+    backend, slot = connect(group.url(), namespace="{older}", max_retries=0), key_slot(b"older")
+    source, target = group.owner(slot), another_primary(group, slot)
+    key = backend._rb_keyspace.key("t")
+    with source.client() as client:
+        format2.store(client, key)
+    with moving(group, slot, target):
+        move_keys(source, target, [format2.facts_key(key)])
+        assert backend.get_task_meta("t").worker == "w"
+        assert backend.mark_as_done("t")
+    assert backend.get_task_meta("t").tags == ["a"]
+    assert ask(target, "KEYS", "{older}*") == [key]
+
+
+def test_migrate_converts_the_records_of_every_node(group, connect):
+    backend = connect(url := namespaced(group.url()))
+    with redis.RedisCluster("127.0.0.1", group.nodes[0].port, password=PASSWORD) as client:
+        for task_id in IDS:
+            format2.store(client, backend._rb_keyspace.key(task_id))
+    run("migrate", "--url", url)
+    pattern = f"{backend.settings.namespace}:rb:group:f{{*"
+    assert not any(ask(node, "KEYS", pattern) for node in group.primaries())
+    assert backend.count_tasks(tag="a", worker="w") == len(IDS)
 
 
 @pytest.mark.parametrize("way", ["back", "ahead"])
@@ -167,12 +242,12 @@ def test_silent_seeds_share_one_attempt(group, connect):
     with Proxy(group.nodes[0].port) as proxy, proxy.silent():
         silent = f"redis+cluster://:{PASSWORD}@" + f"127.0.0.1:{proxy.port};" * 8
 
-        def run():
+        def attempt():
             error, seconds = timed(connect(silent, **HASTY).mark_as_done, "t")
             assert (error.transient, error.outcome_unknown) == (True, False)
             return seconds
 
-        on_time(run)
+        on_time(attempt)
         assert connect(namespaced(f"{silent}127.0.0.1:{group.nodes[0].port}")).mark_as_done("t")
 
 

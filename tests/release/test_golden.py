@@ -232,7 +232,7 @@ class TestFormat2(TestFormat1):
         assert (failed.date_done - done.started_at).total_seconds() < 60  # the writer's own times
         assert list(spool.rglob("*.entry")) == []
 
-    def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend, store):
+    def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend):
         def is_in_the_store():
             dump = json.dumps(loaded.database.dump())
             return "to-forget" in dump or b"to-forget".hex() in dump
@@ -240,7 +240,7 @@ class TestFormat2(TestFormat1):
         assert is_in_the_store()
         backend.forget("to-forget")
         assert not backend.get_task_meta("to-forget").exists
-        assert store == "redis-index" or not is_in_the_store()  # later writes trim that index
+        assert not is_in_the_store()
         objects = [path.read_bytes() for path in loaded.folder.glob("objects/*/*")]
         assert [b"offloaded" in data for data in objects] == [True]
 

@@ -11,9 +11,11 @@ from functools import partial
 import pytest
 
 from result_backends import BackendError, Write
-from result_backends._model import AT_ONCE, Change, new_record
+from result_backends._engine import changes
+from result_backends._model import Change, RunInfo, new_record
 from result_backends.stores.redis import scripts
 from result_backends.testing.contract import GuardContract, JournalContract, SearchContract
+from result_backends.testing.contract.changes import ChangeContract
 from tests.support.servers import PASSWORD, Redis, eventually
 
 #: As on Dragonfly, ``call`` raises the error and ``pcall`` returns it.
@@ -100,7 +102,7 @@ class TestWithIndex(SearchContract, GuardContract):
         return partial(open_backend, index=True)
 
 
-class TestJournal(JournalContract):
+class TestWithoutIndex(JournalContract, ChangeContract):
     @pytest.fixture
     def backend(self, open_backend):
         return open_backend()
@@ -115,7 +117,7 @@ def test_trimming_removes_stale_members_and_no_others(open_backend, client):
     backend = open_backend(index=True, expires=1000.001)
     key = f"{backend.settings.namespace}:rb:group:index"
     backend.store_many(Write(f"old{n}", 1, "SUCCESS") for n in range(200))
-    backend._delete([f"old{n}" for n in range(200)])
+    open_backend()._delete([f"old{n}" for n in range(200)])  # which leaves them in the index
 
     def trimmed():
         backend.store_many(Write(task_id, 1, "STARTED") for task_id in IDS)  # enough to trim
@@ -126,13 +128,28 @@ def test_trimming_removes_stale_members_and_no_others(open_backend, client):
     assert client.ttl(key) > 1000
 
 
-@pytest.mark.parametrize("task_id", ["t", "{t}"])
-def test_a_plain_write_extends_the_journal_and_the_tags(open_backend, client, task_id):
-    backend = open_backend(expires=100)
-    open_backend(history=True, expires=100).mark_as_started(task_id, tags=["a"])
-    backend.mark_as_done(task_id, 1, expires=5000)
-    keys = client.keys(f"{backend.settings.namespace}:*")
-    assert [client.ttl(key) > 4000 for key in keys] == [True] * 3
+def test_the_script_keeps_fields_of_any_size(open_backend):
+    backend, long = open_backend(index=True), "\N{MOYAI}" * 100
+    tags = tuple(f"{n:02}{long[2:]}" for n in range(32))
+    first = new_record("t", "STARTED", b"1", 100, "\N{MOYAI}" * 255)._replace(
+        tags=tags, worker="w" * 40, queue=long, attempt=70_000, run_started_at=2**52, root_id=long
+    )
+    second = Change(new_record("t", "RETRY", b"2", 100)._replace(attempt=200, parent_id="p"), 100)
+    assert backend._write([Change(first, 100)]) == backend._write([second]) == [True]
+    assert backend._read(["t"]) == [second.apply(first)]
+    assert open_backend().count_tasks(tag=tags[-1]) == 1  # by a scan
+    assert [meta.task_id for meta in backend.list_tasks(tag=tags[-1]).items] == ["t"]
+
+
+def test_the_script_orders_writes_by_all_64_bits(open_backend):
+    backend = open_backend()
+
+    def write(seq):
+        record = new_record("t", "STARTED", b"", 100)._replace(run=RunInfo(1, 1, 1, seq))
+        return backend._write([Change(record, 100)])[0]
+
+    seqs = [2**32 - 1, 2**32, 2**32 - 1, 2**62, 2**62 + 1, 2**62 + 1, 2**62]
+    assert list(map(write, seqs)) == [True, True, False, True, True, False, False]
 
 
 def test_a_refused_read_is_not_taken_for_a_missing_record(shared_server, opened):
@@ -151,7 +168,7 @@ def test_a_guarded_delete_frees_a_full_server(own_server, opened):
     server = own_server(Redis())
     backend = opened(server.url(), history=True)
     backend.mark_as_done("t", 1, tags=["a"])
-    removal = Change(new_record("t", "PENDING", b"", AT_ONCE), AT_ONCE, create=False, verbatim=True)
+    removal = changes.deleting(*backend._read(["t"]))
     with server.client() as admin:
         admin.config_set("maxmemory", 1)
         assert backend.rb_engine.write(removal, "forget")

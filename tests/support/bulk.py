@@ -128,10 +128,8 @@ def _fill_mongodb(backend, count, payload, end):
 
 def _fill_redis(backend, count, payload, end):
     """Every record is a SUCCESS named ``usual``, and none expires."""
-    prefix = backend._RedisBackend__prefix
+    prefix = backend._rb_keyspace.prefix
     rest = pack(Record("", "SUCCESS", "usual", payload, START, None, START, None, 1, 1))[9:]
     for first in range(1, count + 1, 50_000):
         arguments = first, min(count, first + 49_999), START, prefix, rest
-        checked(
-            backend._RedisBackend__begin().send([prefix], [("EVAL", _FILL_REDIS, 0, *arguments)])
-        )
+        checked(backend._rb_keyspace.begin().send([prefix], [("EVAL", _FILL_REDIS, 0, *arguments)]))

@@ -22,7 +22,9 @@ local function may_replace(old, new, guard, terms)
   local run = stored and byte(guard, 2) ~= 49 and run_of(new)
   if run then -- this is RunInfo.comes_too_late
     if sub(run, 1, 8) == sub(stored, 1, 8) then
-      if int64(run, 21) <= int64(stored, 21) then
+      -- `seq` is taken in halves, since Lua's numbers cannot hold all 64 bits.
+      local ahead = number(run, 21, 4) - number(stored, 21, 4)
+      if ahead < 0 or (ahead == 0 and number(run, 25, 4) <= number(stored, 25, 4)) then
         return false
       end
     elseif sub(run, 9, 16) == sub(stored, 9, 16) and number(run, 17, 4) < number(stored, 17, 4) then

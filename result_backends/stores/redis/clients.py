@@ -16,7 +16,7 @@ from result_backends.stores.redis.topology import addresses_in
 
 
 def client_for(backend: Backend) -> Any:
-    """It has connections of its own."""
+    """Return a client that has connections of its own."""
     url, settings = backend.url, backend.settings
     given = options.connection_options(
         url, driver_options(backend, options.KNOWN), settings.attempt_timeout

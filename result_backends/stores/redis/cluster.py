@@ -31,7 +31,10 @@ def _exchange_asking(connection: Any, commands: Sequence[Command]) -> list[Any]:
 
 
 class Cluster:
-    """``seeds`` lead to the cluster, and ``open_node`` to a node at the address that it gives."""
+    """Sends each command to the node that has its key.
+
+    ``seeds`` lead to the cluster, and ``open_node`` to a node at the address that it gives.
+    """
 
     one_keyspace = False
     channels = b"0:"
@@ -75,7 +78,7 @@ class Cluster:
         return slots
 
     def primaries(self) -> list[Node]:
-        """In the order of their slots, which a failover keeps."""
+        """Return the primaries in the order of their slots, which a failover keeps."""
         return [node for node in dict.fromkeys(self._map()) if node is not None]
 
     def layout(self) -> object:

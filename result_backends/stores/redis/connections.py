@@ -72,7 +72,7 @@ _WITH_HIREDIS = {UNIX, *DIRECT.values()} if HIREDIS_AVAILABLE else set()
 
 
 class Node(Protocol):
-    """The connections to one server."""
+    """Holds the connections to one server."""
 
     @property
     def host(self) -> str: ...
@@ -87,7 +87,7 @@ class Node(Protocol):
 
 
 def _is_quiet(connection: Any) -> bool:
-    """False if the server has closed it while it was idle."""
+    """Return False if the server has closed this connection while it was idle."""
     now = monotonic()
     if now < connection.trusted_until:
         return True
@@ -99,7 +99,7 @@ def _is_quiet(connection: Any) -> bool:
 
 
 class OwnNode(Pool[Any]):
-    """``locate`` gives the address of each new connection, or a Unix socket's path."""
+    """Pools our own connections. ``locate`` gives each new one's address, or a socket's path."""
 
     host = ""
 
@@ -128,7 +128,7 @@ def node_at(address: Address | str, options: Mapping[str, Any]) -> Node:
 
 @dataclass(frozen=True)
 class BorrowedNode:
-    """A ready client's pool."""
+    """Uses a ready client's pool."""
 
     pool: ConnectionPool
 
@@ -162,19 +162,22 @@ class BorrowedNode:
 
 
 def exchange(node: Node, commands: Sequence[Command]) -> list[Any]:
-    """One round trip. A command that the server rejects has its error in place of a reply."""
+    """Make one round trip, and return each command's reply or rejection."""
     return node.use(exchange_on, commands)
 
 
 def numbers_as_text(command: Command) -> Command:
-    """hiredis crashes the process if a signal handler raises while it formats a number."""
+    """Return the command with its numbers as text.
+
+    hiredis crashes the process if a signal handler raises while it formats a number.
+    """
     if _NUMBERS.isdisjoint(map(type, command)):
         return command
     return tuple([repr(part) if type(part) in _NUMBERS else part for part in command])
 
 
 def ask_on(connection: Any, command: Command) -> Any:
-    """The reply or rejection of one command, which has no numbers in it."""
+    """Return the reply or rejection of one command, which has no numbers in it."""
     if type(connection) in _WITH_HIREDIS:
         connection.send_packed_command([pack_command(command)], connection.health_check_interval)
     else:
@@ -211,7 +214,7 @@ def checked(replies: list[Any]) -> list[Any]:
 
 
 def ask_any(nodes: Sequence[Node], turn: int, ask: Callable[[Node], T]) -> T:
-    """The first answer from these servers. ``ask`` raises ``TryAgainError`` to pass one over.
+    """Return the first answer from these servers. ``ask`` raises ``TryAgainError`` to skip one.
 
     Each ``turn`` starts at the next, so that one that is silent or out of date cannot spoil every
     attempt. Each server gets half of the time that is left.

@@ -17,7 +17,7 @@ from result_backends.stores.redis.scripts import APPEND
 
 
 class RedisJournal:
-    """Implements ``Journal``."""
+    """Keeps each task's entries, as ``Journal`` describes."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace

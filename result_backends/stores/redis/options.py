@@ -29,7 +29,7 @@ KNOWN = {
 
 
 def _cert_reqs(value: Any) -> ssl.VerifyMode:
-    """Celery writes CERT_REQUIRED, and redis-py required."""
+    """Read Celery's spelling, such as CERT_REQUIRED, or redis-py's, such as required."""
     if isinstance(value, int):
         return ssl.VerifyMode(value)
     name = str(value).strip().upper().removeprefix("SSL.").removeprefix("CERT_")
@@ -47,7 +47,7 @@ _READERS: dict[str, Any] = {
 
 
 def connection_options(url: URL, given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
-    """Keywords for a connection, without its address, and three that are for its ``OwnNode``."""
+    """Return the keywords for a connection, without its address, and three for its ``OwnNode``."""
     options: dict[str, Any] = {
         "socket_timeout": timeout,
         # Half, so that a host's second address is tried when its first is silent.

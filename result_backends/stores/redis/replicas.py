@@ -53,7 +53,7 @@ def _is_denied(reply: object) -> bool:
 
 
 class Replicas(ABC):
-    """A rule for how many replicas must have a change before it is acknowledged."""
+    """Says how many replicas must have a change before it is acknowledged."""
 
     #: Whether STARTED, progress and other writes that may be lost wait too.
     for_every_write: bool
@@ -107,7 +107,7 @@ class Replicas(ABC):
 
 
 class Quorum(Replicas):
-    """Every change waits for a fixed number of replicas: the setting ``wait_for_replicas``."""
+    """Makes every change wait for as many replicas as ``wait_for_replicas`` says."""
 
     for_every_write = True
 
@@ -130,7 +130,7 @@ class Quorum(Replicas):
 
 
 class AnyReplica(Replicas):
-    """An outcome waits for one replica, where one is connected. This is the default."""
+    """Makes an outcome wait for one replica, where one is connected. This is the default."""
 
     for_every_write = False
 
@@ -186,7 +186,7 @@ def _send_and_ask(master: Replication, send: Send, commands: Sequence[Command]) 
     try:
         return replies + send([INFO] if replies else [*commands, INFO])
     except exceptions.ConnectionError:
-        if not master.note_hang_up(at_info_alone=bool(replies)):
+        if not master.count_hang_up(at_info_alone=bool(replies)):
             raise
     return replies
 

@@ -45,7 +45,10 @@ def is_refusal(reply: object) -> bool:
 
 
 class Replication:
-    """Threads share one without a lock. A stale reply costs a wait, and the next one mends it."""
+    """Tracks one master's replicas.
+
+    Threads share it without a lock. A stale reply costs a wait, and the next one mends it.
+    """
 
     def __init__(self, under_sentinel: bool) -> None:
         #: Whether outcomes wait for a replica.
@@ -82,7 +85,7 @@ class Replication:
             self._go_without(f"none has answered for {min(lags)} s")
         self.trusted_until = 0.0 if self._doubted_until else now + _TRUST
 
-    def note_hang_up(self, at_info_alone: bool) -> bool:
+    def count_hang_up(self, at_info_alone: bool) -> bool:
         """Count a connection that closed at INFO, and return whether the write goes on without."""
         if (count := self.hang_ups) is None or (count and not at_info_alone):
             return False

@@ -16,7 +16,7 @@ _CONFIGS = "appendonly", "appendfsync", "no-appendfsync-on-rewrite", "maxmemory*
 
 
 class Setup:
-    """One master's settings, as far as it tells them. Managed servers allow INFO and no CONFIG."""
+    """Holds a master's settings, as far as it tells them. Managed servers allow only INFO."""
 
     def __init__(self, node: Node) -> None:
         asked = [("INFO",), ("WAIT", 0, 1), *(("CONFIG", "GET", name) for name in _CONFIGS)]

@@ -27,7 +27,7 @@ from result_backends.urls import URL
 
 
 class Server:
-    """One primary, at a fixed address or wherever Sentinel says."""
+    """Sends commands to one primary, at a fixed address or wherever Sentinel says."""
 
     def __init__(self, database: int, node: Node, *others: Node) -> None:
         #: What goes before a key to make its channel. A server's databases share their channels.
@@ -48,7 +48,7 @@ class Server:
         return False
 
     def ask(self, key: bytes, command: Command, replicas: Replicas | None = None) -> Any:
-        """``send``, for one command that has no numbers in it. Raises its rejection."""
+        """Send one command that has no numbers in it. Return its reply, or raise its rejection."""
         if not (replicas is None or replicas.may_skip(self._node)):
             return checked(self.send([key], [command], replicas))[0]
         reply = self._node.use(ask_on, command)
@@ -61,14 +61,17 @@ class Server:
     def send(
         self, keys: Sequence[bytes], commands: Sequence[Command], replicas: Replicas | None = None
     ) -> list[Any]:
-        """Each command's reply or rejection, once ``replicas`` have what the commands changed."""
+        """Return each command's reply or rejection, once ``replicas`` have what they changed."""
         replies = self._node.use(send_on, self._node, keys, commands, replicas)
         if MovedError in map(type, replies):
             self._refuse_several_shards()
         return replies
 
     def _refuse_several_shards(self) -> None:
-        """A cluster of one shard redirects only during a failover, which a retry outlasts."""
+        """Raise if this server is a node of a cluster that has several shards.
+
+        A cluster of one shard redirects only during a failover, which a retry outlasts.
+        """
         (ranges,) = checked(exchange(self._node, [("CLUSTER", "SLOTS")]))
         if len({tuple(primary[:2]) for _, _, primary, *_ in ranges}) > 1:
             raise ConfigurationError(
@@ -87,7 +90,7 @@ Servers = Server | Cluster
 
 
 def _node_of(client: Any, address: Address) -> Node:
-    """A ready cluster client's own pool for a node."""
+    """Return a ready cluster client's own pool for a node."""
     address = client.nodes_manager.remap_host_port(*address)
     if client.get_node(*address) is None:
         client.nodes_manager.initialize()
@@ -115,7 +118,7 @@ def addresses_in(url: URL) -> list[Address]:
 
 
 def connect(url: URL, options: Mapping[str, Any], store: Mapping[str, Any]) -> Servers:
-    """Does no I/O."""
+    """Return the servers that a URL names. This does no I/O."""
     addresses = addresses_in(url)
     if url.scheme.endswith("+cluster"):
         open_node = partial(node_at, options=options)
