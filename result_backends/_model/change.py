@@ -7,7 +7,6 @@ from typing import NamedTuple
 from result_backends._model.record import KEPT_FIELDS, Record
 from result_backends._model.states import FAILURE, READY_STATES, SUCCESS
 
-
 # A write over a record is the usual one, and setting fields by index is quicker than by name.
 _KEPT = tuple(map(Record._fields.index, ("name", *KEPT_FIELDS)))
 _CREATED_AT, _STARTED_AT, _UPDATED_AT, _FIRST_TOKEN, _RUN = map(

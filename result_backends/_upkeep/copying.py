@@ -15,6 +15,7 @@ from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import (
     FIRST_OPTIONAL,
     MOST_TAGS,
+    NO_OPTIONAL_FIELDS,
     PENDING,
     SAVED_GROUP,
     SUCCESS,
@@ -253,7 +254,7 @@ def _for(destination: Engine, record: Record, old: Record | None) -> Record:
     It gains the fields that only its payload shows, and the tags of another run that it replaces.
     """
     if not destination.store.traits.whole_records or is_internal(record.state):
-        return Record(*record[:FIRST_OPTIONAL])
+        return Record._make(record[:FIRST_OPTIONAL] + NO_OPTIONAL_FIELDS)
     others = _tags(old) if old and old.first_token != record.first_token else ()
     return with_payload_fields(record, destination.codec)._replace(
         tags=tuple(dict.fromkeys([*_tags(record), *others])) or record.tags,

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from result_backends._actions.actions import Refused, Sending
-from result_backends._running import current_task
+from result_backends._runs.task import current_task
 from result_backends.backend import Backend
 from result_backends.meta import TaskMeta
 from result_backends.retry.policy import RetryPolicy

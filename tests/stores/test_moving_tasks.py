@@ -12,6 +12,7 @@ from result_backends import Write
 from result_backends._search import walking
 from result_backends._search.filters import select
 from result_backends._search.statistics import count_states
+from result_backends._upkeep import sweeping
 from result_backends.testing.contract.helpers import listed
 from tests.release.test_custom_store import Indexed, Scanned
 from tests.support import bulk
@@ -92,7 +93,7 @@ def sightings(backend):
         "count_by_state": sum(backend.count_by_state().values()),
         "stats": sum(n for row in stats for n in row.counts.values()),
         "the dashboard": sum(count_states(engine, select({"since": "1h"})).values()),
-        "a sweep": sum(map(len, upkeep._walk(engine, None, None))),
+        "a sweep": sum(map(len, sweeping._walk(engine, None, None))),
     }
 
 

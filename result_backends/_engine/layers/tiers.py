@@ -209,7 +209,9 @@ class Tiers(Layer):
     def _mark_deleted(self, task_ids: Sequence[str]) -> None:
         try:
             self._write_tombstones(_cacheable(task_ids))
-        except (BackendError, *self._settings().pass_through):
+        except BackendError:
+            raise
+        except self._settings().pass_through:
             raise
         except Exception as exc:
             cause = describe(exc, self.traits.secrets, self._hot_settings.namespace)

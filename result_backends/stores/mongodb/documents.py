@@ -46,7 +46,7 @@ def path_of(field: str) -> str:
 
 def to_fields(record: Record, evict_at: datetime | None) -> Document:
     """Return the record's document without its ``_id``."""
-    document = {
+    document: dict[str, Any] = {
         "format": FORMAT,
         "state": escape(record.state),
         "payload": record.payload,
@@ -64,7 +64,7 @@ def to_fields(record: Record, evict_at: datetime | None) -> Document:
     if (values := record[FIRST_OPTIONAL:]) != NO_OPTIONAL_FIELDS:
         for name, value, default in zip(OPTIONAL_FIELDS, values, NO_OPTIONAL_FIELDS, strict=True):
             if value != default:
-                is_kept = name in KEPT_FIELDS and not (name == "run" and value.claimed)
+                is_kept = name in KEPT_FIELDS and not (isinstance(value, RunInfo) and value.claimed)
                 place = document if is_kept else document.setdefault("latest", {})
                 place[name] = _to_bson(value)
     return document

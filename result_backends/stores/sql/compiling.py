@@ -129,7 +129,7 @@ class Builder:
 
         Drivers take so long over each column that one for each field slows a read by a quarter.
         """
-        parts = [*map(sa.column, OPTIONAL_FIELDS), age(self.tasks)]
+        parts: list[Any] = [*map(sa.column, OPTIONAL_FIELDS), age(self.tasks)]
         if self.family == "sqlite":
             joined = sa.func.printf(literal(SEPARATOR.join(["%s"] * len(parts))), *parts)
         elif self.family == "postgresql":

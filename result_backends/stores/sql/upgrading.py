@@ -143,7 +143,9 @@ class SQLSchema:
                 else:
                     locked = table if kind == "alteration" else None
                     database.use(database.create, statements, locked)
-        except (TableInUse, *database.settings.pass_through):
+        except TableInUse:
+            raise
+        except database.settings.pass_through:
             raise
         except Exception as exc:
             if database.is_connection_error(exc) or steps[0] in (left := self._missing(quickly)):
