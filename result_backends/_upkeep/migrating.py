@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._migrations.leases import MARKER, lease_in, marker_ids
+from result_backends._migrations.offload import adopt_old_objects
 from result_backends._model import (
     OMITTED,
     READY_STATES,
@@ -33,6 +34,7 @@ def convert_old_records(engine: Engine) -> Iterator[int]:
     if engine.store.search and engine.store.traits.whole_records:
         yield from _make_searchable(engine)
         _remove_unused_markers(engine)
+    yield from adopt_old_objects(engine)
 
 
 def _make_searchable(engine: Engine) -> Iterator[int]:

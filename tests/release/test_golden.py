@@ -3,16 +3,19 @@
 golden_files.py says where the data comes from, and sample.py what it holds.
 """
 
+import itertools
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
 from celery.result import GroupResult
 
 from result_backends import Backend, TaskStuck
+from result_backends._engine.engine import Engine
 from result_backends.testing.contract.helpers import listed
 from tests.release import golden_files, sample
 from tests.release.databases import DATABASES, Database
@@ -38,6 +41,22 @@ def kept(backend, tag):
 
 def items(backend, task_id):
     return [entry.value for entry in backend.history(task_id) if entry.kind == "item"]
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_after(steps):
+    """Stop the process's work, with no chance to clean up, after so many calls of its store."""
+    numbers, finish = itertools.count(), Engine.finish
+
+    def finish_or_die(engine, request):
+        if next(numbers) >= steps:
+            raise Killed
+        return finish(engine, request)
+
+    return patch.object(Engine, "finish", finish_or_die)
 
 
 class Loaded(NamedTuple):
@@ -82,6 +101,24 @@ class TestFormat1:
         run("migrate", "--url", database.url)
         later = opened(database.url, **sample.settings(number, tmp_path))
         assert sample.read(number, later) == expected
+
+    @pytest.mark.slow
+    def test_a_migration_that_is_killed_at_any_step_loses_nothing(
+        self, store, database_of, opened, tmp_path
+    ):
+        database, number = database_of(store), FORMATS[self.commit]
+        expected = golden_files.load(self.commit, store, database, tmp_path)
+        settings = sample.settings(number, tmp_path)
+        offload = f"&offload={settings['offload']}" if "offload" in settings else ""
+        url = database.url + (offload if "?" in database.url else offload.replace("&", "?"))
+        for steps in itertools.count():
+            with suppress(Killed), killed_after(steps):
+                run("migrate", "--url", url)
+                break
+            with opened(database.url, **settings) as backend:
+                assert sample.read(number, backend) == expected
+        assert steps > 0 or store == "memcached"  # which has nothing to convert
+        assert sample.read(number, opened(database.url, **settings)) == expected
 
     def test_values_keep_their_types(self, backend):
         done, failed, *encoded = backend.get_many(["done", "failed", *sample.ENCODINGS]).values()
