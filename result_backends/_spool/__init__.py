@@ -1,38 +1,22 @@
 """The spool: outcomes wait on disk while the store is down, and are replayed when it answers.
 
-Other code uses ``engine.spool``, the functions here, and those of ``by_hand``. The remaining
+Other code uses ``engine.spool``, the functions here, and ``by_hand`` and ``hooks``. The remaining
 modules are imported only by a backend that has a spool.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, cast
 
 from result_backends._engine.engine import Engine
+from result_backends._spool.hooks import TenantSpools
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Health
 
 if TYPE_CHECKING:
     from result_backends._spool.service import Spool
-
-#: While one of these is true, no spool takes or replays anything. A test framework adds its own.
-suspensions: list[Callable[[], bool]] = []
-
-
-class TenantSpools(Protocol):
-    """Starts and closes the spools of a project's tenants."""
-
-    def start_spools(self, labels: Sequence[str]) -> None:
-        """Start the spools of any tenants among these stores, for which entries wait."""
-
-    def close_spools(self) -> None: ...
-
-
-def is_suspended() -> bool:
-    return any(condition() for condition in suspensions)
 
 
 def spool_of(engine: Engine) -> Spool | None:

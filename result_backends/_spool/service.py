@@ -16,10 +16,10 @@ from result_backends._engine.requests import Writes
 from result_backends._model import Change
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
-from result_backends._spool import TenantSpools, is_suspended
 from result_backends._spool.entries import can_be_spooled
 from result_backends._spool.folder import Folder, NoFolder
 from result_backends._spool.forgetting import TaskIndex, wait_for_replay
+from result_backends._spool.hooks import TenantSpools, is_suspended
 from result_backends._spool.locating import folder_of, learn_identity
 from result_backends._spool.replay import Replay, summary
 from result_backends._spool.replayer import Replayer

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from itertools import chain, islice
@@ -25,49 +24,21 @@ from result_backends.stores._shared.history import Row, Where
 _BATCH = 500
 
 
-def _is_djangos(src: str) -> bool:
-    return src.strip().lower().startswith(("django-db", "django:"))
-
-
-def _open_source(src: str) -> tuple[Backend, tzinfo]:
-    """Open the old store, and return it with the zone of any time there that names none."""
-    if not _is_djangos(src):
-        return options.open_for_long_steps(src), UTC
-    if options.project() is None:
+def _django_results(src: str) -> options.DjangoResults | None:
+    """Return the project's django-celery-results if ``src`` names that, or else None."""
+    if not src.lower().startswith(("django-db", "django:")):
+        return None
+    if (project := options.project()) is None:
         raise click.UsageError("for django-db, run 'manage.py result_backends import django-db'.")
-    from result_backends.integrations.django.history import old_database
+    return project.django_results
 
-    url, driver_options, zone = old_database(src.strip())
+
+def _open_source(src: str, django: options.DjangoResults | None) -> tuple[Backend, tzinfo]:
+    """Open the old store, and return it with the zone of any time there that names none."""
+    if django is None:
+        return options.open_for_long_steps(src), UTC
+    url, driver_options, zone = django.old_database(src)
     return options.open_for_long_steps(url, driver_options=driver_options), zone
-
-
-def _usual_serializer(src: str) -> str:
-    """Return the serializer with which django-celery-results reads this project's rows."""
-    if not _is_djangos(src):
-        return "json"
-    from result_backends.integrations.django.history import old_serializer
-
-    return old_serializer()
-
-
-def _schemas(src: str, dst: str | None) -> Sequence[str | None]:
-    """Return the schemas to import, of which a project with tenants has one for each."""
-    if not _is_djangos(src):
-        return [None]
-    from result_backends.integrations.django.history import old_schemas
-
-    return old_schemas(src.strip(), to_the_project=dst is None)
-
-
-@contextmanager
-def _destination(dst: str | None, schema: str | None) -> Iterator[Backend]:
-    """Open the store for that schema's rows, and close it before the next schema's is opened."""
-    with ExitStack() as stack:
-        if schema:
-            from result_backends.integrations.django.tenancy import entering
-
-            stack.enter_context(entering(schema))
-        yield stack.enter_context(copy.open_destination(dst, final_states=[SUCCESS]))
 
 
 @click.command("import")
@@ -104,15 +75,19 @@ def import_records(
     """
     if dst is None and options.project() is None:
         raise click.UsageError("Missing argument 'DST'.")
-    source, zone = _open_source(src)
-    serializer = (serializer or _usual_serializer(src)).strip().lower()
+    django = _django_results(src := src.strip())
+    source, zone = _open_source(src, django)
+    serializer = (serializer or (django.old_serializer() if django else "json")).strip().lower()
     counts, expired, found = CopyCounts(), 0, False
     failed: dict[str, str] = {}
-    for schema in _schemas(src, dst):
+    for schema in django.old_schemas(src, to_the_project=dst is None) if django else [None]:
         with closing(rows_of(source, Where(**where, schema=schema, zone=zone))) as rows:
             if first := list(islice(rows, _BATCH)):
                 found = True
-                with _destination(dst, schema) as destination:
+                with (
+                    django.entering(schema) if django and schema else nullcontext(),
+                    copy.open_destination(dst, final_states=[SUCCESS]) as destination,
+                ):
                     job = _Import(source, destination, serializer, unpickle, expires, counts)
                     steps = map(job.batch, batched(chain(first, rows), _BATCH))
                     copy.show_progress(f"Importing {schema or ''}".strip(), steps, counts, None)

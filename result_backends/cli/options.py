@@ -57,7 +57,7 @@ class Project(NamedTuple):
     #: Its Celery app, if it has one.
     app: Any
     #: What ``import django-db`` reads.
-    django_results: DjangoResults | None = None
+    django_results: DjangoResults
 
 
 def project() -> Project | None:

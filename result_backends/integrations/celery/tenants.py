@@ -13,7 +13,7 @@ from result_backends.backend import Backend
 from result_backends.urls import URL
 
 if TYPE_CHECKING:
-    from result_backends.integrations.django.tenant_stores import TenantStores
+    from result_backends.integrations._tenants.tenant_stores import TenantStores
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class SchemaTenants(Tenants):
     """Gives each tenant of django-tenants its own store."""
 
     def __init__(self, app: Any, stores: TenantStores) -> None:
-        from result_backends.integrations.django import tenancy
+        from result_backends.integrations._tenants import tenancy
 
         super().__init__(stores.proxy)
         self._app, self._stores, self._tenancy = app, stores, tenancy
@@ -136,8 +136,8 @@ def tenants_of(
     """
     sends = sends_tenants(app)
     if schema or sends or any(tier.scheme == "django" for tier in tiers):
-        from result_backends.integrations.django import tenancy
-        from result_backends.integrations.django.tenant_stores import TenantStores
+        from result_backends.integrations._tenants import tenancy
+        from result_backends.integrations._tenants.tenant_stores import TenantStores
 
         def open_for(schema: str) -> Backend:
             return open_store(tenancy.tiers_of(schema, tiers, options))

@@ -11,14 +11,15 @@ from django.core import checks
 from django.db import transaction
 from django.db.models.signals import post_delete, post_migrate
 
-from result_backends.integrations.django import project, sandbox, tenancy
-from result_backends.integrations.django.alias_urls import alias_in
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations._tenants.alias_urls import alias_in
+from result_backends.integrations._tenants.tenant_stores import forget_all
+from result_backends.integrations.django import project, sandbox
 from result_backends.integrations.django.checks import (
     check_settings,
     check_store_for_deployment,
     check_store_if_asked,
 )
-from result_backends.integrations.django.tenant_stores import forget_all
 
 #: Seconds for one statement, which may be building an index.
 _LONGEST_STEP = 3600.0

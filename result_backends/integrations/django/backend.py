@@ -28,10 +28,11 @@ from result_backends._engine.store import (
 )
 from result_backends._model.search import Finder
 from result_backends.errors import ConfigurationError, UnsupportedOperation, lacks
-from result_backends.integrations.django import sandbox, tenancy
-from result_backends.integrations.django.alias_urls import alias_in
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations._tenants.alias_urls import alias_in
+from result_backends.integrations._tenants.tenant_stores import TenantStores
+from result_backends.integrations.django import sandbox
 from result_backends.integrations.django.aliases import Alias
-from result_backends.integrations.django.tenant_stores import TenantStores
 from result_backends.settings import BackendOptions, Reader, Settings, canonical
 from result_backends.stores._shared.layered import LayeredBackend
 from result_backends.stores.sql.backend import SQLBackend, database_class

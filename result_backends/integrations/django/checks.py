@@ -13,8 +13,8 @@ from django.core import checks
 
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._tenants.alias_urls import alias_in
 from result_backends.integrations.django import project, sandbox, sessions
-from result_backends.integrations.django.alias_urls import alias_in
 from result_backends.integrations.django.project import OPTIONS_SETTING, URL_SETTING
 from result_backends.meta import Health
 from result_backends.settings import READERS, canonical

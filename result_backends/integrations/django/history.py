@@ -1,8 +1,9 @@
-"""Where django-celery-results keeps its tables, for ``import``."""
+"""Finding the tables of django-celery-results, for ``import``."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import tzinfo
 from typing import Any
 
@@ -13,8 +14,9 @@ from django.utils import timezone
 
 from result_backends import urls
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.django import project, sandbox, tenancy
-from result_backends.integrations.django.alias_urls import alias_in
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations._tenants.alias_urls import alias_in
+from result_backends.integrations.django import project, sandbox
 from result_backends.integrations.django.aliases import Alias
 
 _TABLE = "django_celery_results_taskresult"
@@ -57,6 +59,11 @@ def old_schemas(source: str, to_the_project: bool) -> Sequence[str | None]:
             "tenant with 'manage.py tenant_command result_backends import django-db --schema NAME'."
         )
     return [public, *tenants]
+
+
+def entering(schema: str) -> AbstractContextManager[object]:
+    """Return a block in which the project's store is that tenant's."""
+    return tenancy.entering(schema)
 
 
 def old_database(source: str) -> tuple[urls.URL, dict[str, Any], tzinfo]:

@@ -17,8 +17,8 @@ from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.django import tenancy
-from result_backends.integrations.django.tenant_stores import TenantStores
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations._tenants.tenant_stores import TenantStores
 from result_backends.settings import overridden_by_query
 
 if TYPE_CHECKING:

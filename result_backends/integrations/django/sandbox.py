@@ -15,9 +15,9 @@ from typing import Any
 
 from django.db import connections
 
-from result_backends import _spool as spool
 from result_backends._model import digest
 from result_backends._runtime.process import PerProcess
+from result_backends._spool.hooks import suspensions
 from result_backends.integrations.django.aliases import Alias
 from result_backends.stores.sql.backend import SQLBackend
 
@@ -97,4 +97,4 @@ def empty_once_a_test(place: Hashable, backend: SQLBackend) -> None:
             _tests.emptied_for[key] = test
 
 
-spool.suspensions.append(in_tests)
+suspensions.append(in_tests)

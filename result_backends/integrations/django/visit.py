@@ -16,7 +16,8 @@ from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
 from result_backends._engine.proxy import pinned
 from result_backends.backend import Backend
-from result_backends.integrations.django import project, sessions, tenancy
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations.django import project, sessions
 from result_backends.integrations.django.models import Task
 
 _viewer_of = lru_cache(128)(Viewer)

@@ -9,7 +9,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from result_backends.cli.for_django import run
+from result_backends.integrations.django.command_line import run
 
 
 class Command(BaseCommand):

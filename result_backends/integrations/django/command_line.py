@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from result_backends.cli import app
 from result_backends.cli.exits import Failure, one_line_errors
 from result_backends.cli.options import Project
-from result_backends.integrations.django import project
+from result_backends.integrations.django import history, project
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit code."""
+    """Run one command, and return its exit code."""
     try:
         with one_line_errors():
             source, celery = project.source(), project.app_of_store()
@@ -24,6 +24,7 @@ def run(arguments: Sequence[str]) -> int:
         "Task states and results in this project's store.",
     )
     try:
-        group.main(list(arguments), "manage.py result_backends", obj=Project(source.open, celery))
+        given = Project(source.open, celery, history)
+        group.main(list(arguments), "manage.py result_backends", obj=given)
     except SystemExit as end:
         return int(end.code or 0)

@@ -12,7 +12,7 @@ from result_backends._engine.proxy import BackendProxy
 from result_backends._spool import replay_tenants_with
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.django import tenancy
+from result_backends.integrations._tenants import tenancy
 from result_backends.stores.tiered import TieredBackend
 
 #: How many tenants keep idle connections, where they cannot share them.

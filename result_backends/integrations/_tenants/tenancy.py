@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from result_backends.integrations.django.alias_urls import alias_in
+from result_backends.integrations._tenants.alias_urls import alias_in
 from result_backends.settings import canonical
 from result_backends.urls import URL
 
