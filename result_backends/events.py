@@ -1,4 +1,4 @@
-"""What observers are told."""
+"""The events that observers get, and the library's logger."""
 
 from __future__ import annotations
 

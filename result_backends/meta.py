@@ -1,4 +1,4 @@
-"""What callers hand to a backend and get back from it."""
+"""The types that callers hand to a backend and get back from it."""
 
 from __future__ import annotations
 
@@ -111,12 +111,15 @@ class TaskMeta:
 
     @property
     def exists(self) -> bool:
-        """False for an unknown or expired id, True for one that is stored, even as PENDING."""
+        """Return whether the id is stored, even as PENDING.
+
+        It is False for an unknown or expired one.
+        """
         return self._record is not None
 
     @property
     def ready(self) -> bool:
-        """Whether the state is SUCCESS, FAILURE or REVOKED."""
+        """Return whether the state is SUCCESS, FAILURE or REVOKED."""
         return self.status in READY_STATES
 
     @property
@@ -176,37 +179,37 @@ class TaskMeta:
 
     @property
     def error_type(self) -> str | None:
-        """For a FAILURE, the name of its error's class, such as ``"KeyError"``."""
+        """Return the name of a FAILURE's class of error, such as ``"KeyError"``."""
         return cast("str | None", self._field("error_type"))
 
     @property
     def created_at(self) -> datetime | None:
-        """When the record was first written."""
+        """Return when the record was first written."""
         return _moment(record.created_at) if (record := self._record) else None
 
     @property
     def started_at(self) -> datetime | None:
-        """When STARTED was first stored."""
+        """Return when STARTED was first stored."""
         return _moment(record.started_at) if (record := self._record) else None
 
     @property
     def run_started_at(self) -> datetime | None:
-        """When the last run started, which after a retry or a rerun is later than the first."""
+        """Return when the last run started, which a retry or a rerun moves on."""
         return _moment(run_start(record)) if (record := self._record) else None
 
     @property
     def updated_at(self) -> datetime | None:
-        """When the record was last written."""
+        """Return when the record was last written."""
         return _moment(record.updated_at) if (record := self._record) else None
 
     @property
     def date_done(self) -> datetime | None:
-        """When the task became ready, or None if it has not."""
+        """Return when the task became ready, or None if it has not."""
         return self.updated_at if self.ready else None
 
     @property
     def expires_at(self) -> datetime | None:
-        """When the record ends, or None if it is kept for ever."""
+        """Return when the record ends, or None if it is kept for ever."""
         return _moment(record.expires_at) if (record := self._record) else None
 
     @property
@@ -354,7 +357,7 @@ class Page:
 
 @dataclass(frozen=True)
 class Timing:
-    """How long some tasks took, in seconds."""
+    """Tells how long some tasks took, in seconds."""
 
     median: float
     p95: float
@@ -410,5 +413,5 @@ class Health:
     warnings: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        """Whether reads and writes work."""
+        """Return whether reads and writes work."""
         return self.status != "unhealthy"

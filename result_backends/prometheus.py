@@ -89,7 +89,7 @@ class PrometheusObserver:
                 metrics.backlog_age.labels(event.store).set(event.backlog_age or 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that a backend can be sent to another process, and counts in that one's registry."""
+        """Pickle it afresh, so that in another process it counts in that one's registry."""
         if self._registry is not REGISTRY:
             raise TypeError("only an observer of the default registry can go to another process")
         return PrometheusObserver, ()

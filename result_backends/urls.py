@@ -144,7 +144,7 @@ def _as_text(given: object) -> str:
 
 
 def _tidied(text: str) -> str:
-    """Without what a line of a .env file leaves around it: a mark, quotes, a comment."""
+    """Strip what a line of a .env file leaves around a URL: a mark, quotes, a comment."""
     text = text.strip().lstrip("\ufeff").strip()
     if quoted := re.fullmatch(r"""(["'])(.*?)\1\s*(#.*)?""", text, re.DOTALL):
         return quoted[2].strip()

@@ -82,7 +82,7 @@ class ActionResult(NamedTuple):
 
     @property
     def was_done_already(self) -> bool:
-        """Whether the task is as the action would leave it, as after an earlier submission."""
+        """Return whether the task is already as the action would leave it."""
         return self.reason in _ALREADY.values()
 
 

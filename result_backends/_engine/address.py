@@ -1,4 +1,4 @@
-"""Where a store is, and as whom a process uses it.
+"""Working out where a store is, and as whom a process uses it.
 
 An *address* is the same text in every process that uses one database and namespace. It holds no
 user name, password or timeout, so that those can change while results are spooled. Folders on disk

@@ -47,7 +47,7 @@ def write_batches(store: Store, changes: Sequence[Change]) -> Iterator[list[int]
 
 
 class BatchSize:
-    """How much of a batch to send at once: less after a timeout, and more after a quick answer."""
+    """Decides how much of a batch to send: less after a timeout, and more after a quick answer."""
 
     def __init__(self, attempt_timeout: float) -> None:
         self.most = sys.maxsize

@@ -1,4 +1,4 @@
-"""What all of a backend's calls know together: whether the store is failing, and since when."""
+"""Sharing among a backend's calls whether the store is failing, and since when."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class Tracing:
 
     @contextmanager
     def span(self, operation: str) -> Iterator[trace.Span]:
-        """It is not made the current span, so a generator may yield within it."""
+        """Open a span that is not the current one, so that a generator may yield within it."""
         if trace.get_current_span() is _UNSAMPLED:
             yield _UNSAMPLED
             return

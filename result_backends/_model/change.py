@@ -56,7 +56,7 @@ class Change(NamedTuple):
 
     @property
     def is_outcome(self) -> bool:
-        """Whether this write replaces a provisional failure, whatever ``never`` says."""
+        """Return whether this write replaces a provisional failure, whatever ``never`` says."""
         return self.record.state in (SUCCESS, FAILURE) and not self.record.provisional
 
     def apply(self, current: Record | None) -> Record | None:

@@ -1,4 +1,4 @@
-"""From a URL and settings to an open backend."""
+"""Opening a backend, given a URL and settings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which class serves a URL's scheme. Stores are imported only when asked for."""
+"""Finding the class for a URL's scheme. Stores are imported only when asked for."""
 
 from __future__ import annotations
 

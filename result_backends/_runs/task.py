@@ -94,7 +94,7 @@ class RunningTask:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the task has been revoked, forgotten or taken over, and so should stop.
+        """Return whether the task has been revoked, forgotten or taken over, and so should stop.
 
         It does no I/O. From the first time that it is read, a thread looks once a second.
         """

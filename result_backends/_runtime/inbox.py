@@ -16,7 +16,7 @@ class Empty(Exception):
 
 
 class Inbox(Generic[T]):
-    """For one reader. ``put`` never blocks, so a finalizer or a signal handler may call it.
+    """Queues items for one reader. ``put`` never blocks, so a signal handler may call it.
 
     ``queue.SimpleQueue`` offers that too, but on CPython 3.11 its ``get`` waits for ever if the
     timeout passes before it has begun to wait.

@@ -1,4 +1,4 @@
-"""From the filters that people give to the searches that stores take."""
+"""Turning the filters that people give into the searches that stores take."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ News = tuple[str, Record | None] | Exception | None
 
 
 def _follows(record: Record | None, seen: Record | None) -> bool:
-    """Whether it is another write than ``seen``, and not an earlier one that a cache has kept."""
+    """Return whether it is a later write than ``seen``, and not a cache's earlier one."""
     if record is None or seen is None:
         return record is not seen
     older = record.first_token == seen.first_token and record.updated_at < seen.updated_at

@@ -38,7 +38,10 @@ _MOST_READERS = 64
 
 
 class Waiter(Protocol):
-    """Its methods but ``begin`` run on the watcher's threads, and must be quick."""
+    """Hears of the records that it waits for.
+
+    All but ``begin`` run on the watcher's threads, and must be quick.
+    """
 
     task_ids: Sequence[str]
     #: Whether one change makes another likely, so that the id is read more often again.
@@ -47,7 +50,10 @@ class Waiter(Protocol):
     def begin(self) -> None: ...
 
     def wants(self, task_id: str, record: Record | None) -> bool:
-        """Whether it has a use for this record's payload. If not, it may be shown the head."""
+        """Return whether it has a use for this record's payload.
+
+        If not, it may be shown the head.
+        """
 
     def see(self, task_id: str, record: Record | None) -> bool:
         """Take one reading. Returns whether the waiter has finished with that id."""
@@ -86,7 +92,7 @@ class _Watched:
 
 
 class _Outcome:
-    """How one read went."""
+    """Tells how one read went."""
 
     def __init__(self) -> None:
         #: After an error, only the ids that need no other read.
@@ -97,7 +103,10 @@ class _Outcome:
 
 
 def _may_be_behind(record: Record) -> bool:
-    """Only tiers name a source. A ready copy ends a wait, whatever the durable tier is doing."""
+    """Return whether this may be a hot tier's stale copy.
+
+    Only tiers name a source, and a ready copy ends a wait whatever the durable tier is doing.
+    """
     return record.source is not None and record.state not in READY_STATES
 
 

@@ -1,4 +1,4 @@
-"""What a command shows of the log."""
+"""Showing the log's warnings while a command runs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What ``stats --by-name`` prints."""
+"""Printing the table of ``stats --by-name``."""
 
 from __future__ import annotations
 

@@ -123,7 +123,7 @@ def _split_pandas(pandas: Any, value: Any) -> tuple[Any, list[Any]] | None:
 
 
 def _dense(sparse: Any) -> Any:
-    """As objects where its own type has no room for its gaps, as integers have none for NaN."""
+    """Return a sparse array as a dense one, of objects if its type cannot hold its gaps."""
     is_whole = sparse.dtype.subtype.kind in "biu"
     return sparse.to_numpy(object) if is_whole and sparse.isna().any() else sparse.to_dense()
 

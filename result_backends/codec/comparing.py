@@ -27,7 +27,7 @@ _MASKED = "it is a secret, and only its mask is stored"
 
 
 class Rule(enum.Enum):
-    """How far a value may differ from the data that it was made of."""
+    """Says how far a value may differ from the data that it was made of."""
 
     #: Not at all, as in an instance that is read as its own class.
     EQUAL = enum.auto()
@@ -51,7 +51,7 @@ class Changed(Exception):
 
 
 class Lost(Changed):
-    """What is missing was never stored, or is the instance's class, so no other form can match."""
+    """Says that no other form can match: what is missing was never stored, or is the class."""
 
 
 @dataclasses.dataclass
@@ -226,7 +226,10 @@ def _refuse_mask(value: Any) -> None:
 
 
 def _is_comparable(value: Any) -> bool:
-    """Whether it is of the format's own types. A pickled or registered one may have no ``==``."""
+    """Return whether it is of the format's own types.
+
+    A pickled or registered one may have no ``==``.
+    """
     return isinstance(value, _COMPARABLE) or arrays.parts_of(value) is not None
 
 
@@ -241,7 +244,7 @@ def _fields_of(value: Any) -> Mapping[str, Any] | None:
 
 
 def _is_made_of(stored: Any, value: Any) -> bool:
-    """Whether the value is an instance that was built from that data."""
+    """Return whether the value is an instance that was built from that data."""
     return plain.is_model(value) or (isinstance(stored, dict) and _fields_of(value) is not None)
 
 
@@ -253,7 +256,7 @@ def _keys_for(value: Any, name: str) -> Iterator[str]:
 
 
 def _is_other_form(stored: Any, value: Any) -> bool:
-    """Whether the value was read from its text, or is an iterator over the stored items."""
+    """Return whether the value was read from its text, or is an iterator over the stored items."""
     if isinstance(value, Iterator):
         return isinstance(stored, _COLLECTIONS)
     if not isinstance(stored, str) or isinstance(value, str | bytes | int | float | None):

@@ -1,4 +1,7 @@
-"""From an exception to plain data, in bounded time. docs/storage-format.md describes that data."""
+"""Turning an exception into plain data, in bounded time.
+
+docs/storage-format.md describes that data.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From stored data back to an exception.
+"""Rebuilding an exception from its stored data.
 
 This imports nothing and runs no constructor of the user's: many real exceptions take other
 arguments than they keep in ``args``, so calling the class garbles or breaks them.
@@ -183,7 +183,10 @@ def _subclassed(cls: type, value: Any, attributes: dict[str, Any]) -> Any:
 
 
 def _allocate(cls: type[Exception], args: list[Any], arguments: list[Any] | None) -> Exception:
-    """With ``arguments`` of None, the built-in base is not even initialised."""
+    """Make an instance without calling its class.
+
+    With ``arguments`` of None, not even the built-in base is initialised.
+    """
     news = (vars(base).get("__new__") for base in cls.__mro__)
     in_c = next(new for new in news if isinstance(new, BuiltinFunctionType))
     exc: Exception = in_c(cls, *arguments or ())
@@ -232,7 +235,10 @@ def _differ_only_in_masks(first: str, second: str) -> bool:
 
 
 def _is_safe_to_print(exc: Exception) -> bool:
-    """To print these, CPython reads ``object[start]`` unchecked, and can crash."""
+    """Return whether printing it is safe.
+
+    For a Unicode error, CPython reads ``object[start]`` unchecked, and can crash.
+    """
     if not isinstance(exc, UnicodeDecodeError | UnicodeEncodeError | UnicodeTranslateError):
         return True
     text = bytes if isinstance(exc, UnicodeDecodeError) else str

@@ -133,7 +133,7 @@ def _with_labels(value: Any, dump: Any) -> Any:
 
 
 def _is_read_back(model: Any, dump: Any) -> bool:
-    """Whether its class makes an equal model of that dump, with serializers or hidden state."""
+    """Return whether its class makes an equal model of that dump, hidden state included."""
     for options in {"by_name": True, "by_alias": False}, {}:
         # Its validators may raise anything, and may change what they are given.
         with suppress(Exception):

@@ -20,7 +20,7 @@ _LONGEST_BODY = 64 * 1024
 
 
 def text_of(value: Any) -> str | None:
-    """For a URL object, or a lazy string such as Django's translations."""
+    """Return the text of a URL object, or of a lazy string such as Django's translations."""
     kind = type(value)
     is_text = kind.__name__ == "URL" or (hasattr(kind, "casefold") and hasattr(kind, "format"))
     return str(value) if is_text else None

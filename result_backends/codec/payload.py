@@ -88,7 +88,7 @@ class Codec:
         return self._redactor is not None
 
     def unredacted(self) -> Codec:
-        """For the library's own bookkeeping, which holds only ids."""
+        """Return a codec without ``redact``, for the library's own records, which hold only ids."""
         return self if self._redactor is None else self._with(_redactor=None)
 
     def redacted(self, key: str, value: Any) -> Any:
@@ -96,18 +96,18 @@ class Codec:
         return self._redactor.extra({key: value})[key] if self._redactor else value
 
     def lenient(self) -> Codec:
-        """For showing a payload once. A type that is unknown here reads as its stored data."""
+        """Return a codec for showing a payload, which reads an unknown type as its stored data."""
         loads = partial(values.loads, lenient=True)
         return self._with(_readers={**self._readers, b"msgpack": loads})
 
     def cautious(self) -> Codec:
-        """For showing what anyone may have stored. It reads no format that could run code."""
+        """Return a codec that reads no format which could run code, for untrusted records."""
         known = formats.SERIALIZERS
         safe = {name.encode() for name in known if known[name].safe}
         return self._with(_readers={k: v for k, v in self._readers.items() if k in safe}, accept=())
 
     def reads(self, payload: bytes) -> bool:
-        """Whether it knows and accepts this payload's serializer."""
+        """Return whether it knows and accepts this payload's serializer."""
         name = b"".join(payload[:100].split(b" ", 2)[1:2])
         try:
             return bool(self._readers.get(name) or self._reader(name))
@@ -165,7 +165,10 @@ class Codec:
         return b"%b %b - %b %d\n%b%b" % (VERSION, self._name, kind, len(head), head, details)
 
     def _refuse_if_huge(self, task_id: str, value: Any) -> None:
-        """Before it is encoded. One that is only a little too large gets its exact size told."""
+        """Refuse a huge value before it is encoded.
+
+        One that is only a little too large passes, so that its error can give its exact size.
+        """
         try:
             size = sizes.evident_size_over(value, 2 * self._limit)
         except self._pass_through:
@@ -199,7 +202,7 @@ class Codec:
         return size is not None and size <= self._limit
 
     def _stored_size(self, value: Any, most: int) -> int | None:
-        """None also for what would come back as other data, as a dataclass would."""
+        """Return the value's encoded size, or None unless it would come back as itself."""
         before = plain.converting.set(False)
         try:
             return (self._repeats and sizes.size_over(value, most)) or len(

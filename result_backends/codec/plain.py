@@ -21,12 +21,12 @@ def is_model(value: Any) -> bool:
 
 
 def is_secret(value: Any) -> bool:
-    """Whether it is one of Pydantic's secrets, which print as a mask."""
+    """Return whether it is one of Pydantic's secrets, which print as a mask."""
     return hasattr(type(value), "get_secret_value")
 
 
 def is_lazy_text(value: Any) -> bool:
-    """Whether it is a string that Django makes on demand, such as a translation."""
+    """Return whether it is a string that Django makes on demand, such as a translation."""
     django = sys.modules.get("django.utils.functional")
     return bool(django and isinstance(value, django.Promise) and hasattr(type(value), "casefold"))
 
@@ -37,7 +37,7 @@ def private_of(value: Any) -> Mapping[str, Any]:
 
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:
-    """What an instance of a dataclass, an attrs class or a Pydantic model holds."""
+    """Return what an instance of a dataclass, an attrs class or a Pydantic model holds."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

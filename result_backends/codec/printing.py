@@ -55,7 +55,10 @@ def sketched(show: Callable[[Any], str], value: Any, pass_through: PassThrough =
 
 
 def is_too_large_to_print(show: Callable[[Any], str], value: Any) -> bool:
-    """Only Python's own printing can be foreseen. A class's own method is trusted to end."""
+    """Return whether Python's own printing of it would be too large.
+
+    A class's own method is trusted to end.
+    """
     if isinstance(value, BaseException):
         if getattr(type(value), f"__{show.__name__}__") not in _PRINTS_ITS_ARGS:
             return False

@@ -22,7 +22,7 @@ class _ReturnedNone(Exception):
 
 
 def _how(exc: Exception) -> str:
-    """Without its message, which may quote the value."""
+    """Name an error without its message, which may quote the value."""
     if isinstance(exc, _ReturnedNone):
         return "returned None, and not the value or something in its place"
     frame = traceback.extract_tb(exc.__traceback__)[-1]

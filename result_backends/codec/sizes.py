@@ -1,4 +1,4 @@
-"""How large a value would be once it is written out, found without writing it out.
+"""Estimating a value's stored size without writing it out.
 
 A list that holds one list twice, thirty levels deep, is small in memory and has a billion leaves.
 """
@@ -37,7 +37,7 @@ def evident_size_over(value: Any, limit: int) -> int | None:
 
 
 def is_tiny(value: Any) -> bool:
-    """True for most results, at a fraction of the cost of measuring them."""
+    """Return True for most results, at a fraction of the cost of measuring them."""
     items = [value]
     for item in items:
         kind = type(item)

@@ -1,4 +1,4 @@
-"""What a reader gets in place of an exception, or a part of one, that cannot be itself."""
+"""The stand-ins that a reader gets for an exception, or a part of one, that cannot be itself."""
 
 from __future__ import annotations
 

@@ -36,7 +36,10 @@ def problems_in(exc: ValidationError) -> str:
 
 
 def _place(path: tuple[int | str, ...]) -> str:
-    """In a union, Pydantic names an attrs member by our validator, which tells a reader nothing."""
+    """Return an error's path as text.
+
+    It leaves out our validator, by which Pydantic names an attrs member of a union.
+    """
     return ".".join(str(part) for part in path if "_attrs_instance" not in str(part)) or "the value"
 
 
@@ -67,7 +70,10 @@ def _validator(kind: Any, spelling: str = "") -> Callable[[Any], Any]:
 
 
 def _aliases_clash(schema: Any) -> bool:
-    """Whether a field's alias is another's name. Models are stored by name, so that must win."""
+    """Return whether a field's alias is another's name.
+
+    Models are stored by name, so that must win.
+    """
     if not isinstance(schema, dict):
         return isinstance(schema, list) and any(map(_aliases_clash, schema))
     if (kind := schema.get("type")) in ("model-fields", "dataclass-args"):
@@ -89,7 +95,7 @@ def _is_attrs(kind: Any) -> bool:
 
 
 def _for_pydantic(kind: Any, rivals: tuple[Any, ...] = ()) -> Any:
-    """With a validator for each attrs class, which Pydantic does not know."""
+    """Return the type with a validator for each attrs class, which Pydantic does not know."""
     if _is_attrs(kind):
         return Annotated[Any, AfterValidator(partial(_attrs_instance, kind, rivals))]
     origin, given = get_origin(kind), get_args(kind)

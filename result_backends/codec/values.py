@@ -129,7 +129,7 @@ def _as_built_in(value: Any) -> Any:
 
 
 def _equals_its_base(value: Any, simple: Any) -> bool:
-    """Whether an instance of a subclass equals what would be read from its packed form."""
+    """Return whether an instance of a subclass equals what would be read from its packed form."""
     if not isinstance(value, dict) and type(value).__eq__ in _BUILT_IN_EQUALITY:
         return True  # whereas a dict's items() need not be all that it holds
     if isinstance(simple, ExtType):
@@ -169,7 +169,7 @@ def _clock_text(iso: str, value: datetime | time) -> bytes:
 
 
 def _is_ambiguous(value: datetime) -> bool:
-    """Whether its offset depends on ``fold``. Such a time equals none in another zone."""
+    """Return whether its offset depends on ``fold``. Such a time equals none in another zone."""
     clock = datetime.combine(value.date(), value.timetz())  # a subclass has its own replace()
     return clock.replace(fold=0).utcoffset() != clock.replace(fold=1).utcoffset()
 
@@ -280,7 +280,7 @@ def _outline_extension(code: int, data: bytes) -> Any:
 
 
 def _is_array(parts: Sequence[Any]) -> bool:
-    """Whether these stand for a value of NumPy's or pandas', which comes back as itself."""
+    """Return whether these stand for a value of NumPy's or pandas', which comes back as itself."""
     return len(parts) > 1 and parts[1][0] not in instances.CONTENTS
 
 

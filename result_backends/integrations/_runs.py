@@ -1,4 +1,4 @@
-"""What the adapters share to set up a ``Run``: the option ``heartbeat``, and a message's tags."""
+"""Setting up a ``Run`` in an adapter: the option ``heartbeat``, and a message's tags."""
 
 from __future__ import annotations
 

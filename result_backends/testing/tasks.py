@@ -43,7 +43,7 @@ class FakeTask(RunningTask):
 
     @property
     def cancelled(self) -> bool:
-        """Whether ``revoke`` has been called."""
+        """Return whether ``revoke`` has been called."""
         return self._run.state is RunState.LOST
 
 

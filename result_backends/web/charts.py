@@ -1,4 +1,4 @@
-"""From ``Stats`` to the numbers that the overview's charts and table draw."""
+"""Turning ``Stats`` into the numbers that the overview's charts and table draw."""
 
 from __future__ import annotations
 

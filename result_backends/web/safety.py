@@ -1,4 +1,4 @@
-"""What keeps other sites from using the dashboard through its users' browsers."""
+"""Keeping other sites from using the dashboard through its users' browsers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What django-tenants says of a project's tenants, and where each one's records go."""
+"""Asking django-tenants for a project's tenants, and choosing where each one's records go."""
 
 from __future__ import annotations
 

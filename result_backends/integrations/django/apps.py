@@ -1,4 +1,4 @@
-"""What Django does for this app when it starts, after ``migrate``, and when a tenant goes."""
+"""The app's configuration, which acts at the start, after ``migrate``, and when a tenant goes."""
 
 from __future__ import annotations
 

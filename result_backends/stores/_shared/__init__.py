@@ -1,1 +1,1 @@
-"""What several stores use."""
+"""Code that several stores use."""

@@ -1,4 +1,4 @@
-"""What Celery's own backends stored, as each store's ``celery_history`` reads it."""
+"""The rows that Celery's own backends stored, as each store's ``celery_history`` reads it."""
 
 from __future__ import annotations
 

@@ -42,7 +42,10 @@ class Turnstile(ABC):
         self._served = 0
 
     def depth(self) -> int:
-        """How many calls this thread is in. Over 1 means that a signal handler is calling."""
+        """Return how many calls this thread is in.
+
+        Over 1 means that a signal handler is calling.
+        """
         return self._line.count(threading.get_ident())
 
     @abstractmethod

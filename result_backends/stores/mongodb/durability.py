@@ -1,4 +1,4 @@
-"""What a write waits for, and the settings that let MongoDB lose an acknowledged one."""
+"""Choosing what a write waits for, and naming the settings that can lose an acknowledged one."""
 
 from __future__ import annotations
 

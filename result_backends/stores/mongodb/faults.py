@@ -1,4 +1,4 @@
-"""What pymongo's errors mean."""
+"""Classifying pymongo's errors."""
 
 from __future__ import annotations
 

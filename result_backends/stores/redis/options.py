@@ -1,4 +1,4 @@
-"""From a URL to the keywords of a redis-py connection."""
+"""Turning a URL into the keywords of a redis-py connection."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a process knows of one master's replicas, and so whether an outcome waits for one."""
+"""Keeping track of one master's replicas, and so of whether an outcome waits for one."""
 
 from __future__ import annotations
 

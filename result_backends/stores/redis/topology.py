@@ -1,4 +1,4 @@
-"""From a URL or a ready client to the servers that hold the keys."""
+"""Finding the servers that hold the keys, given a URL or a ready client."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the scripts do, for a user who may not run any: WATCH, read, and then MULTI."""
+"""Doing what the scripts do, for a user who may not run any: WATCH, read, and then MULTI."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What statements are built from. Each is made with SQLAlchemy Core, and compiled once.
+"""Building statements. Each is made with SQLAlchemy Core, and compiled once.
 
 Running the compiled text on a pooled connection skips SQLAlchemy's work for each execution, which
 costs as much as the round trip.

@@ -1,4 +1,4 @@
-"""Where a database's connections come from: a pool of ours, or SQLAlchemy's."""
+"""Getting a database's connections, from a pool of ours or from SQLAlchemy's."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What all databases share: an engine, and working on its connections."""
+"""``Database``: the base of all databases, which has an engine and works on its connections."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the databases behind a socket share: attempts that end on time."""
+"""Ending attempts on time, for the databases that are behind a socket."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the contract's tests share."""
+"""Helpers that the contract's tests share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the admin's templates need beyond Django's own filters."""
+"""The filters that the admin's templates need beyond Django's own."""
 
 from __future__ import annotations
 
