@@ -16,7 +16,6 @@ from typing import Any, Generic, Self, TypeVar
 
 from result_backends._engine.batches import BatchSize, read_batches, write_batches
 from result_backends._engine.calls import Call, CallContext
-from result_backends._engine.store import Store
 from result_backends._model import Change, Record, is_internal_id
 from result_backends._runtime import clock, deadline
 from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError
@@ -210,10 +209,6 @@ def _has_landed(change: Change, stored: Record | None) -> bool:
     if stored is None:
         return change.deletes
     return change.record.token in (stored.token, stored.first_token)
-
-
-def read_once(store: Store, task_ids: Sequence[str], fresh: bool = False) -> dict[str, Record]:
-    return {record.task_id: record for record in store.read(task_ids, fresh)}
 
 
 class Reads(Batched[dict[str, Record]]):

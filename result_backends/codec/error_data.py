@@ -119,7 +119,7 @@ class Describer:
         return data
 
     def _further(self, exc: BaseException, left_out: dict[str, Any]) -> dict[str, Any]:
-        """Under keys of their own, which a reader of the first release passes over."""
+        """Return the error's optional keys: its bases, and what no plain attribute can hold."""
         cls = type(exc)
         own = [base for base in cls.__mro__ if base.__module__ != "builtins"]
         in_c = [
