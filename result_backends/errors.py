@@ -54,6 +54,10 @@ class ConfigurationError(BackendError, ValueError):
     """A URL or setting is wrong, or a driver is missing."""
 
 
+class SchemaError(ConfigurationError):
+    """The store's tables are missing, out of date or closed to this user."""
+
+
 class EncodeError(BackendError):
     """A value cannot be stored. The old record is as it was."""
 

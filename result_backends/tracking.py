@@ -31,7 +31,7 @@ from result_backends._model import (
 from result_backends._runs import claiming
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, live_among
-from result_backends._runs.run import Role, Run
+from result_backends._runs.run import Role, Run, RunState
 from result_backends._runs.task import RunningTask, as_current, current_task
 from result_backends._runtime import clock
 from result_backends.aio.backend import AsyncBackend, sync_of
@@ -196,7 +196,7 @@ class _Job:
             raise
         finally:
             await run.end_now(caller)
-        if run.is_spooled:  # the store may not have it yet
+        if run.is_spooled and run.state is not RunState.LOST:  # the store may not have it yet
             return run.engine.meta(run.task_id, run.outcome)
         return run.engine.meta(
             run.task_id, await caller.read(run.engine, run.task_id, DEFAULT_OPTIONS)

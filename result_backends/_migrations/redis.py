@@ -82,7 +82,10 @@ class _Cursor(NamedTuple):
 
 
 class Conversion:
-    """Converts all older records. ``begin`` starts an attempt; ``scan`` gives a page of ids."""
+    """Converts all older records, and then trims the stale members that format 2 left in an index.
+
+    ``begin`` starts an attempt, ``scan`` gives a page of ids, and ``trim`` is ``trim_after``.
+    """
 
     def __init__(
         self,
@@ -90,17 +93,22 @@ class Conversion:
         begin: Callable[[], object],
         scan: Callable[[Any], tuple[list[str], Any]],
         write: Callable[[Sequence[Change]], list[bool]],
+        trim: Callable[[bytes], bytes | None],
     ) -> None:
         self._records = records
         self._begin = begin
         self._scan = scan
         self._write = write
+        self._trim = trim
 
     def migrate(self, apply: bool) -> Sequence[str]:
         """Return no statements, since Redis has no schema."""
         return []
 
-    def convert(self, cursor: _Cursor | None) -> tuple[int, _Cursor | None]:
+    def convert(self, cursor: _Cursor | bytes | None) -> tuple[int, _Cursor | bytes | None]:
+        """Make one step. Once all records are converted, the cursor is a member of the index."""
+        if isinstance(cursor, bytes):
+            return 0, self._trim(cursor)
         if cursor and cursor.batches:
             count, cursor = (
                 self._rewrite(cursor.batches[0]),
@@ -109,7 +117,7 @@ class Conversion:
         else:
             task_ids, position = self._scan(cursor and cursor.scan)
             count, cursor = 0, _Cursor(position, self._batches(task_ids))
-        return count, cursor if cursor.batches or cursor.scan is not None else None
+        return count, cursor if cursor.batches or cursor.scan is not None else b""
 
     def _batches(self, task_ids: list[str]) -> list[list[str]]:
         """Return those of these ids that have a record of an older format, in batches."""

@@ -11,7 +11,7 @@ from typing import IO, Any
 import click
 
 from result_backends.cli.output import note
-from result_backends.errors import BackendError, ConfigurationError, WaitTimeout
+from result_backends.errors import BackendError, ConfigurationError, SchemaError, WaitTimeout
 
 
 class Exit(enum.IntEnum):
@@ -46,7 +46,8 @@ def one_line_errors() -> Iterator[None]:
         raise Failure(f"{message} See '{command} --help'.", Exit.USAGE) from None
     except ConfigurationError as exc:
         # If a server's answer caused it, such as a missing table, it is not a usage error.
-        raise Failure(str(exc), Exit.STORE_FAILED if exc.__cause__ else Exit.USAGE) from None
+        is_the_stores = exc.__cause__ or isinstance(exc, SchemaError)
+        raise Failure(str(exc), Exit.STORE_FAILED if is_the_stores else Exit.USAGE) from None
     except WaitTimeout as exc:
         raise Failure(str(exc), Exit.TIMED_OUT) from None
     except BackendError as exc:

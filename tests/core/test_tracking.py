@@ -273,7 +273,7 @@ def test_with_a_lease_a_job_lost_before_its_claim_fails_a_task_that_nobody_holds
     url_of, opened, state
 ):
     backend = opened(url_of("sqlite"))
-    pool = SimpleNamespace(submit=lambda job: Future())
+    pool = SimpleNamespace(submit=lambda *job: Future())
     future = Tracker(backend, lease=30).submit(pool, "t", print)
     backend.forget("t") if state == "expired" else backend.store_result("t", None, state)
     future.set_exception(BrokenProcessPool())

@@ -11,7 +11,6 @@ from bson import DatetimeMS, ObjectId
 
 from result_backends import BackendGetMetaError
 from result_backends.stores._shared.sockets import TimedSocket
-from result_backends.stores.mongodb import backend as mongodb
 from tests.faults.test_signals import output_of
 from tests.support.servers import LoneReplicaSet, MongoDB, eventually
 
@@ -111,7 +110,7 @@ def test_a_client_that_is_made_after_close_is_closed(url_of, opened, monkeypatch
 
     backend = opened(url_of("mongodb"), pass_through=TimeLimit)
     on_signal(once)
-    monkeypatch.setattr(mongodb, "MongoClient", slowly)
+    monkeypatch.setattr("result_backends.stores.mongodb.server.MongoClient", slowly)
     with pytest.raises(TimeLimit):
         backend.get_task_meta("t")
     backend.close()

@@ -63,6 +63,7 @@ class Loaded(NamedTuple):
     database: Database
     folder: Path
     backend: Backend
+    is_migrated: bool
 
 
 class TestFormat1:
@@ -82,10 +83,10 @@ class TestFormat1:
         with ExitStack() as stack:
             database = DATABASES[store](stack, shared_server, folder)
             golden_files.load(cls.commit, store, database, folder)
-            if request.param == "migrated":
+            if is_migrated := request.param == "migrated":
                 run("migrate", "--url", database.url)
             backend = Backend.from_url(database.url, **sample.settings(FORMATS[cls.commit], folder))
-            yield Loaded(database, folder, stack.enter_context(backend))
+            yield Loaded(database, folder, stack.enter_context(backend), is_migrated)
 
     @pytest.fixture
     def backend(self, loaded):
@@ -126,11 +127,12 @@ class TestFormat1:
         assert (type(failed.result), failed.result.filename) == (FileNotFoundError, "a.txt")
         assert [meta.result for meta in encoded] == ["ab" * 500] * 3
 
-    def test_a_worker_and_an_error_are_found(self, backend):
+    def test_a_worker_and_an_error_are_found(self, loaded, backend):
         meta = backend.get_task_meta("of-a-worker")
         assert (meta.worker, meta.queue, meta.attempt) == ("w1", "é", 3)
         assert meta.error_type == "KeyError"
-        if "listing" in backend.capabilities:
+        is_searchable = loaded.is_migrated or FORMATS[self.commit] > 1
+        if "listing" in backend.capabilities and is_searchable:
             assert listed(backend, worker="w1", queue="é", error_type="KeyError") == ["of-a-worker"]
 
     def test_a_final_state_stays(self, backend):
@@ -271,7 +273,10 @@ class TestFormat2(TestFormat1):
 
     def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend):
         def is_in_the_store():
-            dump = json.dumps(loaded.database.dump())
+            # Until it is trimmed, the release's index has members that no record tells of.
+            parts = loaded.database.dump()
+            is_untrimmed = "index=" in loaded.database.url and not loaded.is_migrated
+            dump = json.dumps([key for key in parts if key[1] != "zset"] if is_untrimmed else parts)
             return "to-forget" in dump or b"to-forget".hex() in dump
 
         assert is_in_the_store()

@@ -95,3 +95,7 @@ class TestOwnStoreWithWholeRecords(BackendContract):
         backend = Whole()
         assert backend.capabilities >= {"tags", "leases"}
         return backend
+
+    @pytest.fixture
+    def another_backend(self):
+        pytest.skip("each of these is a store of its own")

@@ -499,7 +499,7 @@ class TestStoredFormat:
         )
         golden = json.loads((GOLDEN / "46522a6" / "cosmos.json").read_text())["dump"]
         end = items.milliseconds() + 3_600_000
-        for item in golden:
+        for item in golden["items"]:
             if item["id"] in ids:
                 proxy.create_item(item | {"evict_at": end, "ttl": 86_400})
         records = sorted(backend._read(ids))

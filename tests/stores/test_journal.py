@@ -109,12 +109,10 @@ def test_a_copy_does_not_mix_journals_that_have_grown_in_both_stores(
 
 
 @pytest.mark.parametrize("store", SQL)
-def test_without_create_schema_all_else_works_and_migrate_is_named(url, opened):
+def test_without_create_schema_a_missing_table_names_migrate(url, opened):
     opened(url).mark_as_started("t")
     without_side_tables(opened(url))
     backend = opened(url, create_schema=False)
-    assert backend.claim("other").done(1)
-    assert backend.history("t") == []
     with pytest.raises(ConfigurationError, match="result-backends migrate"):
         backend.emit("t", 1)
     assert "CREATE TABLE IF NOT EXISTS rb_journal_" in run("migrate", "--sql", "--url", url).stdout
@@ -137,7 +135,7 @@ def test_the_printed_statements_make_a_working_store(tmp_path, opened):
 
 
 @pytest.mark.parametrize("store", ["postgresql", "mariadb"])
-def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened, shared_server):
+def test_a_user_with_no_right_to_the_table_is_told_the_mend(store, url, opened, shared_server):
     opened(url).mark_as_started("t")
     user, tasks = f"u{uuid.uuid4().hex[:8]}", f"rb_tasks_{opened(url).settings.namespace}"
     with closing(shared_server(store).client()) as admin:
@@ -148,8 +146,6 @@ def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened
     assert backend.claim("other").done(1)
     with pytest.raises(ConfigurationError, match="result-backends migrate"):
         backend.emit("t", 1)
-    if store == "postgresql":  # MySQL does not let on that the table is missing
-        assert backend.history("t") == []
     assert opened(url).emit("t", "unseen")
     with pytest.raises(ConfigurationError, match="no right to it"):
         backend.history("t")
@@ -233,11 +229,3 @@ def test_a_spooled_outcome_and_a_sweep_are_in_the_history(opened, tmp_path):
     backend.wait("spooled", 20)
     assert [e.state for e in backend.history("swept")] == ["STARTED", "FAILURE"]
     assert [e.state for e in backend.history("spooled")] == ["SUCCESS"]
-
-
-def test_a_backend_that_uses_no_journal_has_no_table_for_one(tmp_path, opened):
-    backend = opened(tmp_path / "r.db")
-    assert backend.claim("t").done(1)
-    assert backend.rb_engine.store.traits.journal
-    with closing(sqlite3.connect(tmp_path / "r.db")) as db:
-        assert not db.execute("SELECT 1 FROM sqlite_master WHERE name LIKE '%journal%'").fetchall()

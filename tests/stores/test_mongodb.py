@@ -315,8 +315,8 @@ def test_old_tasks_that_keep_moving_are_each_listed_once(restless_mongodb, opene
             assert sorted(listed(backend, state=[*BOTH, *others])) == IDS
 
 
-@pytest.mark.parametrize("states", [BOTH, ["uploading", "RETRY"], ["FAILURE", "RETRY"]])
-def test_a_page_of_several_states_looks_at_no_other_outcomes(backend, states):
+def test_a_page_of_several_states_looks_at_no_other_outcomes(own_server, opened):
+    backend = opened(own_server(MongoDB()).url())  # since the count is the whole server's
     bulk.fill(backend, 5000)
     backend.mark_as_retry("t", OSError())
     admin = connection(backend).client.admin
@@ -324,6 +324,7 @@ def test_a_page_of_several_states_looks_at_no_other_outcomes(backend, states):
     def examined():
         return admin.command("serverStatus")["metrics"]["queryExecutor"]["scannedObjects"]
 
-    before = examined()
-    assert backend.list_tasks(state=states, limit=10).items[0].task_id == "t"
-    assert examined() - before < 50
+    for states in BOTH, ["uploading", "RETRY"], ["FAILURE", "RETRY"]:
+        before = examined()
+        assert backend.list_tasks(state=states, limit=10).items[0].task_id == "t"
+        assert examined() - before < 50

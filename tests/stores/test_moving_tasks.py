@@ -4,11 +4,13 @@ import itertools
 import threading
 import uuid
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from result_backends import Write
+from result_backends._engine.store import Searcher
 from result_backends._search import walking
 from result_backends._search.filters import select
 from result_backends._search.statistics import count_states
@@ -111,15 +113,18 @@ def test_tasks_that_keep_moving_are_each_seen_once(backend):
 
 def moving_between_calls(backend):
     """Every task changes its state before each call of the store that searches."""
-    states, store, patches = itertools.cycle(BOTH), backend.rb_engine.store, ExitStack()
+    states, store = itertools.cycle(BOTH), backend.rb_engine.store
 
     def after_a_move(method):
         return lambda *args: (put(backend, itertools.repeat(next(states))), method(*args))[1]
 
-    for name in "find", "tally", "list", "count", "scan":
-        patches.enter_context(patch.object(store, name, after_a_move(getattr(store, name))))
+    *functions, finder = store.search
+    finder = finder and SimpleNamespace(
+        find=after_a_move(finder.find), tally=after_a_move(finder.tally)
+    )
     put(backend, itertools.cycle(BOTH))
-    return patches
+    search = Searcher(*(each and after_a_move(each) for each in functions), finder)
+    return patch.object(store, "search", search)
 
 
 @pytest.mark.parametrize("store", SERVED)
@@ -176,7 +181,7 @@ def test_any_number_of_states_may_be_asked_for(backend, others):
 def test_a_group_of_failures_outlives_the_rerun_of_its_newest(backend):
     for task_id in "old", "new":
         backend.mark_as_failure(task_id, KeyError())
-    store = backend.rb_engine.store
-    tally = store.tally
-    with patch.object(store, "tally", lambda *args: (tally(*args), backend.forget("new"))[0]):
+    finder = backend.rb_engine.store.search.finder
+    tally = finder.tally
+    with patch.object(finder, "tally", lambda *args: (tally(*args), backend.forget("new"))[0]):
         assert [group.example for group in backend.failures()] == ["old"]

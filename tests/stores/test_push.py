@@ -161,7 +161,7 @@ def test_a_watch_never_steps_back_to_a_cached_state(opened):
     (second,) = durable.rb_engine.store.read(["t"])
     durable.mark_as_done("t", 3)
     (third,) = durable.rb_engine.store.read(["t"])
-    with patch.object(tiers, "_read", side_effect=[[second], [first], [third]]):
+    with patch.object(tiers._rb_layer, "heads", side_effect=[[second], [first], [third]]):
         assert [meta.result for meta in tiers.watch("t", PATIENCE)] == [2, 3]
 
 

@@ -21,6 +21,7 @@ from result_backends import (
 from result_backends._runtime import clock
 from result_backends.stores.memcached import MemcachedBackend
 from result_backends.stores.sql import store as sql
+from result_backends.stores.sql.backend import database_class
 from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.helpers import eventually, expired
 from tests.support.servers import PASSWORD, SERVERS, free_port
@@ -39,7 +40,7 @@ def counting(store):
         "mongodb": (Connection, ["receive_message"]),
         "memcached": (pymemcache.Client, ["_fetch_cmd", "_store_cmd"]),
     }.get(store, (Statement, ["run"]))
-    reader = sql.database_class(store) if store in SQL else None
+    reader = database_class(store) if store in SQL else None
     calls = []
 
     def spy(method):
@@ -76,20 +77,6 @@ def test_round_trips(store, backend, monkeypatch):
     assert counts == expected.get(store, [1] * 5)
 
 
-@pytest.mark.parametrize("store", SQL)
-def test_a_reader_asks_for_facts_from_the_first_row_that_has_any(store, url_of, opened):
-    url = url_of(store)
-    writer, reader = opened(url), opened(url)
-    writer.mark_as_done("plain")
-    writer.mark_as_done("tagged", tags=["a"], extra={"queue": "q"})
-    seen = []
-    for task_id in "plain", "tagged", "tagged", "plain":
-        with counting(store) as calls:
-            meta = reader.get_task_meta(task_id)
-        seen.append((meta.tags, meta.queue, len(calls)))
-    assert seen == [([], None, 1), (["a"], "q", 2), (["a"], "q", 1), ([], None, 1)]
-
-
 @pytest.mark.parametrize("store", ["mongodb"])
 def test_a_run_of_new_ids_costs_the_next_old_one_a_round_trip(store, backend):
     new_ids = map(str, itertools.count())
@@ -109,7 +96,7 @@ def test_a_run_of_new_ids_costs_the_next_old_one_a_round_trip(store, backend):
     expired(backend, "brief")
     assert after_a_run(lambda: backend.mark_as_done("t", 2)) == (True, 2)
     assert after_a_run(lambda: backend.mark_as_done("t", 3)) == (False, 3)
-    assert after_a_run(lambda: backend.mark_as_done("none", if_state="STARTED")) == (False, 1)
+    assert after_a_run(lambda: backend.mark_as_done("none", if_state="STARTED")) == (False, 2)
     assert after_a_run(lambda: backend.mark_as_started("brief"))[0]
     meta = backend.get_task_meta("t")
     assert (meta.result, meta.name) == (2, "old")

@@ -29,7 +29,7 @@ def decline():
 
 
 def connections():
-    return id(current_task()._backend)
+    return id(current_task()._run.engine.store)
 
 
 def die():

@@ -15,7 +15,7 @@ from pymongo.collection import Collection
 
 from result_backends._migrations import mongodb as old_formats
 from result_backends._model import FAILURE, SUCCESS, internal_id, internal_record
-from result_backends.errors import ConfigurationError
+from result_backends.errors import SchemaError
 from result_backends.events import logger
 from result_backends.stores.mongodb import faults
 from result_backends.stores.mongodb.connection import Connection
@@ -69,10 +69,10 @@ def _search_indexes(db: Connection) -> list[IndexModel]:
 
 
 def read_version(db: Connection) -> None:
-    """Set ``db.schema_version``, or raise ``ConfigurationError`` if it is newer than ours."""
+    """Set ``db.schema_version``, or raise ``SchemaError`` if it is newer than ours."""
     db.schema_version = next((each.get("version", 0) for each in db.find([_VERSION_ID])), 0)
     if db.schema_version > VERSION:
-        raise ConfigurationError(
+        raise SchemaError(
             f"the collection {db.tasks.name} has schema version {db.schema_version}, and this "
             f"release knows only version {VERSION}. Upgrade result-backends."
         )

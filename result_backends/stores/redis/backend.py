@@ -32,7 +32,7 @@ from result_backends.stores.redis import (
     writing,
 )
 from result_backends.stores.redis.connections import LOGIN_ERRORS, checked, exchange
-from result_backends.stores.redis.index import Index
+from result_backends.stores.redis.index import Index, trim_after
 from result_backends.stores.redis.journal import RedisJournal
 from result_backends.stores.redis.keys import escaped
 from result_backends.stores.redis.keyspace import NO_INDEX, Keyspace, is_reply
@@ -189,6 +189,7 @@ class RedisBackend(Backend):
             keyspace.begin,
             partial(scanning.scan_ids, keyspace),
             lambda changes: writing.write(keyspace, keyspace.servers.get(), changes),
+            partial(trim_after, keyspace),
         )
 
     def _ping(self) -> None:

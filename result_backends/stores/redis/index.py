@@ -35,6 +35,7 @@ _KINDS = {
 }
 #: One write in so many looks for stale members, and removes at most so many for each of them.
 _TRIM_EVERY, _TRIM_FOR_EACH = 64, 32
+_TRIM_AT_ONCE = 256
 
 
 def _start(kind: str, value: str) -> bytes:
@@ -64,10 +65,26 @@ def _trim(servers: Servers, index: bytes, prefix: bytes, share: float, most: int
     while at >= 0 and most > 0 and deadline.left() > deadline.current().timeout / 2:
         first = max(0, at - size + 1)
         members = servers.ask(index, (b"ZRANGE", index, b"%d" % first, b"%d" % at))
-        keys = [index, *(prefix + member.partition(b"\xff")[2][8:] for member in members)]
-        if (removed := run_script(servers, TRIM, script_call(TRIM, keys, members))) * 8 < size:
+        if (removed := _remove_stale(servers, index, prefix, members)) * 8 < size:
             return
-        at, size, most = first - 1, min(size * 4, 256), most - removed
+        at, size, most = first - 1, min(size * 4, _TRIM_AT_ONCE), most - removed
+
+
+def trim_after(keyspace: Keyspace, member: bytes) -> bytes | None:
+    """Remove the stale members in the batch after this one. Return its last, or None at the end."""
+    if (index := keyspace.index_key) is None:
+        return None
+    servers = keyspace.begin()
+    members: list[bytes] = servers.ask(
+        index, (b"ZRANGEBYLEX", index, b"(" + member, b"+", b"LIMIT", 0, _TRIM_AT_ONCE)
+    )
+    _remove_stale(servers, index, keyspace.prefix, members)
+    return members[-1] if len(members) == _TRIM_AT_ONCE else None
+
+
+def _remove_stale(servers: Servers, index: bytes, prefix: bytes, members: list[bytes]) -> int:
+    keys = [index, *(prefix + member.partition(b"\xff")[2][8:] for member in members)]
+    return int(run_script(servers, TRIM, script_call(TRIM, keys, members)))
 
 
 class Index:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from result_backends._runtime import deadline
+from result_backends.errors import SchemaError
 from result_backends.settings import Settings
 from result_backends.stores.sql.compiling import Statement
 from result_backends.stores.sql.database import Database
@@ -41,10 +42,21 @@ class Tables:
         try:
             return self.database.run(work, args)
         except Exception as exc:
+            self._explain_missing_grant(exc)
             if not self.database.may_be_schema_error(exc):
                 raise
         self.schema.upgrade()  # a table has been dropped, or a file replaced
         return self.database.run(work, args)
+
+    def _explain_missing_grant(self, exc: Exception) -> None:
+        """Raise ``SchemaError`` if the user may use the tasks' table, but not one beside it."""
+        if self.database.is_forbidden(exc):
+            for table in self.sql.tables[1:]:
+                if table.name in str(exc).partition("\n")[0]:
+                    raise SchemaError(
+                        f"this call needs the table {table.name}, and this user has no right to "
+                        "it. Grant it, after 'result-backends migrate' if it does not exist."
+                    ) from exc
 
     def change(self, work: Callable[..., T], *args: Any) -> T:
         """Make one attempt at work that writes."""

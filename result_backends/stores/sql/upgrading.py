@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from result_backends._engine.describing import describe
 from result_backends._migrations.sql import VERSION, adding_columns, version_of
 from result_backends._runtime import deadline
-from result_backends.errors import ConfigurationError
+from result_backends.errors import SchemaError
 from result_backends.events import logger
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql import ddl
@@ -50,12 +50,12 @@ class SQLSchema:
         database, sql = self._database, self._sql
         columns = database.use(database.columns, sql.name_of(sql.tasks))
         if (version := version_of(columns)) > VERSION:
-            raise ConfigurationError(
+            raise SchemaError(
                 f"{sql.tasks.name} in {self._uri} has schema version {version}, and this release "
                 f"knows only {VERSION}. Upgrade result-backends."
             )
         if not columns and self._is_mapped and database.use(self._has_records_outside):
-            raise ConfigurationError(
+            raise SchemaError(
                 f"the engine's schema_translate_map names {sql.tasks.schema}, but the records are "
                 f"in the default schema's {sql.tasks.name}. Move our tables to {sql.tasks.schema}, "
                 "give an engine without the map, or choose another namespace."
@@ -95,17 +95,17 @@ class SQLSchema:
                 raise self.needs_migration("the server cannot change it quickly") from exc
             raise
 
-    def _may_not_create(self, step: _Step) -> ConfigurationError:
+    def _may_not_create(self, step: _Step) -> SchemaError:
         if step.kind != "new tables":
             return self.needs_migration("create_schema is off")
-        return ConfigurationError(
+        return SchemaError(
             f"{self._uri} has no table {self._sql.tasks.name}. Check the URL and the "
             "namespace, or use it once with create_schema on."
         )
 
-    def needs_migration(self, reason: str) -> ConfigurationError:
+    def needs_migration(self, reason: str) -> SchemaError:
         """Return the error for a schema that cannot be upgraded here, for this reason."""
-        return ConfigurationError(
+        return SchemaError(
             f"the schema of {self._sql.tasks.name} in {self._uri} is not up to date, and {reason}. "
             "Run 'result-backends migrate' as a user who may change the schema, or with --sql to "
             "see how, and grant this user any new table."

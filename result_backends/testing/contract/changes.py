@@ -18,6 +18,7 @@ from result_backends._model import (
     new_record,
 )
 from result_backends.backend import Backend
+from result_backends.testing.contract.helpers import expired
 
 _IDS = [f"t{n}" for n in range(4)]
 _STATES = ["PENDING", "STARTED", "STARTED", "RETRY", "PROGRESS", "SUCCESS", FAILURE, FAILURE]
@@ -92,7 +93,7 @@ class ChangeContract:
                 assert list(accepted) == [expected[i] is not None for i in indexes], (batch, model)
             for change, record in zip(batch, expected, strict=True):
                 if record and change.deletes:
-                    backend.rb_engine.sleep(3 * changes.AT_ONCE)  # a store may let it expire
+                    expired(backend, record.task_id)  # a store may leave it to expire
                     del model[record.task_id]
                 elif record:
                     model[record.task_id] = record

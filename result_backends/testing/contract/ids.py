@@ -48,8 +48,8 @@ class IdContract:
         _start_all(backend)
         expected = {task_id: n for n, task_id in enumerate(_ALIKE)}
         for task_id in _ALIKE:
-            assert backend.mark_as_started(task_id, -1, if_state="STARTED")
-            expected[task_id] = -1
+            expected[task_id] += len(_ALIKE)
+            assert backend.mark_as_started(task_id, expected[task_id], if_state="STARTED")
             assert {k: meta.result for k, meta in backend.get_many(_ALIKE).items()} == expected
 
     @pytest.mark.parametrize("guarded", [False, True], ids=["forget", "guarded"])
