@@ -39,6 +39,9 @@ class HeldLease:
         self.ends_at = -math.inf
         #: The lifetime of the task's record while it runs, or None for ever.
         self.record_ttl: float | None = None
+        #: Whether the run has made its outcome. A record that names the run lets that outcome in
+        #: however late it comes, so from then on the lease must not enter a record that does not.
+        self.has_outcome = False
         self._engine = engine
         self._new_info = new_info
         self._sign: SignOfLife | None = None
@@ -99,7 +102,7 @@ class HeldLease:
         if stored and stored.id == info.id:
             info = info._replace(attempt=stored.attempt, seq=max(info.seq, stored.seq))
             is_wrong = stored.holder != info.holder
-        elif info.claimed or not info.holder:
+        elif info.claimed or self.has_outcome or not info.holder:
             return None
         else:  # the run's start was dropped, or a redelivery has come and gone
             is_wrong = not (is_held or (stored and info.comes_too_late(stored)))

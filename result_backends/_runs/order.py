@@ -6,7 +6,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from result_backends._model import READY_STATES, new_token
+from result_backends._model import FAILURE, READY_STATES, new_token
 
 # A run's writes are numbered as they are made, and its outcomes from these higher bases. So
 # nothing that it did before an outcome can replace that, and its own outcome beats a supervisor's.
@@ -56,7 +56,8 @@ class Numbering:
 
     def for_state(self, state: str, is_final: bool) -> tuple[int, int]:
         """Return the attempt and the ``seq`` for the run's next write."""
-        if is_final:
+        # A supervisor's FAILURE says only that this run has died, perhaps after sending its retry.
+        if is_final and not (self._is_supervisor and state == FAILURE):
             return _LAST_ATTEMPT, _FINAL + next(self._count)
         if state in READY_STATES and not self._is_supervisor:
             self._base = _OUTCOME

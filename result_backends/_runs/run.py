@@ -210,6 +210,8 @@ class Run:
         add = partial(journal.emit, self.engine, self.task_id, value, self._fence, self.attempt)
         if not await caller.call(self.engine, add):
             await self._learn_why_refused(caller)
+            if self._fence is not None:  # the refusal tells enough, even if the store says no more
+                return False
         return not self._is_over()
 
     async def finish(
@@ -328,8 +330,10 @@ class Run:
             never |= CANCELLED_STATES  # where they are not final, progress must not hide them
         expires = terms.get("expires", DEFAULT)
         expires = self.expires if expires is DEFAULT else expires
-        if self.lease and not is_ready and isinstance(expires, int | float | None):
-            expires = self.lease.lifetime(expires)
+        if self.lease:
+            self.lease.has_outcome = is_ready
+            if not is_ready and isinstance(expires, int | float | None):
+                expires = self.lease.lifetime(expires)
         extra = terms.get("extra", self.extra)
         if self.role in (Role.CLAIM, Role.TRACKED):
             extra = {**(extra or {}), "attempt": self.attempt}

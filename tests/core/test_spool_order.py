@@ -13,6 +13,7 @@ from result_backends._engine import changes
 from result_backends._engine.requests import REFUSED, SPOOLED, STORED
 from result_backends._model import OPTIONAL_FIELDS, RunInfo, new_record
 from result_backends._runs.callers import run_now
+from result_backends._runs.keeper import Keeper
 from result_backends._runs.order import Place
 from result_backends._runtime import clock
 from result_backends._spool import entries, forgetting
@@ -132,6 +133,18 @@ class TestForget:
             assert delivered(spooling).status == "STARTED"
         assert task.done("new")
         assert delivered(spooling).result == "new"
+
+    def test_a_heartbeat_does_not_let_its_outcome_into_a_newer_record(self, spooling, other):
+        run = worker_run(spooling, lease=30)
+        assert run_now(run.start())
+        with down(spooling):
+            assert run_now(run.finish("SUCCESS", "forgotten"))
+        other.forget("t")
+        other.mark_as_started("t")
+        with patch.object(clock, "monotonic", lambda now=clock.monotonic: now() + 11):
+            spooling.rb_engine.service(Keeper).get().step()  # a renewal is due
+        assert delivered(spooling).status == "STARTED"
+        run.lease.drop()
 
     def test_an_outcome_in_backoff_is_not_spooled_after_its_forget(self, spooling, tmp_path):
         def forget_and_fail(changes):
