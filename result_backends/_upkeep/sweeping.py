@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from result_backends._config import parsing
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
+from result_backends._engine.requests import REFUSED, WriteResult, Writes
 from result_backends._model import (
     FAILURE,
     OMITTED,
@@ -74,24 +75,31 @@ def find_stuck(
 
     ``states`` is None where the caller gave none.
     """
+    return (suspects.confirm() for suspects in _suspects(engine, older_than, states))
+
+
+def _suspects(
+    engine: Engine, older_than: Duration | None, states: str | Iterable[str] | None
+) -> Iterator[_Suspects]:
     if older_than is None:
         require_leases(engine)
         wanted, cutoff = None if states is None else check_unfinished(states), None
     else:
         wanted = check_unfinished(STARTED if states is None else states)
         cutoff = _cutoff(older_than)
-    grace, lapsed = _Grace(engine), dict[float, dict[str, Record]]()
+    lapsed = dict[float, dict[str, Record]]()
     for batch in _walk(engine, wanted, cutoff):
         leases = leases_of(engine, "fail_stuck", batch)
         for record in batch:
             if (lease := leases.get(record.task_id)) and not lease.live:
                 lapsed.setdefault(lease.seconds, {})[record.task_id] = record
         if cutoff is not None:
-            yield grace.confirm([record for record in batch if record.task_id not in leases], 0.0)
-    grace.restart()
+            quiet = [record for record in batch if record.task_id not in leases]
+            yield _Suspects(engine, quiet, clock.monotonic(), 0.0)
+    found_at = clock.monotonic()
     for seconds, by_id in sorted(lapsed.items()):
         for batch in batched(by_id.values()):
-            yield grace.confirm(batch, time_to_renew(seconds))
+            yield _Suspects(engine, batch, found_at, time_to_renew(seconds))
 
 
 def _cutoff(older_than: Duration) -> int:
@@ -101,28 +109,64 @@ def _cutoff(older_than: Duration) -> int:
         raise ValueError(f"bad value for older_than: {exc}") from None
 
 
-class _Grace:
-    """Gives living workers time to show themselves, since after an outage all look dead."""
+class _Suspects:
+    """Gives the workers of some tasks time to show themselves, since after an outage all look dead.
 
-    def __init__(self, engine: Engine) -> None:
+    They have ``seconds`` from ``found_at``, and again from the end of any outage.
+    """
+
+    def __init__(
+        self, engine: Engine, heads: list[Record], found_at: float, seconds: float
+    ) -> None:
         self._engine = engine
-        self.restart()
+        self._heads = heads
+        self._found_at, self._seconds = found_at, seconds
+        #: How many outages had ended when the heads were last confirmed.
+        self._outages: int | None = None
 
-    def restart(self) -> None:
-        self._since = clock.monotonic()
+    def confirm(self) -> list[Record]:
+        """Return the heads with no live lease. Unless an outage has come since, ask only once."""
+        for _ in range(_MOST_GRACES):
+            if not self._heads or self._is_confirmed():
+                return self._heads
+            self._wait_and_look()
+        if not self._is_confirmed():
+            self._heads = []
+        return self._heads
 
-    def confirm(self, heads: list[Record], seconds: float) -> list[Record]:
-        """Return the heads with no live lease, once the store has answered for so many seconds."""
-        engine, outage = self._engine, self._engine.outage
-        for _ in range(_MOST_GRACES if heads else 0):
-            outages = outage.ended
-            until = max(self._since + seconds, outage.ended_at + max(seconds, _AFTER_AN_OUTAGE))
-            if (wait := until - clock.monotonic()) > 0:
-                engine.sleep(wait)
-            live = live_among(engine, "fail_stuck", heads) if wait > 0 or seconds else set()
-            if outage.ended == outages:
-                return [head for head in heads if head.task_id not in live]
-        return []
+    def _is_confirmed(self) -> bool:
+        outage = self._engine.outage
+        return outage.since is None and outage.ended == self._outages
+
+    def _wait_and_look(self) -> None:
+        engine, outage, seconds = self._engine, self._engine.outage, self._seconds
+        if outage.since is not None:
+            engine.run("fail_stuck", engine.store.ping)
+        self._outages = outage.ended
+        until = max(self._found_at + seconds, outage.ended_at + max(seconds, _AFTER_AN_OUTAGE))
+        if (wait := until - clock.monotonic()) > 0:
+            engine.sleep(wait)
+        if wait > 0 or seconds:
+            live = live_among(engine, "fail_stuck", self._heads)
+            self._heads = [head for head in self._heads if head.task_id not in live]
+
+
+class _Failures(Writes):
+    """Sends a sweep's failures. A retry would be the first write after an outage, so it waits."""
+
+    def __init__(self, engine: Engine, failures: Sequence[Change], suspects: _Suspects) -> None:
+        super().__init__(engine, "fail_stuck", failures)
+        self._suspects = suspects
+        self._stuck: set[str] = set()
+
+    def attempt(self) -> Any:
+        self._stuck = {head.task_id for head in self._suspects.confirm()}
+        return super().attempt()
+
+    def _store(self, changes: Sequence[Change]) -> list[WriteResult]:
+        stuck = [change.record.task_id in self._stuck for change in changes]
+        results = iter(super()._store(list(compress(changes, stuck))) if any(stuck) else ())
+        return [next(results) if is_stuck else REFUSED for is_stuck in stuck]
 
 
 def with_lapsed_leases(engine: Engine) -> Iterator[tuple[Record, float]]:
@@ -155,9 +199,9 @@ def sweep(
     swept = Swept([], {})
     if engine.spool and not dry_run:
         engine.spool.deliver()
-    for heads in find_stuck(engine, older_than, states):
+    for suspects in _suspects(engine, older_than, states):
         failures = []
-        for head in heads:
+        for head in suspects.confirm():
             if dry_run and head.payload == OMITTED:
                 swept.failed.append(head.task_id)
                 continue
@@ -167,7 +211,9 @@ def sweep(
             except DecodeError as exc:
                 swept.left[head.task_id] = str(exc)
         if failures and not dry_run:
-            failures = list(compress(failures, engine.write_many(failures, "fail_stuck")))
+            failures = list(
+                compress(failures, engine.finish(_Failures(engine, failures, suspects)))
+            )
         swept.failed.extend(change.record.task_id for change in failures)
     return swept
 

@@ -83,6 +83,21 @@ def test_a_supervisor_beats_progress_and_yields_to_the_outcome(backend):
     assert [progress(), outcome()] == [False, True]
 
 
+def test_a_supervisors_final_failure_does_not_replace_a_later_attempt(memory):
+    died = worker(memory)
+    supervisor = Run(memory.rb_engine, "t", Role.SUPERVISOR, run_id=died.id, place=died.place)
+    report = held_back(supervisor, "FAILURE", "lost")
+    assert run_now(worker(memory, died.place.next()).start())
+    assert (report(), status(memory)) == (False, "STARTED")
+
+
+def test_a_fenced_claim_hears_that_its_item_was_refused_though_no_read_works(memory):
+    with memory.claim("t") as task:
+        memory.mark_as_done("t", "another's")
+        with patch.object(memory, "_read_heads", side_effect=PermissionError):
+            assert not task.emit("item")
+
+
 @pytest.mark.parametrize(
     "text", [None, 7, "", "1", "g.1", "1.-1", "f" * 17 + ".1", "1." + "9" * 10]
 )
@@ -133,6 +148,22 @@ def test_a_sweep_just_after_an_outage_waits_for_the_results_that_were_held_back(
         memory.get_task_meta("t")
     with patch.object(memory, "_sleep", lambda _: memory.mark_as_done("t", 1)):
         assert memory.fail_stuck(0) == []
+
+
+def test_a_sweep_whose_own_write_meets_an_outage_waits_too(memory):
+    def failing_once(changes):
+        del memory._write
+        raise ConnectionError
+
+    def sleep(seconds):
+        if seconds > 1:  # and so no backoff
+            memory.mark_as_done("slow", 1)
+
+    memory.mark_as_started("slow")
+    memory.mark_as_started("dead")
+    memory._write = failing_once
+    with patch.multiple(memory, _sleep=sleep, connection_errors=(ConnectionError,)):
+        assert memory.fail_stuck(0) == ["dead"]
 
 
 @pytest.mark.parametrize("awaited", [False, True])
