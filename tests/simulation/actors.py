@@ -191,7 +191,7 @@ class Actor:
         was_fenced = run.claims and not model.holds_record(run)
         accepted = task.emit(run.name) if task else self.backend.emit(run.task_id, run.name)
         if was_fenced and not model.holds_record(run):
-            model.check("fence", not accepted, f"{run.name} added to the journal")
+            model.check("fence", not accepted, f"the item of {run.name} was accepted")
 
     def _acknowledge(self):
         if self._run.outcome_at <= self._world.time:

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from types import SimpleNamespace
 
 import kombu
 from billiard.einfo import ExceptionInfo
@@ -82,10 +81,15 @@ def make_app(broker, url, options, track_started, function, on_stored):
     return app
 
 
+@dataclass(eq=False)
+class _Consumer:
+    app: Celery
+
+
 def receive(app, hostname, message):
     """Return the request that a worker makes of a message."""
     request = _request(app, hostname, message)
-    signals.task_received.send(sender=SimpleNamespace(app=app), request=request)
+    signals.task_received.send(sender=_Consumer(app), request=request)
     return request
 
 

@@ -103,6 +103,7 @@ def running_in(world, network, model, folder, on_crash):
         patch.setattr(
             replay, "why_too_late", _either(is_in_a_process, why_too_late, replay.why_too_late)
         )
+        patch.setattr("result_backends._model.record._tokens", random.Random(0))
         patch.setattr("os.fsync", lambda descriptor: None)
         no_exit_handler = SimpleNamespace(cancel=lambda: None)
         patch.setattr("multiprocessing.util.Finalize", lambda *args, **kwargs: no_exit_handler)
@@ -135,6 +136,7 @@ def _watching_logs(on_crash):
             ("result_backends", logging.ERROR),
             ("celery.utils.dispatch.signal", logging.ERROR),
             ("celery.app.trace", logging.CRITICAL + 1),
+            ("celery.worker.request", logging.CRITICAL + 1),
         ]:
             logger, patch = logging.getLogger(name), pytest.MonkeyPatch()
             stack.callback(patch.undo)

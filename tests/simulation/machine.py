@@ -8,8 +8,10 @@ from functools import partial
 from itertools import combinations
 
 import hypothesis
+import pytest
 from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture.engine import ConjectureRunner
 
 from tests.simulation.actors import RUNNERS, Features
 from tests.simulation.moves import CHOICES, OPTIONAL, make_move
@@ -55,8 +57,9 @@ class Report:
     steps: int = 0
     events: Counter = field(default_factory=Counter)
     checked: Counter = field(default_factory=Counter)
+    excused: Counter = field(default_factory=Counter)
     #: For each kind of violation: in how many runs it came, after how many steps of the search it
-    #: first did, and the shortest trace that leads to it.
+    #: first did, and the shortest trace that leads to it. Each excuse has a trace too.
     counts: Counter = field(default_factory=Counter)
     first_at: dict = field(default_factory=dict)
     traces: dict = field(default_factory=dict)
@@ -66,9 +69,11 @@ class Report:
         self.steps += steps
         self.events += simulation.events
         self.checked += simulation.model.checked
-        for kind in _violations_in(simulation):
+        self.excused += simulation.model.excused
+        for kind in (violations := _violations_in(simulation)):
             self.counts[kind] += 1
             self.first_at.setdefault(kind, self.steps)
+        for kind in (*violations, *simulation.model.excused):
             if kind not in self.traces or len(simulation.trace) < len(self.traces[kind]):
                 self.traces[kind] = simulation.trace
 
@@ -134,5 +139,8 @@ def search(seed, runs, report, store=MEMORY, stop_at=None, shrink=False, **fixed
         verbosity=hypothesis.Verbosity.quiet,
     )
     machine = hypothesis.seed(seed)(partial(Machine, store, report, stop_at, fixed))
-    stateful.run_state_machine_as_test(machine, settings=settings)
+    with pytest.MonkeyPatch.context() as patch:
+        # Two runs in three would be near copies of an earlier one, and no setting turns that off.
+        patch.setattr(ConjectureRunner, "generate_mutations_from", lambda *_: None, raising=False)
+        stateful.run_state_machine_as_test(machine, settings=settings)
     return report

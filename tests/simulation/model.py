@@ -22,6 +22,8 @@ _READY = *_OUTCOMES, "REVOKED"
 RECOVERY = ATTEMPT_TIMEOUT + LEASE
 #: Seconds after an outage of its own in which a sweeper fails nothing.
 _GRACE = 2.0
+#: Seconds by which a clock may be ahead before a replay stops believing it.
+_USUAL_SKEW = 1.0
 
 RULES = {
     "final": "A final state never changes, but for an outcome over a sweep's TaskStuck.",
@@ -41,6 +43,18 @@ RULES = {
     "read": "Once all is quiet, every process reads what the store last accepted.",
     "expiry": "Nothing is left after expiry, or after forget where nothing expires.",
     "crash": "No thread raises an unexpected error, or hangs.",
+}
+#: What the library cannot promise. The model lets these cases pass, and counts them.
+EXCUSES = {
+    "plain order": "A plain call names no run, so it replaced a later write of its own run.",
+    "plain action": "An action took a plain call's write for progress of the run that was shown.",
+    "skew drops": "A spooled outcome was dropped, as the clocks made an earlier write look later.",
+    "skew lands": "A spooled outcome landed on a newer record, from a clock behind or far ahead.",
+    "late start": "A spooled outcome followed its run's held-back write into a newer record.",
+    "expired": "An outcome's lifetime ended before it could be delivered.",
+    "no object": "A copy of a write landed after a forget had removed its offloaded result.",
+    "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
+    "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",
 }
 
 
@@ -99,13 +113,16 @@ class Write:
     made_at: float
     #: The same moment, by its maker's clock.
     reading: int
-    landed_at: float = math.inf
     #: The run whose write this one replaced.
     replaced: Run | None = None
-    #: When its maker had last found the store down.
+    #: When the copy that last reached the store was sent, and when its sender had last found the
+    #: store down by then.
+    sent_at: float = -math.inf
     turned_away_at: float = -math.inf
     #: How often an operator has sent its task again.
     retried: int = 0
+    #: Whether a record that held it has been deleted.
+    was_deleted: bool = False
 
     @property
     def run(self):
@@ -118,6 +135,10 @@ class Write:
     @property
     def is_stuck(self):
         return bool(self.act) and self.act.kind == "sweep"
+
+    @property
+    def is_provisional(self):
+        return self.is_stuck and not (self.replaced and self.replaced.claims)
 
     def __str__(self):
         state = "TaskStuck" if self.is_stuck else self.state
@@ -137,20 +158,27 @@ class Model:
         self._world, self._network, self._features, self._log = world, network, features, log
         self._expires = features.expires or math.inf
         self.runs = []
-        #: By task id: the last write that the store accepted, and the one that made the record.
-        self.stored, self._creators = {}, {}
-        self._writes, self._deleted_at = {}, dict.fromkeys(TASK_IDS, -math.inf)
-        self._deleted_late = set()
+        #: By task id: the last write that the store accepted, and all since the record was made.
+        self.stored, self._accepted_writes = {}, {}
+        self._writes, self._deleted_late = {}, set()
         self._numbers = itertools.count(1)
         self.violations = []
         #: How often each rule has met a case that it applies to.
         self.checked = Counter()
+        self.excused = Counter()
 
-    def check(self, rule, holds, text):
+    def check(self, rule, holds, text, excuse=None):
+        """Report a violation unless the rule holds, or one of ``EXCUSES`` is given."""
         self.checked[rule] += 1
-        if not holds:
+        if not holds and excuse:
+            self._excuse(excuse, text)
+        elif not holds:
             self.violations.append(Violation(rule, text))
             self._log("VIOLATION", self.violations[-1])
+
+    def _excuse(self, excuse, text):
+        self.excused[excuse] += 1
+        self._log("excused", f"{excuse}: {text}")
 
     # What the actors do.
 
@@ -160,12 +188,16 @@ class Model:
     def new_run(self, kind, process, task_id, **fields):
         name = f"{kind} run {next(self._numbers)}"
         run = Run(name, kind, process, task_id, self._world.time, **fields)
-        run.disturbed = task_id in self.stored and self.stored[task_id].state == "REVOKED"
+        if old := self.stored.get(task_id):  # a task that has ended tells any later run to stop
+            run.disturbed = old.state == "REVOKED" or self._is_final(old)
         self.runs.append(run)
         return run
 
     def is_ready(self, task_id):
         return task_id in self.stored and self.stored[task_id].state in _READY
+
+    def _is_final(self, write):
+        return write.state in self._features.final_states and not write.is_provisional
 
     def holds_record(self, run):
         return run.task_id in self.stored and self.stored[run.task_id].run is run
@@ -218,7 +250,7 @@ class Model:
 
         ``content_of`` gives a record's state and payload, or None if it is absent.
         """
-        sent_at = self._world.time
+        sent_at, turned_away_at = self._world.time, thread.process.turned_away_at
         writes = {i: self._write_of(s) for i, s in enumerate(batch) if s.task_id in TASK_IDS}
 
         def land():
@@ -229,6 +261,7 @@ class Model:
             accepted = apply()
             for index, write in writes.items():
                 sent, task_id = batch[index], batch[index].task_id
+                write.sent_at, write.turned_away_at = sent_at, turned_away_at
                 spooled_at = sent_at if write.is_outcome and thread.act is not write.act else None
                 after = content_of(task_id)
                 if sent.is_upkeep:
@@ -238,7 +271,7 @@ class Model:
                 elif not accepted[index]:
                     # A replay that finds the record changed judges its entry again.
                     if spooled_at is None:
-                        self._refused(task_id, write, str(write))
+                        self._refused(task_id, write)
                 elif sent.deletes:
                     self._check_action(self.stored.get(task_id), write)
                     self.deleted([task_id], is_late=self._world.time > sent_at + 0.01)
@@ -252,23 +285,21 @@ class Model:
 
     def dropped(self, sent):
         """Hear that a replay has dropped an entry, as too late for the record that is there."""
-        write = self._write_of(sent)
-        self._refused(sent.task_id, write, f"spooled {write}")
+        self._refused(sent.task_id, self._write_of(sent), is_spooled=True)
 
     def _write_of(self, sent):
         if sent.is_upkeep:
             return Write(None, sent.state, self._world.time, sent.reading)
         if sent.token not in self._writes:
             act, made_at = self._world.readings.get(sent.reading, (None, self._world.time))
-            write = self._writes[sent.token] = Write(act, sent.state, made_at, sent.reading)
-            write.turned_away_at = act.process.turned_away_at if act else -math.inf
+            self._writes[sent.token] = Write(act, sent.state, made_at, sent.reading)
         return self._writes[sent.token]
 
     def deleted(self, task_ids, is_late=False):
         self._deleted_late.update(task_ids if is_late else ())
         for task_id in set(task_ids) & set(TASK_IDS):
-            self.stored.pop(task_id, None)
-            self._deleted_at[task_id] = self._world.time
+            if write := self.stored.pop(task_id, None):
+                write.was_deleted = True
             for run in self._runs_of(task_id):
                 run.disturbed = True
 
@@ -282,51 +313,57 @@ class Model:
             self.check("forget", spooled_at < run.forgotten_at, f"{words} outlived a forget")
         self._check_action(old, new)
         if old is None:
-            self._creators[task_id] = new
+            self._accepted_writes[task_id] = []
         else:
             self._check_replacement(old, new, f"{words} replaced {old}")
             if spooled_at is not None:
-                creator = self._creators[task_id]
-                # Only clocks can tell this, so it need hold only where they tell the truth.
-                is_newer = creator.made_at > new.made_at and creator.reading > new.reading
-                is_newer &= creator.run is not run
-                self.check("recreated", not is_newer, f"{words} replaced {old}")
-        new.landed_at, new.replaced = self._world.time, old and old.run
+                self._check_age(self._accepted_writes[task_id], new, f"{words} replaced {old}")
+        self._accepted_writes[task_id].append(new)
+        new.replaced = old and old.run
         self.stored[task_id] = new
         if new.is_outcome:
             run.accounted_for = True
         for other in self._runs_of(task_id):
             other.disturbed |= other is not run
 
+    def _check_age(self, writes, outcome, text):
+        """Check that a spooled outcome is not older than the record that these writes made."""
+        creator, run, excuse = writes[0], outcome.run, None
+        is_far_ahead = creator.act.process.skew - run.process.skew > _USUAL_SKEW
+        if any(write.run and write.run.series is run.series for write in writes):
+            excuse = "late start"
+        elif creator.reading < outcome.reading or is_far_ahead:
+            excuse = "skew lands"
+        is_newer = creator.made_at > outcome.made_at and creator.run is not run
+        self.check("recreated", not is_newer, text, excuse)
+
     def _check_action(self, old, new):
         if not (new.act and new.act.kind.endswith("action")):
             return
         seen = new.act.seen
-        holds = old is seen
+        holds, excuse = old is seen, None
         if old and seen and new.act.kind != "retry action" and _is_running(old, seen):
-            # Plain calls name no run, so any of their writes passes for progress.
             runs = [write.run for write in (old, seen)]
-            holds |= not all(run and run.kind != "plain" for run in runs)
-            holds = holds or old.run.series is seen.run.series
-        self.check("action", holds, f"{new.act.name} replaced {old}, having seen {seen}")
+            holds |= all(runs) and old.run.series is seen.run.series
+            excuse = not all(run and run.kind != "plain" for run in runs) and "plain action"
+        self.check("action", holds, f"{new.act.name} replaced {old}, having seen {seen}", excuse)
 
     def _check_replacement(self, old, new, text):
         if old.state in self._features.final_states:
-            had_claim = old.replaced and old.replaced.claims
-            self.check("final", old.is_stuck and new.is_outcome and not had_claim, text)
+            self.check("final", old.is_provisional and new.is_outcome, text)
         if new.is_outcome and self._is_own_stuck(old, new.run):
             self.checked["stuck"] += 1
-        # Plain calls name no run, so the store cannot know their order.
-        if old.run and new.run and new.run.kind != "plain":
+        if old.run and new.run:
             if old.run is new.run.child or old.run.child is new.run:
                 own = old if new.run.child else new
                 self.check("run-order", (own is new) == own.is_outcome, text)
             elif old.run is new.run:
-                self.check("run-order", old.made_at < new.made_at, text)
+                excuse = new.run.kind == "plain" and "plain order"
+                self.check("run-order", old.made_at < new.made_at, text, excuse)
             elif old.run.series is new.run.series:
                 self.check("attempt-order", old.run.attempt < new.run.attempt, text)
         if new.is_stuck:
-            self.check("outage", new.turned_away_at + _GRACE <= new.made_at, text)
+            self.check("outage", new.turned_away_at + _GRACE <= new.sent_at, text)
         takes_over = new.run and new.run.claims and new.run is not old.run
         if (new.is_stuck or takes_over) and old.run and old.run.leased:
             is_running = not old.run.ended and old.state not in _READY
@@ -341,7 +378,8 @@ class Model:
     def _is_healthy(self, run, since):
         return self._network.hindered_until(run.process) + RECOVERY < since
 
-    def _refused(self, task_id, write, words):
+    def _refused(self, task_id, write, is_spooled=False):
+        words = f"spooled {write}" if is_spooled else str(write)
         old, run = self.stored.get(task_id), write.run
         if old and old.state in self._features.final_states:
             self.checked["final"] += 1
@@ -351,58 +389,68 @@ class Model:
         if not write.is_outcome or old is write:
             return
         self._log("refused", f"{task_id}: {words}")
-        if old and self._is_own_stuck(old, run):
-            run.refusal = "stuck", f"{words} was refused over {old}"
-        elif old and self._outranks(task_id, old, write):
+        text = f"{words} was refused over {old}"
+        earlier = self._accepted_writes[task_id] if old else []
+        if old and self._outranks(earlier, write):
             run.accounted_for = True
+        elif is_spooled and any(self._only_looks_later(each, write) for each in earlier):
+            run.accounted_for = True
+            self._excuse("skew drops", text)
         else:
-            run.refusal = "arrives", f"{words} was refused over {old}"
+            run.refusal = "stuck" if old and old.is_provisional else "arrives", text
 
     def _is_own_stuck(self, old, run):
         victim = old.replaced if old.is_stuck else None
         is_own = victim and victim.series is run.series and victim.attempt <= run.attempt
         return bool(is_own) and not victim.claims
 
-    def _outranks(self, task_id, old, outcome):
-        """Return whether the stored write is a good reason to refuse this outcome."""
-        if old.state in self._features.final_states:
+    def _outranks(self, writes, outcome):
+        """Return whether a record's writes so far give a good reason to refuse this outcome."""
+        first = writes[0]
+        if self._is_final(writes[-1]):
             return True
-        if old.run and old.run is outcome.run.child:
-            return old.is_outcome
-        if old.run and old.run.series is outcome.run.series:
-            if old.run.attempt != outcome.run.attempt:
-                return old.run.attempt > outcome.run.attempt
-            return old.made_at > outcome.made_at
-        creator = self._creators[task_id]
-        return old.landed_at > outcome.made_at or creator.reading > outcome.reading
+        if first.made_at > outcome.made_at and first.run is not outcome.run:
+            return True
+        return any(self._supersedes(write, outcome) for write in writes)
+
+    def _supersedes(self, write, outcome):
+        run = outcome.run
+        if write.run and write.run is run.child:
+            return write.is_outcome
+        if write.run and write.run.series is run.series:
+            return (write.run.attempt, write.made_at) > (run.attempt, outcome.made_at) and (
+                write.run.child is not run
+            )
+        is_a_rerun_or_an_end = write.run or (write.state in _READY and not write.is_provisional)
+        return bool(is_a_rerun_or_an_end) and write.made_at > outcome.made_at
+
+    def _only_looks_later(self, write, outcome):
+        return write.made_at < outcome.made_at and write.reading > outcome.reading
 
     # The end.
 
     def check_read(self, process, meta, exists):
         """Check what a process has read of a record. ``exists`` is False if that has expired."""
-        if self._may_be_stale(meta.task_id, exists):
-            return
         write = self.stored.get(meta.task_id) if exists else None
         text = f"{process.name} read {meta.status}, and not {write}"
         holds = meta.exists and meta.status == write.state if write else not meta.exists
-        # A copy of a write that lands after a forget has lost its offloaded result for good.
-        if holds and meta.status == "SUCCESS" and write.made_at > self._deleted_at[meta.task_id]:
+        excuse = self._why_stale(meta, exists)
+        if holds and meta.status == "SUCCESS":
             try:
                 holds = meta.result.strip() == write.act.name
             except DecodeError:
                 holds, text = False, f"{process.name} found the offloaded result of {write} gone"
-        self.check("read", holds, text)
+                excuse = "no object" if write.was_deleted else excuse
+        self.check("read", holds, text, excuse)
 
-    def _may_be_stale(self, task_id, exists):
-        """Return whether a hot tier cannot know that its copy is out of date.
-
-        It hears nothing of a delete that the network has held back, and a copy expires by the
-        clocks of its writers.
-        """
-        features = self._features
+    def _why_stale(self, meta, exists):
+        """Return the excuse of a hot tier that cannot know that its copy is out of date."""
+        if "tiers" not in self._features.switches:
+            return None
+        if meta.task_id in self._deleted_late and meta.status == "SUCCESS":  # no other stays hot
+            return "late delete"
         has_expired = not exists and self._world.time > self._expires
-        is_unseen = task_id in self._deleted_late or (has_expired and any(features.skews))
-        return is_unseen and "tiers" in features.switches
+        return "skew in tier" if has_expired and any(self._features.skews) else None
 
     def check_outcomes(self):
         """Check, once the spools are empty, that no acknowledged outcome is missing."""
@@ -412,5 +460,5 @@ class Model:
             has_expired = run.outcome_at + self._expires < self._world.time
             was_fenced = run.claims and (run.disturbed or not self.holds_record(run))
             rule, text = run.refusal or ("arrives", f"the outcome of {run.name} never arrived")
-            is_excused = was_fenced or (has_expired and not run.refusal)
-            self.check(rule, run.accounted_for or is_excused, text)
+            excuse = has_expired and not run.refusal and "expired"
+            self.check(rule, run.accounted_for or was_fenced, text, excuse)

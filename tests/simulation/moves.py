@@ -18,7 +18,7 @@ _SEARCHES = [
 #: A run may do without any of these, which lets the others meet more often.
 OPTIONAL = (
     *("step", "pass_time", "send", "sweep", "forget", "cancel", "outage", "deliver", "kill"),
-    *("carry_out", "write_briefly", "lose_child", "sweep_after_outage"),
+    *("carry_out", "write_briefly", "lose_child", "sweep_after_outage", "reuse_id"),
 )
 #: Each move, as many times as its weight.
 _MOVES = []
@@ -145,6 +145,36 @@ def tell(sim, choose):
     if order == "retry" and sim.broker.queued and choose([False, True, True]):
         sim.receive(choose(sim.awake(WORKERS)), sim.broker.queued[-1])  # by an idle worker
         _maybe_end_at_once(sim, choose)
+
+
+@_weighs(3)
+def overtake(sim, choose):
+    """Let another worker make a task's next attempt, while the first cannot store its RETRY."""
+    run = choose([run for run in sim.waiting_runs() if run.kind == "celery"])
+    other = choose(sim.awake([name for name in WORKERS if name != run.process.name]))
+    sim.outage([run.process.name])
+    sim.tell(run, "retry")
+    sim.pass_time(choose([0.1, 1]))
+    if sim.broker.queued:
+        sim.receive(other, sim.broker.queued[-1])
+        if (latest := sim.model.runs[-1]) in sim.waiting_runs():
+            sim.tell(latest, choose(["fail", "fail", "succeed", "retry", "progress"]))
+    sim.recover()
+
+
+@_weighs(2)
+def reuse_id(sim, choose):
+    """Forget a task whose outcome is still on its way, and run it again."""
+    run = choose(sim.waiting_runs())
+    sim.outage([run.process.name])
+    sim.tell(run, choose(["succeed", "fail"]))
+    sim.pass_time(choose(_SHORT_OUTAGES))
+    sim.recover()
+    sim.forget(choose(sim.awake(["operator", *WORKERS])), run.task_id)
+    if (kind := choose(sim.features.runners)) == "celery":
+        sim.send(run.task_id)
+    else:
+        sim.start(choose(sim.awake(WORKERS)), kind, run.task_id)
 
 
 @_weighs(6)

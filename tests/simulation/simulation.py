@@ -1,5 +1,6 @@
 """One run of the simulation: its processes, the moves that can be made, and its end."""
 
+import os
 import tempfile
 import traceback
 from collections import Counter
@@ -23,6 +24,8 @@ PROCESSES = *WORKERS, "sender", "operator"
 _LONGEST_SETTLING = 120
 #: Seconds after which a hot tier holds no stale copy.
 _STALE_FOR = 4
+#: Where a run keeps its files, if it can spare the wait for a disk.
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _LARGE = "x" * (OFFLOAD_OVER + 1)
 
 
@@ -50,7 +53,7 @@ class Simulation:
         self.broker = Broker(self.world, self.model.sent)
         self.actors, self._backends = {}, []
         self._stack = ExitStack()
-        self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir=_IN_MEMORY)))
         self._stack.enter_context(
             internals.running_in(self.world, self.network, self.model, self._folder, self._crashed)
         )
@@ -318,7 +321,8 @@ class Simulation:
         for actor in self.actors.values():
             actor.process.killed = True
         if self.features.expires is None:
-            self._cached_observer.forget_many(TASK_IDS)
+            for task_id in TASK_IDS:
+                self._cached_observer.forget(task_id)
         self.world.pass_time(30 * 86400)
         internals.purge_long_after(self._observer)
         if "tiers" in self.features.switches:

@@ -5,8 +5,8 @@ import itertools
 from tests.simulation.simulation import MEMORY, Store
 from tests.support import servers
 
-_SERVERS = {"redis": servers.Redis, "postgresql": servers.PostgreSQL, "mongodb": servers.MongoDB}
-NAMES = "memory", "sqlite", *_SERVERS
+SERVERS = {"redis": servers.Redis, "postgresql": servers.PostgreSQL, "mongodb": servers.MongoDB}
+NAMES = "memory", "sqlite", *SERVERS
 
 
 def open_store(name, stack):
@@ -15,5 +15,5 @@ def open_store(name, stack):
         return MEMORY
     if name == "sqlite":
         return Store(lambda folder: f"sqlite:///{folder}/results.db")
-    url, numbers = servers.started(stack, _SERVERS[name]()).url(), itertools.count()
+    url, numbers = servers.started(stack, SERVERS[name]()).url(), itertools.count()
     return Store(lambda folder: f"{url}{'&' if '?' in url else '?'}namespace=run{next(numbers)}")

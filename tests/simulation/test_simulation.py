@@ -1,4 +1,6 @@
-"""A short, seeded search. The package's docstring says how to run a long one."""
+"""Short, seeded searches. docs/development.md says how to run a long one."""
+
+from contextlib import ExitStack
 
 import pytest
 
@@ -8,51 +10,38 @@ pytest.importorskip("greenlet")
 
 from tests.simulation.machine import Report, RuleBroken, search
 from tests.simulation.model import RULES
+from tests.simulation.mutants import MUTANTS
+from tests.simulation.stores import SERVERS, open_store
 
-#: The rules that the library does not keep yet, as patterns of their violations.
-KNOWN = [
-    *("run-order", "attempt-order", "stuck", "forget", "recreated"),
-    "arrives: spooled .* was refused",  # where another machine's clock is ahead
-    "healthy: TaskStuck .* of (claim|leased tracker) run",  # after a held-back marker lands
-    "read: found the offloaded result",  # of a refused write, whose held-back copy then lands
-]
-#: For each known fault: its violation, and the features that it needs. All else is random.
-FAULTS = {
-    "a late RETRY replaces the next attempt's FAILURE": (
-        "attempt-order: RETRY of celery run replaced FAILURE",
-        {"runners": ("celery",), "final_states": ("SUCCESS",)},
-    ),
-    "a late STARTED replaces its own run's FAILURE": (
-        "run-order: STARTED of .* replaced FAILURE",
-        {"runners": ("tracker",), "final_states": ("SUCCESS",)},
-    ),
-    "a sweep's TaskStuck refuses a spooled outcome": (
-        "stuck: spooled",
-        {
-            "runners": ("plain", "tracker"),
-            "spool": "named",
-            "final_states": ("SUCCESS", "FAILURE", "REVOKED"),
-        },
-    ),
-    "a forgotten outcome lands on a new claim": (
-        "recreated: spooled .* replaced STARTED of claim",
-        {"runners": ("plain", "claim"), "spool": "named"},
-    ),
-}
+ANY_VIOLATION = "."
+SLOW_MUTANTS = "attempts_have_no_order", "a_runs_writes_have_no_order"
 
 
-def test_no_other_rule_is_broken():
-    report = search(seed=0, runs=100, report=Report(), stop_at=f"(?!{'|'.join(KNOWN)})")
-    assert report.runs >= 100
-    assert {"final", "arrives", "run-order", "fence", "healthy", "search", "expiry"} <= {
-        rule for rule in RULES if report.checked[rule]
-    }
+def slow_if(is_slow, name):
+    return pytest.param(name, marks=[pytest.mark.slow] * is_slow)
 
 
-@pytest.mark.slow
-@pytest.mark.xfail(strict=True, raises=RuleBroken, reason="writes are not yet ordered")
-@pytest.mark.parametrize("fault", FAULTS)
-def test_random_moves_do_not_lead_to(fault):
-    """The search ends at its first find. The limit is so high that chance cannot miss one."""
-    violation, features = FAULTS[fault]
-    search(seed=0, runs=1000, report=Report(), stop_at=violation, **features)
+def rules_met(report):
+    return {rule for rule in RULES if report.checked[rule]}
+
+
+def test_no_rule_is_broken():
+    report = search(seed=0, runs=30, report=Report(), stop_at=ANY_VIOLATION)
+    assert rules_met(report) >= {"final", "arrives", "run-order", "fence", "healthy", "expiry"}
+
+
+@pytest.mark.parametrize("name", [slow_if(name in SERVERS, name) for name in ("sqlite", *SERVERS)])
+def test_no_rule_is_broken_on_a_real_store(name):
+    with ExitStack() as stack:
+        store = open_store(name, stack)
+        report = search(seed=0, runs=8, report=Report(), store=store, stop_at=ANY_VIOLATION)
+    assert rules_met(report) >= {"final", "arrives", "run-order", "read"}
+
+
+@pytest.mark.parametrize("name", [slow_if(name in SLOW_MUTANTS, name) for name in MUTANTS])
+def test_the_search_finds_a_fault(name, monkeypatch):
+    """The search ends at its first find. Its limit is far above the runs that one needs."""
+    mutant = MUTANTS[name]
+    mutant.apply(monkeypatch)
+    with pytest.raises(RuleBroken):
+        search(seed=0, runs=1000, report=Report(), stop_at=mutant.violation, **mutant.features)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from greenlet import getcurrent, greenlet
 
 #: The world's start, in microseconds since 1970.
-_START = 1_800_000_000 * 10**6
+_START = 1_700_000_000 * 10**6
 #: Seconds that reading the time of day takes, so that no two things happen at once.
 _TICK = 1e-5
 

@@ -1,0 +1,124 @@
+"""Faults to put into the library, which prove that the simulation can find them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from result_backends._actions.actions import Operator
+from result_backends._engine import changes
+from result_backends._engine.layers.offload import Offload
+from result_backends._engine.layers.tiers import Tiers
+from result_backends._model import Change, RunInfo
+from result_backends._runs.leases import SignOfLife
+from result_backends._runs.run import Run
+from result_backends._spool import replay
+from result_backends._spool.service import Spool
+
+_ALL_FINAL = "SUCCESS", "FAILURE", "REVOKED"
+
+
+class Mutant(NamedTuple):
+    #: Given pytest's ``monkeypatch``, put the fault in.
+    apply: Callable
+    #: The pattern of the violation that it must lead to.
+    violation: str
+    #: The features that it needs. All others, and all the moves, are random.
+    features: dict
+
+
+MUTANTS = {}
+
+
+def _leads_to(violation, **features):
+    def register(apply):
+        MUTANTS[apply.__name__] = Mutant(apply, violation, features)
+        return apply
+
+    return register
+
+
+@_leads_to(
+    "attempt-order: RETRY of celery run replaced FAILURE",
+    runners=("celery",),
+    final_states=("SUCCESS",),
+)
+def attempts_have_no_order(patch):
+    is_late = RunInfo.comes_too_late
+    patch.setattr(RunInfo, "comes_too_late", lambda a, b: a.id == b.id and is_late(a, b))
+
+
+@_leads_to(
+    "run-order: STARTED of .* replaced FAILURE", runners=("tracker",), final_states=("SUCCESS",)
+)
+def a_runs_writes_have_no_order(patch):
+    is_late = RunInfo.comes_too_late
+    patch.setattr(RunInfo, "comes_too_late", lambda a, b: a.id != b.id and is_late(a, b))
+
+
+@_leads_to("stuck: spooled", runners=("plain", "tracker"), spool="named", final_states=_ALL_FINAL)
+def a_sweep_has_the_last_word(patch):
+    patch.setattr(Spool, "deliver", lambda spool: None)
+    patch.setattr(Change, "is_outcome", False)
+
+
+@_leads_to(
+    "recreated: spooled .* replaced STARTED of claim", runners=("plain", "claim"), spool="named"
+)
+def a_spooled_outcome_lands_on_any_record(patch):
+    def only_the_guard(change, head):
+        return None if change.apply(head) else "the guard refuses it"
+
+    forget_leaves_the_spool(patch)
+    patch.setattr(replay, "why_too_late", only_the_guard)
+
+
+@_leads_to("forget: spooled", runners=("plain",), spool="named")
+def forget_leaves_the_spool(patch):
+    patch.setattr(Spool, "forget", lambda spool, task_ids: None)
+
+
+@_leads_to("purge: another store's", switches=("offload",))
+def stores_at_one_address_share_a_folder(patch):
+    folder = Offload._folder
+    patch.setattr(Offload, "_folder", lambda offload, identity: folder(offload, ""))
+
+
+@_leads_to("read: .* outlived a write that expired", runners=("plain",), switches=("tiers",))
+def a_hot_copy_stays_unless_it_is_replaced(patch):
+    copy = Tiers._copy
+    patch.setattr(Tiers, "_copy", lambda tiers, new, at, stale=(): copy(tiers, new, at))
+
+
+@_leads_to("expiry: .*alive", runners=("claim",), expires=None)
+def a_sign_of_life_never_expires(patch):
+    internal = changes.internal
+
+    def for_ever(record_id, state, payload, ttl, **options):
+        return internal(record_id, state, payload, None if state == " alive" else ttl, **options)
+
+    patch.setattr(changes, "internal", for_ever)
+
+
+@_leads_to("fence: ", runners=("claim",))
+def a_claim_has_no_fence(patch):
+    patch.setattr(Run, "_fence", None)
+
+
+@_leads_to("healthy: TaskStuck", runners=("claim",))
+def no_lease_is_renewed(patch):
+    patch.setattr(SignOfLife, "write", lambda *args: None)
+
+
+@_leads_to("final: ", runners=("plain",), final_states=_ALL_FINAL)
+def no_state_is_final(patch):
+    apply = Change.apply
+    patch.setattr(Change, "apply", lambda new, old: apply(new._replace(never=frozenset()), old))
+
+
+@_leads_to("arrives: the outcome of .* never arrived", runners=("plain",), spool="named")
+def the_spool_writes_nothing(patch):
+    patch.setattr(Spool, "put", lambda spool, changes: None)
+
+
+@_leads_to("action: ", runners=("tracker",))
+def an_action_takes_whatever_is_there(patch):
+    patch.setattr(Operator, "_changed", lambda *args: set())
