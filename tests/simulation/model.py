@@ -49,8 +49,9 @@ EXCUSES = {
     "plain order": "A plain call names no run, so it replaced a later write of its own run.",
     "plain action": "An action took a plain call's write for progress of the run that was shown.",
     "skew drops": "A spooled outcome was dropped, as the clocks made an earlier write look later.",
+    "moved time": "A spooled outcome was dropped for another run's older end, which landed late.",
     "skew lands": "A spooled outcome landed on a newer record, from a clock behind or far ahead.",
-    "late start": "A spooled outcome followed its run's held-back write into a newer record.",
+    "late start": "A spooled outcome landed on a newer record, which an older write had reached.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
     "no object": "A copy of a write landed after a forget had removed its offloaded result.",
     "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
@@ -329,10 +330,13 @@ class Model:
     def _check_age(self, writes, outcome, text):
         """Check that a spooled outcome is not older than the record that these writes made."""
         creator, run, excuse = writes[0], outcome.run, None
+        # A record counts as old as its first start, in case its sender's clock is ahead.
+        start = next((write for write in writes if write.state == "STARTED"), creator)
         is_far_ahead = creator.act.process.skew - run.process.skew > _USUAL_SKEW
-        if any(write.run and write.run.series is run.series for write in writes):
+        has_own_write = any(write.run and write.run.series is run.series for write in writes)
+        if has_own_write or start.made_at < outcome.made_at:
             excuse = "late start"
-        elif creator.reading < outcome.reading or is_far_ahead:
+        elif min(creator.reading, start.reading) < outcome.reading or is_far_ahead:
             excuse = "skew lands"
         is_newer = creator.made_at > outcome.made_at and creator.run is not run
         self.check("recreated", not is_newer, text, excuse)
@@ -396,6 +400,9 @@ class Model:
         elif is_spooled and any(self._only_looks_later(each, write) for each in earlier):
             run.accounted_for = True
             self._excuse("skew drops", text)
+        elif is_spooled and old and self._was_moved_past(earlier, write):
+            run.accounted_for = True
+            self._excuse("moved time", text)
         else:
             run.refusal = "stuck" if old and old.is_provisional else "arrives", text
 
@@ -426,6 +433,12 @@ class Model:
 
     def _only_looks_later(self, write, outcome):
         return write.made_at < outcome.made_at and write.reading > outcome.reading
+
+    def _was_moved_past(self, writes, outcome):
+        """Return whether a run's end looks later, since a record's time never goes back."""
+        *before, last = writes
+        ends_a_run = last.state in (*_READY, "RETRY") and not last.is_provisional
+        return ends_a_run and any(write.made_at > outcome.made_at for write in before)
 
     # The end.
 
