@@ -27,7 +27,7 @@ from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import to_document
 from result_backends.stores.redis import RedisBackend
 from result_backends.stores.redis.writing import script_call_for
-from result_backends.stores.sql import notifications, rows
+from result_backends.stores.sql import notifications, writes
 from result_backends.stores.sql.statements import Statements
 
 FLOOR = "the driver alone"
@@ -76,11 +76,13 @@ def _sql(url: str, changes: dict[str, Change]) -> Driver:
     sent: list[tuple[Any, ...]] = []
     recorder = SimpleNamespace(execute=lambda *call: sent.append(call))
     for key, change in changes.items():
-        rows.write_one(sql, recorder, change, question, notifications.mark(key))
+        shape, values = writes.parameters(change)
+        sql.write(shape, question).run(recorder, values | {"mark": notifications.mark(key)})
     calls = dict(zip(changes, sent, strict=True))
 
     def read(ids: Sequence[str]) -> list[bytes]:
-        statement, keys = sql.reading(ids, heads=False)
+        length, keys = sql.keys(ids)
+        statement = sql.read(length, False)
         cursor.execute(statement.text, keys, **options, **statement.options)
         return [row[3] for row in cursor.fetchall()]
 
