@@ -25,12 +25,11 @@ from result_backends._model import (
     SUCCESS,
     TaskId,
     check_id,
-    is_of_run,
-    new_token,
 )
 from result_backends._runs import claiming
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, live_among
+from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run, RunState
 from result_backends._runs.task import RunningTask, as_current, current_task
 from result_backends._runtime import clock
@@ -105,46 +104,47 @@ class Tracker:
         """
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"submit takes an executor first, not {type(executor).__name__}")
-        backend, run_id = pinned(sync_of(self.backend)), new_token()
+        backend, place = pinned(sync_of(self.backend)), Place.first()
         # A pool knows nothing of the caller's tenant, so the job's tracker stays with that one.
         tracker = Tracker(backend, self._policy, lease=self._lease)
         task_id, name = check_id(task_id), _name(fun)
         self._policy.tries_of(fun)  # which raises here for what is no function
         queued = backend.store_result(task_id, None, PENDING, name=name, if_absent=True)
         try:
-            future = executor.submit(Tracker._run, tracker, run_id, task_id, fun, args, kwargs)
+            future = executor.submit(Tracker._run, tracker, place, task_id, fun, args, kwargs)
         except Exception:
             if queued:
                 backend.forget(task_id)
             raise
-        supervisor = Run(backend.rb_engine, task_id, Role.SUPERVISOR, run_id=run_id)
+        # It comes after each run of the job, of which a pool that loses a process may make several.
+        supervisor = Run(backend.rb_engine, task_id, Role.SUPERVISOR, place=place.next())
         future.add_done_callback(partial(_record_if_lost, supervisor, self._lease is not None))
         return future
 
-    def _job(self, run_id: int | None, task_id: TaskId, fun: _Function, caller: Caller) -> _Job:
+    def _job(self, place: Place | None, task_id: TaskId, fun: _Function, caller: Caller) -> _Job:
         engine = sync_of(self.backend).rb_engine
         role = Role.TRACKED if self._lease is None else Role.CLAIM
         task_id = check_id(task_id)  # first, in case the two were given the wrong way round
-        run = Run(engine, task_id, role, name=_name(fun), lease=self._lease, run_id=run_id)
+        run = Run(engine, task_id, role, name=_name(fun), lease=self._lease, place=place)
         return _Job(run, self._policy.tries_of(fun), caller)
 
     def _run(
-        self, run_id: int | None, task_id: TaskId, fun: _Function, args: Any, kwargs: Any
+        self, place: Place | None, task_id: TaskId, fun: _Function, args: Any, kwargs: Any
     ) -> TaskMeta:
         if not is_async(fun):
-            job = self._job(run_id, task_id, fun, BLOCKING)
+            job = self._job(place, task_id, fun, BLOCKING)
             return run_now(job.perform(partial(fun, *args, **kwargs)))
         if _on_a_loop():
             raise TypeError("this thread runs an event loop; await run_async instead")
-        return asyncio.run(self._run_async(run_id, task_id, fun, args, kwargs))
+        return asyncio.run(self._run_async(place, task_id, fun, args, kwargs))
 
     async def _run_async(
-        self, run_id: int | None, task_id: TaskId, fun: _Function, args: Any, kwargs: Any
+        self, place: Place | None, task_id: TaskId, fun: _Function, args: Any, kwargs: Any
     ) -> TaskMeta:
         async def on_a_thread() -> object:
             return await settled(await asyncio.to_thread(call))
 
-        job, call = self._job(run_id, task_id, fun, AWAITED), partial(fun, *args, **kwargs)
+        job, call = self._job(place, task_id, fun, AWAITED), partial(fun, *args, **kwargs)
         return await job.perform(call if is_async(fun) else on_a_thread)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -260,7 +260,7 @@ def _end_lost_job(supervisor: Run, has_lease: bool, error: BaseException | None)
     record = engine.read_many([task_id], "get_task_meta", fresh=True).get(task_id)
     if record and record.state != PENDING:
         # A duplicate must not end the original, which may have started.
-        is_own = is_of_run(record, supervisor.id)
+        is_own = record.run is not None and record.run.series == supervisor.place.series
         is_held = has_lease and not is_own and live_among(engine, "claim", [record])
         if error is None or is_held or record.state in READY_STATES:
             return True

@@ -208,7 +208,9 @@ class Writes(Batched[list[WriteResult]]):
 def _has_landed(change: Change, stored: Record | None) -> bool:
     if stored is None:
         return change.deletes
-    return change.record.token in (stored.token, stored.first_token)
+    # A rewrite may keep its record's token, which is also that record's first.
+    token = change.record.token
+    return token == stored.token or (token == stored.first_token and token != change.if_token)
 
 
 class Reads(Batched[dict[str, Record]]):

@@ -163,7 +163,7 @@ class Group:
             self._drop_members()
         return upper_bound
 
-    def report(self, member_id: str, payload: bytes, *, patient: bool = True) -> Claim | None:
+    def report(self, member_id: str, payload: bytes, *, patient: bool = True) -> GroupClaim | None:
         """Add a member, and return the claim if the group is full and nobody else has it.
 
         A report that finds its own member holding the claim is a redelivery, and the holder may
@@ -221,9 +221,9 @@ class Group:
         owner = self._get(self._owner_id)
         return owner is not None and owner.payload == member.encode()
 
-    def _claim(self, member: str) -> Claim | None:
+    def _claim(self, member: str) -> GroupClaim | None:
         won = self._put(self._claim_id, _CLAIMED, member.encode(), LEASE, only=frozenset())
-        return Claim(self, member) if won else None
+        return GroupClaim(self, member) if won else None
 
     def renew_claim(self, member: str) -> None:
         self._put(self._claim_id, _CLAIMED, member.encode(), LEASE, only=frozenset({_CLAIMED}))
@@ -241,7 +241,7 @@ class Group:
             self._step(self._groups.drop, group)
 
 
-class Claim:
+class GroupClaim:
     """Lets its holder act on a full group. Leaving its block confirms it; an error gives it up."""
 
     def __init__(self, group: Group, member: str) -> None:

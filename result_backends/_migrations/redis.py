@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from result_backends._engine import changes
 from result_backends._migrations.facts import with_packed_facts
-from result_backends._model import SMALL_PAYLOAD, Change, Record
+from result_backends._model import SMALL_PAYLOAD, UNREADABLE, Change, Record, is_internal
 
-_HEADER_BYTES = 53
+_FIXED_BYTES = 53
 #: The most records in one step of a conversion. One that is not small has a step to itself.
 _BATCH = 200
 
@@ -66,7 +66,7 @@ class OlderRecords:
                 (record,), is_older = self._unpack([task_id], [value])
                 if is_older and (after or before):
                     record = with_packed_facts(record, after or before)
-                found.append(Stored(record, value[:_HEADER_BYTES], bool(is_older)))
+                found.append(Stored(record, value[:_FIXED_BYTES], bool(is_older)))
         return found
 
     def milliseconds_left(self, task_ids: Sequence[str]) -> list[int]:
@@ -82,9 +82,9 @@ class _Cursor(NamedTuple):
 
 
 class Conversion:
-    """Converts all older records, and then trims the stale members that format 2 left in an index.
+    """Converts all older records. With an index, it writes every task again and then trims that.
 
-    ``begin`` starts an attempt, ``scan`` gives a page of ids, and ``trim`` is ``trim_after``.
+    ``begin`` starts an attempt, ``scan`` gives a page of ids, and ``trim`` is the index's.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Conversion:
         begin: Callable[[], object],
         scan: Callable[[Any], tuple[list[str], Any]],
         write: Callable[[Sequence[Change]], list[bool]],
-        trim: Callable[[bytes], bytes | None],
+        trim: Callable[[bytes], bytes | None] | None,
     ) -> None:
         self._records = records
         self._begin = begin
@@ -108,7 +108,7 @@ class Conversion:
     def convert(self, cursor: _Cursor | bytes | None) -> tuple[int, _Cursor | bytes | None]:
         """Make one step. Once all records are converted, the cursor is a member of the index."""
         if isinstance(cursor, bytes):
-            return 0, self._trim(cursor)
+            return 0, self._trim and self._trim(cursor)
         if cursor and cursor.batches:
             count, cursor = (
                 self._rewrite(cursor.batches[0]),
@@ -120,25 +120,30 @@ class Conversion:
         return count, cursor if cursor.batches or cursor.scan is not None else b""
 
     def _batches(self, task_ids: list[str]) -> list[list[str]]:
-        """Return those of these ids that have a record of an older format, in batches."""
-        older = [s.record for s in self._records.read(task_ids, 2 * SMALL_PAYLOAD) if s.is_older]
-        small = [record.task_id for record in older if len(record.payload) <= SMALL_PAYLOAD]
-        large = [[record.task_id] for record in older if len(record.payload) > SMALL_PAYLOAD]
+        """Return those of these ids whose records are to be written again, in batches."""
+        due = [s.record for s in self._records.read(task_ids, 2 * SMALL_PAYLOAD) if self._is_due(s)]
+        small = [record.task_id for record in due if len(record.payload) <= SMALL_PAYLOAD]
+        large = [[record.task_id] for record in due if len(record.payload) > SMALL_PAYLOAD]
         return [small[at : at + _BATCH] for at in range(0, len(small), _BATCH)] + large
+
+    def _is_due(self, stored: Stored) -> bool:
+        is_task = not (is_internal(stored.record.state) or stored.record.state == UNREADABLE)
+        return stored.is_older or (is_task and self._trim is not None)
 
     def _rewrite(self, task_ids: list[str]) -> int:
         """Write these records again, and return how many were converted."""
         self._begin()
-        converted = 0
-        # An older writer may get there first, and then its record is converted in turn.
-        while older := [s.record for s in self._records.read(task_ids) if s.is_older]:
-            task_ids = [record.task_id for record in older]
-            lifetimes = self._records.milliseconds_left(task_ids)
+        converted, due = 0, list(filter(self._is_due, self._records.read(task_ids)))
+        while due:
+            records = [each.record for each in due]
+            lifetimes = self._records.milliseconds_left([record.task_id for record in records])
             batch = [
                 changes.rewriting(record, record, None if left == -1 else max(left, 1) / 1000)
-                for record, left in zip(older, lifetimes, strict=True)
+                for record, left in zip(records, lifetimes, strict=True)
             ]
-            accepted = self._write(batch)
-            converted += sum(accepted)
-            task_ids = [i for i, done in zip(task_ids, accepted, strict=True) if not done]
+            results = list(zip(due, self._write(batch), strict=True))
+            converted += sum(each.is_older and done for each, done in results)
+            # An older writer may get there first, and then its record is converted in turn.
+            refused = [each.record.task_id for each, done in results if not done]
+            due = [each for each in self._records.read(refused) if each.is_older]
         return converted

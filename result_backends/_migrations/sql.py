@@ -19,7 +19,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends._model import KEPT_FIELDS, OPTIONAL_FIELDS
+from result_backends._model import OPTIONAL_FIELDS
 
 VERSION = 3
 _FORMAT = f"format_{VERSION}"
@@ -31,7 +31,7 @@ _OURS, _FORMAT_2, _KEPT_ONLY, _BARE = range(4)
 _VALID_UNTIL = {
     **dict.fromkeys(OPTIONAL_FIELDS, _OURS),
     **dict.fromkeys(["worker", "queue", "attempt", "error_type"], _FORMAT_2),
-    **dict.fromkeys(set(KEPT_FIELDS) - {"run"}, _KEPT_ONLY),
+    **dict.fromkeys(["tags", "run_started_at"], _KEPT_ONLY),
 }
 
 

@@ -49,7 +49,7 @@ def claim(run: Run) -> bool:
 
 
 def _take(run: Run, lease: HeldLease) -> bool:
-    engine, tries_over_damage = run.engine, 0
+    engine, refused_over = run.engine, None
     while True:
         head, old = engine.read_head(run.task_id, "claim"), None
         if head and head.state != UNREADABLE:
@@ -65,8 +65,13 @@ def _take(run: Run, lease: HeldLease) -> bool:
         if result := engine.write(start, "claim"):
             run.accepted(start, result)
             return True
-        if head and not old and (tries_over_damage := tries_over_damage + 1) > 1:
-            raise DecodeError(f"the record of {run.task_id!r} is damaged. Forget it to claim it")
+        if head and head == refused_over:  # so it was no other writer that came between
+            if old is None:
+                raise DecodeError(
+                    f"the record of {run.task_id!r} is damaged. Forget it to claim it"
+                )
+            return False
+        refused_over = head
 
 
 def _tries_so_far(run: Run, old: Record) -> int:

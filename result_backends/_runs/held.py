@@ -100,7 +100,7 @@ class HeldLease:
             return None
         info, stored = self._new_info(), record.run
         if stored and stored.id == info.id:
-            info = info._replace(attempt=stored.attempt, seq=max(info.seq, stored.seq))
+            info = info._replace(attempt=stored.attempt, seq=stored.seq)
             is_wrong = stored.holder != info.holder
         elif info.claimed or self.has_outcome or not info.holder:
             return None

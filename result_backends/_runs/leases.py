@@ -94,18 +94,20 @@ def leases_of(engine: Engine, operation: str, records: Iterable[Record]) -> dict
     """Return the lease of each record that has one, by task id."""
     if not engine.store.traits.whole_records:
         return {}
-    named, runless = [], []
-    for record in records:
-        if (run := record.run) is None:
-            runless.append(record)
-        elif run.lease and can_have_lease(record.state, run.claimed):
-            named.append((record.task_id, run.lease / 1000, _sign_id(run.holder)))
-    named += marked_leases(engine, operation, runless)
+    by_id = {record.task_id: record for record in records}
+    named = [
+        (task_id, run.lease / 1000, _sign_id(run.holder))
+        for task_id, record in by_id.items()
+        if (run := record.run) and run.lease and can_have_lease(record.state, run.claimed)
+    ]
+    # Where a record names a run, a marker counts only while it lives.
+    may_lapse = {task_id for task_id, _, _ in named} | {k for k, r in by_id.items() if not r.run}
+    named += marked_leases(engine, operation, by_id.values())
     signs = list({sign_id: None for _, _, sign_id in named})
     alive = engine.read_many(signs, operation) if signs else {}
     leases: dict[str, Lease] = {}
     for task_id, seconds, sign_id in named:
-        if sign_id in alive or task_id not in leases:
+        if sign_id in alive or (task_id in may_lapse and task_id not in leases):
             leases[task_id] = Lease(seconds, sign_id in alive)
     return leases
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from typing import NamedTuple
 
 from result_backends._model import FAILURE, READY_STATES, new_token
+from result_backends._runtime import clock
 
 # A run's writes are numbered as they are made, and its outcomes from these higher bases. So
 # nothing that it did before an outcome can replace that, and its own outcome beats a supervisor's.
-_SUPERVISOR, _OUTCOME, _FINAL = 2**39, 2**40, 2**41
+_SUPERVISOR, _OUTCOME, _FINAL = 2**59, 2**60, 2**61
 #: A final state would have refused every later attempt had it come in time, so it is never late.
 _LAST_ATTEMPT = 2**31 - 1
 _TEXT = re.compile(r"([0-9a-f]{1,16})\.([0-9]{1,9})")
@@ -46,23 +46,30 @@ class Place(NamedTuple):
 
 
 class Numbering:
-    """Numbers one run's writes. Any thread may use it."""
+    """Numbers one run's writes by the microseconds of this machine's monotonic clock.
+
+    A counter would not do, since a process that the task forks writes for the same run.
+    """
 
     def __init__(self, place: Place, is_supervisor: bool) -> None:
         self._attempt = place.attempt
         self._is_supervisor = is_supervisor
         self._base = _SUPERVISOR if is_supervisor else 0
-        self._count = itertools.count(1)
+        self._last = 0
 
     def for_state(self, state: str, is_final: bool) -> tuple[int, int]:
         """Return the attempt and the ``seq`` for the run's next write."""
         # A supervisor's FAILURE says only that this run has died, perhaps after sending its retry.
         if is_final and not (self._is_supervisor and state == FAILURE):
-            return _LAST_ATTEMPT, _FINAL + next(self._count)
+            return _LAST_ATTEMPT, self._next(_FINAL)
         if state in READY_STATES and not self._is_supervisor:
             self._base = _OUTCOME
-        return self._attempt, self._base + next(self._count)
+        return self._attempt, self._next(self._base)
 
-    def for_upkeep(self) -> tuple[int, int]:
-        """Return those for a write that only changes the lease, and so comes before any outcome."""
-        return self._attempt, next(self._count)
+    def go_past(self, seq: int) -> None:
+        """Make the next write come after the one with this number."""
+        self._last = max(self._last, seq)
+
+    def _next(self, base: int) -> int:
+        self._last = seq = max(self._last + 1, base + round(clock.monotonic() * 1e6))
+        return seq

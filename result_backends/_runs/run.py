@@ -35,6 +35,7 @@ from result_backends._model import (
 from result_backends._runs.callers import BLOCKING, Caller, unless_down
 from result_backends._runs.held import HeldLease
 from result_backends._runs.keeper import Keeper
+from result_backends._runs.leases import can_have_lease
 from result_backends._runs.order import Numbering, Place
 from result_backends._runtime import clock
 from result_backends._runtime.process import this_process
@@ -310,6 +311,10 @@ class Run:
             answer = await send(OUTCOME)
         else:
             answer = await unless_down(engine, send)
+        if answer is REFUSED and is_outcome and await self._has_gone_on(made[-1], caller):
+            return await self.write(
+                state, result, traceback, caller=caller, options=options, **terms
+            )
         if answer:
             self.accepted(made[-1], answer)
         elif answer is REFUSED and state in READY_STATES and not terms.get("if_absent"):
@@ -317,6 +322,17 @@ class Run:
             if self.role is Role.WORKER and state != REVOKED:
                 warn_of_refusal(self.task_id, state)
         return Written(answer, made[-1].record if answer else None)
+
+    async def _has_gone_on(self, refused: Change, caller: Caller) -> bool:
+        """Return whether a supervisor's run has stored progress after an outcome, and so has none.
+
+        Such progress is numbered as an outcome is, so the supervisor's next write goes past it.
+        """
+        head = await self._look(caller) if self.role is Role.SUPERVISOR else None
+        if not (head and head.run and head.run.id == self.id) or head.state in READY_STATES:
+            return False
+        self._numbering.go_past(head.run.seq)
+        return bool(refused.record.run and refused.record.run.comes_too_late(head.run))
 
     def prepare(
         self, state: str, result: Any, traceback: str | None = None, **terms: Unpack[WriteTerms]
@@ -337,7 +353,9 @@ class Run:
         extra = terms.get("extra", self.extra)
         if self.role in (Role.CLAIM, Role.TRACKED):
             extra = {**(extra or {}), "attempt": self.attempt}
-        info = self._info(*self._numbering.for_state(state, is_ready and state in never))
+        place = self._numbering.for_state(state, is_ready and state in never)
+        # A later plain write keeps the run, and must not bring back a lease that has ended.
+        info = self._info(*place, can_have_lease(state, self.role is Role.CLAIM))
         fields = {**self._fields, "attempt": self.attempt, "run": info}
         if not (starts or is_ready) and self.expects_record():
             fields.pop("tags", None)  # the record keeps them, and writing them has a cost
@@ -377,15 +395,16 @@ class Run:
     def _fence(self) -> int | None:
         return self.id if self.role is Role.CLAIM and self.state is not RunState.STARTING else None
 
-    def _info(self, attempt: int, seq: int) -> RunInfo:
-        lease, claimed = self.lease, self.role is Role.CLAIM
+    def _info(self, attempt: int, seq: int, with_lease: bool = True) -> RunInfo:
+        lease, claimed = self.lease if with_lease else None, self.role is Role.CLAIM
         holder = lease.holder if lease else 0
         # A claim that is given up has lapsed, so it is swept. A heartbeat just ends.
         length = round(lease.seconds * 1000) if lease and (holder or claimed) else 0
         return RunInfo(self.id, self.place.series, attempt, seq, length, holder, claimed)
 
     def _upkeep_info(self) -> RunInfo:
-        return self._info(*self._numbering.for_upkeep())
+        """Return the info for a write that only changes the lease, and so makes no other late."""
+        return self._info(self.place.attempt, 0)
 
     # Learning that the task is no longer this run's.
 

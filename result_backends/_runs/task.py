@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,8 @@ from result_backends.meta import Duration
 class Current(NamedTuple):
     task: RunningTask
     run: Run
+    #: What was current before ``make_current``.
+    outer: Current | None = None
 
 
 #: The task that this thread or coroutine is running.
@@ -51,19 +53,18 @@ def as_current(run: Run, task: RunningTask | None = None) -> Iterator[None]:
         current.reset(token)
 
 
-def make_current(run: Run) -> Callable[[], None]:
-    """Make ``current_task()`` give this run's task, and return the function that undoes that.
+def make_current(run: Run) -> None:
+    """Make ``current_task()`` give this run's task, until ``leave_current``.
 
     It is for a task system whose hooks before and after a task are separate calls.
     """
-    outer, ours = current.get(), Current(RunningTask(run), run)
-    current.set(ours)
+    current.set(Current(RunningTask(run), run, current.get()))
 
-    def undo() -> None:
-        if current.get() is ours:
-            current.set(outer)
 
-    return undo
+def leave_current(run: Run) -> None:
+    """Undo ``make_current``, if this run is the current one."""
+    if (running := current.get()) and running.run is run:
+        current.set(running.outer)
 
 
 def current_run(task_id: str) -> Run | None:

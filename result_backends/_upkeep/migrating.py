@@ -31,34 +31,29 @@ def convert_old_records(engine: Engine) -> Iterator[int]:
         yield count
         if cursor is None:
             break
+    yield from adopt_old_objects(engine)
     if engine.store.search and engine.store.traits.whole_records:
         yield from _make_searchable(engine)
         _remove_unused_markers(engine)
-    yield from adopt_old_objects(engine)
 
 
 def _make_searchable(engine: Engine) -> Iterator[int]:
-    """Write again the records that searches would miss, with the fields that their payloads show.
-
-    That is all of them where a store that scans keeps an index, since a write repairs it.
-    """
-    search = searcher_of(engine)
-    scans = search.list is None
-    has_own_index = scans and search.finder is not None
+    """Give the records that searches would miss the fields that their payloads show."""
+    scans = searcher_of(engine).list is None
     every = scan(engine, "migrate") if scans else walk(engine, "migrate", select({}))
     tasks = (r for r in every if r.state != UNREADABLE and not is_internal(r.state))
-    for batch in batched(r for r in tasks if has_own_index or not has_fields(r)):
+    for batch in batched(record for record in tasks if not has_fields(record)):
         heads = reread(engine, "migrate", batch, heads=True) if scans else batch
-        yield _rewrite(engine, [head for head in heads if head.payload != OMITTED], has_own_index)
+        yield _add_fields(engine, [head for head in heads if head.payload != OMITTED])
         for large in (head for head in heads if head.payload == OMITTED):
-            yield _rewrite(engine, reread(engine, "migrate", [large]), has_own_index)
+            yield _add_fields(engine, reread(engine, "migrate", [large]))
 
 
-def _rewrite(engine: Engine, records: list[Record], even_if_the_same: bool) -> int:
+def _add_fields(engine: Engine, records: list[Record]) -> int:
     batch = []
     for old in records:
         new, ttl = with_payload_fields(old, engine.codec), time_to_live(old)
-        if (new != old or even_if_the_same) and (ttl is None or ttl > 0):
+        if new != old and (ttl is None or ttl > 0):
             batch.append(changes.rewriting(old, new, ttl))
     return sum(map(bool, engine.write_many(batch, "migrate")))
 

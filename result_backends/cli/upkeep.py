@@ -163,9 +163,12 @@ def migrate(print_only: bool, url: str | None) -> None:
     elif print_only:
         output.note("Nothing is missing.")
     else:
+        count = 0
         with terminal.progress_bar("Converting old records", None) as show_count:
             for count in accumulate(convert_old_records(engine)):
                 show_count(count)
+        if count:
+            output.note("Converted what earlier releases had stored.")
         output.say(f"{backend.as_uri()} is up to date.")
 
 

@@ -11,7 +11,7 @@ from result_backends.codec import credentials, plain, scanning
 from result_backends.codec.error_data import NAMED_PARTS, Field, as_plain, outline
 from result_backends.codec.parts import COLLECTIONS
 from result_backends.codec.printing import PassThrough
-from result_backends.codec.secret_texts import Search, SecretTexts
+from result_backends.codec.secret_texts import SecretSearch, SecretTexts
 from result_backends.errors import EncodeError
 from result_backends.urls import MASK
 
@@ -32,7 +32,7 @@ class Masker:
         #: Masked collections by the original's id, so that a shared one is masked once.
         self._done: dict[tuple[int, bool], tuple[Any, Any]] = {}
         # Celery replaces an error that it cannot pickle with one that lacks its attributes.
-        Search(self._secrets, _REACH, pass_through).through(*sources, sys.exception())
+        SecretSearch(self._secrets, _REACH, pass_through).through(*sources, sys.exception())
 
     def text(self, text: str) -> str:
         """Return the text with a mask in place of each credential."""

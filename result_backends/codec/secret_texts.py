@@ -96,7 +96,7 @@ def _stands_out(piece: str, text: str, start: int) -> bool:
     return not (follows_a_word or re.match(r"\w", after))
 
 
-class Search:
+class SecretSearch:
     """Adds the secrets in live values to ``found``, nearest first and in bounded time.
 
     It reads what objects have stored, and asks for no property, which could do I/O. It goes
@@ -217,4 +217,4 @@ class Search:
 def holds_secrets(values: list[Any], pass_through: PassThrough) -> bool:
     """Return whether some objects may hold a credential, at any depth."""
     found = SecretTexts()
-    return not Search(found, _MOST_VALUES, pass_through).through(*values) or bool(found)
+    return not SecretSearch(found, _MOST_VALUES, pass_through).through(*values) or bool(found)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -11,7 +10,7 @@ from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, SU
 from result_backends._runs.callers import run_now
 from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
-from result_backends._runs.task import make_current
+from result_backends._runs.task import leave_current, make_current
 from result_backends.backend import Backend
 from result_backends.codec.error_data import outline
 from result_backends.errors import BackendStoreError, WaitTimeout, missing_driver
@@ -64,7 +63,6 @@ class _Processing:
     message: Any
     #: It is None if the message was revoked, and so is skipped.
     run: Run | None = None
-    undo_current: Callable[[], None] | None = None
     #: The actor's error, for its RETRY.
     error: BaseException | None = None
 
@@ -209,7 +207,8 @@ class TrackStarted(Middleware):
         if not run_now(run.start(codec=run.engine.root.codec)):
             run.end()
             raise SkipMessage("it was revoked")
-        processing.run, processing.undo_current = run, make_current(run)
+        processing.run = run
+        make_current(run)
 
     def after_process_message(
         self,
@@ -276,8 +275,8 @@ def _end_run(message: Any) -> None:
     if processing and processing.message is message:
         _processing.set(None)
         processing.error = None  # its traceback holds the actor's locals, which may hold the run
-        if processing.run and processing.undo_current:
-            processing.undo_current()
+        if processing.run:
+            leave_current(processing.run)
             run_now(processing.run.end_now())
 
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from result_backends._engine.options import CallOptions
-from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS
+from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS, digest
 from result_backends._runs.callers import AWAITED, unless_down
 from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
-from result_backends._runs.task import current_run, make_current
+from result_backends._runs.task import current_run, leave_current, make_current
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, with_engine
 from result_backends.codec.tracebacks import format_traceback
@@ -52,10 +51,8 @@ _STOCK_OPTIONS = {
     "prefix_str": "use namespace",
     "max_connection_pool_size": "add ?max_connections= to the URL",
 }
-#: The label that gives a retry its ``Place``.
+#: The label that gives a retry its ``Place``. It names its task, since labels get passed on.
 _PLACE = "rb_place"
-#: What ends the current task's time as ``current_task()``.
-_undo_current: ContextVar[Callable[[], None]] = ContextVar("undo_current")
 
 
 class TaskiqBackend(AsyncResultBackend[T]):
@@ -150,7 +147,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
             Role.WORKER,
             name=name,
             lease=heartbeat,
-            place=Place.from_text(labels.get(_PLACE)),
+            place=Place.from_text(str(labels.get(_PLACE)).removeprefix(_owner(task_id))),
             attempt=int(retries) + 1 if retries.isdecimal() else 1,
             shares_id="schedule_id" in labels,
             fields={"tags": tags_in(labels), "queue": labels.get("queue_name")},
@@ -226,8 +223,9 @@ class TrackStarted(TaskiqMiddleware):
         if not await run.start(AWAITED, codec=results.backend.sync.rb_engine.codec):
             run.end()
             return message.model_copy(update={"args": _Revoked(message.args)})
-        message.labels[_PLACE] = run.place.next().to_text()  # a retry is sent with these labels
-        _undo_current.set(make_current(run))
+        # A retry is sent with these labels.
+        message.labels[_PLACE] = _owner(message.task_id) + run.place.next().to_text()
+        make_current(run)
         if task := asyncio.current_task():  # in case Taskiq fails before the hooks below
             task.add_done_callback(lambda _: run.end())
         return message
@@ -241,7 +239,11 @@ class TrackStarted(TaskiqMiddleware):
         """End the run."""
         if run := current_run(message.task_id):
             run.end()
-            _undo_current.get()()
+            leave_current(run)
+
+
+def _owner(task_id: str) -> str:
+    return f"{digest(task_id)[:8]}:"
 
 
 class _Revoked(list[Any]):

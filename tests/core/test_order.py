@@ -2,16 +2,20 @@
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from result_backends import AsyncBackend, RetryPolicy, TaskStuck, Tracker, current_task
+from result_backends._engine import changes
 from result_backends._runs.callers import run_now
+from result_backends._runs.leases import leases_of
 from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends.testing import inject_failures
+from result_backends.testing.contract.helpers import eventually
 
 
 @pytest.fixture
@@ -81,6 +85,70 @@ def test_a_supervisor_beats_progress_and_yields_to_the_outcome(backend):
     supervisor = Run(backend.rb_engine, "t", Role.SUPERVISOR, run_id=run.id)
     assert run_now(supervisor.finish("FAILURE", TimeoutError()))
     assert [progress(), outcome()] == [False, True]
+
+
+def test_a_supervisor_ends_a_run_that_went_on_after_an_outcome(backend):
+    run = worker(backend)
+    for state in "FAILURE", "PROGRESS":
+        assert run_now(run.write(state)).result
+    supervisor = Run(backend.rb_engine, "t", Role.SUPERVISOR, run_id=run.id)
+    assert run_now(supervisor.finish("FAILURE", TimeoutError()))
+    assert isinstance(backend.get_task_meta("t").result, TimeoutError)
+
+
+def test_a_fork_of_a_run_and_the_run_itself_write_in_turn(backend):
+    run = worker(backend)
+    fork = worker(backend, run.place, run_id=run.id)
+    for writer, value in [*((fork, n) for n in range(5)), (run, "parent"), (fork, "child")]:
+        run_now(writer.progress(value))
+        assert backend.get_task_meta("t").result == value
+
+
+@pytest.mark.parametrize("state", ["RETRY", "FAILURE"])
+def test_a_plain_write_does_not_bring_back_a_lease_that_has_ended(opened, state):
+    backend = opened("memory://", final_states="SUCCESS")
+    run = worker(backend, lease=0.05)
+    run_now(run.start())
+    run_now(run.write(state))
+    run_now(run.end_now())
+    backend.store_result("t", None, "ABORTED")
+    assert leases_of(backend.rb_engine, "test", [backend.rb_engine.read("t", "test")]) == {}
+
+
+def test_a_repair_of_the_lease_makes_no_write_of_its_run_late(memory):
+    memory.mark_as_started("t", "a dead worker's")
+    run = worker(memory, lease=0.3)
+    run_now(run.begin())
+    start = held_back(run, "STARTED", "ours")
+    eventually(lambda: memory.rb_engine.read("t", "test").run)
+    assert (start(), memory.get_task_meta("t").result) == (True, "ours")
+    run.end()
+
+
+@pytest.mark.parametrize("lease", [None, 30])
+def test_a_pool_may_run_a_job_again(opened, lease):
+    def job():
+        calls.append(1)
+        if len(calls) == 1:
+            raise KeyError
+        return "again"
+
+    def submit(*call):
+        for _ in range(2):
+            call[0](*call[1:])
+        return Future()
+
+    backend, calls = opened("memory://", final_states="SUCCESS"), []
+    Tracker(backend, lease=lease).submit(SimpleNamespace(submit=submit), "t", job)
+    assert backend.get_task_meta("t").result == "again"
+
+
+def test_a_rewrite_that_never_landed_is_not_taken_for_a_lost_reply(memory):
+    memory.mark_as_started("t")
+    record = memory.rb_engine.read("t", "test")
+    memory.mark_as_started("t", "later")
+    with inject_failures(memory, on="write"):
+        assert not memory.rb_engine.write(changes.rewriting(record, record, None), "test")
 
 
 def test_a_supervisors_final_failure_does_not_replace_a_later_attempt(memory):

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from datetime import date
 from fractions import Fraction
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import numpy as np
 import pytest
 from django.utils.functional import lazystr
 from pydantic import BaseModel, Field, model_validator
 from taskiq import (
+    Context,
     InMemoryBroker,
     ScheduledTask,
     SimpleRetryMiddleware,
+    TaskiqDepends,
     TaskiqResult,
     TaskiqScheduler,
 )
@@ -24,7 +26,7 @@ from taskiq.exceptions import ResultGetError, TaskRejectedError
 from taskiq.schedule_sources import LabelScheduleSource
 from taskiq.serializers import JSONSerializer, PickleSerializer
 
-from result_backends import Backend, ConfigurationError, DecodeError, EncodeError
+from result_backends import Backend, ConfigurationError, DecodeError, EncodeError, current_task
 from result_backends.integrations.taskiq import TaskiqBackend, TrackStarted
 from result_backends.testing import inject_failures
 from tests.integrations import taskiq_app
@@ -374,3 +376,25 @@ async def test_a_late_write_of_the_first_attempt_does_not_replace_the_last_ones_
     assert not any(write([change])[0] for change in sent)
     assert store.get_task_meta(task.task_id).attempt == 2
     assert "rb_place" not in (await task.get_result()).labels
+
+
+async def test_a_task_that_is_given_anothers_labels_starts_afresh(results):
+    broker = InMemoryBroker(await_inplace=True).with_result_backend(results)
+    broker.add_middlewares(TrackStarted(), SimpleRetryMiddleware(default_retry_count=3))
+
+    @broker.task("child")
+    async def child(n):
+        raise KeyError(n)
+
+    @broker.task("parent")
+    async def parent(context: Annotated[Context, TaskiqDepends()]):
+        for n, retries in enumerate([True, False]):
+            kicker = child.kicker().with_labels(**context.message.labels, retry_on_error=retries)
+            await kicker.with_task_id("fixed").kiq(n)
+        return current_task().task_id
+
+    task = await parent.kiq()
+    assert (await task.get_result()).return_value == task.task_id
+    assert (await results.get_result("fixed")).error.args == (1,)
+    with pytest.raises(RuntimeError):
+        current_task()

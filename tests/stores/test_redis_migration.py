@@ -74,6 +74,17 @@ def test_records_keep_their_tokens_times_and_lifetimes(client, backend):
     assert client.ttl("rb:group:{rb:task:small}") > 4000
 
 
+def test_with_an_index_a_migration_changes_no_lifetime_and_no_object(
+    server, client, opened, tmp_path
+):
+    backend = opened(server.url(), index=True, offload=tmp_path, offload_over=100)
+    opened(server.url(), offload=tmp_path, offload_over=100).mark_as_done("t", "x" * 200)
+    client.persist("rb:task:t")
+    objects = list(tmp_path.rglob("*"))
+    assert (migrate(backend), backend.count_tasks(state="SUCCESS")) == (0, 1)
+    assert (client.ttl("rb:task:t"), list(tmp_path.rglob("*"))) == (-1, objects)
+
+
 def test_a_migration_that_fails_at_any_step_can_be_run_again(client, backend, monkeypatch):
     def fail():
         raise ConnectionResetError

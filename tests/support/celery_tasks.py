@@ -132,7 +132,7 @@ def _die_holding_the_claim(self, key):
     """On its first delivery, its process is killed just after it has claimed the chord."""
     if self.backend.store.mark_as_done(key):
         groups.LEASE = 1.0
-        groups.Claim.payloads = lambda claim: os.kill(os.getpid(), signal.SIGKILL)
+        groups.GroupClaim.payloads = lambda claim: os.kill(os.getpid(), signal.SIGKILL)
     return "survived"
 
 

@@ -15,7 +15,7 @@ from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import ESSENTIAL, OPTIONAL
-from result_backends._groups.groups import Claim, Group
+from result_backends._groups.groups import Group, GroupClaim
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError, EncodeError
@@ -109,7 +109,7 @@ class Chord:
         if rest:
             spawn("chord", partial(self._backend.tenants.binding(), rest), runs_users_code=True)
 
-    def _act_on(self, group: Group, claim: Claim, chord: Any) -> None:
+    def _act_on(self, group: Group, claim: GroupClaim, chord: Any) -> None:
         with claim:
             self._finish(chord, claim.payloads(), group.note())
             self._finished = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,11 +10,11 @@ from celery.app import trace
 
 from result_backends._runs.callers import run_now
 from result_backends._runs.run import Run
-from result_backends._runs.task import make_current
+from result_backends._runs.task import leave_current, make_current
 from result_backends.integrations.celery.writing import Writing
 
-#: The run of each request that is running, and the function that undoes ``make_current``.
-_running: WeakKeyDictionary[Any, tuple[Run, Callable[[], None]]] = WeakKeyDictionary()
+#: The run of each request that is running.
+_running: WeakKeyDictionary[Any, Run] = WeakKeyDictionary()
 
 
 def _ignores_result(task: Any) -> bool:
@@ -27,16 +26,16 @@ def _ignores_result(task: Any) -> bool:
 def _before(task: Any, **_: Any) -> None:
     stores_result = isinstance(task.backend, Writing) and not _ignores_result(task)
     if stores_result and (run := task.backend.run_with_lease(task.request)):
-        _running[task.request] = run, make_current(run)
+        _running[task.request] = run
+        make_current(run)
         run_now(run.begin())
         if not task.track_started:
             task.backend.store_start(task.request)
 
 
 def _after(task: Any, **_: Any) -> None:
-    if running := _running.pop(task.request, None):
-        run, undo_current = running
-        undo_current()
+    if run := _running.pop(task.request, None):
+        leave_current(run)
         run_now(run.end_now())
 
 

@@ -14,7 +14,7 @@ from django.urls import URLPattern, path
 from result_backends.errors import BackendError, UnsupportedOperation
 from result_backends.integrations.django import pages
 from result_backends.integrations.django.models import Task
-from result_backends.integrations.django.visit import Visit
+from result_backends.integrations.django.visit import AdminVisit
 
 #: Django's own pages link to the first two by these names.
 _PAGES: dict[str, tuple[str, Callable[..., HttpResponse]]] = {
@@ -67,7 +67,9 @@ class TaskAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             "cancel": self.has_cancel_permission(request),
             "forget": self.has_delete_permission(request),
         }
-        visit = Visit(request, self.admin_site, [action for action in rights if rights[action]])
+        visit = AdminVisit(
+            request, self.admin_site, [action for action in rights if rights[action]]
+        )
         try:
             visit.viewer.check()
             return page(visit, **parts)

@@ -22,7 +22,7 @@ from result_backends._display.viewer import states_in_order
 from result_backends._display.words import counted, printable
 from result_backends.errors import UnsupportedOperation
 from result_backends.integrations.django.models import Task
-from result_backends.integrations.django.visit import Visit
+from result_backends.integrations.django.visit import AdminVisit
 from result_backends.meta import Page, TaskMeta, decoded
 
 _PERIODS = {"": "Any time", "1h": "Past hour", "24h": "Past 24 hours", "7d": "Past 7 days"}
@@ -38,7 +38,7 @@ class Choice(NamedTuple):
     number: int | None = None
 
 
-def _query(visit: Visit) -> TaskQuery:
+def _query(visit: AdminVisit) -> TaskQuery:
     """Return the request's filters, with times in the admin's zone unless they name one."""
     return TaskQuery(visit.params).in_zone(timezone.get_current_timezone())
 
@@ -47,7 +47,7 @@ def _periodic_task(meta: TaskMeta) -> str:
     return str((decoded(meta)["extra"] or {}).get("periodic_task_name") or "")
 
 
-def tasks(visit: Visit) -> HttpResponse:
+def tasks(visit: AdminVisit) -> HttpResponse:
     viewer, typed, params = visit.viewer, TaskQuery(visit.params), visit.params
     if task_id := viewer.id_in(params.get("q", "")):
         return visit.redirect(visit.url("detail", id=task_id))
@@ -96,7 +96,7 @@ def tasks(visit: Visit) -> HttpResponse:
     )
 
 
-def task(visit: Visit) -> HttpResponse:
+def task(visit: AdminVisit) -> HttpResponse:
     """Show one task. Only a POST decodes a format that can run code, such as pickle."""
     trusted = visit.request.method == "POST"
     view = visit.viewer.task(visit.params.get("id", ""), trusted)
@@ -112,16 +112,16 @@ def task(visit: Visit) -> HttpResponse:
     return visit.page("task", title, task=view, meta=view.meta, extra=extra, obstacle=obstacle)
 
 
-def _no_such_task(visit: Visit) -> HttpResponse:
+def _no_such_task(visit: AdminVisit) -> HttpResponse:
     cause = "It has expired or been deleted, or it is still in its queue."
     return visit.problem(404, "No such task", cause)
 
 
-def from_the_log(visit: Visit, object_id: str) -> HttpResponse:
+def from_the_log(visit: AdminVisit, object_id: str) -> HttpResponse:
     return visit.redirect(visit.url("detail", id=unquote(object_id)))
 
 
-def download(visit: Visit) -> HttpResponse:
+def download(visit: AdminVisit) -> HttpResponse:
     meta = visit.viewer.meta(visit.params.get("id", ""), visit.request.method == "POST")
     if not meta.exists:
         return _no_such_task(visit)
@@ -129,7 +129,7 @@ def download(visit: Visit) -> HttpResponse:
     return HttpResponse(data, headers=headers)
 
 
-def _order(visit: Visit) -> Order:
+def _order(visit: AdminVisit) -> Order:
     """Return the order in the body of a POST, which Django has checked for forgery."""
     form = visit.request.POST
     if form.get("action") in VERBS.keys() - visit.allowed:
@@ -137,20 +137,20 @@ def _order(visit: Visit) -> Order:
     return Order(visit.viewer.trusting, visit.broker(), form)
 
 
-def _way_back(visit: Visit, to_the_list: bool = False) -> str:
+def _way_back(visit: AdminVisit, to_the_list: bool = False) -> str:
     """Return the address of the page where the action began, as the form's own address tells."""
     if (task_id := visit.params.get("task")) and not to_the_list:
         return visit.url("detail", id=task_id)
     return visit.url("changelist", **TaskQuery(visit.params).given)
 
 
-def _without_a_form(visit: Visit) -> HttpResponse:
+def _without_a_form(visit: AdminVisit) -> HttpResponse:
     """Lead back to the list, since a sign-in between two steps has dropped the form."""
     messages.warning(visit.request, "Nothing was changed. Choose the tasks again.")
     return visit.redirect(_way_back(visit, to_the_list=True))
 
 
-def confirm(visit: Visit) -> HttpResponse:
+def confirm(visit: AdminVisit) -> HttpResponse:
     if visit.request.method != "POST":
         return _without_a_form(visit)
     order = _order(visit)
@@ -169,7 +169,7 @@ def confirm(visit: Visit) -> HttpResponse:
     )
 
 
-def act(visit: Visit) -> HttpResponse:
+def act(visit: AdminVisit) -> HttpResponse:
     if visit.request.method != "POST":
         return _without_a_form(visit)
     order, request = _order(visit), visit.request
@@ -195,7 +195,7 @@ def _some(task_ids: list[str], most: int) -> str:
     return printable(", ".join(task_ids[:most])) + more
 
 
-def _log(visit: Visit, order: Order, report: Report) -> None:
+def _log(visit: AdminVisit, order: Order, report: Report) -> None:
     """Add one entry to the admin's log for the tasks that this request has changed."""
     task_ids = report.changed
     summary = f"{order.past} {counted(len(task_ids), 'task')}"

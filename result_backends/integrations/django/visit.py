@@ -1,4 +1,4 @@
-"""``Visit``: one request to the admin, and rendering its answer."""
+"""``AdminVisit``: one request to the admin, and rendering its answer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _backend() -> Backend:
     return pinned(project.get_backend())
 
 
-class Visit:
+class AdminVisit:
     """Holds one request to the admin. ``allowed`` are the actions that its user may take."""
 
     def __init__(self, request: HttpRequest, site: AdminSite, allowed: list[str]) -> None:

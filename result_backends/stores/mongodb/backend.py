@@ -18,12 +18,12 @@ from result_backends.stores.mongodb import faults, journal, queries, schema, sea
 from result_backends.stores.mongodb.changes import ChangeStream
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import check_size
-from result_backends.stores.mongodb.server import Server
+from result_backends.stores.mongodb.server import MongoServer
 from result_backends.urls import URL
 
 
 class _Journal:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: MongoServer) -> None:
         self.append: Any = partial(server.attempt, journal.append)
         self.ranges: Any = partial(server.attempt, journal.ranges)
         self.entries: Any = partial(server.attempt, journal.entries)
@@ -31,13 +31,13 @@ class _Journal:
 
 
 class _Finder:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: MongoServer) -> None:
         self.find: Any = partial(server.attempt, searching.find)
         self.tally: Any = partial(server.attempt, searching.tally)
 
 
 class _Schema:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: MongoServer) -> None:
         self.migrate: Any = partial(server.attempt, schema.migrate)
         self.convert: Any = partial(server.attempt, schema.convert)
 
@@ -61,7 +61,7 @@ class MongoBackend(Backend):
     ) -> None:
         super().__init__(url, **settings)
         self._shareable = client is None
-        self._rb_server = Server(self, client)
+        self._rb_server = MongoServer(self, client)
 
     def _close(self) -> None:
         self._rb_server.close()

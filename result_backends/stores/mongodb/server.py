@@ -1,4 +1,4 @@
-"""``Server``: how one backend reaches MongoDB."""
+"""``MongoServer``: how one backend reaches MongoDB."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from result_backends.stores.mongodb.internals import PATIENT_SOCKETS
 T = TypeVar("T")
 
 
-class Server:
+class MongoServer:
     """Makes a backend's clients from its URL, or uses a ready one, and runs attempts on them."""
 
     def __init__(self, backend: Backend, ready_client: Client | None) -> None:

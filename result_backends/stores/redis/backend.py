@@ -36,7 +36,7 @@ from result_backends.stores.redis.index import Index, trim_after
 from result_backends.stores.redis.journal import RedisJournal
 from result_backends.stores.redis.keys import escaped
 from result_backends.stores.redis.keyspace import NO_INDEX, Keyspace, is_reply
-from result_backends.stores.redis.push import Subscription
+from result_backends.stores.redis.push import RedisSubscription
 from result_backends.stores.redis.replicas import replica_rule
 from result_backends.stores.redis.replication import NotReplicated
 from result_backends.urls import URL
@@ -158,10 +158,10 @@ class RedisBackend(Backend):
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         return scanning.scan(self._rb_keyspace, cursor)
 
-    def _subscribe(self) -> Subscription:
+    def _subscribe(self) -> RedisSubscription:
         servers = self._rb_keyspace.begin()
         channels = servers.channels + self._rb_keyspace.prefix
-        return Subscription(servers.primaries()[0], channels, self.settings.attempt_timeout)
+        return RedisSubscription(servers.primaries()[0], channels, self.settings.attempt_timeout)
 
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         return groups.add(self._rb_keyspace, group, member, payload, ttl)
@@ -189,7 +189,7 @@ class RedisBackend(Backend):
             keyspace.begin,
             partial(scanning.scan_ids, keyspace),
             lambda changes: writing.write(keyspace, keyspace.servers.get(), changes),
-            partial(trim_after, keyspace),
+            partial(trim_after, keyspace, keyspace.index_key) if keyspace.index_key else None,
         )
 
     def _ping(self) -> None:

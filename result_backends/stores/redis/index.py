@@ -70,10 +70,8 @@ def _trim(servers: Servers, index: bytes, prefix: bytes, share: float, most: int
         at, size, most = first - 1, min(size * 4, _TRIM_AT_ONCE), most - removed
 
 
-def trim_after(keyspace: Keyspace, member: bytes) -> bytes | None:
+def trim_after(keyspace: Keyspace, index: bytes, member: bytes) -> bytes | None:
     """Remove the stale members in the batch after this one. Return its last, or None at the end."""
-    if (index := keyspace.index_key) is None:
-        return None
     servers = keyspace.begin()
     members: list[bytes] = servers.ask(
         index, (b"ZRANGEBYLEX", index, b"(" + member, b"+", b"LIMIT", 0, _TRIM_AT_ONCE)

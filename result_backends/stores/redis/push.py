@@ -11,7 +11,7 @@ from result_backends.stores.redis.connections import Node
 _MOST_AT_ONCE = 1000
 
 
-class Subscription:
+class RedisSubscription:
     def __init__(self, node: Node, prefix: bytes, timeout: float) -> None:
         self._timeout = timeout
         self._node = node

@@ -15,7 +15,7 @@ from result_backends.stores.redis.topology import Servers
 _CONFIGS = "appendonly", "appendfsync", "no-appendfsync-on-rewrite", "maxmemory*", "save"
 
 
-class Setup:
+class ServerConfig:
     """Holds a master's settings, as far as it tells them. Managed servers allow only INFO."""
 
     def __init__(self, node: Node) -> None:
@@ -40,7 +40,7 @@ class Setup:
         return str((self._fields.get(name.encode()) or b"").decode(errors="replace"))
 
 
-def of_durable_store(setup: Setup) -> Iterator[str]:
+def of_durable_store(setup: ServerConfig) -> Iterator[str]:
     if setup.get("appendonly") == "no":
         yield (
             "keeps no log of its writes, so a crash loses results: set `appendonly yes` and "
@@ -58,7 +58,7 @@ def of_durable_store(setup: Setup) -> Iterator[str]:
         yield "evicts results when it is full: set `maxmemory-policy noeviction`."
 
 
-def of_replicas(setup: Setup) -> Iterator[str]:
+def of_replicas(setup: ServerConfig) -> Iterator[str]:
     """Yield what keeps an outcome from waiting for a replica, as it does by default."""
     if setup.denies_info:
         yield (
@@ -71,7 +71,7 @@ def of_replicas(setup: Setup) -> Iterator[str]:
         yield "has no replica that answers, so a failover loses results: restart the replica."
 
 
-def of_cache(setup: Setup) -> Iterator[str]:
+def of_cache(setup: ServerConfig) -> Iterator[str]:
     if setup.get("appendonly") == "yes" or setup.get("save"):
         yield (
             "is a hot tier that persists, so a restart can bring back results that were forgotten: "
@@ -79,11 +79,11 @@ def of_cache(setup: Setup) -> Iterator[str]:
         )
 
 
-def warnings(servers: Servers, *checks: Callable[[Setup], Iterator[str]]) -> list[str]:
+def warnings(servers: Servers, *checks: Callable[[ServerConfig], Iterator[str]]) -> list[str]:
     """Return one sentence for each risk. In a cluster it names the masters that have it."""
     masters, found = servers.primaries(), dict[str, list[str]]()
     for node in masters:
-        setup = Setup(node)
+        setup = ServerConfig(node)
         address = f"{node.host}:{setup.get('tcp_port')}".rstrip(":") if len(masters) > 1 else ""
         for risk in (risk for check in checks for risk in check(setup)):
             found.setdefault(risk, []).append(address)

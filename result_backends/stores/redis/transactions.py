@@ -25,14 +25,16 @@ T = TypeVar("T")
 _HAS_JOURNAL = b"j"
 
 
-class Link(NamedTuple):
+class Watched(NamedTuple):
     """Makes round trips on one connection. Those that change something wait for any replicas."""
 
     ask: Callable[[Sequence[Command]], list[Any]]
     change: Callable[[Sequence[Command]], list[Any]]
 
 
-def _run(servers: Servers, key: bytes, replicas: Replicas | None, work: Callable[[Link], T]) -> T:
+def _run(
+    servers: Servers, key: bytes, replicas: Replicas | None, work: Callable[[Watched], T]
+) -> T:
     """Do some work on one connection. ``key`` is one of those that it changes."""
     node = servers.primaries()[0]
 
@@ -40,7 +42,7 @@ def _run(servers: Servers, key: bytes, replicas: Replicas | None, work: Callable
         def change(commands: Sequence[Command]) -> list[Any]:
             return send_on(connection, node, [key] * len(commands), commands, replicas)
 
-        return work(Link(partial(exchange_on, connection), change))
+        return work(Watched(partial(exchange_on, connection), change))
 
     return node.use(on)
 
@@ -49,7 +51,7 @@ def run_either(
     keyspace: Keyspace,
     script: Script,
     call: Command,
-    transaction: Callable[[Link], int],
+    transaction: Callable[[Watched], int],
     replicas: Replicas | None,
 ) -> int:
     """Make one attempt with the script if this user may, or else with the transaction."""
@@ -63,7 +65,7 @@ def run_either(
     return _run(servers, call[3], replicas, transaction)
 
 
-def _commit(link: Link, commands: Sequence[Command], channels: Sequence[bytes]) -> bool:
+def _commit(link: Watched, commands: Sequence[Command], channels: Sequence[bytes]) -> bool:
     """Run the commands as one, and return False if a watched key has changed."""
     # These come after the transaction, since a user who may not publish may still write.
     publishing = [(b"PUBLISH", channel, b"") for channel in channels]
@@ -90,7 +92,7 @@ def write(
     keys = list(map(keyspace.key, task_ids))
     look: list[Command] = [(b"WATCH", *keys), *((b"GETRANGE", k, 0, HEAD_BYTES) for k in keys)]
 
-    def attempt(link: Link) -> list[bool]:
+    def attempt(link: Watched) -> list[bool]:
         while deadline.left() > 0:
             _, *heads = checked(link.ask(look))
             records, unmarked = unpack_all(task_ids, heads)
@@ -116,7 +118,7 @@ def write(
 
 
 def _storing(
-    link: Link, key: bytes, change: Change, new: Record, flagged: bool, obsolete: bytes | None
+    link: Watched, key: bytes, change: Change, new: Record, flagged: bool, obsolete: bytes | None
 ) -> list[Command]:
     """Return the commands for an accepted change, and watch any journal that they go by."""
     value, journal = pack(new), journal_key(key)
@@ -136,7 +138,7 @@ def _storing(
 
 
 def append(
-    link: Link,
+    link: Watched,
     key: bytes,
     channels: bytes,
     entries: Sequence[StoredEntry],
@@ -160,7 +162,7 @@ def append(
 
 
 def _adding(
-    link: Link, journal: bytes, record: Record, entries: Sequence[StoredEntry], limit: int
+    link: Watched, journal: bytes, record: Record, entries: Sequence[StoredEntry], limit: int
 ) -> list[Command]:
     """Watch the journal, and return the commands that do what journal.lua's add_entry does."""
     owner, tokens = record.first_token.to_bytes(8), [e.token.to_bytes(8) for e in entries]
@@ -182,7 +184,7 @@ def _adding(
     return [*commands, (b"HSET", journal, *ends)]
 
 
-def group_add(link: Link, key: bytes, member: bytes, payload: bytes, ttl: float | None) -> int:
+def group_add(link: Watched, key: bytes, member: bytes, payload: bytes, ttl: float | None) -> int:
     """Do what group_add.lua does."""
     expire = [] if ttl is None else [(b"PEXPIRE", key, milliseconds(ttl))]
     commands = [(b"MULTI",), (b"HSETNX", key, member, payload), *expire, (b"HLEN", key), (b"EXEC",)]

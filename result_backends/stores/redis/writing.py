@@ -113,20 +113,8 @@ def script_call_for(
     arguments = [servers.channels, b"%d" % len(changes)]
     terms: list[bytes] = []
     key_terms = [(b"0", b"index", keyspace.index_key)] if keyspace.index_key else []
-    for (
-        record,
-        ttl,
-        never,
-        only,
-        create,
-        before,
-        verbatim,
-        token,
-        run,
-        entry,
-        _,
-        deletes,
-    ) in changes:
+    for change in changes:
+        record, ttl, never, only, create, before, verbatim, token, run, entry = change[:10]
         if len(record.payload) > _LARGEST_PAYLOAD:
             raise too_large(record.task_id, len(record.payload), "Redis accepts 512 MiB.")
         keys.append(keyspace.prefix + record.task_id.encode("utf-8", "surrogatepass"))
@@ -137,7 +125,7 @@ def script_call_for(
             terms += b"%d" % len(keys), b"if_token", token.to_bytes(8, signed=True)
         if run is not None:
             terms += b"%d" % len(keys), b"if_run", run.to_bytes(8, signed=True)
-        if deletes:
+        if change.deletes:
             terms += b"%d" % len(keys), b"deletes", b""
         if entry:
             number = b"%d" % len(keys)
