@@ -10,6 +10,8 @@ import pytest
 
 from result_backends import AsyncBackend, RetryPolicy, TaskStuck, Tracker, current_task
 from result_backends._engine import changes
+from result_backends._migrations.leases import MARKER, marker_ids
+from result_backends._model import internal_id
 from result_backends._runs.callers import run_now
 from result_backends._runs.leases import leases_of
 from result_backends._runs.order import Place
@@ -264,3 +266,15 @@ def test_forget_does_not_drop_a_later_write(memory):
     memory.forget("t")
     with inject_failures(memory, times=8):
         assert memory.mark_as_done("t", "new")
+
+
+def test_an_older_workers_lease_counts_over_a_run_that_it_has_left_in_the_record(memory):
+    engine, run = memory.rb_engine, worker(memory)
+    run_now(run.start())
+    _, marker = marker_ids(engine.read("t", "test"))
+    sign = internal_id("alive", "older")
+    engine.write(changes.internal(marker, MARKER, b"30 older", 600), "test")
+    engine.write(changes.internal(sign, " alive", b"", 600), "test")
+    assert memory.fail_stuck(0) == []
+    engine.delete([sign], "test")
+    assert (memory.fail_stuck(), memory.fail_stuck(0)) == ([], ["t"])
