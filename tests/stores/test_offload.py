@@ -233,6 +233,24 @@ def test_a_refused_retry_keeps_the_object_of_an_attempt_that_lands_later(opened,
     assert backend.get_task_meta("t").result == LARGE + b"late"
 
 
+def test_a_guarded_deletion_takes_the_object_only_with_the_record(opened, folder):
+    url = f"memory://{uuid.uuid4().hex}"
+    backend, other = opened(url, offload=folder), opened(url)
+    engine, write = backend.rb_engine, backend._write
+
+    def overtaken(batch):
+        other.mark_as_retry("t")
+        return write(batch)
+
+    backend.mark_as_started("t", LARGE)
+    with patch.object(backend, "_write", overtaken):
+        assert not engine.write(changes.deleting(engine.read("t", "test")), "test")
+    (kept,) = objects(folder)  # a copy of its write may still be on its way
+    backend.mark_as_done("t", LARGE)
+    assert engine.write(changes.deleting(engine.read("t", "test")), "test")
+    assert objects(folder) == [kept]
+
+
 def test_a_pointer_leads_only_to_its_own_tasks_object(opened, folder, tmp_path):
     backend, plain = opened("memory://p", offload=folder), opened("memory://p")
     backend.mark_as_done("victim", LARGE)

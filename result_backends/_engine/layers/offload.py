@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 
 from result_backends._engine.batches import read_batches
 from result_backends._engine.describing import describe
@@ -101,10 +102,11 @@ class Offload(Layer):
                 pointer = POINTER + f"{name} {len(record.payload)}".encode()
                 sent[index] = changes[index]._replace(record=record._replace(payload=pointer))
         deleted = [change.record.task_id for change in changes if change.deletes]
-        names = self._pointed_to(deleted) if deleted else set()
+        pointers = self._pointers(deleted) if deleted else {}
         accepted = self.inner.write(sent)
-        for name in names and names - self._pointed_to(deleted):
-            self._remove_forgotten(name)
+        for change in compress(changes, accepted) if pointers else ():
+            if change.deletes and change.record.task_id in pointers:
+                self._remove_forgotten(pointers[change.record.task_id])
         for index, name in created.items():
             if not accepted[index]:
                 self._remove_refused(name, changes[index].record.task_id)
@@ -136,9 +138,13 @@ class Offload(Layer):
 
     def _pointed_to(self, task_ids: Sequence[str]) -> set[str]:
         """Return the names of the objects that these tasks' records point to now."""
+        return set(self._pointers(task_ids).values())
+
+    def _pointers(self, task_ids: Sequence[str]) -> dict[str, str]:
+        """Return the name of each task's object, for those whose record points to one."""
         batches = read_batches(self.inner, task_ids)
         heads = (head for batch in batches for head in self.inner.heads(batch, True))
-        return {target[0] for head in heads if (target := _target(head))}
+        return {head.task_id: target[0] for head in heads if (target := _target(head))}
 
     # Reading.
 
