@@ -47,6 +47,7 @@ RULES = {
 #: What the library cannot promise. The model lets these cases pass, and counts them.
 EXCUSES = {
     "plain order": "A plain call names no run, so it replaced a later write of its own run.",
+    "two runs": "A late write landed, as another run's heartbeat had put that run in the record.",
     "plain action": "An action took a plain call's write for progress of the run that was shown.",
     "skew drops": "A spooled outcome was dropped, as the clocks made an earlier write look later.",
     "moved time": "A spooled outcome was dropped for another run's older end, which landed late.",
@@ -124,6 +125,8 @@ class Write:
     retried: int = 0
     #: Whether a record that held it has been deleted.
     was_deleted: bool = False
+    #: Whether another run's heartbeat may have taken its record, which remembers only one run.
+    was_taken: bool = False
 
     @property
     def run(self):
@@ -269,6 +272,7 @@ class Model:
                     self.check("upkeep", after in (before[index], None), f"{task_id} was changed")
                     if accepted[index]:
                         self._log("stored", f"{task_id}: upkeep by {thread.process.name}")
+                        self._kept_up(task_id, thread.process)
                 elif not accepted[index]:
                     # A replay that finds the record changed judges its entry again.
                     if spooled_at is None:
@@ -283,6 +287,13 @@ class Model:
             return accepted
 
         return land
+
+    def _kept_up(self, task_id, process):
+        write = self.stored[task_id]
+        for run in self._runs_of(task_id):
+            has_heartbeat = run.leased and not run.claims and run.process is process
+            if has_heartbeat and write.run and run.series is not write.run.series:
+                write.was_taken = True
 
     def dropped(self, sent):
         """Hear that a replay has dropped an entry, as too late for the record that is there."""
@@ -358,14 +369,14 @@ class Model:
         if new.is_outcome and self._is_own_stuck(old, new.run):
             self.checked["stuck"] += 1
         if old.run and new.run:
+            excuse = "plain order" if new.run.kind == "plain" else old.was_taken and "two runs"
             if old.run is new.run.child or old.run.child is new.run:
                 own = old if new.run.child else new
-                self.check("run-order", (own is new) == own.is_outcome, text)
+                self.check("run-order", (own is new) == own.is_outcome, text, excuse)
             elif old.run is new.run:
-                excuse = new.run.kind == "plain" and "plain order"
                 self.check("run-order", old.made_at < new.made_at, text, excuse)
             elif old.run.series is new.run.series:
-                self.check("attempt-order", old.run.attempt < new.run.attempt, text)
+                self.check("attempt-order", old.run.attempt < new.run.attempt, text, excuse)
         if new.is_stuck:
             self.check("outage", new.turned_away_at + _GRACE <= new.sent_at, text)
         takes_over = new.run and new.run.claims and new.run is not old.run
