@@ -108,8 +108,10 @@ class HeldLease:
             is_wrong = not (is_held or (stored and info.comes_too_late(stored)))
         life = None if record.expires_at is None else self.record_ttl
         if is_wrong and can_have_lease(record.state, info.claimed):
-            later = record._replace(run=info, token=new_token(), updated_at=record.updated_at + 1)
-            return changes.with_lifetime(later, life)
+            record = record._replace(run=info)
+            if info.holder:  # so that a sweep or a claim that has just found it lapsed is refused
+                record = record._replace(token=new_token(), updated_at=record.updated_at + 1)
+            return changes.with_lifetime(record, life)
         if life and info.holder and (time_to_live(record) or 0) < life / 2:
             return changes.with_lifetime(record, life)  # with the same token, so no waiter wakes
         return None

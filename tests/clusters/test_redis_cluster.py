@@ -176,7 +176,7 @@ def test_an_older_record_keeps_its_fields_in_a_moving_slot(group, connect):
         assert backend.get_task_meta("t").worker == "w"
         assert backend.mark_as_done("t")
     assert backend.get_task_meta("t").tags == ["a"]
-    assert ask(target, "KEYS", "{older}*") == [key]
+    assert ask(target, "KEYS", "{older}*") == [key.decode()]
 
 
 def test_migrate_converts_the_records_of_every_node(group, connect):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 WRITES = [
     (BackendStoreError, lambda backend: backend.mark_as_done("t", 1)),
     (BackendStoreError, lambda backend: backend.store_many(Write(i, 1, "RETRY") for i in "ab")),
-    (BackendError, lambda backend: backend.forget("t")),
+    (BackendError, lambda backend: backend.forget("u")),
 ]
 READS = [
     (BackendGetMetaError, lambda backend: backend.get_task_meta("t")),

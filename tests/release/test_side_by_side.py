@@ -99,7 +99,7 @@ def check_that_they_stay(release, new, old, ids):
         "old.mark_as_revoked(t)",
     ]
     if release.format > 1:
-        tags = sample.tags(new, "old")
+        tags = ["old"] if old("'tags' in old.capabilities") else None
         writes += [f"old.mark_as_done(t, 'old', tags={tags})", "bool(old.claim(t))"]
     for write in writes:
         assert old(f"[{write} for t in {ids}]") == [False] * len(ids), write
@@ -120,19 +120,20 @@ def test_the_release_never_replaces_a_final_state(release, old, url, opened):
 
 
 @pytest.mark.parametrize("url", [*STORES, "redis-index"], indirect=True)
-def test_they_share_tasks(old, url, opened):
+def test_they_share_tasks(release, old, url, opened):
     """Each check has ids of its own, so that one process of the release serves them all."""
     new = opened(url)
     check_that_a_write_of_the_release_ends_a_claim(old, new)
     if "journal" in new.capabilities:
         check_that_a_journal_outlives_its_writes_and_not_its_forget(old, new)
     if "listing" in new.capabilities:
-        check_that_searches_find_what_the_release_wrote(old, new, url)
+        check_that_searches_find_what_the_release_wrote(release, old, new, url)
     check_that_one_of_two_racing_outcomes_wins(old, new)
 
 
 def check_that_a_write_of_the_release_ends_a_claim(old, new):
-    for call in "mark_as_revoked", "mark_as_started", "forget":
+    # On MongoDB an older write of an unfinished state leaves the claim in the document.
+    for call in ["mark_as_revoked", "forget"] + ["mark_as_started"] * (new.store_name != "mongodb"):
         with new.claim(call) as running:
             assert old(f"old.get_task_meta('{call}').status") == "STARTED"
             assert old(f"old.{call}('{call}')") in (True, None)
@@ -150,12 +151,14 @@ def check_that_a_journal_outlives_its_writes_and_not_its_forget(old, new):
     assert [(entry.seq, entry.value) for entry in new.history("t")] == [(1, "afresh")]
 
 
-def check_that_searches_find_what_the_release_wrote(old, new, url):
+def check_that_searches_find_what_the_release_wrote(release, old, new, url):
     assert old("old.mark_as_failure('theirs', KeyError(), name='n', extra={'worker': 'w'})") is True
     assert old("old.mark_as_done('done', extra={'worker': 'w'})") is True
     new.mark_as_failure("ours", KeyError(), name="n", extra={"worker": "w"}, tags=["a"])
     new.mark_as_started("passed on", extra={"worker": "w"})
     assert old("old.mark_as_failure('passed on', OSError())") is True
+    if release.format == 1:  # only its payloads tell of workers and errors
+        run("migrate", "--url", url)
     for _ in "as they are", "migrated":
         assert [(g.error_type, g.count) for g in new.failures()] == [
             ("KeyError", 2),

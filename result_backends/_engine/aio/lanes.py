@@ -79,12 +79,16 @@ class Lane(ABC):
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
         for limit, shares in self._gathering.pop(loop).items():
-            # Twice, so that an attempt which stalls late in a transfer fails first, and is retried.
-            timer = None if limit is None else Timer(shares, limit, 2 * self._attempt_timeout)
+            timer = None if limit is None else Timer(shares, limit, self._longest_stall(limit))
             self._queued.append((shares, timer))
         runner = self._runner
         runner.thread.submit(partial(self._round, runner))
         self._replace_if_stalled(loop, self._rounds)
+
+    def _longest_stall(self, limit: float) -> float:
+        """Return how long a caller with this time limit waits for a transfer that has stalled."""
+        # Twice, so that an attempt which stalls late in a transfer fails first, and is retried.
+        return limit if limit < self._attempt_timeout else 2 * self._attempt_timeout
 
     def _replace_if_stalled(self, loop: asyncio.AbstractEventLoop, rounds: int) -> None:
         since = self._runner.since

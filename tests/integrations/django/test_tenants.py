@@ -351,9 +351,10 @@ def test_a_spooled_result_reaches_its_tenant_through_a_new_worker(
 @pytest.mark.slow
 def test_a_schemas_spool_is_found_and_cleanup_reaches_every_tenant(project):
     project.add("shop/settings.py", "CELERY_RESULT_BACKEND += '?spool=waiting'").python("""
+        from result_backends._engine import changes
         from result_backends._spool import spool_of
         engine = get_backend("acme").rb_engine
-        spool_of(engine).folder.put([engine.prepare("t", "spooled", "SUCCESS")])
+        spool_of(engine).folder.put([changes.state(engine, "t", "spooled", "SUCCESS")])
     """)
     seen = project.python("""
         from result_backends import Backend
