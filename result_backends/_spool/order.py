@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from result_backends._model import (
+    CANCELLED_STATES,
     PENDING,
     READY_STATES,
     RETRY,
@@ -30,7 +31,7 @@ def why_too_late(change: Change, head: Record | None) -> str | None:
         return None
     if change.apply(head) is None:
         return f"the store holds a {head.state} that is final, or is a later write of that task"
-    if _are_of_one_sending(change.record, head):
+    if _are_of_one_sending(change.record, head) or _was_cancelled_too_late(change, head):
         return None
     # Only the writers' clocks can tell the rest.
     written_at, believed_until = change.record.updated_at, _believed_until(change, head)
@@ -44,6 +45,12 @@ def why_too_late(change: Change, head: Record | None) -> str | None:
 def _are_of_one_sending(record: Record, head: Record) -> bool:
     run, stored = record.run, head.run
     return bool(run and stored and (run.id == stored.id or run.series == stored.series))
+
+
+def _was_cancelled_too_late(change: Change, head: Record) -> bool:
+    """Return whether a cancellation alone made the record, as when a caller gives up waiting."""
+    is_only_write = head.token == head.first_token and head.run is None
+    return is_only_write and head.state in CANCELLED_STATES and _is_final(change, SUCCESS)
 
 
 def _believed_until(change: Change, head: Record) -> float:

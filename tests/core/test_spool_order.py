@@ -279,3 +279,10 @@ class TestSkewedClocks:
             assert run_now(worker_run(spooling, place=Place(7, 2)).finish("FAILURE", KeyError()))
         with clock_ahead(HOUR):
             assert delivered(spooling).status == ends_as
+
+
+@pytest.mark.parametrize("state", ["REVOKED", "ABORTED"])
+def test_a_caller_who_gives_up_and_cancels_does_not_cost_the_result(spooling, other, state):
+    spool(spooling, "SUCCESS")
+    other.store_result("t", None, state)
+    assert delivered(spooling).result == "spooled"

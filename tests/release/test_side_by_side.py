@@ -155,7 +155,8 @@ def check_that_searches_find_what_the_release_wrote(release, old, new, url):
     assert old("old.mark_as_failure('theirs', KeyError(), name='n', extra={'worker': 'w'})") is True
     assert old("old.mark_as_done('done', extra={'worker': 'w'})") is True
     new.mark_as_failure("ours", KeyError(), name="n", extra={"worker": "w"}, tags=["a"])
-    new.mark_as_started("passed on", extra={"worker": "w"})
+    leaves_worker = release.format == 1 and new.store_name == "mongodb"
+    new.mark_as_started("passed on", extra=None if leaves_worker else {"worker": "w"})
     assert old("old.mark_as_failure('passed on', OSError())") is True
     if release.format == 1:  # only its payloads tell of workers and errors
         run("migrate", "--url", url)

@@ -350,6 +350,8 @@ class Model:
         elif min(creator.reading, start.reading) < outcome.reading or is_far_ahead:
             excuse = "skew lands"
         is_newer = creator.made_at > outcome.made_at and creator.run is not run
+        if [write.state for write in writes] == ["REVOKED"] and outcome.state == "SUCCESS":
+            is_newer = False  # a cancellation is no new use of the id
         self.check("recreated", not is_newer, text, excuse)
 
     def _check_action(self, old, new):
