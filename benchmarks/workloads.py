@@ -56,11 +56,15 @@ def claim_and_finish(task_id: str) -> bool:
         return task.done(VALUE)
 
 
-done = stored("SUCCESS", 1000)
+done, claimed = stored("SUCCESS", 1000), new_ids(1000)
+each(claim_and_finish, claimed)()
 workload("write")(lambda: each(lambda i: backend.mark_as_done(i, VALUE), new_ids()))
 workload("overwrite")(lambda: each(lambda i: backend.mark_as_done(i, VALUE), stored("STARTED")))
 workload("read")(lambda: each(lambda i: backend.get_task_meta(i).result, done[:_CALLS]))
 workload("read 1,000")(lambda: lambda: [meta.result for meta in backend.get_many(done).values()])
+workload("read 1,000 claimed")(
+    lambda: lambda: [meta.result for meta in backend.get_many(claimed).values()]
+)
 workload("store_many")(lambda: lambda: stored("SUCCESS", 500))
 workload("claim and finish")(lambda: each(claim_and_finish, new_ids()))
 

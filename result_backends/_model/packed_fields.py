@@ -16,7 +16,7 @@ from result_backends._model.record import (
     RunInfo,
 )
 
-_RUN = OPTIONAL_FIELDS.index("run")
+_RUN, _COUNT = OPTIONAL_FIELDS.index("run"), len(OPTIONAL_FIELDS)
 _packb = partial(msgpack.packb, unicode_errors="surrogatepass")
 _unpackb = partial(msgpack.unpackb, use_list=False, unicode_errors="surrogatepass")
 
@@ -34,9 +34,9 @@ def pack_fields(record: Record) -> bytes:
 def unpack_fields(data: bytes) -> tuple[Any, ...]:
     """Return a value for each optional field. Damaged bytes give the defaults."""
     try:
-        # The writer may have known of fewer fields, or of more.
-        fields = _unpackb(data)[: len(OPTIONAL_FIELDS)]
-        fields += NO_OPTIONAL_FIELDS[len(fields) :]
+        fields = _unpackb(data)
+        if len(fields) != _COUNT:  # the writer knew of fewer fields, or of more
+            fields = (*fields, *NO_OPTIONAL_FIELDS[len(fields) :])[:_COUNT]
         run = fields[_RUN] and RunInfo.from_bytes(fields[_RUN])
     except (struct.error, TypeError, ValueError, LookupError):
         return NO_OPTIONAL_FIELDS

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+from result_backends._engine import changes
 from result_backends._engine.options import CallOptions
 from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS, digest
 from result_backends._runs.callers import AWAITED, unless_down
@@ -110,10 +111,13 @@ class TaskiqBackend(AsyncResultBackend[T]):
         if result.log is not None:
             extra["log"] = result.log
         if (run := current_run(task_id)) is None:
-            run = self.new_run(task_id, labels)
             if self._may_warn:
                 self._may_warn = False
                 warn_of_idle_heartbeat("Taskiq")
+            is_bare = self._last_was_new and not (labels or result.is_err)
+            if is_bare and await self._store_bare(task_id, result.return_value, extra):
+                return
+            run = self.new_run(task_id, labels)
         state, value = (FAILURE, result.error) if result.is_err else (SUCCESS, result.return_value)
         # That takes one round trip, for a task that has stored neither its start nor any progress.
         if self._last_was_new and await run.finish(
@@ -131,6 +135,21 @@ class TaskiqBackend(AsyncResultBackend[T]):
                 await run.write(state, value, traceback, caller=AWAITED, extra=more, never=never)
                 return
         await run.finish(state, value, AWAITED, extra=extra, never=never)
+
+    async def _store_bare(self, task_id: str, value: Any, extra: dict[str, Any]) -> bool:
+        """Store a success where there is no record. A run would make that a third slower."""
+        engine = self._writer.sync.rb_engine
+        build = partial(changes.state, engine, task_id, value, SUCCESS, extra=extra, if_absent=True)
+
+        async def write(options: CallOptions) -> bool:
+            return bool(await AWAITED.write(engine, task_id, build, False, options))
+
+        with suppress(EncodeError):
+            stored: bool | None = await unless_down(engine, write)
+            if stored:
+                return True
+        self._last_was_new = False
+        return False
 
     def new_run(
         self,
