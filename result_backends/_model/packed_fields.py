@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 
 from result_backends._model.record import (
+    DEFAULT_TAIL,
     FIRST_OPTIONAL,
     NO_OPTIONAL_FIELDS,
     OPTIONAL_FIELDS,
@@ -18,7 +19,6 @@ from result_backends._model.record import (
 
 _RUN, _COUNT = OPTIONAL_FIELDS.index("run"), len(OPTIONAL_FIELDS)
 _packb = partial(msgpack.packb, unicode_errors="surrogatepass")
-_unpackb = partial(msgpack.unpackb, use_list=False, unicode_errors="surrogatepass")
 
 
 def pack_fields(record: Record) -> bytes:
@@ -32,12 +32,12 @@ def pack_fields(record: Record) -> bytes:
 
 
 def unpack_fields(data: bytes) -> tuple[Any, ...]:
-    """Return a value for each optional field. Damaged bytes give the defaults."""
+    """Return a record's fields from ``source`` on. Damaged bytes give the defaults."""
     try:
-        fields = _unpackb(data)
+        fields = msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
         if len(fields) != _COUNT:  # the writer knew of fewer fields, or of more
             fields = (*fields, *NO_OPTIONAL_FIELDS[len(fields) :])[:_COUNT]
         run = fields[_RUN] and RunInfo.from_bytes(fields[_RUN])
     except (struct.error, TypeError, ValueError, LookupError):
-        return NO_OPTIONAL_FIELDS
-    return (*fields[:_RUN], run, *fields[_RUN + 1 :])
+        return DEFAULT_TAIL
+    return (None, *fields[:_RUN], run, *fields[_RUN + 1 :])

@@ -67,7 +67,7 @@ class Search(NamedTuple):
     error_type: str | None = None
     worker: str | None = None
     queue: str | None = None
-    #: Take only one record in so many, and no payloads.
+    #: Take only one record in so many. It needs no payload, and of its fields only its times.
     sample: int | None = None
 
     def query(self) -> Query:

@@ -102,7 +102,7 @@ def load(data: bytes) -> SpooledOutcome:
         if marker == format_2.MARKER:
             return SpooledOutcome(*format_2.unpack(fields))
         plain, optional, never = fields
-        record = Record._make((*plain, None, *unpack_fields(optional)))
+        record = Record._make((*plain, *unpack_fields(optional)))
         return SpooledOutcome(record, frozenset(never))
     except (TypeError, ValueError, LookupError):
         raise Damaged("it holds no outcome") from None

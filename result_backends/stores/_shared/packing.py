@@ -25,7 +25,7 @@ _SIZE = _HEADER.size
 #: A task's optional fields follow its name: this marker, a byte that is the store's own, their
 #: length, and a msgpack array. That byte is a space, or on Redis a "j" if the task has a journal.
 _MARKER, _BLOCK = b"rb3", Struct(">4sH")
-_EMPTY_BLOCK = _BLOCK.pack(_MARKER + b" ", 0)
+_EMPTY_BLOCK, _BLOCK_SIZE = _BLOCK.pack(_MARKER + b" ", 0), _BLOCK.size
 #: No header, state and name are longer than this together.
 HEADER_BYTES = 1500
 #: Nothing that comes before the payload is longer than this.
@@ -93,16 +93,17 @@ def unpack_all(
             state = states(data[_SIZE:at]) or from_utf8(data[_SIZE:at])
             name = from_utf8(data[at : at + size]) if size else None
             at, tail = at + size, DEFAULT_TAIL
-            if version != _VERSION or at > len(data):
+            block = data[at : at + _BLOCK_SIZE]
+            if version != _VERSION or not (block or at == len(data)):
                 raise ValueError
             if state[0] == " ":
                 pass
-            elif data.startswith(_EMPTY_BLOCK, at):
-                at += _BLOCK.size
-            elif data.startswith(_MARKER, at):
-                start = at + _BLOCK.size
-                at = start + _BLOCK.unpack_from(data, at)[1]
-                tail = (None, *unpack_fields(data[start:at]))
+            elif block == _EMPTY_BLOCK:
+                at += _BLOCK_SIZE
+            elif block[:3] == _MARKER:
+                start = at + _BLOCK_SIZE
+                at = start + 256 * block[4] + block[5]
+                tail = unpack_fields(data[start:at])
             else:
                 unmarked.append(len(records))
         except _DAMAGED:

@@ -124,7 +124,7 @@ class SearchStatements(Builder):
     def _page(self, shape: frozenset[str], heads: bool) -> Any:
         select, order = self._select(heads), self._ordered(shape)
         if "sample" in shape:
-            select = select.with_only_columns(*self.record_columns(sa.null()))
+            select = select.with_only_columns(*self.record_columns(sa.null(), "run_started_at"))
         select = self._filtered(select, shape)
         if self.family == "mysql":
             select = self._with_hint(select, shape)
