@@ -8,6 +8,7 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from benchmarks import rivals
 from benchmarks.measure import VALUE
 from benchmarks.stores import Race, ids_for_each_round, writes_and_reads
 from result_backends import Backend
+from result_backends._engine.changes import state
 from result_backends._model import Change
 from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import to_document
@@ -97,7 +99,7 @@ def floor(store: str, url: str) -> Race:
     ids = ids_for_each_round()
     with Backend.from_url(url, namespace=_NAMESPACE) as backend:
         backend.mark_as_done("creates the tables and indexes, and loads the script")
-        prepare = backend.rb_engine.prepare
+        prepare = partial(state, backend.rb_engine)
         changes = {key: prepare(key, VALUE, "SUCCESS") for batch in ids for key in batch}
     write, read = DRIVERS[store](url, changes)
     field = {
