@@ -22,6 +22,7 @@ def kilobytes(field):
 
 backend = Backend.from_url(sys.argv[1], attempt_timeout=60)
 backend.get_task_meta("unknown", payload=False)
+Path("/proc/self/clear_refs").write_text("5")  # forget the peak of the imports
 before = kilobytes("VmRSS:")
 assert backend.get_task_meta("large", payload=sys.argv[2] == "True").ready
 print((kilobytes("VmHWM:") - before) / 1000)

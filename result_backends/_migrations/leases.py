@@ -17,11 +17,11 @@ _COUNTER_BITS = 24
 
 def marker_ids(record: Record) -> list[str]:
     """Return the ids under which format 2 would have marked a lease on this task."""
-    if record.state in READY_STATES:
+    if record.state in READY_STATES or record.state == PENDING:
         return []
     claim = internal_id("lease", f"{record.token >> _COUNTER_BITS} {record.task_id}")
     heartbeat = internal_id("lease", f" {record.task_id}")
-    return [claim] if record.state in (PENDING, RETRY) else [claim, heartbeat]
+    return [claim] if record.state == RETRY else [claim, heartbeat]
 
 
 def lease_in(marker: Record) -> tuple[float, str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from result_backends._engine import changes
+from result_backends._engine.engine import Engine
 from result_backends._engine.options import DEFAULT_OPTIONS
 from result_backends._model import STARTED, UNREADABLE, Record
 from result_backends._runs.held import HeldLease
@@ -48,10 +49,20 @@ def claim(run: Run) -> bool:
     return claimed
 
 
+class _LastClaim:
+    """Remembers whether this process's last claim was of a new id, as the next then may be."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.was_new = False
+
+
 def _take(run: Run, lease: HeldLease) -> bool:
     engine, refused_over = run.engine, None
+    last = engine.service(_LastClaim).get()
+    expects_none = last.was_new
     while True:
-        head, old = engine.read_head(run.task_id, "claim"), None
+        head, old = None if expects_none else engine.read_head(run.task_id, "claim"), None
+        last.was_new, expects_none = head is None, False
         if head and head.state != UNREADABLE:
             if head.state in engine.settings.final_states or live_among(engine, "claim", [head]):
                 return False

@@ -252,8 +252,8 @@ def test_a_claim_that_is_entered_after_it_lapsed_holds_its_task_again(backend):
         assert task.done(1)
 
 
-def test_a_claim_and_its_outcome_are_three_attempts(backend):
+def test_a_claim_and_its_outcome_are_two_attempts(backend):
     backend.claim("first", lease="1h").done()  # which also writes the sign of life
     with inject_failures(backend, times=0) as seen, backend.claim("t", lease="1h") as task:
         task.done()
-    assert seen.attempts == 3
+    assert seen.attempts == 2

@@ -1,5 +1,6 @@
 """What a journal leaves on a server, and how it gets there."""
 
+import re
 import sqlite3
 import uuid
 from contextlib import closing
@@ -152,6 +153,18 @@ def test_a_user_with_no_right_to_the_table_is_told_the_mend(store, url, opened, 
     view = TaskView(backend.rb_engine, backend.get_task_meta("t"), False)
     assert "no right to it" in view.journal_error
     assert list(Updates(backend.rb_engine).before(backend.get_task_meta("t"))) == []
+
+
+@pytest.mark.parametrize("store", ["postgresql"])
+def test_finding_the_end_of_a_new_journal_goes_through_none_of_it(backend, shared_server):
+    backend.mark_as_started("t")
+    for n in range(200):
+        backend.emit("t", n)
+    sql = backend.rb_engine.store.journal._sql
+    length, keys = sql.keys(["t"])
+    with shared_server("postgresql").client() as client:
+        plan = str(client.execute(f"EXPLAIN ANALYZE {sql.ranges(length).text}", keys).fetchall())
+    assert max(map(int, re.findall(r"(?:Filter: |actual \S+ rows=|loops=)(\d+)", plan))) == 1
 
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", "memcached"])

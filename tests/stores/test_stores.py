@@ -77,6 +77,19 @@ def test_round_trips(store, backend, monkeypatch):
     assert counts == expected.get(store, [1] * 5)
 
 
+def test_a_claim_of_a_new_id_and_its_outcome_are_two_writes(store, backend, monkeypatch):
+    monkeypatch.setattr(sql, "_PURGE_EVERY", 1e9)
+    backend.store_result("queued", None, "PENDING", extra={"user": 7})
+    assert backend.claim("first", lease=600).done(1)
+    with counting(store) as calls:
+        assert backend.claim("second", lease=600).done(1)
+    assert len(calls) == {"memcached": 3}.get(store, 2)
+    assert backend.claim("first", lease=600) is None
+    assert backend.claim("third", lease=600).done(1)
+    assert backend.claim("queued", lease=600).done(1)
+    assert backend.get_task_meta("queued").extra["user"] == 7
+
+
 @pytest.mark.parametrize("store", ["mongodb"])
 def test_a_run_of_new_ids_costs_the_next_old_one_a_round_trip(store, backend):
     new_ids = map(str, itertools.count())

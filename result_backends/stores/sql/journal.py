@@ -32,17 +32,16 @@ class JournalStatements(Builder):
     @compiled
     def ranges(self, length: int) -> Any:
         """Select each live record, with ``seq`` and ``kept`` of its last entry."""
-        task = self.tasks.c
+        task, entry = self.tasks.c, self.journal.c
 
-        def own(entry: Any) -> Any:
-            return sa.and_(entry.task_id == task.task_id, entry.first_token == task.first_token)
+        def of_the_last(column: Any) -> Any:
+            # Not a join on max(seq), for which PostgreSQL may go through all of a new journal.
+            own = entry.task_id == task.task_id, entry.first_token == task.first_token
+            newest = sa.select(column).where(*own).order_by(entry.seq.desc())
+            return newest.suffix_with("LIMIT 1").correlate(self.tasks).scalar_subquery()
 
-        any_entry, last = self.journal.alias("e").c, self.journal.c
-        most = sa.select(sa.func.max(any_entry.seq)).where(own(any_entry)).correlate(self.tasks)
-        joined = self.tasks.outerjoin(
-            self.journal, own(last) & (last.seq == most.scalar_subquery())
-        )
-        select = sa.select(*self.record_columns(sa.null()), last.seq, last.kept).select_from(joined)
+        last = map(of_the_last, (entry.seq, entry.kept))
+        select = sa.select(*self.record_columns(sa.null()), *last)
         return select.where(self.live, self._among(task.task_id, length))
 
     def _unless_there(self, insert: Any) -> Any:
