@@ -208,9 +208,12 @@ class _Job:
             if claimed := await caller.call(run.engine, partial(claiming.claim, run)):
                 run.lease.keep()
             return claimed
-        with claiming.storing_start(run.task_id):
+        try:
             run.inherit(await caller.read(run.engine, run.task_id, DEFAULT_OPTIONS))
             return await run.start(caller)
+        except BackendError as exc:
+            claiming.raise_as_failed_start(run.task_id, exc)
+            raise
 
     async def _try_and_record(self, call: Callable[[], Any]) -> None:
         try:

@@ -160,8 +160,8 @@ def _with_fields(
         given["error_type"] = error_type_of(result)
     if starts:
         given["run_started_at"] = record.updated_at
-    optional = tuple(map(given.get, OPTIONAL_FIELDS, NO_OPTIONAL_FIELDS))
-    return Record._make(record[:FIRST_OPTIONAL] + optional)
+    optional = map(given.get, OPTIONAL_FIELDS, NO_OPTIONAL_FIELDS)
+    return tuple.__new__(Record, (*record[:FIRST_OPTIONAL], *optional))
 
 
 def _redacted(fields: Mapping[str, Any], codec: Codec) -> dict[str, Any]:

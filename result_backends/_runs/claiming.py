@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import DEFAULT_OPTIONS
@@ -16,14 +13,9 @@ from result_backends.codec.fields import with_payload_fields
 from result_backends.errors import BackendError, BackendStoreError, DecodeError
 
 
-@contextmanager
-def storing_start(task_id: str) -> Iterator[None]:
-    """Tell the caller that STARTED could not be stored, whichever step of a start fails."""
-    try:
-        yield
-    except BackendError as exc:
-        if isinstance(exc, BackendStoreError) or not exc.attempts:
-            raise
+def raise_as_failed_start(task_id: str, exc: BaseException) -> None:
+    """Tell the caller that STARTED could not be stored, whichever step of a start has failed."""
+    if isinstance(exc, BackendError) and exc.attempts and not isinstance(exc, BackendStoreError):
         error = BackendStoreError(task_id, STARTED, str(exc))
         error.attempts, error.transient = exc.attempts, exc.transient
         raise error from exc.__cause__
@@ -36,11 +28,12 @@ def claim(run: Run) -> bool:
     """
     lease = run.lease
     assert lease is not None
-    with run.engine.traced("claim"), storing_start(run.task_id):
+    with run.engine.traced("claim"):
         try:
             claimed = _take(run, lease)
-        except BaseException:
+        except BaseException as exc:
             run.end()  # the start may have been stored all the same
+            raise_as_failed_start(run.task_id, exc)
             raise
     if claimed:
         lease.end(after=lease.seconds)

@@ -22,6 +22,7 @@ from result_backends._model import (
     READY_STATES,
     RETRY,
     REVOKED,
+    SMALL_PAYLOAD,
     STARTED,
     Change,
     Record,
@@ -49,6 +50,7 @@ T = TypeVar("T")
 
 #: Seconds. Memcached and Cosmos DB count whole ones, and a write takes time to be acknowledged.
 _EXPIRES_EARLY_BY = 2.0
+_PLAIN_LIFETIME = int, float, type(None)
 
 
 class RunState(Enum):
@@ -129,8 +131,8 @@ class Run:
         #: What each write carries, unless it is given another.
         self.extra = dict(extra or {})
         self.expires = engine.settings.expires
-        #: The head of its outcome, once that has been accepted. It is whole for a ``Tracker``'s
-        #: outcome that waits in the spool.
+        #: Its outcome, once that has been accepted. A large one is whole only for a ``Tracker``'s
+        #: that waits in the spool.
         self.outcome: Record | None = None
         self.is_spooled = False
         self.lease = HeldLease(engine, self, lease, self._upkeep_info) if lease else None
@@ -348,7 +350,7 @@ class Run:
         expires = self.expires if expires is DEFAULT else expires
         if self.lease:
             self.lease.has_outcome = is_ready
-            if not is_ready and isinstance(expires, int | float | None):
+            if not is_ready and isinstance(expires, _PLAIN_LIFETIME):
                 expires = self.lease.lifetime(expires)
         extra = terms.get("extra", self.extra)
         if self.role in (Role.CLAIM, Role.TRACKED):
@@ -363,9 +365,8 @@ class Run:
         return partial(
             changes.state,
             *(engine, self.task_id, result, state, traceback, self._name, extra, expires),
-            if_absent=terms.get("if_absent", False),
-            if_state=terms.get("if_state"),
-            terms=changes.Terms(fields, starts, never, self._fence, history, exact),
+            *(terms.get("if_absent", False), terms.get("if_state"), None),
+            changes.Terms(fields, starts, never, self._fence, history, exact),
         )
 
     def accepted(self, change: Change, result: WriteResult) -> None:
@@ -374,7 +375,8 @@ class Run:
         if record.state in READY_STATES:
             self.is_spooled = result is SPOOLED
             is_wanted = self.is_spooled and self.role is Role.TRACKED
-            self.outcome = record if is_wanted else record._replace(payload=OMITTED)
+            is_kept = is_wanted or len(record.payload) <= SMALL_PAYLOAD
+            self.outcome = record if is_kept else record._replace(payload=OMITTED)
         else:
             self.outcome, self.is_spooled = None, False
             self._has_record_for(change.ttl)

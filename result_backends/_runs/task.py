@@ -82,6 +82,8 @@ class RunningTask:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._entered: list[Token[Current | None]] = []
+        #: Whether its outcome is stored and its lease is over, which leaves a block nothing to do.
+        self._is_settled = False
 
     @property
     def task_id(self) -> str:
@@ -159,13 +161,13 @@ class RunningTask:
         if self._run.outcome:
             return False
         accepted = await self._run.finish(state, value, caller)
-        self._run.end()
+        self._is_settled = not self._run.end() and accepted
         return accepted
 
     async def _leave(self, error: BaseException | None, caller: Caller) -> None:
         with suppress(ValueError):  # it was entered in another context, as by a web framework
             current.reset(self._entered.pop())
-        if self._entered:
+        if self._entered or self._is_settled:
             return
         try:
             if isinstance(error, Exception):

@@ -81,10 +81,13 @@ local function items_of(array)
   end
   local items = {[0] = sub(array, 1, at - 1)}
   for i = 1, count do
-    if byte(array, at) == 192 then -- most are nil
+    local start, kind = at, byte(array, at) or 193
+    if kind == 192 then -- most are nil
       items[i], at = NIL, at + 1
+    elseif kind < 128 or kind == 194 then -- or a small number, or false
+      items[i], at = sub(array, at, at), at + 1
     else
-      local start, left = at, 1
+      local left = 1
       while left > 0 do
         local body, size, parts = item_header(array, at)
         if not body or body + size > #array + 1 then
