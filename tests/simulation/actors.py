@@ -86,8 +86,8 @@ class Actor:
 
     def report_lost(self, message, request):
         self._run.outcome_at = self._world.time
-        celery_apps.report_lost(self.app, message, request)
-        self._acknowledge()
+        if celery_apps.report_lost(self.app, message, request):
+            self._acknowledge()
 
     def sweep(self, age):
         arguments = () if age is None else (age, ["STARTED", "PROGRESS", "RETRY"])

@@ -94,13 +94,18 @@ def receive(app, hostname, message):
 
 
 def report_lost(app, message, received):
-    """Do what a worker's main process does when the child that had this request has died."""
-    request = _request(app, received.hostname, message)
+    """Do what a worker's main process does when the child that had this request has died.
+
+    Return whether it has stored a failure. Celery 5.7 stores none if it finds a SUCCESS.
+    """
+    request, events = _request(app, received.hostname, message), []
+    request.send_event = lambda kind, **fields: events.append(kind)
     request.request_dict["properties"] = received.request_dict["properties"]
     try:
         raise WorkerLostError("the child was killed")
     except WorkerLostError:
         request.on_failure(ExceptionInfo())
+    return "task-succeeded" not in events
 
 
 def _request(app, hostname, message):
