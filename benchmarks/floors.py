@@ -8,6 +8,7 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,15 +23,13 @@ from benchmarks import rivals
 from benchmarks.measure import VALUE
 from benchmarks.stores import Race, ids_for_each_round, writes_and_reads
 from result_backends import Backend
+from result_backends._engine.changes import state
 from result_backends._model import Change
-from result_backends.backend import engine_of
-from result_backends.stores._shared.naming import key_prefix, table_name
-from result_backends.stores._shared.packing import pack
+from result_backends.stores._shared.naming import table_name
 from result_backends.stores.mongodb.documents import to_document
-from result_backends.stores.redis.backend import _terms
-from result_backends.stores.redis.keys import ReadKeys
-from result_backends.stores.redis.scripts import WRITE
-from result_backends.stores.sql import notifications, rows
+from result_backends.stores.redis import RedisBackend
+from result_backends.stores.redis.writing import script_call_for
+from result_backends.stores.sql import notifications, writes
 from result_backends.stores.sql.statements import Statements
 
 FLOOR = "the driver alone"
@@ -43,18 +42,15 @@ Driver = tuple[Callable[[str], object], Callable[[Sequence[str]], Sequence[bytes
 
 def _redis(url: str, changes: dict[str, Change]) -> Driver:
     connection = redis.ConnectionPool.from_url(url).make_connection()
-    prefix = key_prefix(_NAMESPACE, "task")
-    keys, script = ReadKeys(prefix), (b"EVALSHA", WRITE.digest, b"1")
-    calls = {
-        key: (*script, prefix + key.encode(), b"0:", pack(change.record), *_terms(*change[1:]))
-        for key, change in changes.items()
-    }
+    keyspace = RedisBackend(url, namespace=_NAMESPACE)._rb_keyspace
+    servers = keyspace.servers.get()
+    calls = {key: script_call_for(keyspace, servers, [one], {}) for key, one in changes.items()}
 
     def ask(command: tuple[bytes, ...]) -> Any:
         connection.send_packed_command([hiredis.pack_command(command)], False)
         return connection.read_response(disable_decoding=True)
 
-    return lambda key: ask(calls[key]), lambda ids: ask((b"MGET", *keys.of(ids)))[: len(ids)]
+    return lambda key: ask(calls[key]), lambda ids: ask((b"MGET", *map(keyspace.key, ids)))
 
 
 def _mongodb(url: str, changes: dict[str, Change]) -> Driver:
@@ -82,11 +78,13 @@ def _sql(url: str, changes: dict[str, Change]) -> Driver:
     sent: list[tuple[Any, ...]] = []
     recorder = SimpleNamespace(execute=lambda *call: sent.append(call))
     for key, change in changes.items():
-        rows.write_one(sql, recorder, change, question, notifications.mark(key))
+        shape, values = writes.parameters(change)
+        sql.write(shape, question).run(recorder, values | {"mark": notifications.mark(key)})
     calls = dict(zip(changes, sent, strict=True))
 
     def read(ids: Sequence[str]) -> list[bytes]:
-        statement, keys = sql.reading(ids, heads=False)
+        length, keys = sql.keys(ids)
+        statement = sql.read(length, False)
         cursor.execute(statement.text, keys, **options, **statement.options)
         return [row[3] for row in cursor.fetchall()]
 
@@ -101,7 +99,7 @@ def floor(store: str, url: str) -> Race:
     ids = ids_for_each_round()
     with Backend.from_url(url, namespace=_NAMESPACE) as backend:
         backend.mark_as_done("creates the tables and indexes, and loads the script")
-        prepare = engine_of(backend).prepare
+        prepare = partial(state, backend.rb_engine)
         changes = {key: prepare(key, VALUE, "SUCCESS") for batch in ids for key in batch}
     write, read = DRIVERS[store](url, changes)
     field = {

@@ -54,6 +54,10 @@ class ConfigurationError(BackendError, ValueError):
     """A URL or setting is wrong, or a driver is missing."""
 
 
+class SchemaError(ConfigurationError):
+    """The store's tables are missing, out of date or closed to this user."""
+
+
 class EncodeError(BackendError):
     """A value cannot be stored. The old record is as it was."""
 
@@ -103,6 +107,12 @@ def too_large(task_id: str, size: int, limit: str, how: str = "") -> ResultTooLa
     return ResultTooLarge(f"result of {task_id!r} is {how}{format_size(size)}; {limit}")
 
 
+def lacks(store: str, ability: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"the {store} store cannot {ability}. Redis, MongoDB and SQL stores can."
+    )
+
+
 def lacks_journal(store: str) -> UnsupportedOperation:
     return UnsupportedOperation(
         f"the {store} store keeps no journal, which history, emit and stream need. Redis, "
@@ -111,9 +121,7 @@ def lacks_journal(store: str) -> UnsupportedOperation:
 
 
 def lacks_tags(store: str) -> UnsupportedOperation:
-    return UnsupportedOperation(
-        f"the {store} store keeps no tags. Every built-in store that can list its records does."
-    )
+    return UnsupportedOperation(f"the {store} store keeps no tags. Every built-in store does.")
 
 
 def format_size(size: float) -> str:

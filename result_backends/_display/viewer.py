@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
 from result_backends._engine.answering import check_that_it_answers
+from result_backends._engine.options import CallOptions
 from result_backends._model import LONGEST_ID, STATES, check_id
 from result_backends._search import listing, statistics
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.errors import BackendError
 from result_backends.meta import Health, Page, TaskMeta, parts_of
 
@@ -28,7 +29,7 @@ _USUAL_ORDER = "FAILURE", "STARTED", "RETRY", "PENDING", "SUCCESS", "REVOKED"
 
 
 class _Kept:
-    """One question's last answer."""
+    """Holds one question's last answer."""
 
     def __init__(self, question: Hashable) -> None:
         self._lock, self._until = threading.Lock(), 0.0
@@ -47,9 +48,9 @@ class Viewer:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         #: For actions, which may read whatever the backend accepts.
-        self.trusting = engine_of(backend)
+        self.trusting = backend.rb_engine
         self.engine = self.trusting.using(
-            codec=self.trusting.codec.cautious(), policy={"max_retries": 1}
+            CallOptions({"max_retries": 1}), self.trusting.codec.cautious()
         )
         self._kept = lru_cache(128)(_Kept)
 
@@ -74,7 +75,7 @@ class Viewer:
         return listing.list_tasks(self.engine, query.selection(), PAGE_SIZE, cursor, "small")
 
     def counts(self, query: TaskQuery) -> dict[str, int]:
-        """For each state, whichever one the query asks for."""
+        """Count the query's matches in each state, whichever state it asks for."""
         query = query.but(state=None)
         counts = self.kept(
             ("counts", *query.given.items()),
@@ -83,7 +84,7 @@ class Viewer:
         return {state: counts.get(state, 0) for state in states_in_order(counts)}
 
     def id_in(self, search: str) -> str | None:
-        """The task that a search names by its id, if there is one."""
+        """Return the task that a search names by its id, if there is one."""
         ids = [text for text in {search: 0, search.strip(): 0} if 0 < len(text) <= LONGEST_ID]
         found = self.engine.states(ids, "get_many")
         return next((task_id for task_id in ids if found[task_id].exists), None)
@@ -93,7 +94,7 @@ class Viewer:
         return engine.meta(task_id, self.engine.read(task_id, "get_task_meta"))
 
     def task(self, task_id: str, trusted: bool = False) -> TaskView:
-        """``trusted``: somebody has asked for formats that can run code, such as pickle."""
+        """Read one task. With ``trusted``, decode formats that can run code, such as pickle."""
         meta = self.meta(task_id, trusted)
         if trusted or not (record := parts_of(meta)[1]):
             return TaskView(self.trusting, meta, False)

@@ -1,4 +1,4 @@
-"""From the filters that people give to the searches that stores take."""
+"""Turning the filters that people give into the searches that stores take."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from datetime import date, timedelta
 from typing import Any, TypedDict
 
 from result_backends._config import parsing
-from result_backends._engine.facts import check_tag
 from result_backends._model import (
     FAILURE,
-    LONGEST_FACT,
+    LONGEST_FIELD,
     LONGEST_ID,
     READY_STATES,
     check_states,
+    check_tag,
     check_text,
 )
 from result_backends._model.search import Search
@@ -34,7 +34,7 @@ class MoreFilters(TypedDict, total=False):
 
 
 class Filters(MoreFilters, total=False):
-    """The keywords of ``count_tasks``. ``list_tasks`` explains them."""
+    """Lists the keywords of ``count_tasks``. ``list_tasks`` explains them."""
 
     state: str | Iterable[str] | None
     name: str | None
@@ -43,7 +43,7 @@ class Filters(MoreFilters, total=False):
 
 
 class Selection:
-    """Checked filters: ``search``, in any of ``states``, or with None in any state of a task's."""
+    """Holds checked filters: ``search``, in any of ``states``, or with None in any task's state."""
 
     def __init__(self, search: Search, states: Iterable[str] | None = None) -> None:
         self.search = search
@@ -51,6 +51,7 @@ class Selection:
 
 
 def select(filters: Mapping[str, Any]) -> Selection:
+    """Check a caller's filters, and return their selection."""
     known = Filters.__annotations__
     for name in filters.keys() - known.keys():
         raise TypeError(f"there is no filter {name!r}.{parsing.suggestion(name, known)}")
@@ -72,9 +73,9 @@ def select(filters: Mapping[str, Any]) -> Selection:
         updated_since=time("finished_since"),
         updated_until=time("finished_until"),
         tag=check_tag(given["tag"]) if "tag" in given else None,
-        error_type=text("error_type", LONGEST_FACT),
-        worker=text("worker", LONGEST_FACT),
-        queue=text("queue", LONGEST_FACT),
+        error_type=text("error_type", LONGEST_FIELD),
+        worker=text("worker", LONGEST_FIELD),
+        queue=text("queue", LONGEST_FIELD),
     )
     states = check_states(given["state"]) if "state" in given else None
     if "error_type" in given or given.keys() & {"finished_since", "finished_until"}:

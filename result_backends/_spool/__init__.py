@@ -1,36 +1,26 @@
 """The spool: outcomes wait on disk while the store is down, and are replayed when it answers.
 
-Its other modules are imported only by a backend that has one.
+Other code uses ``engine.spool``, the functions here, and ``by_hand`` and ``hooks``. The remaining
+modules are imported only by a backend that has a spool.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from result_backends._engine.engine import Engine
-from result_backends._model import Change
+from result_backends._spool.hooks import TenantSpools
 from result_backends.errors import ConfigurationError
 from result_backends.meta import Health
 
 if TYPE_CHECKING:
     from result_backends._spool.service import Spool
 
-#: While one of these is true, no spool takes or replays anything. A test framework adds its own.
-suspensions: list[Callable[[], bool]] = []
-#: Where a caller collects those of its writes that go to disk.
-receipts: ContextVar[list[Change] | None] = ContextVar("receipts", default=None)
-
-
-def is_suspended() -> bool:
-    return any(condition() for condition in suspensions)
-
 
 def spool_of(engine: Engine) -> Spool | None:
-    return cast("Spool | None", engine.root.spool)
+    return cast("Spool | None", engine.spool)
 
 
 def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
@@ -44,11 +34,21 @@ def attach_spool(engine: Engine, *, for_workers: bool = False) -> Spool | None:
     if root.spool is None and (wanted or by_default):
         from result_backends._spool.service import Spool
 
-        root.spool = Spool(root, asked_for=bool(wanted))
-    return spool_of(root)
+        root.attach(Spool(root, asked_for=bool(wanted)))
+    spool = spool_of(root)
+    if spool and wanted and for_workers:
+        spool.folder  # noqa: B018 (a setting that cannot work is raised before any task runs)
+    return spool
+
+
+def replay_tenants_with(engine: Engine, tenants: TenantSpools) -> None:
+    """Have the tenants' spools replayed for as long as this engine's is."""
+    if spool := spool_of(engine):
+        spool.tenants = tenants
 
 
 def with_backlog(health: Health, engine: Engine) -> Health:
+    """Return the report with the number and the age of the entries that wait for this store."""
     if spool := spool_of(engine):
         with suppress(OSError, ConfigurationError):
             backlog = spool.folder.count()

@@ -19,7 +19,7 @@ from result_backends._model import OMITTED, READY_STATES, Record
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import Background, Workers
 from result_backends._waiting.listener import Listener
-from result_backends._waiting.polling import Backlog
+from result_backends._waiting.polling import ReadQueue
 from result_backends.errors import BackendError
 
 _FASTEST = 0.002
@@ -38,7 +38,10 @@ _MOST_READERS = 64
 
 
 class Waiter(Protocol):
-    """Its methods but ``begin`` run on the watcher's threads, and must be quick."""
+    """Hears of the records that it waits for.
+
+    All but ``begin`` run on the watcher's threads, and must be quick.
+    """
 
     task_ids: Sequence[str]
     #: Whether one change makes another likely, so that the id is read more often again.
@@ -47,7 +50,10 @@ class Waiter(Protocol):
     def begin(self) -> None: ...
 
     def wants(self, task_id: str, record: Record | None) -> bool:
-        """Whether it has a use for this record's payload. If not, it may be shown the head."""
+        """Return whether it has a use for this record's payload.
+
+        If not, it may be shown the head.
+        """
 
     def see(self, task_id: str, record: Record | None) -> bool:
         """Take one reading. Returns whether the waiter has finished with that id."""
@@ -86,7 +92,7 @@ class _Watched:
 
 
 class _Outcome:
-    """How one read went."""
+    """Tells how one read went."""
 
     def __init__(self) -> None:
         #: After an error, only the ids that need no other read.
@@ -97,7 +103,10 @@ class _Outcome:
 
 
 def _may_be_behind(record: Record) -> bool:
-    """Only tiers name a source. A ready copy ends a wait, whatever the durable tier is doing."""
+    """Return whether this may be a hot tier's stale copy.
+
+    Only tiers name a source, and a ready copy ends a wait whatever the durable tier is doing.
+    """
     return record.source is not None and record.state not in READY_STATES
 
 
@@ -111,10 +120,10 @@ class Watcher:
         self._watched: dict[str, _Watched] = {}
         self._due: dict[float, set[str]] = {}
         #: By shard, by whether their ids are wanted only in bulk, and by ``alone``.
-        self._backlogs: dict[tuple[Hashable, bool, bool], Backlog] = {}
+        self._backlogs: dict[tuple[Hashable, bool, bool], ReadQueue] = {}
         self._reads_begun = 0
         self._listener: Listener | None = None
-        self._push = self._store.traits.push
+        self._push = self._store.push is not None
         self._closed = False
 
     def add(self, waiter: Waiter) -> None:
@@ -173,7 +182,7 @@ class Watcher:
                 shard = self._store.shard(task_id) if sharded else None
                 key = shard, watched.in_bulk, watched.alone
                 if key not in self._backlogs:
-                    self._backlogs[key] = Backlog(self._engine, one_by_one=watched.alone)
+                    self._backlogs[key] = ReadQueue(self._engine, one_by_one=watched.alone)
                 self._backlogs[key].task_ids[task_id] = None
         for backlog in self._backlogs.values():
             if (moment := backlog.next_read_at()) is not None and moment <= now:
@@ -187,7 +196,7 @@ class Watcher:
 
     def _read(
         self,
-        backlog: Backlog,
+        backlog: ReadQueue,
         started: float,
         asked: Mapping[str, _Watched],
         number: int,
@@ -227,7 +236,7 @@ class Watcher:
 
     def _finish_read(
         self,
-        backlog: Backlog,
+        backlog: ReadQueue,
         started: float,
         asked: Mapping[str, _Watched],
         number: int,

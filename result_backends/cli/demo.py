@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.cli import options
 from result_backends.meta import TaskMeta, Write
 
@@ -60,7 +60,7 @@ _JOBS: list[tuple[Callable[[Any], Any], Any]] = [
 
 
 def _work(backend: Backend, task_id: str, job: Callable[[Any], Any], argument: Any) -> bool:
-    """Run one job as a worker would. Returns whether its outcome was stored."""
+    """Run one job as a worker would, and return whether its outcome was stored."""
     extra = {"worker": os.getpid()}
     backend.mark_as_started(task_id, extra=extra)
     try:
@@ -123,7 +123,7 @@ def demo(url: str | None, web: bool, port: int | None) -> None:
 
         pool: Executor = (
             ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn"))
-            if engine_of(backend).store.traits.shareable
+            if backend.rb_engine.store.traits.shareable
             else ThreadPoolExecutor(_WORKERS)
         )
         stack.enter_context(pool)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from result_backends._actions.actions import Refused, Sending
-from result_backends._running import current_task
+from result_backends._runs.task import current_task
 from result_backends.backend import Backend
 from result_backends.meta import TaskMeta
 from result_backends.retry.policy import RetryPolicy
@@ -75,7 +75,7 @@ def _any_job() -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 class Shop:
-    """It is its own ``Broker``, so the dashboard can run a failed job again."""
+    """Runs the demo's jobs. It is its own ``Broker``, so the dashboard can retry them."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -116,7 +116,7 @@ class Shop:
         return nullcontext(self)  # the pool is always there
 
     def revoke(self, task_ids: Sequence[str]) -> None:
-        """Its jobs ask the store."""
+        """Do nothing, since the jobs ask the store whether they are cancelled."""
 
     def sending(self, meta: TaskMeta) -> Sending:
         if meta.task_id not in self._task_ids:

@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from result_backends._engine.facts import check_tag
-from result_backends._model import LONGEST_ID, check_text
+from result_backends._model import LONGEST_ID, check_tag, check_text
 from result_backends._search.filters import Selection, select
 from result_backends.backend import Backend
 from result_backends.cli import options
@@ -34,7 +33,7 @@ _FILTERS = {
 
 
 def filter_options(command: options.F) -> options.F:
-    """The command takes them as ``**filters``, for ``selection``."""
+    """Add the filters' options, which the command takes as ``**filters`` for ``selection``."""
     for flag, (kind, about) in reversed(_FILTERS.items()):
         command = click.option(flag, type=kind, help=about)(command)
     about = "Only these states, such as failure,retry."

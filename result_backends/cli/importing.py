@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from itertools import chain, islice
@@ -14,8 +13,8 @@ import click
 from result_backends._model import SUCCESS
 from result_backends._runtime import clock
 from result_backends._search.walking import batched
-from result_backends._upkeep.copying import Tally, copy_batch
-from result_backends.backend import Backend, engine_of
+from result_backends._upkeep.copying import CopyCounts, copy_batch
+from result_backends.backend import Backend
 from result_backends.cli import copy, options, output
 from result_backends.cli.celery_records import rows_of
 from result_backends.cli.exits import Exit, Failure
@@ -25,49 +24,21 @@ from result_backends.stores._shared.history import Row, Where
 _BATCH = 500
 
 
-def _is_djangos(src: str) -> bool:
-    return src.strip().lower().startswith(("django-db", "django:"))
-
-
-def _open_source(src: str) -> tuple[Backend, tzinfo]:
-    """And the zone of any time there that names none."""
-    if not _is_djangos(src):
-        return options.open_for_long_steps(src), UTC
-    if options.project() is None:
+def _django_results(src: str) -> options.DjangoResults | None:
+    """Return the project's django-celery-results if ``src`` names that, or else None."""
+    if not src.lower().startswith(("django-db", "django:")):
+        return None
+    if (project := options.project()) is None:
         raise click.UsageError("for django-db, run 'manage.py result_backends import django-db'.")
-    from result_backends.integrations.django.history import old_database
+    return project.django_results
 
-    url, driver_options, zone = old_database(src.strip())
+
+def _open_source(src: str, django: options.DjangoResults | None) -> tuple[Backend, tzinfo]:
+    """Open the old store, and return it with the zone of any time there that names none."""
+    if django is None:
+        return options.open_for_long_steps(src), UTC
+    url, driver_options, zone = django.old_database(src)
     return options.open_for_long_steps(url, driver_options=driver_options), zone
-
-
-def _usual_serializer(src: str) -> str:
-    """Return the serializer with which django-celery-results reads this project's rows."""
-    if not _is_djangos(src):
-        return "json"
-    from result_backends.integrations.django.history import old_serializer
-
-    return old_serializer()
-
-
-def _schemas(src: str, dst: str | None) -> Sequence[str | None]:
-    """Return the schemas to import, of which a project with tenants has one for each."""
-    if not _is_djangos(src):
-        return [None]
-    from result_backends.integrations.django.history import old_schemas
-
-    return old_schemas(src.strip(), to_the_project=dst is None)
-
-
-@contextmanager
-def _destination(dst: str | None, schema: str | None) -> Iterator[Backend]:
-    """Open the store for that schema's rows, and close it before the next schema's is opened."""
-    with ExitStack() as stack:
-        if schema:
-            from result_backends.integrations.django.tenancy import entering
-
-            stack.enter_context(entering(schema))
-        yield stack.enter_context(copy.open_destination(dst, final_states=[SUCCESS]))
 
 
 @click.command("import")
@@ -104,22 +75,26 @@ def import_records(
     """
     if dst is None and options.project() is None:
         raise click.UsageError("Missing argument 'DST'.")
-    source, zone = _open_source(src)
-    serializer = (serializer or _usual_serializer(src)).strip().lower()
-    tally, expired, found = Tally(), 0, False
+    django = _django_results(src := src.strip())
+    source, zone = _open_source(src, django)
+    serializer = (serializer or (django.old_serializer() if django else "json")).strip().lower()
+    counts, expired, found = CopyCounts(), 0, False
     failed: dict[str, str] = {}
-    for schema in _schemas(src, dst):
+    for schema in django.old_schemas(src, to_the_project=dst is None) if django else [None]:
         with closing(rows_of(source, Where(**where, schema=schema, zone=zone))) as rows:
             if first := list(islice(rows, _BATCH)):
                 found = True
-                with _destination(dst, schema) as destination:
-                    job = _Import(source, destination, serializer, unpickle, expires, tally)
+                with (
+                    django.entering(schema) if django and schema else nullcontext(),
+                    copy.open_destination(dst, final_states=[SUCCESS]) as destination,
+                ):
+                    job = _Import(source, destination, serializer, unpickle, expires, counts)
                     steps = map(job.batch, batched(chain(first, rows), _BATCH))
-                    copy.show_progress(f"Importing {schema or ''}".strip(), steps, tally, None)
+                    copy.show_progress(f"Importing {schema or ''}".strip(), steps, counts, None)
                     expired += job.expired
             # Two tenants may use the same id.
-            failed |= {f"{schema}: {k}" if schema else k: why for k, why in tally.failed.items()}
-            tally.failed.clear()
+            failed |= {f"{schema}: {k}" if schema else k: why for k, why in counts.failed.items()}
+            counts.failed.clear()
     if not found:
         raise Failure(
             f"{source.as_uri()} holds no results of Celery's. If its settings put them elsewhere, "
@@ -128,7 +103,7 @@ def import_records(
         )
     if expired:
         output.note(f"Left out {output.counted(expired, 'record')} older than --expires.")
-    copy.report("Imported", "import", replace(tally, failed=failed), as_json)
+    copy.report("Imported", "import", replace(counts, failed=failed), as_json)
 
 
 class _Import:
@@ -141,14 +116,14 @@ class _Import:
         serializer: str,
         unpickle: bool,
         expires: float | None,
-        tally: Tally,
+        counts: CopyCounts,
     ) -> None:
         try:
             from result_backends.integrations.celery import history
         except ModuleNotFoundError:
             raise missing_driver("celery", "celery") from None
-        self._history, self._source, self._tally = history, engine_of(source), tally
-        self._engine = engine_of(destination)
+        self._history, self._source, self._counts = history, source.rb_engine, counts
+        self._engine = destination.rb_engine
         self._converter = history.Converter(self._engine, serializer, unpickle, expires)
         options.check(destination)
         self.expired = 0
@@ -159,8 +134,8 @@ class _Import:
             try:
                 record = self._converter.record(row)
             except Exception as exc:
-                self._tally.failed[row.id] = self._source.store.describe(exc)
+                self._counts.failed[row.id] = self._source.store.describe(exc)
                 continue
             self.expired += record.expires_at is not None and record.expires_at <= clock.now()
             records.append(record)
-        copy_batch(records, self._engine, self._tally, history.is_undated, history.is_mirror)
+        copy_batch(records, self._engine, self._counts, history.is_undated, history.is_mirror)

@@ -3,14 +3,16 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Write
+from result_backends._engine.identity import identity_of, stored_identity
 from result_backends._groups import keys
 from result_backends._groups.groups import Group, SavedGroups
+from result_backends._runs.run import Role, Run
 from result_backends._runtime import clock
 from result_backends._upkeep import copying
-from result_backends.backend import engine_of
 from result_backends.cli import copy as command
 from result_backends.testing.contract.helpers import expired
 from result_backends.testing.contract.records import IDS
+from tests.release.test_custom_store import Scanned
 from tests.support import bulk
 from tests.support.commands import on_terminal, run, run_json
 
@@ -56,9 +58,10 @@ def test_a_copy_ends_when_its_original_does(pair, shared_server):
     source.store_many([Write("t", 1, "SUCCESS", expires=600), Write("u", 1, "SUCCESS", expires=0)])
     with patch("result_backends._runtime.clock.now", return_value=clock.now() + 500 * 10**6):
         copy()
+    key = f"{destination.settings.namespace}:rb:task:"
     with shared_server("redis").client() as client:
-        assert 0 < client.ttl(destination._RedisBackend__prefix + b"t") <= 100
-        assert client.ttl(destination._RedisBackend__prefix + b"u") == -1
+        assert 0 < client.ttl(key + "t") <= 100
+        assert client.ttl(key + "u") == -1
 
 
 def test_a_rerun_brings_news_and_spares_what_is_final_or_newer(pair):
@@ -105,7 +108,7 @@ def test_a_record_that_is_too_large_stops_no_other(pair, stores, size):
 def test_a_damaged_record_is_named_and_not_copied(pair, shared_server):
     source, destination, copy = pair("redis>sqlite")
     with shared_server("redis").client() as client:
-        client.set(source._RedisBackend__prefix + b"junk", "junk")
+        client.set(f"{source.settings.namespace}:rb:task:junk", "junk")
     assert list(copy(code=1)["failed"]) == ["junk"]
     assert destination.count_by_state() == {}
 
@@ -113,25 +116,25 @@ def test_a_damaged_record_is_named_and_not_copied(pair, shared_server):
 @pytest.mark.parametrize("stores", ["sqlite>redis", "redis>mariadb"])
 def test_saved_groups_are_copied_and_open_chords_are_not(pair, stores):
     source, destination, copy = pair(stores)
-    SavedGroups(engine_of(source)).save("g", ["a", "b"])
+    SavedGroups(source.rb_engine).save("g", ["a", "b"])
     for name in "claimed", "confirmed":
-        Group(engine_of(source), name).set_size(1)
-        claim = Group(engine_of(source), name).report("member", b"")
+        Group(source.rb_engine, name).set_size(1)
+        claim = Group(source.rb_engine, name).report("member", b"")
     with claim:
         pass
     assert copy() == {**NOTHING, "groups": 1}
-    assert SavedGroups(engine_of(destination)).load("g") == ["a", "b"]
-    assert not Group(engine_of(destination), "confirmed").confirmed()
+    assert SavedGroups(destination.rb_engine).load("g") == ["a", "b"]
+    assert not Group(destination.rb_engine, "confirmed").confirmed()
 
 
 @pytest.mark.parametrize("store", ["sqlite", "redis", "mongodb"])
 def test_open_chords_are_told_of_and_the_keys_of_add_ons_are_copied(url, backend, url_of, opened):
     for name in "open", "also open", "confirmed":
-        Group(engine_of(backend), name).set_size(1)
-    with Group(engine_of(backend), "confirmed").report("member", b""):
-        keys.put(engine_of(backend), b"k", b"value", None)
+        Group(backend.rb_engine, name).set_size(1)
+    with Group(backend.rb_engine, "confirmed").report("member", b""):
+        keys.put(backend.rb_engine, b"k", b"value", None)
     assert "2 chords in progress" in run("copy", url, destination := url_of("sqlite")).stderr
-    assert engine_of(opened(destination)).read(keys.id_of(b"k"), "get").payload == b"value"
+    assert opened(destination).rb_engine.read(keys.id_of(b"k"), "get").payload == b"value"
 
 
 def run_once(backend, label):
@@ -218,12 +221,14 @@ def test_journals_and_tags_that_the_destination_cannot_keep_are_named(pair):
     source.mark_as_done("tagged", tags=["a"])
     source.mark_as_started("journaled")
     source.emit("journaled", 1)
-    failed = {
-        "tagged": "its tags are left behind, since DST keeps none",
-        "journaled": "its journal is left behind, since DST keeps none",
-    }
-    assert copy(code=1) == {**NOTHING, "copied": 1, "failed": failed}
-    assert destination.get_task_meta("tagged").status == "SUCCESS"
+    failed = {"journaled": "its journal is left behind, since DST keeps none"}
+    assert copy(code=1) == {**NOTHING, "copied": 2, "failed": failed}
+    assert destination.get_task_meta("tagged").tags == ["a"]
+
+    own, counts = Scanned(), copying.CopyCounts()
+    list(copying.copy_records(source.rb_engine, own.rb_engine, counts))
+    assert counts.failed == {**failed, "tagged": "its tags are left behind, since DST keeps none"}
+    assert (own.get_task_meta("tagged").status, own.get_task_meta("tagged").tags) == ("SUCCESS", [])
 
 
 def test_a_result_over_the_destinations_own_limit_is_named(url_of, opened):
@@ -272,3 +277,19 @@ def test_nothing_is_created_for_a_copy_that_cannot_start(url_of, tmp_path):
     assert "same store" in run("copy", new, new, code=2).stderr
     assert "would end with this command" in run("copy", new, "memory://", code=2).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_copy_has_every_field_but_no_lease_and_no_identity(pair):
+    source, destination, copy = pair("sqlite>redis")
+    origin, target = source.rb_engine, destination.rb_engine
+    identity_of(origin.store)
+    fields = {"tags": ("a",), "queue": "q", "root_id": "root", "parent_id": "parent"}
+    run = Run(origin, "t", Role.WORKER, attempt=2, fields=fields)
+    origin.write(run.prepare("STARTED", None, starts=True)(), "store_result")
+    with source.claim("claimed"):
+        assert copy() == {**NOTHING, "copied": 2}
+        assert source.claim("claimed") is None
+        assert destination.fail_stuck() == []
+        assert destination.claim("claimed").attempt == 2
+    assert target.read("t", "copy") == origin.read("t", "copy")
+    assert stored_identity(target.store) is None

@@ -1,9 +1,11 @@
 """Heartbeats and cancellation, under each task system's real worker."""
 
 import asyncio
+import gc
 import threading
 import time
 import uuid
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -17,14 +19,11 @@ from taskiq import AckableMessage, InMemoryBroker
 from taskiq.receiver import Receiver
 
 from result_backends import ConfigurationError, TaskStuck, current_task
-from result_backends._engine.facts import RunExtra
-from result_backends._kit import run_now
-from result_backends._runs import markers
-from result_backends._runs.holds import Hold
-from result_backends._runs.markers import leases_of
-from result_backends.backend import engine_of
+from result_backends._runs.callers import run_now
+from result_backends._runs.leases import leases_of
+from result_backends._runs.run import Role, Run
+from result_backends._runs.task import current_run
 from result_backends.integrations import taskiq as on_taskiq
-from result_backends.integrations._runs import WorkerRun
 from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from result_backends.testing import inject_failures
 from tests.integrations import dramatiq_app, taskiq_app
@@ -73,7 +72,7 @@ SYSTEMS = {"celery": on_celery, "dramatiq": on_dramatiq, "taskiq": on_taskiq_wor
 
 
 def has_lease(backend, task_id):
-    engine = engine_of(backend)
+    engine = backend.rb_engine
     return task_id in leases_of(engine, "test", engine.read_many([task_id], "test").values())
 
 
@@ -166,15 +165,21 @@ def test_the_history_of_a_retried_message_has_its_attempts(stub):
     assert isinstance(history[3].value, AssertionError)
 
 
-def test_a_run_that_has_ended_keeps_no_error_of_its_actor(stub):
+def test_a_run_that_has_ended_keeps_no_error_of_its_actor(stub, caplog):
     def job():
         runs.append(current_task())
+        local = Local()
+        kept.append(weakref.ref(local))
         raise KeyError
 
-    app, runs = stub(), []
+    class Local:
+        pass
+
+    caplog.set_level("CRITICAL", "dramatiq")  # a log record would keep the error too
+    app, runs, kept = stub(), [], []
     app.send(job, min_backoff=1, max_backoff=1, max_retries=1)
     app.backend.wait("t", PATIENCE)
-    assert runs[0].error is None
+    until(lambda: gc.collect() >= 0 and kept[0]() is None)
 
 
 def test_a_heartbeat_lasts_until_a_spooled_outcome_lands(stub, tmp_path, opened):
@@ -232,20 +237,22 @@ def test_taskiq_acknowledges_the_message_of_a_revoked_task():
 
 @pytest.mark.parametrize("duplicate_ends", [False, True])
 def test_a_heartbeat_outlives_that_of_a_redelivery(opened, tmp_path, duplicate_ends):
-    def marker():
-        return engine.read(original._hold.marker_id(), "test")
+    def holder():
+        return engine.read("t", "test").run.id
 
     backend = opened(f"sqlite:///{tmp_path}/r.db")
-    engine = engine_of(backend)
-    original = WorkerRun(backend, "t", "job", RunExtra({}, attempt=1))
-    backend.mark_as_started("t")
-    run_now(original.begin(LEASE))
-    until(lambda: original._hold.mark_at)
-    duplicate = Hold("t", LEASE)  # whose worker renews nothing
-    engine.write_many(duplicate.first_writes() + [duplicate.release()] * duplicate_ends, "test")
-    until(lambda: markers.is_of(marker(), original._hold.stamp))
+    engine = backend.rb_engine
+    original, duplicate = (Run(engine, "t", Role.WORKER, lease=LEASE) for _ in range(2))
+    assert run_now(original.start())
+    if duplicate_ends:
+        run_now(duplicate.start())
+        run_now(duplicate.end_now())
+    else:  # its worker renews nothing
+        assert run_now(duplicate.write("STARTED")).result
+    until(lambda: holder() == original.id)
     assert backend.fail_stuck() == []
-    original.end(blocking=True)
+    run_now(original.end_now())
+    assert not leases_of(engine, "test", [engine.read("t", "test")])
 
 
 def test_a_retry_does_not_erase_a_cancellation(stub):
@@ -339,8 +346,8 @@ def test_another_runs_result_and_its_reader_cancel_no_run_of_a_schedule(follows_
     broker, results = on_taskiq_in_memory(keep_results=False)
 
     def look():
-        record = engine_of(results.backend.sync).read("t", "look")
-        current_task()._hold.see(record, time.monotonic())
+        record = results.backend.sync.rb_engine.read("t", "look")
+        current_task()._run.observe(record, True)
 
     @broker.task("job")
     async def job():
@@ -384,7 +391,7 @@ def test_a_celery_task_has_a_heartbeat_only_if_its_result_is_stored(declared, se
 
     @app.task(ignore_result=declared, name=f"job-{declared}-{sent}")
     def job():
-        beating.append(job.request.result_backends_run is not None)
+        beating.append(current_run("t") is not None)
 
     beating, request = [], {"id": "t", "hostname": "w", "ignore_result": sent}
     assert app.backend.store.get_task_meta("t").exists is False

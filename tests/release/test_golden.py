@@ -3,16 +3,19 @@
 golden_files.py says where the data comes from, and sample.py what it holds.
 """
 
+import itertools
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
 from celery.result import GroupResult
 
 from result_backends import Backend, TaskStuck
+from result_backends._engine.engine import Engine
 from result_backends.testing.contract.helpers import listed
 from tests.release import golden_files, sample
 from tests.release.databases import DATABASES, Database
@@ -32,17 +35,35 @@ def needs(backend, capability):
 
 
 def kept(backend, tag):
-    return sample.tags(backend, tag) or []
+    """Return what the release kept of this tag. On Memcached it kept none."""
+    return [] if backend.store_name == "memcached" else [tag]
 
 
 def items(backend, task_id):
     return [entry.value for entry in backend.history(task_id) if entry.kind == "item"]
 
 
+class Killed(BaseException):
+    pass
+
+
+def killed_after(steps):
+    """Stop the process's work, with no chance to clean up, after so many calls of its store."""
+    numbers, finish = itertools.count(), Engine.finish
+
+    def finish_or_die(engine, request):
+        if next(numbers) >= steps:
+            raise Killed
+        return finish(engine, request)
+
+    return patch.object(Engine, "finish", finish_or_die)
+
+
 class Loaded(NamedTuple):
     database: Database
     folder: Path
     backend: Backend
+    is_migrated: bool
 
 
 class TestFormat1:
@@ -62,10 +83,10 @@ class TestFormat1:
         with ExitStack() as stack:
             database = DATABASES[store](stack, shared_server, folder)
             golden_files.load(cls.commit, store, database, folder)
-            if request.param == "migrated":
+            if is_migrated := request.param == "migrated":
                 run("migrate", "--url", database.url)
             backend = Backend.from_url(database.url, **sample.settings(FORMATS[cls.commit], folder))
-            yield Loaded(database, folder, stack.enter_context(backend))
+            yield Loaded(database, folder, stack.enter_context(backend), is_migrated)
 
     @pytest.fixture
     def backend(self, loaded):
@@ -82,17 +103,36 @@ class TestFormat1:
         later = opened(database.url, **sample.settings(number, tmp_path))
         assert sample.read(number, later) == expected
 
+    @pytest.mark.slow
+    def test_a_migration_that_is_killed_at_any_step_loses_nothing(
+        self, store, database_of, opened, tmp_path
+    ):
+        database, number = database_of(store), FORMATS[self.commit]
+        expected = golden_files.load(self.commit, store, database, tmp_path)
+        settings = sample.settings(number, tmp_path)
+        offload = f"&offload={settings['offload']}" if "offload" in settings else ""
+        url = database.url + (offload if "?" in database.url else offload.replace("&", "?"))
+        for steps in itertools.count():
+            with suppress(Killed), killed_after(steps):
+                run("migrate", "--url", url)
+                break
+            with opened(database.url, **settings) as backend:
+                assert sample.read(number, backend) == expected
+        assert steps > 0 or store == "memcached"  # which has nothing to convert
+        assert sample.read(number, opened(database.url, **settings)) == expected
+
     def test_values_keep_their_types(self, backend):
         done, failed, *encoded = backend.get_many(["done", "failed", *sample.ENCODINGS]).values()
         assert repr(done.result) == repr(sample.VALUE)
         assert (type(failed.result), failed.result.filename) == (FileNotFoundError, "a.txt")
         assert [meta.result for meta in encoded] == ["ab" * 500] * 3
 
-    def test_a_worker_and_an_error_are_found(self, backend):
+    def test_a_worker_and_an_error_are_found(self, loaded, backend):
         meta = backend.get_task_meta("of-a-worker")
         assert (meta.worker, meta.queue, meta.attempt) == ("w1", "é", 3)
         assert meta.error_type == "KeyError"
-        if "listing" in backend.capabilities:
+        is_searchable = loaded.is_migrated or FORMATS[self.commit] > 1
+        if "listing" in backend.capabilities and is_searchable:
             assert listed(backend, worker="w1", queue="é", error_type="KeyError") == ["of-a-worker"]
 
     def test_a_final_state_stays(self, backend):
@@ -108,7 +148,7 @@ class TestFormat1:
         after = backend.get_task_meta(sample.ODD_ID)
         assert (after.result, after.tags, after.created_at) == (
             100,
-            kept(backend, "new"),
+            ["new"],
             before.created_at,
         )
 
@@ -231,15 +271,18 @@ class TestFormat2(TestFormat1):
         assert (failed.date_done - done.started_at).total_seconds() < 60  # the writer's own times
         assert list(spool.rglob("*.entry")) == []
 
-    def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend, store):
+    def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend):
         def is_in_the_store():
-            dump = json.dumps(loaded.database.dump())
+            # Until it is trimmed, the release's index has members that no record tells of.
+            parts = loaded.database.dump()
+            is_untrimmed = "index=" in loaded.database.url and not loaded.is_migrated
+            dump = json.dumps([key for key in parts if key[1] != "zset"] if is_untrimmed else parts)
             return "to-forget" in dump or b"to-forget".hex() in dump
 
         assert is_in_the_store()
         backend.forget("to-forget")
         assert not backend.get_task_meta("to-forget").exists
-        assert store == "redis-index" or not is_in_the_store()  # later writes trim that index
+        assert not is_in_the_store()
         objects = [path.read_bytes() for path in loaded.folder.glob("objects/*/*")]
         assert [b"offloaded" in data for data in objects] == [True]
 

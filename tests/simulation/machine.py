@@ -8,8 +8,10 @@ from functools import partial
 from itertools import combinations
 
 import hypothesis
+import pytest
 from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture.engine import ConjectureRunner
 
 from tests.simulation.actors import RUNNERS, Features
 from tests.simulation.moves import CHOICES, OPTIONAL, make_move
@@ -34,7 +36,7 @@ _FEATURES = {
         (),
     ],
     "spool": ["named", "off", "default", "named"],
-    "expires": [86400, 86400, 20],
+    "expires": [86400, None, 20],
     "skews": [(0, 0, 0, 0), (0, 0, 0, 0), (0, 0.3, -0.3, 1), (-3, 3, 2, 0)],
     "switches": _subsets(_SWITCHES),
 }
@@ -55,8 +57,9 @@ class Report:
     steps: int = 0
     events: Counter = field(default_factory=Counter)
     checked: Counter = field(default_factory=Counter)
+    excused: Counter = field(default_factory=Counter)
     #: For each kind of violation: in how many runs it came, after how many steps of the search it
-    #: first did, and the shortest trace that leads to it.
+    #: first did, and the shortest trace that leads to it. Each excuse has a trace too.
     counts: Counter = field(default_factory=Counter)
     first_at: dict = field(default_factory=dict)
     traces: dict = field(default_factory=dict)
@@ -66,18 +69,13 @@ class Report:
         self.steps += steps
         self.events += simulation.events
         self.checked += simulation.model.checked
-        for kind in _violations_in(simulation):
+        self.excused += simulation.model.excused
+        for kind in (violations := _violations_in(simulation)):
             self.counts[kind] += 1
             self.first_at.setdefault(kind, self.steps)
+        for kind in (*violations, *simulation.model.excused):
             if kind not in self.traces or len(simulation.trace) < len(self.traces[kind]):
                 self.traces[kind] = simulation.trace
-
-    def matching(self, pattern):
-        return sorted(kind for kind in self.counts if re.match(pattern, kind))
-
-    def shortest_trace(self, pattern):
-        traces = [self.traces[kind] for kind in self.matching(pattern)]
-        return "\n".join(min(traces, key=len, default=[]))
 
 
 def _violations_in(simulation):
@@ -104,7 +102,9 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule(moves=_moves)
     def move(self, moves):
         """Make several, since choosing a rule takes longer than most moves do."""
-        self._steps += sum(make_move(self._sim, dice, self._left_out) for dice in moves)
+        with self._sim.reporting_errors():
+            for dice in moves:
+                self._steps += make_move(self._sim, dice, self._left_out)
 
     def teardown(self):
         if (sim := self._sim) is None:
@@ -112,7 +112,8 @@ class Machine(stateful.RuleBasedStateMachine):
         try:
             if sys.exception():  # Hypothesis has abandoned the run, or it has failed
                 return
-            sim.finish()
+            with sim.reporting_errors():
+                sim.finish()
         finally:
             sim.close()
         self._report.add(sim, self._steps)
@@ -138,5 +139,8 @@ def search(seed, runs, report, store=MEMORY, stop_at=None, shrink=False, **fixed
         verbosity=hypothesis.Verbosity.quiet,
     )
     machine = hypothesis.seed(seed)(partial(Machine, store, report, stop_at, fixed))
-    stateful.run_state_machine_as_test(machine, settings=settings)
+    with pytest.MonkeyPatch.context() as patch:
+        # Two runs in three would be near copies of an earlier one, and no setting turns that off.
+        patch.setattr(ConjectureRunner, "generate_mutations_from", lambda *_: None, raising=False)
+        stateful.run_state_machine_as_test(machine, settings=settings)
     return report

@@ -5,6 +5,7 @@ import pytest
 from result_backends import ConfigurationError, TieredBackend
 from result_backends.testing import FAKES, BackendContract, fake_backend
 from result_backends.testing.contract import GuardContract, SearchContract, UpkeepContract
+from tests.release.test_custom_store import Indexed, Scanned
 from tests.support.servers import PASSWORD
 
 
@@ -83,3 +84,18 @@ class TestTiers(BackendContract):
         backend = opened(url)
         assert isinstance(backend, TieredBackend)
         return backend
+
+
+class TestOwnStoreWithWholeRecords(BackendContract):
+    @pytest.fixture(params=[Scanned, Indexed])
+    def backend(self, request):
+        class Whole(request.param):
+            _whole_records = True
+
+        backend = Whole()
+        assert backend.capabilities >= {"tags", "leases"}
+        return backend
+
+    @pytest.fixture
+    def another_backend(self):
+        pytest.skip("each of these is a store of its own")

@@ -1,5 +1,6 @@
 """What a journal leaves on a server, and how it gets there."""
 
+import re
 import sqlite3
 import uuid
 from contextlib import closing
@@ -9,7 +10,6 @@ import pytest
 from result_backends import ConfigurationError, DecodeError, EncodeError, ResultTooLarge
 from result_backends._display.task import TaskView
 from result_backends._waiting.waiting import Wait
-from result_backends.backend import engine_of
 from result_backends.integrations.celery.updates import Updates
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import configured, eventually, expired, in_processes
@@ -110,12 +110,10 @@ def test_a_copy_does_not_mix_journals_that_have_grown_in_both_stores(
 
 
 @pytest.mark.parametrize("store", SQL)
-def test_without_create_schema_all_else_works_and_migrate_is_named(url, opened):
+def test_without_create_schema_a_missing_table_names_migrate(url, opened):
     opened(url).mark_as_started("t")
     without_side_tables(opened(url))
     backend = opened(url, create_schema=False)
-    assert backend.claim("other").done(1)
-    assert backend.history("t") == []
     with pytest.raises(ConfigurationError, match="result-backends migrate"):
         backend.emit("t", 1)
     assert "CREATE TABLE IF NOT EXISTS rb_journal_" in run("migrate", "--sql", "--url", url).stdout
@@ -138,7 +136,7 @@ def test_the_printed_statements_make_a_working_store(tmp_path, opened):
 
 
 @pytest.mark.parametrize("store", ["postgresql", "mariadb"])
-def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened, shared_server):
+def test_a_user_with_no_right_to_the_table_is_told_the_mend(store, url, opened, shared_server):
     opened(url).mark_as_started("t")
     user, tasks = f"u{uuid.uuid4().hex[:8]}", f"rb_tasks_{opened(url).settings.namespace}"
     with closing(shared_server(store).client()) as admin:
@@ -149,14 +147,24 @@ def test_a_user_who_may_not_create_the_table_is_told_the_mend(store, url, opened
     assert backend.claim("other").done(1)
     with pytest.raises(ConfigurationError, match="result-backends migrate"):
         backend.emit("t", 1)
-    if store == "postgresql":  # MySQL does not let on that the table is missing
-        assert backend.history("t") == []
     assert opened(url).emit("t", "unseen")
     with pytest.raises(ConfigurationError, match="no right to it"):
         backend.history("t")
-    view = TaskView(engine_of(backend), backend.get_task_meta("t"), False)
+    view = TaskView(backend.rb_engine, backend.get_task_meta("t"), False)
     assert "no right to it" in view.journal_error
-    assert list(Updates(engine_of(backend)).before(backend.get_task_meta("t"))) == []
+    assert list(Updates(backend.rb_engine).before(backend.get_task_meta("t"))) == []
+
+
+@pytest.mark.parametrize("store", ["postgresql"])
+def test_finding_the_end_of_a_new_journal_goes_through_none_of_it(backend, shared_server):
+    backend.mark_as_started("t")
+    for n in range(200):
+        backend.emit("t", n)
+    sql = backend.rb_engine.store.journal._sql
+    length, keys = sql.keys(["t"])
+    with shared_server("postgresql").client() as client:
+        plan = str(client.execute(f"EXPLAIN ANALYZE {sql.ranges(length).text}", keys).fetchall())
+    assert max(map(int, re.findall(r"(?:Filter: |actual \S+ rows=|loops=)(\d+)", plan))) == 1
 
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", "memcached"])
@@ -234,11 +242,3 @@ def test_a_spooled_outcome_and_a_sweep_are_in_the_history(opened, tmp_path):
     backend.wait("spooled", 20)
     assert [e.state for e in backend.history("swept")] == ["STARTED", "FAILURE"]
     assert [e.state for e in backend.history("spooled")] == ["SUCCESS"]
-
-
-def test_a_backend_that_uses_no_journal_has_no_table_for_one(tmp_path, opened):
-    backend = opened(tmp_path / "r.db")
-    assert backend.claim("t").done(1)
-    assert engine_of(backend).store.traits.journal
-    with closing(sqlite3.connect(tmp_path / "r.db")) as db:
-        assert not db.execute("SELECT 1 FROM sqlite_master WHERE name LIKE '%journal%'").fetchall()

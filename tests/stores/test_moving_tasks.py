@@ -4,16 +4,17 @@ import itertools
 import threading
 import uuid
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from result_backends import Write
+from result_backends._engine.store import Searcher
 from result_backends._search import walking
 from result_backends._search.filters import select
 from result_backends._search.statistics import count_states
-from result_backends._upkeep import upkeep
-from result_backends.backend import engine_of
+from result_backends._upkeep import sweeping
 from result_backends.testing.contract.helpers import listed
 from tests.release.test_custom_store import Indexed, Scanned
 from tests.support import bulk
@@ -83,7 +84,7 @@ def paged(backend, limit, **filters):
 
 def sightings(backend):
     """How many tasks each way of looking finds."""
-    engine, stats = engine_of(backend), backend.stats()
+    engine, stats = backend.rb_engine, backend.stats()
     return {
         "a page": len(set(paged(backend, 100, state=BOTH))),
         "several pages": len(paged(backend, 7, state=BOTH)),
@@ -94,7 +95,7 @@ def sightings(backend):
         "count_by_state": sum(backend.count_by_state().values()),
         "stats": sum(n for row in stats for n in row.counts.values()),
         "the dashboard": sum(count_states(engine, select({"since": "1h"})).values()),
-        "a sweep": sum(map(len, upkeep._walk(engine, None, None))),
+        "a sweep": sum(map(len, sweeping._walk(engine, None, None))),
     }
 
 
@@ -112,15 +113,18 @@ def test_tasks_that_keep_moving_are_each_seen_once(backend):
 
 def moving_between_calls(backend):
     """Every task changes its state before each call of the store that searches."""
-    states, store, patches = itertools.cycle(BOTH), engine_of(backend).store, ExitStack()
+    states, store = itertools.cycle(BOTH), backend.rb_engine.store
 
     def after_a_move(method):
         return lambda *args: (put(backend, itertools.repeat(next(states))), method(*args))[1]
 
-    for name in "find", "tally", "list", "count", "scan":
-        patches.enter_context(patch.object(store, name, after_a_move(getattr(store, name))))
+    *functions, finder = store.search
+    finder = finder and SimpleNamespace(
+        find=after_a_move(finder.find), tally=after_a_move(finder.tally)
+    )
     put(backend, itertools.cycle(BOTH))
-    return patches
+    search = Searcher(*(each and after_a_move(each) for each in functions), finder)
+    return patch.object(store, "search", search)
 
 
 @pytest.mark.parametrize("store", SERVED)
@@ -177,7 +181,7 @@ def test_any_number_of_states_may_be_asked_for(backend, others):
 def test_a_group_of_failures_outlives_the_rerun_of_its_newest(backend):
     for task_id in "old", "new":
         backend.mark_as_failure(task_id, KeyError())
-    store = engine_of(backend).store
-    tally = store.tally
-    with patch.object(store, "tally", lambda *args: (tally(*args), backend.forget("new"))[0]):
+    finder = backend.rb_engine.store.search.finder
+    tally = finder.tally
+    with patch.object(finder, "tally", lambda *args: (tally(*args), backend.forget("new"))[0]):
         assert [group.example for group in backend.failures()] == ["old"]

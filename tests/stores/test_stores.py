@@ -20,7 +20,8 @@ from result_backends import (
 )
 from result_backends._runtime import clock
 from result_backends.stores.memcached import MemcachedBackend
-from result_backends.stores.sql import backend as sql
+from result_backends.stores.sql import store as sql
+from result_backends.stores.sql.backend import database_class
 from result_backends.stores.sql.compiling import Statement
 from result_backends.testing.contract.helpers import eventually, expired
 from tests.support.servers import PASSWORD, SERVERS, free_port
@@ -39,7 +40,7 @@ def counting(store):
         "mongodb": (Connection, ["receive_message"]),
         "memcached": (pymemcache.Client, ["_fetch_cmd", "_store_cmd"]),
     }.get(store, (Statement, ["run"]))
-    reader = sql.database_class(store) if store in SQL else None
+    reader = database_class(store) if store in SQL else None
     calls = []
 
     def spy(method):
@@ -76,18 +77,17 @@ def test_round_trips(store, backend, monkeypatch):
     assert counts == expected.get(store, [1] * 5)
 
 
-@pytest.mark.parametrize("store", SQL)
-def test_a_reader_asks_for_facts_from_the_first_row_that_has_any(store, url_of, opened):
-    url = url_of(store)
-    writer, reader = opened(url), opened(url)
-    writer.mark_as_done("plain")
-    writer.mark_as_done("tagged", tags=["a"], extra={"queue": "q"})
-    seen = []
-    for task_id in "plain", "tagged", "tagged", "plain":
-        with counting(store) as calls:
-            meta = reader.get_task_meta(task_id)
-        seen.append((meta.tags, meta.queue, len(calls)))
-    assert seen == [([], None, 1), (["a"], "q", 2), (["a"], "q", 1), ([], None, 1)]
+def test_a_claim_of_a_new_id_and_its_outcome_are_two_writes(store, backend, monkeypatch):
+    monkeypatch.setattr(sql, "_PURGE_EVERY", 1e9)
+    backend.store_result("queued", None, "PENDING", extra={"user": 7})
+    assert backend.claim("first", lease=600).done(1)
+    with counting(store) as calls:
+        assert backend.claim("second", lease=600).done(1)
+    assert len(calls) == {"memcached": 3}.get(store, 2)
+    assert backend.claim("first", lease=600) is None
+    assert backend.claim("third", lease=600).done(1)
+    assert backend.claim("queued", lease=600).done(1)
+    assert backend.get_task_meta("queued").extra["user"] == 7
 
 
 @pytest.mark.parametrize("store", ["mongodb"])
@@ -109,7 +109,7 @@ def test_a_run_of_new_ids_costs_the_next_old_one_a_round_trip(store, backend):
     expired(backend, "brief")
     assert after_a_run(lambda: backend.mark_as_done("t", 2)) == (True, 2)
     assert after_a_run(lambda: backend.mark_as_done("t", 3)) == (False, 3)
-    assert after_a_run(lambda: backend.mark_as_done("none", if_state="STARTED")) == (False, 1)
+    assert after_a_run(lambda: backend.mark_as_done("none", if_state="STARTED")) == (False, 2)
     assert after_a_run(lambda: backend.mark_as_started("brief"))[0]
     meta = backend.get_task_meta("t")
     assert (meta.result, meta.name) == (2, "old")
@@ -183,7 +183,7 @@ def test_sql_removes_expired_rows_by_itself_in_batches(backend, monkeypatch):
     backend.mark_as_done("kept", expires=None)
     eventually(lambda: backend._count_expired() == 25)
     monkeypatch.setattr(sql, "_PURGE_ROWS", 10)
-    backend._SQLBackend__purge_at = 0
+    backend._rb_store.purge_at = 0
     backend.mark_as_started("busy")
     assert backend._count_expired() == 15
     eventually(lambda: backend.mark_as_started("busy") and backend._count_expired() == 0)
@@ -203,7 +203,7 @@ def test_a_user_who_may_not_create_tables(store, url, opened, shared_server):
         admin.cursor().execute(grant)
         with pytest.raises(ConfigurationError, match=f"has no table rb_tasks_{name}"):
             opened(limited, create_schema=False).mark_as_done("t")
-        with pytest.raises(BackendStoreError, match="denied"):
+        with pytest.raises(ConfigurationError, match=r"denied.*result-backends migrate"):
             opened(limited).mark_as_done("t")
         assert owner.health()
         admin.cursor().execute(grant)

@@ -58,7 +58,7 @@ def sql(backend, text):
         cursor.execute(text)
         return cursor.fetchall() if cursor.description else None
 
-    return backend._SQLBackend__use(run)
+    return backend._rb_store.tables.attempt(run)
 
 
 def fill(backend, count, *, expired=False):
@@ -72,7 +72,7 @@ def fill(backend, count, *, expired=False):
 
 
 def _fill_sql(backend, count, payload, end):
-    store, table = backend.store_name, backend._SQLBackend__sql.tasks.name
+    store, table = backend.store_name, backend._rb_store.sql.tasks.name
     data = f"decode('{payload.hex()}', 'hex')" if store == "postgresql" else f"X'{payload.hex()}'"
     created = f"{START} + n * 1000"
     columns = {
@@ -101,10 +101,11 @@ def _fill_mongodb(backend, count, payload, end):
     def after(moment):
         return {"$add": [moment, {"$multiply": ["$n", 1000]}]}
 
-    tasks = backend._MongoBackend__use(lambda db: db).tasks
+    tasks = backend._rb_server.attempt(lambda db: db).tasks
     digits = {"$substrBytes": [{"$toString": {"$add": ["$n", 10**7]}}, 1, 7]}
     document = {
         "_id": {"$concat": ["t", digits]},
+        "format": {"$literal": 3},
         "state": one_in_50(0, "FAILURE", "SUCCESS"),
         "name": one_in_50(1, "rare", "usual"),
         "payload": {"$literal": payload},
@@ -127,10 +128,8 @@ def _fill_mongodb(backend, count, payload, end):
 
 def _fill_redis(backend, count, payload, end):
     """Every record is a SUCCESS named ``usual``, and none expires."""
-    prefix = backend._RedisBackend__prefix
+    prefix = backend._rb_keyspace.prefix
     rest = pack(Record("", "SUCCESS", "usual", payload, START, None, START, None, 1, 1))[9:]
     for first in range(1, count + 1, 50_000):
         arguments = first, min(count, first + 49_999), START, prefix, rest
-        checked(
-            backend._RedisBackend__begin().send([prefix], [("EVAL", _FILL_REDIS, 0, *arguments)])
-        )
+        checked(backend._rb_keyspace.begin().send([prefix], [("EVAL", _FILL_REDIS, 0, *arguments)]))

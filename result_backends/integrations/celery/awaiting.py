@@ -12,13 +12,13 @@ from celery.result import ResultSet
 
 from result_backends._waiting.waiting import Wait
 from result_backends.aio.waiting import readings
-from result_backends.backend import engine_of
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
 from result_backends.integrations.celery.internals import cache_meta, cached_meta
-from result_backends.integrations.celery.joining import Meta, earlier, leaves
+from result_backends.integrations.celery.joining import earlier, leaves
 from result_backends.integrations.celery.migration import FIRST_LOOK
 from result_backends.integrations.celery.translation import (
+    Meta,
     celery_meta,
     our_id,
     translating,
@@ -28,7 +28,7 @@ _OLD_BACKEND_EVERY = 0.5
 
 
 async def get_async(result: Any, timeout: float | None = None, *, propagate: bool = True) -> Any:
-    """``result.get()`` for asyncio. Takes an ``AsyncResult``, a ``ResultSet`` or a group's."""
+    """Await what ``result.get()`` would return, for an ``AsyncResult``, a set or a group."""
     wanted = [leaf for leaf in leaves(result) if not (cached_meta(leaf) or leaf.ignored)]
     if wanted:
         # A chain's last task never runs if an earlier one fails.
@@ -47,6 +47,7 @@ def _value(node: Any, propagate: bool) -> Any:
 async def _fill(
     wanted: list[Any], before: list[Any], timeout: float | None, propagate: bool
 ) -> None:
+    """Wait until each wanted result has its meta, or a task before them has failed."""
     backend = wanted[0].backend
     if not isinstance(backend, CeleryBackend):
         raise ConfigurationError("get_async needs a result_backend that starts with rb+")
@@ -70,7 +71,7 @@ async def _ready_metas(
     backend: CeleryBackend, task_ids: list[str], timeout: float | None
 ) -> AsyncGenerator[Meta, None]:
     in_tenant = await backend.tenants.awaited_binding()
-    engine, old = engine_of(in_tenant(backend.tenants.current)), backend.old_backend
+    engine, old = in_tenant(backend.tenants.current).rb_engine, backend.old_backend
     clock = asyncio.get_running_loop().time
     deadline, left = clock() + (timeout or 0), dict.fromkeys(task_ids)
     pause = FIRST_LOOK

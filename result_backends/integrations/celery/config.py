@@ -1,4 +1,4 @@
-"""From an app's configuration to a ``Backend``. Only what the user set overrides our defaults."""
+"""Opening a ``Backend`` from an app's configuration. Only what the user set overrides defaults."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
-from result_backends._kit import trace_with_the_app
-from result_backends._model import SUCCESS
+from result_backends._engine.engine import Spooling
+from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
+from result_backends._model import READY_STATES, SUCCESS
 from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._opening.opening import open_tiers, tiers_of
-from result_backends._spool import attach_spool, spool_of
-from result_backends._spool.service import Spool
-from result_backends.backend import Backend, engine_of
+from result_backends._spool import attach_spool
+from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._backends import trace_with_the_app
 from result_backends.integrations._runs import check_heartbeat
 from result_backends.integrations.celery import drivers, notices, serializers
 from result_backends.integrations.celery.internals import without_defaults
@@ -53,11 +54,13 @@ _READ = (
 
 @dataclass(frozen=True)
 class Setup:
+    """Holds the stores and the options that all of an app's backends share."""
+
     tenants: Tenants
-    #: The ``call_timeout`` for what a client asks, if it has one of its own.
-    client_timeout: float | None
-    #: Overrides the retry settings for writes of a ready state, and for chords.
-    final_policy: Mapping[str, Any] | None
+    #: The options for what a client asks, which has the ``client_timeout``.
+    client_options: CallOptions
+    #: The options for writes of a ready state, and for the steps of a chord.
+    final_options: CallOptions
     failure_expires: Expires
     chord_expires: Expires
     migrate_from: str | None
@@ -74,12 +77,16 @@ class Setup:
     def store(self) -> Backend:
         return self.tenants.store
 
+    def history_of(self, state: str) -> bool | None:
+        """Return True if this state goes in the journal, or None to ask ``history``."""
+        return (self.keeps_updates and state not in READY_STATES) or None
+
 
 _setups: WeakKeyDictionary[Any, dict[str, Setup]] = WeakKeyDictionary()
 
 
 def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
-    """Celery makes a backend for each thread or greenlet; they all get the same store."""
+    """Return the app's setup, which Celery's backends for all threads and greenlets share."""
     given = {**_set_by_user(app.conf), **overrides}
     key = repr((url, given))
     known = _setups.setdefault(app, {})
@@ -87,18 +94,18 @@ def setup_for(app: Any, url: str | None, overrides: Mapping[str, Any]) -> Setup:
 
 
 def separate_setup(app: Any, url: str, options: Mapping[str, Any], schema: str | None) -> Setup:
-    """Build one that is not shared, with these transport options, and for that tenant if any."""
+    """Build a setup that is not shared, with these transport options, for that tenant if any."""
     given = {**_set_by_user(app.conf), "result_backend_transport_options": options}
     return _build(app, given, url, schema)
 
 
-def open_spools() -> list[Spool]:
+def open_spools() -> list[Spooling]:
     setups = [setup for known in list(_setups.values()) for setup in list(known.values())]
-    return [spool for setup in setups if (spool := spool_of(engine_of(setup.tenants.public)))]
+    return [spool for setup in setups if (spool := setup.tenants.public.rb_engine.spool)]
 
 
 def _set_by_user(conf: Any) -> dict[str, Any]:
-    """The settings that the user set, under their current names, whatever names were used."""
+    """Return the settings that the user set, under their current names."""
     conf.finalize()
     own = without_defaults(conf)
     return {name: conf.get(name) for name in _READ if own.get(name, DEFAULT) is not DEFAULT}
@@ -131,9 +138,8 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
         _follow_celerys_curves(store, chosen)
         trace_with_the_app(store)
         _retry_more_errors(store, own["additional_connection_errors"])
-        serializers.adapt(engine_of(store).codec, given)
-        if (spool := attach_spool(engine_of(store), for_workers=True)) and spool.asked_for:
-            spool.folder  # noqa: B018 (raises if the setting cannot work)
+        serializers.adapt(store.rb_engine.codec, given)
+        attach_spool(store.rb_engine, for_workers=True)
         return store
 
     tenants = tenants_of(app, tiers, settings, open_store, schema)
@@ -141,10 +147,11 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
     if given.get("database_create_tables_at_setup"):
         store.health(store.settings.attempt_timeout)  # its first call creates them
     patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
+    timeout = _read("client_timeout", own, parsing.positive_duration, None)
     return Setup(
         tenants,
-        _read("client_timeout", own, parsing.positive_duration, None),
-        {"call_timeout": None} if patient else None,
+        DEFAULT_OPTIONS if timeout is None else CallOptions(deadline=timeout),
+        CallOptions({"call_timeout": None}) if patient else DEFAULT_OPTIONS,
         _read("result_failure_expires", given, parsing.lifetime, DEFAULT),
         _read("result_chord_expires", given, parsing.lifetime, DEFAULT),
         _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),
@@ -160,6 +167,7 @@ def warn(notice: str) -> None:
 
 
 def _retry_more_errors(store: Backend, listed: Any) -> None:
+    """Apply the option ``additional_connection_errors``."""
     entries = [listed] if isinstance(listed, str | type) else listed or []
     try:
         classes = READERS["pass_through"](
@@ -187,6 +195,7 @@ def _read(name: str, given: Mapping[str, Any], read: Callable[[Any], Any], defau
 
 
 def _follow_celerys_curves(store: Backend, chosen: set[str]) -> None:
+    """Give the store the backoff that Celery would use with the same settings."""
     settings = store.settings
     if settings.backoff is not None:
         return

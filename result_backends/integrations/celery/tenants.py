@@ -13,7 +13,7 @@ from result_backends.backend import Backend
 from result_backends.urls import URL
 
 if TYPE_CHECKING:
-    from result_backends.integrations.django.tenant_stores import TenantStores
+    from result_backends.integrations._tenants.tenant_stores import TenantStores
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class SchemaTenants(Tenants):
     """Gives each tenant of django-tenants its own store."""
 
     def __init__(self, app: Any, stores: TenantStores) -> None:
-        from result_backends.integrations.django import tenancy
+        from result_backends.integrations._tenants import tenancy
 
         super().__init__(stores.proxy)
         self._app, self._stores, self._tenancy = app, stores, tenancy
@@ -84,7 +84,7 @@ class SchemaTenants(Tenants):
         return self.of_message({}) if was_sent else _AS_IT_IS
 
     def _of_a_received(self, task_id: Any) -> AbstractContextManager[object]:
-        """A worker revokes a task, and asks about one whose process has died, by its id alone."""
+        """Return a block for the tenant of a task that the main process knows by its id alone."""
         state = sys.modules.get("celery.worker.state")
         received = state and not self._app.current_worker_task and state.requests.get(task_id)
         if received and self._tenancy.current() == self._tenancy.public():
@@ -136,8 +136,8 @@ def tenants_of(
     """
     sends = sends_tenants(app)
     if schema or sends or any(tier.scheme == "django" for tier in tiers):
-        from result_backends.integrations.django import tenancy
-        from result_backends.integrations.django.tenant_stores import TenantStores
+        from result_backends.integrations._tenants import tenancy
+        from result_backends.integrations._tenants.tenant_stores import TenantStores
 
         def open_for(schema: str) -> Backend:
             return open_store(tenancy.tiers_of(schema, tiers, options))

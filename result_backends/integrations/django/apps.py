@@ -1,4 +1,4 @@
-"""What Django does for this app when it starts, after ``migrate``, and when a tenant goes."""
+"""The app's configuration, which acts at the start, after ``migrate``, and when a tenant goes."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from django.core import checks
 from django.db import transaction
 from django.db.models.signals import post_delete, post_migrate
 
-from result_backends.backend import engine_of
-from result_backends.integrations.django import project, sandbox, tenancy
-from result_backends.integrations.django.alias_urls import alias_in
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations._tenants.alias_urls import alias_in
+from result_backends.integrations._tenants.tenant_stores import forget_all
+from result_backends.integrations.django import project, sandbox
 from result_backends.integrations.django.checks import (
     check_settings,
     check_store_for_deployment,
     check_store_if_asked,
 )
-from result_backends.integrations.django.tenant_stores import forget_all
 
 #: Seconds for one statement, which may be building an index.
 _LONGEST_STEP = 3600.0
@@ -47,7 +47,7 @@ class ResultBackendsConfig(AppConfig):
 
 
 def _after_migrate(using: str, **_: Any) -> None:
-    """A store elsewhere is left alone, so that ``migrate`` does not depend on its server."""
+    """Create the tables of a store on this alias. ``migrate`` depends on no other server."""
     source, schema = project.source(), tenancy.current()
     if not any(url.scheme == "django" and alias_in(url) == using for url in source.tiers()):
         return
@@ -61,8 +61,9 @@ def _after_migrate(using: str, **_: Any) -> None:
 def _create_tables(source: project.Source, schema: str | None) -> None:
     options = {"create_schema": True, "attempt_timeout": _LONGEST_STEP, "spool": False}
     with source.open_for(schema, **options) as backend:
-        engine = engine_of(backend)
-        engine.run("migrate", engine.store.migrate, True)
+        engine = backend.rb_engine
+        if tables := engine.store.schema:
+            engine.run("migrate", tables.migrate, True)
 
 
 def _after_deleting_a_tenant(instance: Any, using: str, **_: Any) -> None:

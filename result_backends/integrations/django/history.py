@@ -1,8 +1,9 @@
-"""Where django-celery-results keeps its tables, for ``import``."""
+"""Finding the tables of django-celery-results, for ``import``."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import tzinfo
 from typing import Any
 
@@ -13,8 +14,9 @@ from django.utils import timezone
 
 from result_backends import urls
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.django import project, sandbox, tenancy
-from result_backends.integrations.django.alias_urls import alias_in
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations._tenants.alias_urls import alias_in
+from result_backends.integrations.django import project, sandbox
 from result_backends.integrations.django.aliases import Alias
 
 _TABLE = "django_celery_results_taskresult"
@@ -59,8 +61,13 @@ def old_schemas(source: str, to_the_project: bool) -> Sequence[str | None]:
     return [public, *tenants]
 
 
+def entering(schema: str) -> AbstractContextManager[object]:
+    """Return a block in which the project's store is that tenant's."""
+    return tenancy.entering(schema)
+
+
 def old_database(source: str) -> tuple[urls.URL, dict[str, Any], tzinfo]:
-    """A URL, ``driver_options``, and the zone of its times. ``source`` may be ``django://alias``."""
+    """Return the URL, ``driver_options`` and time zone of ``django-db`` or ``django://alias``."""
     name = _alias_of(source)
     alias = Alias(name)
     if sandbox.in_tests() and not sandbox.has_test_database(alias):

@@ -1,4 +1,4 @@
-"""``Visit``: one request to the admin, and rendering its answer."""
+"""``AdminVisit``: one request to the admin, and rendering its answer."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
 from result_backends._engine.proxy import pinned
 from result_backends.backend import Backend
-from result_backends.integrations.django import project, sessions, tenancy
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations.django import project, sessions
 from result_backends.integrations.django.models import Task
 
 _viewer_of = lru_cache(128)(Viewer)
@@ -29,8 +30,8 @@ def _backend() -> Backend:
     return pinned(project.get_backend())
 
 
-class Visit:
-    """``allowed`` are the actions that this user may take."""
+class AdminVisit:
+    """Holds one request to the admin. ``allowed`` are the actions that its user may take."""
 
     def __init__(self, request: HttpRequest, site: AdminSite, allowed: list[str]) -> None:
         self.request, self._site, self.allowed = request, site, allowed

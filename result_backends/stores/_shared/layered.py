@@ -1,124 +1,144 @@
-"""``LayeredBackend``: a layer, with the settings and the hooks of a ``Backend``."""
+"""``LayeredBackend``: a ``Backend`` on a ``Store`` that wraps other backends' stores."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar, copy_context
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.hook_store import HookStore
+from result_backends._engine.hook_store import HookStore, OwnRetries
+from result_backends._engine.hooks import Hooks
 from result_backends._engine.layers import with_offload
-from result_backends._engine.store import Extras, Store, Traits, forward
-from result_backends._model import Record
+from result_backends._engine.layers.layer import Layer
+from result_backends._engine.store import Fault, Store, Traits, capabilities_of
+from result_backends._model import Change, Record
 from result_backends._spool import attach_spool
 from result_backends.backend import Backend
 from result_backends.settings import Settings
 
-#: Carries ``fresh`` through a subclass's ``_read``, which has no such argument.
-_fresh = ContextVar("fresh", default=False)
-
-
-def _freshly(
-    read: Callable[[Sequence[str]], Iterable[Record]], task_ids: Sequence[str]
-) -> list[Record]:
-    context = copy_context()
-    context.run(_fresh.set, True)
-    return context.run(lambda: list(read(task_ids)))
-
-
-class _LayerHooks(HookStore):
-    """Calls go through the backend's hooks, which a subclass may override, and on to the layer.
-
-    What no hook can express comes from the layer directly.
-    """
-
-    @property
-    def _layer(self) -> Store:
-        assert isinstance(self._backend, LayeredBackend)
-        return self._backend.__layer__
-
-    @cached_property
-    def traits(self) -> Traits:
-        finds = HookStore(self._backend).traits.finds
-        return replace(self._layer.traits, name=self._backend.store_name, finds=finds)
-
-    def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        return _freshly(super().read, task_ids) if fresh else super().read(task_ids)
-
-    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
-        return _freshly(super().heads, task_ids) if fresh else super().heads(task_ids)
-
-    describe = forward("_layer.describe")
-    address = forward("_layer.address")
-
-
-def _to_layer(method: str) -> Any:
-    return forward(f"__layer__.{method}")
-
 
 class LayeredBackend(Backend):
-    """A subclass's constructor ends with ``stand_on``."""
+    """Answers the hooks for records, connections and errors with a layer.
 
-    __layer__: Store
+    A subclass may override those. Listing, groups and the other parts are the layer's own, so
+    overriding one of their hooks is an error. A constructor ends with ``_rb_stand_on``.
+    """
+
+    _rb_layer: Store
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for hook in sorted(_UNUSED_HOOKS):
+            if getattr(cls, hook) != getattr(Hooks, hook):
+                raise TypeError(
+                    f"{cls.__name__}.{hook} would never be used, since this kind of backend leaves "
+                    "that to the store behind it. Override it in a subclass of that store."
+                )
+
+    def _rb_stand_on(self, layer: Store, settings: Settings) -> None:
+        self._rb_layer = layer
+        store = with_offload(_ThroughHooks(layer, self), settings)
+        self.rb_engine = Engine(store, OwnRetries(self), settings)
+        attach_spool(self.rb_engine)
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Those of the stores behind it."""
-        return self.__layer__.traits.capabilities
+        """The capabilities are those of the stores behind this backend."""
+        return capabilities_of(self._rb_layer)
+
+    def _write(self, changes: Sequence[Change]) -> Sequence[bool]:
+        return self._rb_layer.write(changes)
 
     def _read(self, task_ids: Sequence[str]) -> Iterable[Record]:
-        return self.__layer__.read(task_ids, _fresh.get())
+        return self._rb_layer.read(task_ids)
 
-    _write = _to_layer("write")
-    _delete = _to_layer("delete")
-    _scan = _to_layer("scan")
-    _list = _to_layer("list")
-    _count = _to_layer("count")
-    _purge = _to_layer("purge")
-    _count_expired = _to_layer("count_expired")
-    _subscribe = _to_layer("subscribe")
-    _group_add = _to_layer("group_add")
-    _group_count = _to_layer("group_count")
-    _group_read = _to_layer("group_read")
-    _group_drop = _to_layer("group_drop")
-    _shard = _to_layer("shard")
-    _ping = _to_layer("ping")
-    _close = _to_layer("close")
+    def _read_heads(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        return self._rb_layer.heads(task_ids)
+
+    def _delete(self, task_ids: Sequence[str]) -> None:
+        self._rb_layer.delete(task_ids)
+
+    def _ping(self) -> None:
+        self._rb_layer.ping()
+
+    def _close(self) -> None:
+        self._rb_layer.close()
 
     def exception_safe_to_retry(self, exc: Exception) -> bool:
-        """Whether the store that raised ``exc`` calls it transient."""
-        return self.__layer__.classify(exc).transient
+        """Return whether the store that raised ``exc`` calls it transient."""
+        return self._rb_layer.classify(exc).transient or super()._is_connection_error(exc)
 
     def retry_after(self, exc: Exception) -> float | None:
-        """The seconds that the store's server asked us to wait."""
-        return self.__layer__.classify(exc).retry_after
+        """Return the seconds that the store's server asked us to wait."""
+        return self._rb_layer.classify(exc).retry_after
 
     def on_connection_error(self, exc: Exception) -> None:
         """Drop the broken connections of the store that raised ``exc``."""
-        self.__layer__.reset(exc)
+        self._rb_layer.reset(exc)
 
     def _is_connection_error(self, exc: Exception) -> bool:
-        return self.__layer__.classify(exc).broken
+        return self._rb_layer.classify(exc).broken or super()._is_connection_error(exc)
 
     def _may_have_landed(self, exc: Exception) -> bool:
-        return self.__layer__.classify(exc).outcome_unknown
+        return self._rb_layer.classify(exc).outcome_unknown
 
 
-def stand_on(backend: LayeredBackend, layer: Store, settings: Settings) -> None:
-    traits = layer.traits
-    backend.__layer__ = layer
-    backend.__extras__ = Extras(
-        leases=traits.leases,
-        journal=layer if traits.journal else None,
-        heads=lambda task_ids: layer.heads(task_ids, _fresh.get()),
-        tags=traits.tags,
-        finder=layer if traits.finds else None,
-        migrate=layer.migrate,
-        risks=layer.risks,
-    )
-    hooks = _LayerHooks(backend)
-    backend.__engine__ = Engine(with_offload(hooks, settings), hooks, settings)
-    attach_spool(backend.__engine__)
+_PRIVATE_HOOKS = {name for name in vars(Hooks) if name.startswith("_") and not name.endswith("_")}
+_UNUSED_HOOKS = _PRIVATE_HOOKS - {*vars(LayeredBackend), "_sleep", "_store_settings"}
+
+
+class _ThroughHooks(Layer):
+    """Reaches a layer by way of its backend's hooks, so that a subclass's own are called."""
+
+    def __init__(self, layer: Store, backend: LayeredBackend) -> None:
+        super().__init__(layer)
+        self._hooks = HookStore(backend)
+        self._backend = backend
+        self._has_own_reads = any(
+            getattr(type(backend), hook) is not getattr(LayeredBackend, hook)
+            for hook in ("_read", "_read_heads")
+        )
+
+    @cached_property
+    def traits(self) -> Traits:
+        return replace(self.inner.traits, name=self._backend.store_name)
+
+    def write(self, changes: Sequence[Change]) -> Sequence[bool]:
+        return self._hooks.write(changes)
+
+    # A hook cannot be told to read past a cache. But a fresh read leaves no stale copy behind, so
+    # a subclass's own hook comes after one.
+
+    def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        if fresh:
+            records = self.inner.read(task_ids, True)
+            if not self._has_own_reads:
+                return records
+        return self._hooks.read(task_ids)
+
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        if fresh:
+            heads = self.inner.heads(task_ids, True)
+            if not self._has_own_reads:
+                return heads
+        return self._hooks.heads(task_ids)
+
+    def delete(self, task_ids: Sequence[str]) -> None:
+        self._hooks.delete(task_ids)
+
+    def ping(self) -> None:
+        self._hooks.ping()
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def classify(self, error: Exception) -> Fault:
+        return self._hooks.classify(error)
+
+    def reset(self, error: Exception) -> None:
+        self._hooks.reset(error)
+
+    def uri(self) -> str:
+        return self._hooks.uri()

@@ -53,7 +53,7 @@ def _is_denied(reply: object) -> bool:
 
 
 class Replicas(ABC):
-    """A rule for how many replicas must have a change before it is acknowledged."""
+    """Says how many replicas must have a change before it is acknowledged."""
 
     #: Whether STARTED, progress and other writes that may be lost wait too.
     for_every_write: bool
@@ -107,7 +107,7 @@ class Replicas(ABC):
 
 
 class Quorum(Replicas):
-    """Every change waits for a fixed number of replicas: the setting ``wait_for_replicas``."""
+    """Makes every change wait for as many replicas as ``wait_for_replicas`` says."""
 
     for_every_write = True
 
@@ -130,7 +130,7 @@ class Quorum(Replicas):
 
 
 class AnyReplica(Replicas):
-    """An outcome waits for one replica, where one is connected. This is the default."""
+    """Makes an outcome wait for one replica, where one is connected. This is the default."""
 
     for_every_write = False
 
@@ -186,7 +186,7 @@ def _send_and_ask(master: Replication, send: Send, commands: Sequence[Command]) 
     try:
         return replies + send([INFO] if replies else [*commands, INFO])
     except exceptions.ConnectionError:
-        if not master.note_hang_up(at_info_alone=bool(replies)):
+        if not master.count_hang_up(at_info_alone=bool(replies)):
             raise
     return replies
 
@@ -205,13 +205,8 @@ def send_on(
     return replicas.send(node, Send(connection, exchange), keys, commands)
 
 
-def replicas_for(wanted: int | None, under_sentinel: bool) -> Replicas | None:
+def replica_rule(wanted: int | None, under_sentinel: bool) -> Replicas | None:
     """Return the rule for this value of ``wait_for_replicas``, or None if nothing waits."""
     if wanted is None:
         return AnyReplica(under_sentinel)
     return Quorum(wanted) if wanted else None
-
-
-def awaited_for(replicas: Replicas | None, must_last: bool) -> Replicas | None:
-    """Return ``replicas`` if such a write waits for them."""
-    return replicas if replicas and (must_last or replicas.for_every_write) else None

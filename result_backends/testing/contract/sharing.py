@@ -10,8 +10,9 @@ from unittest.mock import patch
 
 import pytest
 
+from result_backends._groups.groups import groups_of
 from result_backends._model import Change, Record, digest
-from result_backends.backend import Backend, engine_of
+from result_backends.backend import Backend
 from result_backends.testing.contract.helpers import (
     PATIENCE,
     in_processes,
@@ -24,7 +25,7 @@ _IDS = [f"t{n}" for n in range(30)]
 
 
 def _slow_guard() -> AbstractContextManager[Any]:
-    """Holds each writer between its read and its write, where an unsafe store lets another in."""
+    """Hold each writer between its read and its write, where an unsafe store lets another in."""
     apply = Change.apply
 
     def slow(change: Change, current: Record | None) -> Record | None:
@@ -37,7 +38,7 @@ def _slow_guard() -> AbstractContextManager[Any]:
 def _check_one_winner_each(
     backend: Backend, race: Callable[[Callable[[Backend, int], list[bool]]], list[list[bool]]]
 ) -> None:
-    """Half of the ids are new and half are STARTED, since a store may guard those differently."""
+    """Race for new ids and for STARTED ones, since a store may guard those differently."""
     for task_id in _IDS[::2]:
         backend.mark_as_started(task_id)
     with _slow_guard():
@@ -96,5 +97,5 @@ class SharingContract:
         needs(backend, "groups")
         elsewhere = backend.settings.namespace[-80:] + "a"
         others = opener(request)(), opener(request)(namespace=elsewhere)
-        engine_of(backend).store.group_add(digest("g"), digest("m"), b"", 60)
-        assert [engine_of(other).store.group_count(digest("g")) for other in others] == [1, 0]
+        groups_of(backend.rb_engine).add(digest("g"), digest("m"), b"", 60)
+        assert [groups_of(other.rb_engine).size(digest("g")) for other in others] == [1, 0]
