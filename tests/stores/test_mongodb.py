@@ -112,7 +112,7 @@ class TestSchema:
         for call in backend.mark_as_done, opened(url).mark_as_done, opened(url).get_task_meta:
             with pytest.raises(ConfigurationError, match=r"schema version 4.*Upgrade"):
                 call("new")
-        assert "schema version 4" in run("migrate", "--url", url, code=2).stderr
+        assert "schema version 4" in run("migrate", "--url", url, code=1).stderr
 
     def test_a_large_collection_is_left_to_migrate(self, url, opened, monkeypatch, caplog):
         monkeypatch.setattr(schema, "_MOST_ON_FIRST_USE", 20)

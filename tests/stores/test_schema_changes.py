@@ -322,7 +322,7 @@ def test_a_table_that_may_not_be_read_is_never_taken_for_empty(limited_url, open
         ("rb_tags", lambda: user.list_tasks(tag="a")),
         ("rb_tags", lambda: user.count_tasks(tag="a")),
     ]:
-        with pytest.raises(BackendError, match=f"denied.*{table}"):
+        with pytest.raises(BackendError, match=f"{table}.*no right to it"):
             call()
     done = run("copy", limited_url, url_of("sqlite"), code=1)
     assert "rb_journal" in done.stderr

@@ -92,15 +92,16 @@ class UpkeepContract:
         needs(backend, "listing")
         with ago(3600):
             backend.store_many([Write("revived", 1, "STARTED"), Write("forgotten", 1, "PENDING")])
-        engine = backend.rb_engine
-        write_many = engine.write_many
+        store = backend.rb_engine.store
+        write = store.write
 
-        def overtaken(*args: Any) -> list[Any]:
-            backend.mark_as_started("revived", 2)
-            backend.forget("forgotten")
-            return write_many(*args)
+        def overtaken(changes: Any) -> Any:
+            if changes[0].record.state == "FAILURE":
+                backend.mark_as_started("revived", 2)
+                backend.forget("forgotten")
+            return write(changes)
 
-        with patch.object(engine, "write_many", overtaken):
+        with patch.object(store, "write", overtaken):
             assert backend.fail_stuck(60, states=["STARTED", "PENDING"]) == []
         assert [m.result for m in backend.get_many(["revived", "forgotten"]).values()] == [2, None]
 
