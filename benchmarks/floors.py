@@ -78,7 +78,7 @@ def _sql(url: str, changes: dict[str, Change]) -> Driver:
     sent: list[tuple[Any, ...]] = []
     recorder = SimpleNamespace(execute=lambda *call: sent.append(call))
     for key, change in changes.items():
-        shape, values = writes.parameters(change)
+        shape, values = writes.parameters(change, only_usual=True)
         sql.write(shape, question).run(recorder, values | {"mark": notifications.mark(key)})
     calls = dict(zip(changes, sent, strict=True))
 

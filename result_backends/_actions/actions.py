@@ -102,12 +102,6 @@ def _how_it_changed(action: Action, seen: Target, now: Target) -> str:
     return _CHANGED if now.state == seen.state else f"{_CHANGED}, to {now.state}"
 
 
-def _deleting(task_id: str, head: Record | None) -> Change:
-    if head is None:
-        raise Refused(UNKNOWN)
-    return changes.deleting(head)
-
-
 class Operator:
     """Carries out actions. Each yields a result for each target, in their order, as it goes."""
 
@@ -232,14 +226,19 @@ class Operator:
         """Delete tasks, and drop the writes that this process still has for them."""
         for batch in batched(targets, _BATCH):
             try:
-                outcomes = self._swap("forget", batch, _deleting)
-            except BackendStoreError as exc:  # its own words are of storing PENDING
+                outcomes = self._swap("forget", batch, self._deleting)
+            except BackendStoreError as exc:  # its own words are of storing a state
                 cause = str(exc).removeprefix(str(BackendStoreError(exc.task_id, exc.state)))
                 raise BackendError(f"could not delete {exc.task_id!r}{cause}") from exc
             deleted = [outcome.task_id for outcome in outcomes if outcome.reason is None]
             if deleted and not self.dry_run:
                 self._engine.drop_waiting_writes(deleted)
             yield from outcomes
+
+    def _deleting(self, task_id: str, head: Record | None) -> Change:
+        if head is None:
+            raise Refused(UNKNOWN)
+        return changes.deleting(task_id, head, lasts=self._engine.store.traits.tombstones)
 
     def _swap(
         self,
@@ -276,8 +275,7 @@ class Operator:
     def _read(self, action: Action, task_ids: list[str]) -> dict[str, Record]:
         """Return the heads, but the whole of each record whose extra a cancellation must keep."""
         engine, ended = self._engine, ended_states(self._engine)
-        heads = engine.read_many(task_ids, action, heads=True, fresh=True)
-        found = {task_id: head for task_id, head in heads.items() if not changes.is_deleted(head)}
+        found = engine.read_many(task_ids, action, heads=True, fresh=True)
         large = [
             k for k, head in found.items() if head.payload == OMITTED and head.state not in ended
         ]

@@ -9,6 +9,7 @@ from result_backends._config import parsing
 from result_backends._engine import entries
 from result_backends._engine.engine import Engine
 from result_backends._model import (
+    DELETED,
     FAILURE,
     FIRST_OPTIONAL,
     FORGOTTEN,
@@ -30,10 +31,12 @@ from result_backends._model import (
     check_tags,
     check_text,
     internal_record,
+    last_write_time,
     new_record,
     new_token,
     time_to_live,
 )
+from result_backends._model.past import FORGET_MARK, joined, run_marks, token_mark, with_own_mark
 from result_backends._runtime import clock
 from result_backends.codec.fields import (
     EXTRA_KEYS,
@@ -48,6 +51,9 @@ from result_backends.meta import DEFAULT, Expires
 
 #: The shortest lifetime that every store takes, in seconds.
 AT_ONCE = 0.001
+#: Seconds that a deleted task's tombstone lasts. That outlasts a call's retries, and the time for
+#: which Linux goes on sending what a closed socket held.
+TOMBSTONE_LIFETIME = 120.0
 _NO_STATES: frozenset[str] = frozenset()
 #: The payload of a result of None, with no traceback and no extra.
 _NOTHING = b"rb1 json - value 4\nnull"
@@ -183,8 +189,15 @@ def with_entry(engine: Engine, change: Change) -> Change:
 
 def late(engine: Engine, record: Record, ttl: float | None, never: frozenset[str]) -> Change:
     """Return the change that stores a record which was made earlier, such as a spooled one."""
-    change = Change(record._replace(source=None), ttl, never)
+    change = Change(with_own_mark(record._replace(source=None)), ttl, never)
     return with_entry(engine, change) if engine.settings.history else change
+
+
+def timed(change: Change, behind: int) -> Change:
+    """Return the change with its times by the store's clock, given how far ours is behind that."""
+    record = change.record
+    made_at = record.made_at or record.updated_at + behind
+    return change._replace(record=record._replace(first_made_at=made_at, made_at=made_at))
 
 
 # Writes over a record that has been read.
@@ -198,6 +211,13 @@ def if_unchanged(change: Change, record: Record | None) -> Change:
     if record is None or record.state == UNREADABLE:
         return change._replace(only=_NO_STATES, create=True, durable=True)
     return change._replace(if_token=record.token, create=False, durable=True)
+
+
+def late_over(change: Change, head: Record | None) -> Change:
+    """Return the change as ``if_unchanged`` does, for a caller that has looked for a tombstone."""
+    if head and head.state == DELETED:
+        return if_unchanged(change, None)
+    return if_unchanged(change._replace(never=change.never | {DELETED}), head)
 
 
 def if_still_running(change: Change, record: Record) -> Change:
@@ -227,7 +247,9 @@ def ending(
         ttl = engine.settings.expires
     last = with_payload_fields(record, engine.codec)
     fields = {"worker": last.worker, "queue": last.queue, "attempt": last.attempt}
-    terms = Terms({**fields, "provisional": provisional})
+    # A provisional failure is no news of the task, so it counts as old as the write before it.
+    made_at = last_write_time(record) if provisional else None
+    terms = Terms({**fields, "provisional": provisional, "made_at": made_at})
     change = state(engine, record.task_id, result, new_state, extra=extra, expires=ttl, terms=terms)
     return if_unchanged(change, record)
 
@@ -265,15 +287,19 @@ def with_lifetime(record: Record, ttl: float | None) -> Record:
     return record._replace(expires_at=None if ttl is None else clock.now() + round(ttl * 1e6))
 
 
-def deleting(record: Record) -> Change:
-    """Return the change that deletes a task, if it is unchanged."""
-    empty = new_record(record.task_id, PENDING, _NOTHING, AT_ONCE)
-    return if_unchanged(Change(empty, AT_ONCE, verbatim=True, deletes=True), record)
+def deleting(task_id: str, record: Record | None, *, lasts: bool) -> Change:
+    """Return the change that puts a tombstone in the place of a record, if that is unchanged.
 
-
-def is_deleted(record: Record) -> bool:
-    """Return whether this is what ``deleting`` leaves, for a moment, where it cannot delete."""
-    return record.state == PENDING and record.expires_at == record.updated_at + round(AT_ONCE * 1e6)
+    Unless it ``lasts``, the tombstone expires at once.
+    """
+    ttl = TOMBSTONE_LIFETIME if lasts else AT_ONCE
+    marks = [FORGET_MARK]
+    if record:
+        marks += map(token_mark, dict.fromkeys([record.token, record.first_token]))
+        marks += run_marks(record.run), record.past or ""
+    tombstone = internal_record(task_id, DELETED, _NOTHING, ttl)._replace(past=joined(*marks))
+    # With no record it is merged as any write is, and so keeps the past of an earlier tombstone.
+    return if_unchanged(Change(tombstone, ttl, verbatim=record is not None, deletes=True), record)
 
 
 # Copies, and the library's own records.

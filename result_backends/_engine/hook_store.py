@@ -12,16 +12,19 @@ from result_backends._engine.address import address_of, anchored, login_of
 from result_backends._engine.describing import describe, secrets_in
 from result_backends._engine.hooks import Hooks
 from result_backends._engine.store import (
+    SAME_TIME,
     Expiry,
     Fault,
     Groups,
     Journal,
     Schema,
     Searcher,
+    Skew,
     Subscription,
     Traits,
 )
-from result_backends._model import Change, Record
+from result_backends._model import DELETED, Change, Record
+from result_backends._runtime import clock
 from result_backends.settings import Reader
 
 #: A store declares a capability by implementing one of these hooks.
@@ -80,6 +83,7 @@ class HookStore:
         return Traits(
             name=backend.store_name,
             whole_records=backend._whole_records,
+            tombstones=backend._tombstones,
             sharded=self.shard("any id") is not None,
             read_batch=backend._read_batch,
             write_batch=backend._write_batch,
@@ -105,8 +109,25 @@ class HookStore:
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self._backend._read_heads(task_ids)
 
+    def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        return [head for head in self.heads(task_ids) if head.state == DELETED]
+
     def delete(self, task_ids: Sequence[str]) -> None:
         self._backend._delete(task_ids)
+
+    def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
+        if not may_ask:
+            return None
+        for _ in range(3):  # a slow answer says little, and the first may wait for a connection
+            asked_at = clock.now()
+            if (shown := self._backend._server_time(task_id)) is None:
+                return None
+            (earliest, latest), answered_at = shown, clock.now()
+            if answered_at - asked_at <= SAME_TIME + latest - earliest:
+                break
+        least, most = earliest - answered_at, latest - asked_at
+        behind = max(least, min(0, most))
+        return Skew(behind if abs(behind) > SAME_TIME else 0, most - least)
 
     def ping(self) -> None:
         self._backend._ping()

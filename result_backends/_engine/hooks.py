@@ -17,8 +17,12 @@ from result_backends.urls import URL
 
 T = TypeVar("T")
 
-#: Each of these hooks gives answers that those after it would give too, only more quickly.
-_SHORTCUTS = {"_read_heads": {"_read"}, "_open_finder": {"_list", "_scan", "_count"}}
+#: Each of these does the work of the hooks after it, without calling them.
+_SHORTCUTS = {
+    "_read_heads": {"_read"},
+    "_open_finder": {"_list", "_scan", "_count"},
+    "_tombstones": {"_delete"},
+}
 
 
 class Hooks(ABC):
@@ -46,6 +50,8 @@ class Hooks(ABC):
     _shareable = True
     #: Whether the store keeps every field of a record, which gives it tags and leases.
     _whole_records = False
+    #: Whether ``forget`` writes a tombstone in place of calling ``_delete``.
+    _tombstones = False
 
     #: Every call goes through this. It is for the library's own adapters and commands.
     rb_engine: Engine
@@ -163,6 +169,13 @@ class Hooks(ABC):
         """Return which server holds this id, or None for every id if there is only one.
 
         Ids of different shards never share a batch, so one dead server fails only its own.
+        """
+        return None
+
+    def _server_time(self, task_id: str) -> tuple[int, int] | None:
+        """Return the earliest and the latest that the clock of this id's server may have shown.
+
+        They are microseconds since 1970 UTC. Return None if the server does not tell its time.
         """
         return None
 

@@ -17,6 +17,7 @@ from typing import Any, Generic, Self, TypeVar
 from result_backends._engine.batches import BatchSize, read_batches, write_batches
 from result_backends._engine.calls import Call, CallContext
 from result_backends._model import Change, Record, is_internal_id
+from result_backends._model.past import token_mark, with_own_mark
 from result_backends._runtime import clock, deadline
 from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError
 
@@ -171,7 +172,7 @@ class Writes(Batched[list[WriteResult]]):
         return [REFUSED if is_gone else next(results) for is_gone in gone]
 
     def _store(self, changes: Sequence[Change]) -> list[WriteResult]:
-        accepted = self.store.write(changes)
+        accepted = self.store.write(list(map(_sent_again, changes)) if self.in_doubt else changes)
         if (self.failures or self.in_doubt) and not all(accepted):
             accepted = self._with_lost_replies(changes, accepted)
         return [STORED if ok else REFUSED for ok in accepted]
@@ -205,12 +206,19 @@ class Writes(Batched[list[WriteResult]]):
         return error
 
 
+def _sent_again(change: Change) -> Change:
+    if change.verbatim or change.deletes or is_internal_id(change.record.task_id):
+        return change
+    return change._replace(record=with_own_mark(change.record))
+
+
 def _has_landed(change: Change, stored: Record | None) -> bool:
     if stored is None:
         return change.deletes
     # A rewrite may keep its record's token, which is also that record's first.
     token = change.record.token
-    return token == stored.token or (token == stored.first_token and token != change.if_token)
+    was_earlier = token == stored.first_token or token_mark(token) in (stored.past or "")
+    return token == stored.token or (was_earlier and token != change.if_token)
 
 
 class Reads(Batched[dict[str, Record]]):

@@ -21,6 +21,8 @@ class Traits:
     name: str
     #: Whether records keep their optional fields, which tags and leases need.
     whole_records: bool
+    #: Whether a delete leaves a tombstone that lasts. If not, ``forget`` calls ``_delete``.
+    tombstones: bool
     #: Whether ``shard`` has more than one answer.
     sharded: bool
     #: The most ids in one ``read``, and the most changes in one ``write``.
@@ -47,6 +49,19 @@ class Fault(NamedTuple):
     outcome_unknown: bool
     #: The seconds that the server asked us to wait.
     retry_after: float | None = None
+
+
+#: Microseconds by which two clocks may differ, and still count as agreeing.
+SAME_TIME = 1_000
+
+
+class Skew(NamedTuple):
+    """Says how this machine's clock differs from a store's, in microseconds."""
+
+    #: The least by which it is behind. This is negative if it is ahead, and 0 if they may agree.
+    behind: int
+    #: By how much that may be wrong, since an answer takes time and may be in whole seconds.
+    error: int
 
 
 # The optional parts. ``Hooks`` says what each function must do.
@@ -153,7 +168,16 @@ class Store(Protocol):
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         """Read as ``read`` does, but leave out large payloads if that spares sending them."""
 
+    def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        """Return the tombstones among these ids, which an engine's other reads leave out."""
+
     def delete(self, task_ids: Sequence[str]) -> None: ...
+
+    def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
+        """Compare this machine's clock with that of the id's server, if that tells its time.
+
+        Without ``may_ask`` this does no I/O, and returns what was last learnt.
+        """
 
     def ping(self) -> None: ...
 

@@ -1,6 +1,6 @@
 """The plain data that every part shares: states, records, changes and searches."""
 
-from result_backends._model.change import Change, NewEntry, is_of_run, takes_items
+from result_backends._model.change import CLOSED_STATES, Change, NewEntry, is_of_run, takes_items
 from result_backends._model.checks import (
     LONGEST_FIELD,
     LONGEST_ID,
@@ -16,6 +16,7 @@ from result_backends._model.checks import (
     check_text,
 )
 from result_backends._model.internal import (
+    DELETED,
     FORGOTTEN,
     GROUP_SIZE,
     INTERNAL_CREATED_AT,
@@ -39,6 +40,8 @@ from result_backends._model.record import (
     SMALL_PAYLOAD,
     Record,
     RunInfo,
+    first_write_time,
+    last_write_time,
     new_record,
     new_token,
     run_start,
@@ -63,7 +66,9 @@ from result_backends._model.states import (
 __all__ = [
     "ABORTED",
     "CANCELLED_STATES",
+    "CLOSED_STATES",
     "DEFAULT_TAIL",
+    "DELETED",
     "FAILURE",
     "FIRST_OPTIONAL",
     "FORGOTTEN",
@@ -101,6 +106,7 @@ __all__ = [
     "check_tags",
     "check_text",
     "digest",
+    "first_write_time",
     "internal_id",
     "internal_record",
     "is_chord_id",
@@ -108,6 +114,7 @@ __all__ = [
     "is_internal_id",
     "is_of_run",
     "is_size_id",
+    "last_write_time",
     "new_record",
     "new_token",
     "position",

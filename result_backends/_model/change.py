@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from result_backends._model.record import KEPT_FIELDS, Record
+from result_backends._model.internal import DELETED
+from result_backends._model.past import displaced, is_in_past, joined, token_mark
+from result_backends._model.record import KEPT_FIELDS, Record, last_write_time
 from result_backends._model.states import FAILURE, READY_STATES, SUCCESS
 
+#: A record in one of these states takes no items.
+CLOSED_STATES = READY_STATES | {DELETED}
 # A write over a record is the usual one, and setting fields by index is quicker than by name.
 _KEPT = tuple(map(Record._fields.index, ("name", *KEPT_FIELDS)))
-_CREATED_AT, _STARTED_AT, _UPDATED_AT, _FIRST_TOKEN, _RUN = map(
-    Record._fields.index, ("created_at", "started_at", "updated_at", "first_token", "run")
+_CREATED_AT, _STARTED_AT, _UPDATED_AT, _FIRST_TOKEN = map(
+    Record._fields.index, ("created_at", "started_at", "updated_at", "first_token")
+)
+_RUN, _PAST, _FIRST_MADE_AT, _MADE_AT = map(
+    Record._fields.index, ("run", "past", "first_made_at", "made_at")
 )
 
 
@@ -40,7 +47,7 @@ class Change(NamedTuple):
     create: bool = True
     #: Refuse unless the stored record's ``updated_at`` is below this.
     before: int | None = None
-    #: Keep nothing of the stored record, and pay no heed to the order of runs.
+    #: Keep nothing of the stored record, and pay no heed to the order of writes.
     verbatim: bool = False
     #: Refuse unless the stored record has this token, and so is unchanged since it was read.
     if_token: int | None = None
@@ -50,8 +57,8 @@ class Change(NamedTuple):
     entry: NewEntry | None = None
     #: Whether the write must outlive a crash of the server before it is acknowledged.
     durable: bool = True
-    #: If the write is accepted, remove the record and its journal. A store that cannot do so in
-    #: the same step may store ``record``, which is empty and expires at once.
+    #: Whether ``record`` is a tombstone. If the write is accepted, remove the task's journal and
+    #: anything else that is kept beside its record.
     deletes: bool = False
 
     @property
@@ -62,21 +69,34 @@ class Change(NamedTuple):
     def apply(self, current: Record | None) -> Record | None:
         """Return the record that replaces ``current``, or None to refuse the write.
 
-        ``current`` is None if the record is absent or has expired.
+        ``current`` is None if the record is absent or has expired. A tombstone counts as absent,
+        but for its past.
         """
+        new = self.record
         if current is None:
-            return self.record if self.create else None
-        if not self._may_replace(current):
+            return new if self.create else None
+        if self._is_barred_by(current):
             return None
-        return self.record if self.verbatim else _merged(self.record, current)
+        if current.state == DELETED:
+            inherited = new.past if self.verbatim else joined(new.past, current.past)
+            return new._replace(past=inherited) if self.create else None
+        if not self._meets_conditions(current):
+            return None
+        return new if self.verbatim else _merged(new, current)
 
-    def _may_replace(self, current: Record) -> bool:
-        run, stored_run = self.record.run, current.run
+    def _is_barred_by(self, current: Record) -> bool:
+        """Return whether the record is final for this write, or shows that it comes too late."""
         gives_way = current.provisional and current.state == FAILURE and self.is_outcome
         if current.state in self.never and not gives_way:
+            return True
+        if self.verbatim:
             return False
-        if run and stored_run and not self.verbatim and run.comes_too_late(stored_run):
-            return False
+        run, stored_run = self.record.run, current.run
+        if run and stored_run and run.comes_too_late(stored_run):
+            return True
+        return is_in_past(self.record, current.past)
+
+    def _meets_conditions(self, current: Record) -> bool:
         return (
             (self.only is None or current.state in self.only)
             and (self.before is None or current.updated_at < self.before)
@@ -95,8 +115,12 @@ def _merged(new: Record, current: Record) -> Record:
         fields[_RUN] = None  # only the claim's own writes carry it on
     fields[_CREATED_AT], fields[_FIRST_TOKEN] = current.created_at, current.first_token
     fields[_STARTED_AT] = current.started_at or new.started_at
-    # It always moves forward, so that it orders an id's writes whatever the writers' clocks.
-    fields[_UPDATED_AT] = max(new.updated_at, current.updated_at + 1)
+    fields[_FIRST_MADE_AT] = current.first_made_at
+    if new.updated_at <= current.updated_at:
+        # It always moves forward, so that it orders an id's writes whatever the writers' clocks.
+        fields[_UPDATED_AT], fields[_MADE_AT] = current.updated_at + 1, last_write_time(new)
+    ended = token_mark(current.token) if current.state in READY_STATES else ""
+    fields[_PAST] = joined(new.past, ended, displaced(new.run, current.run), current.past)
     return Record._make(fields)
 
 
@@ -107,6 +131,6 @@ def is_of_run(record: Record, run_id: int) -> bool:
 
 def takes_items(record: Record | None, if_run: int | None) -> bool:
     """Return whether ``emit`` may add an item to this record's journal."""
-    if record is None or record.state in READY_STATES:
+    if record is None or record.state in CLOSED_STATES:
         return False
     return if_run is None or is_of_run(record, if_run)

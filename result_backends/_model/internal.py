@@ -19,6 +19,9 @@ SAVED_GROUP = " saved"
 GROUP_SIZE = " size"
 #: The state of a hot tier's tombstone, which refuses copies of a task that was forgotten.
 FORGOTTEN = " forgotten"
+#: The state of the tombstone that a delete leaves, which refuses the task's late writes. It has
+#: the task's own id, and unlike the others it has optional fields.
+DELETED = " deleted"
 
 
 def digest(key: str) -> str:

@@ -85,6 +85,12 @@ class Record(NamedTuple):
     run: RunInfo | None = None
     #: Whether this is a sweep's failure, which the task's own outcome may replace.
     provisional: bool = False
+    #: Marks of the writes that must not come back. ``past.py`` describes them.
+    past: str | None = None
+    #: When the first write and the last were made, by the store's clock. They are None where
+    #: ``created_at`` and ``updated_at`` say that.
+    first_made_at: int | None = None
+    made_at: int | None = None
 
 
 #: The index of the first optional field.
@@ -92,7 +98,7 @@ FIRST_OPTIONAL = Record._fields.index("source") + 1
 OPTIONAL_FIELDS = Record._fields[FIRST_OPTIONAL:]
 #: The values of the optional fields in a record that has none of them.
 NO_OPTIONAL_FIELDS = tuple(Record._field_defaults[name] for name in OPTIONAL_FIELDS)
-#: The optional fields that a write keeps unless it gives others. The rest are the last write's.
+#: The optional fields that a write keeps unless it gives others. ``Change.apply`` has the rest.
 KEPT_FIELDS = ("tags", "run_started_at", "root_id", "parent_id", "run")
 #: The defaults of a record's fields from ``source`` on, for code that builds many records.
 DEFAULT_TAIL = (None, *NO_OPTIONAL_FIELDS)
@@ -127,6 +133,16 @@ def unreadable(task_id: str) -> Record:
 def run_start(record: Record) -> int | None:
     """Return when the task's last run started, if that is known."""
     return record.run_started_at or record.started_at
+
+
+def first_write_time(record: Record) -> int:
+    """Return when the record's first write was made, by the store's clock."""
+    return record.first_made_at or record.created_at
+
+
+def last_write_time(record: Record) -> int:
+    """Return when the record's last write was made, by the store's clock."""
+    return record.made_at or record.updated_at
 
 
 def time_to_live(record: Record) -> float | None:

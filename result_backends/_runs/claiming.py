@@ -50,12 +50,12 @@ class _LastClaim:
 
 
 def _take(run: Run, lease: HeldLease) -> bool:
-    engine, refused_over = run.engine, None
+    engine, refused_over = run.engine, list[Record | None]()
     last = engine.service(_LastClaim).get()
     expects_none = last.was_new
     while True:
         head, old = None if expects_none else engine.read_head(run.task_id, "claim"), None
-        last.was_new, expects_none = head is None, False
+        last.was_new, was_read, expects_none = head is None, not expects_none, False
         if head and head.state != UNREADABLE:
             if head.state in engine.settings.final_states or live_among(engine, "claim", [head]):
                 return False
@@ -69,13 +69,13 @@ def _take(run: Run, lease: HeldLease) -> bool:
         if result := engine.write(start, "claim"):
             run.accepted(start, result)
             return True
-        if head and head == refused_over:  # so it was no other writer that came between
-            if old is None:
+        if was_read and refused_over == [head]:  # so it was no other writer that came between
+            if head and old is None:
                 raise DecodeError(
                     f"the record of {run.task_id!r} is damaged. Forget it to claim it"
                 )
             return False
-        refused_over = head
+        refused_over = [head] if was_read else []
 
 
 def _tries_so_far(run: Run, old: Record) -> int:

@@ -16,6 +16,7 @@ from result_backends._model import (
     new_token,
     time_to_live,
 )
+from result_backends._model.past import displaced, joined, last_attempt, last_seq
 from result_backends._runs.keeper import Keeper, Observer
 from result_backends._runs.leases import SignOfLife, can_have_lease
 from result_backends._runtime import clock
@@ -105,10 +106,12 @@ class HeldLease:
         elif info.claimed or self.has_outcome or not info.holder:
             return None
         else:  # the run's start was dropped, or a redelivery has come and gone
-            is_wrong = not (is_held or (stored and info.comes_too_late(stored)))
+            info = info._replace(seq=max(0, last_seq(info.id, record.past)))
+            is_overtaken = last_attempt(info.series, record.past) > info.attempt
+            is_wrong = not (is_held or is_overtaken or (stored and info.comes_too_late(stored)))
         life = None if record.expires_at is None else self.record_ttl
         if is_wrong and can_have_lease(record.state, info.claimed):
-            record = record._replace(run=info)
+            record = record._replace(run=info, past=joined(displaced(info, stored), record.past))
             if info.holder:  # so that a sweep or a claim that has just found it lapsed is refused
                 record = record._replace(token=new_token(), updated_at=record.updated_at + 1)
             return changes.with_lifetime(record, life)

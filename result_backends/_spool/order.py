@@ -4,42 +4,61 @@ from __future__ import annotations
 
 import math
 
+from result_backends._engine.store import SAME_TIME, Skew
 from result_backends._model import (
+    ABORTED,
     CANCELLED_STATES,
+    DELETED,
     PENDING,
-    READY_STATES,
-    RETRY,
     REVOKED,
     SUCCESS,
     UNREADABLE,
     Change,
     Record,
-    run_start,
+    first_write_time,
+    last_write_time,
 )
+from result_backends._model.past import FORGET_MARK
 from result_backends._runtime import clock
 
-#: Microseconds by which a time may lie in the future before its clock counts as wrong.
-_USUAL_SKEW = 1_000_000
-#: A write whose clock is behind a record's moves ``updated_at`` on by one microsecond. So one
-#: that is this close to ``created_at`` may only repeat the creator's clock.
-_NUDGES = 1_000
 
+def why_too_late(change: Change, head: Record | None, skew: Skew | None) -> str | None:
+    """Return why a spooled outcome must not replace this record or tombstone, or None if it may.
 
-def why_too_late(change: Change, head: Record | None) -> str | None:
-    """Return why a spooled outcome must not replace this record, or None if it may."""
+    ``skew`` is that of this machine, which made the outcome.
+    """
     if head is None or head.state == UNREADABLE:
         return None
+    is_forgotten = head.state == DELETED
     if change.apply(head) is None:
+        if is_forgotten:
+            return "it was stored before, and the task has been forgotten"
         return f"the store holds a {head.state} that is final, or is a later write of that task"
     if _are_of_one_sending(change.record, head) or _was_cancelled_too_late(change, head):
         return None
-    # Only the writers' clocks can tell the rest.
-    written_at, believed_until = change.record.updated_at, _believed_until(change, head)
-    if written_at < min(head.created_at, head.started_at or math.inf) <= believed_until:
-        return f"by the writers' clocks, the record ({head.state}) was created after it"
-    if any(written_at < moment <= believed_until for moment in _signs_of_a_rerun(change, head)):
-        return f"by the writers' clocks, the task has run again since, and is {head.state}"
+    # Only the store's clock can tell the rest. A time that has not come yet is not by that clock.
+    behind, margin = skew.behind if skew else 0, _margin(head, skew)
+    made_at = change.record.made_at or change.record.updated_at + behind
+    now = clock.now() + behind + (skew.error if skew else 0) + 2 * SAME_TIME
+    if is_forgotten:
+        is_later = made_at + margin < last_write_time(head) <= now
+        return "the task has been forgotten since" if is_later else None
+    if made_at + margin < first_write_time(head) <= now:
+        return "the id has been used anew since"
+    if made_at < _time_of_rerun(change, head) <= now:
+        return f"the task has run again since, and is {head.state}"
     return None
+
+
+def _margin(head: Record, skew: Skew | None) -> float:
+    """Return the microseconds by which a record must be younger than an outcome, to count so.
+
+    Each of the two writers may have misjudged the store's clock, and that must not cost a task
+    its outcome. But where the id has been forgotten or claimed, a wrong result is as bad.
+    """
+    if FORGET_MARK in (head.past or "") or (head.run and head.run.claimed):
+        return 2 * SAME_TIME
+    return 2 * (SAME_TIME + skew.error) if skew else math.inf
 
 
 def _are_of_one_sending(record: Record, head: Record) -> bool:
@@ -53,34 +72,13 @@ def _was_cancelled_too_late(change: Change, head: Record) -> bool:
     return is_only_write and head.state in CANCELLED_STATES and _is_final(change, SUCCESS)
 
 
-def _believed_until(change: Change, head: Record) -> float:
-    """Return the latest of the record's times that may count against the outcome.
-
-    A time that has not come yet is from a clock that is ahead, and so proves nothing. That must
-    not cost a task its only outcome, but is no reason to replace another outcome, or a claim.
-    """
-    if _has_outcome(head):
-        is_protected = not _is_final(change, SUCCESS)
-    else:
-        is_protected = bool(head.run and head.run.claimed) and change.record.state != REVOKED
-    return math.inf if is_protected else clock.now() + _USUAL_SKEW
-
-
-def _signs_of_a_rerun(change: Change, head: Record) -> list[int]:
-    """Return the record's times that show another run of the task, if later than the outcome."""
-    if head.state == PENDING or _is_final(change, SUCCESS):  # that leaves no need for another run
-        return []
+def _time_of_rerun(change: Change, head: Record) -> int:
+    """Return the time that shows another run of the task if it is later than the outcome, or 0."""
+    if head.state in (PENDING, ABORTED) or _is_final(change, SUCCESS):
+        return 0  # those are no run's, and a success leaves no need for another
     if _is_final(change, REVOKED) and head.started_at:  # it is meant for the task's retries too
-        return [head.started_at]
-    signs = [run_start(head) or 0]
-    ends_a_run = _has_outcome(head) or head.state == RETRY
-    if ends_a_run and head.updated_at > head.created_at + _NUDGES:
-        signs.append(head.updated_at)
-    return signs
-
-
-def _has_outcome(head: Record) -> bool:
-    return head.state in READY_STATES and not head.provisional
+        return last_write_time(head) - (head.updated_at - head.started_at)
+    return last_write_time(head)
 
 
 def _is_final(change: Change, state: str) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import compress
 
 from result_backends._engine import changes
+from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions, Need
 from result_backends._engine.requests import REFUSED, WriteResult, Writes
@@ -119,6 +120,8 @@ class Replay:
         batch = {file: outcome for file, outcome in batch.items() if self._folder.has(file)}
         task_ids = [outcome.record.task_id for outcome in batch.values()]
         heads = engine.read_many(task_ids, "replay", heads=True, fresh=True)
+        for absent in read_batches(engine.store, [i for i in task_ids if i not in heads]):
+            heads |= {t.task_id: t for t in engine.run("replay", engine.store.tombstones, absent)}
         due = {
             file: change
             for file, outcome in batch.items()
@@ -135,15 +138,16 @@ class Replay:
         """Return the change that stores an entry over exactly that record, or drop the entry."""
         record, ttl = outcome.record, time_to_live(outcome.record)
         change = changes.late(self._engine, record, ttl, outcome.never)
+        skew = self._engine.run("replay", self._engine.store.skew, record.task_id)
         if ttl is not None and ttl <= 0:
             self._remove(file, "expired")
         elif head and record.token in (head.token, head.first_token):  # it has landed before
             self._remove(file, "stored")
-        elif reason := why_too_late(change, head):
+        elif reason := why_too_late(change, head, skew):
             logger.warning("dropped the spooled %s of %r: %s", record.state, record.task_id, reason)
             self._remove(file, "refused")
         else:
-            return changes.if_unchanged(change, head)
+            return changes.late_over(change, head)
         return None
 
     def _remove(self, file: EntryFile, fate: str) -> None:

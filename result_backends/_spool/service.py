@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 from result_backends._engine.calls import Call
+from result_backends._engine.changes import timed
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import Need
 from result_backends._engine.outage import UntilItAnswers
@@ -129,7 +130,7 @@ class Spool:
     def put(self, changes: Sequence[Change]) -> None:
         """Write outcomes to disk, and count the store as down. Raises ``OSError``."""
         try:
-            files = self.folder.put(changes)
+            files = self.folder.put(list(map(self._timed, changes)))
         except OSError as exc:
             self._log_unusable(exc)
             raise
@@ -139,6 +140,11 @@ class Spool:
         self._spooling.set()
         name = self._engine.store.traits.name
         self._log(logging.WARNING, f"results wait in {self.folder.path} until {name} takes them")
+
+    def _timed(self, change: Change) -> Change:
+        """Give an outcome its time by the store's clock now, as ours may be set while it waits."""
+        skew = self._engine.store.skew(change.record.task_id, may_ask=False)
+        return timed(change, skew.behind) if skew else change
 
     def forget(self, task_ids: Sequence[str]) -> None:
         if is_suspended():

@@ -67,7 +67,8 @@ def _remove_unused_markers(engine: Engine) -> None:
         for marker_id in marker_ids(record):
             markers.pop(marker_id, None)
     for batch in batched(markers.values()):
-        engine.write_many([changes.deleting(marker) for marker in batch], "migrate")
+        deletions = [changes.deleting(each.task_id, each, lasts=False) for each in batch]
+        engine.write_many(deletions, "migrate")
 
 
 def _markers_of_the_dead(engine: Engine) -> Iterator[Record]:

@@ -199,9 +199,7 @@ class _Servers:
             record = change.apply(stored[0] if stored else None)
             if record is None:
                 return False
-            data = _wrap(record, change.ttl)
-            # There is no guarded delete, but a negative lifetime has the same effect.
-            lifetime = -1 if change.deletes else _server_lifetime(change.ttl)
+            data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
             # Memcached's set is not used, because one that is too large deletes the old value.
             try:
                 if version is None:
@@ -231,6 +229,15 @@ class _Servers:
         """Remove the record, if there is one."""
         self._begin(task_id).delete(self._key(task_id), noreply=False)
 
+    def time(self, task_id: str) -> tuple[int, int] | None:
+        """Return the bounds of the time on the id's server."""
+        try:
+            seconds = self._begin(task_id).stats().get(b"time")
+        except (MemcacheUnexpectedCloseError, MemcacheUnknownCommandError):
+            return None  # a proxy may not pass this command on
+        # It is a sum of whole seconds, and is brought up to date once a second.
+        return seconds and ((seconds - 1) * 10**6, (seconds + 3) * 10**6)
+
     def ping(self) -> None:
         """Make one round trip to every server."""
         deadline.start(self._backend.settings.attempt_timeout)
@@ -246,7 +253,7 @@ class MemcachedBackend(Backend):
     connection_errors = (OSError, MemcacheUnexpectedCloseError, MemcacheUnknownCommandError)
     # Each write is its own exchange, so each has its own attempt and a known outcome.
     _write_batch = 1
-    _whole_records = True
+    _whole_records = _tombstones = True
 
     def __init__(
         self,
@@ -284,6 +291,9 @@ class MemcachedBackend(Backend):
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
             self._rb_servers.delete(task_id)
+
+    def _server_time(self, task_id: str) -> tuple[int, int] | None:
+        return self._rb_servers.time(task_id)
 
     def _ping(self) -> None:
         self._rb_servers.ping()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import islice
@@ -80,14 +81,14 @@ class _Tables:
             record = change.apply(old[0] if old and old[1] > clock.monotonic() else None)
             if record is None:
                 return False
-            new = record, -math.inf if change.deletes else _end(change.ttl)
+            new = record, _end(change.ttl)
             # The lock lets in a signal handler of this thread's. Python runs one only at a call or
             # a loop's end, so none comes between this test and the assignment.
             if (records[task_id] if task_id in records else None) is old:  # noqa: SIM401
                 records[task_id] = new
                 break
         if change.deletes:
-            self.remove(task_id)
+            self.logs.pop(task_id, None)
         elif change.entry:
             self._add_entry(record, change.entry)
         return True
@@ -136,7 +137,7 @@ class MemoryBackend(Backend):
 
     store_name = "memory"
     _shareable = False
-    _whole_records = True
+    _whole_records = _tombstones = True
 
     def __init__(self, url: str | URL | None = None, **settings: Unpack[BackendOptions]) -> None:
         super().__init__(url, **settings)
@@ -163,6 +164,10 @@ class MemoryBackend(Backend):
         with _lock:
             for task_id in task_ids:
                 self._rb_tables.remove(task_id)
+
+    def _server_time(self, task_id: str) -> tuple[int, int]:
+        now = time.time_ns() // 1000
+        return now, now
 
     def _scan(self, cursor: Any) -> tuple[list[Record], None]:
         with _lock:

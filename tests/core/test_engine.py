@@ -74,7 +74,7 @@ def test_an_awaited_bulk_call_that_never_gets_a_thread_raises_its_usual_error():
             release.set()
             await asyncio.gather(*stuck)
 
-    with patch.object(front.sync, "_delete", lambda _: release.wait(PATIENCE)):
+    with patch.object(front.sync, "forget", lambda _: release.wait(PATIENCE)):
         write, read = asyncio.run(main())
     assert (type(write), write.task_id, write.state) == (BackendStoreError, "t", "SUCCESS")
     assert (write.outcomes, write.transient) == ([None, None], True)

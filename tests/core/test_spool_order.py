@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -50,6 +51,13 @@ def delivered(backend, task_id="t"):
 def spool(backend, state, task_id="t"):
     with down(backend):
         assert backend.store_result(task_id, "spooled", state)
+    a_moment_later()
+
+
+def a_moment_later():
+    """Wait until the store's clock tells what comes next from what has been done."""
+    until = time.time() + 0.25
+    eventually(lambda: time.time() > until)
 
 
 @contextmanager
@@ -240,30 +248,88 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == "SUCCESS"
 
 
+SKEWS = [(3, 0), (0, -3), (HOUR, -HOUR), (-HOUR, HOUR)]
+
+
+@pytest.mark.parametrize(("theirs", "ours"), SKEWS)
+class TestSkewedClocksOnEveryStore:
+    """Another machine's clock and the spool's are each ahead by so many seconds."""
+
+    @pytest.fixture(params=["sqlite", "redis", "postgresql", "mariadb", "mongodb"])
+    def url(self, request, url_of):
+        return url_of(request.param)
+
+    def test_an_outcome_lands_on_an_earlier_record(self, spooling, other, theirs, ours):
+        cases = [(s, o) for s in ("PENDING", "RETRY", "FAILURE") for o in ("SUCCESS", "FAILURE")]
+        with clock_ahead(theirs):
+            for number, (state, _) in enumerate(cases):
+                other.store_result(str(number), None, state)
+        a_moment_later()
+        with clock_ahead(ours):
+            with down(spooling):
+                spooling.store_many(Write(str(n), "spooled", o) for n, (_, o) in enumerate(cases))
+            metas = [delivered(spooling, str(number)) for number in range(len(cases))]
+        assert [meta.result for meta in metas] == ["spooled"] * len(cases)
+
+    @pytest.mark.parametrize("used_again", [False, True])
+    def test_it_gives_way_to_a_later_forget(self, spooling, other, theirs, ours, used_again):
+        with clock_ahead(ours):
+            spool(spooling, "SUCCESS")
+        with clock_ahead(theirs):
+            other.forget("t")
+            if used_again:
+                other.store_result("t", None, "PENDING")
+        with clock_ahead(ours):
+            meta = delivered(spooling)
+        assert (meta.exists, meta.status) == (used_again, "PENDING")
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [*SKEWS, (0.5, 0), (HOUR + 0.5, HOUR - 0.5)])
+def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, theirs, ours):
+    url = url_of("memcached")
+    with no_background_replay():
+        worker = opened(url, spool=tmp_path)
+        with clock_ahead(theirs):
+            opened(url).store_result("t", None, "PENDING")
+        with clock_ahead(ours):
+            spool(worker, "SUCCESS")
+            assert delivered(worker).result == "spooled"
+
+
 class TestSkewedClocks:
-    @pytest.mark.parametrize("outcome", ["SUCCESS", "FAILURE", "REVOKED"])
-    @pytest.mark.parametrize("state", ["PENDING", "STARTED", "RETRY"])
-    def test_a_time_that_has_not_come_costs_no_outcome(self, spooling, other, state, outcome):
+    def test_an_outcome_lands_after_an_earlier_forget(self, spooling, other):
         with clock_ahead(HOUR):
-            other.store_result("t", None, state)
-        spool(spooling, outcome)
-        assert delivered(spooling).status == outcome
+            other.forget("t")
+        spool(spooling, "SUCCESS")
+        assert delivered(spooling).result == "spooled"
 
-    @pytest.mark.parametrize("retried", [False, True])
-    def test_a_start_shows_that_the_record_was_there(self, spooling, other, retried):
-        with clock_ahead(2):
+    def test_a_clock_that_is_set_while_an_outcome_waits_does_not_cost_it(self, spooling, other):
+        other.store_result("t", None, "PENDING")
+        with clock_ahead(-HOUR):
+            spooling.mark_as_done("another")
+            spool(spooling, "SUCCESS")
+        assert delivered(spooling).result == "spooled"
+
+    def test_a_store_that_does_not_tell_its_time_costs_no_outcome(self, spooling, other):
+        with patch.object(type(other), "_server_time", lambda backend, task_id: None):
             other.store_result("t", None, "PENDING")
-        spooling.mark_as_started("t")
-        if retried:
-            spooling.store_result("t", None, "RETRY")
-        spool(spooling, "FAILURE")
-        with clock_ahead(HOUR):
-            assert delivered(spooling).status == "FAILURE"
+            with clock_ahead(-HOUR):
+                spool(spooling, "SUCCESS")
+            assert delivered(spooling).result == "spooled"
 
-    def test_a_claim_and_a_later_outcome_get_no_such_doubt(self, spooling, other):
+    def test_a_clock_that_agrees_adds_nothing_and_is_compared_once(self, other):
+        with patch.object(other, "_server_time", wraps=other._server_time) as asked:
+            other.mark_as_started("first")
+            asked.reset_mock()
+            other.mark_as_done("t")
+            assert not asked.called
+        (record,) = other._read(["t"])
+        assert (record.past, record.first_made_at, record.made_at) == (None, None, None)
+
+    def test_a_claim_and_a_later_outcome_stay(self, spooling, other):
         spool(spooling, "SUCCESS", "claimed")
         spool(spooling, "FAILURE", "failed")
-        with clock_ahead(HOUR):
+        with clock_ahead(-HOUR):
             task = other.claim("claimed")
             other.mark_as_failure("failed", "later")
         assert delivered(spooling, "failed").result == "later"

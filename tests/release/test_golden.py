@@ -16,6 +16,7 @@ from celery.result import GroupResult
 
 from result_backends import Backend, TaskStuck
 from result_backends._engine.engine import Engine
+from result_backends._model import DELETED
 from result_backends.testing.contract.helpers import listed
 from tests.release import golden_files, sample
 from tests.release.databases import DATABASES, Database
@@ -271,18 +272,20 @@ class TestFormat2(TestFormat1):
         assert (failed.date_done - done.started_at).total_seconds() < 60  # the writer's own times
         assert list(spool.rglob("*.entry")) == []
 
-    def test_nothing_is_left_of_a_forgotten_task(self, loaded, backend):
-        def is_in_the_store():
+    def test_only_a_tombstone_is_left_of_a_forgotten_task(self, loaded, backend):
+        def times_in_the_store():
             # Until it is trimmed, the release's index has members that no record tells of.
             parts = loaded.database.dump()
             is_untrimmed = "index=" in loaded.database.url and not loaded.is_migrated
             dump = json.dumps([key for key in parts if key[1] != "zset"] if is_untrimmed else parts)
-            return "to-forget" in dump or b"to-forget".hex() in dump
+            return dump.count("to-forget") + dump.count(b"to-forget".hex())
 
-        assert is_in_the_store()
+        assert times_in_the_store()
         backend.forget("to-forget")
         assert not backend.get_task_meta("to-forget").exists
-        assert not is_in_the_store()
+        (tombstone,) = backend._read(["to-forget"])
+        assert (tombstone.state, tombstone.name, tombstone.tags) == (DELETED, None, None)
+        assert times_in_the_store() == (2 if backend.store_name == "cosmos" else 1)
         objects = [path.read_bytes() for path in loaded.folder.glob("objects/*/*")]
         assert [b"offloaded" in data for data in objects] == [True]
 

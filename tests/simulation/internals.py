@@ -15,11 +15,12 @@ import pytest
 from result_backends import Backend, BackendError
 from result_backends._actions import targets
 from result_backends._actions.actions import Operator
+from result_backends._engine.changes import TOMBSTONE_LIFETIME
 from result_backends._engine.hook_store import HookStore
 from result_backends._engine.layers import offload
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import Fault
-from result_backends._model import READY_STATES, internal_id
+from result_backends._engine.store import Fault, Skew
+from result_backends._model import DELETED, READY_STATES, internal_id
 from result_backends._runtime import clock, threads
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._spool import replay
@@ -28,6 +29,8 @@ from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.stores import memory
 
 HOT_URL = "memory://hot"
+#: Seconds for which a forget refuses late writes.
+FORGET_HOLDS_FOR = TOMBSTONE_LIFETIME
 #: The lifetime of a record that expires before the reply to its write arrives.
 AT_ONCE = 0.001
 
@@ -80,8 +83,8 @@ def running_in(world, network, model, folder, on_crash):
     def remote_store(backend, from_url):
         return _Remote(HookStore(backend, from_url), world, network, model)
 
-    def why_too_late(change, head, judge=replay.why_too_late):
-        if reason := judge(change, head):
+    def why_too_late(change, head, skew, judge=replay.why_too_late):
+        if reason := judge(change, head, skew):
             model.dropped(_sent(change))
         return reason
 
@@ -171,6 +174,13 @@ class _Remote(Layer):
     def heads(self, task_ids, fresh=False):
         return self._ask(list, _lazily(self.inner.heads, task_ids))
 
+    def tombstones(self, task_ids):
+        return self._ask(self.inner.tombstones, task_ids)
+
+    def skew(self, task_id, may_ask=True):
+        """Compare with the world's true time, which every store's clock is taken to show."""
+        return self._ask(Skew, -round(self._process.skew * 1e6), 0)
+
     def ping(self):
         self._ask(self.inner.ping)
 
@@ -185,7 +195,8 @@ class _Remote(Layer):
             return accepted
 
         def content_of(task_id):
-            return next(((each.state, each.payload) for each in self.inner.read([task_id])), None)
+            live = (each for each in self.inner.read([task_id]) if each.state != DELETED)
+            return next(((each.state, each.payload) for each in live), None)
 
         batch = list(map(_sent, changes))
         land = self._model.sending(batch, self._world.thread, apply, content_of)
@@ -194,11 +205,10 @@ class _Remote(Layer):
     def delete(self, task_ids):
         if self._is_hot:
             return self._ask(self.inner.delete, task_ids)
-        sent_at = self._world.time
 
         def apply():
             self.inner.delete(task_ids)
-            self._model.deleted(task_ids, is_late=self._world.time > sent_at)
+            self._model.deleted(task_ids)
 
         return self._change("delete", apply)
 

@@ -6,11 +6,12 @@ them. It reads none of the fields by which the library itself orders them.
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from result_backends import DecodeError
+from tests.simulation.internals import FORGET_HOLDS_FOR
 from tests.simulation.network import ATTEMPT_TIMEOUT
 from tests.simulation.world import Process
 
@@ -22,8 +23,10 @@ _READY = *_OUTCOMES, "REVOKED"
 RECOVERY = ATTEMPT_TIMEOUT + LEASE
 #: Seconds after an outage of its own in which a sweeper fails nothing.
 _GRACE = 2.0
-#: Seconds by which a clock may be ahead before a replay stops believing it.
-_USUAL_SKEW = 1.0
+#: How many other runs and forgets a record remembers a write for, at the least.
+_RUNS_REMEMBERED = 5
+#: Seconds within which no clock tells two machines' writes apart.
+_SAME_MOMENT = 0.0021
 
 RULES = {
     "final": "A final state never changes, but for an outcome over a sweep's TaskStuck.",
@@ -31,7 +34,9 @@ RULES = {
     "run-order": "No write of a run replaces a later write of that run.",
     "attempt-order": "No write of an earlier attempt replaces one of a later attempt.",
     "stuck": "A task's own outcome replaces a sweep's TaskStuck, unless its run had a claim.",
-    "forget": "A process delivers no spooled outcome of an id that it has since forgotten.",
+    "once": "No write lands again once it has been replaced or deleted.",
+    "forget": "No spooled outcome lands after a forget that was made later.",
+    "delete": "No copy of a delete removes a record that was created after it had landed.",
     "recreated": "A spooled outcome never lands on a record that was created after it.",
     "fence": "A run that has lost its claim never writes.",
     "healthy": "A healthy run is never failed, taken over or cancelled.",
@@ -46,16 +51,14 @@ RULES = {
 }
 #: What the library cannot promise. The model lets these cases pass, and counts them.
 EXCUSES = {
-    "plain order": "A plain call names no run, so it replaced a later write of its own run.",
-    "two runs": "A late write landed, as another run's heartbeat had put that run in the record.",
+    "plain retry": "A plain call's retry stored its unfinished state again, over another's write.",
     "plain action": "An action took a plain call's write for progress of the run that was shown.",
-    "skew drops": "A spooled outcome was dropped, as the clocks made an earlier write look later.",
-    "moved time": "A spooled outcome was dropped for another run's older end, which landed late.",
-    "skew lands": "A spooled outcome landed on a newer record, from a clock behind or far ahead.",
-    "late start": "A spooled outcome landed on a newer record, which an older write had reached.",
+    "same moment": "A spooled outcome was made within 2 ms of the write that it was judged by.",
+    "late start": "A spooled outcome landed on a newer record, on which its own run had started.",
+    "expired since": "A late write landed after the record or the tombstone that knew it expired.",
+    "many runs": "A write landed again after more runs and forgets than a record remembers.",
+    "repeated": "A write that landed again, with one of those excuses, broke another rule too.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
-    "no object": "A copy of a write landed after a forget had removed its offloaded result.",
-    "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
     "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",
 }
 
@@ -123,10 +126,10 @@ class Write:
     turned_away_at: float = -math.inf
     #: How often an operator has sent its task again.
     retried: int = 0
-    #: Whether a record that held it has been deleted.
-    was_deleted: bool = False
-    #: Whether another run's heartbeat may have taken its record, which remembers only one run.
-    was_taken: bool = False
+    #: Its place in its id's history, once the store has accepted it.
+    place: int | None = None
+    #: Whether it has landed more than once, for which there was an excuse.
+    is_repeated: bool = False
 
     @property
     def run(self):
@@ -153,6 +156,10 @@ def _label(sent):
     return "delete" if sent.deletes else "upkeep" if sent.is_upkeep else sent.state
 
 
+def _why_close(one, other):
+    return "same moment" if abs(one.made_at - other.made_at) < _SAME_MOMENT else None
+
+
 def _is_running(*writes):
     return all(write.state not in (*_READY, "PENDING") for write in writes)
 
@@ -164,7 +171,11 @@ class Model:
         self.runs = []
         #: By task id: the last write that the store accepted, and all since the record was made.
         self.stored, self._accepted_writes = {}, {}
-        self._writes, self._deleted_late = {}, set()
+        self._writes = {}
+        #: By task id: all that has landed, through any number of records. None is an expiry.
+        self._history = defaultdict(list)
+        #: By task id: the last delete, and when its tombstone expires.
+        self._deletes, self._tombstone_ends = {}, {}
         self._numbers = itertools.count(1)
         self.violations = []
         #: How often each rule has met a case that it applies to.
@@ -261,7 +272,7 @@ class Model:
             before = {index: content_of(batch[index].task_id) for index in writes}
             for index in writes:
                 if before[index] is None:
-                    self.stored.pop(batch[index].task_id, None)  # it has expired
+                    self._found_absent(batch[index].task_id)
             accepted = apply()
             for index, write in writes.items():
                 sent, task_id = batch[index], batch[index].task_id
@@ -272,28 +283,22 @@ class Model:
                     self.check("upkeep", after in (before[index], None), f"{task_id} was changed")
                     if accepted[index]:
                         self._log("stored", f"{task_id}: upkeep by {thread.process.name}")
-                        self._kept_up(task_id, thread.process)
+                        self._history[task_id].append(write)
                 elif not accepted[index]:
                     # A replay that finds the record changed judges its entry again.
-                    if spooled_at is None:
+                    if spooled_at is None and not sent.deletes:
                         self._refused(task_id, write)
                 elif sent.deletes:
                     self._check_action(self.stored.get(task_id), write)
-                    self.deleted([task_id], is_late=self._world.time > sent_at + 0.01)
+                    self._deleted_by(task_id, write)
                 elif write is not self.stored.get(task_id):
                     self._accepted(task_id, write, spooled_at)
                     if after is None:
+                        self._found_absent(task_id)
                         self.deleted([task_id])
             return accepted
 
         return land
-
-    def _kept_up(self, task_id, process):
-        write = self.stored[task_id]
-        for run in self._runs_of(task_id):
-            has_heartbeat = run.leased and not run.claims and run.process is process
-            if has_heartbeat and write.run and run.series is not write.run.series:
-                write.was_taken = True
 
     def dropped(self, sent):
         """Hear that a replay has dropped an entry, as too late for the record that is there."""
@@ -307,11 +312,37 @@ class Model:
             self._writes[sent.token] = Write(act, sent.state, made_at, sent.reading)
         return self._writes[sent.token]
 
-    def deleted(self, task_ids, is_late=False):
-        self._deleted_late.update(task_ids if is_late else ())
+    def _found_absent(self, task_id):
+        """Hear that an id has no record, and take note if that or its tombstone has expired."""
+        tombstone_has_ended = self._tombstone_ends.get(task_id, math.inf) <= self._world.time
+        if self.stored.pop(task_id, None) or tombstone_has_ended:
+            self._history[task_id].append(None)
+            self._tombstone_ends.pop(task_id, None)
+
+    def _landed(self, task_id, write):
+        write.place = len(self._history[task_id])
+        self._history[task_id].append(write)
+        self._tombstone_ends.pop(task_id, None)
+
+    def _why_unknown(self, task_id, write):
+        """Return why the store may no longer know that this write has landed, if it may not."""
+        since = [] if write.place is None else self._history[task_id][write.place + 1 :]
+        if None in since:
+            return "expired since"
+        writers = itertools.groupby(each.act or each for each in since)
+        return "many runs" if len(list(writers)) > _RUNS_REMEMBERED else None
+
+    def _deleted_by(self, task_id, delete):
+        old = self.stored.get(task_id)
+        self.check("delete", not old or delete.place is None, f"a late delete removed {old}")
+        self._landed(task_id, delete)
+        self._deletes[task_id] = delete
+        self._tombstone_ends[task_id] = self._world.time + FORGET_HOLDS_FOR
+        self.deleted([task_id])
+
+    def deleted(self, task_ids):
         for task_id in set(task_ids) & set(TASK_IDS):
-            if write := self.stored.pop(task_id, None):
-                write.was_deleted = True
+            self.stored.pop(task_id, None)
             for run in self._runs_of(task_id):
                 run.disturbed = True
 
@@ -323,6 +354,15 @@ class Model:
             self.check("fence", self.holds_record(run), f"{words} replaced {old}")
         if spooled_at is not None:
             self.check("forget", spooled_at < run.forgotten_at, f"{words} outlived a forget")
+        if spooled_at is not None and old is None and (delete := self._deletes.get(task_id)):
+            excuse = self._why_unknown(task_id, delete) or _why_close(delete, new)
+            self.check("forget", delete.made_at < new.made_at, f"{words} outlived a forget", excuse)
+        excuse = self._why_unknown(task_id, new)
+        if not excuse and new.state not in _READY and not (run and run.kind != "plain"):
+            excuse = "plain retry"
+        self.check("once", new.place is None, f"{words} landed again, over {old}", excuse)
+        new.is_repeated = new.place is not None
+        self._landed(task_id, new)
         self._check_action(old, new)
         if old is None:
             self._accepted_writes[task_id] = []
@@ -340,15 +380,9 @@ class Model:
 
     def _check_age(self, writes, outcome, text):
         """Check that a spooled outcome is not older than the record that these writes made."""
-        creator, run, excuse = writes[0], outcome.run, None
-        # A record counts as old as its first start, in case its sender's clock is ahead.
-        start = next((write for write in writes if write.state == "STARTED"), creator)
-        is_far_ahead = creator.act.process.skew - run.process.skew > _USUAL_SKEW
+        creator, run = writes[0], outcome.run
         has_own_write = any(write.run and write.run.series is run.series for write in writes)
-        if has_own_write or start.made_at < outcome.made_at:
-            excuse = "late start"
-        elif min(creator.reading, start.reading) < outcome.reading or is_far_ahead:
-            excuse = "skew lands"
+        excuse = "late start" if has_own_write else _why_close(creator, outcome)
         is_newer = creator.made_at > outcome.made_at and creator.run is not run
         if [write.state for write in writes] == ["REVOKED"] and outcome.state == "SUCCESS":
             is_newer = False  # a cancellation is no new use of the id
@@ -371,7 +405,7 @@ class Model:
         if new.is_outcome and self._is_own_stuck(old, new.run):
             self.checked["stuck"] += 1
         if old.run and new.run:
-            excuse = "plain order" if new.run.kind == "plain" else old.was_taken and "two runs"
+            excuse = new.is_repeated and "repeated"
             if old.run is new.run.child or old.run.child is new.run:
                 own = old if new.run.child else new
                 self.check("run-order", (own is new) == own.is_outcome, text, excuse)
@@ -408,16 +442,18 @@ class Model:
         self._log("refused", f"{task_id}: {words}")
         text = f"{words} was refused over {old}"
         earlier = self._accepted_writes[task_id] if old else []
-        if old and self._outranks(earlier, write):
+        if self._was_forgotten(task_id, write) or (old and self._outranks(earlier, write)):
             run.accounted_for = True
-        elif is_spooled and any(self._only_looks_later(each, write) for each in earlier):
-            run.accounted_for = True
-            self._excuse("skew drops", text)
-        elif is_spooled and old and self._was_moved_past(earlier, write):
-            run.accounted_for = True
-            self._excuse("moved time", text)
         else:
             run.refusal = "stuck" if old and old.is_provisional else "arrives", text
+
+    def _was_forgotten(self, task_id, outcome):
+        """Return whether a forget came after this outcome, or after a later write of its series."""
+        if not (delete := self._deletes.get(task_id)):
+            return False
+        runs = [each for each in self._history[task_id][: delete.place] if each and each.run]
+        own = [write for write in runs if write.run.series is outcome.run.series]
+        return delete.made_at > outcome.made_at or any(self._supersedes(w, outcome) for w in own)
 
     def _is_own_stuck(self, old, run):
         victim = old.replaced if old.is_stuck else None
@@ -444,15 +480,6 @@ class Model:
         is_a_rerun_or_an_end = write.run or (write.state in _READY and not write.is_provisional)
         return bool(is_a_rerun_or_an_end) and write.made_at > outcome.made_at
 
-    def _only_looks_later(self, write, outcome):
-        return write.made_at < outcome.made_at and write.reading > outcome.reading
-
-    def _was_moved_past(self, writes, outcome):
-        """Return whether a run's end looks later, since a record's time never goes back."""
-        *before, last = writes
-        ends_a_run = last.state in (*_READY, "RETRY") and not last.is_provisional
-        return ends_a_run and any(write.made_at > outcome.made_at for write in before)
-
     # The end.
 
     def check_read(self, process, meta, exists):
@@ -466,15 +493,13 @@ class Model:
                 holds = meta.result.strip() == write.act.name
             except DecodeError:
                 holds, text = False, f"{process.name} found the offloaded result of {write} gone"
-                excuse = "no object" if write.was_deleted else excuse
+                excuse = "repeated" if write.is_repeated else excuse
         self.check("read", holds, text, excuse)
 
     def _why_stale(self, meta, exists):
         """Return the excuse of a hot tier that cannot know that its copy is out of date."""
         if "tiers" not in self._features.switches:
             return None
-        if meta.task_id in self._deleted_late and meta.status == "SUCCESS":  # no other stays hot
-            return "late delete"
         has_expired = not exists and self._world.time > self._expires
         return "skew in tier" if has_expired and any(self._features.skews) else None
 

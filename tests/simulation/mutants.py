@@ -7,11 +7,14 @@ from result_backends._actions.actions import Operator
 from result_backends._engine import changes
 from result_backends._engine.layers.offload import Offload
 from result_backends._engine.layers.tiers import Tiers
-from result_backends._model import Change, RunInfo
+from result_backends._engine.layers.timing import Timing
+from result_backends._engine.store import Skew
+from result_backends._model import Change, RunInfo, change
 from result_backends._runs.leases import SignOfLife
 from result_backends._runs.run import Run
 from result_backends._spool import replay
 from result_backends._spool.service import Spool
+from result_backends.stores.memory import MemoryBackend
 
 _ALL_FINAL = "SUCCESS", "FAILURE", "REVOKED"
 
@@ -64,7 +67,7 @@ def a_sweep_has_the_last_word(patch):
     "recreated: spooled .* replaced STARTED of claim", runners=("plain", "claim"), spool="named"
 )
 def a_spooled_outcome_lands_on_any_record(patch):
-    def only_the_guard(change, head):
+    def only_the_guard(change, head, skew):
         return None if change.apply(head) else "the guard refuses it"
 
     forget_leaves_the_spool(patch)
@@ -74,6 +77,21 @@ def a_spooled_outcome_lands_on_any_record(patch):
 @_leads_to("forget: spooled", runners=("plain",), spool="named")
 def forget_leaves_the_spool(patch):
     patch.setattr(Spool, "forget", lambda spool, task_ids: None)
+
+
+@_leads_to("once: .* over (?!None)", runners=("tracker",), final_states=("SUCCESS",), expires=None)
+def a_record_remembers_one_run(patch):
+    patch.setattr(change, "displaced", lambda new, stored: "")
+
+
+@_leads_to("once: .* over None", runners=("plain", "tracker"), expires=None)
+def forget_leaves_no_tombstone(patch):
+    patch.setattr(MemoryBackend, "_tombstones", False)
+
+
+@_leads_to("arrives: spooled", runners=("plain",), spool="named", skews=(-3, 3, 2, 0))
+def writers_go_by_their_own_clocks(patch):
+    patch.setattr(Timing, "skew", lambda *args, **kwargs: Skew(0, 0))
 
 
 @_leads_to("purge: another store's", switches=("offload",))

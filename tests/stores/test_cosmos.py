@@ -151,6 +151,7 @@ class TestStatuses:
 
     def test_404_is_an_absent_record_to_a_read_and_an_error_to_a_create(self, ready, proxy):
         backend = ready()
+        backend.mark_as_done("another")
         injected = proxy.inject(404, times=None)
         assert not backend.get_task_meta("t").exists
         with pytest.raises(BackendStoreError):
@@ -351,6 +352,7 @@ class TestConnecting:
             call(*args)
             return [method for method, _ in proxy.requests]
 
+        assert methods(backend.mark_as_started, "first") == ["GET", "POST"]  # it asks the time
         assert methods(backend.mark_as_started, "t") == ["POST"]
         assert methods(backend.mark_as_done, "t") == ["POST", "GET", "PUT"]
         assert methods(backend.get_task_meta, "t") == ["GET"]

@@ -160,7 +160,7 @@ def test_finding_the_end_of_a_new_journal_goes_through_none_of_it(backend, share
     backend.mark_as_started("t")
     for n in range(200):
         backend.emit("t", n)
-    sql = backend.rb_engine.store.journal._sql
+    sql = backend._open_journal()._sql
     length, keys = sql.keys(["t"])
     with shared_server("postgresql").client() as client:
         plan = str(client.execute(f"EXPLAIN ANALYZE {sql.ranges(length).text}", keys).fetchall())

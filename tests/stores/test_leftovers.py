@@ -115,7 +115,8 @@ def test_a_swept_claim_leaves_nothing(on_redis):
     backend.claim("t", lease=0.1)
     assert eventually(backend.fail_stuck) == ["t"]
     backend.forget("t")
-    eventually(lambda: lifetimes() == [])  # the process's sign of life lasts for one more lease
+    # The process's sign of life lasts for one more lease, and the tombstone for two minutes.
+    eventually(lambda: [0 < seconds <= 120 for seconds in lifetimes()] == [True])
 
 
 def test_a_reruns_receipt_expires(on_redis):
@@ -124,7 +125,7 @@ def test_a_reruns_receipt_expires(on_redis):
     engine = backend.rb_engine
     assert list(Operator(engine, Queue()).retry(targets.named(engine, ["t"]))) == [("t", None)]
     backend.forget("t")
-    assert [0 < seconds <= 3600 for seconds in lifetimes()] == [True]
+    assert [0 < seconds <= 3600 for seconds in lifetimes()] == [True, True]  # with the tombstone
 
 
 def test_migrate_removes_the_markers_that_no_unfinished_task_has(backend, url):

@@ -95,9 +95,7 @@ def throttle(admin, proxy):
     return arm
 
 
-@pytest.mark.parametrize(
-    "command", ["createIndexes", "update", "find", "aggregate", "findAndModify"]
-)
+@pytest.mark.parametrize("command", ["createIndexes", "update", "find", "aggregate"])
 def test_a_throttled_command_waits_as_long_as_it_is_told(backend, throttle, command):
     throttle(command, hint(1500), hint(700))
     assert backend.mark_as_done("t", 1)

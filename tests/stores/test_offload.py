@@ -244,10 +244,10 @@ def test_a_guarded_deletion_takes_the_object_only_with_the_record(opened, folder
 
     backend.mark_as_started("t", LARGE)
     with patch.object(backend, "_write", overtaken):
-        assert not engine.write(changes.deleting(engine.read("t", "test")), "test")
+        assert not engine.write(changes.deleting("t", engine.read("t", "test"), lasts=True), "test")
     (kept,) = objects(folder)  # a copy of its write may still be on its way
     backend.mark_as_done("t", LARGE)
-    assert engine.write(changes.deleting(engine.read("t", "test")), "test")
+    assert engine.write(changes.deleting("t", engine.read("t", "test"), lasts=True), "test")
     assert objects(folder) == [kept]
 
 

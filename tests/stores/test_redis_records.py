@@ -5,6 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from result_backends import Write
+from result_backends._model import DELETED
+from result_backends.stores import unpack
 from result_backends.stores.redis.keys import journal_key
 from result_backends.testing.contract.helpers import listed
 from tests.support import redis_format2 as format2
@@ -121,12 +123,19 @@ def test_the_index_outlives_every_record_of_a_batch(indexed, client):
     assert client.ttl("rb:group:index") == -1
 
 
-def test_a_forgotten_task_leaves_nothing(indexed, client):
+def assert_only_a_tombstone_is_left(client):
+    assert client.keys() == [b"rb:task:t"]
+    assert 0 < client.ttl("rb:task:t") <= 120
+    record = unpack("t", client.get("rb:task:t"))
+    assert (record.state, record.name, record.tags, record.worker) == (DELETED, None, None, None)
+
+
+def test_a_forgotten_task_leaves_only_its_tombstone(indexed, client):
     indexed.mark_as_started("t", name="n", tags=["a"], expires=None)
     indexed.emit("t", 1)
     indexed.mark_as_failure("t", KeyError(), extra={"worker": "w", "queue": "q"}, expires=None)
     indexed.forget("t")
-    assert client.keys() == []
+    assert_only_a_tombstone_is_left(client)
 
 
 # Older formats.
@@ -152,7 +161,7 @@ def test_a_refused_write_leaves_an_older_record_as_it_is(backend, client):
 def test_forget_removes_an_older_records_second_key(backend, client):
     format2.store(client, b"rb:task:t")
     backend.forget("t")
-    assert client.keys() == []
+    assert_only_a_tombstone_is_left(client)
 
 
 @pytest.mark.parametrize("keep", [3, 20, 27])

@@ -168,7 +168,7 @@ def test_a_guarded_delete_frees_a_full_server(own_server, opened):
     server = own_server(Redis())
     backend = opened(server.url(), history=True)
     backend.mark_as_done("t", 1, tags=["a"])
-    removal = changes.deleting(*backend._read(["t"]))
+    removal = changes.deleting("t", *backend._read(["t"]), lasts=True)
     with server.client() as admin:
         admin.config_set("maxmemory", 1)
         assert backend.rb_engine.write(removal, "forget")

@@ -265,9 +265,9 @@ def test_a_guarded_deletion_takes_the_copy_only_with_the_record(tiers):
     engine = tiers.rb_engine
     earlier = engine.read("t", "test")
     tiers.mark_as_done("t", 1)
-    assert not engine.write(changes.deleting(earlier), "test")
+    assert not engine.write(changes.deleting("t", earlier, lasts=True), "test")
     assert seen(tiers)[:2] == ("SUCCESS", 1)
-    assert engine.write(changes.deleting(engine.read("t", "test")), "test")
+    assert engine.write(changes.deleting("t", engine.read("t", "test"), lasts=True), "test")
     assert seen(tiers) == ("PENDING", None, None)
 
 

@@ -65,7 +65,7 @@ def fill(backend, count, *, expired=False):
     """Store records 1 to ``count``, whose result is ``{"pages": 3}``."""
     backend.mark_as_done("schema", {"pages": 3})
     (model,) = backend._read(["schema"])
-    backend.forget("schema")
+    backend._delete(["schema"])
     end = START + (_DAY if expired else 36_500 * _DAY)
     fillers = {"mongodb": _fill_mongodb, "redis": _fill_redis}
     fillers.get(backend.store_name, _fill_sql)(backend, count, model.payload, end)

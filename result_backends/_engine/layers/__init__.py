@@ -1,14 +1,26 @@
-"""Stores that wrap other stores. Each is present only where it is configured."""
+"""Stores that wrap other stores. Tiers and offload are present only where they are configured."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from result_backends._engine.layers.timing import Timing
+from result_backends._engine.layers.tombstones import Tombstones
 from result_backends._engine.store import Store
 from result_backends.settings import Settings
 
 if TYPE_CHECKING:
     from result_backends._engine.layers.offload import Offload
+
+
+class _Ordered(Tombstones, Timing):
+    """Is both layers in one, since every call passes through them."""
+
+
+def with_order(store: Store, settings: Callable[[], Settings]) -> Store:
+    """Return a server's store behind the layers that keep late writes in their place."""
+    return _Ordered(store, settings)
 
 
 def with_offload(store: Store, settings: Settings) -> Store:

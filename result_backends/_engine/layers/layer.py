@@ -13,6 +13,7 @@ from result_backends._engine.store import (
     Journal,
     Schema,
     Searcher,
+    Skew,
     Store,
     Subscription,
     Traits,
@@ -42,8 +43,14 @@ class Layer:
     def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return self.inner.heads(task_ids, fresh)
 
+    def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        return self.inner.tombstones(task_ids)
+
     def delete(self, task_ids: Sequence[str]) -> None:
         self.inner.delete(task_ids)
+
+    def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
+        return self.inner.skew(task_id, may_ask)
 
     def ping(self) -> None:
         self.inner.ping()

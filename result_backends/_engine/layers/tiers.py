@@ -285,7 +285,9 @@ class Tiers(Layer):
 
 def _is_plain(record: Record) -> bool:
     """Return whether the record reads the same without its optional fields."""
-    rest = record._replace(error_type=None, run_started_at=None)  # the payload names the error
+    # The payload names the error, and only writers look at the past and the store's times.
+    unread = "error_type", "run_started_at", "past", "first_made_at", "made_at"
+    rest = record._replace(**dict.fromkeys(unread))  # type: ignore[arg-type]
     return rest[FIRST_OPTIONAL:] == NO_OPTIONAL_FIELDS and run_start(record) == record.started_at
 
 

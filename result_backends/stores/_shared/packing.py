@@ -11,6 +11,7 @@ from struct import error as StructError
 
 from result_backends._model import (
     DEFAULT_TAIL,
+    DELETED,
     STATES,
     Record,
     unreadable,
@@ -52,7 +53,7 @@ def pack(record: Record) -> bytes:
     header = _HEADER.pack(
         _VERSION, created, started or 0, updated, expires or 0, first, token, state_size, name_size
     )
-    if state[0] == " ":  # the library's own records have no optional fields
+    if state[0] == " " and state != DELETED:  # the library's own records have no optional fields
         return b"".join((header, state_bytes, name_bytes, payload))
     fields = pack_fields(record)
     block = _BLOCK.pack(_MARKER + b" ", len(fields)) + fields if fields else _EMPTY_BLOCK
@@ -96,7 +97,7 @@ def unpack_all(
             block = data[at : at + _BLOCK_SIZE]
             if version != _VERSION or not (block or at == len(data)):
                 raise ValueError
-            if state[0] == " ":
+            if state[0] == " " and state != DELETED:
                 pass
             elif block == _EMPTY_BLOCK:
                 at += _BLOCK_SIZE

@@ -59,7 +59,7 @@ class CosmosBackend(Backend):
     # These are small, so that a throttled attempt has little to repeat.
     _read_batch = 100
     _write_batch = 1
-    _whole_records = True
+    _whole_records = _tombstones = True
 
     def __init__(
         self,
@@ -106,6 +106,9 @@ class CosmosBackend(Backend):
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         self._rb_container.delete(task_ids)
+
+    def _server_time(self, task_id: str) -> tuple[int, int] | None:
+        return self._rb_container.time()
 
     def _list(self, query: Query) -> list[Record]:
         return self._rb_container.newest(query)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import Any
 
@@ -109,6 +110,21 @@ class Container:
                 with _unless_missing():
                     proxy.delete_item(key, partition_key=key)
 
+    def time(self) -> tuple[int, int] | None:
+        """Return the bounds of the server's time, which each answer gives in whole seconds."""
+        key, date = items.item_id("result-backends-health"), None
+        try:
+            with self.attempt() as proxy:
+                proxy.read_item(key, partition_key=key)
+        except CosmosHttpResponseError as exc:
+            if not _is_missing(exc):
+                raise
+            date = exc.headers.get("Date")
+        if date is None:
+            return None
+        seconds = round(parsedate_to_datetime(date).timestamp())
+        return seconds * 10**6, (seconds + 2) * 10**6  # a server may reuse a date for a second
+
     def newest(self, query: Query) -> list[Record]:
         """Return the first ``query.limit`` live records that match, newest first."""
         values: dict[str, Any] = {
@@ -201,20 +217,18 @@ def _swap(proxy: ContainerProxy, change: Change) -> bool:
         record = change.apply(items.to_record(old, task_id) if old and items.is_live(old) else None)
         if record is None:
             return False
-        if _put(proxy, items.to_item(record, change.ttl), old and old["_etag"], change.deletes):
+        if _put(proxy, items.to_item(record, change.ttl), old and old["_etag"]):
             return True
         if deadline.left() < 0:
             raise TimeoutError(f"lost every race to write {task_id!r}")
 
 
-def _put(proxy: ContainerProxy, item: dict[str, Any], etag: Any, deletes: bool = False) -> bool:
-    """Create an item, or replace or delete one version of it. Return False on losing a race."""
+def _put(proxy: ContainerProxy, item: dict[str, Any], etag: Any) -> bool:
+    """Create an item, or replace one version of it. Return False on losing a race."""
     key, unchanged = item["id"], MatchConditions.IfNotModified
     try:
         if etag is None:
             proxy.create_item(item)
-        elif deletes:
-            proxy.delete_item(key, partition_key=key, etag=etag, match_condition=unchanged)
         else:
             proxy.replace_item(key, item, etag=etag, match_condition=unchanged)
     except CosmosHttpResponseError as exc:

@@ -50,7 +50,7 @@ class MongoBackend(Backend):
 
     store_name = "mongodb"
     connection_errors = (errors.ConnectionFailure, TimeoutError)
-    _whole_records = True
+    _whole_records = _tombstones = True
 
     def __init__(
         self,
@@ -104,6 +104,9 @@ class MongoBackend(Backend):
     def _delete(self, task_ids: Sequence[str]) -> None:
         for task_id in task_ids:
             self._rb_server.attempt(writes.delete, escape(task_id))
+
+    def _server_time(self, task_id: str) -> tuple[int, int]:
+        return self._rb_server.attempt(Connection.time)
 
     def _list(self, query: Query) -> list[Record]:
         return list(self._rb_server.attempt(searching.find, Search(*query), False).records)

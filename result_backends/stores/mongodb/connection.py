@@ -105,6 +105,12 @@ class Connection:
             moment, passed = self._clock[0], 0.0
         return moment + timedelta(0, passed + later)
 
+    def time(self) -> tuple[int, int]:
+        """Ask the server for its time, and return the bounds of that millisecond."""
+        self._read_clock()
+        earliest = round(self._clock[0].replace(tzinfo=UTC).timestamp() * 1000) * 1000
+        return earliest, earliest + 1000
+
     def end(self, ttl: float | None) -> datetime | None:
         """Return the ``evict_at`` of a document that is to live for ``ttl`` seconds."""
         return None if ttl is None else self.now(ttl)

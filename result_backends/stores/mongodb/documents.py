@@ -27,8 +27,10 @@ from result_backends.stores._shared.naming import escape, unescape
 Document = dict[str, Any]
 
 FORMAT = 3
+#: The optional fields that outlive the write which gave them.
+_OWN_KEYS = (*KEPT_FIELDS, "past", "first_made_at")
 #: The fields of a document that hold a record's optional ones.
-OPTIONAL_KEYS = (*KEPT_FIELDS, "latest")
+OPTIONAL_KEYS = (*_OWN_KEYS, "latest")
 #: Every field of a document that ``to_record`` and ``is_live`` need, but for the payload.
 HEAD_KEYS = (
     *("format", "state", "name", "first_token", "token"),
@@ -41,7 +43,7 @@ _INDEXES = {name: index for index, name in enumerate(OPTIONAL_FIELDS, 1)}
 
 def path_of(field: str) -> str:
     """Return where a document holds this field of a record."""
-    return f"latest.{field}" if field in OPTIONAL_FIELDS and field not in KEPT_FIELDS else field
+    return f"latest.{field}" if field in OPTIONAL_FIELDS and field not in _OWN_KEYS else field
 
 
 def to_fields(record: Record, evict_at: datetime | None) -> Document:
@@ -64,7 +66,7 @@ def to_fields(record: Record, evict_at: datetime | None) -> Document:
     if (values := record[FIRST_OPTIONAL:]) != NO_OPTIONAL_FIELDS:
         for name, value, default in zip(OPTIONAL_FIELDS, values, NO_OPTIONAL_FIELDS, strict=True):
             if value != default:
-                is_kept = name in KEPT_FIELDS and not (isinstance(value, RunInfo) and value.claimed)
+                is_kept = name in _OWN_KEYS and not (isinstance(value, RunInfo) and value.claimed)
                 place = document if is_kept else document.setdefault("latest", {})
                 place[name] = _to_bson(value)
     return document
@@ -122,7 +124,7 @@ def _tail(document: Document) -> tuple[Any, ...]:
         document = old_formats.upgraded(document)
     tail: list[Any] = list(DEFAULT_TAIL)
     try:
-        for name in KEPT_FIELDS:
+        for name in _OWN_KEYS:
             if name in document:
                 tail[_INDEXES[name]] = _from_bson(document[name])
         for name, value in document.get("latest", {}).items():

@@ -13,7 +13,7 @@ from time import monotonic
 from pymongo import UpdateOne, errors
 
 from result_backends._engine.store import JournalRange, StoredEntry
-from result_backends._model import READY_STATES, NewEntry, Record, digest
+from result_backends._model import CLOSED_STATES, NewEntry, Record, digest
 from result_backends.events import logger
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import schema
@@ -137,7 +137,7 @@ def append(
     key = escape(task_id)
     if is_retry and (old := db.heads([key]).get(key)) and has_entry(db, old, entry.token, True):
         return True
-    where = {"_id": key, "state": {"$nin": sorted(READY_STATES)}, **db.live()}
+    where = {"_id": key, "state": {"$nin": sorted(CLOSED_STATES)}, **db.live()}
     where["journal.recent.token"] = {"$ne": entry.token}
     if if_run is not None:
         where["$or"] = [{"latest.run.id": if_run}, {"run.id": if_run}]

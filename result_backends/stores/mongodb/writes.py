@@ -7,13 +7,12 @@ match, the document is read, ``Change.apply`` decides, and the result is swapped
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from functools import partial
 
 from pymongo import UpdateOne, errors
 from pymongo.collection import Collection
 
-from result_backends._model import Change, Record
+from result_backends._model import DELETED, READY_STATES, Change, Record, RunInfo
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import journal, schema
 from result_backends.stores.mongodb.connection import Connection
@@ -29,7 +28,9 @@ from result_backends.stores.mongodb.faults import problems
 
 #: After this many writes in a row to new ids, the next is expected to have one too.
 _MANY_NEW_IDS = 16
-_LONG_AGO = datetime(2000, 1, 1)
+#: A tombstone counts as no record, and a write over it or over an outcome adds to the past.
+_NO_RECORD = frozenset({DELETED})
+_LEAVE_A_PAST = _NO_RECORD | READY_STATES
 
 
 def write(db: Connection, changes: Sequence[Change]) -> list[bool]:
@@ -62,12 +63,8 @@ def _tasks(db: Connection, changes: Iterable[Change]) -> Collection[Document]:
     return db.durable_tasks if any(change.durable for change in changes) else db.tasks
 
 
-def _evict_at(db: Connection, change: Change) -> datetime | None:
-    return _LONG_AGO if change.deletes else db.end(change.ttl)
-
-
 def _new_document(db: Connection, change: Change) -> Document:
-    document = to_document(change.record, _evict_at(db, change))
+    document = to_document(change.record, db.end(change.ttl))
     if change.entry:
         document["journal"] = journal.started_with(change.entry)
     return document
@@ -104,8 +101,8 @@ def _write_many(db: Connection, changes: Sequence[Change]) -> list[Change]:
     A reply says which upserts did not match, since each then meets a duplicate key. It does not
     say that of other updates, so those are not sent.
     """
-    upserts = [change for change in changes if change.create]
-    rest = [change for change in changes if not change.create]
+    upserts = [change for change in changes if change.create and not change.deletes]
+    rest = [change for change in changes if change.deletes or not change.create]
     requests = [UpdateOne(_usual_case(db, c), _update(db, c), upsert=True) for c in upserts]
     try:
         if requests:
@@ -120,7 +117,8 @@ def _write_many(db: Connection, changes: Sequence[Change]) -> list[Change]:
 def _usual_case(db: Connection, change: Change) -> Document:
     """Return a filter that matches only where ``_update`` does what ``Change.apply`` would."""
     record = change.record
-    states: Document = {"$nin": [escape(state) for state in change.never]}
+    unusual = change.never | (_NO_RECORD if change.verbatim else _LEAVE_A_PAST)
+    states: Document = {"$nin": [escape(state) for state in unusual]}
     if change.only is not None:
         # Never one value alone, which the server would take for an upsert's own state.
         states["$in"] = [*map(escape, change.only), "", None]
@@ -135,16 +133,25 @@ def _usual_case(db: Connection, change: Change) -> Document:
         where["token"] = change.if_token
     if change.if_run is not None:
         where["latest.run.id"] = change.if_run
+    if not change.verbatim:
+        where["past"] = {"$exists": False}
     if (run := record.run) and not change.verbatim:
-        where["$nor"] = [
-            later_write
-            for path in ("run", "latest.run")
-            for later_write in (
-                {f"{path}.id": run.id, f"{path}.seq": {"$gte": run.seq}},
-                {f"{path}.series": run.series, f"{path}.attempt": {"$gt": run.attempt}},
-            )
-        ]
+        if run.id == change.if_run:
+            where["latest.run.seq"] = {"$lt": run.seq}
+        elif change.only != frozenset():
+            where["$and"] = [_follows(run, "run"), _follows(run, "latest.run")]
     return where | journal.HAS_ROOM if change.entry else where
+
+
+def _follows(run: RunInfo, path: str) -> Document:
+    """Return a filter for no run at ``path``, or an earlier write that need not be remembered."""
+    same_run = {f"{path}.id": run.id, f"{path}.seq": {"$lt": run.seq}}
+    earlier_attempt = {
+        f"{path}.id": {"$ne": run.id},
+        f"{path}.series": run.series,
+        f"{path}.attempt": {"$lt": run.attempt},
+    }
+    return {"$or": [{path: {"$exists": False}}, same_run, earlier_attempt]}
 
 
 def _update(db: Connection, change: Change) -> Document:
@@ -155,7 +162,8 @@ def _update(db: Connection, change: Change) -> Document:
     replaced: Sequence[str] = HEAD_KEYS
     if not change.verbatim:
         replaced = ("latest", "run") if record.run else ("latest",)
-        update["$setOnInsert"] = {name: fields.pop(name) for name in ("created_at", "first_token")}
+        first = fields.keys() & {"created_at", "first_token", "first_made_at"}
+        update["$setOnInsert"] = {name: fields.pop(name) for name in first}
         if record.started_at:
             update["$min"] = {"started_at": fields.pop("started_at")}
     if dropped := {name: "" for name in replaced if name not in fields}:
@@ -176,10 +184,8 @@ def _read_and_swap(db: Connection, batch: Sequence[Change]) -> set[str]:
     for key, change in changes.items():
         if key not in landed and _swap(db, change, stored.get(key)):
             landed.add(key)
-    if deleted := [key for key in landed if changes[key].deletes]:
-        # Each was swapped for an expired document, since a bulk delete does not say which it took.
-        db.tasks.delete_many({"_id": {"$in": deleted}, "evict_at": _LONG_AGO})
-        journal.remove_entries(db, [stored[key] for key in deleted if key in stored])
+    if deleted := [old for key, old in stored.items() if key in landed and changes[key].deletes]:
+        journal.remove_entries(db, deleted)
     return {change.record.task_id for key, change in changes.items() if key not in landed}
 
 
@@ -189,7 +195,7 @@ def _applied(db: Connection, change: Change, old: Document | None) -> Record | N
 
 def _replacing(db: Connection, change: Change, record: Record, old: Document) -> Document:
     """Return the update from ``old`` to ``record``. It spares any entry that is added meanwhile."""
-    update: Document = {"$set": to_fields(record, _evict_at(db, change))}
+    update: Document = {"$set": to_fields(record, db.end(change.ttl))}
     kept, entry = {"_id"}, change.entry
     if is_live(old, db.now()) and old.get("first_token") == record.first_token:
         kept.add("journal")

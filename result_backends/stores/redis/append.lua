@@ -11,8 +11,8 @@ local function takes_entries(record)
   if ARGV[4] ~= '' then
     return sub(record.value, 34, 41) == ARGV[4]
   end
-  local is_ready = ({SUCCESS = true, FAILURE = true, REVOKED = true})[record.state]
-  return not is_ready and (ARGV[3] == '' or sub(run_of(record) or '', 1, 8) == ARGV[3])
+  local is_closed = record.state == $DELETED or is_ready(record)
+  return not is_closed and (ARGV[3] == '' or sub(run_of(record) or '', 1, 8) == ARGV[3])
 end
 
 local record = parse(redis.call('GETRANGE', KEYS[1], '0', $HEAD_BYTES))

@@ -77,7 +77,7 @@ class RedisBackend(Backend):
         *(exceptions.ConnectionError, exceptions.TimeoutError, TimeoutError),
         *_MISDIRECTED,
     )
-    _whole_records = True
+    _whole_records = _tombstones = True
     _store_settings: ClassVar[dict[str, Reader]] = {
         "master_name": parsing.text,
         "min_other_sentinels": parsing.count,
@@ -154,6 +154,9 @@ class RedisBackend(Backend):
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         writing.delete(self._rb_keyspace, self._rb_keyspace.begin(), task_ids)
+
+    def _server_time(self, task_id: str) -> tuple[int, int] | None:
+        return reading.server_time(self._rb_keyspace, self._rb_keyspace.begin(), task_id)
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         return scanning.scan(self._rb_keyspace, cursor)

@@ -1,5 +1,7 @@
 -- Does what Change.apply does, on records from record.lua.
 
+-- include past.lua
+
 -- Returns a number as `size` big-endian bytes.
 local function bytes(value, size)
   local text = ''
@@ -31,20 +33,44 @@ local function may_replace(old, new, guard, terms)
       return false
     end
   end
+  local past = byte(guard, 2) ~= 49 and past_of(old) or ''
+  if past ~= '' and is_in_past(new, past) then
+    return false
+  elseif old.state == $DELETED then
+    return byte(guard) == 49
+  end
   return (byte(guard, 3) ~= 49 or string.find(guard, '\254' .. old.state .. '\254', 4, true))
     and (not terms.before or int64(old.value, 18) < int64(terms.before, 1))
     and (not terms.if_token or sub(old.value, 42, 49) == terms.if_token)
     and (not terms.if_run or (stored and sub(stored, 1, 8) == terms.if_run))
 end
 
--- Returns the fields of `new`, with those that it keeps of `old`.
-local function merged_fields(new, old)
+-- Returns the fields of `new`, with what it keeps of `old`. Of a tombstone that is only the past.
+local function merged_fields(new, old, is_moved_on)
   local kept, run = fields_of(old), run_of(old)
-  local keeps_run = run and byte(run, 41) == 0 -- only a claim's own writes carry it on
+  local past = past_of(new)
+    .. (is_ready(old) and token_mark(old) or '')
+    .. (run and displaced(run_of(new), run) or '')
+    .. past_of(old)
   local fields, changed = new.fields == '' and items_of($NO_FIELDS) or fields_of(new), false
-  for _, i in ipairs({$KEPT}) do
-    if fields[i] == NIL and (kept[i] or NIL) ~= NIL and (i ~= $RUN or keeps_run) then
-      fields[i], changed = kept[i], true
+  local function set(i, item)
+    changed = changed or fields[i] ~= item
+    fields[i] = item
+  end
+  if past ~= '' then
+    past = sub(past, 1, $LONGEST_PAST)
+    set($PAST, '\218' .. bytes(#past, 2) .. past)
+  end
+  if old.state ~= $DELETED then
+    local keeps_run = run and byte(run, 41) == 0 -- only a claim's own writes carry it on
+    for _, i in ipairs({$KEPT}) do
+      if fields[i] == NIL and kept[i] ~= NIL and (i ~= $RUN or keeps_run) then
+        set(i, kept[i] or NIL)
+      end
+    end
+    set($FIRST_MADE_AT, kept[$FIRST_MADE_AT] or NIL)
+    if is_moved_on and fields[$MADE_AT] == NIL then
+      set($MADE_AT, '\207' .. sub(new.value, 18, 25))
     end
   end
   return changed and fields[0] .. table.concat(fields) or new.fields
@@ -53,20 +79,25 @@ end
 -- Returns the value of `new`, with what it keeps of `old`.
 local function merged(new, old)
   local value, stored = new.value, old.value
+  local updated = int64(stored, 18)
+  local is_moved_on = int64(value, 18) <= updated
   local rest -- from the token on
-  if old.fields ~= '' or (new.name == '' and old.name ~= '') then
+  local has_fields = old.fields ~= '' or new.fields ~= '' or is_moved_on or is_ready(old)
+  if has_fields or (new.name == '' and old.name ~= '') then
     local name = new.name == '' and old.name or new.name
-    local fields = new.is_task and merged_fields(new, old)
+    local fields = new.has_block and merged_fields(new, old, is_moved_on)
     rest = sub(value, 42, 51) .. bytes(#name, 2) .. new.state .. name
       .. (fields and 'rb3 ' .. bytes(#fields, 2) .. fields or '')
       .. sub(value, new.head_end + 1)
   else
     rest = sub(value, 42)
   end
-  local updated = int64(stored, 18)
+  if old.state == $DELETED then
+    return sub(value, 1, 41) .. rest
+  end
   return sub(stored, 1, 9) -- the version and created_at
     .. sub(int64(stored, 10) == 0 and value or stored, 10, 17) -- started_at
-    .. (int64(value, 18) > updated and sub(value, 18, 25) or bytes(updated + 1, 8))
+    .. (is_moved_on and bytes(updated + 1, 8) or sub(value, 18, 25))
     .. sub(value, 26, 33) -- expires_at
     .. sub(stored, 34, 41) -- first_token
     .. rest

@@ -31,9 +31,10 @@ local function parse(value)
   if name_end > #value then
     return nil
   end
-  local is_task = byte(value, 54) ~= 32 -- the library's own records have no block of fields
-  local marker = is_task and sub(value, name_end + 1, name_end + 4)
-  local fields, head_end = not is_task and '' or nil, name_end
+  local state, is_task = sub(value, 54, state_end), byte(value, 54) ~= 32
+  local has_block = is_task or state == $DELETED -- no other of the library's own records has one
+  local marker = has_block and sub(value, name_end + 1, name_end + 4)
+  local fields, head_end = not has_block and '' or nil, name_end
   if marker == 'rb3 ' or marker == 'rb3j' then
     local high, low = byte(value, name_end + 5, name_end + 6)
     head_end = name_end + 6 + (low and high * 256 + low or 0)
@@ -41,9 +42,10 @@ local function parse(value)
   end
   return {
     value = value,
-    state = sub(value, 54, state_end),
+    state = state,
     name = name_end == state_end and '' or sub(value, state_end + 1, name_end),
     is_task = is_task,
+    has_block = has_block,
     has_journal = marker == 'rb3j',
     head_end = head_end,
     fields = fields,
@@ -111,4 +113,9 @@ end
 local function run_of(record)
   local item = fields_of(record)[$RUN]
   return item and #item == 43 and sub(item, 3) or nil
+end
+
+local function is_ready(record)
+  local state = record.state
+  return state == 'SUCCESS' or state == 'FAILURE' or state == 'REVOKED'
 end

@@ -10,7 +10,8 @@ from string import Template
 
 import msgpack
 
-from result_backends._model import KEPT_FIELDS, NO_OPTIONAL_FIELDS, OPTIONAL_FIELDS
+from result_backends._model import DELETED, KEPT_FIELDS, NO_OPTIONAL_FIELDS, OPTIONAL_FIELDS
+from result_backends._model.past import LONGEST_PAST
 from result_backends.stores._shared.packing import HEAD_BYTES
 
 _PLACES = {name: str(place) for place, name in enumerate(OPTIONAL_FIELDS, 1)}
@@ -19,6 +20,8 @@ _CONSTANTS = {
     **{name.upper(): place for name, place in _PLACES.items()},
     "KEPT": ", ".join(_PLACES[name] for name in KEPT_FIELDS),
     "NO_FIELDS": "'" + "".join(f"\\{byte}" for byte in msgpack.packb(NO_OPTIONAL_FIELDS)) + "'",
+    "LONGEST_PAST": str(LONGEST_PAST),
+    "DELETED": f"'{DELETED}'",
     "HEAD_BYTES": f"'{HEAD_BYTES}'",
 }
 
@@ -38,7 +41,7 @@ class Script:
 
 WRITE, GROUP_ADD, TOUCH = Script("write.lua"), Script("group_add.lua"), Script("touch.lua")
 APPEND, HEADS, TRIM = Script("append.lua"), Script("heads.lua"), Script("trim.lua")
-FIND = Script("find.lua")
+FIND, TIME = Script("find.lua"), Script("time.lua")
 
 
 def milliseconds(ttl: float | None) -> bytes:

@@ -123,7 +123,7 @@ def _storing(
     """Return the commands for an accepted change, and watch any journal that they go by."""
     value, journal = pack(new), journal_key(key)
     lifetime = () if change.ttl is None else (b"PX", milliseconds(change.ttl))
-    commands: list[Command] = [(b"DEL", key) if change.deletes else (b"SET", key, value, *lifetime)]
+    commands: list[Command] = [(b"SET", key, value, *lifetime)]
     keeping = [set_lifetime(journal, change.ttl), *_flagging(key, value)]
     if entry := change.entry:
         entries = [StoredEntry(0, entry.token, entry.data)]

@@ -94,6 +94,8 @@ local function update_journal(key, new, lifetime, terms)
   flag_journal(key, new)
 end
 
+local is_full = false
+
 local function apply(key, value, lifetime, guard, terms)
   local old = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES))
   if old then
@@ -114,10 +116,11 @@ local function apply(key, value, lifetime, guard, terms)
     return 'n'
   end
 
-  if terms.deletes then
-    redis.call('DEL', key) -- a server that is full takes no SET, and this frees it
-  else
+  if not terms.deletes then
     put(key, value, lifetime)
+  elseif is_full or not pcall(put, key, value, lifetime) then
+    is_full = true -- so it gets no tombstones, and this frees it
+    redis.call('DEL', key)
   end
   local new = (index or terms.journal or terms.apart) and not terms.deletes and parse(value)
   if terms.journal or terms.apart then

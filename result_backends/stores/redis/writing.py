@@ -71,7 +71,7 @@ def delete(keyspace: Keyspace, servers: Servers, task_ids: Sequence[str]) -> Non
     """Remove the records, with all that belongs to them."""
     if keyspace.index_key and (records := reading.read_fields(keyspace, servers, task_ids)):
         with suppress(ConfigurationError):  # a user who may not run scripts can still delete
-            write(keyspace, servers, list(map(deleting, records)))
+            write(keyspace, servers, [deleting(r.task_id, r, lasts=False) for r in records])
     keys = list(map(keyspace.key, task_ids))
     others = [*map(journal_key, keys), *map(reading.older_records(keyspace).obsolete_key, keys)]
     commands = [*((b"DEL", key) for key in keys), *((b"UNLINK", key) for key in others)]

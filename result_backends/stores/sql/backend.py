@@ -55,7 +55,7 @@ class SQLBackend(Backend):
     store_name = "sql"
     _read_batch = 1024
     _write_batch = 100
-    _whole_records = True
+    _whole_records = _tombstones = True
 
     def __init__(
         self,
@@ -140,6 +140,9 @@ class SQLBackend(Backend):
 
     def _delete(self, task_ids: Sequence[str]) -> None:
         self._rb_store.delete(task_ids)
+
+    def _server_time(self, task_id: str) -> tuple[int, int]:
+        return self._rb_store.time()
 
     def _list(self, query: Query) -> list[Record]:
         return list(self._rb_store.finder.find(Search(*query), heads=False).records)

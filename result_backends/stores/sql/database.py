@@ -236,7 +236,12 @@ class Database(ABC):
         return self.atomically(cursor, self.write_batch, sql, changes)
 
     def write_one(self, cursor: Any, sql: Statements, change: Change) -> bool:
-        shape, values = writes.parameters(change)
+        run = self.try_write
+        return run(cursor, sql, change, True) or run(cursor, sql, change, False)
+
+    def try_write(self, cursor: Any, sql: Statements, change: Change, only_usual: bool) -> bool:
+        """Run one of the change's two statements, and return whether it was accepted."""
+        shape, values = writes.parameters(change, only_usual)
         return bool(sql.write(shape, None).run(cursor, values).rowcount == 1)
 
     def write_batch(self, cursor: Any, sql: Statements, changes: Sequence[Change]) -> list[bool]:

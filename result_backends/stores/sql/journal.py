@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from result_backends._engine.store import JournalRange, StoredEntry
-from result_backends._model import READY_STATES, NewEntry, Record, takes_items
+from result_backends._model import CLOSED_STATES, NewEntry, Record, takes_items
 from result_backends._runtime import deadline
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import Builder, compiled, literal, value
@@ -62,7 +62,7 @@ class JournalStatements(Builder):
         is_open = sa.select(*given.values()).where(
             c.task_id == given["task_id"],
             c.first_token == given["first_token"],
-            c.state.not_in([literal(state) for state in sorted(READY_STATES)]),
+            c.state.not_in([literal(state) for state in sorted(CLOSED_STATES)]),
             self.live,
         )
         if if_run:

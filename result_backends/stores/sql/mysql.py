@@ -98,8 +98,8 @@ class MySQL(Networked):
             return super().on_link(link, work, args)
         return super().on_link(link, partial(_in_our_mode, link.info, work), args)
 
-    def write_one(self, cursor: Any, sql: Statements, change: Change) -> bool:
-        updated = super().write_one(cursor, sql, change)
+    def try_write(self, cursor: Any, sql: Statements, change: Change, only_usual: bool) -> bool:
+        updated = super().try_write(cursor, sql, change, only_usual)
         return cursor.lastrowid != writes.REFUSED if change.create else updated
 
     def create(self, cursor: Any, statements: Sequence[str], table: str | None = None) -> None:

@@ -164,10 +164,13 @@ class PostgreSQL(Networked):
             return self.write_on(cursor, sql, changes)
         (change,) = changes
         self.check_size(cursor, change.record.task_id, change.record.payload)
-        shape, values = writes.parameters(change)
-        values["mark"] = mark = notifications.mark(change.record.task_id)
-        write = sql.write(shape, notifications.is_awaited(sql.tasks.name))
-        row = write.run(cursor, values).fetchone()
+        mark = notifications.mark(change.record.task_id)
+        for only_usual in True, False:
+            shape, values = writes.parameters(change, only_usual)
+            values["mark"] = mark
+            write = sql.write(shape, notifications.is_awaited(sql.tasks.name))
+            if row := write.run(cursor, values).fetchone():
+                break
         if row and row[0]:
             marks.append(mark)
         return [row is not None]

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from result_backends._migrations.sql import format_columns
 from result_backends._model import LONGEST_FIELD, LONGEST_ID, LONGEST_STATE, RunInfo
+from result_backends._model.past import LONGEST_PAST
 from result_backends.stores._shared.naming import ESCAPED_BYTES, escape, table_name, unescape
 
 #: The first key of the index of failures, except on MySQL.
@@ -72,6 +73,9 @@ KINDS = {
     "parent_id": _ID_TEXT,
     "run": _RUN,
     "provisional": _FLAG,
+    "past": Kind(partial(_text_type, most_bytes=LONGEST_PAST), str, str),
+    "first_made_at": _TIME,
+    "made_at": _TIME,
 }
 
 

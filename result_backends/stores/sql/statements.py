@@ -32,8 +32,13 @@ class Statements(Builder):
         return sa.select(c.task_id, c.token).where(self._among(c.task_id, length))
 
     @compiled
-    def delete(self, length: int) -> Any:
-        return sa.delete(self.tasks).where(self._among(self.tasks.c.task_id, length))
+    def delete(self, table: sa.Table, length: int) -> Any:
+        """Delete these tasks' rows from any table that has them."""
+        return sa.delete(table).where(self._among(table.c.task_id, length))
+
+    @compiled
+    def time(self) -> Any:
+        return sa.select(self.now)
 
     @compiled
     def write(self, shape: writes.Shape, returning: str | None) -> Any:
@@ -107,10 +112,6 @@ class Statements(Builder):
         select = sa.select(c.task_id, c.created_at, tags.tag, tags.created_at)
         joined = self.tasks.outerjoin(self.tags, tags.task_id == c.task_id)
         return select.select_from(joined).where(self._among(c.task_id, length))
-
-    @compiled
-    def untag(self, length: int) -> Any:
-        return sa.delete(self.tags).where(self._among(self.tags.c.task_id, length))
 
     @compiled
     def tag(self) -> Any:

@@ -19,6 +19,8 @@ from result_backends.stores.sql.tables import Tables
 from result_backends.stores.sql.tags import index_tags
 
 if TYPE_CHECKING:
+    from sqlalchemy import Table
+
     from result_backends.stores.sql.journal import SQLJournal
     from result_backends.stores.sql.searching import SQLFinder
 
@@ -76,7 +78,8 @@ class SQLStore:
         if entries := {c.record.task_id: c.entry for c in done if c.entry}:
             self.journal.add_entries(cursor, entries)
         if deleted := [c.record.task_id for c in done if c.deletes]:
-            self._delete(cursor, deleted)
+            for table in self.sql.tags, self.sql.journal:
+                self._delete(cursor, table, deleted)
         return accepted
 
     def read(self, task_ids: Sequence[str], heads: bool) -> list[Record]:
@@ -84,11 +87,15 @@ class SQLStore:
         return records_of(self.tables.read(self.database.fetch, self.sql.read(length, heads), keys))
 
     def delete(self, task_ids: Sequence[str]) -> None:
-        self.tables.change(self._delete, task_ids)
+        self.tables.change(self._delete, self.sql.tasks, task_ids)
 
-    def _delete(self, cursor: Any, task_ids: Sequence[str]) -> None:
+    def _delete(self, cursor: Any, table: Table, task_ids: Sequence[str]) -> None:
         length, keys = self.sql.keys(task_ids)
-        self.sql.delete(length).run(cursor, keys)
+        self.sql.delete(table, length).run(cursor, keys)
+
+    def time(self) -> tuple[int, int]:
+        ((now,),) = self.tables.attempt(self.sql.time().rows, {})
+        return now, now + 1000  # SQLite counts milliseconds
 
     def count(self) -> dict[str, int]:
         counts: Counter[str] = Counter()

@@ -28,7 +28,7 @@ def index_tags(sql: Statements, cursor: Any, tags: Mapping[str, Sequence[str]]) 
     # MySQL's DELETE locks the gaps between rows too, where inserts would then deadlock.
     if outdated := [task_id for task_id in changed if stored[task_id]]:
         length, keys = sql.keys(outdated)
-        sql.untag(length).run(cursor, keys)
+        sql.delete(sql.tags, length).run(cursor, keys)
     rows = [
         {"task_id": escape(task_id), "tag": escape(tag), "created_at": created_at}
         for task_id in changed

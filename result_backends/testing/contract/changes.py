@@ -9,6 +9,7 @@ import pytest
 from result_backends._engine import changes
 from result_backends._engine.batches import write_batches
 from result_backends._model import (
+    DELETED,
     FAILURE,
     OPTIONAL_FIELDS,
     READY_STATES,
@@ -17,15 +18,15 @@ from result_backends._model import (
     RunInfo,
     new_record,
 )
+from result_backends._model.past import run_marks
 from result_backends.backend import Backend
-from result_backends.testing.contract.helpers import expired
 
 _IDS = [f"t{n}" for n in range(4)]
 _STATES = ["PENDING", "STARTED", "STARTED", "RETRY", "PROGRESS", "SUCCESS", FAILURE, FAILURE]
 _TEXTS = [None, None, "a", "é\0'$x", "w" * 100]
 #: They differ in their first and last bytes, and some are past what a double can hold.
 _NUMBERS = [1, 2, 2**62 + 1, 2**62 + 2]
-_STEPS = 120
+_STEPS = 160
 
 
 def _random_run(rng: random.Random) -> RunInfo | None:
@@ -54,6 +55,9 @@ def _random_record(rng: random.Random, task_id: str, whole: bool) -> Record:
         "parent_id": rng.choice(_TEXTS),
         "run": _random_run(rng),
         "provisional": state == FAILURE and rng.random() < 0.5,
+        "past": rng.choice([None, None, None, run_marks(_random_run(rng)) or None]),
+        "first_made_at": rng.choice([None, record.created_at + 7]),
+        "made_at": rng.choice([None, record.created_at + 7]),
     }
     assert set(fields) == set(OPTIONAL_FIELDS), "each optional field needs some values here"
     return record._replace(**fields)  # type: ignore[arg-type]
@@ -73,7 +77,10 @@ def _random_change(rng: random.Random, task_id: str, stored: Record | None, whol
             change._replace(verbatim=True),
             change._replace(if_token=token, create=False, verbatim=rng.random() < 0.5),
             *[change._replace(if_run=run_id, create=False)] * whole,
-            *[changes.deleting(stored._replace(token=token)) if stored else change] * whole,
+            *[change._replace(never=never | {DELETED}, only=frozenset())] * whole,
+            *[changes.deleting(task_id, stored and stored._replace(token=token), lasts=True)]
+            * (whole and not (stored and stored.state == DELETED)),
+            *[changes.deleting(task_id, None, lasts=True)] * whole,
         ]
     )
 
@@ -84,21 +91,21 @@ class ChangeContract:
         store, rng = backend.rb_engine.store, random.Random(batch_size)
         whole, model = store.traits.whole_records, dict[str, Record]()
         compared = slice(None if whole else Record._fields.index("source"))
+        sent: list[Change] = []
         for _ in range(_STEPS):
             ids = rng.sample(_IDS, batch_size)
             batch = [_random_change(rng, each, model.get(each), whole) for each in ids]
+            if copies := [c for c in sent[-12:] if c.record.task_id == ids[0] and whole]:
+                batch[0] = rng.choice([batch[0], batch[0], rng.choice(copies)])
             expected = [change.apply(model.get(change.record.task_id)) for change in batch]
             for indexes in write_batches(store, batch):
                 accepted = store.write([batch[index] for index in indexes])
                 assert list(accepted) == [expected[i] is not None for i in indexes], (batch, model)
-            for change, record in zip(batch, expected, strict=True):
-                if record and change.deletes:
-                    expired(backend, record.task_id)  # a store may leave it to expire
-                    del model[record.task_id]
-                elif record:
-                    model[record.task_id] = record
+            model |= {record.task_id: record for record in expected if record}
+            sent += batch
             for heads in False, True:
                 found = backend.rb_engine.read_many(ids, "get_many", heads=heads, fresh=True)
+                found |= {each.task_id: each for i in ids for each in store.tombstones([i])}
                 assert {k: r._replace(source=None)[compared] for k, r in found.items()} == {
                     each: model[each][compared] for each in ids if each in model
                 }, batch

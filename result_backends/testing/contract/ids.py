@@ -9,7 +9,7 @@ from result_backends._groups.groups import groups_of
 from result_backends._model import LONGEST_ID, digest, new_record
 from result_backends.backend import Backend
 from result_backends.meta import Write
-from result_backends.testing.contract.helpers import eventually, needs
+from result_backends.testing.contract.helpers import needs
 from result_backends.testing.contract.records import IDS
 
 #: Some of these meet if a store trims, cuts, folds, normalises or matches them as patterns.
@@ -32,8 +32,7 @@ def _delete(backend: Backend, task_id: str, guarded: bool) -> None:
         return
     head = engine.read_head(task_id, "forget")
     assert head is not None
-    assert engine.write(changes.deleting(head), "forget")
-    eventually(lambda: not backend.get_task_meta(task_id).exists, patience=8)
+    assert engine.write(changes.deleting(task_id, head, lasts=True), "forget")
 
 
 class IdContract:

@@ -53,8 +53,8 @@ class _Client:
         with self._lock:
             return self._items.pop(key, None) is not None
 
-    def stats(self, which: bytes) -> dict[bytes, int]:
-        return {b"item_size_max": _ITEM_SIZE}
+    def stats(self, which: bytes = b"") -> dict[bytes, int]:
+        return {b"item_size_max": _ITEM_SIZE} if which else {b"time": int(time.time())}
 
     def version(self) -> bytes:
         return b"fake"

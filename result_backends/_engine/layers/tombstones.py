@@ -1,0 +1,95 @@
+"""Deleting a task by writing a tombstone in its place, which refuses its late writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+
+from result_backends._engine import changes
+from result_backends._engine.batches import read_batches, write_batches
+from result_backends._engine.layers.layer import Layer
+from result_backends._engine.store import Journal, JournalRange, Store, StoredEntry
+from result_backends._model import DELETED, NewEntry, Record, is_internal_id
+from result_backends.settings import Settings
+
+#: A record that changes under this many tries is removed with no tombstone.
+_MOST_TRIES = 5
+_STATE = itemgetter(Record._fields.index("state"))
+
+
+def _without_tombstones(records: Iterable[Record]) -> Iterable[Record]:
+    if type(records) is list:
+        has_any = DELETED in map(_STATE, records)
+        return [record for record in records if record.state != DELETED] if has_any else records
+    # Any other iterable may raise part of the way, and what came before that is of use.
+    return (record for record in records if record.state != DELETED)
+
+
+class Tombstones(Layer):
+    """Writes tombstones, and hides them from reads. ``settings`` gives the present settings."""
+
+    def __init__(self, inner: Store, settings: Callable[[], Settings]) -> None:
+        super().__init__(inner)
+        self._settings = settings
+
+    def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return _without_tombstones(self.inner.read(task_ids, fresh))
+
+    def heads(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
+        return _without_tombstones(self.inner.heads(task_ids, fresh))
+
+    @cached_property
+    def journal(self) -> Journal | None:
+        return _LiveJournal(journal) if (journal := self.inner.journal) else None
+
+    def delete(self, task_ids: Sequence[str]) -> None:
+        tasks = [each for each in task_ids if self.traits.tombstones and not is_internal_id(each)]
+        left = tasks
+        for _ in range(_MOST_TRIES):
+            left = [each for batch in read_batches(self, left) for each in self._replace(batch)]
+        replaced = set(tasks).difference(left)
+        if rest := [each for each in task_ids if each not in replaced]:
+            self.inner.delete(rest)
+
+    def _replace(self, task_ids: Sequence[str]) -> list[str]:
+        """Write a tombstone over each record as it is read, and return the ids that have changed.
+
+        The guard keeps a copy of this write that arrives late from deleting a newer record.
+        """
+        heads = {head.task_id: head for head in self.heads(task_ids, True)}
+        deletions = [changes.deleting(each, heads.get(each), lasts=True) for each in task_ids]
+        changed = []
+        try:
+            for indexes in write_batches(self, deletions):
+                accepted = self.write([deletions[index] for index in indexes])
+                changed += [task_ids[i] for i, ok in zip(indexes, accepted, strict=True) if not ok]
+        except self._settings().pass_through:
+            raise
+        except Exception as exc:
+            fault = self.classify(exc)
+            if fault.transient or fault.broken:
+                raise
+            self.inner.delete(task_ids)  # a store that is full takes no write, and this makes room
+            return []
+        return changed
+
+
+@dataclass(frozen=True)
+class _LiveJournal:
+    """Leaves tombstones out of a journal's ranges."""
+
+    inner: Journal
+
+    def ranges(self, task_ids: Sequence[str]) -> Sequence[JournalRange]:
+        return [span for span in self.inner.ranges(task_ids) if span.record.state != DELETED]
+
+    def append(self, task_id: str, entry: NewEntry, if_run: int | None, is_retry: bool) -> bool:
+        return self.inner.append(task_id, entry, if_run, is_retry)
+
+    def entries(self, record: Record, after: int, last: int) -> Sequence[StoredEntry]:
+        return self.inner.entries(record, after, last)
+
+    def restore(self, record: Record, entries: Sequence[StoredEntry], limit: int) -> None:
+        self.inner.restore(record, entries, limit)
