@@ -13,6 +13,7 @@ from result_backends._model import (
     FAILURE,
     FIRST_OPTIONAL,
     FORGOTTEN,
+    LAST_ATTEMPT,
     LONGEST_FIELD,
     LONGEST_ID,
     MOST_TAGS,
@@ -36,7 +37,7 @@ from result_backends._model import (
     new_token,
     time_to_live,
 )
-from result_backends._model.past import FORGET_MARK, joined, run_marks, token_mark, with_own_mark
+from result_backends._model.past import joined, run_marks, token_mark, with_own_mark
 from result_backends._runtime import clock
 from result_backends.codec.fields import (
     EXTRA_KEYS,
@@ -215,9 +216,10 @@ def if_unchanged(change: Change, record: Record | None) -> Change:
 
 def late_over(change: Change, head: Record | None) -> Change:
     """Return the change as ``if_unchanged`` does, for a caller that has looked for a tombstone."""
-    if head and head.state == DELETED:
-        return if_unchanged(change, None)
-    return if_unchanged(change._replace(never=change.never | {DELETED}), head)
+    guarded = if_unchanged(change, head)
+    if head is None:
+        return guarded._replace(never=change.never | {DELETED})
+    return guarded._replace(create=True) if head.state == DELETED else guarded  # it may expire
 
 
 def if_still_running(change: Change, record: Record) -> Change:
@@ -287,16 +289,19 @@ def with_lifetime(record: Record, ttl: float | None) -> Record:
     return record._replace(expires_at=None if ttl is None else clock.now() + round(ttl * 1e6))
 
 
-def deleting(task_id: str, record: Record | None, *, lasts: bool) -> Change:
+def deleting(task_id: str, record: Record | None, *, lasts: bool, token: int = 0) -> Change:
     """Return the change that puts a tombstone in the place of a record, if that is unchanged.
 
-    Unless it ``lasts``, the tombstone expires at once.
+    Unless it ``lasts``, the tombstone expires at once. ``token`` names the ``forget`` in its past.
     """
     ttl = TOMBSTONE_LIFETIME if lasts else AT_ONCE
-    marks = [FORGET_MARK]
+    marks = [token_mark(token)] if token else []
     if record:
+        run = record.run
+        if run and run.attempt == LAST_ATTEMPT:  # a message that is delivered again may still run
+            run = run._replace(attempt=record.attempt or 0)
         marks += map(token_mark, dict.fromkeys([record.token, record.first_token]))
-        marks += run_marks(record.run), record.past or ""
+        marks += run_marks(run), record.past or ""
     tombstone = internal_record(task_id, DELETED, _NOTHING, ttl)._replace(past=joined(*marks))
     # With no record it is merged as any write is, and so keeps the past of an earlier tombstone.
     return if_unchanged(Change(tombstone, ttl, verbatim=record is not None, deletes=True), record)

@@ -27,6 +27,7 @@ from result_backends._model import DELETED, Change, Record
 from result_backends._runtime import clock
 from result_backends.settings import Reader
 
+_ANY_SKEW = 2**62
 #: A store declares a capability by implementing one of these hooks.
 _CAPABILITIES = {
     "_scan": "listing",
@@ -112,22 +113,24 @@ class HookStore:
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         return [head for head in self.heads(task_ids) if head.state == DELETED]
 
-    def delete(self, task_ids: Sequence[str]) -> None:
+    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
         self._backend._delete(task_ids)
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
-        if not may_ask:
+        if not (may_ask and self.traits.whole_records):  # no other record can keep the store's time
             return None
-        for _ in range(3):  # a slow answer says little, and the first may wait for a connection
+        started, least, most = clock.monotonic(), -_ANY_SKEW, _ANY_SKEW
+        for _ in range(2):  # the first answer may have waited for a connection, and so say little
             asked_at = clock.now()
             if (shown := self._backend._server_time(task_id)) is None:
                 return None
             (earliest, latest), answered_at = shown, clock.now()
-            if answered_at - asked_at <= SAME_TIME + latest - earliest:
+            least, most = max(least, earliest - answered_at), min(most, latest - asked_at)
+            is_late = clock.monotonic() - started > self._backend.settings.attempt_timeout / 4
+            if is_late or answered_at - asked_at <= SAME_TIME + latest - earliest:
                 break
-        least, most = earliest - answered_at, latest - asked_at
         behind = max(least, min(0, most))
-        return Skew(behind if abs(behind) > SAME_TIME else 0, most - least)
+        return Skew(behind if abs(behind) > SAME_TIME else 0, abs(most - least))
 
     def ping(self) -> None:
         self._backend._ping()

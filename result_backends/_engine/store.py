@@ -171,7 +171,8 @@ class Store(Protocol):
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         """Return the tombstones among these ids, which an engine's other reads leave out."""
 
-    def delete(self, task_ids: Sequence[str]) -> None: ...
+    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+        """Delete records. All attempts of a call have one ``token``, so that none deletes twice."""
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
         """Compare this machine's clock with that of the id's server, if that tells its time.

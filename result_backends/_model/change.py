@@ -43,13 +43,13 @@ class Change(NamedTuple):
     never: frozenset[str] = frozenset()
     #: Refuse unless the stored record is in one of these states.
     only: frozenset[str] | None = None
-    #: If False, refuse where there is no record. It is False with ``if_token`` or ``if_run``.
+    #: If False, refuse where there is no record. It is False with ``if_run``.
     create: bool = True
     #: Refuse unless the stored record's ``updated_at`` is below this.
     before: int | None = None
     #: Keep nothing of the stored record, and pay no heed to the order of writes.
     verbatim: bool = False
-    #: Refuse unless the stored record has this token, and so is unchanged since it was read.
+    #: Refuse unless any stored record or tombstone has this token, and so is as it was read.
     if_token: int | None = None
     #: Refuse unless the stored record has the run with this id. This fences a claim.
     if_run: int | None = None
@@ -70,7 +70,7 @@ class Change(NamedTuple):
         """Return the record that replaces ``current``, or None to refuse the write.
 
         ``current`` is None if the record is absent or has expired. A tombstone counts as absent,
-        but for its past.
+        but for its past and its token.
         """
         new = self.record
         if current is None:
@@ -79,7 +79,8 @@ class Change(NamedTuple):
             return None
         if current.state == DELETED:
             inherited = new.past if self.verbatim else joined(new.past, current.past)
-            return new._replace(past=inherited) if self.create else None
+            is_expected = self.create and self.if_token in (None, current.token)
+            return new._replace(past=inherited) if is_expected else None
         if not self._meets_conditions(current):
             return None
         return new if self.verbatim else _merged(new, current)

@@ -4,8 +4,7 @@ It is text, newest first, so that every store can search it. A mark is a letter 
 
 - ``r``, a run's id and the ``seq`` of its last write;
 - ``s``, a series and its last attempt;
-- ``t``, the token of a write;
-- ``x`` alone, for a ``forget``.
+- ``t``, the token of a write, or of a ``forget``.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ from result_backends._model.record import Record, RunInfo
 
 #: The most characters of a past, which is room for eight runs. A mark that is cut does not count.
 LONGEST_PAST = 512
-FORGET_MARK = "x"
 
 
 def token_mark(token: int) -> str:

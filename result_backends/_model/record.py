@@ -14,6 +14,10 @@ from result_backends._runtime import clock
 OMITTED = b"omitted"
 SMALL_PAYLOAD = 16 * 1024
 
+#: The attempt of a run's final state. That would have refused every later attempt had it come in
+#: time, so it is never late.
+LAST_ATTEMPT = 2**31 - 1
+
 # Redis's scripts and SQL's statements compare parts of these bytes, and so rely on the layout.
 _RUN_LAYOUT = Struct(">qqIqIq?")
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from result_backends._model import FAILURE, READY_STATES, new_token
+from result_backends._model import FAILURE, LAST_ATTEMPT, READY_STATES, new_token
 from result_backends._runtime import clock
 
 # A run's writes are numbered as they are made, and its outcomes from these higher bases. So
 # nothing that it did before an outcome can replace that, and its own outcome beats a supervisor's.
 _SUPERVISOR, _OUTCOME, _FINAL = 2**59, 2**60, 2**61
-#: A final state would have refused every later attempt had it come in time, so it is never late.
-_LAST_ATTEMPT = 2**31 - 1
 _TEXT = re.compile(r"([0-9a-f]{1,16})\.([0-9]{1,9})")
 
 
@@ -61,7 +59,7 @@ class Numbering:
         """Return the attempt and the ``seq`` for the run's next write."""
         # A supervisor's FAILURE says only that this run has died, perhaps after sending its retry.
         if is_final and not (self._is_supervisor and state == FAILURE):
-            return _LAST_ATTEMPT, self._next(_FINAL)
+            return LAST_ATTEMPT, self._next(_FINAL)
         if state in READY_STATES and not self._is_supervisor:
             self._base = _OUTCOME
         return self._attempt, self._next(self._base)

@@ -18,7 +18,6 @@ from result_backends._model import (
     first_write_time,
     last_write_time,
 )
-from result_backends._model.past import FORGET_MARK
 from result_backends._runtime import clock
 
 
@@ -37,28 +36,21 @@ def why_too_late(change: Change, head: Record | None, skew: Skew | None) -> str 
     if _are_of_one_sending(change.record, head) or _was_cancelled_too_late(change, head):
         return None
     # Only the store's clock can tell the rest. A time that has not come yet is not by that clock.
-    behind, margin = skew.behind if skew else 0, _margin(head, skew)
+    behind, error = skew or (0, 0)
     made_at = change.record.made_at or change.record.updated_at + behind
-    now = clock.now() + behind + (skew.error if skew else 0) + 2 * SAME_TIME
+    # Each of two writers may have misjudged it, and that must not cost a task its outcome.
+    margin = 2 * (SAME_TIME + error)
+    now, surely_after = clock.now() + behind + margin, made_at + margin if skew else math.inf
     if is_forgotten:
-        is_later = made_at + margin < last_write_time(head) <= now
+        is_later = surely_after < last_write_time(head) <= now
         return "the task has been forgotten since" if is_later else None
-    if made_at + margin < first_write_time(head) <= now:
+    # A run that has written since will have an outcome of its own, so it needs no margin.
+    has_newer_run = head.started_at and made_at < last_write_time(head)
+    if (made_at if has_newer_run else surely_after) < first_write_time(head) <= now:
         return "the id has been used anew since"
     if made_at < _time_of_rerun(change, head) <= now:
         return f"the task has run again since, and is {head.state}"
     return None
-
-
-def _margin(head: Record, skew: Skew | None) -> float:
-    """Return the microseconds by which a record must be younger than an outcome, to count so.
-
-    Each of the two writers may have misjudged the store's clock, and that must not cost a task
-    its outcome. But where the id has been forgotten or claimed, a wrong result is as bad.
-    """
-    if FORGET_MARK in (head.past or "") or (head.run and head.run.claimed):
-        return 2 * SAME_TIME
-    return 2 * (SAME_TIME + skew.error) if skew else math.inf
 
 
 def _are_of_one_sending(record: Record, head: Record) -> bool:

@@ -29,6 +29,7 @@ from result_backends.urls import URL
 try:
     from pymemcache import Client, HashClient
     from pymemcache.exceptions import (
+        MemcacheError,
         MemcacheServerError,
         MemcacheUnexpectedCloseError,
         MemcacheUnknownCommandError,
@@ -199,7 +200,9 @@ class _Servers:
             record = change.apply(stored[0] if stored else None)
             if record is None:
                 return False
-            data, lifetime = _wrap(record, change.ttl), _server_lifetime(change.ttl)
+            # A tombstone needs no exact end, and so does not depend on this machine's clock.
+            data = _wrap(record, None if change.deletes else change.ttl)
+            lifetime = _server_lifetime(change.ttl)
             # Memcached's set is not used, because one that is too large deletes the old value.
             try:
                 if version is None:
@@ -233,7 +236,7 @@ class _Servers:
         """Return the bounds of the time on the id's server."""
         try:
             seconds = self._begin(task_id).stats().get(b"time")
-        except (MemcacheUnexpectedCloseError, MemcacheUnknownCommandError):
+        except MemcacheError:
             return None  # a proxy may not pass this command on
         # It is a sum of whole seconds, and is brought up to date once a second.
         return seconds and ((seconds - 1) * 10**6, (seconds + 3) * 10**6)

@@ -242,6 +242,21 @@ class TestRecordsThatCameLater:
         with patch.object(spooling, "_read_heads", read_and_send_anew):
             assert delivered(spooling).status == "PENDING"
 
+    @pytest.mark.parametrize("had_tombstone", [False, True])
+    def test_a_forget_during_the_replay_holds(self, spooling, other, had_tombstone):
+        if had_tombstone:
+            other.forget("t")
+        spool(spooling, "SUCCESS")
+        write = spooling._write
+
+        def forget_and_write(batch):
+            if batch[0].record.task_id == "t":
+                other.forget("t")
+            return write(batch)
+
+        with patch.object(spooling, "_write", forget_and_write):
+            assert not delivered(spooling).exists
+
     def test_a_tasks_entries_land_in_order(self, spooling):
         for state in "FAILURE", "REVOKED", "SUCCESS":
             spool(spooling, state)
@@ -285,14 +300,22 @@ class TestSkewedClocksOnEveryStore:
 
 
 @pytest.mark.parametrize(("theirs", "ours"), [*SKEWS, (0.5, 0), (HOUR + 0.5, HOUR - 0.5)])
-def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, theirs, ours):
+@pytest.mark.parametrize("steps", ["send", "forget", "forget send", "forget send start"])
+def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, theirs, ours, steps):
     url = url_of("memcached")
     with no_background_replay():
         worker = opened(url, spool=tmp_path)
         with clock_ahead(theirs):
-            opened(url).store_result("t", None, "PENDING")
+            sender = opened(url)
+            if "forget" in steps:
+                sender.forget("t")
+            if "send" in steps:
+                sender.store_result("t", None, "PENDING")
         with clock_ahead(ours):
-            spool(worker, "SUCCESS")
+            if "start" in steps:
+                worker.mark_as_started("t")
+            with down(worker):
+                worker.mark_as_done("t", "spooled")
             assert delivered(worker).result == "spooled"
 
 
@@ -316,6 +339,12 @@ class TestSkewedClocks:
             with clock_ahead(-HOUR):
                 spool(spooling, "SUCCESS")
             assert delivered(spooling).result == "spooled"
+
+    def test_a_newer_run_stays_on_a_store_that_does_not_tell_its_time(self, spooling, other):
+        with patch.object(type(other), "_server_time", lambda backend, task_id: None):
+            spool(spooling, "SUCCESS")
+            other.mark_as_started("t")
+            assert delivered(spooling).status == "STARTED"
 
     def test_a_clock_that_agrees_adds_nothing_and_is_compared_once(self, other):
         with patch.object(other, "_server_time", wraps=other._server_time) as asked:

@@ -202,7 +202,7 @@ class _Remote(Layer):
         land = self._model.sending(batch, self._world.thread, apply, content_of)
         return self._change(self._model.describe(batch), land)
 
-    def delete(self, task_ids):
+    def delete(self, task_ids, token=0):
         if self._is_hot:
             return self._ask(self.inner.delete, task_ids)
 

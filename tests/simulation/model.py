@@ -36,7 +36,7 @@ RULES = {
     "stuck": "A task's own outcome replaces a sweep's TaskStuck, unless its run had a claim.",
     "once": "No write lands again once it has been replaced or deleted.",
     "forget": "No spooled outcome lands after a forget that was made later.",
-    "delete": "No copy of a delete removes a record that was created after it had landed.",
+    "delete": "No copy or retry of a delete removes a record that was created after it had landed.",
     "recreated": "A spooled outcome never lands on a record that was created after it.",
     "fence": "A run that has lost its claim never writes.",
     "healthy": "A healthy run is never failed, taken over or cancelled.",
@@ -59,6 +59,7 @@ EXCUSES = {
     "many runs": "A write landed again after more runs and forgets than a record remembers.",
     "repeated": "A write that landed again, with one of those excuses, broke another rule too.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
+    "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
     "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",
 }
 
@@ -171,11 +172,13 @@ class Model:
         self.runs = []
         #: By task id: the last write that the store accepted, and all since the record was made.
         self.stored, self._accepted_writes = {}, {}
-        self._writes = {}
+        self._writes, self._deleted_late = {}, set()
         #: By task id: all that has landed, through any number of records. None is an expiry.
         self._history = defaultdict(list)
         #: By task id: the last delete, and when its tombstone expires.
         self._deletes, self._tombstone_ends = {}, {}
+        #: By act: the first of its deletes that has landed.
+        self._first_deletes = {}
         self._numbers = itertools.count(1)
         self.violations = []
         #: How often each rule has met a case that it applies to.
@@ -329,14 +332,22 @@ class Model:
         since = [] if write.place is None else self._history[task_id][write.place + 1 :]
         if None in since:
             return "expired since"
+        if any(each.is_repeated for each in since):
+            return "repeated"
         writers = itertools.groupby(each.act or each for each in since)
         return "many runs" if len(list(writers)) > _RUNS_REMEMBERED else None
 
     def _deleted_by(self, task_id, delete):
         old = self.stored.get(task_id)
         self.check("delete", not old or delete.place is None, f"a late delete removed {old}")
+        first = self._first_deletes.setdefault(delete.act or delete, delete)
+        if first is not delete:
+            excuse = self._why_unknown(task_id, first)
+            self.check("delete", not old, f"a retry of a forget removed {old}", excuse)
         self._landed(task_id, delete)
         self._deletes[task_id] = delete
+        if self._world.time > delete.sent_at + 0.01:
+            self._deleted_late.add(task_id)
         self._tombstone_ends[task_id] = self._world.time + FORGET_HOLDS_FOR
         self.deleted([task_id])
 
@@ -500,6 +511,8 @@ class Model:
         """Return the excuse of a hot tier that cannot know that its copy is out of date."""
         if "tiers" not in self._features.switches:
             return None
+        if meta.task_id in self._deleted_late and meta.status == "SUCCESS":  # no other stays hot
+            return "late delete"
         has_expired = not exists and self._world.time > self._expires
         return "skew in tier" if has_expired and any(self._features.skews) else None
 

@@ -158,6 +158,22 @@ def test_a_refused_write_leaves_an_older_record_as_it_is(backend, client):
     assert client.mget(sorted(client.keys())) == before
 
 
+def test_forget_removes_the_journal_of_a_record_that_was_evicted(backend, client):
+    backend.mark_as_started("t")
+    backend.emit("t", 1)
+    client.delete("rb:task:t")
+    backend.forget("t")
+    assert_only_a_tombstone_is_left(client)
+
+
+def test_the_servers_time_is_known_to_a_millisecond(backend, client):
+    before, (earliest, latest), after = client.time(), backend._server_time("t"), client.time()
+    assert latest - earliest == 1000
+    assert before <= divmod(latest, 10**6)
+    assert divmod(earliest, 10**6) <= after
+    assert client.keys() == []
+
+
 def test_forget_removes_an_older_records_second_key(backend, client):
     format2.store(client, b"rb:task:t")
     backend.forget("t")

@@ -73,8 +73,8 @@ def test_round_trips(store, backend, monkeypatch):
         with counting(store) as calls:
             call()
         counts.append(len(calls))
-    expected = {"mongodb": [1, 1, 2, 1, 1], "memcached": [1, 2, 2, 1, 1]}
-    assert counts == expected.get(store, [1] * 5)
+    expected = {"memory": [1] * 5, "redis": [1] * 5, "memcached": [1, 2, 2, 1, 1]}
+    assert counts == expected.get(store, [1, 1, 2, 1, 1])
 
 
 def test_a_claim_of_a_new_id_and_its_outcome_are_two_writes(store, backend, monkeypatch):

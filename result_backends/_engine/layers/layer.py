@@ -46,8 +46,8 @@ class Layer:
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         return self.inner.tombstones(task_ids)
 
-    def delete(self, task_ids: Sequence[str]) -> None:
-        self.inner.delete(task_ids)
+    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+        self.inner.delete(task_ids, token)
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
         return self.inner.skew(task_id, may_ask)

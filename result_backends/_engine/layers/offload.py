@@ -123,10 +123,11 @@ class Offload(Layer):
                 self._objects.get(name, 0, 1)
                 self._objects.remove(name)
 
-    def delete(self, task_ids: Sequence[str]) -> None:
+    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
         names = self._pointed_to(task_ids)
-        self.inner.delete(task_ids)
-        for name in names:
+        self.inner.delete(task_ids, token)
+        # A retry leaves a record that has been made since its first attempt.
+        for name in names and names - self._pointed_to(task_ids):
             self._remove_forgotten(name)
 
     def _remove_forgotten(self, name: str) -> None:

@@ -12,6 +12,7 @@ from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import Journal, JournalRange, Store, StoredEntry
 from result_backends._model import DELETED, NewEntry, Record, is_internal_id
+from result_backends._model.past import token_mark
 from result_backends.settings import Settings
 
 #: A record that changes under this many tries is removed with no tombstone.
@@ -44,22 +45,26 @@ class Tombstones(Layer):
     def journal(self) -> Journal | None:
         return _LiveJournal(journal) if (journal := self.inner.journal) else None
 
-    def delete(self, task_ids: Sequence[str]) -> None:
+    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
         tasks = [each for each in task_ids if self.traits.tombstones and not is_internal_id(each)]
         left = tasks
         for _ in range(_MOST_TRIES):
-            left = [each for batch in read_batches(self, left) for each in self._replace(batch)]
+            batches = read_batches(self, left)
+            left = [each for batch in batches for each in self._replace(batch, token)]
         replaced = set(tasks).difference(left)
         if rest := [each for each in task_ids if each not in replaced]:
             self.inner.delete(rest)
 
-    def _replace(self, task_ids: Sequence[str]) -> list[str]:
+    def _replace(self, task_ids: Sequence[str], token: int) -> list[str]:
         """Write a tombstone over each record as it is read, and return the ids that have changed.
 
         The guard keeps a copy of this write that arrives late from deleting a newer record.
         """
         heads = {head.task_id: head for head in self.heads(task_ids, True)}
-        deletions = [changes.deleting(each, heads.get(each), lasts=True) for each in task_ids]
+        # A record with this call's token in its past was made after an earlier attempt had landed.
+        newer = {k for k, head in heads.items() if token and token_mark(token) in (head.past or "")}
+        task_ids = [each for each in task_ids if each not in newer]
+        deletions = [changes.deleting(k, heads.get(k), lasts=True, token=token) for k in task_ids]
         changed = []
         try:
             for indexes in write_batches(self, deletions):

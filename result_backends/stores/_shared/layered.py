@@ -96,10 +96,10 @@ class _ThroughHooks(Layer):
         super().__init__(layer)
         self._hooks = HookStore(backend)
         self._backend = backend
-        self._has_own_reads = any(
-            getattr(type(backend), hook) is not getattr(LayeredBackend, hook)
-            for hook in ("_read", "_read_heads")
-        )
+        self._has_own_reads = self._overrides("_read") or self._overrides("_read_heads")
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self._backend), hook) is not getattr(LayeredBackend, hook)
 
     @cached_property
     def traits(self) -> Traits:
@@ -125,8 +125,8 @@ class _ThroughHooks(Layer):
                 return heads
         return self._hooks.heads(task_ids)
 
-    def delete(self, task_ids: Sequence[str]) -> None:
-        self._hooks.delete(task_ids)
+    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+        (self._hooks if self._overrides("_delete") else self.inner).delete(task_ids, token)
 
     def ping(self) -> None:
         self._hooks.ping()

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from result_backends._migrations.cosmos import with_old_fields
-from result_backends._model import Record, digest, unreadable
+from result_backends._model import DELETED, Record, digest, unreadable
 from result_backends._runtime import clock
 from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores._shared.packing import pack, unpack_all
@@ -46,7 +46,7 @@ def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
         # It is packed, because the server's numbers are doubles, which would round the tokens.
         "record": b64encode(pack(record)).decode(),
     }
-    if ttl is not None:
+    if ttl is not None and record.state != DELETED:  # that ends by the server's clock alone
         item["evict_at"] = milliseconds() + math.ceil(ttl * 1000)
     return item
 

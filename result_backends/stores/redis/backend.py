@@ -35,7 +35,7 @@ from result_backends.stores.redis.connections import LOGIN_ERRORS, checked, exch
 from result_backends.stores.redis.index import Index, trim_after
 from result_backends.stores.redis.journal import RedisJournal
 from result_backends.stores.redis.keys import escaped
-from result_backends.stores.redis.keyspace import NO_INDEX, Keyspace, is_reply
+from result_backends.stores.redis.keyspace import NO_INDEX, Keyspace, is_reply, server_time
 from result_backends.stores.redis.push import RedisSubscription
 from result_backends.stores.redis.replicas import replica_rule
 from result_backends.stores.redis.replication import NotReplicated
@@ -156,7 +156,12 @@ class RedisBackend(Backend):
         writing.delete(self._rb_keyspace, self._rb_keyspace.begin(), task_ids)
 
     def _server_time(self, task_id: str) -> tuple[int, int] | None:
-        return reading.server_time(self._rb_keyspace, self._rb_keyspace.begin(), task_id)
+        try:
+            return server_time(self._rb_keyspace, task_id)
+        except exceptions.ResponseError as exc:
+            if self.exception_safe_to_retry(exc):
+                raise
+            return None  # a server that is full must still take a delete
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         return scanning.scan(self._rb_keyspace, cursor)

@@ -34,14 +34,15 @@ local function may_replace(old, new, guard, terms)
     end
   end
   local past = byte(guard, 2) ~= 49 and past_of(old) or ''
+  local is_unchanged = not terms.if_token or sub(old.value, 42, 49) == terms.if_token
   if past ~= '' and is_in_past(new, past) then
     return false
   elseif old.state == $DELETED then
-    return byte(guard) == 49
+    return byte(guard) == 49 and is_unchanged
   end
   return (byte(guard, 3) ~= 49 or string.find(guard, '\254' .. old.state .. '\254', 4, true))
     and (not terms.before or int64(old.value, 18) < int64(terms.before, 1))
-    and (not terms.if_token or sub(old.value, 42, 49) == terms.if_token)
+    and is_unchanged
     and (not terms.if_run or (stored and sub(stored, 1, 8) == terms.if_run))
 end
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from redis import exceptions
 
-from result_backends._runtime import deadline
+from result_backends._model import new_token
+from result_backends._runtime import clock, deadline
 from result_backends._runtime.process import PerProcess
 from result_backends.stores._shared.naming import key_prefix
 from result_backends.stores._shared.packing import utf8
@@ -18,6 +19,8 @@ from result_backends.stores.redis.scripts import Script
 from result_backends.stores.redis.topology import Servers
 
 _FOREIGN_REPLY = re.compile("WRONGTYPE")
+#: The most milliseconds by which the server is found to be ahead.
+_MOST_SKEW = 30 * 86_400_000
 NO_INDEX = "index needs one Redis server that runs scripts, to keep it in step with the records"
 
 
@@ -120,3 +123,15 @@ def run_scripts(
     for index, reply in zip(rest, again, strict=True):
         replies[index] = reply
     return replies
+
+
+def server_time(keyspace: Keyspace, task_id: str) -> tuple[int, int] | None:
+    """Return the bounds of the time on the id's server, from how long a key has left.
+
+    That needs no right but to write, and passes a proxy. Neither is so of TIME.
+    """
+    key = keyspace.key(task_id) + b"\xff%d" % new_token()  # no id's, since it is not UTF-8
+    end = clock.now() // 1000 + _MOST_SKEW
+    commands = [(b"SET", key, b"", b"PX", 1000), (b"PEXPIREAT", key, end), (b"PTTL", key)]
+    left = checked(send(keyspace.begin(), [*commands, (b"DEL", key)]))[2]
+    return ((end - left) * 1000, (end - left + 1) * 1000) if left > 0 else None

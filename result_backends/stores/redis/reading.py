@@ -20,7 +20,7 @@ from result_backends.stores.redis.keyspace import (
     send,
     unless_foreign,
 )
-from result_backends.stores.redis.scripts import HEADS, TIME
+from result_backends.stores.redis.scripts import HEADS
 from result_backends.stores.redis.topology import Servers
 
 
@@ -54,21 +54,6 @@ def read_fields(keyspace: Keyspace, servers: Servers, task_ids: Sequence[str]) -
     if longer := [record.task_id for record in records if not record.payload]:
         return [r for r in records if r.payload] + read(keyspace, servers, longer, HEAD_BYTES)
     return records
-
-
-def server_time(keyspace: Keyspace, servers: Servers, task_id: str) -> tuple[int, int] | None:
-    """Return the time of the id's server twice, or None if this user may not ask for it."""
-    key = keyspace.key(task_id)
-    try:
-        if keyspace.runs_scripts:
-            reply = servers.ask(key, (b"EVAL", TIME.source, b"1", key))
-        else:
-            reply = servers.ask(key, (b"TIME",))
-    except exceptions.ResponseError as exc:
-        asks_again = keyspace.runs_scripts and keyspace.gives_up_scripts(exc)
-        return server_time(keyspace, servers, task_id) if asks_again else None
-    now = int(reply[0]) * 10**6 + int(reply[1])
-    return now, now
 
 
 def _values(servers: Servers, keys: list[bytes]) -> list[Any]:

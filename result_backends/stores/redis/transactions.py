@@ -106,7 +106,8 @@ def write(
                 new = change.apply(stored.get(task_id))
                 accepted.append(new is not None)
                 if new is not None:
-                    obsolete = older.obsolete_key(key) if task_id in older_ids else None
+                    may_be_older = task_id in older_ids or change.deletes
+                    obsolete = older.obsolete_key(key) if may_be_older else None
                     flagged = task_id in stored and _is_flagged(head)
                     commands += _storing(link, key, change, new, flagged, obsolete)
                     channels.append(servers.channels + key)

@@ -1,7 +1,7 @@
 -- Applies changes, and returns a letter for each:
 --   y: it was accepted;
 --   n: it was refused;
---   j: it must be sent again with the term `journal`, since the record has one;
+--   j: it must be sent again with the term `journal`, since the record has one, or may have had;
 --   f: it must be sent again with that and `fields`, since the value is of an older format.
 --
 -- KEYS: the records' keys, and then any that the terms name.
@@ -114,6 +114,8 @@ local function apply(key, value, lifetime, guard, terms)
     value = byte(guard, 2) == 49 and value or merged(new, old)
   elseif byte(guard) ~= 49 then
     return 'n'
+  elseif terms.deletes and not (terms.journal or terms.apart) then
+    return 'j' -- a record that was evicted may have left one
   end
 
   if not terms.deletes then

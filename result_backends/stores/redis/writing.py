@@ -99,9 +99,9 @@ def _more_for(keyspace: Keyspace, changes: Sequence[Change], needs: bytes) -> di
     more = {i: _More({}, {b"journal": journal_key(keyspace.key(i))}) for i in task_ids}
     unmarked = [i for i, need in zip(task_ids, needs, strict=True) if need == _NEEDS_FIELDS]
     for record, header, _ in older.read(unmarked, HEAD_BYTES):
-        values, keys = more[record.task_id]
-        values |= {b"header": header, b"fields": pack_fields(record)}
-        keys[b"obsolete"] = older.obsolete_key(keyspace.key(record.task_id))
+        more[record.task_id].values.update({b"header": header, b"fields": pack_fields(record)})
+    for task_id in {*unmarked, *(c.record.task_id for c in changes if c.deletes)}:
+        more[task_id].keys[b"obsolete"] = older.obsolete_key(keyspace.key(task_id))
     return more
 
 

@@ -118,6 +118,8 @@ def _guard(sql: Builder, shape: Shape) -> Any:
     if not shape.verbatim:
         in_order = past.is_usual if shape.only_usual else past.comes_in_order
         tests.append(in_order(sql, "run" in shape.fields))
+    if shape.if_token:
+        tests.append(c.token == value("if_token"))
     if shape.only_usual or not shape.create:
         tests += ~_is_tombstone(tasks), *_conditions(tasks, shape)
     elif conditions := _conditions(tasks, shape):
@@ -133,8 +135,6 @@ def _conditions(tasks: sa.Table, shape: Shape) -> list[Any]:
         tests.append(c.state.in_(series("only", shape.only, c.state)))
     if shape.before:
         tests.append(c.updated_at < value("before"))
-    if shape.if_token:
-        tests.append(c.token == value("if_token"))
     if shape.if_run:
         tests.append(is_of_run(tasks))
     return tests

@@ -132,6 +132,34 @@ class OrderContract:
         assert _send(backend, late) == [False]
         assert backend.get_task_meta("t").result == "new"
 
+    def test_the_retry_of_a_forget_leaves_a_newer_record(self, backend: Backend) -> None:
+        def use_the_id_again(seconds: float) -> None:
+            assert backend.mark_as_done("t", "new")
+
+        _needs_tombstones(backend)
+        backend.mark_as_done("t", "old")
+        with (
+            inject_failures(backend, on="delete", lose_reply=True),
+            patch.object(backend.rb_engine.hooks, "own_sleep", lambda: use_the_id_again),
+        ):
+            backend.forget("t")
+        assert backend.get_task_meta("t").result == "new"
+
+    def test_a_forgotten_task_may_be_delivered_again(self, backend: Backend) -> None:
+        place = Place.first()
+        with configured(backend, final_states=SUCCESS):
+            assert all(_send(backend, *_writes(backend, place, SUCCESS)))
+            backend.forget("t")
+            assert _send(backend, *_writes(backend, place, STARTED, FAILURE)) == [True, True]
+
+    def test_a_tombstone_lasts_whatever_its_writers_clock(self, backend: Backend) -> None:
+        _needs_tombstones(backend)
+        outcome = changes.state(backend.rb_engine, "t", None, SUCCESS)
+        assert _send(backend, outcome) == [True]
+        with ago(3600):
+            backend.forget("t")
+        assert _send(backend, outcome) == [False]
+
     def test_a_tombstone_counts_as_no_record(self, backend: Backend) -> None:
         _needs_tombstones(backend)
         backend.mark_as_started("t", name="job", tags=["a"])
