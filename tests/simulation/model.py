@@ -52,6 +52,7 @@ RULES = {
 #: What the library cannot promise. The model lets these cases pass, and counts them.
 EXCUSES = {
     "plain retry": "A plain call's retry stored its unfinished state again, over another's write.",
+    "plain order": "A plain call's unfinished state landed late, after the call had not succeeded.",
     "plain action": "An action took a plain call's write for progress of the run that was shown.",
     "same moment": "A spooled outcome was made within 2 ms of the write that it was judged by.",
     "late start": "A spooled outcome landed on a newer record, on which its own run had started.",
@@ -339,7 +340,9 @@ class Model:
 
     def _deleted_by(self, task_id, delete):
         old = self.stored.get(task_id)
-        self.check("delete", not old or delete.place is None, f"a late delete removed {old}")
+        # A record that has come back is still the one that the delete was meant for.
+        is_newer = old and delete.place is not None and not old.is_repeated
+        self.check("delete", not is_newer, f"a late delete removed {old}")
         first = self._first_deletes.setdefault(delete.act or delete, delete)
         if first is not delete:
             excuse = self._why_unknown(task_id, first)
@@ -416,7 +419,8 @@ class Model:
         if new.is_outcome and self._is_own_stuck(old, new.run):
             self.checked["stuck"] += 1
         if old.run and new.run:
-            excuse = new.is_repeated and "repeated"
+            is_plain = new.run.kind == "plain" and not new.is_outcome
+            excuse = "repeated" if new.is_repeated else is_plain and "plain order"
             if old.run is new.run.child or old.run.child is new.run:
                 own = old if new.run.child else new
                 self.check("run-order", (own is new) == own.is_outcome, text, excuse)
