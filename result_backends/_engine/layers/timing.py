@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from time import monotonic
 
 from result_backends._engine import changes as build
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import Skew, Store
 from result_backends._model import Change, is_internal_id
-from result_backends._runtime import clock
+from result_backends._runtime import clock, deadline
 
 #: Microseconds for which one comparison of the clocks is used.
 _GOOD_FOR = 60_000_000
+#: Seconds that a write is given even if the comparison has used up its attempt.
+_LEAST_TIME = 0.1
 
 
 class Timing(Layer):
@@ -28,9 +31,18 @@ class Timing(Layer):
         self._agrees_from = self._agrees_until = 0
 
     def write(self, changes: Sequence[Change]) -> Sequence[bool]:
-        if changes and not self._agrees_from <= changes[0].record.updated_at < self._agrees_until:
-            changes = list(map(self._timed, changes))
-        return self.inner.write(changes)
+        if not changes or self._agrees_from <= changes[0].record.updated_at < self._agrees_until:
+            return self.inner.write(changes)
+        before, started = deadline.current(), monotonic()
+        changes = list(map(self._timed, changes))
+        if (asking := deadline.current()) is before:
+            return self.inner.write(changes)
+        # Asking for the time and writing are one attempt, and so share its time.
+        usual = deadline.limit.set(max(asking.timeout - (monotonic() - started), _LEAST_TIME))
+        try:
+            return self.inner.write(changes)
+        finally:
+            deadline.limit.reset(usual)
 
     def _timed(self, change: Change) -> Change:
         task_id = change.record.task_id
