@@ -30,7 +30,7 @@ from result_backends._runs import claiming
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, live_among
 from result_backends._runs.order import Place
-from result_backends._runs.run import Role, Run, RunState
+from result_backends._runs.run import Role, Run
 from result_backends._runs.task import RunningTask, as_current, current_task
 from result_backends._runtime import clock
 from result_backends.aio.backend import AsyncBackend, sync_of
@@ -196,8 +196,8 @@ class _Job:
             raise
         finally:
             await run.end_now(caller)
-        if run.is_spooled and run.state is not RunState.LOST:  # the store may not have it yet
-            return run.engine.meta(run.task_id, run.outcome)
+        if run.standing.is_spooled and not run.standing.is_lost:  # the store may not have it yet
+            return run.engine.meta(run.task_id, run.standing.outcome)
         return run.engine.meta(
             run.task_id, await caller.read(run.engine, run.task_id, DEFAULT_OPTIONS)
         )

@@ -7,6 +7,7 @@ A run's steps are coroutines, so that they are written once. With ``AWAITED``, a
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from result_backends._engine.aio.dispatch import Dispatcher
@@ -101,3 +102,10 @@ async def unless_down(engine: Engine, call: Callable[[CallOptions], Awaitable[T]
         with spool.noting_failure():
             return await settled(call(OPTIONAL))
     return None
+
+
+async def call_unless_down(
+    caller: Caller, engine: Engine, work: Callable[[CallOptions], T]
+) -> T | None:
+    """Make a blocking call that a worker can do without, as ``unless_down`` does."""
+    return await unless_down(engine, lambda options: caller.call(engine, partial(work, options)))

@@ -50,7 +50,8 @@ class _LastClaim:
 
 
 def _take(run: Run, lease: HeldLease) -> bool:
-    engine, refused_over = run.engine, list[Record | None]()
+    engine, was_refused = run.engine, False
+    refused_over: Record | None = None
     last = engine.service(_LastClaim).get()
     expects_none = last.was_new
     while True:
@@ -69,13 +70,13 @@ def _take(run: Run, lease: HeldLease) -> bool:
         if result := engine.write(start, "claim"):
             run.accepted(start, result)
             return True
-        if was_read and refused_over == [head]:  # so it was no other writer that came between
+        if was_refused and head == refused_over:  # so it was no other writer that came between
             if head and old is None:
                 raise DecodeError(
                     f"the record of {run.task_id!r} is damaged. Forget it to claim it"
                 )
             return False
-        refused_over = [head] if was_read else []
+        was_refused, refused_over = was_read, head
 
 
 def _tries_so_far(run: Run, old: Record) -> int:

@@ -28,7 +28,7 @@ _LINGER = 1.0
 
 
 class Observer(Protocol):
-    """Lists what the keeper needs of a ``Run``."""
+    """Lists what the keeper needs of a run's ``Standing``."""
 
     id: int
     task_id: str

@@ -1,13 +1,12 @@
-"""``Run``: one worker's go at one task. It makes all of that go's writes, and knows its state."""
+"""``Run``: one worker's go at one task. It makes all of that go's writes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
@@ -29,16 +28,13 @@ from result_backends._model import (
     RunInfo,
     TaskId,
     check_id,
-    is_of_run,
     new_token,
-    time_to_live,
 )
-from result_backends._runs.callers import BLOCKING, Caller, unless_down
+from result_backends._runs.callers import BLOCKING, Caller, call_unless_down, unless_down
 from result_backends._runs.held import HeldLease
-from result_backends._runs.keeper import Keeper
 from result_backends._runs.leases import can_have_lease
 from result_backends._runs.order import Numbering, Place
-from result_backends._runtime import clock
+from result_backends._runs.standing import RunState, Standing
 from result_backends._runtime.process import this_process
 from result_backends.codec.payload import Codec
 from result_backends.codec.tracebacks import format_traceback
@@ -46,21 +42,7 @@ from result_backends.errors import BackendError, BackendStoreError, DecodeError,
 from result_backends.events import logger
 from result_backends.meta import DEFAULT, Expires
 
-T = TypeVar("T")
-
-#: Seconds. Memcached and Cosmos DB count whole ones, and a write takes time to be acknowledged.
-_EXPIRES_EARLY_BY = 2.0
 _PLAIN_LIFETIME = int, float, type(None)
-
-
-class RunState(Enum):
-    #: Its task has not begun.
-    STARTING = auto()
-    RUNNING = auto()
-    #: Its outcome has been stored or spooled.
-    FINISHED = auto()
-    #: Its task was cancelled, forgotten, taken over or ended by another, so it should stop.
-    LOST = auto()
 
 
 class Role(Enum):
@@ -101,8 +83,7 @@ class Run:
     """Makes one run's writes. Its steps are coroutines, for the reason that ``callers`` gives.
 
     ``lease`` is in seconds. ``place`` comes from the task's message, and ``fields`` are optional
-    fields of the record, such as ``queue``. With ``shares_id``, other runs use the same id, so
-    their results do not end this one, and nor does a ``forget`` that may be meant for them.
+    fields of the record, such as ``queue``. ``Standing`` explains ``shares_id``.
     """
 
     def __init__(
@@ -123,7 +104,6 @@ class Run:
         self.engine = engine
         self.task_id = check_id(task_id)
         self.role = role
-        self.state = RunState.STARTING
         self.id = new_token() if run_id is None else run_id
         self.place = place or Place(self.id)
         #: The number of the try, from 1, as users see it.
@@ -131,18 +111,12 @@ class Run:
         #: What each write carries, unless it is given another.
         self.extra = dict(extra or {})
         self.expires = engine.settings.expires
-        #: Its outcome, once that has been accepted. A large one is whole only for a ``Tracker``'s
-        #: that waits in the spool.
-        self.outcome: Record | None = None
-        self.is_spooled = False
-        self.lease = HeldLease(engine, self, lease, self._upkeep_info) if lease else None
+        standing = Standing(engine, self.task_id, self.id, role is Role.CLAIM, shares_id)
+        self.lease = HeldLease(engine, standing, lease, self._upkeep_info) if lease else None
+        self.standing, standing.lease = standing, self.lease
         self._name = name and name[:LONGEST_ID]
         self._fields = {"worker": this_process(), **(fields or {})}
-        self._shares_id = shares_id
-        self._has_ended = False
         self._numbering = Numbering(self.place, role is Role.SUPERVISOR)
-        #: Until then, by ``clock.monotonic``, only a ``forget`` can remove its record.
-        self._record_ends_at = -math.inf
         #: The state and the value of an outcome that the store has failed to take.
         self._unstored: tuple[str, Any] | None = None
 
@@ -164,14 +138,13 @@ class Run:
 
     async def begin(self, caller: Caller = BLOCKING) -> None:
         """Count a worker's task as running, and start its heartbeat if it has one."""
-        if self.state is RunState.STARTING:
-            self.state = RunState.RUNNING
+        self.standing.begin()
         if (lease := self.lease) is None:
             return
         lease.lifetime(self.expires)
         if lease.take():
             with suppress(BackendError):  # its first renewal makes up for this
-                await self._optional(caller, partial(lease.write_sign, "renew"))
+                await call_unless_down(caller, self.engine, partial(lease.write_sign, "renew"))
 
     async def start(
         self, caller: Caller = BLOCKING, result: Any = None, **terms: Unpack[WriteTerms]
@@ -187,7 +160,7 @@ class Run:
         await self.begin(caller)
         head = None
         if await self._write_or_drop(STARTED, result, caller, terms) is REFUSED:
-            head = await self._look(caller)
+            head = await self.standing.look(caller)
         return head is None or head.state != REVOKED
 
     async def progress(
@@ -199,31 +172,30 @@ class Run:
     ) -> bool:
         """Store an unfinished state, or drop it with a warning. Return False to stop the run."""
         # Over a FAILURE that is not final, progress would look like a rerun.
-        if self._is_over():
+        if self.standing.is_over:
             return False
         if await self._write_or_drop(state, value, caller, terms) is REFUSED:
-            await self._learn_why_refused(caller)
-        return self.state is not RunState.LOST
-
-    def _is_over(self) -> bool:
-        return self.outcome is not None or self.state is RunState.LOST
+            await self.standing.learn_why_refused(caller)
+        return not self.standing.is_lost
 
     async def emit(self, value: Any, caller: Caller = BLOCKING) -> bool:
         """Add an item to the task's journal. Return False if the run must stop."""
         add = partial(journal.emit, self.engine, self.task_id, value, self._fence, self.attempt)
         if not await caller.call(self.engine, add):
-            await self._learn_why_refused(caller)
+            await self.standing.learn_why_refused(caller)
             if self._fence is not None:  # the refusal tells enough, even if the store says no more
                 return False
-        return not self._is_over()
+        return not self.standing.is_over
 
     async def finish(
         self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
     ) -> bool:
         """Store the outcome, or FAILURE if ``value`` cannot be stored. Return False if refused."""
-        if self.outcome and self.role is not Role.WORKER:  # a task system has the last word
+        if (
+            self.standing.outcome and self.role is not Role.WORKER
+        ):  # a task system has the last word
             return False
-        if self.role is Role.CLAIM and self.state is RunState.STARTING:
+        if self.role is Role.CLAIM and self.standing.state is RunState.STARTING:
             return False
         traceback = format_traceback(value, None) if state == FAILURE else None
         try:
@@ -251,22 +223,8 @@ class Run:
         self.attempt, self._unstored = self.attempt + 1, None
 
     def end(self) -> bool:
-        """Stop watching the task and holding its lease. It never blocks.
-
-        Returns whether the record may still show the lease, which the keeper then puts right.
-        A spooled outcome keeps the lease until it has been delivered.
-        """
-        self._has_ended = True
-        if keeper := self.engine.service(Keeper).peek():
-            keeper.unwatch(self)
-        lease = self.lease
-        if lease is None or self.is_spooled or not (keeper and keeper.has(lease)):
-            return False
-        if self.outcome or (self.role is Role.CLAIM and self.state is RunState.LOST):
-            lease.drop()
-            return False
-        lease.end()
-        return True
+        """End the run without blocking. Return whether its record may still show its lease."""
+        return self.standing.end()
 
     async def end_now(self, caller: Caller = BLOCKING) -> None:
         """End the run, and wait for one try at giving its lease up."""
@@ -275,9 +233,8 @@ class Run:
 
     def is_cancelled(self) -> bool:
         """Return whether the run should stop. From now on, the keeper looks out for that."""
-        if self.state is RunState.RUNNING and not self._has_ended:
-            self.engine.service(Keeper).get().watch(self)
-        return self.state is RunState.LOST
+        self.standing.watch()
+        return self.standing.is_lost
 
     # Writing.
 
@@ -320,7 +277,7 @@ class Run:
         if answer:
             self.accepted(made[-1], answer)
         elif answer is REFUSED and state in READY_STATES and not terms.get("if_absent"):
-            self._lose()
+            self.standing.lose()
             if self.role is Role.WORKER and state != REVOKED:
                 warn_of_refusal(self.task_id, state)
         return Written(answer, made[-1].record if answer else None)
@@ -330,7 +287,7 @@ class Run:
 
         Such progress is numbered as an outcome is, so the supervisor's next write goes past it.
         """
-        head = await self._look(caller) if self.role is Role.SUPERVISOR else None
+        head = await self.standing.look(caller) if self.role is Role.SUPERVISOR else None
         if not (head and head.run and head.run.id == self.id) or head.state in READY_STATES:
             return False
         self._numbering.go_past(head.run.seq)
@@ -359,7 +316,7 @@ class Run:
         # A later plain write keeps the run, and must not bring back a lease that has ended.
         info = self._info(*place, can_have_lease(state, self.role is Role.CLAIM))
         fields = {**self._fields, "attempt": self.attempt, "run": info}
-        if not (starts or is_ready) and self.expects_record():
+        if not (starts or is_ready) and self.standing.expects_record():
             fields.pop("tags", None)  # the record keeps them, and writing them has a cost
         history, exact = terms.get("history"), terms.get("exact_state", False)
         return partial(
@@ -371,17 +328,13 @@ class Run:
 
     def accepted(self, change: Change, result: WriteResult) -> None:
         """Take note of one of the run's writes that was stored or spooled."""
-        record = change.record
-        if record.state in READY_STATES:
-            self.is_spooled = result is SPOOLED
-            is_wanted = self.is_spooled and self.role is Role.TRACKED
-            is_kept = is_wanted or len(record.payload) <= SMALL_PAYLOAD
-            self.outcome = record if is_kept else record._replace(payload=OMITTED)
+        record, is_spooled = change.record, result is SPOOLED
+        if record.state not in READY_STATES:
+            self.standing.progressed(change.ttl)
+        elif (is_spooled and self.role is Role.TRACKED) or len(record.payload) <= SMALL_PAYLOAD:
+            self.standing.finished(record, is_spooled)
         else:
-            self.outcome, self.is_spooled = None, False
-            self._has_record_for(change.ttl)
-        if self.state is not RunState.LOST:
-            self.state = RunState.FINISHED if self.outcome else RunState.RUNNING
+            self.standing.finished(record._replace(payload=OMITTED), is_spooled)
 
     async def _write_or_drop(
         self, state: str, value: Any, caller: Caller, terms: WriteTerms
@@ -395,7 +348,7 @@ class Run:
 
     @property
     def _fence(self) -> int | None:
-        return self.id if self.role is Role.CLAIM and self.state is not RunState.STARTING else None
+        return self.id if self.standing.is_fenced else None
 
     def _info(self, attempt: int, seq: int, with_lease: bool = True) -> RunInfo:
         lease, claimed = self.lease if with_lease else None, self.role is Role.CLAIM
@@ -407,65 +360,6 @@ class Run:
     def _upkeep_info(self) -> RunInfo:
         """Return the info for a write that only changes the lease, and so makes no other late."""
         return self._info(self.place.attempt, 0)
-
-    # Learning that the task is no longer this run's.
-
-    def expects_record(self) -> bool:
-        """Return whether the record is known to be there, unless it has been forgotten."""
-        return self._fence is not None or clock.monotonic() < self._record_ends_at
-
-    def observe(self, head: Record | None, was_expected: bool) -> None:
-        """Take note of a reading, given what ``expects_record`` said before it began."""
-        if self.is_spooled and self.lease and not self._outcome_waits(head):
-            self.lease.end()
-        if self.state is not RunState.RUNNING:
-            return
-        if self.role is Role.CLAIM:
-            is_lost = was_expected and not (head and is_of_run(head, self.id))
-        elif head is None:
-            is_lost = was_expected and self.expects_record() and not self._shares_id
-        else:
-            is_lost = head.state in CANCELLED_STATES
-            self._has_record_for(time_to_live(head))
-        if is_lost:
-            self._lose()
-
-    def _outcome_waits(self, head: Record | None) -> bool:
-        spool = self.engine.spool
-        return not (head and head.state in READY_STATES) and bool(spool and spool.has_entries())
-
-    def _has_record_for(self, seconds: float | None) -> None:
-        left = math.inf if seconds is None else max(seconds - _EXPIRES_EARLY_BY, seconds / 2)
-        self._record_ends_at = clock.monotonic() + left
-
-    def _lose(self) -> None:
-        self.state = RunState.LOST
-        if keeper := self.engine.service(Keeper).peek():
-            keeper.unwatch(self)
-
-    async def _learn_why_refused(self, caller: Caller) -> None:
-        """Lose the task after a refusal, unless a later write or a sweep was the reason."""
-        head = await self._look(caller)
-        is_final = head and head.state in self.engine.settings.final_states and not head.provisional
-        if is_final and not (self._shares_id or self.outcome):
-            self._lose()
-
-    async def _look(self, caller: Caller) -> Record | None:
-        """Read the task's head and observe it. Return None if it is absent or cannot be read."""
-
-        def look(options: CallOptions) -> Record | None:
-            was_expected = self.expects_record()
-            head = self.engine.read_head(self.task_id, "get_task_meta", options)
-            self.observe(head, was_expected)
-            return head
-
-        with suppress(BackendError):
-            return await self._optional(caller, look)
-        return None
-
-    async def _optional(self, caller: Caller, work: Callable[[CallOptions], T]) -> T | None:
-        engine = self.engine
-        return await unless_down(engine, lambda how: caller.call(engine, partial(work, how)))
 
 
 def _is_from_the_store(error: BaseException) -> bool:

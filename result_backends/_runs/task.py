@@ -140,7 +140,7 @@ class RunningTask:
 
     def __enter__(self) -> Self:
         run = self._run
-        if run.role is Role.CLAIM and run.lease and not run.outcome:
+        if run.role is Role.CLAIM and run.lease and not run.standing.outcome:
             run.lease.keep()
         self._entered.append(current.set(Current(self, run)))
         return self
@@ -158,7 +158,7 @@ class RunningTask:
         return f"<RunningTask {self.task_id!r}, attempt {self.attempt}>"
 
     async def _finish(self, state: str, value: Any, caller: Caller) -> bool:
-        if self._run.outcome:
+        if self._run.standing.outcome:
             return False
         accepted = await self._run.finish(state, value, caller)
         self._is_settled = not self._run.end() and accepted

@@ -8,7 +8,7 @@ from typing import Any
 
 from result_backends._model import TaskId
 from result_backends._runs.callers import run_now
-from result_backends._runs.run import Role, Run, RunState
+from result_backends._runs.run import Role, Run
 from result_backends._runs.task import RunningTask, as_current
 from result_backends.backend import Backend
 
@@ -38,13 +38,13 @@ class FakeTask(RunningTask):
 
     def revoke(self) -> None:
         """Cancel the task, so that it is ``cancelled`` and ``progress`` returns False."""
-        self._run.state = RunState.LOST
+        self._run.standing.lose()
         self._backend.mark_as_revoked(self.task_id)
 
     @property
     def cancelled(self) -> bool:
         """Return whether ``revoke`` has been called."""
-        return self._run.state is RunState.LOST
+        return self._run.standing.is_lost
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from result_backends import (
     Tracker,
     current_task,
 )
-from result_backends._runs import run as runs
+from result_backends._runs import standing
 from result_backends.testing import inject_failures
 from tests.support import functions
 from tests.support.workers import PATIENCE, quick_on, until
@@ -354,12 +354,12 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
     run, opened, monkeypatch, progress, stored
 ):
     def job():
-        monkeypatch.setattr(runs, "clock", AHEAD)
+        monkeypatch.setattr(standing, "clock", AHEAD)
         current_task().progress(progress)
         backend.forget("t")
-        own = current_task()._run
+        own = current_task()._run.standing
         own.observe(None, own.expects_record())
-        return own.state is runs.RunState.LOST
+        return own.is_lost
 
     backend = opened("memory://", expires=1000)
     assert run(Tracker(backend), "t", job).result is stored
@@ -367,12 +367,12 @@ def test_an_absence_is_a_forget_while_progress_keeps_the_record(
 
 def test_an_absence_from_before_progress_made_the_record_is_no_forget(run, opened, monkeypatch):
     def job():
-        monkeypatch.setattr(runs, "clock", AHEAD)  # it has expired
-        own = current_task()._run
+        monkeypatch.setattr(standing, "clock", AHEAD)  # it has expired
+        own = current_task()._run.standing
         was_expected = own.expects_record()
         current_task().progress(1)
         own.observe(None, was_expected)
-        return own.state is runs.RunState.LOST
+        return own.is_lost
 
     assert run(Tracker(opened("memory://", expires=1000)), "t", job).result is False
 

@@ -347,7 +347,7 @@ def test_another_runs_result_and_its_reader_cancel_no_run_of_a_schedule(follows_
 
     def look():
         record = results.backend.sync.rb_engine.read("t", "look")
-        current_task()._run.observe(record, True)
+        current_task()._run.standing.observe(record, True)
 
     @broker.task("job")
     async def job():
