@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from result_backends import Backend
+from tests.support.cosmos_server import Cosmos, Proxy
 from tests.support.servers import SERVERS, STORES, MySQL, started
 
 pytest_plugins = ["pytester"]
@@ -69,6 +70,14 @@ def url_of(shared_server, tmp_path):
         return f"{base}?namespace=t{uuid.uuid4().hex[:12]}"
 
     return url
+
+
+@pytest.fixture(scope="module")
+def cosmos_url():
+    with ExitStack() as stack, pytest.MonkeyPatch.context() as environment:
+        environment.setenv("no_proxy", "127.0.0.1")
+        server = started(stack, Cosmos())
+        yield server.url(stack.enter_context(Proxy(server.port)).port)
 
 
 @pytest.fixture(params=STORES)

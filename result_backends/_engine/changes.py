@@ -37,7 +37,7 @@ from result_backends._model import (
     new_token,
     time_to_live,
 )
-from result_backends._model.past import joined, run_marks, token_mark, with_own_mark
+from result_backends._model.past import delete_mark, joined, run_marks, token_mark, with_own_mark
 from result_backends._runtime import clock
 from result_backends.codec.fields import (
     EXTRA_KEYS,
@@ -198,7 +198,9 @@ def timed(change: Change, behind: int) -> Change:
     """Return the change with its times by the store's clock, given how far ours is behind that."""
     record = change.record
     made_at = record.made_at or record.updated_at + behind
-    return change._replace(record=record._replace(first_made_at=made_at, made_at=made_at))
+    past = record.past and record.past.replace(delete_mark(record.updated_at), delete_mark(made_at))
+    record = record._replace(first_made_at=made_at, made_at=made_at, past=past)
+    return change._replace(record=record)
 
 
 # Writes over a record that has been read.
@@ -295,16 +297,25 @@ def deleting(task_id: str, record: Record | None, *, lasts: bool, token: int = 0
     Unless it ``lasts``, the tombstone expires at once. ``token`` names the ``forget`` in its past.
     """
     ttl = TOMBSTONE_LIFETIME if lasts else AT_ONCE
-    marks = [token_mark(token)] if token else []
+    tombstone = internal_record(task_id, DELETED, _NOTHING, ttl)
+    marks = [delete_mark(tombstone.updated_at), token_mark(token) if token else ""]
     if record:
         run = record.run
         if run and run.attempt == LAST_ATTEMPT:  # a message that is delivered again may still run
             run = run._replace(attempt=record.attempt or 0)
         marks += map(token_mark, dict.fromkeys([record.token, record.first_token]))
         marks += run_marks(run), record.past or ""
-    tombstone = internal_record(task_id, DELETED, _NOTHING, ttl)._replace(past=joined(*marks))
+    tombstone = tombstone._replace(past=joined(*marks))
     # With no record it is merged as any write is, and so keeps the past of an earlier tombstone.
     return if_unchanged(Change(tombstone, ttl, verbatim=record is not None, deletes=True), record)
+
+
+def refusing(deletion: Change, tokens: Iterable[int]) -> Change:
+    """Return the deletion with a tombstone whose newest marks refuse these writes."""
+    past = deletion.record.past or ""
+    for mark in reversed(list(map(token_mark, tokens))):
+        past = mark + past.replace(mark, "")
+    return deletion._replace(record=deletion.record._replace(past=joined(past)))
 
 
 # Copies, and the library's own records.

@@ -4,7 +4,8 @@ It is text, newest first, so that every store can search it. A mark is a letter 
 
 - ``r``, a run's id and the ``seq`` of its last write;
 - ``s``, a series and its last attempt;
-- ``t``, the token of a write, or of a ``forget``.
+- ``t``, the token of a write, or of a ``forget``;
+- ``x``, the time of a delete by the store's clock. It refuses nothing.
 """
 
 from __future__ import annotations
@@ -20,6 +21,11 @@ LONGEST_PAST = 512
 def token_mark(token: int) -> str:
     """Return the mark that refuses every copy of the write with this token."""
     return f"t{token:016x}"
+
+
+def delete_mark(moment: int) -> str:
+    """Return the mark that says when the task was deleted."""
+    return f"x{moment:016x}"
 
 
 def run_marks(run: RunInfo | None) -> str:
@@ -55,6 +61,11 @@ def last_seq(run_id: int, past: str | None) -> int:
 def last_attempt(series: int, past: str | None) -> int:
     """Return the last attempt of a series, or -1 if the past does not show it."""
     return _number_after(f"s{series:016x}", 8, past)
+
+
+def last_delete_time(past: str | None) -> int:
+    """Return when the task was last deleted, or -1 if the past does not show it."""
+    return _number_after("x", 16, past)
 
 
 def _number_after(key: str, length: int, past: str | None) -> int:

@@ -11,6 +11,7 @@ import msgpack
 from result_backends._migrations import spool as format_2
 from result_backends._model import READY_STATES, Change, Record, digest, is_internal_id
 from result_backends._model.packed_fields import pack_fields, unpack_fields
+from result_backends._runtime import clock
 
 _MARKER = b"rbs3"
 _CHECKSUM_AT, _BODY_AT = 4, 8
@@ -29,6 +30,8 @@ class SpooledOutcome(NamedTuple):
     record: Record
     #: The states that it must not replace, as its writer had them.
     never: frozenset[str]
+    #: Microseconds for which its call went on trying the store, before it was spooled.
+    tried_for: int = 0
 
 
 class Owner(NamedTuple):
@@ -87,7 +90,8 @@ def file_named(name: str) -> EntryFile | None:
 
 def dump(change: Change) -> bytes:
     record = change.record
-    fields = record[:_PLAIN_FIELDS], pack_fields(record), sorted(change.never)
+    tried_for = max(0, clock.now() - record.updated_at)
+    fields = record[:_PLAIN_FIELDS], pack_fields(record), sorted(change.never), tried_for
     body: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
     return _MARKER + _checksum(body) + body
 
@@ -101,9 +105,9 @@ def load(data: bytes) -> SpooledOutcome:
         fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
         if marker == format_2.MARKER:
             return SpooledOutcome(*format_2.unpack(fields))
-        plain, optional, never = fields
+        plain, optional, never, *tried_for = fields
         record = Record._make((*plain, *unpack_fields(optional)))
-        return SpooledOutcome(record, frozenset(never))
+        return SpooledOutcome(record, frozenset(never), *map(int, tried_for))
     except (TypeError, ValueError, LookupError):
         raise Damaged("it holds no outcome") from None
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
+from result_backends._engine.changes import TOMBSTONE_LIFETIME
 from result_backends._engine.store import SAME_TIME, Skew
 from result_backends._model import (
     ABORTED,
     CANCELLED_STATES,
     DELETED,
     PENDING,
+    READY_STATES,
+    RETRY,
     REVOKED,
     SUCCESS,
     UNREADABLE,
@@ -18,14 +22,26 @@ from result_backends._model import (
     first_write_time,
     last_write_time,
 )
+from result_backends._model.past import last_delete_time
 from result_backends._runtime import clock
 
+#: A record that is made within this many microseconds of a ``forget`` finds its tombstone, even if
+#: the write is retried, and so shows the ``forget`` in its past.
+_SHOWS_FORGET_FOR = TOMBSTONE_LIFETIME / 2 * 1e6
 
-def why_too_late(change: Change, head: Record | None, skew: Skew | None) -> str | None:
-    """Return why a spooled outcome must not replace this record or tombstone, or None if it may.
 
-    ``skew`` is that of this machine, which made the outcome.
-    """
+class Evidence(NamedTuple):
+    """Holds what tells the order of a spooled outcome and a record, beside their own fields."""
+
+    #: That of this machine, which made the outcome.
+    skew: Skew | None
+    #: As in ``SpooledOutcome``.
+    tried_for: int
+    has_tombstones: bool
+
+
+def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str | None:
+    """Return why a spooled outcome must not replace this record or tombstone, or None if it may."""
     if head is None or head.state == UNREADABLE:
         return None
     is_forgotten = head.state == DELETED
@@ -36,14 +52,17 @@ def why_too_late(change: Change, head: Record | None, skew: Skew | None) -> str 
     if _are_of_one_sending(change.record, head) or _was_cancelled_too_late(change, head):
         return None
     # Only the store's clock can tell the rest. A time that has not come yet is not by that clock.
-    behind, error = skew or (0, 0)
+    behind, error = evidence.skew or (0, 0)
     made_at = change.record.made_at or change.record.updated_at + behind
-    # Each of two writers may have misjudged it, and that must not cost a task its outcome.
-    margin = 2 * (SAME_TIME + error)
-    now, surely_after = clock.now() + behind + margin, made_at + margin if skew else math.inf
+    now = clock.now() + behind + 2 * (SAME_TIME + error)
+    surely_after = made_at + _margin(change, head, evidence)
     if is_forgotten:
         is_later = surely_after < last_write_time(head) <= now
         return "the task has been forgotten since" if is_later else None
+    is_recent = evidence.has_tombstones and first_write_time(head) < made_at + _SHOWS_FORGET_FOR
+    if is_recent and _is_senders_note(change, head):
+        is_later = surely_after < last_delete_time(head.past) <= now
+        return "the id has been forgotten and used anew since" if is_later else None
     # A run that has written since will have an outcome of its own, so it needs no margin.
     has_newer_run = head.started_at and made_at < last_write_time(head)
     if (made_at if has_newer_run else surely_after) < first_write_time(head) <= now:
@@ -51,6 +70,28 @@ def why_too_late(change: Change, head: Record | None, skew: Skew | None) -> str 
     if made_at < _time_of_rerun(change, head) <= now:
         return f"the task has run again since, and is {head.state}"
     return None
+
+
+def _margin(change: Change, head: Record, evidence: Evidence) -> float:
+    """Return the microseconds by which another's write must follow the outcome, to count."""
+    if evidence.skew is None:
+        return math.inf
+    # Each of two writers may have misjudged the store's clock, which must not cost an outcome.
+    margin = 2 * (SAME_TIME + evidence.skew.error)
+    if evidence.skew.behind or change.record.made_at or head.made_at:
+        return margin
+    # Neither clock is known to be wrong, so whatever came after the outcome's call counts.
+    return min(margin, 2 * SAME_TIME + evidence.tried_for)
+
+
+def _is_senders_note(change: Change, head: Record) -> bool:
+    """Return whether the record only says that the task was sent, and the outcome is final.
+
+    A sender may store that after its task has ended. The outcome would have refused it, had the
+    store been up, so only a ``forget`` between the two makes it a new use of the id.
+    """
+    is_waiting = not (head.started_at or head.run or head.state in (RETRY, *READY_STATES))
+    return is_waiting and change.record.state in change.never
 
 
 def _are_of_one_sending(record: Record, head: Record) -> bool:

@@ -13,11 +13,12 @@ from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions, Need
 from result_backends._engine.requests import REFUSED, WriteResult, Writes
+from result_backends._engine.store import Skew
 from result_backends._model import FAILURE, Change, Record, internal_id, time_to_live
 from result_backends._spool.entries import Damaged, EntryFile, SpooledOutcome
 from result_backends._spool.folder import Folder
 from result_backends._spool.forgetting import announced
-from result_backends._spool.order import why_too_late
+from result_backends._spool.order import Evidence, why_too_late
 from result_backends.codec.fields import error_type_of
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
@@ -115,17 +116,18 @@ class Replay:
                 self._deliver(dict(items[len(items) // 2 :]))
 
     def _try(self, batch: _Batch) -> _Batch:
-        """Judge each entry by its record, and store it. Return those whose record has changed."""
+        """Judge and store entries of one shard. Return those whose record has changed."""
         engine = self._engine
         batch = {file: outcome for file, outcome in batch.items() if self._folder.has(file)}
         task_ids = [outcome.record.task_id for outcome in batch.values()]
         heads = engine.read_many(task_ids, "replay", heads=True, fresh=True)
         for absent in read_batches(engine.store, [i for i in task_ids if i not in heads]):
             heads |= {t.task_id: t for t in engine.run("replay", engine.store.tombstones, absent)}
+        skew = engine.run("replay", engine.store.skew, task_ids[0]) if task_ids else None
         due = {
             file: change
             for file, outcome in batch.items()
-            if (change := self._judge(file, outcome, heads.get(outcome.record.task_id)))
+            if (change := self._judge(file, outcome, heads.get(outcome.record.task_id), skew))
         }
         results = engine.finish(_EntryWrites(engine, self._folder, due))
         for file in compress(due, results):
@@ -133,17 +135,17 @@ class Replay:
         return {file: batch[file] for file, stored in zip(due, results, strict=True) if not stored}
 
     def _judge(
-        self, file: EntryFile, outcome: SpooledOutcome, head: Record | None
+        self, file: EntryFile, outcome: SpooledOutcome, head: Record | None, skew: Skew | None
     ) -> Change | None:
         """Return the change that stores an entry over exactly that record, or drop the entry."""
         record, ttl = outcome.record, time_to_live(outcome.record)
         change = changes.late(self._engine, record, ttl, outcome.never)
-        skew = self._engine.run("replay", self._engine.store.skew, record.task_id)
+        evidence = Evidence(skew, outcome.tried_for, self._engine.store.traits.tombstones)
         if ttl is not None and ttl <= 0:
             self._remove(file, "expired")
         elif head and record.token in (head.token, head.first_token):  # it has landed before
             self._remove(file, "stored")
-        elif reason := why_too_late(change, head, skew):
+        elif reason := why_too_late(change, head, evidence):
             logger.warning("dropped the spooled %s of %r: %s", record.state, record.task_id, reason)
             self._remove(file, "refused")
         else:

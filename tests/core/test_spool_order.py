@@ -3,16 +3,20 @@
 import os
 import threading
 import time
+import uuid
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import msgpack
 import pytest
 
 from result_backends import TaskStuck, Write
 from result_backends._engine import changes
+from result_backends._engine.options import BRIEFLY
 from result_backends._engine.requests import REFUSED, SPOOLED, STORED
-from result_backends._model import OPTIONAL_FIELDS, RunInfo, new_record
+from result_backends._model import OPTIONAL_FIELDS, Change, RunInfo, new_record
 from result_backends._runs.callers import run_now
 from result_backends._runs.keeper import Keeper
 from result_backends._runs.order import Place
@@ -22,6 +26,7 @@ from result_backends.testing.contract.helpers import eventually
 from tests.support.spools import down, files, no_background_replay, worker_run
 
 HOUR = 3600
+COSMOS = pytest.param("cosmos", marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -78,7 +83,13 @@ def test_an_entry_carries_every_field(spooling):
     fields = {name: f"{name} \ud800" for name in OPTIONAL_FIELDS} | {"run": RunInfo(1, 2, 3, 4)}
     record = new_record("t", "SUCCESS", b"payload", 60, "name")._replace(**fields)
     change = changes.late(spooling.rb_engine, record, 60, frozenset({"SUCCESS"}))
-    assert entries.load(entries.dump(change)) == (record, change.never)
+    assert entries.load(entries.dump(change))[:2] == (record, change.never)
+
+
+def test_an_entry_need_not_say_how_long_its_call_tried():
+    record = new_record("t", "SUCCESS", b"payload", 60)
+    body = msgpack.packb(msgpack.unpackb(entries.dump(Change(record, 60))[8:])[:3])
+    assert entries.load(b"rbs3" + zlib.crc32(body).to_bytes(4) + body) == (record, frozenset(), 0)
 
 
 class TestSweep:
@@ -218,12 +229,32 @@ class TestForget:
 
 
 class TestRecordsThatCameLater:
-    @pytest.mark.parametrize("state", ["PENDING", "STARTED", "FAILURE"])
+    @pytest.mark.parametrize("state", ["STARTED", "RETRY", "FAILURE"])
     def test_an_outcome_never_lands_on_one(self, spooling, other, state, caplog):
         spool(spooling, "SUCCESS")
         other.store_result("t", None, state)
         assert delivered(spooling).status == state
         assert "dropped the spooled SUCCESS of 't'" in caplog.text
+
+    def test_a_pending_stays_if_a_forget_may_have_left_no_trace(self, spooling, other):
+        spool(spooling, "SUCCESS")
+        in_step = patch.object(type(other), "_server_time", lambda *args: (clock.now(),) * 2)
+        with in_step, clock_ahead(changes.TOMBSTONE_LIFETIME):
+            other.store_result("t", None, "PENDING")
+            assert delivered(spooling).status == "PENDING"
+
+    def test_a_pending_stays_on_a_store_with_no_tombstones(self, url, tmp_path, opened, other):
+        with patch.object(type(other), "_tombstones", False), no_background_replay():
+            worker, sender = opened(url, spool=tmp_path), opened(url)
+            spool(worker, "SUCCESS")
+            sender.forget("t")
+            sender.store_result("t", None, "PENDING")
+            assert delivered(worker).status == "PENDING"
+
+    def test_a_pending_replaces_an_outcome_that_is_not_final(self, spooling, other):
+        spool(spooling, "FAILURE")
+        other.store_result("t", None, "PENDING")
+        assert delivered(spooling).status == "PENDING"
 
     @pytest.mark.parametrize("had_record", [False, True])
     def test_one_that_comes_during_the_replay_is_left_too(self, spooling, other, had_record):
@@ -263,6 +294,32 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == "SUCCESS"
 
 
+class TestSendersOnEveryStore:
+    @pytest.fixture(params=["sqlite", "redis", "postgresql", "mongodb", "memcached", COSMOS])
+    def url(self, request, url_of):
+        if request.param == "cosmos":
+            return f"{request.getfixturevalue('cosmos_url')}&namespace=t{uuid.uuid4().hex[:12]}"
+        return url_of(request.param)
+
+    @pytest.mark.parametrize("state", ["PENDING", "SENT"])
+    @pytest.mark.parametrize("forgot_first", [False, True])
+    def test_a_slow_sender_does_not_cost_the_outcome(self, spooling, other, state, forgot_first):
+        if forgot_first:
+            other.forget("t")
+        spool(spooling, "SUCCESS")
+        other.store_result("t", None, state)
+        assert delivered(spooling).result == "spooled"
+
+    @pytest.mark.parametrize("used_again", [False, True])
+    def test_a_forget_just_after_the_outcome_holds(self, spooling, other, used_again):
+        spool(spooling, "SUCCESS")
+        other.forget("t")
+        if used_again:
+            other.store_result("t", None, "PENDING")
+        meta = delivered(spooling)
+        assert (meta.exists, meta.status) == (used_again, "PENDING")
+
+
 SKEWS = [(3, 0), (0, -3), (HOUR, -HOUR), (-HOUR, HOUR)]
 
 
@@ -299,8 +356,16 @@ class TestSkewedClocksOnEveryStore:
         assert (meta.exists, meta.status) == (used_again, "PENDING")
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [*SKEWS, (0.5, 0), (HOUR + 0.5, HOUR - 0.5)])
-@pytest.mark.parametrize("steps", ["send", "forget", "forget send", "forget send start"])
+@pytest.mark.parametrize(
+    ("theirs", "ours", "steps"),
+    [
+        (*skews, steps)
+        for skews in [*SKEWS, (0.5, 0), (1, -1), (6, 0), (HOUR + 0.5, HOUR - 0.5)]
+        for steps in ["send", "forget", "forget send", "forget send start"]
+        # A skew that the clock cannot show, and that outlasts the call, turns the two around.
+        if skews not in SKEWS[:2] or steps in ("send", "forget send start")
+    ],
+)
 def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, theirs, ours, steps):
     url = url_of("memcached")
     with no_background_replay():
@@ -314,9 +379,11 @@ def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, the
         with clock_ahead(ours):
             if "start" in steps:
                 worker.mark_as_started("t")
-            with down(worker):
-                worker.mark_as_done("t", "spooled")
-            assert delivered(worker).result == "spooled"
+            outcome = changes.state(worker.rb_engine, "t", "spooled", "SUCCESS")
+            with clock_ahead(BRIEFLY):  # for which it has tried the store
+                with down(worker):
+                    worker.rb_engine.write(outcome, "test")
+                assert delivered(worker).result == "spooled"
 
 
 class TestSkewedClocks:

@@ -83,8 +83,8 @@ def running_in(world, network, model, folder, on_crash):
     def remote_store(backend, from_url):
         return _Remote(HookStore(backend, from_url), world, network, model)
 
-    def why_too_late(change, head, skew, judge=replay.why_too_late):
-        if reason := judge(change, head, skew):
+    def why_too_late(change, head, evidence, judge=replay.why_too_late):
+        if reason := judge(change, head, evidence):
             model.dropped(_sent(change))
         return reason
 

@@ -25,6 +25,8 @@ RECOVERY = ATTEMPT_TIMEOUT + LEASE
 _GRACE = 2.0
 #: How many other runs and forgets a record remembers a write for, at the least.
 _RUNS_REMEMBERED = 5
+#: How many of its process's unanswered writes a tombstone names.
+_WRITES_NAMED = 4
 #: Seconds within which no clock tells two machines' writes apart.
 _SAME_MOMENT = 0.0021
 
@@ -36,8 +38,9 @@ RULES = {
     "stuck": "A task's own outcome replaces a sweep's TaskStuck, unless its run had a claim.",
     "once": "No write lands again once it has been replaced or deleted.",
     "forget": "No spooled outcome lands after a forget that was made later.",
+    "own forget": "No write that a process has sent lands after that process's later delete.",
     "delete": "No copy or retry of a delete removes a record that was created after it had landed.",
-    "recreated": "A spooled outcome never lands on a record that was created after it.",
+    "recreated": "A spooled outcome never lands on a later use of its id.",
     "fence": "A run that has lost its claim never writes.",
     "healthy": "A healthy run is never failed, taken over or cancelled.",
     "outage": "A sweep fails nothing just after an outage.",
@@ -58,6 +61,7 @@ EXCUSES = {
     "late start": "A spooled outcome landed on a newer record, on which its own run had started.",
     "expired since": "A late write landed after the record or the tombstone that knew it expired.",
     "many runs": "A write landed again after more runs and forgets than a record remembers.",
+    "many writes": "A write landed after its process had sent more than a tombstone names.",
     "repeated": "A write that landed again, with one of those excuses, broke another rule too.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
     "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
@@ -154,6 +158,15 @@ class Write:
         return f"{state} of {self.act.name if self.act else 'a background thread'}"
 
 
+@dataclass(eq=False)
+class Copy:
+    """One sending of a write."""
+
+    write: Write
+    #: The last delete that its own process sent after it, and that the store accepted.
+    deleted_by: "Copy | None" = None
+
+
 def _label(sent):
     return "delete" if sent.deletes else "upkeep" if sent.is_upkeep else sent.state
 
@@ -180,6 +193,8 @@ class Model:
         self._deletes, self._tombstone_ends = {}, {}
         #: By act: the first of its deletes that has landed.
         self._first_deletes = {}
+        #: By process and task id: the copies that have been sent, in order.
+        self._copies = defaultdict(list)
         self._numbers = itertools.count(1)
         self.violations = []
         #: How often each rule has met a case that it applies to.
@@ -271,6 +286,10 @@ class Model:
         """
         sent_at, turned_away_at = self._world.time, thread.process.turned_away_at
         writes = {i: self._write_of(s) for i, s in enumerate(batch) if s.task_id in TASK_IDS}
+        copies = {index: Copy(write) for index, write in writes.items()}
+        earlier = {i: list(self._copies[thread.process, batch[i].task_id]) for i in writes}
+        for index, copy in copies.items():
+            self._copies[thread.process, batch[index].task_id].append(copy)
 
         def land():
             before = {index: content_of(batch[index].task_id) for index in writes}
@@ -295,7 +314,10 @@ class Model:
                 elif sent.deletes:
                     self._check_action(self.stored.get(task_id), write)
                     self._deleted_by(task_id, write)
+                    for copy in earlier[index]:
+                        copy.deleted_by = copies[index]
                 elif write is not self.stored.get(task_id):
+                    self._check_own_forget(thread.process, task_id, copies[index])
                     self._accepted(task_id, write, spooled_at)
                     if after is None:
                         self._found_absent(task_id)
@@ -303,6 +325,15 @@ class Model:
             return accepted
 
         return land
+
+    def _check_own_forget(self, process, task_id, copy):
+        excuse = None
+        if delete := copy.deleted_by:
+            sent = self._copies[process, task_id]
+            between = {each.write for each in sent[sent.index(copy) : sent.index(delete)]}
+            is_crowded_out = len(between) > _WRITES_NAMED
+            excuse = self._why_unknown(task_id, delete.write) or (is_crowded_out and "many writes")
+        self.check("own forget", not delete, f"{copy.write} outlived its process's delete", excuse)
 
     def dropped(self, sent):
         """Hear that a replay has dropped an entry, as too late for the record that is there."""
@@ -383,7 +414,7 @@ class Model:
         else:
             self._check_replacement(old, new, f"{words} replaced {old}")
             if spooled_at is not None:
-                self._check_age(self._accepted_writes[task_id], new, f"{words} replaced {old}")
+                self._check_age(task_id, new, f"{words} replaced {old}")
         self._accepted_writes[task_id].append(new)
         new.replaced = old and old.run
         self.stored[task_id] = new
@@ -392,14 +423,21 @@ class Model:
         for other in self._runs_of(task_id):
             other.disturbed |= other is not run
 
-    def _check_age(self, writes, outcome, text):
-        """Check that a spooled outcome is not older than the record that these writes made."""
+    def _check_age(self, task_id, outcome, text):
+        """Check that a spooled outcome is not older than the present use of its id."""
+        writes = self._accepted_writes[task_id]
         creator, run = writes[0], outcome.run
         has_own_write = any(write.run and write.run.series is run.series for write in writes)
         excuse = "late start" if has_own_write else _why_close(creator, outcome)
         is_newer = creator.made_at > outcome.made_at and creator.run is not run
         if [write.state for write in writes] == ["REVOKED"] and outcome.state == "SUCCESS":
             is_newer = False  # a cancellation is no new use of the id
+        is_waiting = not writes[-1].run and writes[-1].state not in _READY
+        if is_waiting and self._is_final(outcome) and "STARTED" not in [w.state for w in writes]:
+            delete = self._deletes.get(task_id)  # without one, its sender may just have been slow
+            is_newer = is_newer and delete and delete.made_at > outcome.made_at
+            if is_newer:
+                excuse = excuse or self._why_unknown(task_id, delete) or _why_close(delete, outcome)
         self.check("recreated", not is_newer, text, excuse)
 
     def _check_action(self, old, new):
@@ -480,7 +518,11 @@ class Model:
         first = writes[0]
         if self._is_final(writes[-1]):
             return True
-        if first.made_at > outcome.made_at and first.run is not outcome.run:
+        # Celery's PENDING names its sending. A plain one may be the outcome's own, stored late.
+        is_waiting = all(not write.run and write.state == "PENDING" for write in writes)
+        may_be_own = is_waiting and "celery" not in self._features.runners
+        slack = FORGET_HOLDS_FOR / 2 if may_be_own and self._is_final(outcome) else 0
+        if first.made_at > outcome.made_at + slack and first.run is not outcome.run:
             return True
         return any(self._supersedes(write, outcome) for write in writes)
 

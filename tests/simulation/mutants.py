@@ -12,7 +12,7 @@ from result_backends._engine.store import Skew
 from result_backends._model import Change, RunInfo, change
 from result_backends._runs.leases import SignOfLife
 from result_backends._runs.run import Run
-from result_backends._spool import replay
+from result_backends._spool import order, replay
 from result_backends._spool.service import Spool
 from result_backends.stores.memory import MemoryBackend
 
@@ -67,7 +67,7 @@ def a_sweep_has_the_last_word(patch):
     "recreated: spooled .* replaced STARTED of claim", runners=("plain", "claim"), spool="named"
 )
 def a_spooled_outcome_lands_on_any_record(patch):
-    def only_the_guard(change, head, skew):
+    def only_the_guard(change, head, evidence):
         return None if change.apply(head) else "the guard refuses it"
 
     forget_leaves_the_spool(patch)
@@ -92,6 +92,22 @@ def forget_leaves_no_tombstone(patch):
 @_leads_to("arrives: spooled", runners=("plain",), spool="named", skews=(-3, 3, 2, 0))
 def writers_go_by_their_own_clocks(patch):
     patch.setattr(Timing, "skew", lambda *args, **kwargs: Skew(0, 0))
+
+
+@_leads_to("own forget: ", runners=("plain",), expires=None)
+def a_tombstone_names_no_unanswered_write(patch):
+    patch.setattr(changes, "refusing", lambda deletion, tokens: deletion)
+
+
+@_leads_to(
+    "arrives: spooled .* over PENDING",
+    runners=("plain",),
+    spool="named",
+    expires=None,
+    final_states=_ALL_FINAL,
+)
+def a_late_pending_is_a_new_use(patch):
+    patch.setattr(order, "_is_senders_note", lambda change, head: False)
 
 
 @_leads_to("purge: another store's", switches=("offload",))

@@ -3,7 +3,7 @@
 import runpy
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, repeat
 from unittest.mock import patch
@@ -20,8 +20,7 @@ from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import expired, needs, together
 from tests.release.test_custom_store import Scanned
 from tests.support import ROOT
-from tests.support.cosmos_server import Cosmos, Proxy
-from tests.support.servers import MYSQL, STORES, Redis, started
+from tests.support.servers import MYSQL, STORES, Redis
 
 CHANGED = "it has changed meanwhile"
 
@@ -40,14 +39,6 @@ class Queue:
 
     def revoke(self, task_ids):
         self.revoked += task_ids
-
-
-@pytest.fixture(scope="module")
-def cosmos_url():
-    with ExitStack() as stack, pytest.MonkeyPatch.context() as environment:
-        environment.setenv("no_proxy", "127.0.0.1")
-        server = started(stack, Cosmos())
-        yield server.url(stack.enter_context(Proxy(server.port)).port)
 
 
 COSMOS = pytest.param("cosmos", marks=pytest.mark.slow)

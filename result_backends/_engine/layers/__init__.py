@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from result_backends._engine.layers.timing import Timing
 from result_backends._engine.layers.tombstones import Tombstones
+from result_backends._engine.layers.unanswered import Unanswered
 from result_backends._engine.store import Store
 from result_backends.settings import Settings
 
@@ -14,13 +15,9 @@ if TYPE_CHECKING:
     from result_backends._engine.layers.offload import Offload
 
 
-class _Ordered(Tombstones, Timing):
-    """Is both layers in one, since every call passes through them."""
-
-
 def with_order(store: Store, settings: Callable[[], Settings]) -> Store:
     """Return a server's store behind the layers that keep late writes in their place."""
-    return _Ordered(store, settings)
+    return Tombstones(Unanswered(Timing(store)), settings)
 
 
 def with_offload(store: Store, settings: Settings) -> Store:

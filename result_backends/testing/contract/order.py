@@ -122,6 +122,32 @@ class OrderContract:
         assert backend.mark_as_done("t", "new")
 
     @pytest.mark.parametrize("existed", [False, True])
+    @pytest.mark.parametrize("has_failed", [False, True])
+    def test_no_unanswered_write_outlives_its_own_backends_forget(
+        self, backend: Backend, existed: bool, has_failed: bool
+    ) -> None:
+        _needs_tombstones(backend)
+        if existed:
+            backend.store_result("t", None, PENDING)
+        held = list[Change]()
+
+        def hold_back(batch: Sequence[Change]) -> Sequence[bool]:
+            holding.stop()
+            held.extend(batch)
+            if not has_failed:
+                backend.forget("t")
+            raise KeyboardInterrupt  # after which, as after a timeout, the write may still land
+
+        holding = patch.object(getattr(backend, "durable", backend), "_write", hold_back)
+        holding.start()
+        with pytest.raises(KeyboardInterrupt):
+            backend.mark_as_done("t", "forgotten")
+        if has_failed:
+            backend.forget("t")
+        assert _send(backend, *held) == [False]
+        assert not backend.get_task_meta("t").exists
+
+    @pytest.mark.parametrize("existed", [False, True])
     def test_a_late_forget_leaves_a_newer_record(self, backend: Backend, existed: bool) -> None:
         _needs_tombstones(backend)
         if existed:
