@@ -13,7 +13,7 @@ from result_backends._engine.engine import Engine
 from result_backends._engine.health import start_check
 from result_backends._engine.hook_store import HookStore, OwnRetries, implemented_capabilities
 from result_backends._engine.hooks import Hooks
-from result_backends._engine.layers import with_offload, with_order
+from result_backends._engine.layers import for_engine, with_order
 from result_backends._engine.options import CallOptions
 from result_backends._engine.proxy import pinned, unproxied
 from result_backends._engine.requests import REFUSED
@@ -105,7 +105,7 @@ class Backend(Hooks):
         checked = read_settings({**from_query, **settings}, self._store_settings)
         self.url = replace(rest, password=checked.password or rest.password)
         store = with_order(HookStore(self, from_url=url is not None), lambda: self.settings)
-        self.rb_engine = Engine(with_offload(store, checked), OwnRetries(self), checked)
+        self.rb_engine = Engine(for_engine(store, checked), OwnRetries(self), checked)
         attach_spool(self.rb_engine)
 
     @classmethod

@@ -21,7 +21,7 @@ from result_backends._engine.requests import (
     WriteResult,
     Writes,
 )
-from result_backends._engine.store import Store
+from result_backends._engine.store import DeleteCall, Store
 from result_backends._model import OMITTED, UNREADABLE, Change, Record, new_token
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
@@ -196,7 +196,7 @@ class Engine:
     def delete(self, task_ids: Sequence[str], operation: str) -> None:
         """Delete one batch of records, after dropping the writes that this process has for them."""
         self.drop_waiting_writes(task_ids)
-        self.run(operation, self.store.delete, task_ids, new_token())
+        self.run(operation, self.store.delete, task_ids, DeleteCall(new_token()))
 
     def drop_waiting_writes(self, task_ids: Sequence[str]) -> None:
         """Drop the writes of these tasks that sleep in backoff or wait in the spool."""

@@ -13,6 +13,7 @@ from result_backends._engine.describing import describe, secrets_in
 from result_backends._engine.hooks import Hooks
 from result_backends._engine.store import (
     SAME_TIME,
+    DeleteCall,
     Expiry,
     Fault,
     Groups,
@@ -113,7 +114,7 @@ class HookStore:
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         return [head for head in self.heads(task_ids) if head.state == DELETED]
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
         self._backend._delete(task_ids)
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:

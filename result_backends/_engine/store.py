@@ -64,6 +64,15 @@ class Skew(NamedTuple):
     error: int
 
 
+class DeleteCall(NamedTuple):
+    """Holds what a tombstone must know of the call that deletes its task."""
+
+    #: It is the same for all of the call's attempts, so that none deletes twice.
+    token: int
+    #: By task id: the tokens of the caller's own writes that may yet land, the newest first.
+    unanswered: Mapping[str, Sequence[int]] = {}
+
+
 # The optional parts. ``Hooks`` says what each function must do.
 
 
@@ -171,8 +180,8 @@ class Store(Protocol):
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         """Return the tombstones among these ids, which an engine's other reads leave out."""
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
-        """Delete records. All attempts of a call have one ``token``, so that none deletes twice."""
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+        """Delete records. What ``call`` says goes into their tombstones."""
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
         """Compare this machine's clock with that of the id's server, if that tells its time.

@@ -14,7 +14,7 @@ import re
 
 from result_backends._model.record import Record, RunInfo
 
-#: The most characters of a past, which holds five runs or more. A mark that is cut does not count.
+#: The most characters of a past, which holds five runs or deletes. A cut mark does not count.
 LONGEST_PAST = 512
 
 

@@ -9,6 +9,7 @@ from result_backends._model import STARTED, UNREADABLE, Record
 from result_backends._runs.held import HeldLease
 from result_backends._runs.leases import live_among
 from result_backends._runs.run import Run
+from result_backends._runtime import clock
 from result_backends.codec.fields import with_payload_fields
 from result_backends.errors import BackendError, BackendStoreError, DecodeError
 
@@ -50,7 +51,7 @@ class _LastClaim:
 
 
 def _take(run: Run, lease: HeldLease) -> bool:
-    engine, was_refused = run.engine, False
+    engine, asked_at, was_refused = run.engine, clock.monotonic(), False
     refused_over: Record | None = None
     last = engine.service(_LastClaim).get()
     expects_none = last.was_new
@@ -66,6 +67,8 @@ def _take(run: Run, lease: HeldLease) -> bool:
             run.attempt = _tries_so_far(run, old) + 1
         if lease.take():  # the sign goes first, so that nobody can find the claim without it
             lease.write_sign("claim", DEFAULT_OPTIONS)
+        if engine.forgotten.since(asked_at, run.task_id):
+            return False
         start = changes.if_unchanged(run.prepare(STARTED, None, starts=True)(), old)
         if result := engine.write(start, "claim"):
             run.accepted(start, result)

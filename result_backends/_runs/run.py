@@ -191,10 +191,8 @@ class Run:
         self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
     ) -> bool:
         """Store the outcome, or FAILURE if ``value`` cannot be stored. Return False if refused."""
-        if (
-            self.standing.outcome and self.role is not Role.WORKER
-        ):  # a task system has the last word
-            return False
+        if self.standing.outcome and self.role is not Role.WORKER:
+            return False  # only a task system may have the last word
         if self.role is Role.CLAIM and self.standing.state is RunState.STARTING:
             return False
         traceback = format_traceback(value, None) if state == FAILURE else None

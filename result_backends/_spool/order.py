@@ -59,9 +59,10 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
     if is_forgotten:
         is_later = surely_after < last_write_time(head) <= now
         return "the task has been forgotten since" if is_later else None
-    is_recent = evidence.has_tombstones and first_write_time(head) < made_at + _SHOWS_FORGET_FOR
+    is_recent = evidence.has_tombstones and last_write_time(head) < made_at + _SHOWS_FORGET_FOR
     if is_recent and _is_senders_note(change, head):
-        is_later = surely_after < last_delete_time(head.past) <= now
+        # Whatever its own clock said, a forget came before the record that has it in its past.
+        is_later = surely_after < min(last_delete_time(head.past), first_write_time(head)) <= now
         return "the id has been forgotten and used anew since" if is_later else None
     # A run that has written since will have an outcome of its own, so it needs no margin.
     has_newer_run = head.started_at and made_at < last_write_time(head)
@@ -78,10 +79,14 @@ def _margin(change: Change, head: Record, evidence: Evidence) -> float:
         return math.inf
     # Each of two writers may have misjudged the store's clock, which must not cost an outcome.
     margin = 2 * (SAME_TIME + evidence.skew.error)
-    if evidence.skew.behind or change.record.made_at or head.made_at:
+    if evidence.skew.behind or any(map(_was_corrected, (change.record, head))):
         return margin
     # Neither clock is known to be wrong, so whatever came after the outcome's call counts.
     return min(margin, 2 * SAME_TIME + evidence.tried_for)
+
+
+def _was_corrected(record: Record) -> bool:
+    return last_write_time(record) != record.updated_at
 
 
 def _is_senders_note(change: Change, head: Record) -> bool:

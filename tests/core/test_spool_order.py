@@ -236,12 +236,16 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == state
         assert "dropped the spooled SUCCESS of 't'" in caplog.text
 
-    def test_a_pending_stays_if_a_forget_may_have_left_no_trace(self, spooling, other):
-        spool(spooling, "SUCCESS")
+    @pytest.mark.parametrize("had_record", [False, True])
+    def test_a_state_from_minutes_later_is_no_senders_note(self, spooling, other, had_record):
+        if had_record:
+            other.store_result("t", None, "PENDING")
+        with down(spooling):
+            assert run_now(worker_run(spooling).write("FAILURE", never=frozenset({"FAILURE"})))
         in_step = patch.object(type(other), "_server_time", lambda *args: (clock.now(),) * 2)
         with in_step, clock_ahead(changes.TOMBSTONE_LIFETIME):
-            other.store_result("t", None, "PENDING")
-            assert delivered(spooling).status == "PENDING"
+            other.store_result("t", None, "HALF")
+            assert delivered(spooling).status == "HALF"
 
     def test_a_pending_stays_on_a_store_with_no_tombstones(self, url, tmp_path, opened, other):
         with patch.object(type(other), "_tombstones", False), no_background_replay():
@@ -311,13 +315,23 @@ class TestSendersOnEveryStore:
         assert delivered(spooling).result == "spooled"
 
     @pytest.mark.parametrize("used_again", [False, True])
-    def test_a_forget_just_after_the_outcome_holds(self, spooling, other, used_again):
+    @pytest.mark.parametrize("has_written", [False, True])
+    def test_a_forget_just_after_the_outcome_holds(self, spooling, other, used_again, has_written):
+        if has_written:
+            spooling.mark_as_started("t")
         spool(spooling, "SUCCESS")
         other.forget("t")
         if used_again:
             other.store_result("t", None, "PENDING")
         meta = delivered(spooling)
         assert (meta.exists, meta.status) == (used_again, "PENDING")
+
+    def test_a_forget_came_before_its_record_whatever_its_clock(self, spooling, other, url, opened):
+        with clock_ahead(30):
+            opened(url).forget("t")
+        other.store_result("t", None, "PENDING")
+        spool(spooling, "SUCCESS")
+        assert delivered(spooling).result == "spooled"
 
 
 SKEWS = [(3, 0), (0, -3), (HOUR, -HOUR), (-HOUR, HOUR)]

@@ -19,6 +19,7 @@ from result_backends._engine.changes import TOMBSTONE_LIFETIME
 from result_backends._engine.hook_store import HookStore
 from result_backends._engine.layers import offload
 from result_backends._engine.layers.layer import Layer
+from result_backends._engine.layers.tiers import Tiers
 from result_backends._engine.store import Fault, Skew
 from result_backends._model import DELETED, READY_STATES, internal_id
 from result_backends._runtime import clock, threads
@@ -88,6 +89,14 @@ def running_in(world, network, model, folder, on_crash):
             model.dropped(_sent(change))
         return reason
 
+    def copy_written(tiers, *args, copy=Tiers._copy_written):
+        """Fill the hot tier. No call fails with this, so it tells its process of no outage."""
+        process = world.thread.process
+        turned_away_at = process.turned_away_at
+        has_copied = copy(tiers, *args)
+        process.turned_away_at = turned_away_at
+        return has_copied
+
     with pytest.MonkeyPatch.context() as patch, _watching_logs(on_crash):
         for owner, name, simulated, applies in [
             (clock, "now", world.now, is_here),
@@ -96,6 +105,7 @@ def running_in(world, network, model, folder, on_crash):
             (threads.Workers, "submit", lambda workers, job: job(), is_here),
             (clock, "sleep", world.sleep, is_in_a_process),
             (threads, "start_thread", start_thread, is_in_a_process),
+            (Tiers, "_copy_written", copy_written, is_in_a_process),
             (Inbox, "get", get, is_in_a_process),
             (platformdirs, "user_state_path", state_folder, is_in_a_process),
         ]:
@@ -202,7 +212,7 @@ class _Remote(Layer):
         land = self._model.sending(batch, self._world.thread, apply, content_of)
         return self._change(self._model.describe(batch), land)
 
-    def delete(self, task_ids, token=0):
+    def delete(self, task_ids, call=None):
         if self._is_hot:
             return self._ask(self.inner.delete, task_ids)
 

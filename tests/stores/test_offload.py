@@ -24,7 +24,8 @@ from result_backends import (
     Write,
 )
 from result_backends._engine import changes
-from result_backends._engine.layers.objects import ObjectFault
+from result_backends._engine.layers import offload_of
+from result_backends._engine.layers.objects import ObjectFault, Objects
 from result_backends._model import Change, digest, new_record
 from result_backends._waiting.waiting import Wait
 from result_backends._waiting.watcher import Watcher
@@ -94,6 +95,17 @@ def test_a_large_result_is_an_object_until_it_is_forgotten(url, opened, folder):
     assert (without.status, opened(url).get_task_meta("s").result) == ("SUCCESS", 1)
     backend.forget("t")
     assert objects(folder) == []
+
+
+def test_a_forget_during_the_upload_holds(url, opened, folder):
+    def forget_and_put(*args, put=Objects.put):
+        backend.forget("t")
+        return put(*args)
+
+    backend = opened(url, offload=folder)
+    with patch.object(Objects, "put", forget_and_put):
+        assert not backend.mark_as_done("t", LARGE)
+    assert (backend.get_task_meta("t").exists, objects(folder)) == (False, [])
 
 
 def test_the_stores_own_limit_applies_where_it_is_lower(url_of, opened, folder):
@@ -350,7 +362,7 @@ def test_forget_and_purge_on_s3(opened, bucket, monkeypatch):
         backend.mark_as_started(task_id, LARGE + b"replaced")
         backend.mark_as_done(task_id, LARGE)
     backend.forget("forgotten")
-    store = backend.rb_engine.store
+    store = offload_of(backend.rb_engine.store, backend.settings)
     assert store.old_objects() == []
     monkeypatch.setattr("result_backends._engine.layers.offload._UNUSED_AFTER", -60)
     assert len(store.old_objects()) == 3
@@ -475,7 +487,8 @@ def test_an_object_that_cannot_be_read_holds_up_no_other_wait(url_of, opened, fo
     heard = {"large": [], "queued": [], **{f"readable {n}": [] for n in range(20)}}
     backend.store_many(Write(i, LARGE, "SUCCESS") for i in heard if "readable" in i)
     engine = backend.rb_engine
-    get, engine.store._objects.get = engine.store._objects.get, unreadable
+    stored = offload_of(engine.store, engine.settings)._objects
+    get, stored.get = stored.get, unreadable
     watcher = engine.service(Watcher).get()
     for task_id, news in heard.items():  # before its thread starts, so that one read has all
         wait = Wait(engine, [task_id], None, follow=False)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from result_backends import BackendError
+from result_backends._engine.layers import offload_of
 from result_backends.testing.contract.helpers import in_processes
 from tests.support.servers import S3, started
 
@@ -77,7 +78,7 @@ def test_rights_to_objects_alone_serve_every_call_but_a_purge(s3, backend):
 
 def test_a_task_that_is_forgotten_during_its_read_is_absent(backend):
     backend.mark_as_done("t", VALUE)
-    inner = backend.rb_engine.store.inner
+    inner = offload_of(backend.rb_engine.store, backend.settings).inner
     pointers = [list(inner.read(["t"])), []]
     backend.forget("t")
     with patch.object(inner, "read", side_effect=pointers):

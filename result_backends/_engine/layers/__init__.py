@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 
 def with_order(store: Store, settings: Callable[[], Settings]) -> Store:
     """Return a server's store behind the layers that keep late writes in their place."""
-    return Tombstones(Unanswered(Timing(store)), settings)
+    return Tombstones(Timing(store), settings)
 
 
-def with_offload(store: Store, settings: Settings) -> Store:
-    """Return the store behind the offloading that the settings ask for, if any."""
+def for_engine(store: Store, settings: Settings) -> Store:
+    """Return the store behind an engine's own layers, with any offloading that is asked for."""
     if settings.offload is None:
-        return store
+        return Unanswered(store)
     from result_backends._engine.layers.offload import Offload
 
-    return Offload(store, settings)
+    return Unanswered(Offload(store, settings))  # a write is on its way while it uploads
 
 
 def offload_of(store: Store, settings: Settings) -> Offload | None:
-    """Return what ``with_offload`` has added to an engine's store, if anything."""
-    return None if settings.offload is None else cast("Offload", store)
+    """Return the offloading of an engine's store, if it has any."""
+    return None if settings.offload is None else cast("Offload", cast("Unanswered", store).inner)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from result_backends._engine.store import (
+    DeleteCall,
     Expiry,
     Fault,
     Groups,
@@ -46,8 +47,8 @@ class Layer:
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         return self.inner.tombstones(task_ids)
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
-        self.inner.delete(task_ids, token)
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+        self.inner.delete(task_ids, call)
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:
         return self.inner.skew(task_id, may_ask)

@@ -19,7 +19,7 @@ from result_backends._engine.describing import describe
 from result_backends._engine.identity import identity_of, stored_identity
 from result_backends._engine.layers.layer import Layer, converting
 from result_backends._engine.layers.objects import ObjectFault, Objects
-from result_backends._engine.store import Fault, Searcher, Store
+from result_backends._engine.store import DeleteCall, Fault, Searcher, Store
 from result_backends._model import OMITTED, Change, Record, digest, is_internal_id
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
@@ -123,9 +123,9 @@ class Offload(Layer):
                 self._objects.get(name, 0, 1)
                 self._objects.remove(name)
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
         names = self._pointed_to(task_ids)
-        self.inner.delete(task_ids, token)
+        self.inner.delete(task_ids, call)
         # A retry leaves a record that has been made since its first attempt.
         for name in names and names - self._pointed_to(task_ids):
             self._remove_forgotten(name)

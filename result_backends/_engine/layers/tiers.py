@@ -13,7 +13,7 @@ from result_backends._engine.describing import describe
 from result_backends._engine.health import start_check
 from result_backends._engine.layers.breaker import Breaker
 from result_backends._engine.layers.layer import Layer, converting
-from result_backends._engine.store import Fault, Store
+from result_backends._engine.store import DeleteCall, Fault, Store
 from result_backends._model import (
     FAILURE,
     FIRST_OPTIONAL,
@@ -199,11 +199,11 @@ class Tiers(Layer):
         # A copy that is about to expire must still replace the copy before it.
         return build.caching(record, None if ttl is None else max(ttl, build.AT_ONCE))
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
         # Tombstones go first, so that nothing is deleted if the hot tier would go on serving it.
         # They go again afterwards, so that they outlast every reader however long that took.
         self._mark_deleted(task_ids)
-        self.inner.delete(task_ids, token)
+        self.inner.delete(task_ids, call)
         self._mark_deleted(task_ids)
 
     def _mark_deleted(self, task_ids: Sequence[str]) -> None:

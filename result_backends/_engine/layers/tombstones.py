@@ -10,8 +10,8 @@ from operator import itemgetter
 from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import Journal, JournalRange, Store, StoredEntry
-from result_backends._model import DELETED, NewEntry, Record, is_internal_id
+from result_backends._engine.store import DeleteCall, Journal, JournalRange, Store, StoredEntry
+from result_backends._model import DELETED, NewEntry, Record, is_internal_id, new_token
 from result_backends._model.past import token_mark
 from result_backends.settings import Settings
 
@@ -45,26 +45,31 @@ class Tombstones(Layer):
     def journal(self) -> Journal | None:
         return _LiveJournal(journal) if (journal := self.inner.journal) else None
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
         tasks = [each for each in task_ids if self.traits.tombstones and not is_internal_id(each)]
-        left = tasks
+        left, call = tasks, call or DeleteCall(new_token())
         for _ in range(_MOST_TRIES):
-            batches = read_batches(self, left)
-            left = [each for batch in batches for each in self._replace(batch, token)]
+            left = [k for batch in read_batches(self, left) for k in self._replace(batch, call)]
         replaced = set(tasks).difference(left)
         if rest := [each for each in task_ids if each not in replaced]:
             self.inner.delete(rest)
 
-    def _replace(self, task_ids: Sequence[str], token: int) -> list[str]:
+    def _replace(self, task_ids: Sequence[str], call: DeleteCall) -> list[str]:
         """Write a tombstone over each record as it is read, and return the ids that have changed.
 
         The guard keeps a copy of this write that arrives late from deleting a newer record.
         """
         heads = {head.task_id: head for head in self.heads(task_ids, True)}
         # A record with this call's token in its past was made after an earlier attempt had landed.
-        newer = {k for k, head in heads.items() if token and token_mark(token) in (head.past or "")}
+        newer = {k for k, head in heads.items() if token_mark(call.token) in (head.past or "")}
         task_ids = [each for each in task_ids if each not in newer]
-        deletions = [changes.deleting(k, heads.get(k), lasts=True, token=token) for k in task_ids]
+        deletions = [
+            changes.refusing(
+                changes.deleting(each, heads.get(each), lasts=True, token=call.token),
+                call.unanswered.get(each, ()),
+            )
+            for each in task_ids
+        ]
         changed = []
         try:
             for indexes in write_batches(self, deletions):

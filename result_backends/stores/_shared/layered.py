@@ -10,9 +10,9 @@ from typing import Any
 from result_backends._engine.engine import Engine
 from result_backends._engine.hook_store import HookStore, OwnRetries
 from result_backends._engine.hooks import Hooks
-from result_backends._engine.layers import with_offload
+from result_backends._engine.layers import for_engine
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import Fault, Store, Traits, capabilities_of
+from result_backends._engine.store import DeleteCall, Fault, Store, Traits, capabilities_of
 from result_backends._model import Change, Record
 from result_backends._spool import attach_spool
 from result_backends.backend import Backend
@@ -39,7 +39,7 @@ class LayeredBackend(Backend):
 
     def _rb_stand_on(self, layer: Store, settings: Settings) -> None:
         self._rb_layer = layer
-        store = with_offload(_ThroughHooks(layer, self), settings)
+        store = for_engine(_ThroughHooks(layer, self), settings)
         self.rb_engine = Engine(store, OwnRetries(self), settings)
         attach_spool(self.rb_engine)
 
@@ -125,8 +125,8 @@ class _ThroughHooks(Layer):
                 return heads
         return self._hooks.heads(task_ids)
 
-    def delete(self, task_ids: Sequence[str], token: int = 0) -> None:
-        (self._hooks if self._overrides("_delete") else self.inner).delete(task_ids, token)
+    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+        (self._hooks if self._overrides("_delete") else self.inner).delete(task_ids, call)
 
     def ping(self) -> None:
         self._hooks.ping()

@@ -136,11 +136,11 @@ class OrderContract:
             held.extend(batch)
             if not has_failed:
                 backend.forget("t")
-            raise KeyboardInterrupt  # after which, as after a timeout, the write may still land
+            raise InterruptedError("a time limit")  # after which the write may still land
 
         holding = patch.object(getattr(backend, "durable", backend), "_write", hold_back)
         holding.start()
-        with pytest.raises(KeyboardInterrupt):
+        with configured(backend, pass_through=(InterruptedError,)), pytest.raises(InterruptedError):
             backend.mark_as_done("t", "forgotten")
         if has_failed:
             backend.forget("t")
@@ -247,3 +247,15 @@ class OrderContract:
             assert not backend.mark_as_done("t", "forgotten")
         assert not backend.get_task_meta("t").exists
         assert backend.mark_as_done("t", "new")
+
+    def test_forget_drops_a_claim_that_is_being_retried(self, backend: Backend) -> None:
+        def forget_during_the_backoff(seconds: float) -> None:
+            backend.forget("t")
+
+        needs(backend, "leases")
+        with (
+            inject_failures(backend, on="write"),
+            patch.object(backend.rb_engine.hooks, "own_sleep", lambda: forget_during_the_backoff),
+        ):
+            assert backend.claim("t") is None
+        assert not backend.get_task_meta("t").exists
