@@ -18,7 +18,7 @@ _SEARCHES = [
 #: A run may do without any of these, which lets the others meet more often.
 OPTIONAL = (
     *("step", "pass_time", "send", "sweep", "forget", "cancel", "outage", "deliver", "kill"),
-    *("carry_out", "write_briefly", "lose_child", "sweep_after_outage", "reuse_id"),
+    *("carry_out", "write_briefly", "lose_child", "sweep_after_outage", "reuse_id", "send_late"),
 )
 #: Each move, as many times as its weight.
 _MOVES = []
@@ -175,6 +175,32 @@ def reuse_id(sim, choose):
         sim.send(run.task_id)
     else:
         sim.start(choose(sim.awake(WORKERS)), kind, run.task_id)
+
+
+@_weighs(2)
+def send_late(sim, choose):
+    """Store PENDING for a task that has no record, and whose outcome is already on its way."""
+    run = choose(sim.waiting_runs())
+    sim.forget("operator", run.task_id)
+    sim.outage([run.process.name])
+    if run in sim.waiting_runs():
+        sim.tell(run, choose(["succeed", "fail"]))
+    sim.pass_time(choose(_SHORT_OUTAGES))
+    sim.send(run.task_id)
+    sim.recover()
+
+
+@_weighs(2)
+def outrun_progress(sim, choose):
+    """Let a run end while the network holds a copy of its progress."""
+    run = choose(sim.waiting_runs())
+    sim.plan_fault(run.process.name, HELD_BACK, 0)
+    sim.tell(run, "progress")
+    sim.pass_time(1)
+    if run in sim.waiting_runs():
+        sim.tell(run, choose(["succeed", "fail", "fail"]))
+    if sim.network.held:
+        sim.deliver(sim.network.held[-1])
 
 
 @_weighs(6)

@@ -14,11 +14,7 @@ from tests.simulation.mutants import MUTANTS
 from tests.simulation.stores import SERVERS, open_store
 
 ANY_VIOLATION = "."
-SLOW_MUTANTS = (
-    "attempts_have_no_order",
-    "a_runs_writes_have_no_order",
-    "a_late_pending_is_a_new_use",
-)
+SLOW_MUTANTS = "attempts_have_no_order", "a_runs_writes_have_no_order"
 
 
 def slow_if(is_slow, name):
