@@ -1,4 +1,5 @@
 import gc
+import math
 import uuid
 from contextlib import ExitStack
 
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from result_backends import Backend
+from result_backends._runtime import deadline
 from tests.support.cosmos_server import Cosmos, Proxy
 from tests.support.servers import SERVERS, STORES, MySQL, started
 
@@ -30,6 +32,12 @@ def pytest_collection_finish():
     """
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A test that uses a backend's own connection must not get an earlier test's deadline."""
+    deadline.start(math.inf)
 
 
 @pytest.fixture(scope="session", autouse=True)
