@@ -560,6 +560,8 @@ class Model:
         if meta.task_id in self._deleted_late and meta.status == "SUCCESS":  # no other stays hot
             return "late delete"
         has_expired = not exists and self._world.time > self._expires
+        # A write that lands late may have made a new record, of which no tier has heard.
+        has_expired |= meta.status == "SUCCESS" and None in self._history[meta.task_id][-2:]
         return "skew in tier" if has_expired and any(self._features.skews) else None
 
     def check_outcomes(self):
