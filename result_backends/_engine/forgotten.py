@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import suppress
 
 from result_backends._runtime import clock
+from result_backends._runtime.recent import put_newest
 
 #: A write looks before each of its attempts, so an id need only be kept from one to the next.
 _MOST_IDS = 10_000
@@ -24,11 +24,7 @@ class Forgotten:
     def add(self, task_ids: Iterable[str]) -> None:
         moment = clock.monotonic()
         for task_id in task_ids:
-            self._at[task_id] = moment
-            with suppress(KeyError):  # another thread has just removed the oldest
-                self._at.move_to_end(task_id)
-                if len(self._at) > _MOST_IDS:
-                    self._at.popitem(last=False)
+            put_newest(self._at, task_id, moment, _MOST_IDS)
 
     def since(self, moment: float, task_id: str) -> bool:
         """Return whether the id was forgotten after that moment."""

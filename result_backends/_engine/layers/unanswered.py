@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from result_backends._engine import changes as build
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Store
 from result_backends._model import Change, is_internal_id, new_token
+from result_backends._runtime.recent import put_newest
 
 _MOST_TASKS = 10_000
 #: A tombstone names this many of its task's writes, the newest, since a past has little room.
@@ -55,11 +55,7 @@ class Unanswered(Layer):
     def _remember(self, changes: Sequence[Change]) -> None:
         for record in (c.record for c in changes if not is_internal_id(c.record.task_id)):
             tokens = [record.token, *self._failed.get(record.task_id, ())]
-            self._failed[record.task_id] = _newest(tokens)
-            with suppress(KeyError):  # another thread has just removed the oldest
-                self._failed.move_to_end(record.task_id)
-                if len(self._failed) > _MOST_TASKS:
-                    self._failed.popitem(last=False)
+            put_newest(self._failed, record.task_id, _newest(tokens), _MOST_TASKS)
 
     def _of(self, task_ids: Iterable[str]) -> dict[str, list[int]]:
         # A write that fails meanwhile is remembered before it leaves here, so these go first.
