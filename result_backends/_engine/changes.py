@@ -310,6 +310,11 @@ def deleting(task_id: str, record: Record | None, *, lasts: bool, token: int = 0
     return if_unchanged(Change(tombstone, ttl, verbatim=record is not None, deletes=True), record)
 
 
+def over_any(deletion: Change) -> Change:
+    """Return the deletion with no guard, so that it replaces whatever record it finds."""
+    return deletion._replace(if_token=None, only=None, create=True, verbatim=True)
+
+
 def refusing(deletion: Change, tokens: Iterable[int]) -> Change:
     """Return the deletion with a tombstone whose newest marks refuse these writes."""
     past = deletion.record.past or ""

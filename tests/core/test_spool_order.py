@@ -12,7 +12,7 @@ from unittest.mock import patch
 import msgpack
 import pytest
 
-from result_backends import TaskStuck, Write
+from result_backends import BackendError, TaskStuck, Write
 from result_backends._engine import changes
 from result_backends._engine.options import BRIEFLY
 from result_backends._engine.requests import REFUSED, SPOOLED, STORED
@@ -23,6 +23,7 @@ from result_backends._runs.order import Place
 from result_backends._runtime import clock
 from result_backends._spool import entries, forgetting
 from result_backends.testing.contract.helpers import eventually
+from tests.support.servers import PASSWORD, Redis
 from tests.support.spools import down, files, no_background_replay, worker_run
 
 HOUR = 3600
@@ -32,6 +33,16 @@ COSMOS = pytest.param("cosmos", marks=pytest.mark.slow)
 @pytest.fixture
 def url(tmp_path):
     return f"sqlite:///{tmp_path}/r.db"
+
+
+@pytest.fixture
+def url_on(request, url_of):
+    def on(store):
+        if store == "cosmos":
+            return f"{request.getfixturevalue('cosmos_url')}&namespace=t{uuid.uuid4().hex[:12]}"
+        return url_of(store)
+
+    return on
 
 
 @pytest.fixture
@@ -166,7 +177,9 @@ class TestForget:
         run.lease.drop()
 
     def test_an_outcome_in_backoff_is_not_spooled_after_its_forget(self, spooling, tmp_path):
-        def forget_and_fail(changes):
+        def forget_and_fail(changes, write=spooling._write):
+            if changes[0].deletes:
+                return write(changes)
             spooling.forget("t")
             raise PermissionError("the login is refused")
 
@@ -298,12 +311,86 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == "SUCCESS"
 
 
+@contextmanager
+def full_until_a_delete(backend):
+    write = backend._write
+
+    def write_if_there_is_room(batch):
+        if not delete.called:
+            raise ValueError("the store is full")
+        return write(batch)
+
+    with (
+        patch.object(backend, "_delete", wraps=backend._delete) as delete,
+        patch.object(backend, "_write", write_if_there_is_room),
+    ):
+        yield
+    assert delete.called
+
+
+@contextmanager
+def always_changing(backend):
+    write = backend._write
+
+    def write_after_another(batch):
+        assert all(write([changes.state(backend.rb_engine, "t", None, "HALF")]))
+        return write(batch)
+
+    with patch.object(backend, "_write", write_after_another):
+        yield
+
+
+class TestAFullRedis:
+    @pytest.fixture
+    def server(self, own_server):
+        return own_server(Redis())
+
+    @pytest.fixture
+    def url(self, server):
+        return server.url()
+
+    @contextmanager
+    def full(self, server):
+        with server.client() as admin:
+            admin.config_set("maxmemory", 1)
+            yield
+            admin.config_set("maxmemory", 0)
+
+    @pytest.mark.parametrize("skew", [0, HOUR, -HOUR])
+    @pytest.mark.parametrize("has_written", [False, True])
+    @pytest.mark.parametrize("used_again", [False, True])
+    def test_a_forget_holds(self, server, spooling, other, skew, has_written, used_again):
+        if has_written:
+            spooling.mark_as_started("t")
+        with self.full(server):
+            assert spooling.mark_as_done("t", "spooled")
+            a_moment_later()
+            with clock_ahead(skew):
+                other.forget("t")
+        if used_again:
+            other.store_result("t", None, "PENDING")
+        meta = delivered(spooling)
+        assert (meta.exists, meta.status) == (used_again, "PENDING")
+
+    def test_without_scripts_a_forget_that_cannot_hold_says_so(self, server, other, opened):
+        other.mark_as_done("ended")
+        other.mark_as_started("running")
+        with server.client() as admin:
+            admin.execute_command(
+                "ACL", "SETUSER", "plain", "on", ">pw", "~*", "+@all", "-@scripting"
+            )
+        plain = opened(server.url().replace(f":{PASSWORD}@", "plain:pw@"))
+        with self.full(server):
+            plain.forget("ended")
+            with pytest.raises(BackendError, match="maxmemory"):
+                plain.forget("running")
+        assert not any(meta.exists for meta in other.get_many(["ended", "running"]).values())
+
+
 class TestSendersOnEveryStore:
     @pytest.fixture(params=["sqlite", "redis", "postgresql", "mongodb", "memcached", COSMOS])
-    def url(self, request, url_of):
-        if request.param == "cosmos":
-            return f"{request.getfixturevalue('cosmos_url')}&namespace=t{uuid.uuid4().hex[:12]}"
-        return url_of(request.param)
+    def url(self, request, url_on):
+        return url_on(request.param)
 
     @pytest.mark.parametrize("state", ["PENDING", "SENT"])
     @pytest.mark.parametrize("forgot_first", [False, True])
@@ -326,6 +413,16 @@ class TestSendersOnEveryStore:
         meta = delivered(spooling)
         assert (meta.exists, meta.status) == (used_again, "PENDING")
 
+    @pytest.mark.parametrize("obstacle", [full_until_a_delete, always_changing])
+    def test_so_does_one_that_meets_an_obstacle(self, spooling, other, obstacle):
+        spooling.mark_as_started("t")
+        spool(spooling, "SUCCESS")
+        with obstacle(other):
+            other.forget("t")
+        assert not other.get_task_meta("t").exists
+        other.store_result("t", None, "PENDING")
+        assert delivered(spooling).status == "PENDING"
+
     def test_a_forget_came_before_its_record_whatever_its_clock(self, spooling, other, url, opened):
         with clock_ahead(30):
             opened(url).forget("t")
@@ -341,9 +438,20 @@ SKEWS = [(3, 0), (0, -3), (HOUR, -HOUR), (-HOUR, HOUR)]
 class TestSkewedClocksOnEveryStore:
     """Another machine's clock and the spool's are each ahead by so many seconds."""
 
-    @pytest.fixture(params=["sqlite", "redis", "postgresql", "mariadb", "mongodb"])
-    def url(self, request, url_of):
-        return url_of(request.param)
+    @pytest.fixture(params=["sqlite", "redis", "postgresql", "mariadb", "mongodb", COSMOS])
+    def url(self, request, url_on):
+        return url_on(request.param)
+
+    @pytest.mark.parametrize("was_sent", [False, True])
+    def test_it_lands_after_an_earlier_forget(self, spooling, other, theirs, ours, was_sent):
+        with clock_ahead(theirs):
+            other.forget("t")
+            if was_sent:
+                other.store_result("t", None, "PENDING")
+        a_moment_later()
+        with clock_ahead(ours):
+            spool(spooling, "SUCCESS")
+            assert delivered(spooling).result == "spooled"
 
     def test_an_outcome_lands_on_an_earlier_record(self, spooling, other, theirs, ours):
         cases = [(s, o) for s in ("PENDING", "RETRY", "FAILURE") for o in ("SUCCESS", "FAILURE")]
@@ -401,12 +509,6 @@ def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, the
 
 
 class TestSkewedClocks:
-    def test_an_outcome_lands_after_an_earlier_forget(self, spooling, other):
-        with clock_ahead(HOUR):
-            other.forget("t")
-        spool(spooling, "SUCCESS")
-        assert delivered(spooling).result == "spooled"
-
     def test_a_clock_that_is_set_while_an_outcome_waits_does_not_cost_it(self, spooling, other):
         other.store_result("t", None, "PENDING")
         with clock_ahead(-HOUR):

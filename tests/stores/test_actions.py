@@ -13,6 +13,7 @@ import pytest
 from result_backends import BackendError, Write
 from result_backends._actions import targets
 from result_backends._actions.actions import BrokerError, Operator
+from result_backends._model import DELETED
 from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends._search.filters import select
@@ -345,4 +346,4 @@ def test_a_damaged_record_can_be_deleted_on_a_redis_that_is_full(own_server, ope
         client.set("rb:task:damaged", "junk")
         client.config_set("maxmemory", 1)
         assert reasons(backend, "forget", seen(backend, "damaged", "whole")) == [None, None]
-        assert client.keys() == []
+    assert [record.state for record in backend._read(["damaged", "whole"])] == [DELETED] * 2

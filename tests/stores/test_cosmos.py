@@ -101,6 +101,17 @@ def client(proxy):
         yield c
 
 
+def test_it_writes_and_forgets_where_it_may_not_ask_the_time(ready, proxy):
+    backend = ready()
+    fault = proxy.inject(400, times=None, method="POST")
+    assert (backend._server_time("t"), bool(fault.hits)) == (None, True)
+    proxy.heal()
+    with patch.object(backend, "_server_time", lambda task_id: None):
+        assert backend.mark_as_done("t")
+        backend.forget("t")
+    assert not backend.get_task_meta("t").exists
+
+
 def container_of(backend):
     with backend._rb_container.attempt() as proxy:
         return proxy

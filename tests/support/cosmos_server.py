@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from base64 import b64encode
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
@@ -125,6 +126,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(reply[: len(reply) // 2] if fault.answer == "cut" else reply)
 
     def forward(self, body):
+        if body and b'"SELECT VALUE GetCurrentTimestamp()"' in body:  # the local server lacks it
+            found = {"Documents": [time.time_ns() // 10**6], "_count": 1}
+            return 200, {"content-type": "application/json"}, json.dumps(found).encode()
         # Without this header the local server answers 500 for a missing item.
         headers = {**self.headers, "x-ms-documentdb-query-enablecrosspartition": "true"}
         connection = HTTPConnection("127.0.0.1", self.server.upstream, timeout=60)

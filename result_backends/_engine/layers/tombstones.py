@@ -11,12 +11,22 @@ from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Journal, JournalRange, Store, StoredEntry
-from result_backends._model import DELETED, NewEntry, Record, is_internal_id, new_token
+from result_backends._model import (
+    DELETED,
+    READY_STATES,
+    UNREADABLE,
+    Change,
+    NewEntry,
+    Record,
+    is_internal_id,
+    new_token,
+)
 from result_backends._model.past import token_mark
 from result_backends.settings import Settings
 
-#: A record that changes under this many tries is removed with no tombstone.
+#: A record that changes under this many tries is then replaced with no guard.
 _MOST_TRIES = 5
+_ENDED = READY_STATES | {UNREADABLE}
 _STATE = itemgetter(Record._fields.index("state"))
 
 
@@ -48,13 +58,14 @@ class Tombstones(Layer):
     def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
         tasks = [each for each in task_ids if self.traits.tombstones and not is_internal_id(each)]
         left, call = tasks, call or DeleteCall(new_token())
-        for _ in range(_MOST_TRIES):
-            left = [k for batch in read_batches(self, left) for k in self._replace(batch, call)]
-        replaced = set(tasks).difference(left)
+        for tries in range(_MOST_TRIES + 1):
+            batches = read_batches(self, left)
+            left = [k for batch in batches for k in self._replace(batch, call, tries < _MOST_TRIES)]
+        replaced = set(tasks)
         if rest := [each for each in task_ids if each not in replaced]:
             self.inner.delete(rest)
 
-    def _replace(self, task_ids: Sequence[str], call: DeleteCall) -> list[str]:
+    def _replace(self, task_ids: Sequence[str], call: DeleteCall, guarded: bool) -> list[str]:
         """Write a tombstone over each record as it is read, and return the ids that have changed.
 
         The guard keeps a copy of this write that arrives late from deleting a newer record.
@@ -70,20 +81,36 @@ class Tombstones(Layer):
             )
             for each in task_ids
         ]
-        changed = []
         try:
-            for indexes in write_batches(self, deletions):
-                accepted = self.write([deletions[index] for index in indexes])
-                changed += [task_ids[i] for i, ok in zip(indexes, accepted, strict=True) if not ok]
-        except self._settings().pass_through:
-            raise
+            return self._send(deletions if guarded else list(map(changes.over_any, deletions)))
         except Exception as exc:
-            fault = self.classify(exc)
-            if fault.transient or fault.broken:
+            if not self._is_rejection(exc):
                 raise
-            self.inner.delete(task_ids)  # a store that is full takes no write, and this makes room
-            return []
-        return changed
+        self.inner.delete(task_ids)  # a store that is full takes no write, and this makes room
+        try:
+            return self._send([deletion._replace(create=True) for deletion in deletions])
+        except Exception as exc:
+            # Any other task's outcome may wait in a spool, and only a tombstone can stop that.
+            have_ended = all(each in heads and heads[each].state in _ENDED for each in task_ids)
+            if not (have_ended and self._is_rejection(exc)):
+                raise
+        return []
+
+    def _send(self, deletions: Sequence[Change]) -> list[str]:
+        """Write these tombstones, and return the ids of those that are refused."""
+        refused = []
+        for indexes in write_batches(self, deletions):
+            batch = [deletions[index] for index in indexes]
+            answers = zip(batch, self.write(batch), strict=True)
+            refused += [deletion.record.task_id for deletion, accepted in answers if not accepted]
+        return refused
+
+    def _is_rejection(self, error: Exception) -> bool:
+        """Return whether the store has answered, and would give a retry the same answer."""
+        if isinstance(error, self._settings().pass_through):
+            return False
+        fault = self.classify(error)
+        return not (fault.transient or fault.broken)
 
 
 @dataclass(frozen=True)

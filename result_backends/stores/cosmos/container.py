@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import Any
 
@@ -25,6 +24,8 @@ from result_backends.stores.cosmos.items import Item
 
 _LOST_RACE = frozenset({409, 412})
 _NO_ETAG = '"00000000-0000-0000-0000-000000000000"'
+#: An emulator may not know the function, and a user who writes may have no right to query.
+_NO_SUCH_QUERY = frozenset({400, 403})
 _LIVE = "(NOT IS_DEFINED(c.evict_at) OR c.evict_at > @now)"
 #: Up to this size, sending a record on the chance that its id is new is cheaper than asking.
 _LARGEST_BLIND_CREATE = 4096
@@ -111,19 +112,15 @@ class Container:
                     proxy.delete_item(key, partition_key=key)
 
     def time(self) -> tuple[int, int] | None:
-        """Return the bounds of the server's time, which each answer gives in whole seconds."""
-        key, date = items.item_id("result-backends-health"), None
+        """Return the bounds of the server's time, which a query gives in milliseconds."""
         try:
             with self.attempt() as proxy:
-                proxy.read_item(key, partition_key=key)
+                now = next(iter(_select(proxy, "SELECT VALUE GetCurrentTimestamp()")), None)
         except CosmosHttpResponseError as exc:
-            if not _is_missing(exc):
+            if exc.status_code not in _NO_SUCH_QUERY:
                 raise
-            date = exc.headers.get("Date")
-        if date is None:
             return None
-        seconds = round(parsedate_to_datetime(date).timestamp())
-        return seconds * 10**6, (seconds + 2) * 10**6  # a server may reuse a date for a second
+        return now and (now * 1000, (now + 1) * 1000)
 
     def newest(self, query: Query) -> list[Record]:
         """Return the first ``query.limit`` live records that match, newest first."""

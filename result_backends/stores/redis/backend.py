@@ -161,7 +161,7 @@ class RedisBackend(Backend):
         except exceptions.ResponseError as exc:
             if self.exception_safe_to_retry(exc):
                 raise
-            return None  # a server that is full must still take a delete
+            return None  # a server that does not tell must still take a delete
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         return scanning.scan(self._rb_keyspace, cursor)

@@ -128,10 +128,16 @@ def run_scripts(
 def server_time(keyspace: Keyspace, task_id: str) -> tuple[int, int] | None:
     """Return the bounds of the time on the id's server, from how long a key has left.
 
-    That needs no right but to write, and passes a proxy. Neither is so of TIME.
+    That needs no right but to write, and passes a proxy. Neither is so of TIME, which is asked
+    only of a server that is too full for the key.
     """
     key = keyspace.key(task_id) + b"\xff%d" % new_token()  # no id's, since it is not UTF-8
     end = clock.now() // 1000 + _MOST_SKEW
     commands = [(b"SET", key, b"", b"PX", 1000), (b"PEXPIREAT", key, end), (b"PTTL", key)]
-    left = checked(send(keyspace.begin(), [*commands, (b"DEL", key)]))[2]
+    servers = keyspace.begin()
+    try:
+        left = checked(send(servers, [*commands, (b"DEL", key)]))[2]
+    except exceptions.OutOfMemoryError:
+        seconds, microseconds = map(int, servers.ask(key, (b"TIME",)))
+        return (seconds * 10**6 + microseconds,) * 2
     return ((end - left) * 1000, (end - left + 1) * 1000) if left > 0 else None

@@ -94,8 +94,6 @@ local function update_journal(key, new, lifetime, terms)
   flag_journal(key, new)
 end
 
-local is_full = false
-
 local function apply(key, value, lifetime, guard, terms)
   local old = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES))
   if old then
@@ -120,9 +118,10 @@ local function apply(key, value, lifetime, guard, terms)
 
   if not terms.deletes then
     put(key, value, lifetime)
-  elseif is_full or not pcall(put, key, value, lifetime) then
-    is_full = true -- so it gets no tombstones, and this frees it
+  elseif not pcall(put, key, value, lifetime) then
+    -- A server that is full takes a delete, and then lets the script go on writing.
     redis.call('DEL', key)
+    put(key, value, lifetime)
   end
   local new = (index or terms.journal or terms.apart) and not terms.deletes and parse(value)
   if terms.journal or terms.apart then
