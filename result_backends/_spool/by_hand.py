@@ -24,8 +24,8 @@ def show(directory: Path) -> list[dict[str, Any]]:
     """Return a summary for each store that has entries there, whoever wrote them."""
     summaries = []
     for folder in folders_in(directory):
-        backlog, damaged = folder.count(), folder.damaged()
-        if backlog.entries or damaged:
+        backlog, doubtful, damaged = folder.count(), folder.doubtful(), folder.damaged()
+        if backlog.entries or doubtful or damaged:
             summaries.append(
                 {
                     "store": folder.read_label(),
@@ -33,6 +33,7 @@ def show(directory: Path) -> list[dict[str, Any]]:
                     "backlog": backlog.entries,
                     "backlog_age": backlog.age,
                     "bytes": backlog.size,
+                    "doubtful": doubtful,
                     "damaged": damaged,
                 }
             )
@@ -40,7 +41,12 @@ def show(directory: Path) -> list[dict[str, Any]]:
 
 
 def drain(
-    engine: Engine, directory: Path, any_login: bool, check_store: Callable[[], object]
+    engine: Engine,
+    directory: Path,
+    check_store: Callable[[], object],
+    *,
+    any_login: bool,
+    doubtful: bool,
 ) -> Counter[str]:
     """Deliver the store's entries, and return the counts of ``Replay``.
 
@@ -49,10 +55,10 @@ def drain(
     folder = folder_of(engine, directory)
     folder.takes_any_login = any_login
     replay = Replay(engine, folder)
-    if folder.has_entries() or folder.other_writers():
+    if folder.has_entries(doubtful) or folder.other_writers(doubtful):
         check_store()
-        if folder.other_writers():
+        if folder.other_writers(doubtful):
             engine.run("replay", learn_identity, engine.store, folder)
-        for _ in replay.batches():
+        for _ in replay.batches(doubtful):
             pass
     return replay.counts

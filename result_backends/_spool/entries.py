@@ -17,7 +17,10 @@ _MARKER = b"rbs3"
 _CHECKSUM_AT, _BODY_AT = 4, 8
 _PLAIN_FIELDS = Record._fields.index("source")
 # No earlier release takes such a name for an entry's, and so none touches the file.
-_NAME = re.compile(r"([0-9]{20})-[0-9a-f]{16}-([0-9]+)-([0-9a-f]{32})-(\w*)-(\w*)\.entry")
+_NAME = re.compile(
+    r"([0-9]{20})-[0-9a-f]{16}-([0-9]+)-([0-9a-f]{32})-(\w*)-(\w*)\.(?:entry|([0-9]+)\.doubtful)"
+)
+_NEVER = 2**63 - 1
 
 
 class Damaged(ValueError):
@@ -57,6 +60,8 @@ class EntryFile(NamedTuple):
     #: What ``task_key`` gives for its task, or None if the name does not say.
     task: str | None = None
     writer: Owner = Owner()
+    #: When a doubtful entry expires, until which only a person may deliver it. Otherwise 0.
+    doubtful_until: int = 0
 
 
 def can_be_spooled(change: Change) -> bool:
@@ -79,10 +84,17 @@ def file_for(record: Record, size: int, writer: Owner) -> EntryFile:
     return EntryFile(record.updated_at, "-".join(parts) + ".entry", size, task, writer)
 
 
+def doubtful_name(file: EntryFile, record: Record) -> str:
+    """Return the name under which an entry waits for a person to decide on it."""
+    stem = file_for(record, file.size, file.writer).name.removesuffix(".entry")
+    return f"{stem}.{record.expires_at or _NEVER}.doubtful"
+
+
 def file_named(name: str) -> EntryFile | None:
     """Return what a file's name says, or None if it is no entry's."""
     if found := _NAME.fullmatch(name):
-        return EntryFile(int(found[1]), name, int(found[2]), found[3], Owner(found[4], found[5]))
+        writer, doubtful_until = Owner(found[4], found[5]), int(found[6] or 0)
+        return EntryFile(int(found[1]), name, int(found[2]), found[3], writer, doubtful_until)
     if found := format_2.NAME.fullmatch(name):
         return EntryFile(int(found[1]), name, int(found[2]))
     return None

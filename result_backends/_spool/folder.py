@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from result_backends._model import Change
+from result_backends._model import Change, Record
 from result_backends._runtime import clock
 from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._spool import entries
@@ -64,22 +64,24 @@ class Folder:
         self._known = Backlog()
         self._count_again_at = self._count_again_above = 0.0
 
-    def entries(self) -> list[EntryFile]:
-        """Return the entries, the oldest first."""
-        return sorted(filter(self._is_ours, self._files()))
+    def entries(self, doubtful: bool = False) -> list[EntryFile]:
+        """Return the entries, the oldest first. ``doubtful`` adds those that wait for a person."""
+        return sorted(filter(self._is_ours, self._files(doubtful)))
 
-    def has_entries(self) -> bool:
-        return any(map(self._is_ours, self._files()))
+    def has_entries(self, doubtful: bool = False) -> bool:
+        return any(map(self._is_ours, self._files(doubtful)))
 
-    def other_writers(self) -> set[Owner]:
+    def other_writers(self, doubtful: bool = False) -> set[Owner]:
         """Return who wrote the entries that ``owner`` may not deliver."""
-        return {file.writer for file in self._files() if not self._is_ours(file)}
+        return {file.writer for file in self._files(doubtful) if not self._is_ours(file)}
 
     def _is_ours(self, file: EntryFile) -> bool:
         return self.takes_any_login or self.owner.may_deliver(file.writer)
 
-    def _files(self) -> Iterator[EntryFile]:
-        return filter(None, map(entries.file_named, self._names()))
+    def _files(self, doubtful: bool) -> Iterator[EntryFile]:
+        # A doubtful entry that has expired counts as any other, so that a replay removes it.
+        files, now = filter(None, map(entries.file_named, self._names())), clock.now()
+        return (file for file in files if doubtful or file.doubtful_until <= now)
 
     def read_label(self) -> str:
         return (self.path / LABEL).read_text(errors="replace").strip()
@@ -95,6 +97,9 @@ class Folder:
 
     def damaged(self) -> int:
         return sum(name.endswith(".bad") for name in self._names())
+
+    def doubtful(self) -> int:
+        return sum(file.doubtful_until > clock.now() for file in self.entries(doubtful=True))
 
     def _names(self) -> Iterator[str]:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path) as files:
@@ -164,6 +169,13 @@ class Folder:
         path = self.path / file.name
         with suppress(FileNotFoundError):
             path.replace(path.with_suffix(".bad"))
+
+    def mark_doubtful(self, file: EntryFile, record: Record) -> Path:
+        """Leave an entry to a person, and return where it now is."""
+        path = self.path / entries.doubtful_name(file, record)
+        with suppress(FileNotFoundError):
+            (self.path / file.name).replace(path)
+        return path
 
     def remove(self, file: EntryFile) -> None:
         (self.path / file.name).unlink(missing_ok=True)

@@ -38,6 +38,8 @@ class Evidence(NamedTuple):
     #: As in ``SpooledOutcome``.
     tried_for: int
     has_tombstones: bool
+    #: Whether a clock counts as right unless it is seen to be wrong.
+    trusts_clocks: bool = True
 
 
 def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str | None:
@@ -54,7 +56,7 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
     # Only the store's clock can tell the rest. A time that has not come yet is not by that clock.
     behind, error = evidence.skew or (0, 0)
     made_at = change.record.made_at or change.record.updated_at + behind
-    now = clock.now() + behind + 2 * (SAME_TIME + error)
+    now = clock.now() + behind + _doubt(error)
     surely_after = made_at + _margin(change, head, evidence)
     if is_forgotten:
         is_later = surely_after < last_write_time(head) <= now
@@ -77,12 +79,17 @@ def _margin(change: Change, head: Record, evidence: Evidence) -> float:
     """Return the microseconds by which another's write must follow the outcome, to count."""
     if evidence.skew is None:
         return math.inf
-    # Each of two writers may have misjudged the store's clock, which must not cost an outcome.
-    margin = 2 * (SAME_TIME + evidence.skew.error)
-    if evidence.skew.behind or any(map(_was_corrected, (change.record, head))):
+    margin = _doubt(evidence.skew.error)
+    is_wrong = evidence.skew.behind or any(map(_was_corrected, (change.record, head)))
+    if is_wrong or not evidence.trusts_clocks:
         return margin
     # Neither clock is known to be wrong, so whatever came after the outcome's call counts.
     return min(margin, 2 * SAME_TIME + evidence.tried_for)
+
+
+def _doubt(error: int) -> int:
+    """Return by how much two writers may disagree, if each misjudges the store's clock so much."""
+    return 2 * (SAME_TIME + error)
 
 
 def _was_corrected(record: Record) -> bool:

@@ -32,6 +32,12 @@ _PROBE_TTL = 10.0
 #: An entry is left to the next pass if its record changes under it this many times.
 _MOST_CONFLICTS = 5
 
+_DOUBTFUL = (
+    "kept back the spooled %s of %r: %s, unless a machine's clock is wrong by less than the store "
+    "can show. If %s is the task's result, deliver it with: "
+    "result-backends spool --drain --doubtful"
+)
+
 _Batch = dict[EntryFile, SpooledOutcome]
 
 
@@ -44,7 +50,7 @@ class Replay:
         self._engine.configure(replace(engine.given_settings, on_event=()))
         self._folder = folder
         self._down: dict[Hashable, BackendError] = {}
-        #: How many entries were "stored", "refused", "expired", "damaged" or "left".
+        #: How many entries were "stored", "refused", "doubtful", "expired", "damaged" or "left".
         self.counts: Counter[str] = Counter()
 
     def probe(self) -> None:
@@ -52,11 +58,14 @@ class Replay:
         change = changes.internal(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
         self._engine.using(_ONE_ATTEMPT).write_many([change], "replay")
 
-    def batches(self) -> Iterator[None]:
-        """Deliver the entries, the oldest first, and yield between batches."""
+    def batches(self, doubtful: bool = False) -> Iterator[None]:
+        """Deliver the entries, the oldest first, and yield between batches.
+
+        With ``doubtful``, those that have been kept back get the benefit of the doubt.
+        """
         batch: _Batch = {}
         size = 0
-        for file in self._folder.entries():
+        for file in self._folder.entries(doubtful):
             if outcome := self._read(file):
                 batch[file] = outcome
                 size += file.size
@@ -145,9 +154,13 @@ class Replay:
             self._remove(file, "expired")
         elif head and record.token in (head.token, head.first_token):  # it has landed before
             self._remove(file, "stored")
-        elif reason := why_too_late(change, head, evidence):
+        elif reason := why_too_late(change, head, evidence._replace(trusts_clocks=False)):
             logger.warning("dropped the spooled %s of %r: %s", record.state, record.task_id, reason)
             self._remove(file, "refused")
+        elif not file.doubtful_until and (reason := why_too_late(change, head, evidence)):
+            path = self._folder.mark_doubtful(file, record)
+            logger.warning(_DOUBTFUL, record.state, record.task_id, reason, path)
+            self.counts["doubtful"] += 1
         else:
             return changes.late_over(change, head)
         return None

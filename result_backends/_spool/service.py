@@ -241,7 +241,7 @@ class Spool:
         self._had_entries = self.has_entries()
         if self._engine.settings.on_event:
             backlog = self.folder.count() if error is None else self.folder.estimate()
-            refused = replay.counts["refused"]
+            refused = replay.counts["refused"] + replay.counts["doubtful"]
             call.finished(error, refused=refused, backlog=backlog.entries, backlog_age=backlog.age)
 
     def _deliver(self, replay: Replay, replayer: Replayer | None) -> None:

@@ -21,6 +21,7 @@ def _row(summary: dict[str, Any]) -> list[output.Cell]:
         f"{summary['backlog']:,}",
         age,
         format_size(summary["bytes"]),
+        f"{summary['doubtful']:,}",
         f"{summary['damaged']:,}",
     )
     return [*counts, summary["store"]]
@@ -39,20 +40,31 @@ def _row(summary: dict[str, Any]) -> list[output.Cell]:
     is_flag=True,
     help="With --drain, also deliver what was spooled under another user name.",
 )
+@click.option(
+    "--doubtful",
+    is_flag=True,
+    help="With --drain, also deliver what was kept back because a forget came at about its time.",
+)
 @options.url_option
 @options.json_option
 def spool(
-    directory: Path | None, drain: bool, any_login: bool, url: str | None, as_json: bool
+    directory: Path | None,
+    drain: bool,
+    any_login: bool,
+    doubtful: bool,
+    url: str | None,
+    as_json: bool,
 ) -> None:
     """Show the results that wait on this machine, for every store."""
-    if any_login and not drain:
-        raise Failure("--any-login needs --drain", Exit.USAGE)
+    if (any_login or doubtful) and not drain:
+        raise Failure(f"{'--any-login' if any_login else '--doubtful'} needs --drain", Exit.USAGE)
     backend = options.open_for_long_steps(url, create_schema=True)
     engine = backend.rb_engine
     directory = directory or by_hand.directory_of(engine)
     drained: Counter[str] = Counter()
     if drain:
-        drained = by_hand.drain(engine, directory, any_login, partial(options.check, backend))
+        check = partial(options.check, backend)
+        drained = by_hand.drain(engine, directory, check, any_login=any_login, doubtful=doubtful)
     waiting = by_hand.show(directory)
     if as_json:
         output.say_json({"drained": drained, "spools": waiting})
@@ -61,7 +73,7 @@ def spool(
             counts = by_hand.summary(drained)
             output.note(f"Drained {engine.store.uri()}: {counts or 'nothing was waiting'}.")
         if waiting:
-            header = "waiting", "oldest", "size", "damaged", "store"
+            header = "waiting", "oldest", "size", "doubtful", "damaged", "store"
             terminal.table(header, [*map(_row, waiting)], right=header[:-1])
         else:
             output.note(f"Nothing waits in {directory}.")

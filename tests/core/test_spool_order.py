@@ -1,5 +1,6 @@
 """What a spooled outcome may replace, and what a sweep or a ``forget`` does to it."""
 
+import json
 import os
 import threading
 import time
@@ -23,6 +24,7 @@ from result_backends._runs.order import Place
 from result_backends._runtime import clock
 from result_backends._spool import entries, forgetting
 from result_backends.testing.contract.helpers import eventually
+from tests.support.commands import run
 from tests.support.servers import PASSWORD, Redis
 from tests.support.spools import down, files, no_background_replay, worker_run
 
@@ -165,16 +167,16 @@ class TestForget:
         assert delivered(spooling).result == "new"
 
     def test_a_heartbeat_does_not_let_its_outcome_into_a_newer_record(self, spooling, other):
-        run = worker_run(spooling, lease=30)
-        assert run_now(run.start())
+        task = worker_run(spooling, lease=30)
+        assert run_now(task.start())
         with down(spooling):
-            assert run_now(run.finish("SUCCESS", "forgotten"))
+            assert run_now(task.finish("SUCCESS", "forgotten"))
         other.forget("t")
         other.mark_as_started("t")
         with patch.object(clock, "monotonic", lambda now=clock.monotonic: now() + 11):
             spooling.rb_engine.service(Keeper).get().step()  # a renewal is due
         assert delivered(spooling).status == "STARTED"
-        run.lease.drop()
+        task.lease.drop()
 
     def test_an_outcome_in_backoff_is_not_spooled_after_its_forget(self, spooling, tmp_path):
         def forget_and_fail(changes, write=spooling._write):
@@ -484,8 +486,6 @@ class TestSkewedClocksOnEveryStore:
         (*skews, steps)
         for skews in [*SKEWS, (0.5, 0), (1, -1), (6, 0), (HOUR + 0.5, HOUR - 0.5)]
         for steps in ["send", "forget", "forget send", "forget send start"]
-        # A skew that the clock cannot show, and that outlasts the call, turns the two around.
-        if skews not in SKEWS[:2] or steps in ("send", "forget send start")
     ],
 )
 def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, theirs, ours, steps):
@@ -505,7 +505,58 @@ def test_a_clock_of_whole_seconds_costs_no_outcome(url_of, tmp_path, opened, the
             with clock_ahead(BRIEFLY):  # for which it has tried the store
                 with down(worker):
                     worker.rb_engine.write(outcome, "test")
-                assert delivered(worker).result == "spooled"
+                meta = delivered(worker)
+    # A skew that the clock cannot show, and that outlasts the call, turns the two around.
+    if files(tmp_path, "*.doubtful"):
+        assert (theirs, ours) in SKEWS[:2]
+        assert steps in ("forget", "forget send")
+        run("spool", "--drain", "--doubtful", "--dir", tmp_path, "--url", url)
+        meta = worker.get_task_meta("t")
+    assert meta.result == "spooled"
+
+
+class TestADoubtfulEntry:
+    """Memcached's clock cannot show whether a ``forget`` really came a moment after the outcome."""
+
+    @pytest.fixture
+    def url(self, url_of):
+        return url_of("memcached")
+
+    @pytest.fixture(autouse=True)
+    def drain(self, spooling, other, url, tmp_path):
+        spool(spooling, "SUCCESS")
+        other.forget("t")
+        assert not delivered(spooling).exists
+
+        def drain(*options):
+            command = "spool", "--json", "--drain", *options, "--dir", tmp_path, "--url", url
+            return json.loads(run(*command).stdout)
+
+        return drain
+
+    def test_it_waits_for_a_person(self, spooling, drain, caplog):
+        (warning,) = [each for each in caplog.get_records("setup") if "'t'" in each.message]
+        assert "spool --drain --doubtful" in warning.message
+        shown = drain()
+        assert (shown["drained"], shown["spools"][0]["doubtful"]) == ({}, 1)
+        assert not delivered(spooling).exists
+        assert drain("--doubtful") == {"drained": {"stored": 1}, "spools": []}
+        assert spooling.get_task_meta("t").result == "spooled"
+
+    def test_it_never_replaces_a_newer_run(self, other, drain):
+        other.mark_as_started("t")
+        assert drain("--doubtful") == {"drained": {"refused": 1}, "spools": []}
+        assert other.get_task_meta("t").status == "STARTED"
+
+    def test_a_forget_removes_it(self, spooling, drain):
+        spooling.forget("t")
+        assert drain()["spools"] == []
+
+    def test_it_goes_when_its_result_expires(self, spooling, tmp_path):
+        assert len(files(tmp_path, "*.doubtful")) == 1
+        with clock_ahead(spooling.settings.expires):
+            assert not delivered(spooling).exists
+        assert files(tmp_path, "*.doubtful") == []
 
 
 class TestSkewedClocks:
