@@ -107,7 +107,9 @@ class Folder:
 
     def count(self) -> Backlog:
         started = clock.monotonic()
-        known = self._known = Backlog().plus(self.entries())
+        files = self.entries(doubtful=True)  # those take up room, but are not on their way
+        waiting = Backlog().plus([file for file in files if not file.doubtful_until])
+        known = self._known = waiting._replace(size=Backlog().plus(files).size)
         now = clock.monotonic()
         self._count_again_at = now + max(1.0, (now - started) / LISTING_SHARE)
         # Other processes fill the folder too, so each takes only a share of the room unseen.
@@ -177,8 +179,12 @@ class Folder:
             (self.path / file.name).replace(path)
         return path
 
-    def remove(self, file: EntryFile) -> None:
-        (self.path / file.name).unlink(missing_ok=True)
+    def remove(self, file: EntryFile) -> bool:
+        """Remove an entry, and return whether it was still there under that name."""
+        with suppress(FileNotFoundError):
+            (self.path / file.name).unlink()
+            return True
+        return False
 
     def remove_abandoned(self) -> None:
         for path in self.path.glob("*.tmp"):

@@ -72,12 +72,16 @@ class TaskIndex:
         with self._lock:
             if clock.monotonic() >= self._good_until:
                 self._list()
-            keys = map(task_key, task_ids) if self._by_task else ()
-            files = [file for key in keys for file in self._by_task.pop(key, ())]
-            for file in files:
-                self._folder.remove(file)
-        if files:
+            removed = self._remove_known(task_ids)
+            if not all(removed):  # a replay may have renamed one as doubtful
+                self._list()
+                self._remove_known(task_ids)
+        if removed:
             sync_folder(self._folder.path)
+
+    def _remove_known(self, task_ids: Sequence[str]) -> list[bool]:
+        keys = map(task_key, task_ids) if self._by_task else ()
+        return [self._folder.remove(file) for key in keys for file in self._by_task.pop(key, ())]
 
     def _list(self) -> None:
         started = clock.monotonic()

@@ -51,7 +51,7 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
         if is_forgotten:
             return "it was stored before, and the task has been forgotten"
         return f"the store holds a {head.state} that is final, or is a later write of that task"
-    if _are_of_one_sending(change.record, head) or _was_cancelled_too_late(change, head):
+    if _are_of_one_sending(change.record, head):
         return None
     # Only the store's clock can tell the rest. A time that has not come yet is not by that clock.
     behind, error = evidence.skew or (0, 0)
@@ -62,12 +62,13 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
         is_later = surely_after < last_write_time(head) <= now
         return "the task has been forgotten since" if is_later else None
     is_recent = evidence.has_tombstones and last_write_time(head) < made_at + _SHOWS_FORGET_FOR
-    if is_recent and _is_senders_note(change, head):
+    if _was_cancelled_too_late(change, head) or (is_recent and _is_senders_note(change, head)):
         # Whatever its own clock said, a forget came before the record that has it in its past.
         is_later = surely_after < min(last_delete_time(head.past), first_write_time(head)) <= now
         return "the id has been forgotten and used anew since" if is_later else None
     # A run that has written since will have an outcome of its own, so it needs no margin.
-    has_newer_run = head.started_at and made_at < last_write_time(head)
+    since = made_at if head.started_at else surely_after
+    has_newer_run = _has_run(head) and since < last_write_time(head)
     if (made_at if has_newer_run else surely_after) < first_write_time(head) <= now:
         return "the id has been used anew since"
     if made_at < _time_of_rerun(change, head) <= now:
@@ -102,8 +103,11 @@ def _is_senders_note(change: Change, head: Record) -> bool:
     A sender may store that after its task has ended. The outcome would have refused it, had the
     store been up, so only a ``forget`` between the two makes it a new use of the id.
     """
-    is_waiting = not (head.started_at or head.run or head.state in (RETRY, *READY_STATES))
-    return is_waiting and change.record.state in change.never
+    return not (_has_run(head) or head.run) and change.record.state in change.never
+
+
+def _has_run(record: Record) -> bool:
+    return bool(record.started_at) or record.state in (RETRY, *READY_STATES)
 
 
 def _are_of_one_sending(record: Record, head: Record) -> bool:

@@ -79,7 +79,8 @@ def spool(
             output.note(f"Nothing waits in {directory}.")
     if left := drained["left"]:
         raise Failure(f"the store rejects {output.counted(left, 'result')}", Exit.STORE_FAILED)
-    if drain and not drained and any(summary["backlog"] for summary in waiting):
+    is_waiting = any(each["backlog"] or (doubtful and each["doubtful"]) for each in waiting)
+    if drain and not drained and is_waiting:
         raise Failure(
             "what waits is for another store or login. Give its URL as --url, with the same user "
             "name, spelling of the host and ?namespace=. If only the user name has changed, add "

@@ -313,35 +313,6 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == "SUCCESS"
 
 
-@contextmanager
-def full_until_a_delete(backend):
-    write = backend._write
-
-    def write_if_there_is_room(batch):
-        if not delete.called:
-            raise ValueError("the store is full")
-        return write(batch)
-
-    with (
-        patch.object(backend, "_delete", wraps=backend._delete) as delete,
-        patch.object(backend, "_write", write_if_there_is_room),
-    ):
-        yield
-    assert delete.called
-
-
-@contextmanager
-def always_changing(backend):
-    write = backend._write
-
-    def write_after_another(batch):
-        assert all(write([changes.state(backend.rb_engine, "t", None, "HALF")]))
-        return write(batch)
-
-    with patch.object(backend, "_write", write_after_another):
-        yield
-
-
 class TestAFullRedis:
     @pytest.fixture
     def server(self, own_server):
@@ -386,7 +357,7 @@ class TestAFullRedis:
             plain.forget("ended")
             with pytest.raises(BackendError, match="maxmemory"):
                 plain.forget("running")
-        assert not any(meta.exists for meta in other.get_many(["ended", "running"]).values())
+        assert [m.exists for m in other.get_many(["ended", "running"]).values()] == [False, True]
 
 
 class TestSendersOnEveryStore:
@@ -415,15 +386,29 @@ class TestSendersOnEveryStore:
         meta = delivered(spooling)
         assert (meta.exists, meta.status) == (used_again, "PENDING")
 
-    @pytest.mark.parametrize("obstacle", [full_until_a_delete, always_changing])
-    def test_so_does_one_that_meets_an_obstacle(self, spooling, other, obstacle):
-        spooling.mark_as_started("t")
+    def test_so_does_one_of_a_record_that_keeps_changing(self, spooling, other):
+        def write_after_another(batch, write=other._write):
+            assert all(write([changes.state(other.rb_engine, "t", None, "HALF")]))
+            return write(batch)
+
         spool(spooling, "SUCCESS")
-        with obstacle(other):
+        with patch.object(other, "_write", write_after_another):
             other.forget("t")
         assert not other.get_task_meta("t").exists
         other.store_result("t", None, "PENDING")
         assert delivered(spooling).status == "PENDING"
+
+    def test_one_that_the_store_rejects_raises_unless_the_task_has_succeeded(self, other):
+        other.mark_as_done("succeeded")
+        other.mark_as_started("running")
+        other.mark_as_failure("failed", KeyError())
+        with patch.object(other, "_write", side_effect=ValueError("the store is full")):
+            other.forget("succeeded")
+            for task_id in "running", "failed", "unknown":
+                with pytest.raises(BackendError, match="the store is full"):
+                    other.forget(task_id)
+        metas = other.get_many(["succeeded", "running", "failed"]).values()
+        assert [meta.status for meta in metas] == ["PENDING", "STARTED", "FAILURE"]
 
     def test_a_forget_came_before_its_record_whatever_its_clock(self, spooling, other, url, opened):
         with clock_ahead(30):
@@ -548,9 +533,36 @@ class TestADoubtfulEntry:
         assert drain("--doubtful") == {"drained": {"refused": 1}, "spools": []}
         assert other.get_task_meta("t").status == "STARTED"
 
+    def test_nor_one_that_stored_no_start_and_failed_later(self, other, drain):
+        other.store_result("t", None, "PENDING")
+        in_step = patch.object(
+            type(other), "_server_time", lambda *args: (clock.now(), clock.now() + 4 * 10**6)
+        )
+        with clock_ahead(20), in_step:
+            other.mark_as_failure("t", KeyError())
+            assert drain("--doubtful")["drained"] == {"refused": 1}
+
     def test_a_forget_removes_it(self, spooling, drain):
         spooling.forget("t")
         assert drain()["spools"] == []
+
+    def test_a_forget_removes_one_that_it_has_listed_under_its_old_name(
+        self, spooling, other, drain
+    ):
+        spool(spooling, "SUCCESS", "listed")
+        other.forget("listed")
+        with patch.object(forgetting, "LISTING_SHARE", 1e-9):
+            spooling.forget("t")
+        assert not delivered(spooling, "listed").exists
+        spooling.forget("listed")
+        assert drain()["spools"] == []
+
+    def test_it_takes_up_room(self, drain):
+        assert drain()["spools"][0]["bytes"] == 4096
+
+    def test_a_drain_for_another_store_says_so(self, url_of, tmp_path):
+        command = "spool", "--drain", "--doubtful", "--dir", tmp_path, "--url", url_of("sqlite")
+        assert "another store" in run(*command, code=2).stderr
 
     def test_it_goes_when_its_result_expires(self, spooling, tmp_path):
         assert len(files(tmp_path, "*.doubtful")) == 1
@@ -608,6 +620,13 @@ class TestSkewedClocks:
             assert run_now(worker_run(spooling, place=Place(7, 2)).finish("FAILURE", KeyError()))
         with clock_ahead(HOUR):
             assert delivered(spooling).status == ends_as
+
+
+def test_a_cancellation_does_not_undo_a_forget(spooling, other):
+    spool(spooling, "SUCCESS")
+    other.forget("t")
+    other.store_result("t", None, "REVOKED")
+    assert delivered(spooling).status == "REVOKED"
 
 
 @pytest.mark.parametrize("state", ["REVOKED", "ABORTED"])

@@ -101,15 +101,12 @@ def client(proxy):
         yield c
 
 
-def test_it_writes_and_forgets_where_it_may_not_ask_the_time(ready, proxy):
+@pytest.mark.parametrize(("refusal", "width"), [(None, 1000), (400, 2 * 10**6), (403, 2 * 10**6)])
+def test_it_tells_the_time_in_seconds_only_if_the_query_is_refused(ready, proxy, refusal, width):
     backend = ready()
-    fault = proxy.inject(400, times=None, method="POST")
-    assert (backend._server_time("t"), bool(fault.hits)) == (None, True)
-    proxy.heal()
-    with patch.object(backend, "_server_time", lambda task_id: None):
-        assert backend.mark_as_done("t")
-        backend.forget("t")
-    assert not backend.get_task_meta("t").exists
+    proxy.inject(refusal, times=None, method="POST")
+    before, (earliest, latest), after = clock.now(), backend._server_time("t"), clock.now()
+    assert (earliest <= after, before <= latest, latest - earliest) == (True, True, width)
 
 
 def container_of(backend):

@@ -12,7 +12,7 @@ import pytest
 
 from result_backends import BackendError, Write
 from result_backends._engine import changes
-from result_backends._model import DELETED, Change, RunInfo, new_record
+from result_backends._model import Change, RunInfo, new_record
 from result_backends.stores.redis import scripts
 from result_backends.testing.contract import GuardContract, JournalContract, SearchContract
 from result_backends.testing.contract.changes import ChangeContract
@@ -172,5 +172,4 @@ def test_a_guarded_delete_frees_a_full_server(own_server, opened):
     with server.client() as admin:
         admin.config_set("maxmemory", 1)
         assert backend.rb_engine.write(removal, "forget")
-        assert admin.keys() == [b"rb:task:t"]
-        assert [record.state for record in backend._read(["t"])] == [DELETED]
+        assert admin.dbsize() == 0

@@ -13,7 +13,7 @@ from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Journal, JournalRange, Store, StoredEntry
 from result_backends._model import (
     DELETED,
-    READY_STATES,
+    SUCCESS,
     UNREADABLE,
     Change,
     NewEntry,
@@ -26,7 +26,8 @@ from result_backends.settings import Settings
 
 #: A record that changes under this many tries is then replaced with no guard.
 _MOST_TRIES = 5
-_ENDED = READY_STATES | {UNREADABLE}
+#: A task in any other state may have an outcome in a spool, which only a tombstone can stop.
+_NEED_NO_TOMBSTONE = SUCCESS, UNREADABLE
 _STATE = itemgetter(Record._fields.index("state"))
 
 
@@ -83,18 +84,15 @@ class Tombstones(Layer):
         ]
         try:
             return self._send(deletions if guarded else list(map(changes.over_any, deletions)))
+        except self._settings().pass_through:
+            raise
         except Exception as exc:
-            if not self._is_rejection(exc):
+            fault = self.classify(exc)
+            may_go = all(k in heads and heads[k].state in _NEED_NO_TOMBSTONE for k in task_ids)
+            if fault.transient or fault.broken or not may_go:
                 raise
-        self.inner.delete(task_ids)  # a store that is full takes no write, and this makes room
-        try:
-            return self._send([deletion._replace(create=True) for deletion in deletions])
-        except Exception as exc:
-            # Any other task's outcome may wait in a spool, and only a tombstone can stop that.
-            have_ended = all(each in heads and heads[each].state in _ENDED for each in task_ids)
-            if not (have_ended and self._is_rejection(exc)):
-                raise
-        return []
+            self.inner.delete(task_ids)  # a store that is full takes no write, and this makes room
+            return []
 
     def _send(self, deletions: Sequence[Change]) -> list[str]:
         """Write these tombstones, and return the ids of those that are refused."""
@@ -104,13 +102,6 @@ class Tombstones(Layer):
             answers = zip(batch, self.write(batch), strict=True)
             refused += [deletion.record.task_id for deletion, accepted in answers if not accepted]
         return refused
-
-    def _is_rejection(self, error: Exception) -> bool:
-        """Return whether the store has answered, and would give a retry the same answer."""
-        if isinstance(error, self._settings().pass_through):
-            return False
-        fault = self.classify(error)
-        return not (fault.transient or fault.broken)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import Any
 
@@ -119,7 +120,7 @@ class Container:
         except CosmosHttpResponseError as exc:
             if exc.status_code not in _NO_SUCH_QUERY:
                 raise
-            return None
+            return _bounds_of(exc.headers.get("Date"))
         return now and (now * 1000, (now + 1) * 1000)
 
     def newest(self, query: Query) -> list[Record]:
@@ -263,6 +264,14 @@ def _select(proxy: ContainerProxy, sql: str, page: int = 1000, **values: Any) ->
     return proxy.query_items(
         sql, parameters=parameters, enable_cross_partition_query=True, max_item_count=page
     )
+
+
+def _bounds_of(date: str | None) -> tuple[int, int] | None:
+    """Return the bounds of the time that an answer's header gives in whole seconds."""
+    if date is None:
+        return None
+    seconds = round(parsedate_to_datetime(date).timestamp())
+    return seconds * 10**6, (seconds + 2) * 10**6  # a server may reuse a date for a second
 
 
 def _then_raising(records: Iterable[Record], error: Exception) -> Iterator[Record]:

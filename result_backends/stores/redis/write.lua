@@ -94,6 +94,8 @@ local function update_journal(key, new, lifetime, terms)
   flag_journal(key, new)
 end
 
+local is_full = false
+
 local function apply(key, value, lifetime, guard, terms)
   local old = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES))
   if old then
@@ -118,10 +120,14 @@ local function apply(key, value, lifetime, guard, terms)
 
   if not terms.deletes then
     put(key, value, lifetime)
-  elseif not pcall(put, key, value, lifetime) then
-    -- A server that is full takes a delete, and then lets the script go on writing.
+  elseif is_full or not pcall(put, key, value, lifetime) then
+    -- A server that is full takes a delete, and then lets the script go on writing. As in
+    -- tombstones.py, only a task that has succeeded does without its tombstone.
+    is_full = true
     redis.call('DEL', key)
-    put(key, value, lifetime)
+    if not (old and old.state == 'SUCCESS') then
+      pcall(put, key, value, lifetime)
+    end
   end
   local new = (index or terms.journal or terms.apart) and not terms.deletes and parse(value)
   if terms.journal or terms.apart then
