@@ -88,6 +88,7 @@ def ready(url, opened):
     def make(**settings):
         backend = opened(url, **settings)
         backend.get_task_meta("connect")
+        assert backend.rb_engine.store.skew("connect")  # so that a write's first request is its own
         backend.slept = []
         backend._sleep = backend.slept.append
         return backend
@@ -360,7 +361,7 @@ class TestConnecting:
             call(*args)
             return [method for method, _ in proxy.requests]
 
-        assert methods(backend.mark_as_started, "first") == ["GET", "POST"]  # it asks the time
+        assert methods(backend._server_time, "t") == ["POST"]
         assert methods(backend.mark_as_started, "t") == ["POST"]
         assert methods(backend.mark_as_done, "t") == ["POST", "GET", "PUT"]
         assert methods(backend.get_task_meta, "t") == ["GET"]
