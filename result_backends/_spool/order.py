@@ -38,7 +38,8 @@ class Evidence(NamedTuple):
     #: As in ``SpooledOutcome``.
     tried_for: int
     has_tombstones: bool
-    #: Whether a clock counts as right unless it is seen to be wrong.
+    #: Whether the machines' clocks decide where the store's cannot. An entry that is too late only
+    #: by their word is doubtful.
     trusts_clocks: bool = True
 
 
@@ -66,12 +67,13 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
         # Whatever its own clock said, a forget came before the record that has it in its past.
         is_later = surely_after < min(last_delete_time(head.past), first_write_time(head)) <= now
         return "the id has been forgotten and used anew since" if is_later else None
-    # A run that has written since will have an outcome of its own, so it needs no margin.
-    since = made_at if head.started_at else surely_after
+    # A run that has written since has an outcome of its own, so a trusted clock needs no margin.
+    after = made_at if evidence.trusts_clocks or evidence.skew is None else surely_after
+    since = after if head.started_at else surely_after
     has_newer_run = _has_run(head) and since < last_write_time(head)
     if (made_at if has_newer_run else surely_after) < first_write_time(head) <= now:
         return "the id has been used anew since"
-    if made_at < _time_of_rerun(change, head) <= now:
+    if after < _time_of_rerun(change, head) <= now:
         return f"the task has run again since, and is {head.state}"
     return None
 

@@ -43,7 +43,7 @@ def _row(summary: dict[str, Any]) -> list[output.Cell]:
 @click.option(
     "--doubtful",
     is_flag=True,
-    help="With --drain, also deliver what was kept back because a forget came at about its time.",
+    help="With --drain, also deliver what was kept back because another write came at its time.",
 )
 @options.url_option
 @options.json_option

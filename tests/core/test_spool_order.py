@@ -528,19 +528,29 @@ class TestADoubtfulEntry:
         assert drain("--doubtful") == {"drained": {"stored": 1}, "spools": []}
         assert spooling.get_task_meta("t").result == "spooled"
 
-    def test_it_never_replaces_a_newer_run(self, other, drain):
-        other.mark_as_started("t")
-        assert drain("--doubtful") == {"drained": {"refused": 1}, "spools": []}
-        assert other.get_task_meta("t").status == "STARTED"
+    @pytest.mark.parametrize("state", ["STARTED", "RETRY", "FAILURE"])
+    def test_it_never_replaces_a_run_that_surely_came_later(self, other, drain, state):
+        def server_time(backend, task_id):
+            return clock.now(), clock.now() + 4 * 10**6
 
-    def test_nor_one_that_stored_no_start_and_failed_later(self, other, drain):
         other.store_result("t", None, "PENDING")
-        in_step = patch.object(
-            type(other), "_server_time", lambda *args: (clock.now(), clock.now() + 4 * 10**6)
-        )
-        with clock_ahead(20), in_step:
-            other.mark_as_failure("t", KeyError())
-            assert drain("--doubtful")["drained"] == {"refused": 1}
+        with clock_ahead(20), patch.object(type(other), "_server_time", server_time):
+            other.store_result("t", None, state)
+            assert drain("--doubtful") == {"drained": {"refused": 1}, "spools": []}
+        assert other.get_task_meta("t").status == state
+
+    @pytest.mark.parametrize("state", ["STARTED", "RETRY", "FAILURE"])
+    @pytest.mark.parametrize("outcome", ["SUCCESS", "FAILURE"])
+    def test_an_earlier_run_that_seems_later_costs_no_outcome(
+        self, spooling, other, drain, state, outcome
+    ):
+        with clock_ahead(0.5):
+            other.store_result("rerun", None, state)
+        spool(spooling, outcome, "rerun")
+        with clock_ahead(0.5):
+            delivered(spooling, "rerun")
+            drain("--doubtful")
+        assert spooling.get_task_meta("rerun").result == "spooled"
 
     def test_a_forget_removes_it(self, spooling, drain):
         spooling.forget("t")

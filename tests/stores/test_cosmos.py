@@ -331,10 +331,10 @@ class TestConnecting:
         assert all(together(8, lambda n: backends[n].mark_as_done(f"t{n}")))
         assert backends[0].count_by_state() == {"SUCCESS": 8}
 
-    def test_an_existing_container_needs_no_right_to_create(self, ready, proxy):
+    def test_an_existing_container_needs_no_right_to_create(self, ready, proxy, url, opened):
         ready().mark_as_done("t", 1)
         injected = proxy.inject(403, times=None, method="POST", path="/dbs")
-        assert (ready().get_task_meta("t").result, injected.hits) == (1, 0)
+        assert (opened(url).get_task_meta("t").result, injected.hits) == (1, 0)
 
     def test_creation_can_be_turned_off(self, ready):
         with pytest.raises(ConfigurationError, match=r"no container 'rb_tasks_t\w+'"):
