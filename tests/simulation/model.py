@@ -126,6 +126,8 @@ class Write:
     reading: int
     #: The run whose write this one replaced.
     replaced: Run | None = None
+    #: The process whose heartbeat last rewrote this write's record.
+    kept_by: object = None
     #: When the copy that last reached the store was sent, and when its sender had last found the
     #: store down by then.
     sent_at: float = -math.inf
@@ -173,6 +175,13 @@ def _label(sent):
 
 def _why_close(one, other):
     return "same moment" if abs(one.made_at - other.made_at) < _SAME_MOMENT else None
+
+
+def _sent_before(delete, copies):
+    """Return the copies of the writes that had left a process when this delete first did."""
+    before = itertools.takewhile(lambda c: not delete.act or c.write.act is not delete.act, copies)
+    writes = {copy.write for copy in before}
+    return [copy for copy in copies if copy.write in writes]
 
 
 def _is_running(*writes):
@@ -287,7 +296,11 @@ class Model:
         sent_at, turned_away_at = self._world.time, thread.process.turned_away_at
         writes = {i: self._write_of(s) for i, s in enumerate(batch) if s.task_id in TASK_IDS}
         copies = {index: Copy(write) for index, write in writes.items()}
-        earlier = {i: list(self._copies[thread.process, batch[i].task_id]) for i in writes}
+        earlier = {
+            index: _sent_before(write, self._copies[thread.process, batch[index].task_id])
+            for index, write in writes.items()
+            if batch[index].deletes
+        }
         for index, copy in copies.items():
             self._copies[thread.process, batch[index].task_id].append(copy)
 
@@ -307,6 +320,8 @@ class Model:
                     if accepted[index]:
                         self._log("stored", f"{task_id}: upkeep by {thread.process.name}")
                         self._history[task_id].append(write)
+                        if stored := self.stored.get(task_id):
+                            stored.kept_by = thread.process
                 elif not accepted[index]:
                     # A replay that finds the record changed judges its entry again.
                     if spooled_at is None and not sent.deletes:
@@ -448,6 +463,8 @@ class Model:
         if old and seen and new.act.kind != "retry action" and _is_running(old, seen):
             runs = [write.run for write in (old, seen)]
             holds |= all(runs) and old.run.series is seen.run.series
+            # The run that was shown still lives, and its heartbeat has taken the record back.
+            holds |= bool(seen.run and seen.run.leased and old.kept_by is seen.run.process)
             excuse = not all(run and run.kind != "plain" for run in runs) and "plain action"
         self.check("action", holds, f"{new.act.name} replaced {old}, having seen {seen}", excuse)
 
@@ -463,7 +480,9 @@ class Model:
                 own = old if new.run.child else new
                 self.check("run-order", (own is new) == own.is_outcome, text, excuse)
             elif old.run is new.run:
-                self.check("run-order", old.made_at < new.made_at, text, excuse)
+                # A retry's PENDING only fills a gap, and in order it would have been refused.
+                is_in_order = old.made_at < new.made_at or old.state == "PENDING"
+                self.check("run-order", is_in_order, text, excuse)
             elif old.run.series is new.run.series:
                 self.check("attempt-order", old.run.attempt < new.run.attempt, text, excuse)
         if new.is_stuck:
