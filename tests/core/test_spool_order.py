@@ -13,7 +13,9 @@ from unittest.mock import patch
 import msgpack
 import pytest
 
-from result_backends import BackendError, TaskStuck, Write
+from result_backends import Backend, BackendError, TaskStuck, Write
+from result_backends._actions import targets
+from result_backends._actions.actions import Operator
 from result_backends._engine import changes
 from result_backends._engine.options import BRIEFLY
 from result_backends._engine.requests import REFUSED, SPOOLED, STORED
@@ -313,6 +315,12 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == "SUCCESS"
 
 
+def forget_as_an_operator(backend, task_id):
+    engine = backend.rb_engine
+    (result,) = Operator(engine).forget(targets.named(engine, [task_id]))
+    assert result.reason is None
+
+
 class TestAFullRedis:
     @pytest.fixture
     def server(self, own_server):
@@ -345,19 +353,33 @@ class TestAFullRedis:
         meta = delivered(spooling)
         assert (meta.exists, meta.status) == (used_again, "PENDING")
 
-    def test_without_scripts_a_forget_that_cannot_hold_says_so(self, server, other, opened):
+    @pytest.mark.parametrize("forget", [Backend.forget, forget_as_an_operator])
+    @pytest.mark.parametrize("used_again", [False, True])
+    def test_so_does_one_of_a_success_whose_reply_was_lost(
+        self, server, spooling, other, forget, used_again
+    ):
+        with down(spooling, lose_reply=True):
+            assert spooling.mark_as_done("t", "spooled")
+        assert (other.get_task_meta("t").status, spooling.health().backlog) == ("SUCCESS", 1)
+        with self.full(server):
+            forget(other, "t")
+        if used_again:
+            other.store_result("t", None, "PENDING")
+        meta = delivered(spooling)
+        assert (meta.exists, meta.status) == (used_again, "PENDING")
+
+    @pytest.mark.parametrize(("denied", "cause"), [("-@scripting", "maxmemory"), ("-set", "run")])
+    def test_one_that_cannot_hold_says_so(self, server, other, opened, denied, cause):
         other.mark_as_done("ended")
         other.mark_as_started("running")
         with server.client() as admin:
-            admin.execute_command(
-                "ACL", "SETUSER", "plain", "on", ">pw", "~*", "+@all", "-@scripting"
-            )
+            admin.execute_command("ACL", "SETUSER", "plain", "on", ">pw", "~*", "+@all", denied)
         plain = opened(server.url().replace(f":{PASSWORD}@", "plain:pw@"))
         with self.full(server):
-            plain.forget("ended")
-            with pytest.raises(BackendError, match="maxmemory"):
-                plain.forget("running")
-        assert [m.exists for m in other.get_many(["ended", "running"]).values()] == [False, True]
+            for task_id in "ended", "running":
+                with pytest.raises(BackendError, match=cause):
+                    plain.forget(task_id)
+        assert all(meta.exists for meta in other.get_many(["ended", "running"]).values())
 
 
 class TestSendersOnEveryStore:
@@ -398,17 +420,16 @@ class TestSendersOnEveryStore:
         other.store_result("t", None, "PENDING")
         assert delivered(spooling).status == "PENDING"
 
-    def test_one_that_the_store_rejects_raises_unless_the_task_has_succeeded(self, other):
+    def test_one_that_the_store_rejects_raises_and_changes_nothing(self, other):
         other.mark_as_done("succeeded")
         other.mark_as_started("running")
         other.mark_as_failure("failed", KeyError())
         with patch.object(other, "_write", side_effect=ValueError("the store is full")):
-            other.forget("succeeded")
-            for task_id in "running", "failed", "unknown":
+            for task_id in "succeeded", "running", "failed", "unknown":
                 with pytest.raises(BackendError, match="the store is full"):
                     other.forget(task_id)
         metas = other.get_many(["succeeded", "running", "failed"]).values()
-        assert [meta.status for meta in metas] == ["PENDING", "STARTED", "FAILURE"]
+        assert [meta.status for meta in metas] == ["SUCCESS", "STARTED", "FAILURE"]
 
     def test_a_forget_came_before_its_record_whatever_its_clock(self, spooling, other, url, opened):
         with clock_ahead(30):

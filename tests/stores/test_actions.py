@@ -346,6 +346,4 @@ def test_a_damaged_record_can_be_deleted_on_a_redis_that_is_full(own_server, ope
         client.set("rb:task:damaged", "junk")
         client.config_set("maxmemory", 1)
         assert reasons(backend, "forget", seen(backend, "damaged", "whole")) == [None, None]
-    assert [record.state for record in backend._read(["damaged", "whole"])] == [
-        DELETED
-    ]  # the first
+    assert [record.state for record in backend._read(["damaged", "whole"])] == [DELETED] * 2

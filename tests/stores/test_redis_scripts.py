@@ -4,6 +4,7 @@ Real Redis shows the first, with a preamble to each script. fakeredis shows both
 """
 
 import hashlib
+import random
 import sys
 import uuid
 from functools import partial
@@ -167,9 +168,11 @@ def test_a_refused_read_is_not_taken_for_a_missing_record(shared_server, opened)
 def test_a_guarded_delete_frees_a_full_server(own_server, opened):
     server = own_server(Redis())
     backend = opened(server.url(), history=True)
-    backend.mark_as_done("t", 1, tags=["a"])
+    backend.mark_as_done("t", random.Random(1).randbytes(50_000), tags=["a"])
     removal = changes.deleting("t", *backend._read(["t"]), lasts=True)
     with server.client() as admin:
         admin.config_set("maxmemory", 1)
         assert backend.rb_engine.write(removal, "forget")
-        assert admin.dbsize() == 0
+        (key,) = admin.keys()
+        assert admin.strlen(key) < 200
+        assert 0 < admin.ttl(key) <= changes.TOMBSTONE_LIFETIME

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from result_backends._engine.layers.timing import Timing
@@ -15,9 +14,9 @@ if TYPE_CHECKING:
     from result_backends._engine.layers.offload import Offload
 
 
-def with_order(store: Store, settings: Callable[[], Settings]) -> Store:
+def with_order(store: Store) -> Store:
     """Return a server's store behind the layers that keep late writes in their place."""
-    return Tombstones(Timing(store), settings)
+    return Tombstones(Timing(store))
 
 
 def for_engine(store: Store, settings: Settings) -> Store:

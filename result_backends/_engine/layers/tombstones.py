@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -10,24 +10,12 @@ from operator import itemgetter
 from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import DeleteCall, Journal, JournalRange, Store, StoredEntry
-from result_backends._model import (
-    DELETED,
-    SUCCESS,
-    UNREADABLE,
-    Change,
-    NewEntry,
-    Record,
-    is_internal_id,
-    new_token,
-)
+from result_backends._engine.store import DeleteCall, Journal, JournalRange, StoredEntry
+from result_backends._model import DELETED, Change, NewEntry, Record, is_internal_id, new_token
 from result_backends._model.past import token_mark
-from result_backends.settings import Settings
 
 #: A record that changes under this many tries is then replaced with no guard.
 _MOST_TRIES = 5
-#: A task in any other state may have an outcome in a spool, which only a tombstone can stop.
-_NEED_NO_TOMBSTONE = SUCCESS, UNREADABLE
 _STATE = itemgetter(Record._fields.index("state"))
 
 
@@ -40,11 +28,10 @@ def _without_tombstones(records: Iterable[Record]) -> Iterable[Record]:
 
 
 class Tombstones(Layer):
-    """Writes tombstones, and hides them from reads. ``settings`` gives the present settings."""
+    """Writes tombstones, and hides them from reads.
 
-    def __init__(self, inner: Store, settings: Callable[[], Settings]) -> None:
-        super().__init__(inner)
-        self._settings = settings
+    A task whose tombstone the store rejects stays, since any task may have an outcome in a spool.
+    """
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return _without_tombstones(self.inner.read(task_ids, fresh))
@@ -82,17 +69,7 @@ class Tombstones(Layer):
             )
             for each in task_ids
         ]
-        try:
-            return self._send(deletions if guarded else list(map(changes.over_any, deletions)))
-        except self._settings().pass_through:
-            raise
-        except Exception as exc:
-            fault = self.classify(exc)
-            may_go = all(k in heads and heads[k].state in _NEED_NO_TOMBSTONE for k in task_ids)
-            if fault.transient or fault.broken or not may_go:
-                raise
-            self.inner.delete(task_ids)  # a store that is full takes no write, and this makes room
-            return []
+        return self._send(deletions if guarded else list(map(changes.over_any, deletions)))
 
     def _send(self, deletions: Sequence[Change]) -> list[str]:
         """Write these tombstones, and return the ids of those that are refused."""

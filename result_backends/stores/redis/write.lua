@@ -94,8 +94,6 @@ local function update_journal(key, new, lifetime, terms)
   flag_journal(key, new)
 end
 
-local is_full = false
-
 local function apply(key, value, lifetime, guard, terms)
   local old = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES))
   if old then
@@ -118,16 +116,18 @@ local function apply(key, value, lifetime, guard, terms)
     return 'j' -- a record that was evicted may have left one
   end
 
-  if not terms.deletes then
-    put(key, value, lifetime)
-  elseif is_full or not pcall(put, key, value, lifetime) then
-    -- A server that is full takes a delete, and then lets the script go on writing. As in
-    -- tombstones.py, only a task that has succeeded does without its tombstone.
-    is_full = true
-    redis.call('DEL', key)
-    if not (old and old.state == 'SUCCESS') then
-      pcall(put, key, value, lifetime)
+  if terms.deletes then
+    local stored, problem = pcall(put, key, value, lifetime)
+    if not stored then
+      -- A server that is full takes a delete, and then lets the script go on writing. Any other
+      -- problem comes up again, with the record as it was.
+      if string.find(problem.err or problem, 'OOM ') then
+        redis.call('DEL', key)
+      end
+      put(key, value, lifetime)
     end
+  else
+    put(key, value, lifetime)
   end
   local new = (index or terms.journal or terms.apart) and not terms.deletes and parse(value)
   if terms.journal or terms.apart then
