@@ -114,7 +114,7 @@ class HookStore:
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         return [head for head in self.heads(task_ids) if head.state == DELETED]
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
         self._backend._delete(task_ids)
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:

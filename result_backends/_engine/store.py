@@ -180,7 +180,7 @@ class Store(Protocol):
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         """Return the tombstones among these ids, which an engine's other reads leave out."""
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
         """Delete records. What ``call`` says goes into their tombstones."""
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:

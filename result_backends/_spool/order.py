@@ -22,7 +22,7 @@ from result_backends._model import (
     first_write_time,
     last_write_time,
 )
-from result_backends._model.past import last_delete_time
+from result_backends._model.past import is_in_past, last_delete_time
 from result_backends._runtime import clock
 
 #: A record that is made within this many microseconds of a ``forget`` finds its tombstone, even if
@@ -51,6 +51,8 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
     if change.apply(head) is None:
         if is_forgotten:
             return "it was stored before, and the task has been forgotten"
+        if is_in_past(change.record, head.past):
+            return "it, or a later write of its task, was stored before and has been replaced"
         return f"the store holds a {head.state} that is final, or is a later write of that task"
     if _are_of_one_sending(change.record, head):
         return None

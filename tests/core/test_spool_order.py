@@ -14,8 +14,6 @@ import msgpack
 import pytest
 
 from result_backends import Backend, BackendError, TaskStuck, Write
-from result_backends._actions import targets
-from result_backends._actions.actions import Operator
 from result_backends._engine import changes
 from result_backends._engine.options import BRIEFLY
 from result_backends._engine.requests import REFUSED, SPOOLED, STORED
@@ -26,6 +24,7 @@ from result_backends._runs.order import Place
 from result_backends._runtime import clock
 from result_backends._spool import entries, forgetting
 from result_backends.testing.contract.helpers import eventually
+from tests.support.actions import forget_as_an_operator
 from tests.support.commands import run
 from tests.support.servers import PASSWORD, Redis
 from tests.support.spools import down, files, no_background_replay, worker_run
@@ -315,12 +314,6 @@ class TestRecordsThatCameLater:
         assert delivered(spooling).status == "SUCCESS"
 
 
-def forget_as_an_operator(backend, task_id):
-    engine = backend.rb_engine
-    (result,) = Operator(engine).forget(targets.named(engine, [task_id]))
-    assert result.reason is None
-
-
 class TestAFullRedis:
     @pytest.fixture
     def server(self, own_server):
@@ -356,7 +349,7 @@ class TestAFullRedis:
     @pytest.mark.parametrize("forget", [Backend.forget, forget_as_an_operator])
     @pytest.mark.parametrize("used_again", [False, True])
     def test_so_does_one_of_a_success_whose_reply_was_lost(
-        self, server, spooling, other, forget, used_again
+        self, server, spooling, other, forget, used_again, caplog
     ):
         with down(spooling, lose_reply=True):
             assert spooling.mark_as_done("t", "spooled")
@@ -367,8 +360,11 @@ class TestAFullRedis:
             other.store_result("t", None, "PENDING")
         meta = delivered(spooling)
         assert (meta.exists, meta.status) == (used_again, "PENDING")
+        assert "was stored before" in caplog.text
 
-    @pytest.mark.parametrize(("denied", "cause"), [("-@scripting", "maxmemory"), ("-set", "run")])
+    @pytest.mark.parametrize(
+        ("denied", "cause"), [("-@scripting", "maxmemory"), ("-set", "(can't|permissions to) run")]
+    )
     def test_one_that_cannot_hold_says_so(self, server, other, opened, denied, cause):
         other.mark_as_done("ended")
         other.mark_as_started("running")

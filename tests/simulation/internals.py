@@ -212,12 +212,12 @@ class _Remote(Layer):
         land = self._model.sending(batch, self._world.thread, apply, content_of)
         return self._change(self._model.describe(batch), land)
 
-    def delete(self, task_ids, call=None):
+    def delete(self, task_ids, call):
         if self._is_hot:
-            return self._ask(self.inner.delete, task_ids)
+            return self._ask(self.inner.delete, task_ids, call)
 
         def apply():
-            self.inner.delete(task_ids)
+            self.inner.delete(task_ids, call)
             self._model.deleted(task_ids)
 
         return self._change("delete", apply)

@@ -15,6 +15,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import (
+    Backend,
     BackendGetMetaError,
     BackendStoreError,
     ConfigurationError,
@@ -32,6 +33,8 @@ from result_backends._waiting.watcher import Watcher
 from result_backends.codec.payload import POINTER
 from result_backends.testing import BackendContract, inject_failures
 from result_backends.testing.contract.helpers import eventually
+from result_backends.testing.faults import InjectedFault
+from tests.support.actions import forget_as_an_operator
 from tests.support.commands import run, run_json
 from tests.support.proxy import Proxy
 from tests.support.runs import script
@@ -95,6 +98,30 @@ def test_a_large_result_is_an_object_until_it_is_forgotten(url, opened, folder):
     assert (without.status, opened(url).get_task_meta("s").result) == ("SUCCESS", 1)
     backend.forget("t")
     assert objects(folder) == []
+
+
+@pytest.mark.parametrize("forget", [Backend.forget, forget_as_an_operator])
+@pytest.mark.parametrize("used_again", [False, True])
+def test_a_forget_whose_reply_is_lost_removes_the_object(url, opened, folder, forget, used_again):
+    def lose_the_first_reply(batch):
+        accepted = write(batch)
+        if written.call_count == 1:
+            if used_again:
+                other.mark_as_done("t", LARGE + b"new")
+            raise InjectedFault
+        return accepted
+
+    backend, other = opened(url, offload=folder), opened(url, offload=folder)
+    backend.mark_as_done("t", LARGE)
+    write = backend._write
+    with (
+        inject_failures(backend, times=0),  # its own lost reply comes after the object has gone
+        patch.object(backend, "_write", side_effect=lose_the_first_reply) as written,
+    ):
+        forget(backend, "t")
+    left = (LARGE + b"new", 1) if used_again else (None, 0)
+    assert written.called
+    assert (backend.get_task_meta("t").result, len(objects(folder))) == left
 
 
 def test_a_forget_during_the_upload_holds(url, opened, folder):

@@ -249,6 +249,16 @@ def test_redis_6_that_turns_read_only_is_retried(own_server, opened):
     assert "READONLY" in events[0].cause or "read only" in events[0].cause
 
 
+def test_redis_6_takes_a_tombstone_when_it_is_full(own_server, opened):
+    server = own_server(Redis6())
+    backend = opened(server.url())
+    backend.mark_as_done("t")
+    with server.client() as admin:
+        admin.config_set("maxmemory", 1)
+        backend.forget("t")
+    assert [record.task_id for record in backend.rb_engine.store.tombstones(["t"])] == ["t"]
+
+
 def test_a_cluster_behind_one_address_works(own_server, opened):
     server = own_server(Redis("--cluster-enabled", "yes"))
     with server.client() as admin:

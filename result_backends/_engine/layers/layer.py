@@ -47,7 +47,7 @@ class Layer:
     def tombstones(self, task_ids: Sequence[str]) -> Iterable[Record]:
         return self.inner.tombstones(task_ids)
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
         self.inner.delete(task_ids, call)
 
     def skew(self, task_id: str, may_ask: bool = True) -> Skew | None:

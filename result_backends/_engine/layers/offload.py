@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import re
 import time
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import compress
 
 from result_backends._engine.batches import read_batches
 from result_backends._engine.describing import describe
@@ -21,6 +21,8 @@ from result_backends._engine.layers.layer import Layer, converting
 from result_backends._engine.layers.objects import ObjectFault, Objects
 from result_backends._engine.store import DeleteCall, Fault, Searcher, Store
 from result_backends._model import OMITTED, Change, Record, digest, is_internal_id
+from result_backends._model.past import token_mark
+from result_backends._runtime.recent import put_newest
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
 from result_backends.settings import Settings
@@ -35,6 +37,7 @@ _OURS = re.compile(rf"{_FOLDER}/{_FILE}(\.{_FOLDER})?(\.[0-9a-f]{{8}})?")
 #: A younger object may be waiting for its pointer.
 _UNUSED_AFTER = 86400.0
 _LONGEST_HEADER = 2 + 4 * 255
+_MOST_NOTED = 10_000
 
 
 def _header(task_id: str) -> bytes:
@@ -53,6 +56,13 @@ def _target(record: Record) -> tuple[str, int] | None:
     return match["name"].decode(), int(match["size"])
 
 
+def _is_left_behind(name: str, head: Record) -> bool:
+    """Return whether a record points elsewhere, and refuses late copies of the object's write."""
+    target = _target(head)
+    is_refused = token_mark(int(name.rpartition("-")[2], 16)) in (head.past or "")
+    return is_refused and not (target and target[0] == name)
+
+
 def _as_heads(records: Iterable[Record]) -> list[Record]:
     return [record._replace(payload=OMITTED) if _target(record) else record for record in records]
 
@@ -69,6 +79,8 @@ class Offload(Layer):
         self._objects = Objects(settings.offload or "", settings.attempt_timeout)
         self._over = settings.offload_over
         self._namespace = settings.namespace
+        #: By task id: the objects that go once the task's delete has been answered.
+        self._noted: OrderedDict[str, set[str]] = OrderedDict()
 
     def _folder(self, identity: str) -> str:
         """Return the folder of the store with this identity.
@@ -101,12 +113,11 @@ class Offload(Layer):
                     created[index] = name
                 pointer = POINTER + f"{name} {len(record.payload)}".encode()
                 sent[index] = changes[index]._replace(record=record._replace(payload=pointer))
-        deleted = [change.record.task_id for change in changes if change.deletes]
-        pointers = self._pointers(deleted) if deleted else {}
+        if deleted := [change.record.task_id for change in changes if change.deletes]:
+            self._note_objects(deleted)
         accepted = self.inner.write(sent)
-        for change in compress(changes, accepted) if pointers else ():
-            if change.deletes and change.record.task_id in pointers:
-                self._remove_forgotten(pointers[change.record.task_id])
+        if deleted:
+            self._remove_noted(deleted)
         for index, name in created.items():
             if not accepted[index]:
                 self._remove_refused(name, changes[index].record.task_id)
@@ -123,15 +134,28 @@ class Offload(Layer):
                 self._objects.get(name, 0, 1)
                 self._objects.remove(name)
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
-        names = self._pointed_to(task_ids)
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
+        self._note_objects(task_ids)
         self.inner.delete(task_ids, call)
-        # A retry leaves a record that has been made since its first attempt.
-        for name in names and names - self._pointed_to(task_ids):
-            self._remove_forgotten(name)
+        self._remove_noted(task_ids)
+
+    def _note_objects(self, task_ids: Sequence[str]) -> None:
+        """Remember these tasks' objects, since a delete's retry may find their pointers gone."""
+        for task_id, name in self._pointers(task_ids).items():
+            put_newest(self._noted, task_id, {name, *self._noted.get(task_id, ())}, _MOST_NOTED)
+
+    def _remove_noted(self, task_ids: Sequence[str]) -> None:
+        """Remove those of these tasks' noted objects that no record can point to again."""
+        noted = {k: names for k in task_ids if (names := self._noted.get(k))}
+        heads = {head.task_id: head for head in self._heads(list(noted))}
+        for task_id, names in noted.items():
+            for name in names:
+                if task_id not in heads or _is_left_behind(name, heads[task_id]):
+                    self._remove_forgotten(name)
+            self._noted.pop(task_id, None)
 
     def _remove_forgotten(self, name: str) -> None:
-        """Try twice to remove an object, since a retry of the whole call would find no pointer."""
+        """Try twice to remove an object. Its task is gone, so a failure is not the call's."""
         for _ in range(2):
             with suppress(ObjectFault):  # a purge finds it
                 self._objects.remove(name)
@@ -143,9 +167,12 @@ class Offload(Layer):
 
     def _pointers(self, task_ids: Sequence[str]) -> dict[str, str]:
         """Return the name of each task's object, for those whose record points to one."""
-        batches = read_batches(self.inner, task_ids)
-        heads = (head for batch in batches for head in self.inner.heads(batch, True))
+        heads = self._heads(task_ids)
         return {head.task_id: target[0] for head in heads if (target := _target(head))}
+
+    def _heads(self, task_ids: Sequence[str]) -> Iterable[Record]:
+        batches = read_batches(self.inner, task_ids)
+        return (head for batch in batches for head in self.inner.heads(batch, True))
 
     # Reading.
 

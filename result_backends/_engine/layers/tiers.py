@@ -199,7 +199,7 @@ class Tiers(Layer):
         # A copy that is about to expire must still replace the copy before it.
         return build.caching(record, None if ttl is None else max(ttl, build.AT_ONCE))
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
         # Tombstones go first, so that nothing is deleted if the hot tier would go on serving it.
         # They go again afterwards, so that they outlast every reader however long that took.
         self._mark_deleted(task_ids)

@@ -11,7 +11,7 @@ from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Journal, JournalRange, StoredEntry
-from result_backends._model import DELETED, Change, NewEntry, Record, is_internal_id, new_token
+from result_backends._model import DELETED, Change, NewEntry, Record, is_internal_id
 from result_backends._model.past import token_mark
 
 #: A record that changes under this many tries is then replaced with no guard.
@@ -43,15 +43,15 @@ class Tombstones(Layer):
     def journal(self) -> Journal | None:
         return _LiveJournal(journal) if (journal := self.inner.journal) else None
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
         tasks = [each for each in task_ids if self.traits.tombstones and not is_internal_id(each)]
-        left, call = tasks, call or DeleteCall(new_token())
+        left = tasks
         for tries in range(_MOST_TRIES + 1):
             batches = read_batches(self, left)
             left = [k for batch in batches for k in self._replace(batch, call, tries < _MOST_TRIES)]
         replaced = set(tasks)
         if rest := [each for each in task_ids if each not in replaced]:
-            self.inner.delete(rest)
+            self.inner.delete(rest, call)
 
     def _replace(self, task_ids: Sequence[str], call: DeleteCall, guarded: bool) -> list[str]:
         """Write a tombstone over each record as it is read, and return the ids that have changed.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from result_backends._engine import changes as build
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Store
-from result_backends._model import Change, is_internal_id, new_token
+from result_backends._model import Change, is_internal_id
 from result_backends._runtime.recent import put_newest
 
 _MOST_TASKS = 10_000
@@ -42,8 +42,8 @@ class Unanswered(Layer):
         finally:
             del self._on_their_way[key]
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
-        token, theirs = call or DeleteCall(new_token())  # a pair of tiers has its own
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
+        token, theirs = call  # a pair of tiers has its own
         tokens = {key: theirs.get(key) or own for key, own in self._of(task_ids).items()}
         self.inner.delete(task_ids, DeleteCall(token, tokens))
 

@@ -13,7 +13,7 @@ from result_backends._engine.hooks import Hooks
 from result_backends._engine.layers import for_engine
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Fault, Store, Traits, capabilities_of
-from result_backends._model import Change, Record
+from result_backends._model import Change, Record, new_token
 from result_backends._spool import attach_spool
 from result_backends.backend import Backend
 from result_backends.settings import Settings
@@ -58,7 +58,7 @@ class LayeredBackend(Backend):
         return self._rb_layer.heads(task_ids)
 
     def _delete(self, task_ids: Sequence[str]) -> None:
-        self._rb_layer.delete(task_ids)
+        self._rb_layer.delete(task_ids, DeleteCall(new_token()))
 
     def _ping(self) -> None:
         self._rb_layer.ping()
@@ -125,7 +125,7 @@ class _ThroughHooks(Layer):
                 return heads
         return self._hooks.heads(task_ids)
 
-    def delete(self, task_ids: Sequence[str], call: DeleteCall | None = None) -> None:
+    def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
         (self._hooks if self._overrides("_delete") else self.inner).delete(task_ids, call)
 
     def ping(self) -> None:
