@@ -53,12 +53,12 @@ def drain(
     ``check_store`` is called before the store is used, which it is not if nothing waits for it.
     """
     folder = folder_of(engine, directory)
-    folder.takes_any_login = any_login
+    folder.takes_any_login, folder.takes_doubtful = any_login, doubtful
     replay = Replay(engine, folder)
-    if folder.has_entries(doubtful) or folder.other_writers(doubtful):
+    if folder.has_entries() or folder.other_writers():
         check_store()
-        if folder.other_writers(doubtful):
+        if folder.other_writers():
             engine.run("replay", learn_identity, engine.store, folder)
-        for _ in replay.batches(doubtful):
+        for _ in replay.batches():
             pass
     return replay.counts

@@ -41,9 +41,11 @@ class Backlog(NamedTuple):
         return None if self.oldest is None else max(0.0, (clock.now() - self.oldest) / 1e6)
 
     def plus(self, more: Sequence[EntryFile]) -> Backlog:
+        """Add these entries. A doubtful one takes up room, but is not on its way."""
         size = sum(-(-entry.size // _BLOCK) * _BLOCK for entry in more)
-        oldest = self.oldest or min((entry.written_at for entry in more), default=None)
-        return Backlog(self.entries + len(more), self.size + size, oldest)
+        times = [entry.written_at for entry in more if not entry.doubtful_until]
+        oldest = self.oldest or min(times, default=None)
+        return Backlog(self.entries + len(times), self.size + size, oldest)
 
 
 class Folder:
@@ -58,30 +60,39 @@ class Folder:
         self.path = path
         self.owner = owner or Owner()
         self.takes_any_login = owner is None
+        #: Whether the entries that wait for a person count as any others.
+        self.takes_doubtful = False
         self._label = label
         self._max_bytes = max_bytes
         #: The last count, with what this process has added since.
         self._known = Backlog()
         self._count_again_at = self._count_again_above = 0.0
 
-    def entries(self, doubtful: bool = False) -> list[EntryFile]:
-        """Return the entries, the oldest first. ``doubtful`` adds those that wait for a person."""
-        return sorted(filter(self._is_ours, self._files(doubtful)))
+    def entries(self) -> list[EntryFile]:
+        """Return the entries to deliver, the oldest first."""
+        return sorted(filter(self._is_ours, self._due()))
 
-    def has_entries(self, doubtful: bool = False) -> bool:
-        return any(map(self._is_ours, self._files(doubtful)))
+    def every_entry(self) -> list[EntryFile]:
+        """Return the doubtful entries too, in no order."""
+        return list(filter(self._is_ours, self._files()))
 
-    def other_writers(self, doubtful: bool = False) -> set[Owner]:
+    def has_entries(self) -> bool:
+        return any(map(self._is_ours, self._due()))
+
+    def other_writers(self) -> set[Owner]:
         """Return who wrote the entries that ``owner`` may not deliver."""
-        return {file.writer for file in self._files(doubtful) if not self._is_ours(file)}
+        return {file.writer for file in self._due() if not self._is_ours(file)}
 
     def _is_ours(self, file: EntryFile) -> bool:
         return self.takes_any_login or self.owner.may_deliver(file.writer)
 
-    def _files(self, doubtful: bool) -> Iterator[EntryFile]:
+    def _due(self) -> Iterator[EntryFile]:
         # A doubtful entry that has expired counts as any other, so that a replay removes it.
-        files, now = filter(None, map(entries.file_named, self._names())), clock.now()
-        return (file for file in files if doubtful or file.doubtful_until <= now)
+        now = clock.now()
+        return (file for file in self._files() if self.takes_doubtful or file.doubtful_until <= now)
+
+    def _files(self) -> Iterator[EntryFile]:
+        return filter(None, map(entries.file_named, self._names()))
 
     def read_label(self) -> str:
         return (self.path / LABEL).read_text(errors="replace").strip()
@@ -99,7 +110,7 @@ class Folder:
         return sum(name.endswith(".bad") for name in self._names())
 
     def doubtful(self) -> int:
-        return sum(file.doubtful_until > clock.now() for file in self.entries(doubtful=True))
+        return sum(file.doubtful_until > clock.now() for file in self.every_entry())
 
     def _names(self) -> Iterator[str]:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path) as files:
@@ -107,9 +118,7 @@ class Folder:
 
     def count(self) -> Backlog:
         started = clock.monotonic()
-        files = self.entries(doubtful=True)  # those take up room, but are not on their way
-        waiting = Backlog().plus([file for file in files if not file.doubtful_until])
-        known = self._known = waiting._replace(size=Backlog().plus(files).size)
+        known = self._known = Backlog().plus(self.every_entry())
         now = clock.monotonic()
         self._count_again_at = now + max(1.0, (now - started) / LISTING_SHARE)
         # Other processes fill the folder too, so each takes only a share of the room unseen.

@@ -86,7 +86,7 @@ class TaskIndex:
     def _list(self) -> None:
         started = clock.monotonic()
         by_task: dict[str | None, list[EntryFile]] = {}
-        for file in self._folder.entries(doubtful=True):
+        for file in self._folder.every_entry():
             by_task.setdefault(file.task or self._task_in(file), []).append(file)
         self._by_task = by_task
         self._good_until = started + (clock.monotonic() - started) / LISTING_SHARE

@@ -58,14 +58,11 @@ class Replay:
         change = changes.internal(internal_id("probe", "spool"), " probe", b"", _PROBE_TTL)
         self._engine.using(_ONE_ATTEMPT).write_many([change], "replay")
 
-    def batches(self, doubtful: bool = False) -> Iterator[None]:
-        """Deliver the entries, the oldest first, and yield between batches.
-
-        With ``doubtful``, those that have been kept back get the benefit of the doubt.
-        """
+    def batches(self) -> Iterator[None]:
+        """Deliver the entries, the oldest first, and yield between batches."""
         batch: _Batch = {}
         size = 0
-        for file in self._folder.entries(doubtful):
+        for file in self._folder.entries():
             if outcome := self._read(file):
                 batch[file] = outcome
                 size += file.size
