@@ -126,8 +126,8 @@ class Write:
     reading: int
     #: The run whose write this one replaced.
     replaced: Run | None = None
-    #: The process whose heartbeat last rewrote this write's record.
-    kept_by: object = None
+    #: The live runs of the process whose heartbeat last rewrote this write's record.
+    kept_by: tuple[Run, ...] = ()
     #: When the copy that last reached the store was sent, and when its sender had last found the
     #: store down by then.
     sent_at: float = -math.inf
@@ -262,6 +262,10 @@ class Model:
     def _runs_of(self, task_id):
         return [run for run in self.runs if run.task_id == task_id]
 
+    def _leased_runs(self, process, task_id):
+        runs = self._runs_of(task_id)
+        return tuple(run for run in runs if run.process is process and run.leased and not run.ended)
+
     def sent(self, act):
         """Hear that a message has gone to the broker."""
         if act.kind == "retry action":
@@ -301,6 +305,7 @@ class Model:
             for index, write in writes.items()
             if batch[index].deletes
         }
+        heartbeats = {i: self._leased_runs(thread.process, batch[i].task_id) for i in writes}
         for index, copy in copies.items():
             self._copies[thread.process, batch[index].task_id].append(copy)
 
@@ -321,7 +326,7 @@ class Model:
                         self._log("stored", f"{task_id}: upkeep by {thread.process.name}")
                         self._history[task_id].append(write)
                         if stored := self.stored.get(task_id):
-                            stored.kept_by = thread.process
+                            stored.kept_by = heartbeats[index]
                 elif not accepted[index]:
                     # A replay that finds the record changed judges its entry again.
                     if spooled_at is None and not sent.deletes:
@@ -464,7 +469,7 @@ class Model:
             runs = [write.run for write in (old, seen)]
             holds |= all(runs) and old.run.series is seen.run.series
             # The run that was shown still lives, and its heartbeat has taken the record back.
-            holds |= bool(seen.run and seen.run.leased and old.kept_by is seen.run.process)
+            holds |= seen.run in old.kept_by
             excuse = not all(run and run.kind != "plain" for run in runs) and "plain action"
         self.check("action", holds, f"{new.act.name} replaced {old}, having seen {seen}", excuse)
 
