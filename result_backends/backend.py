@@ -104,7 +104,7 @@ class Backend(Hooks):
         )
         checked = read_settings({**from_query, **settings}, self._store_settings)
         self.url = replace(rest, password=checked.password or rest.password)
-        store = with_order(HookStore(self, from_url=url is not None))
+        store = with_order(HookStore(self, from_url=url is not None), lambda: self.settings)
         self.rb_engine = Engine(for_engine(store, checked), OwnRetries(self), checked)
         attach_spool(self.rb_engine)
 

@@ -212,7 +212,7 @@ def if_unchanged(change: Change, record: Record | None) -> Change:
     With None, or a damaged record, it is taken only where there is no record.
     """
     if record is None or record.state == UNREADABLE:
-        return change._replace(only=_NO_STATES, create=True, durable=True)
+        return change._replace(if_token=None, only=_NO_STATES, create=True, durable=True)
     return change._replace(if_token=record.token, create=False, durable=True)
 
 

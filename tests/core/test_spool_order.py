@@ -362,20 +362,28 @@ class TestAFullRedis:
         assert (meta.exists, meta.status) == (used_again, "PENDING")
         assert "was stored before" in caplog.text
 
-    @pytest.mark.parametrize(
-        ("denied", "cause"), [("-@scripting", "maxmemory"), ("-set", "(can't|permissions to) run")]
-    )
-    def test_one_that_cannot_hold_says_so(self, server, other, opened, denied, cause):
-        other.mark_as_done("ended")
-        other.mark_as_started("running")
+    def user_without(self, server, right):
         with server.client() as admin:
-            admin.execute_command("ACL", "SETUSER", "plain", "on", ">pw", "~*", "+@all", denied)
-        plain = opened(server.url().replace(f":{PASSWORD}@", "plain:pw@"))
-        with self.full(server):
-            for task_id in "ended", "running":
-                with pytest.raises(BackendError, match=cause):
-                    plain.forget(task_id)
-        assert all(meta.exists for meta in other.get_many(["ended", "running"]).values())
+            admin.execute_command("ACL", "SETUSER", "plain", "on", ">pw", "~*", "+@all", right)
+        return server.url().replace(f":{PASSWORD}@", "plain:pw@")
+
+    def test_without_scripts_it_makes_room_and_raises(self, server, spooling, other, opened):
+        with down(spooling, lose_reply=True):
+            assert spooling.mark_as_done("t", "spooled")
+        plain = opened(self.user_without(server, "-@scripting"))
+        with self.full(server), pytest.raises(BackendError, match="maxmemory"):
+            plain.forget("t")
+        assert not other.get_task_meta("t").exists
+        plain.forget("t")
+        other.store_result("t", None, "PENDING")
+        assert delivered(spooling).status == "PENDING"
+
+    def test_the_script_deletes_for_no_other_reason(self, server, other, opened):
+        other.mark_as_done("t")
+        plain = opened(self.user_without(server, "-set"))
+        with pytest.raises(BackendError, match=r"(can't|permissions to) run"):
+            forget_as_an_operator(plain, "t")
+        assert other.get_task_meta("t").exists
 
 
 class TestSendersOnEveryStore:
@@ -416,16 +424,31 @@ class TestSendersOnEveryStore:
         other.store_result("t", None, "PENDING")
         assert delivered(spooling).status == "PENDING"
 
-    def test_one_that_the_store_rejects_raises_and_changes_nothing(self, other):
+    @pytest.mark.parametrize("used_again", [False, True])
+    def test_so_does_one_that_must_first_make_room(self, spooling, other, used_again):
+        def write_if_there_is_room(batch, write=other._write):
+            if list(other._read(["t"])):
+                raise ValueError("the store is full")
+            return write(batch)
+
+        with down(spooling, lose_reply=True):
+            assert spooling.mark_as_done("t", "spooled")
+        with patch.object(other, "_write", write_if_there_is_room):
+            other.forget("t")
+        if used_again:
+            other.store_result("t", None, "PENDING")
+        meta = delivered(spooling)
+        assert (meta.exists, meta.status) == (used_again, "PENDING")
+
+    def test_one_that_leaves_no_tombstone_raises(self, other):
         other.mark_as_done("succeeded")
         other.mark_as_started("running")
-        other.mark_as_failure("failed", KeyError())
+        task_ids = "succeeded", "running", "unknown"
         with patch.object(other, "_write", side_effect=ValueError("the store is full")):
-            for task_id in "succeeded", "running", "failed", "unknown":
+            for task_id in task_ids:
                 with pytest.raises(BackendError, match="the store is full"):
                     other.forget(task_id)
-        metas = other.get_many(["succeeded", "running", "failed"]).values()
-        assert [meta.status for meta in metas] == ["SUCCESS", "STARTED", "FAILURE"]
+        assert not any(meta.exists for meta in other.get_many(task_ids).values())
 
     def test_a_forget_came_before_its_record_whatever_its_clock(self, spooling, other, url, opened):
         with clock_ahead(30):

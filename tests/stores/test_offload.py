@@ -31,6 +31,7 @@ from result_backends._model import Change, digest, new_record
 from result_backends._waiting.waiting import Wait
 from result_backends._waiting.watcher import Watcher
 from result_backends.codec.payload import POINTER
+from result_backends.stores.memory import MemoryBackend
 from result_backends.testing import BackendContract, inject_failures
 from result_backends.testing.contract.helpers import eventually
 from result_backends.testing.faults import InjectedFault
@@ -122,6 +123,18 @@ def test_a_forget_whose_reply_is_lost_removes_the_object(url, opened, folder, fo
     left = (LARGE + b"new", 1) if used_again else (None, 0)
     assert written.called
     assert (backend.get_task_meta("t").result, len(objects(folder))) == left
+
+
+def test_a_store_with_no_tombstones_removes_it_although_the_id_is_used_at_once(folder):
+    class Deleting(MemoryBackend):
+        def _delete(self, task_ids):
+            super()._delete(task_ids)
+            self.mark_as_done("t", "new")
+
+    with Deleting(offload=folder) as backend:
+        backend.mark_as_done("t", LARGE)
+        backend.forget("t")
+        assert (backend.get_task_meta("t").result, objects(folder)) == ("new", [])
 
 
 def test_a_forget_during_the_upload_holds(url, opened, folder):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from result_backends._engine.layers.timing import Timing
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
     from result_backends._engine.layers.offload import Offload
 
 
-def with_order(store: Store) -> Store:
+def with_order(store: Store, settings: Callable[[], Settings]) -> Store:
     """Return a server's store behind the layers that keep late writes in their place."""
-    return Tombstones(Timing(store))
+    return Tombstones(Timing(store), settings)
 
 
 def for_engine(store: Store, settings: Settings) -> Store:

@@ -21,7 +21,6 @@ from result_backends._engine.layers.layer import Layer, converting
 from result_backends._engine.layers.objects import ObjectFault, Objects
 from result_backends._engine.store import DeleteCall, Fault, Searcher, Store
 from result_backends._model import OMITTED, Change, Record, digest, is_internal_id
-from result_backends._model.past import token_mark
 from result_backends._runtime.recent import put_newest
 from result_backends.codec.payload import POINTER
 from result_backends.errors import ResultTooLarge
@@ -56,11 +55,8 @@ def _target(record: Record) -> tuple[str, int] | None:
     return match["name"].decode(), int(match["size"])
 
 
-def _is_left_behind(name: str, head: Record) -> bool:
-    """Return whether a record points elsewhere, and refuses late copies of the object's write."""
-    target = _target(head)
-    is_refused = token_mark(int(name.rpartition("-")[2], 16)) in (head.past or "")
-    return is_refused and not (target and target[0] == name)
+def _name(record: Record) -> str | None:
+    return target[0] if (target := _target(record)) else None
 
 
 def _as_heads(records: Iterable[Record]) -> list[Record]:
@@ -79,8 +75,8 @@ class Offload(Layer):
         self._objects = Objects(settings.offload or "", settings.attempt_timeout)
         self._over = settings.offload_over
         self._namespace = settings.namespace
-        #: By task id: the objects that go once the task's delete has been answered.
-        self._noted: OrderedDict[str, set[str]] = OrderedDict()
+        #: For each task that is being deleted: its objects, with their records' first tokens.
+        self._noted: OrderedDict[str, dict[str, int]] = OrderedDict()
 
     def _folder(self, identity: str) -> str:
         """Return the folder of the store with this identity.
@@ -141,16 +137,19 @@ class Offload(Layer):
 
     def _note_objects(self, task_ids: Sequence[str]) -> None:
         """Remember these tasks' objects, since a delete's retry may find their pointers gone."""
-        for task_id, name in self._pointers(task_ids).items():
-            put_newest(self._noted, task_id, {name, *self._noted.get(task_id, ())}, _MOST_NOTED)
+        for head in self._heads(task_ids):
+            if name := _name(head):
+                names = {**self._noted.get(head.task_id, {}), name: head.first_token}
+                put_newest(self._noted, head.task_id, names, _MOST_NOTED)
 
     def _remove_noted(self, task_ids: Sequence[str]) -> None:
-        """Remove those of these tasks' noted objects that no record can point to again."""
+        """Remove these tasks' noted objects, if their records are gone or have been made anew."""
         noted = {k: names for k in task_ids if (names := self._noted.get(k))}
         heads = {head.task_id: head for head in self._heads(list(noted))}
         for task_id, names in noted.items():
-            for name in names:
-                if task_id not in heads or _is_left_behind(name, heads[task_id]):
+            head = heads.get(task_id)
+            for name, first_token in names.items():
+                if head is None or (head.first_token != first_token and _name(head) != name):
                     self._remove_forgotten(name)
             self._noted.pop(task_id, None)
 
@@ -163,12 +162,7 @@ class Offload(Layer):
 
     def _pointed_to(self, task_ids: Sequence[str]) -> set[str]:
         """Return the names of the objects that these tasks' records point to now."""
-        return set(self._pointers(task_ids).values())
-
-    def _pointers(self, task_ids: Sequence[str]) -> dict[str, str]:
-        """Return the name of each task's object, for those whose record points to one."""
-        heads = self._heads(task_ids)
-        return {head.task_id: target[0] for head in heads if (target := _target(head))}
+        return set(filter(None, map(_name, self._heads(task_ids))))
 
     def _heads(self, task_ids: Sequence[str]) -> Iterable[Record]:
         batches = read_batches(self.inner, task_ids)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -10,9 +10,10 @@ from operator import itemgetter
 from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
-from result_backends._engine.store import DeleteCall, Journal, JournalRange, StoredEntry
+from result_backends._engine.store import DeleteCall, Journal, JournalRange, Store, StoredEntry
 from result_backends._model import DELETED, Change, NewEntry, Record, is_internal_id
 from result_backends._model.past import token_mark
+from result_backends.settings import Settings
 
 #: A record that changes under this many tries is then replaced with no guard.
 _MOST_TRIES = 5
@@ -28,10 +29,14 @@ def _without_tombstones(records: Iterable[Record]) -> Iterable[Record]:
 
 
 class Tombstones(Layer):
-    """Writes tombstones, and hides them from reads.
+    """Writes tombstones, and hides them from reads. ``settings`` gives the present settings.
 
-    A task whose tombstone the store rejects stays, since any task may have an outcome in a spool.
+    No delete returns without its tombstones, since any task may have an outcome in a spool.
     """
+
+    def __init__(self, inner: Store, settings: Callable[[], Settings]) -> None:
+        super().__init__(inner)
+        self._settings = settings
 
     def read(self, task_ids: Sequence[str], fresh: bool = False) -> Iterable[Record]:
         return _without_tombstones(self.inner.read(task_ids, fresh))
@@ -61,6 +66,7 @@ class Tombstones(Layer):
         heads = {head.task_id: head for head in self.heads(task_ids, True)}
         # A record with this call's token in its past was made after an earlier attempt had landed.
         newer = {k for k, head in heads.items() if token_mark(call.token) in (head.past or "")}
+        heads = {task_id: head for task_id, head in heads.items() if task_id not in newer}
         task_ids = [each for each in task_ids if each not in newer]
         deletions = [
             changes.refusing(
@@ -69,7 +75,22 @@ class Tombstones(Layer):
             )
             for each in task_ids
         ]
-        return self._send(deletions if guarded else list(map(changes.over_any, deletions)))
+        try:
+            return self._send(deletions if guarded else list(map(changes.over_any, deletions)))
+        except self._settings().pass_through:
+            raise
+        except Exception as exc:
+            fault = self.classify(exc)
+            if fault.transient or fault.broken or not self._make_room(heads, call):
+                raise
+        return self._send([changes.if_unchanged(deletion, None) for deletion in deletions])
+
+    def _make_room(self, heads: Mapping[str, Record], call: DeleteCall) -> bool:
+        """Delete the unchanged records, as even a full store can. Return whether there were any."""
+        now = self.heads(list(heads), True) if heads else ()
+        if unchanged := [head.task_id for head in now if head.token == heads[head.task_id].token]:
+            self.inner.delete(unchanged, call)
+        return bool(unchanged)
 
     def _send(self, deletions: Sequence[Change]) -> list[str]:
         """Write these tombstones, and return the ids of those that are refused."""
