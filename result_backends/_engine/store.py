@@ -71,6 +71,8 @@ class DeleteCall(NamedTuple):
     token: int
     #: By task id: the tokens of the caller's own writes that may yet land, the newest first.
     unanswered: Mapping[str, Sequence[int]] = {}
+    #: It is given the heads of the records that tombstones are about to replace.
+    on_replacing: Callable[[Iterable[Record]], None] | None = None
 
 
 # The optional parts. ``Hooks`` says what each function must do.

@@ -125,6 +125,22 @@ def test_a_forget_whose_reply_is_lost_removes_the_object(url, opened, folder, fo
     assert (backend.get_task_meta("t").result, len(objects(folder))) == left
 
 
+@pytest.mark.parametrize("tiered", [False, True])
+def test_a_forget_removes_the_object_of_a_write_that_overtakes_it(url, opened, folder, tiered):
+    def write_after_another(batch):
+        if written.call_count == 1:
+            assert other.mark_as_done("t", LARGE)
+        return write(batch)
+
+    backend = opened(f"memory://{uuid.uuid4().hex};{url}" if tiered else url, offload=folder)
+    other, durable = opened(url, offload=folder), backend.durable if tiered else backend
+    backend.mark_as_started("t", LARGE + b"earlier")
+    write = durable._write
+    with patch.object(durable, "_write", side_effect=write_after_another) as written:
+        backend.forget("t")
+    assert (backend.get_task_meta("t").exists, objects(folder)) == (False, [])
+
+
 def test_a_store_with_no_tombstones_removes_it_although_the_id_is_used_at_once(folder):
     class Deleting(MemoryBackend):
         def _delete(self, task_ids):

@@ -110,7 +110,7 @@ class Offload(Layer):
                 pointer = POINTER + f"{name} {len(record.payload)}".encode()
                 sent[index] = changes[index]._replace(record=record._replace(payload=pointer))
         if deleted := [change.record.task_id for change in changes if change.deletes]:
-            self._note_objects(deleted)
+            self._note_objects(self._heads(deleted))
         accepted = self.inner.write(sent)
         if deleted:
             self._remove_noted(deleted)
@@ -131,13 +131,13 @@ class Offload(Layer):
                 self._objects.remove(name)
 
     def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
-        self._note_objects(task_ids)
-        self.inner.delete(task_ids, call)
+        self._note_objects(self._heads(task_ids))  # a ``_delete`` hook tells of no records
+        self.inner.delete(task_ids, call._replace(on_replacing=self._note_objects))
         self._remove_noted(task_ids)
 
-    def _note_objects(self, task_ids: Sequence[str]) -> None:
-        """Remember these tasks' objects, since a delete's retry may find their pointers gone."""
-        for head in self._heads(task_ids):
+    def _note_objects(self, heads: Iterable[Record]) -> None:
+        """Remember these records' objects, since a delete's retry may find the pointers gone."""
+        for head in heads:
             if name := _name(head):
                 names = {**self._noted.get(head.task_id, {}), name: head.first_token}
                 put_newest(self._noted, head.task_id, names, _MOST_NOTED)

@@ -68,6 +68,8 @@ class Tombstones(Layer):
         newer = {k for k, head in heads.items() if token_mark(call.token) in (head.past or "")}
         heads = {task_id: head for task_id, head in heads.items() if task_id not in newer}
         task_ids = [each for each in task_ids if each not in newer]
+        if call.on_replacing:
+            call.on_replacing(heads.values())
         deletions = [
             changes.refusing(
                 changes.deleting(each, heads.get(each), lasts=True, token=call.token),

@@ -43,9 +43,9 @@ class Unanswered(Layer):
             del self._on_their_way[key]
 
     def delete(self, task_ids: Sequence[str], call: DeleteCall) -> None:
-        token, theirs = call  # a pair of tiers has its own
+        theirs = call.unanswered  # a pair of tiers has its own
         tokens = {key: theirs.get(key) or own for key, own in self._of(task_ids).items()}
-        self.inner.delete(task_ids, DeleteCall(token, tokens))
+        self.inner.delete(task_ids, call._replace(unanswered=tokens))
 
     def _was_turned_away(self, error: Exception) -> bool:
         """Return whether the write is known not to land, so that an outage takes up no room."""
