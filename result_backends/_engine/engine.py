@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 
 from result_backends._engine.calls import Call
 from result_backends._engine.forgotten import Forgotten
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from result_backends._engine.tracing import Tracing
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _UNTRACED = nullcontext()
 #: The keyword under which a call's progress travels through a subclass's own ``ensure``.
@@ -196,7 +197,11 @@ class Engine:
     def delete(self, task_ids: Sequence[str], operation: str) -> None:
         """Delete one batch of records, after dropping the writes that this process has for them."""
         self.drop_waiting_writes(task_ids)
-        self.run(operation, self.store.delete, task_ids, DeleteCall(new_token()))
+        self.delete_stored(task_ids, operation)
+
+    def delete_stored(self, record_ids: Sequence[str], operation: str) -> None:
+        """Delete one batch of records from the store alone, which is enough for internal ones."""
+        self.run(operation, self.store.delete, record_ids, DeleteCall(new_token()))
 
     def drop_waiting_writes(self, task_ids: Sequence[str]) -> None:
         """Drop the writes of these tasks that sleep in backoff or wait in the spool."""
@@ -274,7 +279,7 @@ class Engine:
 
     # The retry loop.
 
-    def run(self, operation: str, method: Callable[..., T], *args: Any) -> T:
+    def run(self, operation: str, method: Callable[[*Ts], T], *args: *Ts) -> T:
         """Call any other method of the store, with retries."""
         return self.finish(SingleStep(self, operation, partial(method, *args)))
 

@@ -88,7 +88,7 @@ class SavedGroups:
         return record and self._engine.codec.result(group_id, record.payload)
 
     def delete(self, group_id: str) -> None:
-        self._engine.run("group", self._engine.store.delete, [saved_group_id(group_id)])
+        self._engine.delete_stored([saved_group_id(group_id)], "group")
 
 
 class Group:
@@ -96,7 +96,6 @@ class Group:
 
     def __init__(self, engine: Engine, group_id: str, ttl: Expires = DEFAULT) -> None:
         self._engine = engine
-        self._store = engine.store
         self._groups = groups_of(engine)
         self._get = partial(_get, engine)
         self._put = partial(_put, engine)
@@ -126,9 +125,9 @@ class Group:
 
     def _remove(self) -> None:
         # In this order, whoever adds a member or wins the claim too late finds the group unknown.
-        self._step(self._store.delete, [self._size_id, self._callback_id])
+        self._engine.delete_stored([self._size_id, self._callback_id], "group")
         self._drop_members()
-        self._step(self._store.delete, [self._note_id, self._owner_id, self._claim_id])
+        self._engine.delete_stored([self._note_id, self._owner_id, self._claim_id], "group")
 
     def set_size(self, size: int) -> None:
         """Store the size. Do so before the last member reports, since only a report claims."""
@@ -180,7 +179,7 @@ class Group:
                 break
             self._engine.sleep(LEASE / 100)
         if claim and self._ttl is None and not self._is_full(upper_bound):
-            self._step(self._store.delete, [self._owner_id, self._claim_id])
+            self._engine.delete_stored([self._owner_id, self._claim_id], "group")
             return None  # the claim was free only because the group has been removed meanwhile
         return claim
 

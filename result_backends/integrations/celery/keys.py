@@ -188,7 +188,7 @@ class KeyValue:
             return
         engine = self._engine_for_clients()
         with translating:
-            engine.run("delete", engine.store.delete, [self._record_id(key)])
+            engine.delete_stored([self._record_id(key)], "delete")
 
     def expire(self, key: Any, value: Any) -> bool:
         seconds = 0 if isinstance(value, int | float) and value < 0 else parsing.duration(value)
