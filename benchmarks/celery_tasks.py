@@ -80,7 +80,7 @@ def chord_growth(url: str) -> float:
             request = Context(id=task_id, group=group_id, group_index=index, chord=callback)
             backend.mark_as_done(task_id, index, request)
         elapsed = time.perf_counter() - started
-        assert backend._chord(group_id).group.confirmed()
+        assert backend.rb_chord(group_id).group.confirmed()
         return elapsed / size
 
     with backend.store:

@@ -18,6 +18,7 @@ from result_backends._engine.options import CallOptions
 from result_backends._engine.proxy import pinned, unproxied
 from result_backends._engine.requests import REFUSED
 from result_backends._journal import journal, streaming
+from result_backends._journal.thinning import Thinning
 from result_backends._model import (
     FAILURE,
     RETRY,
@@ -31,6 +32,7 @@ from result_backends._model import (
 from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._runs.keeper import Keeper
+from result_backends._runs.queued import Queued
 from result_backends._search import listing, statistics
 from result_backends._search.filters import Filters, MoreFilters, select
 from result_backends._spool import attach_spool, with_backlog
@@ -477,6 +479,10 @@ class Backend(Hooks):
 
         If results wait in the spool, it first tries for up to 5 s to deliver them.
         """
+        if queued := self.rb_engine.service(Queued).pop():
+            queued.close()
+        if thinning := self.rb_engine.service(Thinning).pop():
+            thinning.close()
         if spool := self.rb_engine.spool:
             spool.close()
         if watcher := self.rb_engine.service(Watcher).pop():

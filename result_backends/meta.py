@@ -23,7 +23,7 @@ from result_backends._model import (
 )
 from result_backends.codec.fields import with_payload_fields
 from result_backends.codec.jsonable import jsonable
-from result_backends.codec.masking import Masker
+from result_backends.codec.masking import Masker, masked_arguments
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError, NotReady, RemoteError, TaskRevoked
 
@@ -298,7 +298,7 @@ def parts_of(meta: TaskMeta) -> tuple[str, Record | None, Codec, str]:
 
 
 def decoded(meta: TaskMeta) -> dict[str, Any]:
-    """Return every field for showing, with a failure masked even if its writer did not mask it.
+    """Return every field for showing, with the credentials in a failure and in arguments masked.
 
     What this process cannot decode is None, and ``decode_error`` says why.
     """
@@ -315,6 +315,7 @@ def decoded(meta: TaskMeta) -> dict[str, Any]:
                 # A value would be mistaken for the task's own. The rest is only for people.
                 if name != "result" or isinstance(shown, BaseException):
                     fields[name] = shown
+    fields["extra"] = fields["extra"] and masked_arguments(fields["extra"])
     result, traceback = fields["result"], fields["traceback"]
     is_data = meta.status == FAILURE and not isinstance(result, BaseException)
     if traceback or is_data:
@@ -330,7 +331,7 @@ def decoded(meta: TaskMeta) -> dict[str, Any]:
 class Entry(NamedTuple):
     """One entry of a task's journal."""
 
-    #: Its place, from 1. A gap means that ``journal_limit`` has dropped entries.
+    #: Its place, from 1. A gap means that ``journal_limit`` has dropped entries, or old progress.
     seq: int
     #: By its writer's clock, in UTC.
     at: datetime

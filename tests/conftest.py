@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from result_backends import Backend
 from result_backends._runtime import deadline
 from tests.support.cosmos_server import Cosmos, Proxy
+from tests.support.rabbitmq import RabbitMQ
 from tests.support.servers import SERVERS, STORES, MySQL, started
 
 pytest_plugins = ["pytester"]
@@ -51,7 +52,7 @@ def _state_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_server():
     """``shared_server(name)``: the run's one server of that kind. Do not break it."""
-    running, kinds = {}, {**SERVERS, MySQL.name: MySQL}
+    running, kinds = {}, {**SERVERS, MySQL.name: MySQL, RabbitMQ.name: RabbitMQ}
     with ExitStack() as stack:
 
         def get(name):

@@ -18,6 +18,7 @@ from result_backends._actions.targets import (
     Target,
     ended_states,
     has_only_progressed,
+    may_still_run,
     named,
     target_of,
 )
@@ -35,18 +36,12 @@ UNKNOWN = "it is unknown or has expired"
 #: How the reason starts for a task that was left because cancelling it would drop its ``extra``.
 UNDECODABLE = "its record cannot be rewritten here"
 _CHANGED = "it has changed meanwhile"
-_NOT_TOLD = (
-    "it is marked as revoked, but the workers may not have been told. "
-    "To tell them, give its id to the command 'cancel'"
-)
 _ALREADY = {
     "retry": "it has been retried already",
     "cancel": "it has been cancelled already",
     "forget": "it is gone already",
 }
 _ENDED = "it has ended in {}"
-#: The reasons of a cancellation's outcomes whose tasks are REVOKED in the store.
-_IS_REVOKED = None, _ALREADY["cancel"], _ENDED.format(REVOKED)
 _BATCH = 100
 #: After this many writes that progress has overtaken, the next one allows for more progress.
 _EXACT_TRIES = 3
@@ -69,8 +64,6 @@ class Broker(Protocol):
 
     def sending(self, meta: TaskMeta) -> Sending:
         """Return what sends this failed task again. Either may raise ``Refused``."""
-
-    def revoke(self, task_ids: Sequence[str]) -> None: ...
 
 
 class ActionResult(NamedTuple):
@@ -100,6 +93,13 @@ def _how_it_changed(action: Action, seen: Target, now: Target) -> str:
     if action == "cancel" and now.state == REVOKED:
         return _ALREADY[action]
     return _CHANGED if now.state == seen.state else f"{_CHANGED}, to {now.state}"
+
+
+def keep_from_running(engine: Engine, deleted: Iterable[Record]) -> None:
+    """Store a bare cancellation in the place of each deleted record whose task may still run."""
+    open_ones = [head for head in deleted if may_still_run(engine, head)]
+    if open_ones:
+        engine.write_many([changes.bare_cancellation(engine, head) for head in open_ones], "forget")
 
 
 class Operator:
@@ -155,7 +155,7 @@ class Operator:
         if target.state != FAILURE:
             raise Refused(f"it is {target.state}, not FAILURE" if target.state else UNKNOWN)
         if broker is None:
-            raise Refused("that needs the Celery app: use 'celery -A yourapp result-backend'")
+            raise Refused("that needs the Celery app: start the command with -A yourapp")
         if FAILURE in self._engine.settings.final_states:
             raise Refused("FAILURE is among final_states, so a new result would be refused")
         if record is None or record.token != target.token:
@@ -191,23 +191,9 @@ class Operator:
         even_if_changed: bool = False,
     ) -> Iterator[ActionResult]:
         """Revoke tasks. ``even_if_changed`` is for those that nobody was shown."""
-        # Celery's workers never ask the store, and a queued task need not have a record.
-        revoking = partial(self._revoking, reason, even_if_unknown or self._broker is not None)
-        with self._connected() as broker:
-            for batch in batched(targets, _BATCH):
-                outcomes = self._swap("cancel", batch, revoking, even_if_changed)
-                # Workers hear of it second, so that they discard no task that has changed. They
-                # hear again of one that was revoked before, in case that telling failed.
-                revoked = {each.task_id for each in outcomes if each.reason in _IS_REVOKED}
-                try:
-                    if revoked and broker and not self.dry_run:
-                        broker.revoke(sorted(revoked))
-                except BrokerError:
-                    for outcome in outcomes:
-                        untold = outcome.task_id in revoked
-                        yield ActionResult(outcome.task_id, _NOT_TOLD) if untold else outcome
-                    raise
-                yield from outcomes
+        revoking = partial(self._revoking, reason, even_if_unknown)
+        for batch in batched(targets, _BATCH):
+            yield from self._swap("cancel", batch, revoking, even_if_changed)
 
     def _revoking(self, reason: str, blind: bool, task_id: str, record: Record | None) -> Change:
         engine = self._engine
@@ -223,21 +209,27 @@ class Operator:
             raise Refused(f"{UNDECODABLE}: {exc}") from None
 
     def forget(self, targets: Iterable[Target]) -> Iterator[ActionResult]:
-        """Delete tasks, and drop the writes that this process still has for them."""
+        """Delete tasks, and drop the writes that this process still has for them.
+
+        Of a task that may still run, a bare cancellation stays.
+        """
         for batch in batched(targets, _BATCH):
+            heads: dict[str, Record] = {}
             try:
-                outcomes = self._swap("forget", batch, self._deleting)
+                outcomes = self._swap("forget", batch, partial(self._deleting, heads))
             except BackendStoreError as exc:  # its own words are of storing a state
                 cause = str(exc).removeprefix(str(BackendStoreError(exc.task_id, exc.state)))
                 raise BackendError(f"could not delete {exc.task_id!r}{cause}") from exc
             deleted = [outcome.task_id for outcome in outcomes if outcome.reason is None]
             if deleted and not self.dry_run:
                 self._engine.drop_waiting_writes(deleted)
+                keep_from_running(self._engine, [heads[task_id] for task_id in deleted])
             yield from outcomes
 
-    def _deleting(self, task_id: str, head: Record | None) -> Change:
+    def _deleting(self, heads: dict[str, Record], task_id: str, head: Record | None) -> Change:
         if head is None:
             raise Refused(UNKNOWN)
+        heads[task_id] = head
         return changes.deleting(task_id, head, lasts=self._engine.store.traits.tombstones)
 
     def _swap(

@@ -7,7 +7,17 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from result_backends._engine.engine import Engine
-from result_backends._model import FAILURE, PENDING, READY_STATES, UNREADABLE, Record, run_start
+from result_backends._model import (
+    FAILURE,
+    LAST_ATTEMPT,
+    PENDING,
+    READY_STATES,
+    REVOKED,
+    UNREADABLE,
+    Record,
+    run_start,
+)
+from result_backends._runs.order import has_ended_it
 from result_backends._search.filters import Selection
 from result_backends._search.listing import possible_states
 from result_backends._search.walking import walk
@@ -22,7 +32,8 @@ class RunIdentity(NamedTuple):
     #: Each of these is 0 if it is not known.
     series: int
     attempt: int
-    started_at: int
+    #: The id of the run that wrote the record, or else when the task last started.
+    start: int
 
 
 class Target(NamedTuple):
@@ -43,11 +54,20 @@ def ended_states(engine: Engine) -> frozenset[str]:
     return READY_STATES | engine.settings.final_states | {UNREADABLE}
 
 
+def may_still_run(engine: Engine, head: Record) -> bool:
+    """Return whether a task is unfinished, or was cancelled and no worker has yet seen to that."""
+    if head.state != REVOKED:
+        return head.state not in ended_states(engine)
+    run = head.run  # which a bare cancellation has as the last attempt
+    return bool(run and run.attempt != LAST_ATTEMPT and not has_ended_it(head))
+
+
 def target_of(engine: Engine, head: Record) -> Target:
     run = None
     if head.state != PENDING and head.state not in ended_states(engine):
         series = head.run.series if head.run else 0
-        run = RunIdentity(head.first_token, series, head.attempt or 0, run_start(head) or 0)
+        start = head.run.id if head.run and head.worker else run_start(head) or 0
+        run = RunIdentity(head.first_token, series, head.attempt or 0, start)
     return Target(head.task_id, head.state, head.token, head.updated_at, run, head.name)
 
 
@@ -78,4 +98,4 @@ def has_only_progressed(seen: Target, now: Target) -> bool:
         return False
     if old.attempt and new.attempt and old.attempt != new.attempt:
         return new.attempt > old.attempt
-    return new.started_at == old.started_at
+    return new.start == old.start

@@ -16,7 +16,7 @@ from result_backends._display import confirmation
 from result_backends._display.confirmation import LONGEST_FIELD, MOST_TASKS
 from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
-from result_backends._display.words import MAY_STILL_RUN, counted, sentence
+from result_backends._display.words import counted, sentence
 from result_backends._engine.engine import Engine
 from result_backends._model import FAILURE, check_ids
 from result_backends.errors import BackendError
@@ -29,8 +29,8 @@ VERBS = {
 }
 _EFFECTS = {
     "retry": "Each is sent to its queue again, with the same id and arguments.",
-    "cancel": "Each is marked as revoked. One that is running is not interrupted.",
-    "forget": "Results and history are removed for good. A running task is not stopped.",
+    "cancel": "One that is queued never starts. One that is running is not interrupted.",
+    "forget": "Results and history are removed for good. A task that may still run is cancelled.",
 }
 _MOST_NAMED = 200
 _MOST_GROUPS = 10
@@ -145,8 +145,7 @@ class Order:
 
     @property
     def effect(self) -> str:
-        unsure = self.action == "cancel" and self._broker is None
-        return _EFFECTS[self.action] + f" {MAY_STILL_RUN}" * unsure
+        return _EFFECTS[self.action]
 
     def preview(self, program: str, longest_field: int = LONGEST_FIELD) -> Preview:
         """Choose the tasks and try the action. An error for too many names ``program``."""

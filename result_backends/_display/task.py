@@ -15,16 +15,19 @@ from result_backends._engine import entries as journal_entries
 from result_backends._engine.engine import Engine
 from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import PENDING, STARTED, SUCCESS
+from result_backends._runs import messages
+from result_backends.codec.masking import MASKED_ARGS, masked_arguments
 from result_backends.codec.printing import abridge, printed
 from result_backends.codec.sizes import size_over
 from result_backends.errors import ConfigurationError
-from result_backends.meta import Entry, TaskMeta, decoded
+from result_backends.meta import Entry, TaskMeta, decoded, parts_of
 
 #: The most characters that are shown of a value, and of one entry of the journal.
 _LONGEST, _LONGEST_ENTRY = 20_000, 500
 _LAST_ENTRIES = 500
 #: Keys of ``extra`` that have a place of their own, or are bookkeeping.
 _NOT_LISTED = {"args", "kwargs", "worker", "queue", "attempt", "retries", "rerun", "children"}
+_NOT_LISTED |= {MASKED_ARGS}
 
 _outline = reprlib.Repr()
 _outline.maxlevel, _outline.maxstring, _outline.maxother = 3, 200, 1000
@@ -84,6 +87,9 @@ class TaskView:
         self.needs_trust = needs_trust
         self.meta, task = meta, decoded(meta)
         value, extra = task["result"], task["extra"] or {}
+        if "args" not in extra and not meta.ready and (record := parts_of(meta)[1]):
+            message = messages.read(engine, record)
+            extra = {**masked_arguments(message.extra), **extra} if message else extra
         self.decode_error: str | None = task["decode_error"]
         if needs_trust:
             self.decode_error = (

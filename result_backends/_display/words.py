@@ -31,10 +31,6 @@ def span(seconds: float) -> str:
 
 
 DONE = {"retry": "Retried", "cancel": "Cancelled", "forget": "Forgot"}
-MAY_STILL_RUN = (
-    "A running task stops when it looks. Celery's workers never do before a start, so a Celery "
-    "task may still run."
-)
 
 
 def sentence(text: str) -> str:

@@ -21,10 +21,12 @@ from result_backends._model import (
     OPTIONAL_FIELDS,
     PENDING,
     READY_STATES,
+    REVOKED,
     STARTED,
     UNREADABLE,
     Change,
     Record,
+    RunInfo,
     TaskId,
     check_id,
     check_state,
@@ -55,6 +57,8 @@ AT_ONCE = 0.001
 #: Seconds that a deleted task's tombstone lasts. That outlasts a call's retries, and the time for
 #: which Linux goes on sending what a closed socket held.
 TOMBSTONE_LIFETIME = 120.0
+#: The result of the REVOKED that stays when an operator deletes a task which may still run.
+WAS_DELETED = "deleted by an operator"
 _NO_STATES: frozenset[str] = frozenset()
 #: The payload of a result of None, with no traceback and no extra.
 _NOTHING = b"rb1 json - value 4\nnull"
@@ -63,7 +67,8 @@ _NOTHING = b"rb1 json - value 4\nnull"
 class Terms(NamedTuple):
     """Holds what a run or an adapter says of a write, beyond the arguments of ``store_result``."""
 
-    #: Optional fields of the record, by name. They win over those that ``extra`` shows.
+    #: Optional fields of the record, by name. They win over those that ``extra`` shows. With
+    #: ``created_at`` and ``run_started_at`` a first write says when its task was sent and began.
     fields: Mapping[str, Any] = {}
     #: Whether this write starts a run, or None to tell that from its state and result.
     starts: bool | None = None
@@ -74,6 +79,8 @@ class Terms(NamedTuple):
     history: bool | None = None
     #: Whether a state such as "success" is a custom one, as it is to Celery.
     exact_state: bool = False
+    #: More items for ``extra``, which unlike the rest stay out of the journal.
+    message: Mapping[str, Any] | None = None
 
 
 _NO_TERMS = Terms()
@@ -98,7 +105,7 @@ def state(
 ) -> Change:
     """Check and encode the arguments of one ``store_result``, and return its change."""
     task_id, checked, settings = check_id(task_id), check_state(state), engine.settings
-    fields, starts, never, if_run, history, exact_state = terms
+    fields, starts, never, if_run, history, exact_state, message = terms
     state = state.strip() if exact_state else checked
     if name is not None:
         name = None if name == "" else check_text("a name", name, LONGEST_ID)
@@ -130,9 +137,12 @@ def state(
     durable = state in READY_STATES or state in never or (if_absent and state == STARTED)
     terms_of_guard = never, only, create, None, False, None, if_run, None, durable, False
     change = tuple.__new__(Change, (record, ttl, *terms_of_guard))  # quicker than Change()
-    return (
-        with_entry(engine, change) if (settings.history if history is None else history) else change
-    )
+    if settings.history if history is None else history:
+        change = with_entry(engine, change)
+    if message:
+        payload = engine.codec.encode(task_id, result, traceback, {**(extra or {}), **message})
+        change = change._replace(record=record._replace(payload=payload))
+    return change
 
 
 def _lifetime(expires: Expires) -> float | None:
@@ -167,6 +177,11 @@ def _with_fields(
         given["error_type"] = error_type_of(result)
     if starts:
         given["run_started_at"] = record.updated_at
+    if began := fields.get("run_started_at"):
+        record = record._replace(started_at=began)
+    if sent_at := given.get("created_at"):
+        given["first_made_at"] = record.created_at
+        record = record._replace(created_at=min(sent_at, record.started_at or record.created_at))
     optional = map(given.get, OPTIONAL_FIELDS, NO_OPTIONAL_FIELDS)
     return tuple.__new__(Record, (*record[:FIRST_OPTIONAL], *optional))
 
@@ -186,6 +201,11 @@ def with_entry(engine: Engine, change: Change) -> Change:
     if engine.store.journal is None:
         raise lacks_journal(engine.store.traits.name)
     return change._replace(entry=entries.for_write(change.record, engine.settings.journal_limit))
+
+
+def also_over_earlier(change: Change, old_state: str) -> Change:
+    """Return a change for an absent record, widened to one in that state that is older than it."""
+    return change._replace(only=frozenset({old_state}), before=change.record.updated_at)
 
 
 def late(engine: Engine, record: Record, ttl: float | None, never: frozenset[str]) -> Change:
@@ -234,12 +254,19 @@ def if_still_running(change: Change, record: Record) -> Change:
 
 
 def ending(
-    engine: Engine, record: Record, new_state: str, result: object, provisional: bool = False
+    engine: Engine,
+    record: Record,
+    new_state: str,
+    result: object,
+    provisional: bool = False,
+    *,
+    message: Mapping[str, Any] | None = None,
+    expires: Expires = DEFAULT,
 ) -> Change:
     """Return the change that ends another writer's task, if it is unchanged.
 
-    The task keeps its extra and its lifetime, so ``record`` must have its payload. Raises
-    ``DecodeError`` if the extra would be lost.
+    The task keeps its extra, so ``record`` must have its payload, and by default its lifetime.
+    Raises ``DecodeError`` if the extra would be lost.
     """
     if (extra := engine.meta(record.task_id, record).extra) and not engine.codec.storable([extra]):
         raise DecodeError(
@@ -253,8 +280,11 @@ def ending(
     fields = {"worker": last.worker, "queue": last.queue, "attempt": last.attempt}
     # A provisional failure is no news of the task, so it counts as old as the write before it.
     made_at = last_write_time(record) if provisional else None
-    terms = Terms({**fields, "provisional": provisional, "made_at": made_at})
-    change = state(engine, record.task_id, result, new_state, extra=extra, expires=ttl, terms=terms)
+    terms = Terms({**fields, "provisional": provisional, "made_at": made_at}, message=message)
+    life = ttl if expires is DEFAULT else expires
+    change = state(
+        engine, record.task_id, result, new_state, extra=extra, expires=life, terms=terms
+    )
     return if_unchanged(change, record)
 
 
@@ -308,6 +338,20 @@ def deleting(task_id: str, record: Record | None, *, lasts: bool, token: int = 0
     tombstone = tombstone._replace(past=joined(*marks))
     # With no record it is merged as any write is, and so keeps the past of an earlier tombstone.
     return if_unchanged(Change(tombstone, ttl, verbatim=record is not None, deletes=True), record)
+
+
+def deleting_after(run: RunInfo, task_id: str, record: Record | None, *, lasts: bool) -> Change:
+    """Return the change as ``deleting`` does, with a tombstone that refuses what precedes a run."""
+    change = deleting(task_id, record, lasts=lasts)
+    past = joined(run_marks(run), change.record.past)
+    return change._replace(record=change.record._replace(past=past))
+
+
+def bare_cancellation(engine: Engine, deleted: Record) -> Change:
+    """Return the change that keeps a task from running, once its record has been deleted."""
+    run = deleted.run and RunInfo(new_token(), deleted.run.series, LAST_ATTEMPT, 0)
+    terms = Terms({"run": run}, history=False)
+    return state(engine, deleted.task_id, WAS_DELETED, REVOKED, if_absent=True, terms=terms)
 
 
 def over_any(deletion: Change) -> Change:

@@ -133,6 +133,10 @@ class StoredEntry(NamedTuple):
     data: bytes
 
 
+#: ``Journal.remove`` is never given any of a journal's newest so many entries.
+NEWEST_ENTRIES = 16
+
+
 class Journal(Protocol):
     """Keeps each task's entries. They belong to a record's ``first_token``, and end with it."""
 
@@ -150,6 +154,9 @@ class Journal(Protocol):
 
     def restore(self, record: Record, entries: Sequence[StoredEntry], limit: int) -> None:
         """Add another store's entries under their own numbers, past those that are here."""
+
+    def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
+        """Remove these entries, whose data is left out. The others keep their numbers."""
 
 
 class Schema(Protocol):

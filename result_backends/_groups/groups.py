@@ -9,6 +9,7 @@ instead. That is as safe, since a report claims no group that lacks its size.
 
 from __future__ import annotations
 
+import hashlib
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,16 +27,21 @@ from result_backends._model import (
     digest,
     internal_id,
     sibling_id,
+    time_to_live,
 )
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
-from result_backends.errors import BackendError, lacks
+from result_backends.errors import BackendError, ResultTooLarge, lacks
 from result_backends.meta import DEFAULT, Expires
 
 #: Seconds that a claim lasts. Its holder renews it, so it lapses only if the holder dies.
 LEASE = 10.0
 #: Members may finish further apart than a task's record lives.
 _SHORTEST_LIFE = 7 * 86400
+#: A group lasts for this many times as long as it may be idle, so that few reports renew it.
+_MARGIN = 1.25
+#: The bytes in one part of a large payload, and how the list of its parts starts.
+_PART, _IN_PARTS = 2**18, b"parts "
 _NOTE, _CLAIMED, _CONFIRMED = " note", " claimed", " confirmed"
 
 
@@ -102,13 +108,15 @@ class Group:
         self._step = partial(engine.run, "group")
         self._members = digest(group_id)
         self._additions = digest(f"additions {self._members}")
+        self._parts = digest(f"parts {self._members}")
         self._size_id = internal_id("size", group_id)
         self._claim_id = internal_id("claim", group_id)
         self._note_id = internal_id("note", group_id)
         self._callback_id = internal_id("callback", group_id)
         self._owner_id = internal_id("owner", group_id)
         expires = engine.settings.expires
-        self._ttl = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
+        idle = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
+        self._ttl = idle and idle * _MARGIN
 
     def confirmed(self) -> bool:
         claim = self._get(self._claim_id)
@@ -162,18 +170,29 @@ class Group:
             self._drop_members()
         return upper_bound
 
-    def report(self, member_id: str, payload: bytes, *, patient: bool = True) -> GroupClaim | None:
+    def _add_in_parts(self, payload: bytes) -> bytes:
+        """Store a payload that the store takes in no one piece, and return what stands for it."""
+        parts = [payload[at : at + _PART] for at in range(0, len(payload), _PART)]
+        names = [hashlib.sha256(part).hexdigest() for part in parts]
+        for name, part in zip(names, parts, strict=True):
+            self._add(self._parts, name, part)
+        return _IN_PARTS + " ".join(names).encode()
+
+    def report(self, member_id: str, payload: bytes) -> GroupClaim | None:
         """Add a member, and return the claim if the group is full and nobody else has it.
 
         A report that finds its own member holding the claim is a redelivery, and the holder may
-        be dead. If ``patient``, it stays until the claim is confirmed or lapses.
+        be dead. So it stays until the claim is confirmed or lapses.
         """
         member = digest(member_id)
-        upper_bound = self._add(self._members, member, payload)
+        try:
+            upper_bound = self._add(self._members, member, payload)
+        except ResultTooLarge:
+            upper_bound = self._add(self._members, member, self._add_in_parts(payload))
         if not (self._is_full(upper_bound) and self._may_claim(member)):
             return None
         deadline = clock.monotonic() + 6 * LEASE
-        while (claim := self._claim(member)) is None and patient and clock.monotonic() < deadline:
+        while (claim := self._claim(member)) is None and clock.monotonic() < deadline:
             held = self._get(self._claim_id)
             if held is not None and held.state != _CLAIMED:
                 break
@@ -187,21 +206,44 @@ class Group:
         """Return whether the group would hang if that member never reported, or not again."""
         if self.confirmed() or not self._is_known():
             return False
-        members = self.read_members()
+        members = self._read(self._members)
         return digest(member_id) not in members or self._is_full(len(members))
 
     def read_members(self) -> dict[str, bytes]:
+        members = self._read(self._members)
+        large = {k: payload for k, payload in members.items() if payload.startswith(_IN_PARTS)}
+        parts = self._read(self._parts) if large else {}
+        for member, payload in large.items():
+            names = payload.removeprefix(_IN_PARTS).decode().split()
+            members[member] = b"".join(parts[name] for name in names)
+        return members
+
+    def _read(self, group: str) -> dict[str, bytes]:
         members: dict[str, bytes] = {}
         cursor = None
         while True:
-            page, cursor = self._step(self._groups.read, self._members, cursor)
+            page, cursor = self._step(self._groups.read, group, cursor)
             members.update(page)
             if cursor is None:
                 return members
 
+    def _renew_if_due(self, size: Record) -> None:
+        """Give all of an open group a new lifetime, once its margin has gone."""
+        if self._ttl is None or (time_to_live(size) or 0) > self._ttl / _MARGIN:
+            return
+        ids = [self._size_id, self._note_id, self._callback_id, self._owner_id]
+        for old in self._engine.read_many(ids, "group").values():
+            new = changes.with_lifetime(old, self._ttl)
+            self._engine.write(changes.rewriting(old, new, self._ttl), "group")
+        for group in self._members, self._additions, self._parts:
+            for member, payload in self._read(group).items():
+                self._add(group, member, payload)
+
     def _is_full(self, upper_bound: int) -> bool:
-        record = self._get(self._size_id)
-        if record is None or upper_bound < (size := int(record.payload)):
+        if (record := self._get(self._size_id)) is None:
+            return False
+        self._renew_if_due(record)
+        if upper_bound < (size := int(record.payload)):
             return False
         # A member adds others before it reports, so counting reports first misses no addition.
         reported = self._step(self._groups.size, self._members)
@@ -236,7 +278,7 @@ class Group:
             self._drop_members()
 
     def _drop_members(self) -> None:
-        for group in self._members, self._additions:
+        for group in self._members, self._additions, self._parts:
             self._step(self._groups.drop, group)
 
 

@@ -34,7 +34,8 @@ class RunInfo(NamedTuple):
     seq: int
     #: The length of the lease in milliseconds, or 0 if the run has none.
     lease: int = 0
-    #: Names the sign of life that keeps the lease alive. It is 0 once the lease is given up.
+    #: Names the sign of life that keeps the lease alive. It is 0 once the lease is given up, and
+    #: negative for an *advisory* lease, whose lapse shows the task as lost but does not fail it.
     holder: int = 0
     #: Whether the run has claimed the task, so that anyone else's write ends it.
     claimed: bool = False

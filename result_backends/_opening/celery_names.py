@@ -19,6 +19,7 @@ ADAPTER_OPTIONS = (
     "heartbeat",
     "migrate_from",
     "record_pending",
+    "tracking",
 )
 # The first is the broker's. A chord's values are in order whatever the second says.
 _IGNORED_OPTIONS = {"visibility_timeout", "result_chord_ordered"}

@@ -29,13 +29,19 @@ class HeldLease:
     """Tells the keeper when the lease ends, and what the task's record should say of it.
 
     ``new_info`` gives the run's ``RunInfo`` for a write that changes nothing but the lease.
+    ``shared_holder`` names a sign of life that other processes renew too, or is 0.
     """
 
     def __init__(
-        self, engine: Engine, run: Observer, seconds: float, new_info: Callable[[], RunInfo]
+        self,
+        engine: Engine,
+        run: Observer,
+        seconds: float,
+        new_info: Callable[[], RunInfo],
+        shared_holder: int = 0,
     ) -> None:
         self.run = run
-        self.seconds = seconds
+        self.seconds, self.shared_holder = seconds, shared_holder
         #: When to give the lease up, by ``clock.monotonic``.
         self.ends_at = -math.inf
         #: The lifetime of the task's record while it runs, or None for ever.

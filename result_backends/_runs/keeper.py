@@ -43,6 +43,7 @@ class KeptLease(Protocol):
 
     run: Observer
     seconds: float
+    shared_holder: int
     ends_at: float
 
     def repair(self, record: Record, is_held: bool) -> Record | None: ...
@@ -58,8 +59,8 @@ class Keeper:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        #: The sign that new runs join, by the length of their lease.
-        self._signs: dict[float, SignOfLife] = {}
+        #: The sign that new runs join, by the length of their lease and any holder that it names.
+        self._signs: dict[tuple[float, int], SignOfLife] = {}
         self._leases: dict[KeptLease, SignOfLife] = {}
         self._watched: dict[Observer, None] = {}
         #: When each thing is next due, by ``clock.monotonic``.
@@ -77,8 +78,8 @@ class Keeper:
 
         The caller writes the sign if that is not fresh.
         """
-        seconds = lease.seconds
-        sign = self._signs.get(seconds) or self._signs.setdefault(seconds, SignOfLife(seconds))
+        key = seconds, _ = lease.seconds, lease.shared_holder
+        sign = self._signs.get(key) or self._signs.setdefault(key, SignOfLife(*key))
         self._leases[lease] = sign
         self._wake_by(self._renew_at.setdefault(sign, clock.monotonic() + seconds / 3))
         return sign
@@ -180,8 +181,9 @@ class Keeper:
 
     def _retire(self, sign: SignOfLife) -> None:
         """Let no new run join this sign, so that it lapses once its present runs have ended."""
-        if self._signs.get(sign.seconds) is sign:
-            self._signs.pop(sign.seconds, None)
+        for key, each in self._signs.copy().items():
+            if each is sign:
+                self._signs.pop(key, None)
 
     def _next_due(self) -> float:
         kept = self._leases.copy()

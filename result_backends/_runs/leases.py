@@ -19,6 +19,8 @@ from result_backends._model import PENDING, READY_STATES, RETRY, Record, interna
 from result_backends._runtime import clock
 from result_backends.errors import UnsupportedOperation
 
+#: The seconds of a task system's lease, unless ``heartbeat`` gives others.
+USUAL_LEASE = 60.0
 _SHORTEST, _LONGEST = 0.05, 30 * 86400
 #: The most seconds that a renewal may take, and that pass before a failed one is tried again.
 _LONGEST_TRY = 5.0
@@ -57,6 +59,17 @@ def time_to_renew(seconds: float) -> float:
     return 3 * retry_pause(seconds)
 
 
+def new_holder() -> int:
+    """Return a name for a sign of life. Its negative names the sign of an advisory lease."""
+    return new_token() or 1
+
+
+def living(engine: Engine, operation: str, holders: Iterable[int]) -> set[int]:
+    """Return those of these holders that show a sign of life."""
+    by_id = {_sign_id(holder): holder for holder in holders}
+    return {by_id[key] for key in engine.read_many(list(by_id), operation)} if by_id else set()
+
+
 def _sign_id(holder: int) -> str:
     return internal_id("alive", str(holder))
 
@@ -64,9 +77,9 @@ def _sign_id(holder: int) -> str:
 class SignOfLife:
     """Shows that this process is alive, for its leases of one length."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, holder: int = 0) -> None:
         self.seconds = seconds
-        self.holder = new_token() or 1
+        self.holder = holder or new_holder()
         self._fresh_until = -math.inf
 
     def is_fresh(self) -> bool:
@@ -83,6 +96,8 @@ class SignOfLife:
 class Lease(NamedTuple):
     seconds: float
     live: bool
+    #: Whether its lapse only shows the task as lost, since that may live or be delivered again.
+    advisory: bool = False
 
 
 def can_have_lease(state: str, claimed: bool) -> bool:
@@ -108,7 +123,8 @@ def leases_of(engine: Engine, operation: str, records: Iterable[Record]) -> dict
     leases: dict[str, Lease] = {}
     for task_id, seconds, sign_id in named:
         if sign_id in alive or (task_id in may_lapse and task_id not in leases):
-            leases[task_id] = Lease(seconds, sign_id in alive)
+            run = by_id[task_id].run
+            leases[task_id] = Lease(seconds, sign_id in alive, bool(run and run.holder < 0))
     return leases
 
 

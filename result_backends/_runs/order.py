@@ -5,12 +5,17 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from result_backends._model import FAILURE, LAST_ATTEMPT, READY_STATES, new_token
+from result_backends._model import FAILURE, LAST_ATTEMPT, READY_STATES, Record, new_token
 from result_backends._runtime import clock
 
 # A run's writes are numbered as they are made, and its outcomes from these higher bases. So
 # nothing that it did before an outcome can replace that, and its own outcome beats a supervisor's.
 _SUPERVISOR, _OUTCOME, _FINAL = 2**59, 2**60, 2**61
+#: What is stored in the background has these numbers, and so gives way to all that a run writes:
+#: the sender's PENDING, the start of a long run, and the end of one that has no outcome.
+SENDERS_SEQ, START_SEQ, END_SEQ = range(3)
+#: The series of a step of a workflow, until that step is sent.
+NOT_SENT = 0
 _TEXT = re.compile(r"([0-9a-f]{1,16})\.([0-9]{1,9})")
 
 
@@ -41,6 +46,11 @@ class Place(NamedTuple):
         """Return the place that a message's header gives, or a first one if it gives none."""
         match = _TEXT.fullmatch(text) if isinstance(text, str) else None
         return cls(int(match[1], 16) % 2**63, int(match[2])) if match else cls.first()
+
+
+def has_ended_it(record: Record) -> bool:
+    """Return whether a ready record is its run's own last word, and not another's about it."""
+    return bool(record.run and record.run.seq >= _SUPERVISOR and record.worker)
 
 
 class Numbering:

@@ -65,12 +65,15 @@ class WriteTerms(TypedDict, total=False):
     expires: Expires
     if_absent: bool
     if_state: str | Iterable[str] | None
-    #: These four are as in ``changes.Terms``.
+    #: These five are as in ``changes.Terms``.
     starts: bool
     never: frozenset[str]
     history: bool | None
     exact_state: bool
+    message: Mapping[str, Any] | None
     codec: Codec
+    #: Its number in the run, in place of the next.
+    seq: int
 
 
 class Written(NamedTuple):
@@ -82,8 +85,8 @@ class Written(NamedTuple):
 class Run:
     """Makes one run's writes. Its steps are coroutines, for the reason that ``callers`` gives.
 
-    ``lease`` is in seconds. ``place`` comes from the task's message, and ``fields`` are optional
-    fields of the record, such as ``queue``. ``Standing`` explains ``shares_id``.
+    ``lease`` is in seconds, and ``holder`` is as in ``HeldLease``. ``place`` comes from the task's
+    message, and ``fields`` are as in ``changes.Terms``. ``Standing`` explains ``shares_id``.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class Run:
         name: str | None = None,
         extra: Mapping[str, Any] | None = None,
         lease: float | None = None,
+        holder: int = 0,
         run_id: int | None = None,
         place: Place | None = None,
         attempt: int = 1,
@@ -112,7 +116,9 @@ class Run:
         self.extra = dict(extra or {})
         self.expires = engine.settings.expires
         standing = Standing(engine, self.task_id, self.id, role is Role.CLAIM, shares_id)
-        self.lease = HeldLease(engine, standing, lease, self._upkeep_info) if lease else None
+        self.lease = (
+            HeldLease(engine, standing, lease, self._upkeep_info, holder) if lease else None
+        )
         self.standing, standing.lease = standing, self.lease
         self._name = name and name[:LONGEST_ID]
         self._fields = {"worker": this_process(), **(fields or {})}
@@ -173,10 +179,10 @@ class Run:
         """Store an unfinished state, or drop it with a warning. Return False to stop the run."""
         # Over a FAILURE that is not final, progress would look like a rerun.
         if self.standing.is_over:
-            return False
+            return not self.standing.tell(True)
         if await self._write_or_drop(state, value, caller, terms) is REFUSED:
             await self.standing.learn_why_refused(caller)
-        return not self.standing.is_lost
+        return not self.standing.tell(self.standing.is_lost)
 
     async def emit(self, value: Any, caller: Caller = BLOCKING) -> bool:
         """Add an item to the task's journal. Return False if the run must stop."""
@@ -185,7 +191,7 @@ class Run:
             await self.standing.learn_why_refused(caller)
             if self._fence is not None:  # the refusal tells enough, even if the store says no more
                 return False
-        return not self.standing.is_over
+        return not self.standing.tell(self.standing.is_over)
 
     async def finish(
         self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
@@ -202,6 +208,8 @@ class Run:
             self._unstored = state, value
             raise
         except EncodeError as exc:
+            if terms.pop("message", None):  # which must not cost the outcome
+                return await self.finish(state, value, caller, **terms)
             if state == FAILURE:
                 raise
             return await self.finish(FAILURE, exc, caller, **terms)  # so that waiters learn why
@@ -232,7 +240,7 @@ class Run:
     def is_cancelled(self) -> bool:
         """Return whether the run should stop. From now on, the keeper looks out for that."""
         self.standing.watch()
-        return self.standing.is_lost
+        return self.standing.tell(self.standing.is_lost)
 
     # Writing.
 
@@ -263,12 +271,11 @@ class Run:
         if not (self.role in (Role.WORKER, Role.SUPERVISOR) and engine.spool):
             answer = await send(DEFAULT_OPTIONS)
         elif is_outcome:
-            if self.role is Role.WORKER:  # a supervisor forks, and so should start no thread
-                engine.spool.start()  # it also replays what other workers leave behind
+            engine.spool.start()  # it also replays what other workers leave behind
             answer = await send(OUTCOME)
         else:
             answer = await unless_down(engine, send)
-        if answer is REFUSED and is_outcome and await self._has_gone_on(made[-1], caller):
+        if answer is REFUSED and is_outcome and await self.tries_again(made[-1], caller):
             return await self.write(
                 state, result, traceback, caller=caller, options=options, **terms
             )
@@ -280,9 +287,10 @@ class Run:
                 warn_of_refusal(self.task_id, state)
         return Written(answer, made[-1].record if answer else None)
 
-    async def _has_gone_on(self, refused: Change, caller: Caller) -> bool:
-        """Return whether a supervisor's run has stored progress after an outcome, and so has none.
+    async def tries_again(self, refused: Change, caller: Caller) -> bool:
+        """Return whether a refused outcome is to be written again.
 
+        A supervisor's is, if its run has stored progress after an outcome, and so has none.
         Such progress is numbered as an outcome is, so the supervisor's next write goes past it.
         """
         head = await self.standing.look(caller) if self.role is Role.SUPERVISOR else None
@@ -310,7 +318,10 @@ class Run:
         extra = terms.get("extra", self.extra)
         if self.role in (Role.CLAIM, Role.TRACKED):
             extra = {**(extra or {}), "attempt": self.attempt}
-        place = self._numbering.for_state(state, is_ready and state in never)
+        if "seq" in terms:
+            place = self.place.attempt, terms["seq"]
+        else:
+            place = self._numbering.for_state(state, is_ready and state in never)
         # A later plain write keeps the run, and must not bring back a lease that has ended.
         info = self._info(*place, can_have_lease(state, self.role is Role.CLAIM))
         fields = {**self._fields, "attempt": self.attempt, "run": info}
@@ -321,7 +332,7 @@ class Run:
             changes.state,
             *(engine, self.task_id, result, state, traceback, self._name, extra, expires),
             *(terms.get("if_absent", False), terms.get("if_state"), None),
-            changes.Terms(fields, starts, never, self._fence, history, exact),
+            changes.Terms(fields, starts, never, self._fence, history, exact, terms.get("message")),
         )
 
     def accepted(self, change: Change, result: WriteResult) -> None:
@@ -354,6 +365,11 @@ class Run:
         # A claim that is given up has lapsed, so it is swept. A heartbeat just ends.
         length = round(lease.seconds * 1000) if lease and (holder or claimed) else 0
         return RunInfo(self.id, self.place.series, attempt, seq, length, holder, claimed)
+
+    def deleting(self, head: Record | None) -> Change:
+        """Return the change that deletes this record, and refuses its sender's late PENDING."""
+        info, lasts = self._info(self.place.attempt, 0), self.engine.store.traits.tombstones
+        return changes.deleting_after(info, self.task_id, head, lasts=lasts)
 
     def _upkeep_info(self) -> RunInfo:
         """Return the info for a write that only changes the lease, and so makes no other late."""

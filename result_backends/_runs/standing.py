@@ -52,6 +52,9 @@ class Standing:
         #: ``Tracker``'s that waits in the spool.
         self.outcome: Record | None = None
         self.is_spooled = False
+        #: The record that showed the run that it was cancelled, and whether its task has heard so.
+        self.cancellation: Record | None = None
+        self.was_told = False
         self.lease: HeldLease | None = None
         self._engine = engine
         self._claims = claims
@@ -90,6 +93,11 @@ class Standing:
         self.outcome, self.is_spooled = outcome, is_spooled
         if self.state is not RunState.LOST:
             self.state = RunState.FINISHED
+
+    def tell(self, must_stop: bool) -> bool:
+        """Return ``must_stop``, and take note that the task has been given that answer."""
+        self.was_told |= must_stop
+        return must_stop
 
     def lose(self) -> None:
         self.state = RunState.LOST
@@ -137,6 +145,7 @@ class Standing:
             is_lost = was_expected and self.expects_record() and not self._shares_id
         else:
             is_lost = head.state in CANCELLED_STATES
+            self.cancellation = head if is_lost else None
             self._has_record_for(time_to_live(head))
         if is_lost:
             self.lose()

@@ -37,7 +37,7 @@ def current_task() -> RunningTask:
     if (running := current.get()) is None:
         raise RuntimeError(
             "current_task() works only in a function that a Tracker runs, in a claim's with "
-            "block, in a worker with TrackStarted or heartbeat, or under "
+            "block, in a Celery worker or one with TrackStarted, or under "
             "result_backends.testing.fake_task()"
         )
     return running.task

@@ -5,10 +5,14 @@ from __future__ import annotations
 import socket
 import threading
 from collections.abc import Callable
-from os import getpid
+from os import getpid, readlink
+from pathlib import Path
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+#: Where a process's time of start comes in /proc/PID/stat, among the fields after its state.
+_STARTED = 18
 
 
 def this_process() -> str:
@@ -46,3 +50,23 @@ class PerProcess(Generic[T]):
     def pop(self) -> T | None:
         """Hand over this process's value for closing; the next ``get`` builds a new one."""
         return self._values.pop(getpid(), None)
+
+
+def process_mark(pid: int | None = None) -> str:
+    """Return what tells a living process from all others, on any machine, or "" if nothing does.
+
+    Only Linux says that much.
+    """
+    pid = pid or getpid()
+    try:
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        container = readlink("/proc/self/ns/pid")
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return ""
+    return "" if state in b"ZX" else f"{pid} {int(fields[_STARTED])} {machine} {container}"
+
+
+def is_running_here(mark: str) -> bool:
+    """Return whether the process with this mark exists, perhaps paused, beside the calling one."""
+    return bool(mark) and process_mark(int(mark.partition(" ")[0])) == mark

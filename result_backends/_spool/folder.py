@@ -144,7 +144,7 @@ class Folder:
             raise OSError(errno.ENOSPC, f"it is full, as spool_max_bytes is {limit}")
         self.create()
         for file, data in contents.items():
-            self._write(file.name, data)
+            self.write(file.name, data)
         sync_folder(self.path)
         self._known = self._known.plus(files)
         return files
@@ -154,7 +154,7 @@ class Folder:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)
             self.path.chmod(0o700)  # fails if someone else made it
-            self._write(LABEL, f"{self._label}\n".encode(errors="backslashreplace"))
+            self.write(LABEL, f"{self._label}\n".encode(errors="backslashreplace"))
             sync_folder(self.path.parent)
 
     def check(self) -> None:
@@ -167,7 +167,7 @@ class Folder:
         """Say why the folder cannot be used."""
         return f"the spool in {self.path.parent} cannot be used: {error.strerror or error}"
 
-    def _write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes) -> None:
         write_whole(self.path / name, self.path / f"{os.urandom(8).hex()}.tmp", [data], 0o600)
 
     def has(self, file: EntryFile) -> bool:

@@ -67,6 +67,14 @@ class TaskIndex:
             for file in files:
                 self._by_task.setdefault(file.task, []).append(file)
 
+    def waiting(self, task_id: str) -> list[EntryFile]:
+        """Return a task's entries that are on their way. Raises ``OSError``."""
+        with self._lock:
+            if clock.monotonic() >= self._good_until:
+                self._list()
+            files = self._by_task.get(task_key(task_id), ())
+            return [file for file in files if not file.doubtful_until and self._folder.has(file)]
+
     def remove(self, task_ids: Sequence[str]) -> None:
         """Remove the entries of these tasks from the disk. Raises ``OSError``."""
         with self._lock:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+#: Seconds between two looks at whether a task may be acknowledged.
+HOLD = 0.5
 #: While one of these is true, no spool takes or replays anything. A test framework adds its own.
 suspensions: list[Callable[[], bool]] = []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
@@ -17,11 +17,12 @@ from result_backends._engine.requests import Writes
 from result_backends._model import Change
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
-from result_backends._spool.entries import can_be_spooled
+from result_backends._spool.entries import EntryFile, can_be_spooled
 from result_backends._spool.folder import Folder, NoFolder
 from result_backends._spool.forgetting import TaskIndex, wait_for_replay
-from result_backends._spool.hooks import TenantSpools, is_suspended
+from result_backends._spool.hooks import HOLD, TenantSpools, is_suspended
 from result_backends._spool.locating import folder_of, learn_identity
+from result_backends._spool.parcels import Parcel, Received
 from result_backends._spool.replay import Replay, summary
 from result_backends._spool.replayer import Replayer
 from result_backends._spool.writes import SpooledWrites
@@ -130,7 +131,7 @@ class Spool:
     def put(self, changes: Sequence[Change]) -> None:
         """Write outcomes to disk, and count the store as down. Raises ``OSError``."""
         try:
-            files = self.folder.put(list(map(self._timed, changes)))
+            files = self.folder.put(list(map(self._as_entry, changes)))
         except OSError as exc:
             self._log_unusable(exc)
             raise
@@ -141,8 +142,10 @@ class Spool:
         name = self._engine.store.traits.name
         self._log(logging.WARNING, f"results wait in {self.folder.path} until {name} takes them")
 
-    def _timed(self, change: Change) -> Change:
-        """Give an outcome its time by the store's clock now, as ours may be set while it waits."""
+    def _as_entry(self, change: Change) -> Change:
+        """Return an outcome as it is spooled. It has the store's time, as our clock may be set."""
+        if change.is_outcome:  # no run is left to hear of a refusal, so only a final state refuses
+            change = change._replace(never=change.never & self._engine.settings.final_states)
         skew = self._engine.store.skew(change.record.task_id, may_ask=False)
         return timed(change, skew.behind) if skew else change
 
@@ -155,6 +158,43 @@ class Spool:
             self._log_unusable(exc)
         seconds = _TIMEOUTS_IN_AN_ATTEMPT * self._engine.settings.attempt_timeout
         wait_for_replay(self.folder, task_ids, seconds)
+
+    # Entries that must outlive this disk.
+
+    def would_lose(self, task_id: str) -> list[EntryFile]:
+        """Return a task's entries that would go with this disk. A named spool is trusted."""
+        return [] if self.asked_for else self._index.get().waiting(task_id)
+
+    def hold(self, task_id: str, hand_over: Callable[[list[Parcel]], bool] | None = None) -> None:
+        """Wait until nothing of a task would be lost, or ``hand_over`` has taken what would."""
+        while files := self.would_lose(task_id):
+            if hand_over and hand_over(list(self._parcels_of(files))):
+                return
+            self._log(logging.WARNING, "tasks wait to be acknowledged until their results are safe")
+            self._engine.sleep(HOLD)
+
+    def parcels(self, skipping: Container[str]) -> Iterator[Parcel]:
+        """Yield the entries that would be lost with this disk, but for those with these names."""
+        files = [] if self.asked_for else self.folder.entries()
+        return self._parcels_of(file for file in files if file.name not in skipping)
+
+    def _parcels_of(self, files: Iterable[EntryFile]) -> Iterator[Parcel]:
+        for file in files:
+            with suppress(FileNotFoundError):  # it has been delivered
+                yield Parcel(file.name, (self.folder.path / file.name).read_bytes())
+
+    def receive(self, parcels: Iterable[Parcel]) -> bool:
+        """Deliver another spool's entries, and return whether none is left.
+
+        Raises ``BackendError`` if the store is down.
+        """
+        received = Received(self.folder, parcels)
+        if received.other_writers() and not self.folder.owner.identity:
+            self._engine.run("replay", learn_identity, self._engine.store, received)
+        with suppress(OSError):  # there is no place for a doubtful one
+            for _ in Replay(self._engine, received).batches():
+                pass
+        return not received.left
 
     # Calls that a worker can do without.
 

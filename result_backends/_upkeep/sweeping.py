@@ -24,14 +24,15 @@ from result_backends._model import (
     is_internal,
 )
 from result_backends._model.search import Search
-from result_backends._runs.leases import leases_of, live_among, require_leases, time_to_renew
+from result_backends._runs import messages
+from result_backends._runs.leases import Lease, leases_of, live_among, require_leases, time_to_renew
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection
 from result_backends._search.listing import possible_states
 from result_backends._search.walking import batched, is_ordered, reread, walk
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.events import logger
-from result_backends.meta import Duration
+from result_backends.meta import DEFAULT, Duration, Expires
 
 #: Seconds after an outage in which workers deliver what they had to hold back.
 _AFTER_AN_OUTAGE = 2.0
@@ -91,7 +92,8 @@ def _suspects(
     for batch in _walk(engine, wanted, cutoff):
         leases = leases_of(engine, "fail_stuck", batch)
         for record in batch:
-            if (lease := leases.get(record.task_id)) and not lease.live:
+            lease = leases.get(record.task_id)
+            if lease and not lease.live and (cutoff is not None or not lease.advisory):
                 lapsed.setdefault(lease.seconds, {})[record.task_id] = record
         if cutoff is not None:
             quiet = [record for record in batch if record.task_id not in leases]
@@ -169,13 +171,13 @@ class _Failures(Writes):
         return [next(results) if is_stuck else REFUSED for is_stuck in stuck]
 
 
-def with_lapsed_leases(engine: Engine) -> Iterator[tuple[Record, float]]:
-    """Yield each head whose lease has lapsed, with its length. After an outage, some may live."""
+def with_lapsed_leases(engine: Engine) -> Iterator[tuple[Record, Lease]]:
+    """Yield each head whose lease has lapsed, with that lease. After an outage, some may live."""
     for batch in _walk(engine, None, None):
         leases = leases_of(engine, "fail_stuck", batch)
         for record in batch:
             if (lease := leases.get(record.task_id)) and not lease.live:
-                yield record, lease.seconds
+                yield record, lease
 
 
 class Swept(NamedTuple):
@@ -191,15 +193,29 @@ def sweep(
     older_than: Duration | None,
     states: str | Iterable[str] | None,
     dry_run: bool = False,
+    expires: Expires = DEFAULT,
 ) -> Swept:
     """Fail the stuck tasks, except those that would lose their extra.
 
     A dry run fetches no large payload, and so takes each for one that can be decoded.
     """
-    swept = Swept([], {})
     if engine.spool and not dry_run:
         engine.spool.deliver()
-    for suspects in _suspects(engine, older_than, states):
+    found = _suspects(engine, older_than, states)
+    return _fail(engine, found, older_than is None, expires, dry_run)
+
+
+def fail_lost(engine: Engine, heads: list[Record], expires: Expires) -> Swept:
+    """Fail these tasks as ``sweep`` would, for a caller who knows that their worker has died."""
+    found = (_Suspects(engine, batch, clock.monotonic(), 0.0) for batch in batched(heads))
+    return _fail(engine, found, True, expires, False)
+
+
+def _fail(
+    engine: Engine, found: Iterable[_Suspects], lapsed: bool, expires: Expires, dry_run: bool
+) -> Swept:
+    swept = Swept([], {})
+    for suspects in found:
         failures = []
         for head in suspects.confirm():
             if dry_run and head.payload == OMITTED:
@@ -207,7 +223,7 @@ def sweep(
                 continue
             try:
                 if record := engine.read_whole(head, "fail_stuck"):
-                    failures.append(_failure(engine, record, older_than is None))
+                    failures.append(_failure(engine, record, lapsed, expires))
             except DecodeError as exc:
                 swept.left[head.task_id] = str(exc)
         if failures and not dry_run:
@@ -227,10 +243,15 @@ def fail_stuck(
     return failed
 
 
-def _failure(engine: Engine, record: Record, lapsed: bool) -> Change:
+def _failure(engine: Engine, record: Record, lapsed: bool, expires: Expires) -> Change:
     idle = timedelta(seconds=round((clock.now() - record.updated_at) / 1e6))
     why = "its worker stopped renewing the lease" if lapsed else f"no update for {idle}"
     error = TaskStuck(f"{why} in state {record.state}")
     # A claim's run is fenced from here on, so nothing can replace its failure.
     was_claimed = record.run is not None and record.run.claimed
-    return changes.ending(engine, record, FAILURE, error, provisional=not was_claimed)
+    message = None if was_claimed else messages.read(engine, record)
+    return changes.ending(
+        *(engine, record, FAILURE, error, not was_claimed),
+        message=message and message.extra,
+        expires=message.expires[0] if message and message.expires else expires,
+    )

@@ -8,12 +8,12 @@ import io
 import pkgutil
 import sys
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
-from result_backends.cli.exits import one_line_errors
+from result_backends.cli.exits import Failure, one_line_errors
 from result_backends.cli.logs import showing_warnings
 
 #: Each command's module and function, in the order of the help.
@@ -24,14 +24,17 @@ _COMMANDS = {
     "failures": "failures:failures",
     "stats": "stats:stats",
     "web": "web:web",
+    "retry": "retry:retry",
     **{name: f"ending:{name}" for name in ("cancel", "forget")},
-    **{name: f"upkeep:{name}" for name in ("sweep", "purge", "migrate", "health")},
+    "sweep": "sweep:sweep",
+    **{name: f"upkeep:{name}" for name in ("purge", "migrate", "health")},
     "spool": "spool:spool",
     "copy": "copy:copy",
     "import": "importing:import_records",
     "backoff": "backoff:backoff",
     "demo": "demo:demo",
 }
+_WITH_VALUE = "--url", "--app", "-A"
 
 
 class _OnDemand(UserDict[str, Any]):
@@ -47,10 +50,10 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Hand the command any --url or --json that comes before its name."""
+        """Hand the command any --url, -A or --json that comes before its name."""
         at = 0
-        while at < len(args) and args[at].partition("=")[0] in ("--url", "--json"):
-            at += 2 if args[at] == "--url" else 1
+        while at < len(args) and args[at].partition("=")[0] in (*_WITH_VALUE, "--json"):
+            at += 2 if args[at] in _WITH_VALUE else 1
         with one_line_errors():
             if args and at >= len(args):
                 ctx.fail("Missing command.")
@@ -64,24 +67,48 @@ class _Commands(click.Group):
             return super().invoke(ctx)
 
 
-def group_of(more: Mapping[str, str], about: str) -> click.Group:
-    """Return the program, with ``more`` commands beside or in place of its own."""
+def _group(about: str) -> click.Group:
     group = _Commands(
         "main",
-        commands=_OnDemand({**_COMMANDS, **more}),
+        commands=_OnDemand(_COMMANDS),
         help=about,
-        context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower},
+        context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": _lower},
         epilog="Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 unknown task, 4 the task "
         "failed or was revoked, 5 timed out, 6 degraded.",
     )
     return click.version_option(package_name="result-backends")(group)
 
 
-main = group_of(
-    {},
+def _lower(name: str) -> str:
+    return name if name == "A" else name.lower()
+
+
+main = _group(
     "Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB.\n\n"
-    "The store is --url, or $RESULT_BACKEND_URL, or else sqlite:///results.db.",
+    "The store is --url, that of the Celery app -A, $RESULT_BACKEND_URL, or else "
+    "sqlite:///results.db."
 )
+
+
+def run_in(find_project: Callable[[], object], program: str, arguments: Sequence[str]) -> int:
+    """Run one command on a project's store, as a part of that program. Return its exit code."""
+    try:
+        with one_line_errors():
+            project = find_project()
+        group = _group("Task states and results in this project's store.")
+        group.main(list(arguments), program, obj=project)
+    except Failure as failure:
+        failure.show()
+        return failure.exit_code
+    except SystemExit as end:
+        return int(end.code or 0)
+
+
+def run_for_app(app: Any, arguments: Sequence[str]) -> int:
+    """Run one command under the ``celery`` program."""
+    from result_backends.cli.projects import of_app
+
+    return run_in(lambda: of_app(app), "celery result-backend", arguments)
 
 
 def program() -> None:

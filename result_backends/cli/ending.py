@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from result_backends._actions.actions import Operator
-from result_backends._display.words import MAY_STILL_RUN
+from result_backends._actions.actions import Operator, keep_from_running
 from result_backends.cli import output
 from result_backends.cli.acting import (
     bulk_options,
@@ -27,13 +26,14 @@ from result_backends.cli.options import (
     url_option,
 )
 from result_backends.cli.tasks import fail_if_unknown, named, states_of
+from result_backends.meta import parts_of
 
 
 @click.command()
 @bulk_options
 @url_option
 def forget(task_ids: tuple[str, ...], dry_run: bool, url: str | None, **given: Any) -> None:
-    """Delete tasks, finished or not, by id or by filter."""
+    """Delete tasks, by id or by filter. One that may still run stays as a bare REVOKED."""
     check_choice(task_ids, given)
     if task_ids and not dry_run:
         _forget_by_id(url, task_ids, given["as_json"])
@@ -48,6 +48,7 @@ def _forget_by_id(url: str | None, task_ids: Iterable[str], as_json: bool) -> No
     metas = states_of(backend, task_ids)
     for meta in metas:
         backend.forget(meta.task_id)
+        keep_from_running(backend.rb_engine, filter(None, [parts_of(meta)[1]]))
         if as_json:
             output.say_json({"task_id": meta.task_id, "existed": meta.exists})
         elif meta.exists:
@@ -75,9 +76,7 @@ def cancel(
     missing = [m.task_id for m in states_of(backend, task_ids) if not (m.exists or unknown)]
     as_found = cancels_as_found(task_ids, given)
     act = partial(operator.cancel, reason=reason, even_if_unknown=unknown, even_if_changed=as_found)
-    done, left = carry_out("cancel", operator, backend, act, task_ids, **given)
-    if done and not dry_run:
-        output.note(f"{MAY_STILL_RUN} Use 'celery -A yourapp result-backend cancel' there.")
+    _, left = carry_out("cancel", operator, backend, act, task_ids, **given)
     fail_if_undecodable(left)
     if missing:
         hint = "For a task that is queued and has no record, add --unknown"

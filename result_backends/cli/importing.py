@@ -15,7 +15,7 @@ from result_backends._runtime import clock
 from result_backends._search.walking import batched
 from result_backends._upkeep.copying import CopyCounts, copy_batch
 from result_backends.backend import Backend
-from result_backends.cli import copy, options, output
+from result_backends.cli import copy, options, output, projects
 from result_backends.cli.celery_records import rows_of
 from result_backends.cli.exits import Exit, Failure
 from result_backends.errors import missing_driver
@@ -24,16 +24,16 @@ from result_backends.stores._shared.history import Row, Where
 _BATCH = 500
 
 
-def _django_results(src: str) -> options.DjangoResults | None:
+def _django_results(src: str) -> projects.DjangoResults | None:
     """Return the project's django-celery-results if ``src`` names that, or else None."""
     if not src.lower().startswith(("django-db", "django:")):
         return None
-    if (project := options.project()) is None:
+    if (project := projects.project()) is None or project.django_results is None:
         raise click.UsageError("for django-db, run 'manage.py result_backends import django-db'.")
     return project.django_results
 
 
-def _open_source(src: str, django: options.DjangoResults | None) -> tuple[Backend, tzinfo]:
+def _open_source(src: str, django: projects.DjangoResults | None) -> tuple[Backend, tzinfo]:
     """Open the old store, and return it with the zone of any time there that names none."""
     if django is None:
         return options.open_for_long_steps(src), UTC
@@ -54,6 +54,7 @@ def _open_source(src: str, django: options.DjangoResults | None) -> tuple[Backen
     type=options.DURATION,
     help="How long after its end a task is kept, where SRC does not say. Default: for ever.",
 )
+@options.app_option
 @options.json_option
 def import_records(
     src: str,
@@ -67,13 +68,13 @@ def import_records(
     """Import the results of Celery's own backend, or of django-celery-results.
 
     SRC is the old result_backend, on Redis, SQL or MongoDB. DST is a URL, and may be the same.
-    Under manage.py, SRC may be django-db, and DST is by default the project's store. With
-    django-tenants, each tenant's rows go to that tenant.
+    With an app or under manage.py, DST is by default the project's store. Under manage.py, SRC may
+    be django-db. With django-tenants, each tenant's rows go to that tenant.
 
     SRC is only read, and a newer record in DST stays, so it is safe to run again while both are in
     use.
     """
-    if dst is None and options.project() is None:
+    if dst is None and projects.project() is None:
         raise click.UsageError("Missing argument 'DST'.")
     django = _django_results(src := src.strip())
     source, zone = _open_source(src, django)

@@ -7,9 +7,7 @@ import gc
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from datetime import tzinfo
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -21,11 +19,12 @@ from result_backends._model import STATES, check_id, check_state
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._upkeep.sweeping import check_unfinished
 from result_backends.backend import Backend
+from result_backends.cli import projects
 from result_backends.cli.exits import Exit, Failure
 from result_backends.cli.output import note
 from result_backends.meta import Health
 from result_backends.settings import overridden_by_query
-from result_backends.urls import URL, Location
+from result_backends.urls import Location
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,33 +34,6 @@ PATIENCE = 3.0
 _LONG_STEP = 60.0
 #: Seconds for building an index.
 LONGEST_STEP = 3600.0
-
-
-class DjangoResults(Protocol):
-    """Says where a project's django-celery-results keeps its rows."""
-
-    def old_database(self, source: str) -> tuple[URL, dict[str, Any], tzinfo]: ...
-
-    def old_serializer(self) -> str: ...
-
-    def old_schemas(self, source: str, to_the_project: bool) -> Sequence[str | None]: ...
-
-    def entering(self, schema: str) -> AbstractContextManager[object]: ...
-
-
-class Project(NamedTuple):
-    """Describes a Django project. It is the context's object under ``manage.py``."""
-
-    #: Opens its store, with any settings on top.
-    open: Callable[..., Backend]
-    #: Its Celery app, if it has one.
-    app: Any
-    #: What ``import django-db`` reads.
-    django_results: DjangoResults
-
-
-def project() -> Project | None:
-    return click.get_current_context().find_object(Project)
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -110,8 +82,19 @@ def _import_modules(ctx: click.Context, param: click.Parameter, names: Sequence[
             raise click.BadParameter(f"{type(exc).__name__}: {exc}.") from None
 
 
+app_option = click.option(
+    "--app",
+    "-A",
+    metavar="APP",
+    expose_value=False,
+    callback=projects.load_app,
+    help="A Celery app, as for 'celery -A'. Its store is used, with its settings.",
+)
+
+
 def url_option(command: F) -> F:
-    """Add ``--url`` and ``--import``, which any command that reads a store may need."""
+    """Add ``--url``, ``-A`` and ``--import``, which any command that reads a store may need."""
+    command = app_option(command)
     command = click.option(
         "--import",
         metavar="MODULE",
@@ -120,7 +103,7 @@ def url_option(command: F) -> F:
         callback=_import_modules,
         help="Import this first, for your own types and errors.",
     )(command)
-    about = "The store. Default: $RESULT_BACKEND_URL, or sqlite:///results.db."
+    about = "The store. Default: the app's, $RESULT_BACKEND_URL, or sqlite:///results.db."
     return click.option("--url", metavar="URL", help=about)(command)
 
 
@@ -139,7 +122,7 @@ ids_argument = click.argument("task_ids", metavar="ID...", nargs=-1, required=Tr
 def open_store(url: Location | None, **settings: Any) -> Backend:
     """Open a backend that creates nothing and gives up soon, unless its URL says otherwise."""
     defaults = {"create_schema": False, "attempt_timeout": PATIENCE, "call_timeout": 1, **settings}
-    if url is None and (configured := project()):
+    if configured := projects.project(url):
         backend = configured.open(**defaults)
     else:
         # Not through from_url, which would start to replay any spool that the URL names.

@@ -1,115 +1,21 @@
-"""``sweep``, ``purge``, ``migrate`` and ``health``: looking after a store."""
+"""``purge``, ``migrate`` and ``health``: looking after a store."""
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import asdict
 from itertools import accumulate
-from shlex import quote
 
 import click
-from click.core import ParameterSource
 
 from result_backends._engine.health import start_check
 from result_backends._engine.store import Store
-from result_backends._model import STARTED, STATES, UNREADABLE
 from result_backends._opening.schemes import SQL_STORES
-from result_backends._upkeep import sweeping
 from result_backends._upkeep.migrating import convert_old_records
 from result_backends._upkeep.purging import count_expired
-from result_backends.backend import Backend
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
 from result_backends.errors import ConfigurationError
-from result_backends.meta import Health, decoded
-
-
-def _note_what_is_left(
-    backend: Backend, older_than: float | None, states: list[str], task_ids: list[str]
-) -> None:
-    engine = backend.rb_engine
-    metas = engine.metas(task_ids, engine.read_many(task_ids, "sweep", heads=True)).values()
-    if in_chords := sum(bool((decoded(meta)["extra"] or {}).get("in_chord")) for meta in metas):
-        output.note(
-            f"Warning: {output.counted(in_chords, 'task')} in a Celery chord, which this command "
-            "cannot fail. Sweep with 'celery -A yourapp result-backend sweep' to run its errback."
-        )
-    if older_than is None:
-        return
-    others = backend.count_by_state().keys() - STATES - {*states, UNREADABLE}
-    batches = sweeping.find_stuck(backend.rb_engine, older_than, others) if others else ()
-    for state, count in Counter(record.state for batch in batches for record in batch).items():
-        output.note(f"Passed over {output.counted(count, 'task')}; add --state {quote(state)}.")
-
-
-def sweep_options(command: options.F) -> options.F:
-    """Add the options that a command passes to ``sweep_store``."""
-    for option in (
-        options.dry_run_option,
-        click.option(
-            "--state",
-            "states",
-            type=options.UNFINISHED_STATES,
-            multiple=True,
-            default=[STARTED],
-            help="The states to look in. Default: STARTED with an age, and any without.",
-        ),
-        click.option(
-            "--older-than",
-            type=options.DURATION,
-            help="How long without an update, such as 30m. Default: go by leases.",
-        ),
-    ):
-        command = option(command)
-    return command
-
-
-def sweep_store(
-    backend: Backend, older_than: float | None, states: list[str], dry_run: bool
-) -> sweeping.Swept:
-    usual = click.get_current_context().get_parameter_source("states") is ParameterSource.DEFAULT
-    return sweeping.sweep(backend.rb_engine, older_than, None if usual else states, dry_run)
-
-
-def fail_if_left(left: dict[str, str]) -> None:
-    for task_id, reason in left.items():
-        output.note(f"Left {task_id}: {reason}.")
-    if left:
-        raise Failure(f"left {output.counted(len(left), 'stuck task')}", Exit.STORE_FAILED)
-
-
-@click.command()
-@sweep_options
-@options.url_option
-@options.json_option
-def sweep(
-    older_than: float | None,
-    states: tuple[list[str], ...],
-    dry_run: bool,
-    url: str | None,
-    as_json: bool,
-) -> None:
-    """Fail tasks that are stuck, and print their ids."""
-    backend = options.check(options.open_for_long_steps(url))
-    wanted = options.stored_spellings(backend, states)
-    task_ids, left = sweep_store(backend, older_than, wanted, dry_run)
-    _note_what_is_left(backend, older_than, wanted, task_ids)
-    if as_json:
-        output.say_json({"dry_run": dry_run, "task_ids": task_ids})
-    else:
-        _say_swept(task_ids, older_than, dry_run)
-    fail_if_left(left)
-
-
-def _say_swept(task_ids: list[str], older_than: float | None, dry_run: bool) -> None:
-    for task_id in task_ids:
-        output.say(task_id)
-    tasks = output.counted(len(task_ids), "task")
-    verb = "Would fail" if dry_run else "Failed"
-    if older_than is None:
-        output.note(f"{verb} {tasks} whose lease has lapsed. For others, add --older-than.")
-    else:
-        output.note(f"{verb} {tasks} with no update for {output.span(older_than)}.")
+from result_backends.meta import Health
 
 
 @click.command()
@@ -200,6 +106,9 @@ def health(timeout: float, url: str | None, as_json: bool) -> None:
         terminal.table(["store", "status", "latency"], rows, right=["latency"])
         for warning in report.warnings:
             output.note(f"Warning: {warning}")
+        if report.backlog:
+            age = output.span(report.backlog_age or 0)
+            output.note(f"{report.backlog:,} waiting in the spool, the oldest for {age}.")
     if report.cause:
         code = Exit.DEGRADED if report else Exit.STORE_FAILED
         raise Failure(f"{backend.as_uri()} is {report.status}: {report.cause}", code)

@@ -13,7 +13,7 @@ from result_backends._actions.actions import Broker
 from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
 from result_backends.backend import Backend
-from result_backends.cli import options, output
+from result_backends.cli import options, output, projects
 from result_backends.cli.exits import Exit, Failure
 from result_backends.errors import missing_driver
 
@@ -109,5 +109,5 @@ def serve(
 @web_options
 @options.url_option
 def web(url: str | None, **given: Any) -> None:
-    """Serve the dashboard."""
-    serve(options.open_for_long_steps(url), **given)
+    """Serve the dashboard. With a Celery app, it can also run tasks again."""
+    serve(options.open_for_long_steps(url), projects.broker_of(url), **given)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from result_backends.codec import credentials, plain, scanning
@@ -17,6 +18,13 @@ from result_backends.urls import MASK
 
 #: As from an error to its response, and from that to its request.
 _REACH = 3
+#: The key of ``extra`` that lists the places in ``args`` of parameters named like credentials.
+MASKED_ARGS = "masked_args"
+#: The key that holds a state and its whole payload, for Celery. It is never shown.
+PREVIOUS = "celery_sees"
+_ARGUMENTS = "args", "kwargs", "labels", "rerun"
+#: Gives the arguments, by name, of the task that is running. Its failure may quote them.
+task_arguments: ContextVar[Callable[[], Any] | None] = ContextVar("arguments", default=None)
 
 
 class Masker:
@@ -33,6 +41,8 @@ class Masker:
         self._done: dict[tuple[int, bool], tuple[Any, Any]] = {}
         # Celery replaces an error that it cannot pickle with one that lacks its attributes.
         SecretSearch(self._secrets, _REACH, pass_through).through(*sources, sys.exception())
+        if arguments := task_arguments.get():
+            SecretSearch(self._secrets, _REACH, pass_through).through(arguments())
 
     def text(self, text: str) -> str:
         """Return the text with a mask in place of each credential."""
@@ -154,6 +164,19 @@ def masked_failure(
         return masker.value(value), traceback and masker.text(traceback)
     except RecursionError:
         raise EncodeError(f"cannot encode the failure of {task_id!r}: it is too deep") from None
+
+
+def masked_arguments(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an ``extra`` with a mask for each credential among a task's arguments and headers."""
+    extra = {key: item for key, item in extra.items() if key != PREVIOUS}
+    shown = {key: extra[key] for key in _ARGUMENTS if key in extra}
+    if isinstance(args := shown.get("args"), list | tuple) and (places := extra.get(MASKED_ARGS)):
+        shown["args"] = [MASK if place in places else arg for place, arg in enumerate(args)]
+    masker = Masker([shown], ())
+    try:
+        return {**extra, **{key: masker.value(item) for key, item in shown.items()}}
+    except RecursionError:
+        return {**extra, **dict.fromkeys(shown, MASK)}
 
 
 def masked_outline(error: BaseException) -> dict[str, str]:

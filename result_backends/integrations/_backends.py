@@ -36,6 +36,17 @@ def trace_with_the_app(backend: Backend) -> None:
         backend.settings = replace(backend.settings, tracing=True)
 
 
+def journals_unasked(backend: Backend) -> bool:
+    """Return whether a task's updates and errors go in its journal without the setting ``history``.
+
+    They do not for a subclass, which may change what is stored.
+    """
+    is_built_in = type(getattr(backend, "durable", backend)).__module__.startswith(
+        "result_backends."
+    )
+    return backend.settings.history is None and is_built_in and "journal" in backend.capabilities
+
+
 def _replacing_failures(
     target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any]
 ) -> Backend:

@@ -1,16 +1,20 @@
-"""Setting up a ``Run`` in an adapter: the option ``heartbeat``, and a message's tags."""
+"""Setting up an adapter's ``Run``: ``heartbeat`` and ``tracking``, and a message's tags."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+from result_backends._config import parsing
 from result_backends._model import LONGEST_FIELD, MOST_TAGS
-from result_backends._runs.leases import check_lease
+from result_backends._runs.leases import USUAL_LEASE, check_lease, new_holder
+from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
 from result_backends.meta import Duration
+
+_holder = PerProcess(new_holder)
 
 
 def check_heartbeat(backend: Backend, heartbeat: Duration | None) -> float | None:
@@ -20,6 +24,22 @@ def check_heartbeat(backend: Backend, heartbeat: Duration | None) -> float | Non
         return check_lease(backend.rb_engine, heartbeat, "heartbeat")
     except ValueError as exc:
         raise ConfigurationError(str(exc)) from None
+
+
+def check_tracking(backend: Backend, tracking: object) -> bool:
+    """Return whether to track tasks, which takes a store that keeps whole records."""
+    try:
+        wanted = tracking is None or parsing.flag(tracking)
+    except ValueError as exc:
+        raise ConfigurationError(f"bad value for tracking: {exc}") from None
+    return wanted and backend.rb_engine.store.traits.whole_records
+
+
+def lease_terms(heartbeat: float | None, tracking: bool) -> dict[str, Any]:
+    """Return a run's ``lease`` and ``holder``, where a task could starve its own heartbeat."""
+    if heartbeat or not tracking:
+        return {"lease": heartbeat}
+    return {"lease": USUAL_LEASE, "holder": -_holder.get()}
 
 
 def warn_of_idle_heartbeat(system: str) -> None:

@@ -39,31 +39,25 @@ def _ours_first(sanitize: Callable[..., Any]) -> Callable[..., Any]:
 def _on_worker_init(sender: Any, **_: Any) -> None:
     app = sender.app
     if str(app.backend_cls or app.conf.result_backend).startswith("rb+"):
-        from result_backends.integrations.celery import workers
+        from result_backends.integrations.celery import lifecycle
 
-        workers.on_worker_init(sender)
-
-
-class _Subcommands(click.Group):
-    """Imports the subcommands only when one is used."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["retry", "cancel", "sweep", "web"]
-
-    def get_command(self, ctx: click.Context, name: str) -> Any:
-        known = name in self.list_commands(ctx)
-        return pkgutil.resolve_name(f"result_backends.cli.for_celery:{name}") if known else None
+        lifecycle.on_worker_init(sender)
 
 
-@click.group("result-backend", cls=_Subcommands, invoke_without_command=True)
+@click.command(
+    "result-backend", add_help_option=False, context_settings={"ignore_unknown_options": True}
+)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
-def command(ctx: click.Context) -> None:
-    """Check the app's rb+ result backend, or act on its tasks."""
+def command(ctx: click.Context, arguments: tuple[str, ...]) -> None:
+    """Check the app's rb+ result backend, or run any command of result-backends on it."""
+    if arguments:
+        ctx.exit(
+            pkgutil.resolve_name("result_backends.cli.app:run_for_app")(ctx.obj.app, arguments)
+        )
     backend = ctx.obj.app.backend
     if not backend.as_uri().startswith("rb+"):
         raise click.ClickException("this app's result_backend does not start with rb+")
-    if ctx.invoked_subcommand:
-        return
     health = backend.store.health()
     click.echo(f"{backend.as_uri()}: {health.status}{f' ({health.cause})' if health.cause else ''}")
     for warning in health.warnings:

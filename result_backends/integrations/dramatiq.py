@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, SUCCESS
-from result_backends._runs.callers import run_now
+from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, REVOKED, SUCCESS
+from result_backends._runs.callers import BLOCKING, run_now
 from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends._runs.task import leave_current, make_current
+from result_backends._spool import spool_of
 from result_backends.backend import Backend
 from result_backends.codec.error_data import outline
 from result_backends.errors import BackendStoreError, WaitTimeout, missing_driver
 from result_backends.events import logger
 from result_backends.integrations._backends import (
     error_of,
+    journals_unasked,
     open_backend,
     refuse_foreign_options,
     writing_with,
 )
-from result_backends.integrations._runs import check_heartbeat, tags_in, warn_of_idle_heartbeat
+from result_backends.integrations._messages import kept_arguments
+from result_backends.integrations._runs import (
+    check_heartbeat,
+    check_tracking,
+    lease_terms,
+    tags_in,
+    warn_of_idle_heartbeat,
+)
 from result_backends.meta import DEFAULT, Duration
 from result_backends.settings import OpenOptions
 
 try:
+    import dramatiq.broker
     from dramatiq import (
         Broker,
         Encoder,
@@ -63,6 +74,8 @@ class _Processing:
     message: Any
     #: It is None if the message was revoked, and so is skipped.
     run: Run | None = None
+    #: The actor's function.
+    function: Any = None
     #: The actor's error, for its RETRY.
     error: BaseException | None = None
 
@@ -76,6 +89,7 @@ class DramatiqBackend(ResultBackend):
     Takes a URL and settings, as ``Backend.from_url`` does, or an open backend. An ``encoder``,
     or a global one of the application's, writes in place of the backend's serializer. With a
     ``heartbeat``, such as 30, and ``TrackStarted``, ``fail_stuck()`` finds a dead worker's tasks.
+    With ``tracking=False`` an outcome keeps neither the time of sending nor a failure's arguments.
     """
 
     def __init__(
@@ -84,12 +98,14 @@ class DramatiqBackend(ResultBackend):
         *,
         encoder: Encoder | None = None,
         heartbeat: Duration | None = None,
+        tracking: bool = True,
         **settings: Unpack[OpenOptions],
     ) -> None:
         refuse_foreign_options(settings, _STOCK_OPTIONS)
         self._plain = open_backend(url, settings)
         #: In seconds, or None.
         self.heartbeat = check_heartbeat(self._plain, heartbeat)
+        self.tracking = check_tracking(self._plain, tracking)
         self._may_warn = heartbeat is not None
         super().__init__(namespace=self._plain.settings.namespace, encoder=encoder)
         self._given_encoder = encoder
@@ -136,13 +152,19 @@ class DramatiqBackend(ResultBackend):
         """Record SUCCESS for code that calls the method under Dramatiq's own ``store_result``."""
         run = Run(self.backend.rb_engine, message_key, Role.WORKER)
         run_now(run.finish(SUCCESS, result, expires=ttl / 1000))
+        _hold(run)
 
     def _finish(self, message: Message[Any], state: str, value: Any, ttl: int) -> None:
         processing = _processing_of(message)
         run = (processing and processing.run) or _new_run(self, message, Place.first())
         # Dramatiq passes this very object only where nobody has set result_ttl.
         expires = DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000
-        run_now(run.finish(state, value, expires=expires))
+        kept = None
+        if state == FAILURE and self.tracking:
+            function = processing.function if processing else _function_of(message)
+            kept = kept_arguments(function, message.args, message.kwargs, message.options)
+        run_now(run.finish(state, value, expires=expires, message=kept))
+        _hold(run)
 
     def get_result(
         self, message: Message[Any] | str, *, block: bool = False, timeout: int | None = None
@@ -182,7 +204,8 @@ class TrackStarted(Middleware):
         is_retry = options.get("retries") and "traceback" in options
         if is_retry and processing and (run := processing.run):
             options[_PLACE] = run.place.next().to_text()
-            run_now(run.progress(processing.error, RETRY))
+            keeps_error = journals_unasked(results.backend) or None
+            run_now(run.progress(processing.error, RETRY, history=keeps_error))
             return
         # Dramatiq sends a message once more at the end of its delay. Any other is sent anew.
         was_delayed = options.pop(_DELAYED, False)
@@ -202,8 +225,8 @@ class TrackStarted(Middleware):
         if not (results := _results_for(broker, message)):
             return
         place = Place.from_text(message.options.get(_PLACE))
-        run = _new_run(results, message, place, results.heartbeat)
-        _processing.set(processing := _Processing(message))
+        run = _new_run(results, message, place, lease_terms(results.heartbeat, results.tracking))
+        _processing.set(processing := _Processing(message, function=_function_of(message, broker)))
         if not run_now(run.start(codec=run.engine.root.codec)):
             run.end()
             raise SkipMessage("it was revoked")
@@ -218,9 +241,13 @@ class TrackStarted(Middleware):
         result: Any = None,
         exception: BaseException | None = None,
     ) -> None:
-        """Keep the actor's error for its RETRY."""
+        """Keep the actor's error for its RETRY, and end the pipeline of a cancelled message."""
         if processing := _processing_of(message):
             processing.error = exception
+            if processing.run and "pipe_target" in message.options:
+                head = run_now(processing.run.standing.look(BLOCKING))
+                if head and head.state == REVOKED:
+                    del message.options["pipe_target"]
 
     def before_ack(self, broker: Broker, message: MessageProxy) -> None:
         """End the run. That of a message which has failed ends once its failure is stored."""
@@ -231,20 +258,34 @@ def _new_run(
     results: DramatiqBackend,
     message: Any,
     place: Place,
-    heartbeat: float | None = None,
+    lease: Mapping[str, Any] | None = None,
     **fields: Any,
 ) -> Run:
+    if results.tracking and "worker" not in fields:
+        fields["created_at"] = message.message_timestamp * 1000
     return Run(
         results.backend.rb_engine,
         results.build_message_key(message),
         Role.WORKER,
         name=message.actor_name,
         extra={"queue": q_name(message.queue_name)},
-        lease=heartbeat,
         place=place,
         attempt=message.options.get("retries", 0) + 1,
         fields={"tags": tags_in(message.options), **fields},
+        **(lease or {}),
     )
+
+
+def _function_of(message: Any, broker: Broker | None = None) -> Any:
+    broker = broker or dramatiq.broker.global_broker  # get_broker() would make one
+    actor = broker and broker.actors.get(message.actor_name)
+    return actor and actor.fn
+
+
+def _hold(run: Run) -> None:
+    """Put off the acknowledgement for as long as an outcome's only copy is in a default spool."""
+    if run.standing.is_spooled and (spool := spool_of(run.engine)):
+        spool.hold(run.task_id)
 
 
 def _record_waiting(results: DramatiqBackend, message: Any, place: Place, state: str) -> None:

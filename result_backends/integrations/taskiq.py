@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
@@ -14,19 +15,31 @@ from result_backends._engine.options import CallOptions
 from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS, digest
 from result_backends._runs.callers import AWAITED, unless_down
 from result_backends._runs.order import Place
-from result_backends._runs.run import Role, Run
+from result_backends._runs.queued import Queued, pending
+from result_backends._runs.run import Role, Run, WriteTerms
 from result_backends._runs.task import current_run, leave_current, make_current
+from result_backends._runtime import clock
+from result_backends._spool import spool_of
+from result_backends._spool.hooks import HOLD
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, with_engine
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import BackendGetMetaError, DecodeError, EncodeError, missing_driver
 from result_backends.integrations._backends import (
     error_of,
+    journals_unasked,
     open_backend,
     refuse_foreign_options,
     writing_with,
 )
-from result_backends.integrations._runs import check_heartbeat, tags_in, warn_of_idle_heartbeat
+from result_backends.integrations._messages import kept_arguments
+from result_backends.integrations._runs import (
+    check_heartbeat,
+    check_tracking,
+    lease_terms,
+    tags_in,
+    warn_of_idle_heartbeat,
+)
 from result_backends.meta import Duration, TaskMeta, parts_of
 from result_backends.settings import OpenOptions
 
@@ -54,6 +67,11 @@ _STOCK_OPTIONS = {
 }
 #: The label that gives a retry its ``Place``. It names its task, since labels get passed on.
 _PLACE = "rb_place"
+#: The label that says when a task was sent.
+_SENT = "rb_sent"
+
+#: Gives the arguments of the task that this coroutine is running, if they may be stored.
+_arguments: ContextVar[Callable[[], Any] | None] = ContextVar("arguments", default=None)
 
 
 class TaskiqBackend(AsyncResultBackend[T]):
@@ -62,6 +80,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
     Takes a URL and settings, as ``Backend.from_url`` does, or an open backend. ``serializer``
     may also be one of Taskiq's. With ``keep_results=False`` a result is deleted once it is read.
     With a ``heartbeat`` and ``TrackStarted``, ``fail_stuck()`` finds a dead worker's tasks.
+    With ``tracking=False`` it stores no PENDING, no run time and no failure's arguments.
     """
 
     def __init__(
@@ -70,6 +89,7 @@ class TaskiqBackend(AsyncResultBackend[T]):
         *,
         keep_results: bool = True,
         heartbeat: Duration | None = None,
+        tracking: bool = True,
         **settings: Unpack[OpenOptions],
     ) -> None:
         refuse_foreign_options(settings, _STOCK_OPTIONS)
@@ -79,6 +99,8 @@ class TaskiqBackend(AsyncResultBackend[T]):
         backend = open_backend(url, settings)
         #: In seconds, or None.
         self.heartbeat = check_heartbeat(backend, heartbeat)
+        self.tracking = check_tracking(backend, tracking)
+        self._keeps_errors = journals_unasked(backend)
         self._may_warn = heartbeat is not None
         self._owns_backend = not isinstance(url, Backend | AsyncBackend)
         self._keep_results = keep_results
@@ -104,7 +126,15 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
     async def set_result(self, task_id: str, result: TaskiqResult[T]) -> None:
         """Record the outcome. A value that cannot be stored becomes a FAILURE."""
-        labels = {key: label for key, label in result.labels.items() if key != _PLACE}
+        run = await self._store(task_id, result)
+        # Taskiq acknowledges next, if its broker does that at all.
+        if run and run.standing.is_spooled and (spool := spool_of(run.engine)):
+            while spool.would_lose(task_id):
+                await asyncio.sleep(HOLD)
+
+    async def _store(self, task_id: str, result: TaskiqResult[T]) -> Run | None:
+        """Store an outcome, and return the run that did, if it took one."""
+        labels = {k: label for k, label in result.labels.items() if k not in (_PLACE, _SENT)}
         extra: dict[str, Any] = {"execution_time": result.execution_time, "labels": labels}
         if result.is_err and result.return_value is not None:
             extra["return_value"] = result.return_value
@@ -114,32 +144,51 @@ class TaskiqBackend(AsyncResultBackend[T]):
             if self._may_warn:
                 self._may_warn = False
                 warn_of_idle_heartbeat("Taskiq")
+            began = clock.now() - round(result.execution_time * 1e6)
+            times = {"created_at": began, "run_started_at": began} if self.tracking else {}
             is_bare = self._last_was_new and not (labels or result.is_err)
-            if is_bare and await self._store_bare(task_id, result.return_value, extra):
-                return
-            run = self.new_run(task_id, labels)
+            if is_bare and await self._store_bare(task_id, result.return_value, extra, times):
+                return None
+            run = self.new_run(task_id, labels, times=times)
+        terms: WriteTerms = {"extra": extra}
+        if result.is_err:
+            arguments = _arguments.get() if current_run(task_id) else None
+            terms |= {"message": arguments and arguments(), "history": self._keeps_errors or None}
         state, value = (FAILURE, result.error) if result.is_err else (SUCCESS, result.return_value)
         # That takes one round trip, for a task that has stored neither its start nor any progress.
         if self._last_was_new and await run.finish(
-            state, value, AWAITED, extra=extra, if_absent=True
+            state, value, AWAITED, **(terms | {"if_absent": True})
         ):
-            return
+            return run
         never = run.engine.settings.final_states
         if "schedule_id" in labels:  # each run of a schedule replaces the result of the last
             never &= {REVOKED}
+        terms["never"] = never
         # Taskiq's users expect the last progress to outlive the task. It must not cost the outcome.
         if progress := await self._last_progress(task_id):
             traceback = format_traceback(value, None) if result.is_err else None
             with suppress(EncodeError):
-                more = {**extra, "progress": progress}
-                await run.write(state, value, traceback, caller=AWAITED, extra=more, never=never)
-                return
-        await run.finish(state, value, AWAITED, extra=extra, never=never)
+                more = terms | {"extra": {**extra, "progress": progress}}
+                await run.write(state, value, traceback, caller=AWAITED, **more)
+                return run
+        await run.finish(state, value, AWAITED, **terms)
+        return run
 
-    async def _store_bare(self, task_id: str, value: Any, extra: dict[str, Any]) -> bool:
+    async def _store_bare(
+        self, task_id: str, value: Any, extra: dict[str, Any], times: dict[str, int]
+    ) -> bool:
         """Store a success where there is no record. A run would make that a third slower."""
         engine = self._writer.sync.rb_engine
-        build = partial(changes.state, engine, task_id, value, SUCCESS, extra=extra, if_absent=True)
+        build = partial(
+            changes.state,
+            engine,
+            task_id,
+            value,
+            SUCCESS,
+            extra=extra,
+            if_absent=True,
+            terms=changes.Terms(times),
+        )
 
         async def write(options: CallOptions) -> bool:
             return bool(await AWAITED.write(engine, task_id, build, False, options))
@@ -156,20 +205,24 @@ class TaskiqBackend(AsyncResultBackend[T]):
         task_id: str,
         labels: dict[str, Any],
         name: str | None = None,
-        heartbeat: float | None = None,
+        lease: dict[str, Any] | None = None,
+        times: dict[str, int] | None = None,
     ) -> Run:
         """Return a run for a task with these labels. It is for this module's own use."""
+        sent = str(labels.get(_SENT)).removeprefix(_owner(task_id))
+        if self.tracking and sent.isdecimal() and len(sent) < 18:
+            times = {**(times or {}), "created_at": int(sent)}
         retries = str(labels.get("_retries", 0))
         return Run(
             self._writer.sync.rb_engine,
             task_id,
             Role.WORKER,
             name=name,
-            lease=heartbeat,
             place=Place.from_text(str(labels.get(_PLACE)).removeprefix(_owner(task_id))),
             attempt=int(retries) + 1 if retries.isdecimal() else 1,
             shares_id="schedule_id" in labels,
-            fields={"tags": tags_in(labels), "queue": labels.get("queue_name")},
+            fields={"tags": tags_in(labels), "queue": labels.get("queue_name"), **(times or {})},
+            **(lease or {}),
         )
 
     async def _last_progress(self, task_id: str) -> dict[str, Any] | None:
@@ -228,23 +281,50 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
 
 class TrackStarted(TaskiqMiddleware):
-    """Records STARTED and the task's name, of which Taskiq tells a result backend nothing.
+    """Records PENDING, STARTED and the task's name, of which Taskiq tells a result backend nothing.
 
     It skips a task that has been revoked, and gives a task ``current_task()``.
     """
+
+    def pre_send(self, message: TaskiqMessage) -> TaskiqMessage:
+        """Give a message its place and its time, unless it is a retry, which has both."""
+        results, labels, owner = self.broker.result_backend, message.labels, _owner(message.task_id)
+        is_retry = current_run(message.task_id) and str(labels.get(_PLACE)).startswith(owner)
+        if isinstance(results, TaskiqBackend) and results.tracking and not is_retry:
+            labels[_PLACE] = owner + Place.first().to_text()
+            labels[_SENT] = f"{owner}{clock.now()}"
+        return message
+
+    def post_send(self, message: TaskiqMessage) -> None:
+        """Have PENDING stored in the background."""
+        results, task_id = self.broker.result_backend, message.task_id
+        if isinstance(results, TaskiqBackend) and results.tracking and not current_run(task_id):
+            engine, labels = results.backend.sync.rb_engine, message.labels
+            place = Place.from_text(str(labels.get(_PLACE)).removeprefix(_owner(task_id)))
+            fields = {"tags": tags_in(labels), "queue": labels.get("queue_name")}
+            change = pending(engine, task_id, message.task_name, place.series, fields)
+            engine.service(Queued).get().add(change)
 
     async def pre_execute(self, message: TaskiqMessage) -> TaskiqMessage:
         """Record the start. If the store is down, the task runs all the same."""
         results = self.broker.result_backend
         if not isinstance(results, TaskiqBackend):
             return message
-        run = results.new_run(message.task_id, message.labels, message.task_name, results.heartbeat)
+        run = results.new_run(
+            message.task_id,
+            message.labels,
+            message.task_name,
+            lease_terms(results.heartbeat, results.tracking),
+        )
         if not await run.start(AWAITED, codec=results.backend.sync.rb_engine.codec):
             run.end()
             return message.model_copy(update={"args": _Revoked(message.args)})
         # A retry is sent with these labels.
         message.labels[_PLACE] = _owner(message.task_id) + run.place.next().to_text()
         make_current(run)
+        known = self.broker.find_task(message.task_name)
+        given = known and known.original_func, message.args, message.kwargs, message.labels
+        _arguments.set(partial(kept_arguments, *given) if results.tracking else None)
         if task := asyncio.current_task():  # in case Taskiq fails before the hooks below
             task.add_done_callback(lambda _: run.end())
         return message

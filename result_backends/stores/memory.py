@@ -93,7 +93,7 @@ class _Tables:
             self._add_entry(record, change.entry)
         return True
 
-    def remove(self, task_id: str) -> None:
+    def delete(self, task_id: str) -> None:
         self.records.pop(task_id, None)
         self.logs.pop(task_id, None)
 
@@ -127,6 +127,13 @@ class _Tables:
                 log = self.logs[record.task_id] = self._log(record)
                 for entry in entries:
                     log.add(entry, limit)
+
+    def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
+        with _lock:
+            log = self._log(record)
+            for entry in entries:
+                if (seq := log.numbers.pop(entry.token, None)) is not None:
+                    del log.entries[seq]
 
 
 _named: dict[tuple[Any, ...], _Tables] = {}
@@ -163,7 +170,7 @@ class MemoryBackend(Backend):
     def _delete(self, task_ids: Sequence[str]) -> None:
         with _lock:
             for task_id in task_ids:
-                self._rb_tables.remove(task_id)
+                self._rb_tables.delete(task_id)
 
     def _server_time(self, task_id: str) -> tuple[int, int]:
         now = time.time_ns() // 1000
@@ -183,7 +190,7 @@ class MemoryBackend(Backend):
                 del tables.groups[group]
             task_ids = _expired(tables.records, limit)
             for task_id in task_ids:
-                tables.remove(task_id)
+                tables.delete(task_id)
         return len(task_ids)
 
     def _count_expired(self) -> int:

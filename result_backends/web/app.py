@@ -58,7 +58,7 @@ def create_app(
         authorize: Takes each of Starlette's requests, and returns whether to answer it. It may be
             a coroutine function.
         read_only: Refuse to retry, cancel or delete.
-        celery: The Celery app. With it tasks can be run again, and a cancel reaches the workers.
+        celery: The Celery app. With it tasks can be run again.
     """
     if not isinstance(backend, Backend | AsyncBackend):
         raise TypeError("create_app takes a backend: Backend.from_url(url), or app.backend.store")
@@ -68,7 +68,7 @@ def create_app(
     if celery is not None:
         from result_backends.integrations.celery.rerunning import CeleryBroker
 
-        broker = CeleryBroker(celery, sync_of(backend))
+        broker = CeleryBroker(celery)
     return app_for(Site(Viewer(sync_of(backend)), broker, read_only), authorize)
 
 

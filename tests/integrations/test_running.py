@@ -11,8 +11,6 @@ from types import SimpleNamespace
 
 import dramatiq
 import pytest
-from celery import Celery
-from celery.app import trace
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.results import Results
 from taskiq import AckableMessage, InMemoryBroker
@@ -22,7 +20,6 @@ from result_backends import ConfigurationError, TaskStuck, current_task
 from result_backends._runs.callers import run_now
 from result_backends._runs.leases import leases_of
 from result_backends._runs.run import Role, Run
-from result_backends._runs.task import current_run
 from result_backends.integrations import taskiq as on_taskiq
 from result_backends.integrations.dramatiq import DramatiqBackend, TrackStarted
 from result_backends.testing import inject_failures
@@ -381,20 +378,3 @@ def test_reading_a_revoked_taskiq_task_does_not_let_it_run():
         return (await results.backend.get_task_meta("t")).status
 
     assert asyncio.run(main()) == "REVOKED"
-
-
-@pytest.mark.parametrize("declared", [False, True])
-@pytest.mark.parametrize("sent", [False, True])
-def test_a_celery_task_has_a_heartbeat_only_if_its_result_is_stored(declared, sent):
-    app = Celery(broker="memory://", backend="rb+memory://", set_as_current=False)
-    app.conf.result_backend_transport_options = {"heartbeat": 30}
-
-    @app.task(ignore_result=declared, name=f"job-{declared}-{sent}")
-    def job():
-        beating.append(current_run("t") is not None)
-
-    beating, request = [], {"id": "t", "hostname": "w", "ignore_result": sent}
-    assert app.backend.store.get_task_meta("t").exists is False
-    trace.build_tracer(job.name, job, app=app)("t", (), {}, request)
-    stored = app.backend.store.get_task_meta("t").ready
-    assert beating == [stored]

@@ -121,3 +121,6 @@ class _LiveJournal:
 
     def restore(self, record: Record, entries: Sequence[StoredEntry], limit: int) -> None:
         self.inner.restore(record, entries, limit)
+
+    def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
+        self.inner.remove(record, entries)

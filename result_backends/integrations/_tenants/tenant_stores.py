@@ -73,6 +73,10 @@ class TenantStores:
             if spool and spool.has_entries():
                 spool.start()
 
+    def opened(self) -> list[Backend]:
+        """Return the backends that have been opened."""
+        return [*list(self._opened.values()), self.public]
+
     def close_spools(self) -> None:
         """Make a last try to deliver each tenant's spool."""
         for backend in list(self._opened.values()):
@@ -81,7 +85,7 @@ class TenantStores:
 
     def close(self) -> None:
         """Close every backend. A later call reconnects."""
-        for backend in *list(self._opened.values()), self.public:
+        for backend in self.opened():
             backend.close()
 
 

@@ -2,49 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery import current_app, exceptions, signals, states
+from celery import exceptions, signals, states
 from celery.backends.base import BaseBackend, BaseKeyValueStoreBackend
 from celery.exceptions import ImproperlyConfigured
 from celery.result import result_from_tuple
 from celery.utils.imports import symbol_by_name
 
 from result_backends import urls
-from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
 from result_backends._groups.groups import Group, SavedGroups
-from result_backends._model import LONGEST_ID, Record, RunInfo, new_token
+from result_backends._model import Record
 from result_backends._runs.callers import run_now, unless_down
-from result_backends._runs.order import Place
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
-from result_backends.integrations._runs import tags_in
-from result_backends.integrations.celery import deliveries, heartbeats, hiding, notices
+from result_backends.integrations.celery import hiding, lifecycle, main_loop, notices, sending  # noqa: F401
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
+from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.joining import Joining
 from result_backends.integrations.celery.keys import KeyValue
 from result_backends.integrations.celery.migration import OldBackend
+from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.runs import run_for
 from result_backends.integrations.celery.tenants import Tenants
 from result_backends.integrations.celery.translation import (
     Meta,
     Originals,
-    celery_meta,
     meta_of_record,
     our_id,
     translating,
 )
-from result_backends.integrations.celery.workers import in_worker
-from result_backends.integrations.celery.writing import Writing
 
-#: What must be done for the task that this thread is about to send, and that task's id.
-_sending: ContextVar[tuple[Callable[..., None], str] | None] = ContextVar("sending", default=None)
 # Where Celery's own backends keep their drivers.
 _DRIVERS_OBJECTS = "client", "connparams", "database", "collection", "ResultSession", "task_cls"
 # Arguments of Celery's backends, and the settings that they stand for.
@@ -55,7 +48,7 @@ _ARGUMENTS = {
 }
 
 
-class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  # type: ignore[misc]
+class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBackend):  # type: ignore[misc]
     """Serves as Celery's result backend on any store. ``store`` is the plain ``Backend``."""
 
     supports_autoexpire = True
@@ -101,8 +94,6 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
         if app.conf.result_extended:
             hiding.connect()
         if type(self) not in setup.checked:
-            if setup.heartbeat:
-                heartbeats.connect()
             setup.checked.add(type(self))
             for notice in notices.about_classes(app, type(self), CeleryBackend):
                 warn(notice)
@@ -131,10 +122,6 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
         if self.url is None:
             return f"rb+{self._setup.tenants.public.as_uri()}"
         return "rb+" + (self.url if include_password else urls.masked(self.url))
-
-    def _options_for_clients(self) -> CallOptions:
-        """Return the options for what a client asks, which a worker may ask too."""
-        return DEFAULT_OPTIONS if in_worker() else self._setup.client_options
 
     def _engine_for_clients(self) -> Engine:
         return self._engine.using(self._options_for_clients())
@@ -181,7 +168,21 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
         """
         if max_retries is None or func != self._get_task_meta_for:
             return func(*args, **kwargs)
-        return self._meta_of_lost_task(max_retries, *args, **kwargs)
+        return self._in_a_moment(partial(self._meta_of_lost_task, max_retries), *args, **kwargs)
+
+    def get_state(self, task_id: Any) -> Any:
+        return self._in_a_moment(super().get_state, task_id)
+
+    def _in_a_moment(self, read: Callable[[Any], Any], task_id: Any) -> Any:
+        """Read of a task. On a worker's main loop, a store that is slow counts as down."""
+        if not main_loop.is_here():
+            return read(task_id)
+        with self.tenants.of_request(None, task_id):
+            work = partial(self.tenants.binding(), read, task_id)
+        try:
+            return main_loop.call(work, even_if_late=False)
+        except main_loop.NoAnswerYet as exc:
+            raise exceptions.BackendGetMetaError(str(exc), task_id=task_id) from None
 
     def _meta_of_lost_task(self, max_retries: float, task_id: Any) -> Meta:
         with self._setup.tenants.of_request(None, task_id), translating:
@@ -219,28 +220,8 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
             self.old_backend.call("cleanup")
 
     def on_task_call(self, producer: Any, task_id: Any) -> dict[str, Any]:
-        # The task's name and headers come with the signal that follows.
-        _sending.set((partial(self._before_sending, task_id), task_id))
+        sending.announce(self, task_id)
         return {}
-
-    def _before_sending(self, task_id: Any, name: str, body: Any, headers: Meta) -> None:
-        hiding.mark(self.app, body, headers)
-        if self._setup.record_pending:
-            with self._setup.tenants.of_message(headers):
-                self._record_pending(our_id(task_id), name, headers)
-
-    def _record_pending(self, task_id: str, name: str, headers: Meta) -> None:
-        """Store PENDING where there is no record, as the attempt before the message's own."""
-        place = Place.from_text(headers.get(deliveries.HEADER))
-        headers[deliveries.HEADER] = place.to_text()
-        fields = {"tags": tags_in(headers), "run": RunInfo(new_token(), *place.previous(), seq=1)}
-        change = changes.state(
-            *(self._engine, task_id, None, states.PENDING),
-            name=name[:LONGEST_ID],
-            if_absent=True,
-            terms=changes.Terms(fields),
-        )
-        self._send(change, self._options_for_clients())
 
     # Saved groups.
 
@@ -273,56 +254,45 @@ class CeleryBackend(Writing, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBa
 
     # Chords. A store without groups leaves them to Celery's polling task.
 
-    def _chord(self, group_id: Any) -> Chord:
+    def rb_chord(self, group_id: Any) -> Chord:
         engine = self._engine.using(self._options_for_clients().over(self._setup.final_options))
-        return Chord(self, engine, str(group_id), self._setup.chord_expires, self._spools())
+        relay = Relay(self.app, self._setup) if self._spools() else None
+        return Chord(self, engine, str(group_id), self._setup.chord_expires, relay)
+
+    def rb_deliver_report(self, group_id: str, task_id: str, payload: bytes, chord: Any) -> None:
+        """Add a report that another worker has handed to the broker."""
+        self.rb_chord(group_id).deliver(task_id, payload, chord)
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
-        if not self._has_groups:
+        if self._has_groups:
+            with translating:
+                self.rb_chord(header_result_args[0]).begin(header_result_args, body)
+        else:
             super().apply_chord(header_result_args, body, **kwargs)
-            return
-        with translating:
-            self._chord(header_result_args[0]).begin(header_result_args, body)
+        sending.record_callback(self, body)
 
     def set_chord_size(self, group_id: Any, chord_size: int) -> None:
         if self._has_groups:
             with translating:
-                self._chord(group_id).group.set_size(chord_size)
+                self.rb_chord(group_id).group.set_size(chord_size)
 
     def add_to_chord(self, chord_id: Any, result: Any) -> None:
         if not self._has_groups:
             raise NotImplementedError(f"add_to_chord cannot work on {self.store.store_name}")
         with translating:
-            self._chord(chord_id).group.grow(str(result.id))
-
-    def fail_chords_of(self, task_ids: Iterable[str]) -> list[str]:
-        """Tell their chords that a sweep has failed these tasks. Return the ids in a chord."""
-        told = []
-        with translating:
-            for meta in map(celery_meta, self.tenants.current().get_many(task_ids).values()):
-                in_chord = meta.get("in_chord") and meta["status"] == states.FAILURE
-                if in_chord and self._chord(meta["group_id"]).fail_member(
-                    meta["task_id"], meta["result"]
-                ):
-                    told.append(meta["task_id"])
-        return told
+            self.rb_chord(chord_id).group.grow(str(result.id))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
+        def report() -> None:
+            run = run_for(self._engine, self._setup, request.id, request)
+            outcome = state, self._storable(result)
+            if run and state == states.SUCCESS and run.was_cancelled():
+                outcome = states.REVOKED, exceptions.TaskRevokedError("cancelled")
+            with translating:
+                self.rb_chord(request.group).report(request, *outcome)
+
         if self._has_groups and request.id and request.group:
-            with self._setup.tenants.of_request(request), translating:
-                self._chord(request.group).report(request, state, self._storable(result))
-
-
-def _on_publish(sender: str, properties: Meta, body: Any, headers: Meta, **_: Any) -> None:
-    """Give a message its place, mark its hidden arguments, and record it as pending."""
-    task_id = properties.get("correlation_id")
-    deliveries.set_place(headers, headers.get("id", task_id))
-    sending = _sending.get()
-    _sending.set(None)
-    if sending and sending[1] == task_id:
-        sending[0](sender, body, headers)
-    elif headers.get("ignore_result"):  # which the backend hears nothing of, but for a failure
-        hiding.mark(current_app, body, headers)
+            self._off_the_main_loop(request, request.id, report)
 
 
 def _on_unknown_task(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
@@ -334,5 +304,4 @@ def _on_unknown_task(sender: Any, message: Any, name: str, id: str, **_: Any) ->
                 backend.mark_as_failure(id, exceptions.NotRegistered(name))
 
 
-signals.before_task_publish.connect(_on_publish)
 signals.task_unknown.connect(_on_unknown_task)

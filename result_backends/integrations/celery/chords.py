@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,20 +10,24 @@ from typing import Any, NamedTuple
 from celery import states
 from celery.app.task import Context
 from celery.canvas import maybe_signature
-from celery.exceptions import ChordError, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import ChordError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import ESSENTIAL, OPTIONAL
-from result_backends._groups.groups import Group, GroupClaim
+from result_backends._groups.groups import Group
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
-from result_backends.errors import BackendError, EncodeError
+from result_backends.errors import BackendError, DecodeError, EncodeError
 from result_backends.events import logger
-from result_backends.integrations.celery.hiding import enough_to_fail
+from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
 from result_backends.integrations.celery.internals import publisher
+from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.translation import celery_result
 from result_backends.meta import Expires
+
+#: Seconds between two tries of a report that neither the store nor the broker takes.
+_BETWEEN_TRIES = 1.0
 
 
 class _Member(NamedTuple):
@@ -35,26 +39,26 @@ class _Member(NamedTuple):
 
 
 class Chord:
-    """Makes the steps of one chord. With ``waits``, they outlast an outage of any length."""
+    """Makes the steps of one chord. With a ``relay``, they outlast an outage of any length."""
 
     def __init__(
-        self, backend: Any, engine: Engine, group_id: str, expires: Expires, waits: bool
+        self, backend: Any, engine: Engine, group_id: str, expires: Expires, relay: Relay | None
     ) -> None:
         self._backend = backend
         self._engine = engine
         self._codec = engine.codec
         self._id = group_id
         self._expires = expires
-        self._waits = waits
+        self._relay = relay
         self._finished = False
-        self.group = Group(engine.using(ESSENTIAL) if waits else engine, group_id, expires)
+        self.group = Group(engine.using(ESSENTIAL) if relay else engine, group_id, expires)
 
     def begin(self, header_args: Any, body: Any) -> None:
         """Open the chord, before any of its members is sent."""
         self.group.reopen()
         self._keep_shape(header_args, body)
         with suppress(EncodeError):  # then only a sweep cannot fail it
-            bare = enough_to_fail(body, self._codec.redacted)
+            bare = enough_to_fail(self._backend.app, body, self._codec.redacted)
             self.group.set_callback(self._codec.unredacted().encode(self._id, bare, None, None))
 
     def fail_member(self, task_id: str, error: Exception) -> bool:
@@ -82,37 +86,39 @@ class Chord:
         index = getattr(request, "group_index", None)
         about = {"id": request.id, "state": state, "index": index, "at": clock.now()}
         payload = self._codec.encode(request.id, result, None, None, own=about)
-        child_died = isinstance(result, WorkerLostError | TimeLimitExceeded)
-        if child_died or state == states.REVOKED:
-            self._report_without_waiting(request, payload, child_died)
+        if self._relay is None:
+            self.deliver(request.id, payload, request.chord, self.group)
         else:
-            self._report(request, payload)
+            self._deliver_or_relay(self._relay, request.id, payload, request.chord)
 
-    def _report(self, request: Any, payload: bytes) -> None:
-        if claim := self.group.report(request.id, payload):
-            self._act_on(self.group, claim, request.chord)
-
-    def _report_without_waiting(self, request: Any, payload: bytes, child_died: bool) -> None:
-        """Report from the worker's main process, and leave any wait to a thread."""
-        engine = self._engine.using(OPTIONAL) if self._waits else self._engine
-        group = Group(engine, self._id, self._expires)
-        rest: Callable[[], None] | None = partial(self._report, request, payload)
+    def deliver(self, task_id: str, payload: bytes, chord: Any, group: Group | None = None) -> None:
+        """Add a report to the group. Unless that is given, this gives up soon in an outage."""
+        group = group or Group(self._engine.using(OPTIONAL), self._id, self._expires)
         try:
-            if claim := group.report(request.id, payload, patient=False):
-                self._act_on(group, claim, request.chord)
-            if not (child_died and group.awaits(request.id)):
-                rest = None
+            if claim := group.report(task_id, payload):
+                with claim:
+                    self._finish(chord, claim.payloads(), group.note())
+                    self._finished = True
         except BackendError:
-            if not self._waits:
+            if not (self._finished and self._relay):
                 raise
-            rest = self.group.confirm_claim if self._finished else rest
-        if rest:
-            spawn("chord", partial(self._backend.tenants.binding(), rest), runs_users_code=True)
+            # Another report would send the callback again, so this waits for the store.
+            spawn("chord", partial(self._backend.tenants.binding(), self.group.confirm_claim))
 
-    def _act_on(self, group: Group, claim: GroupClaim, chord: Any) -> None:
-        with claim:
-            self._finish(chord, claim.payloads(), group.note())
-            self._finished = True
+    def _deliver_or_relay(self, relay: Relay, task_id: str, payload: bytes, chord: Any) -> None:
+        """Go on until either the store or the broker has the report."""
+        spool = self._engine.spool
+        while True:
+            if not (spool and spool.store_is_down()):
+                try:
+                    return self.deliver(task_id, payload, chord)
+                except (EncodeError, DecodeError):
+                    raise
+                except BackendError:  # which has been logged
+                    pass
+            if relay.send_report(self._id, task_id, payload, chord):
+                return None
+            self._engine.sleep(_BETWEEN_TRIES)
 
     def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:
         """Send the callback with the members' values, or fail it."""
@@ -120,6 +126,8 @@ class Chord:
         stage = "Join"
         try:
             values = self._values(payloads, shape)
+            if callback.options.get(STRIPPED):
+                raise ChordError("the worker that was to send the callback has died")
             stage = "Callback"
             publisher(self._backend.app)(callback.delay, values)
         except Exception as exc:

@@ -12,16 +12,17 @@ from weakref import WeakKeyDictionary
 from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
-from result_backends._engine.engine import Spooling
+from result_backends._engine.engine import Engine, Spooling
 from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
 from result_backends._model import READY_STATES, SUCCESS
 from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._opening.opening import open_tiers, tiers_of
+from result_backends._runs.leases import USUAL_LEASE
 from result_backends._spool import attach_spool
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
-from result_backends.integrations._backends import trace_with_the_app
-from result_backends.integrations._runs import check_heartbeat
+from result_backends.integrations._backends import journals_unasked, trace_with_the_app
+from result_backends.integrations._runs import check_heartbeat, check_tracking
 from result_backends.integrations.celery import drivers, notices, serializers
 from result_backends.integrations.celery.internals import without_defaults
 from result_backends.integrations.celery.tenants import Tenants, tenants_of
@@ -45,6 +46,7 @@ _READ = (
     *_SAME_MEANING,
     *("result_backend_transport_options", "result_serializer", "result_compression"),
     *("result_accept_content", "accept_content", "result_failure_expires", "result_chord_expires"),
+    "result_extended",
     *drivers.SETTINGS,
     *notices.NO_EFFECT,
     *("redis_retry_on_timeout", "database_create_tables_at_setup"),
@@ -66,6 +68,12 @@ class Setup:
     migrate_from: str | None
     record_pending: bool
     heartbeat: float | None
+    #: Whether queued and running tasks are stored, with their times and messages.
+    tracking: bool
+    #: The setting ``result_extended``, or None if the user has left it alone.
+    extended: bool | None
+    #: Whether a worker's outcome goes to a default spool soon, since no setting says when.
+    spools_soon: bool
     #: Whether unfinished states go in the journal without ``history``, for ``on_message``.
     keeps_updates: bool
     #: The backend classes that have been checked for overrides that have no effect.
@@ -76,6 +84,16 @@ class Setup:
     @property
     def store(self) -> Backend:
         return self.tenants.store
+
+    @property
+    def engine(self) -> Engine:
+        """The engine of the current tenant's store."""
+        return self.tenants.current().rb_engine
+
+    @property
+    def lease(self) -> float | None:
+        """The seconds of a running task's lease, or None if it has none."""
+        return self.heartbeat or (USUAL_LEASE if self.tracking else None)
 
     def history_of(self, state: str) -> bool | None:
         """Return True if this state goes in the journal, or None to ask ``history``."""
@@ -99,9 +117,12 @@ def separate_setup(app: Any, url: str, options: Mapping[str, Any], schema: str |
     return _build(app, given, url, schema)
 
 
+def open_setups() -> list[Setup]:
+    return [setup for known in list(_setups.values()) for setup in list(known.values())]
+
+
 def open_spools() -> list[Spooling]:
-    setups = [setup for known in list(_setups.values()) for setup in list(known.values())]
-    return [spool for setup in setups if (spool := setup.tenants.public.rb_engine.spool)]
+    return [spool for setup in open_setups() if (spool := setup.tenants.public.rb_engine.spool)]
 
 
 def _set_by_user(conf: Any) -> dict[str, Any]:
@@ -157,8 +178,10 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
         _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),
         _read("record_pending", own, parsing.flag, False),
         check_heartbeat(store, own["heartbeat"]),
-        # Celery's own Redis backend shows every update. A subclass may change what is stored.
-        store.settings.history is None and type(store).__module__.endswith(".stores.redis.backend"),
+        check_tracking(store, own["tracking"]),
+        None if given.get("result_extended") is None else bool(given["result_extended"]),
+        not chosen & {"always_retry", "max_retries", "call_timeout", "retry_policy"},
+        journals_unasked(store),
     )
 
 

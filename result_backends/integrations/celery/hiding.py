@@ -14,10 +14,14 @@ from celery.utils.saferepr import saferepr
 
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.secret_texts import holds_secrets
+from result_backends.integrations._messages import masked_places
+from result_backends.integrations.celery.steps import task_named
 from result_backends.urls import MASK
 
 #: A message's header that holds what to show in place of ``args``, ``kwargs``, both or neither.
 HEADER = "rb_shown"
+#: An option that marks a signature which has lost its arguments, and so must never be sent.
+STRIPPED = "rb_stripped"
 _PARTS = "args", "kwargs"
 _IDS = "task_id", "root_id", "parent_id", "group_id", "group_index", "reply_to"
 #: How an object prints, which may reach the worker as other data.
@@ -118,13 +122,15 @@ def connect() -> None:
     signals.task_prerun.connect(_before_running)
 
 
-def enough_to_fail(signature: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> Any:
+def enough_to_fail(
+    app: Any, signature: Mapping[str, Any], redacted: Callable[[str, Any], Any]
+) -> Any:
     """Return a signature with its errbacks and all that would follow it, but no arguments."""
 
     def each(given: Any) -> Any:
         if isinstance(given, Mapping):
-            return enough_to_fail(given, redacted)
-        return [enough_to_fail(part, redacted) for part in given]
+            return enough_to_fail(app, given, redacted)
+        return [enough_to_fail(app, part, redacted) for part in given]
 
     given, inner = (
         signature["options"],
@@ -132,14 +138,22 @@ def enough_to_fail(signature: Mapping[str, Any], redacted: Callable[[str, Any], 
     )
     options = {name: given[name] for name in _IDS if name in given}
     options |= {name: each(given[name]) for name in ("chain", "chord") if given.get(name)}
-    errbacks = maybe_list(given.get("link_error")) or ()
-    options["link_error"] = [errback for errback in errbacks if _is_public(errback, redacted)]
+    options["link_error"] = public_errbacks(app, given.get("link_error"), redacted)
+    options[STRIPPED] = True
     kwargs = {name: each(inner[name]) for name in ("tasks", "header", "body") if inner.get(name)}
     return {**signature, "args": (), "kwargs": kwargs, "options": options}
 
 
-def _is_public(errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
-    """Return whether an errback may be stored with its arguments, without which it cannot run."""
+def public_errbacks(app: Any, given: Any, redacted: Callable[[str, Any], Any]) -> list[Any]:
+    """Return the errbacks that may be stored with their arguments, without which none can run."""
+    return [errback for errback in maybe_list(given) or () if _is_public(app, errback, redacted)]
+
+
+def _is_public(app: Any, errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
+    # Celery puts one argument before its own, or three, so any of its parameters may get these.
+    task, args = task_named(app, errback["task"]), errback["args"]
+    if task and args and masked_places(task.run, [None, None, None, *args]):
+        return False
     return not holds_secrets([errback], ()) and not any(
         errback["options"].get(f"{name}repr") is not None
         or jsonable(redacted(name, errback[name])) != jsonable(errback[name])

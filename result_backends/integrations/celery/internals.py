@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery import _state
+from celery.app import trace
 from kombu import serialization
 
 
@@ -28,9 +29,27 @@ def cache_meta(result: Any, meta: Mapping[str, Any]) -> None:
     result._maybe_set_cache(meta)  # noqa: SLF001 (Celery's own backends do the same)
 
 
-def discard_as_revoked(request: Any) -> None:
+def default_app() -> Any:
+    """Return the app of a worker's child."""
+    return _state.get_current_app()
+
+
+def ignores_result(task: Any, request: Any) -> bool:
+    """Return whether a worker stores no result. Only later versions let a sender ask for one."""
+    effective = getattr(trace, "get_actual_ignore_result", None)
+    return bool(
+        effective(task, request) if effective else task.ignore_result or request.ignore_result
+    )
+
+
+def has_child_processes(pool: Any) -> bool:
+    """Return whether a pool is prefork's, or derived from that."""
+    return any(kind.__module__ == "celery.concurrency.prefork" for kind in type(pool).__mro__)
+
+
+def discard_as_revoked(request: Any, reason: str) -> None:
     """Do what a worker does with a revoked task in place of running it."""
-    request._announce_revoked("revoked", False, None, False)  # noqa: SLF001 (``revoked`` goes by id)
+    request._announce_revoked(reason, False, None, False)  # noqa: SLF001 (``revoked`` goes by id)
 
 
 def without_defaults(conf: Any) -> Any:

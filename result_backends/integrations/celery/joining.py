@@ -26,10 +26,12 @@ from result_backends.integrations.celery.migration import FIRST_LOOK, OldBackend
 from result_backends.integrations.celery.translation import (
     Meta,
     celery_meta,
+    is_background,
     our_id,
     translating,
 )
 from result_backends.integrations.celery.updates import Updates
+from result_backends.meta import parts_of
 
 Hook = Callable[..., object] | None
 
@@ -147,7 +149,9 @@ class Joining:
                 for reading in readings:
                     if reading is not None:
                         yield from map(celery_meta, updates.before(reading) if updates else ())
-                        yield old.merged(celery_meta(reading)) if old else celery_meta(reading)
+                        meta, record = celery_meta(reading), parts_of(reading)[1]
+                        if old or not (record and is_background(record)):
+                            yield old.merged(meta) if old else meta
                     if reading is None or monotonic() >= due:
                         if old:
                             yield from old.ready(list(left))

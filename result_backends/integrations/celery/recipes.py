@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from celery import states
+
+from result_backends._runs.messages import Message
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError
+from result_backends.integrations._messages import has_credential
 from result_backends.integrations.celery import deliveries, hiding
+from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.internals import ignores_result
+from result_backends.meta import DEFAULT
 
 #: The key of ``extra`` that holds the recipe.
 KEY = "rerun"
@@ -18,11 +26,54 @@ _KEPT_HEADERS = frozenset({"tags", "periodic_task_name", "_schema_name"})
 _PASSING_HEADERS = (
     *("traceparent", "tracestate", "baggage", "sentry-", "x-datadog-", "dd_meta", "b3", "x-b3-"),
     *("elastic-apm-", "newrelic", "x-death", "x-first-death", "x-last-death", "x-delivery-count"),
-    *("redelivered", deliveries.HEADER, hiding.HEADER),
+    *("redelivered", deliveries.PLACE, deliveries.SENT, hiding.HEADER),
 )
+_HAS_CREDENTIAL = (
+    "its arguments were not stored, as one may be a credential. To store such, set "
+    "result_extended = True"
+)
+TOO_LARGE = {KEY: "its arguments could not be stored"}
 _OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"} | {
     name: name for name in ("group_index", "shadow", "expires")
 }
+
+
+def message(setup: Setup, task: Any, request: Any) -> dict[str, Any]:
+    """Return what a failure keeps of its message without ``result_extended``: all, or why not."""
+    if setup.extended is False:
+        return {KEY: "its arguments were not stored, as result_extended is False"}
+    if not setup.tracking:
+        return {KEY: "its arguments were not stored, as tracking is off"}
+    if hiding.texts_shown(request):
+        return {KEY: "its sender hid its arguments"}
+    stamps = {name: (request.stamps or {}).get(name) for name in request.stamped_headers or ()}
+    headers = {**(request.headers or {}), **stamps}
+    if task is None or has_credential(task.run, request.args, request.kwargs, headers):
+        return {KEY: _HAS_CREDENTIAL}
+    stamped = {**stamps, "stamped_headers": list(stamps)}
+    options = recipe(request, stamped, setup.engine.codec)
+    return {"args": list(request.args or ()), "kwargs": request.kwargs or {}, KEY: options}
+
+
+def for_sweep(backend: Any, task: Any, request: Any) -> Message:
+    """Return what it takes to fail a running task in its worker's place."""
+    setup = backend.rb_setup
+    redacted = setup.engine.codec.redacted
+    extra = backend.rb_extra_for(request, states.FAILURE)
+    if KEY not in extra:
+        extra |= message(setup, task, request)
+    strip = partial(hiding.enough_to_fail, backend.app, redacted=redacted)
+    then = {name: request.get(name) for name in ("task", "root_id", "group", "group_index")}
+    then["ignore_result"] = ignores_result(task, request)
+    then["chain"] = list(map(strip, request.chain or ()))
+    then["chord"] = request.chord and strip(request.chord)
+    then["errbacks"] = hiding.public_errbacks(backend.app, request.errbacks, redacted)
+    expires = setup.failure_expires
+    return Message(
+        {key: redacted(key, item) for key, item in extra.items()},
+        then,
+        [] if expires is DEFAULT else [expires],
+    )
 
 
 def recipe(request: Any, extra: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:

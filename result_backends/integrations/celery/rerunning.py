@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from result_backends._actions.actions import BrokerError, Refused, Sending
-from result_backends._engine.describing import describe
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
-from result_backends.backend import Backend
 from result_backends.errors import DecodeError
-from result_backends.integrations.celery import recipes, revoking
+from result_backends.integrations.celery import connections, recipes
+from result_backends.integrations.celery.sending import RERUN_HEADER
 from result_backends.meta import TaskMeta
-
-#: Seconds for which a broker that is down may hold up an operator.
-_PATIENCE = 4
-#: Each driver's transport options that end the wait for a broker that has gone silent.
-_TIMEOUTS = {
-    "redis": ("socket_timeout", "socket_connect_timeout"),
-    "amqp": ("read_timeout", "write_timeout"),
-}
 
 
 class CeleryBroker:
-    """Sends and revokes an app's tasks, for ``store`` or else for the current tenant."""
+    """Sends an app's tasks, for the current tenant."""
 
-    def __init__(self, app: Any, store: Backend | None = None) -> None:
-        self._app, self._store = app, store
+    def __init__(self, app: Any) -> None:
+        self._app = app
         self._has_imported = False
         #: What tasks are sent on. Only the copy that ``connect`` yields has one.
         self.connection: Any = None
@@ -50,24 +40,11 @@ class CeleryBroker:
     @contextmanager
     def connect(self) -> Iterator[CeleryBroker]:
         """Open a connection of the action's own, since the app's may wait without end."""
-        driver = self._app.connection_for_write().get_transport_cls().driver_type
-        options = {"max_retries": 0, **dict.fromkeys(_TIMEOUTS.get(driver, ()), _PATIENCE)}
-        if driver == "amqp":
-            options["confirm_publish"] = True  # or a silent broker would seem to take every task
-        connection = self._app.connection_for_write(
-            connect_timeout=_PATIENCE, transport_options=options
-        )
-        connected = copy.copy(self)
-        connected.connection = connection
-        try:
+        with connections.connected(self._app) as connection:
+            connected = copy.copy(self)
+            connected.connection = connection
             self._in_time(lambda: connection.default_channel)
             yield connected
-        except BrokerError:
-            connection.collect()  # a polite close would wait for the broker again
-            raise
-        finally:
-            with suppress(Exception):  # each send has had its own answer
-                connection.release()
 
     def _in_time(self, call: Callable[[], object]) -> None:
         """Make a call on another thread, and raise ``BrokerError`` if it fails or takes long."""
@@ -83,16 +60,16 @@ class CeleryBroker:
 
         spawn("broker", run)
         try:
-            error = answer.get(_PATIENCE + 1)
+            error = answer.get(connections.PATIENCE + 1)
         except Empty:
-            raise BrokerError(f"cannot use the broker: no answer within {_PATIENCE} s") from None
+            raise BrokerError(
+                f"cannot use the broker: no answer within {connections.PATIENCE} s"
+            ) from None
         if error:
             raise self._failure(error)
 
     def _failure(self, error: Exception) -> BrokerError:
-        password = self._app.connection_for_write().password
-        cause = describe(error, [password] if password else []) if str(error) else "no answer"
-        return BrokerError(f"cannot use the broker: {cause}")
+        return BrokerError(f"cannot use the broker: {connections.cause_of(self._app, error)}")
 
     def sending(self, meta: TaskMeta) -> Sending:
         """Return the function that sends a task again, or raise ``Refused``."""
@@ -102,7 +79,7 @@ class CeleryBroker:
             raise Refused(str(exc)) from None
         options, args, kwargs = extra.get(recipes.KEY), extra.get("args"), extra.get("kwargs")
         if "args" not in extra:
-            raise Refused("its arguments were not stored. Workers need result_extended = True")
+            raise Refused(str(options or "no worker has stored its message"))
         if not isinstance(options, dict):
             raise Refused(str(options or "its worker did not record how it was sent"))
         if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
@@ -119,6 +96,8 @@ class CeleryBroker:
             if options["expires"] <= datetime.now(UTC):
                 raise Refused("its sender let it expire")
 
+        options = {**options, "headers": {**options.get("headers", {}), RERUN_HEADER: True}}
+
         def send() -> None:
             # On this thread, whose state may say what to send, as a tenant's schema does.
             own = {"task_id": meta.task_id, "retry": False, "connection": self.connection}
@@ -130,7 +109,3 @@ class CeleryBroker:
                 raise self._failure(exc) from None
 
         return send
-
-    def revoke(self, task_ids: Sequence[str]) -> None:
-        names = revoking.names(self._app, self._store, task_ids)
-        self._in_time(partial(self._app.control.revoke, names))

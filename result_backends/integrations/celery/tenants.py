@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from result_backends._engine.proxy import unproxied
+from result_backends._spool import spool_of
 from result_backends.backend import Backend
 from result_backends.urls import URL
 
@@ -34,6 +35,22 @@ class Tenants:
     def current(self) -> Backend:
         """Return the store of this thread's tenant."""
         return self.public
+
+    def opened(self) -> list[Backend]:
+        """Return each store that has been opened."""
+        return [self.public]
+
+    def name(self) -> str:
+        """Return the name of this thread's tenant, which is empty if it has none."""
+        return ""
+
+    def named(self, name: str) -> AbstractContextManager[object]:
+        """Return a block whose calls are for the tenant of that name."""
+        return self.of_message({HEADER: name})
+
+    def with_spooled_entries(self) -> list[str]:
+        """Return the names of the tenants whose spools may have entries."""
+        return [""]
 
     def of_request(self, request: Any, task_id: Any = None) -> AbstractContextManager[object]:
         """Return a block whose calls are for that task's tenant."""
@@ -68,10 +85,17 @@ class SchemaTenants(Tenants):
     def current(self) -> Backend:
         return self._stores.of(self._tenancy.current())
 
-    def place_of(self, store: Backend) -> tuple[str, str]:
-        """Return the namespace and schema that tell this tenant's store from the others."""
-        settings = getattr(store, "durable", store).settings
-        return settings.namespace, settings.store.get("schema") or self._tenancy.public()
+    def opened(self) -> list[Backend]:
+        return self._stores.opened()
+
+    def name(self) -> str:
+        schema = self._tenancy.current()
+        return "" if schema == self._tenancy.public() else schema
+
+    def with_spooled_entries(self) -> list[str]:
+        spool = spool_of(self.public.rb_engine)
+        labels = spool.folder.waiting_stores() if spool else []
+        return sorted({"", *filter(None, map(self._tenancy.schema_in, labels))})
 
     def of_request(self, request: Any, task_id: Any = None) -> AbstractContextManager[object]:
         # The worker's main process switches no schema, and a task may have left its own.

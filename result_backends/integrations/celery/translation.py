@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from base64 import b64decode
 from collections import UserDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
 from result_backends._model import LONGEST_ID, Record, check_id
+from result_backends._runs.order import END_SEQ, SENDERS_SEQ, START_SEQ
 from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
 from result_backends.codec.jsonable import jsonable
+from result_backends.codec.masking import MASKED_ARGS, PREVIOUS
 from result_backends.codec.payload import Codec, Unverified
 from result_backends.errors import (
     BackendError,
@@ -29,6 +32,7 @@ from result_backends.meta import EPOCH, TaskMeta, parts_of, time_of
 
 Meta = dict[str, Any]
 
+_MESSAGE = "args", "kwargs", "rerun", MASKED_ARGS
 _NAIVE_EPOCH = EPOCH.replace(tzinfo=None)
 
 
@@ -45,13 +49,20 @@ def name_of(request: Any) -> str | None:
     return name[:LONGEST_ID] if isinstance(name, str) else None
 
 
+def workflow_fields(get: Callable[[str], Any], task_id: str) -> dict[str, Any]:
+    """Return the ids of a task's root and parent, where ``get`` gives another task's."""
+    found = {name: get(name) for name in ("root_id", "parent_id")}
+    return {
+        name: other
+        for name, other in found.items()
+        if isinstance(other, str) and other != task_id and 0 < len(other) <= LONGEST_ID
+    }
+
+
 def fields_of(request: Any, task_id: str) -> dict[str, Any]:
     """Return the optional fields that a request gives to the record with this id."""
-    fields: dict[str, Any] = {}
-    for name in ("root_id", "parent_id") if getattr(request, "id", None) == task_id else ():
-        other = getattr(request, name, None)
-        if isinstance(other, str) and other != task_id and 0 < len(other) <= LONGEST_ID:
-            fields[name] = other
+    is_own = getattr(request, "id", None) == task_id
+    fields = workflow_fields(lambda name: getattr(request, name, None), task_id) if is_own else {}
     if worker := getattr(request, "hostname", None):
         fields["worker"] = worker
         fields["queue"] = (getattr(request, "delivery_info", None) or {}).get("routing_key")
@@ -134,7 +145,30 @@ def celery_meta(meta: TaskMeta) -> Meta:
     return meta_of_record(task_id, record, codec)
 
 
+def is_background(record: Record) -> bool:
+    """Return whether tracking wrote this record. Celery's own backends would have none."""
+    if (run := record.run) is None or run.seq > END_SEQ:
+        return False
+    if record.state == states.PENDING:  # a plain write keeps the run, but not the queue
+        is_unchanged = record.token == record.first_token or record.queue is not None
+        return run.seq == SENDERS_SEQ and not run.attempt and is_unchanged
+    if record.state == states.STARTED:  # nor the worker
+        return run.seq == START_SEQ and bool(run.attempt and record.worker)
+    return bool(record.state == states.IGNORED) and run.seq == END_SEQ
+
+
+def _before_background(record: Record, codec: Codec) -> Record | None:
+    """Return the record as it would be without tracking."""
+    with suppress(DecodeError, KeyError, TypeError, ValueError):
+        state, payload = codec.details(record.task_id, record.payload)[1][PREVIOUS]
+        return record._replace(state=state, payload=b64decode(payload))
+    return None
+
+
 def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> Meta:
+    """Return what Celery's own backend would, which knows nothing of tracking."""
+    if record and record.state not in states.READY_STATES and is_background(record):
+        record = _before_background(record, codec)
     if record is None:
         return {"task_id": task_id, "status": states.PENDING, "result": None}
     status, payload = record.state, record.payload
@@ -152,6 +186,8 @@ def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> Meta:
             found["date_done"] = time_of(record.updated_at, _NAIVE_EPOCH).isoformat() + "+00:00"
         traceback, extra = codec.details(task_id, payload)
         if extra:
+            if "rerun" in extra and "retries" not in extra:  # a message, without result_extended
+                extra = {key: item for key, item in extra.items() if key not in _MESSAGE}
             found = {**extra, **found, "children": extra.get("children", [])}
         found["traceback"], result = traceback, codec.result(task_id, payload)
         if status in states.EXCEPTION_STATES:

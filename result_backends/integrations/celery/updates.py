@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
+
+from celery import states
 
 from result_backends._engine import entries
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions
 from result_backends._journal.journal import Reader, journal_of
-from result_backends._model import OMITTED, READY_STATES, Record
-from result_backends.errors import BackendError, ConfigurationError
+from result_backends._model import OMITTED, PENDING, READY_STATES, STARTED, Record
+from result_backends.errors import BackendError, ConfigurationError, DecodeError
 from result_backends.events import logger
 from result_backends.meta import TaskMeta, parts_of
 
@@ -66,9 +69,17 @@ class Updates:
             if span.record.first_token == record.first_token:
                 for stored in position.reader.rest(engine, span):
                     at, _, state, _, _, payload = entries.unpack(task_id, stored)
-                    if state is not None:
+                    if state is not None and not self._is_tracking(task_id, state, payload):
                         update = record._replace(state=state, payload=payload, updated_at=at)
-                        position.ahead.append(update._replace(token=stored.token))
+                        position.ahead.append(update._replace(token=stored.token, run=None))
+
+    def _is_tracking(self, task_id: str, state: str, payload: bytes) -> bool:
+        """Return whether ``history`` has kept this entry of a write that Celery never made."""
+        if not (self._engine.settings.history and state in (PENDING, STARTED, states.IGNORED)):
+            return False
+        with suppress(DecodeError):
+            return self._engine.codec.result(task_id, payload) is None
+        return False
 
 
 def _is_older(update: Record, record: Record) -> bool:

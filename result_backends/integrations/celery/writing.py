@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from celery import exceptions, states
+from celery import states
 from celery.result import ResultBase
 
 from result_backends._engine import changes
@@ -16,19 +15,25 @@ from result_backends._engine.engine import Engine
 from result_backends._engine.options import (
     BRIEFLY,
     DEFAULT_OPTIONS,
-    ESSENTIAL,
     OUTCOME,
     CallOptions,
 )
-from result_backends._model import Change, Record
+from result_backends._engine.requests import SPOOLED, WriteResult
+from result_backends._journal.thinning import Thinning
+from result_backends._model import Change, Record, RunInfo, new_token
 from result_backends._runs.callers import run_now, unless_down
-from result_backends._runs.run import Run, warn_of_refusal
+from result_backends._runs.run import Role, warn_of_refusal
+from result_backends._spool import spool_of
 from result_backends.codec.printing import sketched
-from result_backends.errors import BackendGetMetaError, EncodeError
-from result_backends.integrations.celery import deliveries, hiding, recipes, revoking
+from result_backends.errors import EncodeError
+from result_backends.integrations._messages import masked_places
+from result_backends.integrations.celery import hiding, main_loop, recipes
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
+from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.runs import CeleryRun, run_for, states_to_spare
+from result_backends.integrations.celery.steps import task_named
 from result_backends.integrations.celery.translation import (
     Meta,
     Originals,
@@ -40,6 +45,9 @@ from result_backends.integrations.celery.translation import (
 from result_backends.integrations.celery.workers import has_hard_time_limit, in_worker
 from result_backends.meta import DEFAULT, Expires
 
+T = TypeVar("T")
+
+_SOON = CallOptions({"call_timeout": BRIEFLY})
 # What Celery puts in a meta, and a record holds in its own fields.
 _RECORD_FIELDS = ("task_id", "status", "result", "traceback", "date_done", "name")
 
@@ -71,12 +79,28 @@ class Writing:
     _get_result_meta: Callable[..., Meta]
 
     @property
+    def rb_setup(self) -> Setup:
+        """Holds the stores and options. As all that starts with ``rb_``, it is for this package."""
+        return self._setup
+
+    @property
     def _engine(self) -> Engine:
-        return self._setup.tenants.current().rb_engine
+        return self._setup.engine
 
     def _spools(self) -> bool:
         """Return whether this is a worker with a spool, which lets no outage fail a task."""
         return self._engine.spool is not None and in_worker()
+
+    def _off_the_main_loop(self, request: Any, task_id: Any, work: Callable[[], T]) -> T | None:
+        """Do work in the task's own tenant. A worker's main loop does not wait long for it."""
+        tenants = self._setup.tenants
+        with tenants.of_request(request, task_id):
+            if not main_loop.is_here():
+                return work()
+            with suppress(main_loop.NoAnswerYet):
+                bound: Callable[[], T] = partial(tenants.binding(), work)
+                return main_loop.call(bound)
+        return None
 
     # What Celery calls.
 
@@ -90,13 +114,16 @@ class Writing:
         **kwargs: Any,
     ) -> Any:
         state = state or states.STARTED
-        with self._setup.tenants.of_request(request, task_id):
+
+        def store() -> Any:
             if type(self)._store_result is Writing._store_result:  # noqa: SLF001 (our own)
                 return self._store_result(task_id, result, state, traceback, request, **kwargs)
             encoded = self.encode_result(result, state)  # the form that a subclass expects
             with self._originals.keeping(encoded, result):
                 self._store_result(task_id, encoded, state, traceback, request=request, **kwargs)
             return encoded
+
+        return self._off_the_main_loop(request, task_id, store)
 
     def _store_result(
         self,
@@ -114,59 +141,6 @@ class Writing:
         self._store(our_id(task_id), value, state, traceback, request, options=options)
         return result
 
-    def mark_as_failure(
-        self,
-        task_id: Any,
-        exc: Any,
-        traceback: Any = None,
-        request: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Fail the task and the rest of its chain, and call its errbacks, in its own tenant."""
-        with self._setup.tenants.of_request(request, task_id):
-            super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)  # type: ignore[misc]
-
-    def mark_as_revoked(
-        self, task_id: Any, reason: Any = "", request: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
-        if revoking.is_name(task_id):  # the tenant's store has the cancellation already
-            return
-        with self._setup.tenants.of_request(request, task_id):
-            super().mark_as_revoked(task_id, reason, request, *args, **kwargs)  # type: ignore[misc]
-
-    def _fail_chain(self, *args: Any, **keywords: Any) -> None:
-        """Fail the tasks that would have followed, however long the store is down.
-
-        Celery 5.7 reads here whether a chord has heard of the failure. Each step can be repeated.
-        """
-        while True:
-            try:
-                super()._fail_chain(*args, **keywords)  # type: ignore[misc]
-                return
-            except exceptions.BackendGetMetaError as exc:
-                if not (isinstance(exc.__cause__, BackendGetMetaError) and self._spools()):
-                    raise
-                with translating:
-                    self._engine.read(exc.task_id, "get_task_meta", ESSENTIAL)
-
-    # What the option ``heartbeat`` calls.
-
-    def run_with_lease(self, request: Any) -> Run | None:
-        """Return the run of a task that is about to start, if it is to hold a lease."""
-        if self._setup.heartbeat is None:
-            return None
-        with self._setup.tenants.of_request(request):
-            if run := deliveries.run_for(self._engine, self._setup, our_id(request.id), request):
-                run.extra = self._extra_for(request, states.STARTED)
-        return run
-
-    def store_start(self, request: Any) -> None:
-        """Store STARTED as ``track_started`` would, unless the store fails."""
-        worker = {"pid": os.getpid(), "hostname": request.hostname}
-        with suppress(exceptions.BackendError):
-            self.store_result(request.id, worker, states.STARTED, request=request)
-
     # Writing.
 
     def _store(
@@ -182,26 +156,33 @@ class Writing:
         options: CallOptions | None = None,
     ) -> None:
         """Store a state, and mirror it. The extra comes from ``meta``, or else from the request."""
-        engine = self._engine
-        extra = self._extra_for(request, state) if meta is None else _extra_in(meta)
+        engine, setup = self._engine, self._setup
+        run = run_for(engine, setup, task_id, request)
+        extra = self.rb_extra_for(request, state, run) if meta is None else _extra_in(meta)
+        message = None
+        if run and state == states.FAILURE and not setup.extended:
+            task = task_named(self.app, run.request.task)
+            message = recipes.message(setup, task, run.request)
         if expires is DEFAULT and state == states.FAILURE:
             expires = self._setup.failure_expires
         text = None if traceback is None else str(traceback)
-        write = partial(self._write, task_id, self._storable(result), state, text, request, expires)
+        write = partial(self._write, run, task_id, self._storable(result), state, text, request)
         options = options or self._options_for(state)
         with translating:
             try:
-                stored = write(extra, options)
+                stored = write(expires, extra, message, options)
             except EncodeError:
-                if "args" not in extra:
+                if "args" not in (message or extra):
                     raise
-                # The fault may lie with what result_extended adds, which must not cost the result.
-                stored = write(self._shortened(extra), options)
+                # The fault may lie with the arguments, which must not cost the result.
+                shorter = extra if message else self._shortened(extra)
+                stored = write(expires, shorter, message and recipes.TOO_LARGE, options)
             if stored and self.old_backend:
                 self.old_backend.mirror_task(engine.meta(task_id, stored), result, request)
 
     def _write(
         self,
+        run: CeleryRun | None,
         task_id: str,
         result: Any,
         state: str,
@@ -209,11 +190,12 @@ class Writing:
         request: Any,
         expires: Expires,
         extra: Meta,
+        message: Meta | None,
         options: CallOptions,
     ) -> Record | None:
         """Return the record that was stored or spooled, or None if it was refused or dropped."""
         engine, starts = self._engine, _is_start(state, result, request)
-        if run := deliveries.run_for(engine, self._setup, task_id, request):
+        if run:
             write = run.write(
                 state,
                 result,
@@ -222,15 +204,26 @@ class Writing:
                 extra=extra,
                 expires=expires,
                 starts=starts,
+                message=message,
             )
-            return run_now(write).record
+            answer, record = run_now(write)
+            self._after_write(task_id, answer)
+            if (
+                run.role is Role.SUPERVISOR
+                and state == states.FAILURE
+                and self._setup.keeps_updates
+            ):
+                engine.service(Thinning).get().add(task_id)  # which its child had no time for
+            return record
         terms = self._terms_without_run(task_id, state, request, starts)
         change = changes.state(
-            engine, task_id, result, state, traceback, name_of(request), extra, expires, terms=terms
+            *(engine, task_id, result, state, traceback, name_of(request), extra, expires),
+            if_state=states.PENDING if getattr(request, "rb_if_pending", False) else None,
+            terms=terms,
         )
-        if self._send(change, options):
+        if self.rb_send(change, options):
             return change.record
-        if request is not None and state in (states.SUCCESS, states.FAILURE):
+        if request is not None and not change.only and state in (states.SUCCESS, states.FAILURE):
             warn_of_refusal(task_id, state)
         return None
 
@@ -240,10 +233,12 @@ class Writing:
         """Return the terms of a write by a client or an eager task, or of one for another task."""
         never = self._engine.settings.final_states
         if request is not None:
-            never |= deliveries.states_to_spare(state, starts)
+            never |= states_to_spare(state, starts)
         elif state == states.REVOKED:  # each worker repeats a revoke, knowing nothing of the task
             never |= {states.REVOKED}
         fields = fields_of(request, task_id)
+        if state == states.REVOKED and getattr(request, "rb_is_unsent", False):
+            fields["run"] = RunInfo(new_token(), new_token(), 0, 0)  # so a new sending is another's
         return changes.Terms(
             fields,
             starts=starts if "worker" in fields else None,
@@ -252,18 +247,26 @@ class Writing:
             exact_state=True,
         )
 
-    def _send(self, change: Change, options: CallOptions) -> bool:
+    def rb_send(self, change: Change, options: CallOptions | None = None) -> bool:
         """Send a write that is no run's. In an outage, a worker spools or drops it."""
-        engine = self._engine
+        engine, given = self._engine, options or self._options_for_clients()
 
-        def send(need: CallOptions) -> bool:
-            return bool(engine.write(change, "store_result", options.over(need)))
+        def send(need: CallOptions) -> WriteResult:
+            return engine.write(change, "store_result", given.over(need))
 
         if not self._spools():
-            return send(DEFAULT_OPTIONS)
-        if change.record.state in states.READY_STATES:
-            return send(OUTCOME)
-        return bool(run_now(unless_down(engine, send)))
+            return bool(send(DEFAULT_OPTIONS))
+        if change.record.state not in states.READY_STATES or change.only is not None:
+            return bool(run_now(unless_down(engine, send)))
+        self._after_write(change.record.task_id, answer := send(OUTCOME))
+        return bool(answer)
+
+    def _after_write(self, task_id: str, answer: WriteResult | None) -> None:
+        """Let no late acknowledgement follow an outcome whose only copy is in a default spool."""
+        if answer is SPOOLED and (spool := spool_of(self._engine)):
+            task = current_worker_task()
+            if task is None or task.acks_late:
+                spool.hold(task_id, Relay(self.app, self._setup).send_entries)
 
     # What a write holds.
 
@@ -272,7 +275,8 @@ class Writing:
             return result
         return _as_lists(result.as_tuple())  # the form that Celery's own backends give back
 
-    def _extra_for(self, request: Any, state: str) -> Meta:
+    def rb_extra_for(self, request: Any, state: str, run: CeleryRun | None = None) -> Meta:
+        """Return what Celery's own backends store beside a state, with the recipe for a rerun."""
         # Always STARTED here, since for a ready state Celery would build a date that we drop.
         extra = _extra_in(self._get_result_meta(None, states.STARTED, None, request))
         if not extra["children"]:
@@ -283,6 +287,11 @@ class Writing:
             extra["periodic_task_name"] = periodic
         if "args" not in extra:
             return extra
+        if run and "kwargs" in extra and extra["args"] is request.args:
+            request = run.request  # which has the arguments as they were sent
+            extra |= {"args": request.args, "kwargs": request.kwargs}
+        if task := task_named(self.app, name_of(request) or ""):
+            extra |= masked_places(task.run, getattr(request, "args", None))
         extra |= hiding.texts_shown(request)
         # A sweep may turn a running task into a failure, which keeps the extra that it has.
         if state == states.FAILURE or (self._setup.heartbeat and state not in states.READY_STATES):
@@ -304,12 +313,17 @@ class Writing:
         if state not in states.READY_STATES:
             return DEFAULT_OPTIONS
         timeout, final = self._engine.settings.call_timeout, self._setup.final_options
-        if final is not DEFAULT_OPTIONS or timeout is None:
+        if final is not DEFAULT_OPTIONS or timeout is None or not self._spools():
             return final
-        # The main process has tasks to hand out, and a hard limit would kill a child that waits.
+        # A shutdown or a hard limit would kill a process that waits, and the outcome with it.
         task = current_worker_task()
-        is_urgent = (task is None or has_hard_time_limit(task)) and self._spools()
-        return CallOptions({"call_timeout": min(timeout, BRIEFLY)}) if is_urgent else final
+        if self._setup.spools_soon or task is None or has_hard_time_limit(task):
+            return _SOON if timeout > BRIEFLY else final
+        return final
+
+    def _options_for_clients(self) -> CallOptions:
+        """Return the options for what a client asks, which a worker may ask too."""
+        return DEFAULT_OPTIONS if in_worker() else self._setup.client_options
 
     def _with_few_retries(self, max_retries: float) -> CallOptions:
         """Return the options for a call whose retries Celery has limited."""

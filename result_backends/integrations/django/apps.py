@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from django.apps import AppConfig, apps
@@ -14,7 +13,7 @@ from django.db.models.signals import post_delete, post_migrate
 from result_backends.integrations._tenants import tenancy
 from result_backends.integrations._tenants.alias_urls import alias_in
 from result_backends.integrations._tenants.tenant_stores import forget_all
-from result_backends.integrations.django import project, sandbox
+from result_backends.integrations.django import old_rows, project, sandbox
 from result_backends.integrations.django.checks import (
     check_settings,
     check_store_for_deployment,
@@ -36,14 +35,11 @@ class ResultBackendsConfig(AppConfig):
         checks.register(check_store_if_asked, self.label)
         checks.register(check_store_for_deployment, self.label, deploy=True)
         post_migrate.connect(_after_migrate, sender=self)
+        old_rows.watch()
         if tenancy.separates():
             for model in apps.get_models():
                 if issubclass(model, tenancy.model()):  # a proxy model sends as itself
                     post_delete.connect(_after_deleting_a_tenant, sender=model)
-            if find_spec("tenant_schemas_celery"):
-                from result_backends.integrations.celery import revoking
-
-                revoking.connect()
 
 
 def _after_migrate(using: str, **_: Any) -> None:

@@ -14,7 +14,7 @@ from django.core import checks
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations._tenants.alias_urls import alias_in
-from result_backends.integrations.django import project, sandbox, sessions
+from result_backends.integrations.django import old_rows, project, sandbox, sessions
 from result_backends.integrations.django.project import OPTIONS_SETTING, URL_SETTING
 from result_backends.meta import Health
 from result_backends.settings import READERS, canonical
@@ -54,6 +54,9 @@ def _store() -> list[checks.CheckMessage]:
     if health.cause:
         problem = f"The result backend {uri} is {health.status}: {health.cause}"
         found.insert(0, checks.Warning(problem, id="result_backends.W004"))
+    if count := old_rows.count_pending():
+        problem = f"No worker will update the recent PENDING rows of TaskResult ({count:,})."
+        found.append(checks.Warning(problem, old_rows.HINT, id="result_backends.W006"))
     return [*found]
 
 

@@ -28,6 +28,7 @@ class _Journal:
         self.ranges: Any = partial(server.attempt, journal.ranges)
         self.entries: Any = partial(server.attempt, journal.entries)
         self.restore: Any = partial(server.attempt, journal.restore)
+        self.remove: Any = partial(server.attempt, journal.remove)
 
 
 class _Finder:

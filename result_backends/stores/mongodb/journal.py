@@ -12,7 +12,7 @@ from time import monotonic
 
 from pymongo import UpdateOne, errors
 
-from result_backends._engine.store import JournalRange, StoredEntry
+from result_backends._engine.store import NEWEST_ENTRIES, JournalRange, StoredEntry
 from result_backends._model import CLOSED_STATES, NewEntry, Record, digest
 from result_backends.events import logger
 from result_backends.stores._shared.naming import escape
@@ -21,7 +21,7 @@ from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, is_live, to_record
 
 #: ``recent`` is moved out once it has this many entries, or this many bytes.
-_MOST_RECENT, _MOST_BYTES = 16, 8192
+_MOST_RECENT, _MOST_BYTES = NEWEST_ENTRIES, 8192
 #: A filter for a document that has room for a small entry.
 HAS_ROOM = {f"journal.recent.{_MOST_RECENT - 1}": {"$exists": False}}
 _FOR_MOVING = {"journal": 1, "first_token": 1, "evict_at": 1}
@@ -179,6 +179,12 @@ def entries(db: Connection, record: Record, after: int, last: int) -> list[Store
             StoredEntry(int(each["_id"][-12:]), each["token"], each["data"]) for each in documents
         ]
     return moved + [entry for entry in recent if after < entry.seq <= last]
+
+
+def remove(db: Connection, record: Record, given: Sequence[StoredEntry]) -> None:
+    """Remove entries that have been moved out, as all but the newest few have."""
+    key = escape(record.task_id)
+    db.journal.delete_many({"_id": {"$in": [_id(key, record.first_token, e.seq) for e in given]}})
 
 
 def restore(db: Connection, record: Record, given: Sequence[StoredEntry], limit: int) -> None:

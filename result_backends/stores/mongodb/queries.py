@@ -145,8 +145,8 @@ def group_add(db: Connection, group: str, member: str, payload: bytes, ttl: floa
     """Add a member unless it is there, and return the number of members or more."""
     schema.prepare(db, db.members, schema.EXPIRY_INDEX)
     end = db.end(ttl)
-    fields = {"payload": payload, "evict_at": end}
-    db.members.update_one({"_id": f"{group}:{member}"}, {"$setOnInsert": fields}, upsert=True)
+    update = {"$setOnInsert": {"payload": payload}, "$set": {"evict_at": end}}
+    db.members.update_one({"_id": f"{group}:{member}"}, update, upsert=True)
     # Without a transaction the tally cannot be exact, so it counts repeated reports too.
     tally = db.members.find_one_and_update(
         {"_id": group},

@@ -9,7 +9,7 @@ from result_backends._engine.store import JournalRange, StoredEntry
 from result_backends._model import NewEntry, Record, takes_items
 from result_backends.stores._shared.packing import HEAD_BYTES, unpack_all
 from result_backends.stores.redis import transactions
-from result_backends.stores.redis.connections import Command
+from result_backends.stores.redis.connections import Command, checked
 from result_backends.stores.redis.keys import journal_key
 from result_backends.stores.redis.keyspace import Keyspace, script_call, send, unless_foreign
 from result_backends.stores.redis.reading import older_records
@@ -84,6 +84,13 @@ class RedisJournal:
             return []
         found = zip(numbers, reply[1:], strict=True)
         return [StoredEntry(seq, int.from_bytes(each[:8]), each[8:]) for seq, each in found if each]
+
+    def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
+        key, servers = journal_key(self._keyspace.key(record.task_id)), self._keyspace.begin()
+        tokens = [b"t" + entry.token.to_bytes(8) for entry in entries]
+        (stamp,) = unless_foreign(send(servers, [(b"HGET", key, b"stamp")]))
+        if stamp == record.first_token.to_bytes(8):
+            checked(send(servers, [(b"HDEL", key, *tokens, *(entry.seq for entry in entries))]))
 
 
 def _range_of(record: Record, journal: list[bytes] | None) -> JournalRange:

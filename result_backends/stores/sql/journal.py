@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import sqlalchemy as sa
@@ -84,6 +85,11 @@ class JournalStatements(Builder):
     @compiled
     def trim(self) -> Any:
         return sa.delete(self.journal).where(*self._own, self.journal.c.seq <= value("dropped"))
+
+    @compiled
+    def remove(self) -> Any:
+        within = self.journal.c.seq.between(value("first"), value("last"))
+        return sa.delete(self.journal).where(*self._own, within)
 
 
 def _owner(record: Record) -> dict[str, Any]:
@@ -174,3 +180,10 @@ class SQLJournal:
                     self._add(cursor, [_row(record, e, max(first, e.seq - limit + 1)) for e in new])
 
         self._tables.change(self._database.atomically, add)
+
+    def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
+        # Consecutive numbers go in one statement.
+        for _, stretch in groupby(enumerate(entries), lambda each: each[1].seq - each[0]):
+            numbers = [entry.seq for _, entry in stretch]
+            values = _owner(record) | {"first": numbers[0], "last": numbers[-1]}
+            self._tables.change(self._sql.remove().run, values)

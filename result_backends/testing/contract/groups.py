@@ -62,7 +62,7 @@ class GroupContract:
         for group_id in "abc":
             group = Group(backend.rb_engine, group_id)
             group.set_size(12)
-            claims = together(12, lambda n: group.report(str(n), b"%d" % n, patient=False))  # noqa: B023
+            claims = together(12, lambda n: group.report(str(n), b"%d" % n))  # noqa: B023
             winners = [sorted(map(int, claim.payloads())) for claim in claims if claim]
             assert winners == [list(range(12))]
         if "listing" in backend.capabilities:

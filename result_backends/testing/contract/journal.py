@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from result_backends._journal.journal import journal_of
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend
 from result_backends.errors import UnsupportedOperation, WaitTimeout
@@ -52,6 +53,19 @@ class JournalContract:
         assert _values(backend) == ["a", None, {"b": (1, 2)}, "x" * 20_000]
         assert list(backend.stream("t", timeout=PATIENCE)) == entries
         assert list(backend.stream("t", after=3, timeout=PATIENCE)) == entries[3:]
+
+    def test_removed_entries_leave_the_others_their_numbers(self, backend: Backend) -> None:
+        needs(backend, "journal")
+        _start(backend, *range(1, 41))
+        journal = journal_of(backend.rb_engine)
+        (span,) = journal.ranges(["t"])
+        stored = journal.entries(span.record, 0, span.last)
+        journal.remove(span.record._replace(first_token=1), stored[:20])  # another record's
+        journal.remove(span.record, [*stored[:3], *stored[5:20]])
+        assert backend.emit("t", 41)
+        assert [(entry.seq, entry.value) for entry in backend.history("t")] == [
+            (n, n) for n in (4, 5, *range(21, 42))
+        ]
 
     def test_each_id_has_a_journal_of_its_own(self, backend: Backend) -> None:
         needs(backend, "journal")

@@ -105,7 +105,7 @@ def test_a_live_holder_keeps_its_claim_past_the_lease(configured, url, monkeypat
     with group.report("a", b"1"):
         store.mark_as_done("two leases", expires=2.0)
         expired(store, "two leases")
-        assert group.report("a", b"1", patient=False) is None
+        assert group._claim(groups.digest("a")) is None
     assert group.report("a", b"1") is None
 
 

@@ -222,23 +222,22 @@ def test_the_command_line_shows_what_it_can_of_a_failure_with_a_kombu_type(confi
 @pytest.mark.parametrize("body", ["task", "group"])
 def test_a_sweep_with_the_app_fails_a_stuck_members_chord(shared_server, tmp_path, body):
     if body == "group" and version_info < (5, 7):
-        pytest.skip("this Celery does not fail a chord's body that is a group")
+        pytest.skip("this Celery calls no errback of a chord's body that is a group")
     url = f"sqlite:///{tmp_path}/r.db"
     config = {**broker_config(shared_server("redis")), "result_backend": f"rb+{url}"}
+    config["result_backend_transport_options"] = {"tracking": False}  # so that no lease is left
     with worker(config, "threads") as app, Backend.from_url(url) as store:
         app.set_current()
         callback = echo.s() if body == "task" else group(echo.s(), echo.s())
         header = [echo.s(1), app.signature("gated", args=["never"])]
         result = chord(header, callback.on_error(note_error.s("errback"))).delay()
         eventually(lambda: store.count_by_state() == {"SUCCESS": 2, "PROGRESS": 1})
-        members, first = app.backend._chord(result.parent.id).group, result.parent.results[0]
+        members, first = app.backend.rb_chord(result.parent.id).group, result.parent.results[0]
         eventually(lambda: not members.awaits(first.id))  # it reports after it has stored
     options = "sweep", "--older-than", "0s", "--state", "PROGRESS"
-    assert (
-        "celery -A yourapp result-backend sweep" in run(*options, "--dry-run", "--url", url).stderr
-    )
+    assert "a sweep with -A yourapp" in run(*options, "--dry-run", "--url", url).stderr
     done = subprocess.run(**celery_command(config, "result-backend", *options), capture_output=True)
-    assert done.stderr.endswith(b"Failed 1, of which 1 in chords.\n"), done.stderr
+    assert done.stderr.endswith(b"Failed 1 task with no update for 0s.\n"), done.stderr
     with Backend.from_url(url) as store:
         assert "no update for" in store.get_task_meta("errback").result
         last = result if body == "task" else result.results[0]

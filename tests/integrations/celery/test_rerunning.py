@@ -149,11 +149,11 @@ def test_the_command_retries_by_filter_and_asks_first(app, config, tmp_path):
     assert "it is SUCCESS" in command(config, "retry", wanted[0], code=4).stdout
 
 
-def test_the_command_cancels_in_the_workers(app, config):
+def test_the_command_cancels_a_task_that_a_worker_holds_for_later(app, config):
     queued = echo.apply_async([1], countdown=3600)
+    eventually(lambda: app.backend.store.get_task_meta(queued.id).exists)
     assert command(config, "cancel", queued.id).stdout == f"Cancelled {queued.id}.\n"
     assert queued.state == "REVOKED"
-    eventually(lambda: queued.id in str(app.control.inspect(timeout=1, limit=1).revoked()))
 
 
 def test_the_sweep_command_fails_for_a_task_that_it_cannot_decode(url_of, opened):

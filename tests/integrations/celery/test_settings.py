@@ -65,7 +65,7 @@ def test_expiry_settings(configured):
     assert [(m.expires_at - m.updated_at).total_seconds() for m in metas] == [3600, 60]
     assert configured(result_expires=None).store.settings.expires is None
     assert configured("memory://?expires=0", result_expires=5).store.settings.expires is None
-    assert configured(result_chord_expires=9)._chord("g").group._ttl == 9
+    assert configured(result_chord_expires=9).rb_chord("g").group._ttl == 9 * 1.25
 
 
 def test_errors_are_celerys_own(configured):

@@ -195,7 +195,7 @@ def test_a_chord_can_be_sent_again_under_the_same_ids(native):
             == group_id
         )
         eventually(lambda runs=runs: len(store.list_tasks(name=tally).items) == runs)
-        eventually(lambda: native.backend._chord(group_id).group.confirmed())
+        eventually(lambda: native.backend.rb_chord(group_id).group.confirmed())
 
 
 @pytest.mark.parametrize("task", [tasks.die_and_come_again, tasks.die], ids=["late", "early"])

@@ -1,0 +1,81 @@
+"""The messages of running tasks, which a sweep needs if their worker dies.
+
+Each is a record apart, under its run's id. In the task's own record it would be sent again with
+every progress, and copied into the journal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from result_backends._engine import changes
+from result_backends._engine.batches import read_batches
+from result_backends._engine.engine import Engine
+from result_backends._model import Change, Record, internal_id
+from result_backends.errors import DecodeError, EncodeError
+
+_KEPT, _TAKEN = " message", " taken"
+#: The most bytes of a message. Every store takes that much.
+_LARGEST = 2**19
+#: Seconds for which a message is kept if results do not expire.
+_LONGEST_LIFE = 30 * 86400.0
+#: Seconds for which a message is left to whoever has taken it.
+_TAKEN_FOR = 60.0
+
+
+class Message(NamedTuple):
+    """Holds what is needed to fail a task in its worker's place."""
+
+    #: What the failure's ``extra`` gains, such as the arguments. It has been through ``redact``.
+    extra: dict[str, Any]
+    #: What the task system does after a failure, in a form of its own.
+    then: dict[str, Any]
+    #: The failure's lifetime in seconds, as a list of one, or empty for the record's own.
+    expires: Sequence[float | None] = ()
+
+
+def lifetime(engine: Engine, lease: float) -> float:
+    """Return the seconds for which a dead worker's messages, and its list of them, are kept."""
+    return max(engine.settings.expires or _LONGEST_LIFE, 10 * lease)
+
+
+def _id(run_id: int) -> str:
+    return internal_id("message", str(run_id))
+
+
+def keeping(engine: Engine, run_id: int, message: Message, lease: float) -> Change | None:
+    """Return the change that stores a message, less its ``extra`` if need be, or else None."""
+    for each in message, message._replace(extra={}):
+        with suppress(EncodeError):
+            payload = engine.codec.unredacted().encode("a message", list(each), None, None)
+            if len(payload) <= _LARGEST:
+                ttl = lifetime(engine, lease)
+                return changes.internal(_id(run_id), _KEPT, payload, ttl, durable=False)
+    return None
+
+
+def read(engine: Engine, record: Record) -> Message | None:
+    """Return the message of the record's run, if there is one that this process can decode."""
+    return of_run(engine, record.run.id) if record.run else None
+
+
+def of_run(engine: Engine, run_id: int) -> Message | None:
+    """Return a run's message, as ``read`` does."""
+    if stored := engine.read(_id(run_id), "fail_stuck"):
+        with suppress(DecodeError):
+            return Message(*engine.codec.result("a message", stored.payload))
+    return None
+
+
+def take(engine: Engine, run_id: int) -> bool:
+    """Return whether the caller is the only one to act on a message, for the next minute."""
+    lock = internal_id("taken", str(run_id))
+    change = changes.internal(lock, _TAKEN, b"", _TAKEN_FOR, only=frozenset())
+    return bool(engine.write(change, "fail_stuck"))
+
+
+def drop(engine: Engine, run_ids: Sequence[int]) -> None:
+    for batch in read_batches(engine.store, list(map(_id, run_ids))):
+        engine.delete_stored(batch, "store_result")

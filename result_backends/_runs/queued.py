@@ -1,0 +1,88 @@
+"""Storing PENDING for the tasks that a process sends, without making it wait for the store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from result_backends._engine import changes
+from result_backends._engine.engine import Engine
+from result_backends._engine.options import BRIEFLY, CallOptions, Need
+from result_backends._model import DELETED, LONGEST_ID, PENDING, REVOKED, Change, RunInfo, new_token
+from result_backends._runs.order import END_SEQ, NOT_SENT, SENDERS_SEQ
+from result_backends._runtime import clock
+from result_backends._runtime.batching import MOST_WAITING, Batcher, Waiting
+from result_backends._spool.hooks import is_suspended
+from result_backends.errors import BackendError
+from result_backends.events import logger
+
+#: Seconds after which a write is dropped. Much later, no tombstone would be left to refuse it.
+_TOO_OLD = changes.TOMBSTONE_LIFETIME / 2
+_OPTIONS = CallOptions({"call_timeout": BRIEFLY}, need=Need.OPTIONAL)
+
+
+def pending(
+    engine: Engine,
+    task_id: str,
+    name: str | None,
+    series: int,
+    fields: Mapping[str, Any],
+    *,
+    anew: bool = False,
+) -> Change:
+    """Return the change that says that a task waits. Every write of its runs outranks this one.
+
+    It is stored where there is no record, and with ``anew`` also over an earlier cancellation.
+    """
+    terms = changes.Terms({**fields, "run": RunInfo(new_token(), series, 0, SENDERS_SEQ)})
+    name = name and name[:LONGEST_ID]
+    change = changes.state(engine, task_id, None, PENDING, name=name, if_absent=True, terms=terms)
+    if series == NOT_SENT:  # no tombstone can tell whether it is from before or after this step
+        return change._replace(never=change.never | {DELETED})
+    return changes.also_over_earlier(change, REVOKED) if anew else change
+
+
+def never_sent(engine: Engine, task_id: str, name: str, state: str) -> Change:
+    """Return the change that gives this state to a step which waits, and will never be sent."""
+    terms = changes.Terms({"run": RunInfo(new_token(), new_token(), 0, END_SEQ)})
+    change = changes.state(
+        engine, task_id, None, state, name=name[:LONGEST_ID], if_state=PENDING, terms=terms
+    )
+    return change._replace(never=change.never | {DELETED})
+
+
+class Queued:
+    """Sends one process's PENDING writes in batches. In an outage it keeps a bounded number."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._batcher = Batcher("pending", self._store)
+        self._has_overflowed = False
+
+    def add(self, change: Change) -> None:
+        if is_suspended():  # a later write could reach another test's store
+            self._store([Waiting(clock.monotonic(), change)])
+        elif not (self._batcher.add(change) or self._has_overflowed):
+            self._has_overflowed = True
+            logger.warning(
+                "%d tasks wait to be stored as PENDING. Further ones get a record when they run.",
+                MOST_WAITING,
+            )
+
+    def close(self) -> None:
+        self._batcher.close()
+
+    def _store(self, batch: list[Waiting[Change]]) -> bool:
+        engine, oldest = self._engine, clock.monotonic() - _TOO_OLD
+        due = [
+            change
+            for since, change in batch
+            if since > oldest and not engine.forgotten.since(since, change.record.task_id)
+        ]
+        try:
+            if due:
+                engine.write_many(due, "store_pending", _OPTIONS)
+        except BackendError:  # which has been logged
+            return False
+        self._has_overflowed &= bool(self._batcher)
+        return True

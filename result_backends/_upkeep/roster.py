@@ -1,0 +1,102 @@
+"""The roster: which workers there are, and which long tasks each is running.
+
+With it, the living workers find a dead one's tasks without a search, and so on every store.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from result_backends._engine import changes
+from result_backends._engine.engine import Engine
+from result_backends._model import Change, Record, internal_id, time_to_live
+from result_backends._runs import messages
+from result_backends._runs.leases import living
+
+_ROSTER_ID, _TURN_ID = internal_id("roster", ""), internal_id("turn", "")
+
+
+class RosterTask(NamedTuple):
+    #: Names its tenant, or is empty.
+    tenant: str
+    task_id: str
+    run_id: int
+
+
+class Member(NamedTuple):
+    """Describes one worker."""
+
+    #: Names its sign of life.
+    holder: int
+    #: The length of its leases, in seconds.
+    lease: float
+    #: Its name on the broker, and what ``process_mark`` gives in its main process.
+    node: str
+    process: str
+    tasks: tuple[RosterTask, ...] = ()
+    #: Whether a sweep has found it dead. Its tasks are then those that were not to be failed.
+    is_swept: bool = False
+
+
+def _member_id(holder: int) -> str:
+    return internal_id("worker", str(holder))
+
+
+def _holders_in(record: Record | None) -> set[int]:
+    return set(json.loads(record.payload)) if record and record.state == " roster" else set()
+
+
+class Roster:
+    """Reads and writes one store's roster. Each call may raise ``BackendError``."""
+
+    def __init__(self, engine: Engine, lease: float) -> None:
+        self._engine = engine
+        self._lifetime = messages.lifetime(engine, lease)
+
+    def storing(self, member: Member) -> Change:
+        """Return the change that stores what a worker is running."""
+        payload = json.dumps(member).encode()
+        return changes.internal(
+            _member_id(member.holder), " worker", payload, self._lifetime, durable=False
+        )
+
+    def enrol(self, holder: int) -> bool:
+        """Put a worker on the roster. Return False if another has changed that at the same time."""
+        return self._change(add=[holder])
+
+    def remove(self, holder: int) -> None:
+        if self._change(remove=[holder]):
+            self._engine.delete_stored([_member_id(holder)], "roster")
+
+    def _change(self, add: Iterable[int] = (), remove: Iterable[int] = ()) -> bool:
+        old = self._engine.read(_ROSTER_ID, "roster")
+        holders = _holders_in(old).union(add).difference(remove)
+        is_fresh = old and (time_to_live(old) or 0) > self._lifetime / 2
+        if is_fresh and holders == _holders_in(old):
+            return True
+        payload, ttl = json.dumps(sorted(holders)).encode(), self._lifetime
+        new = changes.internal(_ROSTER_ID, " roster", payload, ttl if holders else changes.AT_ONCE)
+        return bool(self._engine.write(changes.if_unchanged(new, old), "roster"))
+
+    def silent(self) -> dict[int, Member | None]:
+        """Return the workers that show no sign of life, with None for one whose record is gone."""
+        engine = self._engine
+        holders = _holders_in(engine.read(_ROSTER_ID, "roster"))
+        ids = {each: _member_id(each) for each in holders - living(engine, "roster", holders)}
+        found = engine.read_many(list(ids.values()), "roster") if ids else {}
+        return {holder: _member_in(found.get(key)) for holder, key in sorted(ids.items())}
+
+    def take_turn(self, holder: int, seconds: float) -> bool:
+        """Return whether this worker is the one to sweep. It stays that while it goes on asking."""
+        own = f" turn {holder}"
+        change = changes.internal(_TURN_ID, own, b"", seconds, only=frozenset({own}), durable=False)
+        return bool(self._engine.write(change, "roster"))
+
+
+def _member_in(record: Record | None) -> Member | None:
+    if record is None or record.state != " worker":
+        return None
+    member = Member(*json.loads(record.payload)[: len(Member._fields)])
+    return member._replace(tasks=tuple(RosterTask(*task) for task in member.tasks))

@@ -1,0 +1,82 @@
+"""Doing in a dead worker's place what follows its task: the chain, the chord, the errbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError, WorkerLostError
+
+from result_backends._journal.thinning import Thinning
+from result_backends._model import Record
+from result_backends._runs import messages
+from result_backends._runs.order import has_ended_it
+from result_backends.errors import DecodeError, TaskStuck
+from result_backends.integrations.celery import cancelling
+from result_backends.integrations.celery.steps import end_steps, steps_of
+
+
+def after_sweep(backend: Any, task_ids: Iterable[str]) -> None:
+    """See to what follows each of these tasks, which a sweep has just failed."""
+    engine = backend.rb_setup.engine
+    for task_id, record in engine.read_many(list(task_ids), "fail_stuck", fresh=True).items():
+        if record.provisional:
+            see_to(backend, task_id, record.run.id if record.run else 0, record)
+
+
+def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bool:
+    """See to what follows a dead run, given its task's record unless that is another run's.
+
+    Returns False if someone else is at it.
+    """
+    setup = backend.rb_setup
+    engine = setup.engine
+    if record and setup.keeps_updates:
+        engine.service(Thinning).get().add(task_id)
+    if (message := messages.of_run(engine, run_id)) is None:
+        if record and record.provisional:
+            _fail_its_chord(backend, record)
+        return True
+    if not messages.take(engine, run_id):
+        return False
+    arguments = {name: message.extra.get(name) for name in ("args", "kwargs")}
+    request = Context(message.then, id=task_id, delivery_info={}, **arguments)
+    later, request.chain = steps_of(request.chain), None
+    if record and record.provisional:
+        error = _error_of(backend, record)
+        end_steps(backend, later, error, states.FAILURE)
+        backend.mark_as_failure(task_id, error, request=request, store_result=False)
+    elif record and record.state == states.REVOKED and not has_ended_it(record):
+        reason = cancelling.reason_in(engine, record)
+        end_steps(backend, later, TaskRevokedError(reason), states.REVOKED)
+        backend.mark_as_revoked(task_id, reason, request=request, store_result=False)
+    elif (record or request.ignore_result) and _is_awaited(backend, request):
+        lost = WorkerLostError("its worker died before it had reported")
+        backend.on_chord_part_return(request, states.FAILURE, lost)
+    messages.drop(engine, [run_id])
+    return True
+
+
+def _is_awaited(backend: Any, request: Any) -> bool:
+    has_chord = request.chord and backend.rb_setup.engine.store.groups
+    return bool(has_chord and backend.rb_chord(request.group).group.awaits(request.id))
+
+
+def _error_of(backend: Any, record: Record) -> BaseException:
+    with suppress(DecodeError):
+        error = backend.rb_setup.engine.meta(record.task_id, record).result
+        if isinstance(error, BaseException):
+            return error
+    return TaskStuck("its worker is lost")
+
+
+def _fail_its_chord(backend: Any, record: Record) -> None:
+    """Report for a member that has no message, with the callback that its chord keeps."""
+    with suppress(DecodeError):
+        extra = backend.rb_setup.engine.meta(record.task_id, record).extra
+        if extra.get("in_chord"):
+            chord = backend.rb_chord(extra["group_id"])
+            chord.fail_member(record.task_id, _error_of(backend, record))

@@ -1,0 +1,49 @@
+"""Telling whether a stored REVOKED is meant for a delivery, or for an earlier use of its id."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from celery.exceptions import Ignore
+
+from result_backends._engine.changes import WAS_DELETED
+from result_backends._engine.engine import Engine
+from result_backends._model import REVOKED, Record, last_write_time
+from result_backends._runs.order import NOT_SENT, has_ended_it
+from result_backends.errors import DecodeError
+from result_backends.integrations.celery.deliveries import Delivery
+
+AFTER_A_CANCELLED_STEP = "an earlier step was cancelled"
+#: The key of ``extra`` that marks the outcome of a task which was cancelled and ran to its end.
+TOO_LATE = "cancelled_too_late"
+
+
+class Discarded(Ignore):  # type: ignore[misc]
+    """Tells a worker's main process that a task was cancelled, and so was not run."""
+
+
+def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, request: Any) -> bool:
+    """Return whether this record cancels that delivery. Clocks are the last resort."""
+    if head is None or head.state != REVOKED:
+        return False
+    if REVOKED in engine.settings.final_states:  # no outcome could replace it
+        return True
+    if head.run is None and request.parent_id:  # a step can be cancelled before it is sent
+        return True
+    if head.run and head.run.series in (delivery.series, delivery.sent_series, NOT_SENT):
+        return True
+    if has_ended_it(head) and not delivery.is_redelivery:  # another sending has ended in it
+        return False
+    return delivery.sent_at <= last_write_time(head)
+
+
+def reason_in(engine: Engine, cancellation: Record) -> str:
+    with suppress(DecodeError):
+        return str(engine.codec.result(cancellation.task_id, cancellation.payload) or "revoked")
+    return "revoked"
+
+
+def is_deletion(engine: Engine, cancellation: Record) -> bool:
+    """Return whether an operator has deleted the task, so that nothing more of it may be stored."""
+    return cancellation.name is None and reason_in(engine, cancellation) == WAS_DELETED

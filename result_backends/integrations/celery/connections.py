@@ -1,0 +1,50 @@
+"""Connections to an app's broker that give up in time, unlike the app's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from result_backends._engine.describing import describe
+
+#: Seconds for which a broker that is down may hold up a call.
+PATIENCE = 4
+#: Each driver's transport options that end the wait for a broker that has gone silent.
+_TIMEOUTS = {
+    "redis": ("socket_timeout", "socket_connect_timeout"),
+    "amqp": ("read_timeout", "write_timeout"),
+}
+
+
+def new_connection(app: Any) -> Any:
+    """Return a connection that has yet to be opened."""
+    driver = app.connection_for_write().get_transport_cls().driver_type
+    options = {"max_retries": 0, **dict.fromkeys(_TIMEOUTS.get(driver, ()), PATIENCE)}
+    if driver == "amqp":
+        options["confirm_publish"] = True  # or a silent broker would seem to take every message
+    return app.connection_for_write(connect_timeout=PATIENCE, transport_options=options)
+
+
+def close(connection: Any, has_failed: bool) -> None:
+    with suppress(Exception):  # each call has had its own answer
+        if has_failed:
+            connection.collect()  # a polite close would wait for the broker again
+        connection.release()
+
+
+@contextmanager
+def connected(app: Any) -> Iterator[Any]:
+    """Give a block a connection of its own."""
+    connection, has_failed = new_connection(app), True
+    try:
+        yield connection
+        has_failed = False
+    finally:
+        close(connection, has_failed)
+
+
+def cause_of(app: Any, error: Exception) -> str:
+    """Return a broker's error as one line without its password."""
+    password = app.connection_for_write().password
+    return describe(error, [password] if password else []) if str(error) else "no answer"

@@ -1,0 +1,210 @@
+"""The monitor, by which a worker's main process stores that it lives, and what it is running.
+
+It looks at the running tasks ten times a second, so a short task costs it nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from base64 import b64encode
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from celery.app.task import Context
+
+from result_backends._engine import changes
+from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
+from result_backends._runs import messages
+from result_backends._runs.callers import run_now
+from result_backends._runs.leases import SignOfLife, retry_pause
+from result_backends._runs.order import START_SEQ
+from result_backends._runtime import clock
+from result_backends._runtime.process import process_mark
+from result_backends._upkeep.roster import Member, Roster, RosterTask
+from result_backends.codec.masking import PREVIOUS
+from result_backends.errors import BackendError, DecodeError, EncodeError
+from result_backends.integrations.celery import deliveries, recipes
+from result_backends.integrations.celery.internals import ignores_result
+from result_backends.integrations.celery.runs import BRIEF, CeleryRun
+from result_backends.integrations.celery.translation import is_background
+from result_backends.integrations.celery.writing import Writing
+
+#: Seconds after which a running task is stored as STARTED, and between two looks.
+_LONG, _LOOK_EVERY = 0.25, 0.1
+#: A record that changes under this many tries is left as it is.
+_MOST_TRIES = 3
+
+
+@dataclass
+class _LongTask:
+    tenant: str
+    task: Any
+    run: CeleryRun
+    #: How many more times STARTED may be tried.
+    tries: int
+    #: When its message is next to be stored, by ``clock.monotonic``.
+    message_due: float = -math.inf
+
+
+class Monitor:
+    """Serves one worker and one backend. ``running`` gives its requests, each with its start."""
+
+    def __init__(
+        self,
+        backend: Writing,
+        node: str,
+        holder: int,
+        running: Callable[[], Iterable[tuple[Any, int]] | None],
+    ) -> None:
+        self._backend, self._setup, self._running = backend, backend.rb_setup, running
+        lease = self._lease = self._setup.lease or 0.0
+        self._engine = self._setup.tenants.public.rb_engine.using(BRIEF)
+        self._roster, self._sign = Roster(self._engine, lease), SignOfLife(lease, holder)
+        self._member = Member(holder, lease, node, process_mark())
+        #: By run id. A task that is none of this monitor's business has None.
+        self._long: dict[int, _LongTask | None] = {}
+        #: The tasks that have ended, and whose messages are yet to be removed.
+        self._ended: list[_LongTask] = []
+        self._listed: tuple[RosterTask, ...] | None = None
+        self._enrol_at = self._retry_at = -math.inf
+
+    def step(self) -> float:
+        """Do whatever is due, and return the seconds until the next look."""
+        if (running := self._running()) is not None:
+            self._take_note_of(running)
+        if clock.monotonic() >= self._retry_at:
+            try:
+                self._show_life()
+                self._store_list()
+                self._for_each_tenant([t for t in self._long.values() if t], self._store_starts)
+                self._for_each_tenant(self._ended, self._drop_messages)
+            except BackendError:  # which has been logged
+                self._retry_at = clock.monotonic() + min(1.0, retry_pause(self._lease))
+        return min(_LOOK_EVERY, self._lease / 6)
+
+    def close(self) -> None:
+        """Leave the roster, unless a task has been cut off or its outcome has yet to arrive."""
+        self._retry_at, spool = -math.inf, self._engine.spool
+        if not (spool and spool.store_is_down()):
+            self.step()
+            if not (any(self._long.values()) or self._ended or (spool and spool.has_entries())):
+                with suppress(BackendError):
+                    self._roster.remove(self._member.holder)
+        for each in filter(None, self._long.values()):
+            if each.run.lease:
+                each.run.lease.drop()
+
+    def _take_note_of(self, running: Iterable[tuple[Any, int]]) -> None:
+        seen, long_ago = set[int](), clock.now() - _LONG * 1e6
+        for request, started_at in running:
+            if delivery := deliveries.delivery_in(request.request_dict):
+                seen.add(delivery.run_id)
+                if started_at <= long_ago and delivery.run_id not in self._long:
+                    self._long[delivery.run_id] = None  # in case it cannot be described
+                    self._long[delivery.run_id] = self._begin(request, delivery, started_at)
+        for run_id in self._long.keys() - seen:
+            if ended := self._long.pop(run_id):
+                spool = ended.run.engine.spool
+                ended.run.standing.is_spooled = bool(spool and spool.has_entries())
+                ended.run.end()
+                self._ended += [ended] * (ended.message_due > -math.inf)
+
+    def _begin(
+        self, request: Any, delivery: deliveries.Delivery, started_at: int
+    ) -> _LongTask | None:
+        setup, task = self._setup, request.task
+        if not delivery.holder or getattr(task.backend, "rb_setup", None) is not setup:
+            return None
+        *_, embedded = request.message.payload if request.content_type else request.body
+        given = {"args": request.args, "kwargs": request.kwargs, **(embedded or {})}
+        arrived = Context(dict(request.request_dict), **given)
+        has_record = not ignores_result(task, arrived)
+        if not (has_record or (arrived.chord and delivery.holder > 0)):
+            return None
+        with setup.tenants.of_request(arrived):
+            run = CeleryRun(setup.engine, setup, arrived, delivery, started_at)
+            tenant = setup.tenants.name()
+        if has_record:
+            run_now(run.begin())
+        return _LongTask(tenant, task, run, _MOST_TRIES * has_record)
+
+    def _show_life(self) -> None:
+        if not self._sign.is_fresh():
+            self._sign.write(self._engine, "renew")
+        if clock.monotonic() >= self._enrol_at:
+            self._listed = None  # the store may have lost it, or a sweep have taken it for dead
+            self._store_list()
+            if self._roster.enrol(self._member.holder):
+                self._enrol_at = clock.monotonic() + self._lease / 3
+
+    def _store_list(self) -> None:
+        tasks = [*filter(None, self._long.values())]
+        listed = tuple(RosterTask(each.tenant, each.run.task_id, each.run.id) for each in tasks)
+        if listed != self._listed:
+            self._engine.write(self._roster.storing(self._member._replace(tasks=listed)), "roster")
+            self._listed = listed
+
+    def _for_each_tenant(
+        self, tasks: list[_LongTask], work: Callable[[list[_LongTask]], None]
+    ) -> None:
+        by_tenant: dict[str, list[_LongTask]] = {}
+        for each in tasks:
+            by_tenant.setdefault(each.tenant, []).append(each)
+        for some in by_tenant.values():
+            work(some)
+
+    def _store_starts(self, tasks: list[_LongTask]) -> None:
+        """Store the messages that are due, and then STARTED for the tasks that lack it."""
+        engine, moment = tasks[0].run.engine.using(BRIEF), clock.monotonic()
+        if due := [each for each in tasks if each.message_due <= moment]:
+            engine.write_many(list(filter(None, map(self._keeping, due))), "store_result")
+            for each in due:
+                each.message_due = moment + messages.lifetime(engine, self._lease) / 2
+        if not (new := [each for each in tasks if each.tries]):
+            return
+        task_ids = list({each.run.task_id: None for each in new})
+        found = engine.read_many(task_ids, "get_task_meta", heads=True, fresh=True)
+        starts = [(each, _start(each.run, found.get(each.run.task_id))) for each in new]
+        due_starts = [change for _, change in starts if change]
+        stored = iter(engine.write_many(due_starts, "store_result") if due_starts else ())
+        for each, change in starts:
+            each.tries = each.tries - 1 if change and not next(stored) else 0
+
+    def _keeping(self, each: _LongTask) -> Change | None:
+        with self._setup.tenants.named(each.tenant):
+            message = recipes.for_sweep(self._backend, each.task, each.run.request)
+        return messages.keeping(each.run.engine, each.run.id, message, self._lease)
+
+    def _drop_messages(self, tasks: list[_LongTask]) -> None:
+        messages.drop(tasks[0].run.engine.using(BRIEF), [each.run.id for each in tasks])
+        self._ended = [each for each in self._ended if each.tenant != tasks[0].tenant]
+
+
+def _start(run: CeleryRun, head: Record | None) -> Change | None:
+    """Return the change that stores STARTED over that record, or None if it has better news."""
+    if head and head.run and head.run.id == run.id and head.run.seq:
+        return None
+    if head and head.state in CANCELLED_STATES | run.engine.settings.final_states:
+        return None
+    for extra in _previous(run, head), None:
+        with suppress(EncodeError):
+            start = run.prepare(STARTED, None, seq=START_SEQ, extra=extra)()
+            return changes.if_unchanged(start, head)._replace(durable=False)
+    return None
+
+
+def _previous(run: CeleryRun, head: Record | None) -> dict[str, Any] | None:
+    """Return the extra by which Celery goes on seeing the state that STARTED replaces."""
+    if head is None or head.state in READY_STATES:
+        return None
+    engine = run.engine.using(BRIEF)
+    with suppress(DecodeError):
+        if record := engine.read_whole(head, "get_task_meta"):
+            extra = engine.meta(run.task_id, record).extra
+            if is_background(record):
+                return extra or None
+            if not (record.state == PENDING and recipes.KEY in extra):
+                return {PREVIOUS: [record.state, b64encode(record.payload).decode()]}
+    return None

@@ -1,0 +1,147 @@
+"""The relay: a queue on the broker for what a worker cannot get to its store, and must not lose.
+
+It carries spooled outcomes and chords' reports. Any worker with the same store delivers them.
+"""
+
+from __future__ import annotations
+
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import kombu
+from kombu.serialization import prepare_accept_content
+
+from result_backends._model import digest
+from result_backends._runtime import clock
+from result_backends._spool import spool_of
+from result_backends.errors import BackendError
+from result_backends.events import logger
+from result_backends.integrations.celery import connections
+from result_backends.integrations.celery.config import Setup
+
+if TYPE_CHECKING:
+    from result_backends._spool.parcels import Parcel
+
+#: A message is closed once it has this many bytes of entries.
+_MESSAGE_BYTES = 2**19
+#: Seconds before the same failure of the broker is logged again.
+_REPEAT_AFTER = 60.0
+_logged_at: dict[str, float] = {}
+
+
+def _warn(app: Any, what: str, error: Exception) -> None:
+    if clock.monotonic() > _logged_at.get(what, -_REPEAT_AFTER) + _REPEAT_AFTER:
+        _logged_at[what] = clock.monotonic()
+        logger.warning("could not %s: %s", what, connections.cause_of(app, error))
+
+
+def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
+    batch, size = list["Parcel"](), 0
+    for parcel in parcels:
+        batch.append(parcel)
+        if (size := size + len(parcel.data)) > _MESSAGE_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class Relay:
+    """Uses one store's queue. Messages are written, and signed, as the app's tasks are."""
+
+    def __init__(self, app: Any, setup: Setup) -> None:
+        self._app, self._setup = app, setup
+        store = setup.tenants.public.rb_engine.store
+        name = f"result_backends.{digest(store.address() or store.uri())[:16]}"
+        self._queue = kombu.Queue(name, routing_key=name, durable=True)
+        #: The connection on which ``drain`` asks, and the queue as it is bound to that.
+        self._open: tuple[Any, Any] | None = None
+
+    def send_entries(self, parcels: Iterable[Parcel], sent: set[str] | None = None) -> bool:
+        """Send the current tenant's entries, and return whether the broker has taken them all."""
+        for batch in _in_messages(parcels):
+            if not self._send({"entries": [(n, b64encode(data).decode()) for n, data in batch]}):
+                return False
+            if sent is not None:
+                sent.update(parcel.name for parcel in batch)
+        return True
+
+    def send_report(self, group_id: str, member_id: str, payload: bytes, callback: Any) -> bool:
+        """Send a report to the current tenant's chord, and return whether the broker has it."""
+        spool = spool_of(self._setup.engine)
+        report = group_id, member_id, b64encode(payload).decode(), callback
+        return self._send({"report": report, "writer": list(spool.folder.owner) if spool else []})
+
+    def _send(self, body: dict[str, Any]) -> bool:
+        try:
+            with connections.connected(self._app) as connection:
+                kombu.Producer(connection.default_channel).publish(
+                    {**body, "tenant": self._setup.tenants.name()},
+                    routing_key=self._queue.name,
+                    declare=[self._queue],
+                    serializer=self._app.conf.task_serializer,
+                    delivery_mode="persistent",
+                )
+        except self._setup.engine.settings.pass_through:
+            raise
+        except Exception as exc:
+            _warn(self._app, "hand results to the broker", exc)
+            return False
+        return True
+
+    def drain(self, report: Callable[[str, str, bytes, Any], None]) -> None:
+        """Deliver all that waits. Raises ``BackendError`` if the store is down."""
+        left: list[Any] = []
+        try:
+            try:
+                while message := self._next():
+                    left.append(message)
+                    if self._deliver(message, report):
+                        left.pop().ack()
+            finally:
+                for message in left:
+                    message.requeue()
+        except BackendError:
+            raise
+        except Exception as exc:
+            _warn(self._app, "ask the broker for other workers' results", exc)
+            self.close(has_failed=True)
+
+    def _next(self) -> Any:
+        if self._open is None:
+            connection = connections.new_connection(self._app)
+            self._open = connection, None
+            self._open = connection, self._queue(connection.default_channel)
+            self._open[1].declare()
+        return self._open[1].get(accept=prepare_accept_content(self._app.conf.accept_content))
+
+    def _deliver(self, message: Any, report: Callable[[str, str, bytes, Any], None]) -> bool:
+        """Deliver one message, and return False if it is for another worker."""
+        from result_backends._spool.entries import Owner
+        from result_backends._spool.parcels import Parcel
+
+        try:
+            body = message.decode()
+            with self._setup.tenants.named(body["tenant"]):
+                if (spool := spool_of(self._setup.engine)) is None:
+                    return False
+                if "entries" in body:
+                    return spool.receive(Parcel(n, b64decode(data)) for n, data in body["entries"])
+                if is_ours := spool.folder.owner.may_deliver(Owner(*body["writer"])):
+                    group_id, member_id, payload, callback = body["report"]
+                    report(group_id, member_id, b64decode(payload), callback)
+                return is_ours
+        except BackendError as exc:
+            if exc.transient:
+                raise
+            problem: Exception = exc
+        except Exception as exc:
+            problem = exc
+        _warn(self._app, f"deliver a message of the queue {self._queue.name}", problem)
+        return False
+
+    def close(self, has_failed: bool = False) -> None:
+        if self._open:
+            connections.close(self._open[0], has_failed)
+            self._open = None

@@ -1,0 +1,221 @@
+"""What happens around a task in the process that runs it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import exceptions, states
+from celery.app import trace
+from celery.app.task import Context
+
+from result_backends._engine import changes
+from result_backends._engine.store import NEWEST_ENTRIES
+from result_backends._journal.thinning import Thinning
+from result_backends._model import PENDING, REVOKED, STARTED, Change, Record
+from result_backends._runs import messages, queued
+from result_backends._runs.callers import run_now, unless_down
+from result_backends._runs.order import END_SEQ
+from result_backends._runs.task import as_current
+from result_backends._runtime import clock
+from result_backends.codec.masking import task_arguments
+from result_backends.errors import BackendError
+from result_backends.integrations._messages import named_arguments
+from result_backends.integrations.celery import cancelling, deliveries, recipes
+from result_backends.integrations.celery.internals import ignores_result
+from result_backends.integrations.celery.runs import BRIEF, CeleryRun, announce
+from result_backends.integrations.celery.steps import ignores_result as step_ignores_result
+from result_backends.integrations.celery.steps import steps_of
+from result_backends.integrations.celery.writing import Writing
+
+#: Seconds for which one answer on a cancellation serves all the steps that a task sends.
+_ANSWER_HOLDS = 0.5
+_NO_OUTCOME = states.IGNORED, states.REJECTED
+
+_current: ContextVar[Running | None] = ContextVar("running", default=None)
+
+
+def current() -> Running | None:
+    """Return the delivery whose task this thread is running."""
+    return _current.get()
+
+
+class Tracer:
+    """Takes the place of the function by which Celery runs a task, and calls that."""
+
+    def __init__(self, task: Any, inner: Callable[..., Any]) -> None:
+        self._task, self._inner = task, inner
+
+    def __call__(self, task_id: Any, args: Any, kwargs: Any, request: Any = None) -> Any:
+        task, call = self._task, partial(self._inner, task_id, args, kwargs, request)
+        backend, delivery = task.backend, request and deliveries.delivery_in(request)
+        if not (delivery and isinstance(backend, Writing)):
+            return call()
+        args, kwargs = request["properties"].pop(deliveries.ARGUMENTS, (args, kwargs))
+        arrived = Context(request, args=args, kwargs=kwargs, called_directly=False)
+        arrived.chain = list(arrived.chain or ())  # which some versions of Celery shorten
+        setup = backend.rb_setup
+        with setup.tenants.of_request(arrived):
+            try:
+                run = CeleryRun(setup.engine, setup, arrived, delivery, clock.now())
+            except ValueError:  # its id cannot be stored, as Celery will hear
+                return call()
+            return Running(task, backend, run).perform(call)
+
+
+class Running:
+    """Runs one delivery's task, unless it has been cancelled, and leaves no record open."""
+
+    def __init__(self, task: Any, backend: Writing, run: CeleryRun) -> None:
+        self._task, self._backend, self.run = task, backend, run
+        self._setup = backend.rb_setup
+        self._ignores_result = ignores_result(task, run.request)
+        self.nesting: int = run.request.replaced_task_nesting or 0
+        #: Whether it has sent what takes its place, and whether it has sent its next step.
+        self.is_replaced = self._has_continued = False
+        self._has_kept_message = False
+        self._asked_at = -math.inf
+
+    def perform(self, call: Callable[[], Any]) -> Any:
+        run = self.run
+        if deliveries.AFTER_CANCELLED in run.delivery.flags:
+            return _discarded(cancelling.AFTER_A_CANCELLED_STEP)
+        head = run.read_head()
+        if head and head.state == REVOKED:
+            if run.is_cancelled_by(head):
+                return _discarded(cancelling.reason_in(run.engine, head))
+            head = self._end_cancellation(head)
+        with self._as_current():
+            if self._setup.heartbeat and not (self._ignores_result or self._task.track_started):
+                self._store_start()
+            traced = call()
+            self._close_records(traced.info, head)
+            return traced
+
+    @contextmanager
+    def _as_current(self) -> Iterator[None]:
+        run, request = self.run, self.run.request
+        run.extra_for = partial(self._backend.rb_extra_for, request)
+        run.before_lease = self._keep_message
+        announce(run)
+        run.standing.begin()
+        named = partial(named_arguments, self._task.run, request.args, request.kwargs)
+        tokens = _current.set(self), task_arguments.set(named)
+        try:
+            with as_current(run):
+                yield
+        finally:
+            _current.reset(tokens[0])
+            task_arguments.reset(tokens[1])
+            run.before_lease = None
+            run_now(run.end_now())
+            self._tidy_up()
+
+    def _end_cancellation(self, head: Record) -> Record | None:
+        """Replace the cancellation of an earlier sending, so that a new one can be told from it."""
+        run = self.run
+        change = queued.pending(run.engine, run.task_id, head.name, run.place.series, {})
+        self._write(changes.if_unchanged(change._replace(only=None), head))
+        return run.read_head()
+
+    def _store_start(self) -> None:
+        """Store STARTED as ``track_started`` would, unless the store fails."""
+        request = self.run.request
+        worker = {"pid": os.getpid(), "hostname": request.hostname}
+        with suppress(exceptions.BackendError):
+            self._backend.store_result(request.id, worker, STARTED, request=request)
+
+    def _keep_message(self) -> None:
+        """Store what must follow a failure, as the main process would only a moment later."""
+        run, request = self.run, self.run.request
+        if run.lease and (request.chain or request.errbacks):
+            message = recipes.for_sweep(self._backend, self._task, request)
+            if change := messages.keeping(run.engine, run.id, message, run.lease.seconds):
+                self._has_kept_message = True
+                self._write(change)
+
+    def _write(self, change: Change) -> None:
+        write = partial(self.run.engine.write, change, "store_result", BRIEF)
+        with suppress(BackendError):
+            run_now(unless_down(self.run.engine, lambda _: write()))
+
+    # What the task sends.
+
+    @cached_property
+    def _next_steps(self) -> set[str]:
+        """Return the id of each task that comes next, or its name if it has no id yet."""
+        request = self.run.request
+        return {
+            s.task_id or s.name for s in steps_of([*request.chain[-1:], *(request.callbacks or ())])
+        }
+
+    def takes_as_next_step(self, name: str, task_id: Any) -> bool:
+        """Return whether a message is the next step of this task's chain, or a callback of it."""
+        is_next = str(task_id) in self._next_steps or name in self._next_steps
+        self._has_continued |= is_next
+        return is_next
+
+    def flags_for_next_step(self) -> str:
+        """Return the flags that a next step inherits. Celery sends it before it stores a result."""
+        run, flags = (
+            self.run,
+            deliveries.RECORDED * (deliveries.RECORDED in self.run.delivery.flags),
+        )
+        if clock.monotonic() > self._asked_at + _ANSWER_HOLDS:
+            run.was_cancelled()
+            self._asked_at = clock.monotonic()
+        return flags + deliveries.AFTER_CANCELLED * (run.cancellation is not None)
+
+    # The end.
+
+    def _close_records(self, info: Any, head: Record | None) -> None:
+        """See to the records that Celery leaves open. ``info`` is None after a success."""
+        run, state = self.run, info.state if info else states.SUCCESS
+        goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
+        if goes_on or state == states.RETRY:
+            return
+        if self._ignores_result:
+            if not (run.standing.outcome or run.updates):
+                run.leave_no_record(head)
+        elif state in _NO_OUTCOME and self._setup.tracking and not run.standing.outcome:
+            waiting = PENDING, STARTED
+            self._write(run.prepare(states.IGNORED, None, seq=END_SEQ, if_state=waiting)())
+        has_dropped_chain = (
+            run.request.chain and state != states.FAILURE and not self._has_continued
+        )
+        if has_dropped_chain and deliveries.RECORDED in run.delivery.flags:
+            for step in steps_of(run.request.chain):
+                if step.task_id and not step_ignores_result(self._task.app, step):
+                    change = queued.never_sent(run.engine, step.task_id, step.name, states.IGNORED)
+                    run.engine.service(queued.Queued).get().add(change)
+
+    def _tidy_up(self) -> None:
+        run = self.run
+        if run.updates > NEWEST_ENTRIES or (run.updates and run.attempt > 1):
+            run.engine.service(Thinning).get().add(run.task_id)
+        if self._has_kept_message:
+            drop = partial(messages.drop, run.engine.using(BRIEF), [run.id])
+            with suppress(BackendError):
+                run_now(unless_down(run.engine, lambda _: drop()))
+
+
+def _discarded(reason: str) -> Any:
+    """Return what Celery's tracer would for a task that is not run. The main process records it."""
+    try:
+        raise cancelling.Discarded(reason)
+    except cancelling.Discarded as exc:
+        info = trace.TraceInfo(states.IGNORED, exc)
+        return trace.trace_ok_t(ExceptionInfo(internal=True), info, None, None)
+
+
+def wrap_tracers(app: Any) -> None:
+    """Put a ``Tracer`` around each of an app's tasks, once Celery has prepared them to run."""
+    for task in app.tasks.values():
+        if task.__trace__ and not isinstance(task.__trace__, Tracer):
+            task.__trace__ = Tracer(task, task.__trace__)

@@ -1,0 +1,228 @@
+"""``CeleryRun``: the writes of one delivery, under Celery's rules."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Unpack
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from celery.exceptions import TaskRevokedError
+
+from result_backends._engine.engine import Engine
+from result_backends._engine.options import BRIEFLY, DEFAULT_OPTIONS, CallOptions, Need
+from result_backends._engine.requests import REFUSED
+from result_backends._model import (
+    ABORTED,
+    CANCELLED_STATES,
+    FAILURE,
+    PENDING,
+    READY_STATES,
+    RETRY,
+    REVOKED,
+    SUCCESS,
+    Change,
+    Record,
+)
+from result_backends._runs.callers import BLOCKING, Caller, run_now, unless_down
+from result_backends._runs.leases import can_have_lease
+from result_backends._runs.run import Role, Run, WriteTerms, Written
+from result_backends.errors import BackendError
+from result_backends.integrations.celery import cancelling, deliveries
+from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.deliveries import Delivery
+from result_backends.integrations.celery.internals import current_worker_task
+from result_backends.integrations.celery.translation import Meta, fields_of, name_of, our_id
+
+_NOT_PROGRESS = READY_STATES | {PENDING, RETRY, ABORTED}
+_OUTCOMES = SUCCESS, FAILURE
+#: For a call that a task can do without. It is brief even where the worker has no spool.
+BRIEF = CallOptions({"call_timeout": BRIEFLY}, need=Need.OPTIONAL)
+#: A record that changes under this many tries is left as it is.
+_MOST_TRIES = 3
+
+
+def states_to_spare(state: str, starts: bool) -> frozenset[str]:
+    """Return the states, besides the final ones, that a task's own write must not replace."""
+    if starts:  # an abort that was sent while the task was queued stays, for it to see
+        return frozenset({ABORTED})
+    return frozenset() if state in _NOT_PROGRESS else CANCELLED_STATES
+
+
+class CeleryRun(Run):
+    """Makes the writes of one delivery, in the child that runs it or in the main process.
+
+    ``request`` has the message as it arrived. ``started_at`` is when the task began, if known.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        setup: Setup,
+        request: Any,
+        delivery: Delivery,
+        started_at: int | None = None,
+    ) -> None:
+        # Celery clears this flag on the request with which it runs a task, and on no other.
+        role = Role.SUPERVISOR if request.called_directly else Role.WORKER
+        task_id, fields = our_id(request.id), fields_of(request, request.id)
+        if setup.tracking:
+            skew = engine.store.skew(task_id, may_ask=False)
+            sent_at = delivery.sent_at and delivery.sent_at - (skew.behind if skew else 0)
+            fields |= {"created_at": sent_at, "run_started_at": started_at}
+        super().__init__(
+            engine,
+            task_id,
+            role,
+            name=name_of(request),
+            lease=setup.lease if started_at and delivery.holder else None,
+            holder=delivery.holder,
+            run_id=delivery.run_id,
+            place=delivery.place,
+            attempt=fields["attempt"],
+            fields=fields,
+        )
+        self.request, self.delivery, self._setup = request, delivery, setup
+        #: Gives the extra of a write that comes from ``current_task()``.
+        self.extra_for: Callable[[str], Meta] | None = None
+        #: It is called before the first write that shows the run's lease.
+        self.before_lease: Callable[[], None] | None = None
+        #: How many of its unfinished states have gone in the journal.
+        self.updates = 0
+        self._cancellation: Record | None = None
+        self._heeds_cancellations = role is Role.WORKER
+
+    # Cancellations.
+
+    def read_head(self) -> Record | None:
+        """Return the task's head, or None if it has none or the store does not answer."""
+        with suppress(BackendError):
+            read = partial(self.engine.read_head, self.task_id, "get_task_meta", BRIEF)
+            return run_now(unless_down(self.engine, lambda _: read()))
+        return None
+
+    def is_cancelled_by(self, head: Record | None) -> bool:
+        if cancelling.is_meant_for(self.engine, head, self.delivery, self.request):
+            self._cancellation = head
+            return True
+        return False
+
+    @property
+    def cancellation(self) -> Record | None:
+        """The REVOKED that was meant for this run, if it has seen one."""
+        if self._cancellation is None and self.standing.cancellation:
+            self.is_cancelled_by(self.standing.cancellation)
+        return self._cancellation
+
+    def was_cancelled(self) -> bool:
+        """Return whether the run has been cancelled. Unless its outcome has told, ask the store."""
+        if self.cancellation is None and self.standing.outcome is None:
+            self.is_cancelled_by(self.read_head())
+        return self.cancellation is not None
+
+    async def tries_again(self, refused: Change, caller: Caller) -> bool:
+        """Find out whether it was a cancellation that refused the task's outcome."""
+        final_states = self.engine.settings.final_states
+        if self.role is not Role.WORKER or REVOKED not in refused.never - final_states:
+            return await super().tries_again(refused, caller)
+        head = await caller.call(self.engine, self.read_head)
+        self.is_cancelled_by(head)
+        self._heeds_cancellations = False
+        return head is None or head.state not in final_states
+
+    # Writing.
+
+    async def write(
+        self,
+        state: str,
+        result: Any = None,
+        traceback: str | None = None,
+        *,
+        caller: Caller = BLOCKING,
+        options: CallOptions = DEFAULT_OPTIONS,
+        **terms: Unpack[WriteTerms],
+    ) -> Written:
+        """Make a write, and take the lease with the first that shows one. Most tasks make none."""
+        if "extra" not in terms and self.extra_for:
+            terms["extra"] = self.extra_for(state)
+        if state in _OUTCOMES and (cancellation := self.cancellation):
+            if cancelling.is_deletion(self.engine, cancellation):
+                return Written(REFUSED, None)
+            if self.standing.was_told:
+                reason = TaskRevokedError(cancelling.reason_in(self.engine, cancellation))
+                state, result, traceback, terms["message"] = REVOKED, reason, None, None
+            else:
+                terms["extra"] = {**(terms.get("extra") or {}), cancelling.TOO_LATE: True}
+        elif self.lease and not self.lease.holder and can_have_lease(state, False):
+            await self.begin(caller)
+            if self.before_lease:
+                await caller.call(self.engine, self.before_lease)
+        return await super().write(
+            state, result, traceback, caller=caller, options=options, **terms
+        )
+
+    def prepare(
+        self, state: str, result: Any, traceback: str | None = None, **terms: Unpack[WriteTerms]
+    ) -> Callable[[], Change]:
+        """Apply Celery's rules to a write, which may also come from ``current_task()``."""
+        never = self.engine.settings.final_states
+        never |= states_to_spare(state, terms.get("starts", False))
+        if state in _OUTCOMES:
+            gives_way = self._heeds_cancellations and self._cancellation is None
+        else:
+            gives_way = state not in (REVOKED, ABORTED)
+        terms["never"], terms["exact_state"] = never | {REVOKED} if gives_way else never, True
+        if "seq" not in terms and self._setup.keeps_updates:
+            is_news = self.updates or self.attempt > 1 or deliveries.RERUN in self.delivery.flags
+            terms["history"] = state not in (SUCCESS, REVOKED) or bool(is_news)
+            self.updates += state not in READY_STATES
+        return super().prepare(state, result, traceback, **terms)
+
+    def leave_no_record(self, head: Record | None) -> None:
+        """Delete what says that the task waits, since its result is ignored.
+
+        ``head`` is what the record last was. The sender's PENDING may be yet to come.
+        """
+        may_come = deliveries.RECORDED in self.delivery.flags
+        for _ in range(_MOST_TRIES):
+            if not (head.state in (PENDING, RETRY) if head else may_come):
+                return
+            delete = partial(self.engine.write, self.deleting(head), "forget", BRIEF)
+            with suppress(BackendError):
+                if run_now(unless_down(self.engine, lambda _: delete())) is not REFUSED:  # noqa: B023
+                    return
+            head = self.read_head()
+
+
+class _Runs:
+    """Keeps one store's run of each request, for as long as Celery keeps the request."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.by_request: WeakKeyDictionary[Any, CeleryRun] = WeakKeyDictionary()
+        self.running: WeakValueDictionary[int, CeleryRun] = WeakValueDictionary()
+
+
+def announce(run: CeleryRun) -> None:
+    """Make ``run_for`` give this run for the task that is about to start."""
+    run.engine.service(_Runs).get().running[run.id] = run
+
+
+def run_for(engine: Engine, setup: Setup, task_id: str, request: Any) -> CeleryRun | None:
+    """Return the run that makes this write, or None if the write is for no delivery.
+
+    A write for the task that this thread is running is that run's, whatever its request.
+    """
+    task = current_worker_task()
+    if task is not None and (running := task.request).id == task_id:
+        request = running
+    if (delivery := deliveries.delivery_of(request)) is None or request.id != task_id:
+        return None
+    runs = engine.service(_Runs).get()
+    if run := runs.by_request.get(request):
+        return run
+    run = None if request.called_directly else runs.running.get(delivery.run_id)
+    # The run gets a copy, or it would keep its own key alive.
+    run = run or CeleryRun(engine, setup, copy.copy(request), delivery)
+    return runs.by_request.setdefault(request, run)

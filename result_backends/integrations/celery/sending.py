@@ -1,0 +1,152 @@
+"""What happens as a task is sent: its message gains headers, and its record says PENDING."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from celery import current_app, signals
+
+from result_backends._engine import changes
+from result_backends._model import LONGEST_ID, PENDING, Change, RunInfo, new_token
+from result_backends._runs import queued
+from result_backends._runs.order import NOT_SENT, Place
+from result_backends._runtime import clock
+from result_backends.integrations._runs import tags_in
+from result_backends.integrations.celery import deliveries, hiding, running
+from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.deliveries import Delivery, Sent
+from result_backends.integrations.celery.internals import current_worker_task
+from result_backends.integrations.celery.steps import Step, ignores_result, steps_of, task_named
+from result_backends.integrations.celery.translation import Meta, our_id, workflow_fields
+from result_backends.integrations.celery.writing import Writing
+
+#: The header by which an operator's retry says so, until the message has its ``Sent``.
+RERUN_HEADER = "rb_rerun"
+
+#: The backend that has heard of the task which this thread is about to send, and that task's id.
+_announced: ContextVar[tuple[Writing, Any] | None] = ContextVar("sending", default=None)
+#: What to store once the broker has that task.
+_to_store: ContextVar[tuple[queued.Queued, list[Change]] | None] = ContextVar("sent", default=None)
+
+
+def announce(backend: Writing, task_id: Any) -> None:
+    """Take note that a task is about to be sent. Its name and headers come with a signal."""
+    _announced.set((backend, task_id))
+
+
+def _backend_for(task_id: Any, name: str, headers: Meta) -> Writing | None:
+    """Return the backend that stores this task's result, if it is one of ours."""
+    announced = _announced.get()
+    _announced.set(None)
+    if announced and announced[1] == task_id:
+        app = announced[0].app
+    elif headers.get("ignore_result"):  # which Celery does not announce
+        app = current_app
+        if not str(app.backend_cls or app.conf.result_backend).startswith("rb+"):
+            return None
+    else:
+        return None
+    backend = (task_named(app, name) or app).backend
+    return backend if isinstance(backend, Writing) else None
+
+
+def _delivery_that_sends(task_id: Any) -> Delivery | None:
+    """Return the delivery whose own task is being sent again, as by a retry."""
+    if task := current_worker_task():
+        return deliveries.delivery_of(task.request) if task.request.id == task_id else None
+    lost = deliveries.retried_when_lost.get(task_id)
+    return deliveries.delivery_in(lost.request_dict) if lost else None
+
+
+def _before_publish(
+    sender: str, properties: Meta, body: Any, headers: Meta, routing_key: Any = None, **_: Any
+) -> None:
+    task_id = properties.get("correlation_id")
+    _to_store.set(None)
+    for header in deliveries.PLACE, deliveries.SENT:
+        headers.pop(header, None)  # its sender may have copied another message's headers
+    flags = deliveries.RERUN if headers.pop(RERUN_HEADER, None) else ""
+    backend, parent = _backend_for(task_id, sender, headers), running.current()
+    if earlier := _delivery_that_sends(headers.get("id", task_id)):
+        headers[deliveries.PLACE] = earlier.place.next().to_text()
+        headers[deliveries.SENT] = Sent(earlier.sent_at, earlier.flags).to_text()
+        if parent and (shown := hiding.texts_shown(parent.run.request)):
+            headers.setdefault(hiding.HEADER, shown)
+    is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id))
+    if parent and is_step:
+        flags += parent.flags_for_next_step()
+    elif parent and headers.get("replaced_task_nesting", 0) > parent.nesting:
+        parent.is_replaced = True
+    if backend is None and not headers.get("ignore_result"):
+        return
+    hiding.mark(backend.app if backend else current_app, body, headers)
+    if backend and not earlier:
+        with backend.rb_setup.tenants.of_message(headers):
+            later = () if is_step or not isinstance(body, tuple) else body[2].get("chain")
+            _describe(backend, our_id(task_id), sender, headers, routing_key, flags, later)
+
+
+def _describe(
+    backend: Writing, task_id: str, name: str, headers: Meta, queue: Any, flags: str, later: Any
+) -> None:
+    """Give a new sending its headers, and prepare its PENDING and those of its later steps."""
+    setup, place = backend.rb_setup, Place.first()
+    engine, pending = setup.engine, list[Change]()
+    skew = engine.store.skew(task_id, may_ask=False)
+    sent_at = clock.now() + (skew.behind if skew else 0)
+    fields = {"tags": tags_in(headers), "queue": queue, **workflow_fields(headers.get, task_id)}
+    has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
+    if has_record and not (setup.record_pending or deliveries.RERUN in flags):
+        anew = not headers.get("parent_id")
+        pending.append(queued.pending(engine, task_id, name, place.series, fields, anew=anew))
+    if setup.tracking and later:
+        pending += _for_steps(backend, steps_of(later), headers.get("root_id") or task_id)
+    if (has_record or pending) and deliveries.RECORDED not in flags:
+        flags += deliveries.RECORDED
+    headers[deliveries.PLACE] = place.to_text()
+    headers[deliveries.SENT] = Sent(sent_at, flags).to_text()
+    if pending:
+        _to_store.set((engine.service(queued.Queued).get(), pending))
+    if has_record and setup.record_pending:
+        terms = changes.Terms({**fields, "run": RunInfo(new_token(), *place.previous(), seq=1)})
+        backend.rb_send(
+            changes.state(
+                engine, task_id, None, PENDING, name=name[:LONGEST_ID], if_absent=True, terms=terms
+            )
+        )
+
+
+def _for_steps(backend: Writing, steps: Iterable[Step], root_id: Any) -> Iterator[Change]:
+    setup: Setup = backend.rb_setup
+    for step in steps:
+        task = task_named(backend.app, step.name)
+        is_here = task is None or getattr(task.backend, "rb_setup", None) is setup
+        if step.task_id and is_here and not ignores_result(backend.app, step):
+            options = {**step.options, "root_id": step.options.get("root_id") or root_id}
+            queue = options.get("queue") or getattr(task, "queue", None)
+            fields = {
+                "tags": tags_in(options.get("headers")),
+                "queue": getattr(queue, "name", queue),
+            }
+            fields |= workflow_fields(options.get, step.task_id)
+            yield queued.pending(setup.engine, step.task_id, step.name, NOT_SENT, fields)
+
+
+def record_callback(backend: Writing, callback: Any) -> None:
+    """Have PENDING stored for the callback of a chord that is about to be sent."""
+    if (setup := backend.rb_setup).tracking:
+        for change in _for_steps(backend, steps_of([callback]), None):
+            setup.engine.service(queued.Queued).get().add(change)
+
+
+def _after_publish(**_: Any) -> None:
+    if to_store := _to_store.get():
+        _to_store.set(None)
+        for change in to_store[1]:
+            to_store[0].add(change)
+
+
+signals.before_task_publish.connect(_before_publish)
+signals.after_task_publish.connect(_after_publish)

@@ -1,0 +1,136 @@
+"""The threads of a worker's main process: its monitor, its sweeper, and its last hand-over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
+
+from celery import bootsteps
+from celery.worker import control, state
+
+from result_backends._runtime.inbox import Empty, Inbox
+from result_backends._runtime.threads import spawn
+from result_backends._spool import spool_of
+from result_backends.events import logger
+from result_backends.integrations.celery import main_loop, sweeper
+from result_backends.integrations.celery.monitor import Monitor
+from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.workers import Worker, workers
+from result_backends.integrations.celery.writing import Writing
+
+#: The most seconds for which a shutdown waits for one service, and for its last hand-over.
+_TO_STOP, _TO_HAND_OVER = 3.0, 60.0
+#: Seconds for which it waits for the main loop's calls, which by then have reached the spool.
+_FOR_CALLS = 10.0
+
+
+class Steps(Protocol):
+    def step(self) -> float:
+        """Do what is due, and return the seconds until the next step."""
+
+    def close(self) -> None: ...
+
+
+class Service:
+    """Takes steps on a thread, until it is stopped or ``is_over`` says that its worker has gone."""
+
+    def __init__(
+        self, name: str, steps: Steps, is_over: Callable[[], bool], patience: float = _TO_STOP
+    ) -> None:
+        self._steps, self._is_over, self._patience = steps, is_over, patience
+        self._stop: Inbox[None] = Inbox()
+        self._stopped: Inbox[None] = Inbox()
+        spawn(name, partial(self._run, name), runs_users_code=name == "sweeper")
+
+    def _run(self, name: str) -> None:
+        try:
+            while not self._is_over():
+                try:
+                    pause = self._steps.step()
+                except Exception:
+                    logger.exception("the worker's %s failed, and goes on", name)
+                    pause = 1.0
+                with suppress(Empty):
+                    self._stop.get(pause)
+                    break
+            self._steps.close()
+        finally:
+            self._stopped.put(None)
+
+    def stop(self) -> None:
+        self._stop.put(None)
+        with suppress(Empty):
+            self._stopped.get(self._patience)
+
+
+class HandOver:
+    """Hands a default spool's entries to the broker, from the moment when a shutdown begins."""
+
+    def __init__(self, worker: Worker, backend: Writing, relay: Relay) -> None:
+        self._worker, self._setup, self._relay = worker, backend.rb_setup, relay
+        self._sent: set[str] = set()
+
+    def step(self) -> float:
+        if self._worker.is_shutting_down:
+            self._hand_over()
+        return 0.25
+
+    def close(self) -> None:
+        main_loop.finish(_FOR_CALLS)
+        if not self._hand_over():
+            logger.error("results are left in the spool: neither the store nor the broker is up")
+        elif self._sent:
+            logger.warning("handed %d results to the broker, for other workers", len(self._sent))
+
+    def _hand_over(self) -> bool:
+        tenants, is_done = self._setup.tenants, True
+        for tenant in tenants.with_spooled_entries():
+            with tenants.named(tenant):
+                if spool := spool_of(self._setup.engine):
+                    is_done &= self._relay.send_entries(spool.parcels(self._sent), self._sent)
+        return is_done
+
+
+def _running(worker: Worker) -> list[tuple[Any, int]] | None:
+    """Return the worker's running requests with their starts, or None if that cannot be told."""
+    if state.should_terminate is not None and state.should_terminate is not False:
+        return None  # a cold shutdown drops requests without an outcome, so their leases must lapse
+    node = worker.controller.hostname
+    try:
+        active = [request for request in state.active_requests if request.hostname == node]
+    except RuntimeError:  # the main loop has changed the set
+        return None
+    return [(each, round(each.time_start * 1e6)) for each in active if each.time_start]
+
+
+def _has_gone(worker: Worker) -> bool:
+    """Return whether the worker has ended without a signal, as one in a test does."""
+    has_gone = bool(worker.controller.blueprint.state == bootsteps.TERMINATE)
+    if has_gone and not worker.is_shutting_down and worker in workers:
+        workers.remove(worker)
+    return has_gone and not worker.is_shutting_down
+
+
+def start_services(worker: Worker, backends: Iterable[Writing]) -> None:
+    app, node, is_over = worker.app, worker.controller.hostname, partial(_has_gone, worker)
+    for backend in backends:
+        setup, services = backend.rb_setup, worker.services
+        if setup.lease:
+            monitor = Monitor(backend, node, worker.holder, partial(_running, worker))
+            services.append(Service("monitor", monitor, is_over))
+        if spool := setup.tenants.public.rb_engine.spool:
+            spool.start()
+            hand_over = HandOver(worker, backend, Relay(app, setup))
+            services.append(Service("hand-over", hand_over, is_over, _TO_HAND_OVER))
+        if setup.lease or spool:
+            ask = partial(sweeper.answering, app)
+            steps = sweeper.Sweeper(backend, worker.holder, Relay(app, setup), ask)
+            services.append(Service("sweeper", steps, is_over))
+
+
+@control.inspect_command(name=sweeper.ALIVE, visible=False)  # type: ignore[untyped-decorator]
+def _answer(panel: Any, **_: Any) -> dict[str, str]:
+    worker = getattr(panel.consumer, "rb_worker", None)
+    return {"ok": str(worker and worker.holder)}

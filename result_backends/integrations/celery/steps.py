@@ -1,0 +1,111 @@
+"""The steps of a canvas that have yet to be sent: listing them, and ending them unsent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from celery.app.task import Context
+from celery.utils.functional import maybe_list
+
+from result_backends._model import LONGEST_ID
+
+Signature = Mapping[str, Any]
+#: The options by which a task reports to a chord.
+_MEMBERSHIP = "chord", "group_id", "group_index"
+
+
+class Step(NamedTuple):
+    """Describes one task of a canvas."""
+
+    signature: Signature
+    #: The options that make it a member of a chord which has begun. They may be empty.
+    membership: Mapping[str, Any]
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.signature.get("options") or {}
+
+    @property
+    def name(self) -> str:
+        return str(self.signature.get("task"))
+
+    @property
+    def task_id(self) -> str | None:
+        """Its id, if it has been given one that can be stored."""
+        given = self.options.get("task_id")
+        return str(given) if given and len(str(given)) <= LONGEST_ID else None
+
+    def request(self) -> Any:
+        """Return the request that stands for it in a call to the backend."""
+        request = Context(self.signature)
+        request.update({**self.options, "chord": None, **self.membership})
+        request.id, request.group = self.task_id, request.get("group_id")
+        return request
+
+
+def steps_of(signatures: Iterable[Signature] | None) -> Iterator[Step]:
+    """Yield each task in these signatures, however deeply they are nested."""
+    for signature in signatures or ():
+        yield from _steps(signature, {}, True)
+
+
+def _steps(signature: Signature, membership: Mapping[str, Any], reports: bool) -> Iterator[Step]:
+    options, kind = signature.get("options") or {}, signature.get("subtask_type")
+    if reports and options.get("chord"):
+        membership = {name: options.get(name) for name in _MEMBERSHIP}
+    parts = signature.get("kwargs") or {}
+    if kind == "chain":
+        tasks = list(parts.get("tasks") or ())
+        for place, task in enumerate(tasks, 1):
+            yield from _steps(task, membership if place == len(tasks) else {}, reports)
+    elif kind == "group":
+        for task in _members(parts.get("tasks")):
+            yield from _steps(task, membership, reports)
+    elif kind == "chord":  # which has not begun, so nothing waits for its members
+        for task in _members(parts.get("header")):
+            yield from _steps(task, {}, False)
+        if body := parts.get("body"):
+            yield from _steps(body, membership, reports)
+    elif kind != "chunks":  # whose tasks are made when it is sent
+        yield Step(signature, membership)
+    for later in options.get("chain") or ():
+        yield from _steps(later, {}, reports)
+
+
+def _members(tasks: Any) -> Iterable[Signature]:
+    return maybe_list(tasks) or ()
+
+
+def task_named(app: Any, name: str) -> Any:
+    """Return the app's task of that name, if it has one. This does not finalize the app."""
+    return app.tasks.get(name) if app.finalized else None
+
+
+def ignores_result(app: Any, step: Step) -> bool:
+    """Return whether a step is known to store no result."""
+    chosen = step.options.get("ignore_result")
+    task = task_named(app, step.name)
+    return bool(chosen or (task.ignore_result if task else app.conf.task_ignore_result))
+
+
+def end_steps(
+    backend: Any,
+    steps: Iterable[Step],
+    error: BaseException,
+    state: str,
+    traceback: str | None = None,
+    *,
+    stores: bool = True,
+    if_pending: bool = False,
+) -> None:
+    """Give steps that will never be sent this state, and tell the chords that wait for them."""
+    for step in steps:
+        if step.task_id is None:
+            continue
+        request = step.request()
+        request.rb_is_unsent, request.rb_if_pending = True, if_pending
+        if stores:
+            backend.store_result(step.task_id, error, state, traceback=traceback, request=request)
+        if request.chord:
+            backend.on_chord_part_return(request, state, error)

@@ -1,0 +1,176 @@
+"""A result outlives its container, and a chord ends, whatever happens during an outage."""
+
+import pytest
+from celery import chord, group
+
+from result_backends.testing.contract.helpers import eventually
+from tests.support.fleets import BROKERS, PATIENCE, fleet_of
+from tests.support.servers import SERVERS, MariaDB, Redis
+from tests.support.workers import quick_on
+
+__all__ = ["fleet_of"]
+
+STORES = quick_on(among=["redis", "postgresql", "mongodb"])
+
+
+@pytest.fixture
+def server(own_server, request):
+    store = request.node.callspec.params.get("store") if hasattr(request.node, "callspec") else None
+    durable = Redis("--appendonly", "yes", "--appendfsync", "always")
+    return own_server(durable if store in (None, "redis") else SERVERS[store]())
+
+
+def values(fleet, results):
+    return [fleet.until(result, "SUCCESS").result for result in results]
+
+
+@pytest.mark.parametrize("broker", BROKERS)
+@pytest.mark.parametrize("store", STORES)
+def test_results_outlive_a_worker_that_is_stopped_in_an_outage(fleet_of, server, store, broker):
+    fleet = fleet_of(server.url(), broker)
+    worker = fleet.worker()
+    with server.killed():
+        tasks = ["step", "late step"] * 5
+        results = [fleet.step(str(n), task=task).delay() for n, task in enumerate(tasks)]
+        eventually(lambda: len(fleet.notes()) == 10, PATIENCE)
+        assert worker.stop_as_kubernetes_does()
+    fleet.worker()
+    assert values(fleet, results) == list("0123456789")
+    assert sorted(fleet.notes()) == list("0123456789")
+
+
+@pytest.mark.parametrize(
+    "pool",
+    ["prefork", *(pytest.param(p, marks=pytest.mark.slow) for p in ("threads", "solo", "gevent"))],
+)
+def test_results_outlive_a_shutdown_that_a_long_task_holds_up(fleet_of, server, pool):
+    fleet = fleet_of(server.url())
+    worker = fleet.worker(pool)
+    with server.killed():
+        results = [fleet.step(label).delay() for label in "ab"]
+        eventually(lambda: worker.spooled() == 2, PATIENCE)
+        fleet.step("long", gate="never").delay()
+        eventually(lambda: "long" in fleet.notes())
+        assert not worker.stop_as_kubernetes_does(grace=3)
+    fleet.worker()
+    assert values(fleet, results) == ["a", "b"]
+
+
+@pytest.mark.parametrize("broker", BROKERS)
+def test_a_late_task_outlives_kill_9_and_the_loss_of_its_disk(fleet_of, server, broker):
+    fleet = fleet_of(server.url(), broker)
+    worker = fleet.worker(concurrency=1)
+    with server.killed():
+        ended = fleet.step("ended", task="late step").delay()
+        running = fleet.step("running", task="late step", gate="go").delay()
+        eventually(lambda: len(fleet.notes()) == 2, PATIENCE)
+        worker.kill()
+    fleet.open("go")
+    fleet.redeliver()
+    fleet.worker()
+    assert values(fleet, [ended, running]) == ["ended", "running"]
+    assert fleet.notes().count("running") == 2
+
+
+def test_a_late_task_is_not_acknowledged_while_only_the_spool_has_its_result(
+    fleet_of, server, own_server
+):
+    broker = own_server(Redis())
+    fleet = fleet_of(server.url(), broker)
+    worker = fleet.worker()
+    result = fleet.step("a", task="late step", gate="go").delay()
+    fleet.until(result, "STARTED")
+    with server.killed(), broker.client() as client:
+        client.config_set("maxmemory", 1)  # so it takes an acknowledgement, but no message
+        fleet.open("go")
+        eventually(lambda: "wait to be acknowledged" in worker.log(), PATIENCE)
+        worker.kill()
+        client.config_set("maxmemory", 0)
+    fleet.redeliver()
+    fleet.worker()
+    assert (values(fleet, [result]), fleet.notes()) == (["a"], ["a", "a"])
+
+
+def test_a_spool_that_was_asked_for_is_trusted(fleet_of, server, tmp_path):
+    fleet = fleet_of(server.url(), options={"spool": str(tmp_path / "volume")})
+    fleet.store.close()  # so that only workers deliver
+    worker = fleet.worker()
+    with server.killed():
+        result = fleet.step("a", task="late step").delay()
+        eventually(lambda: "succeeded" in worker.log(), PATIENCE)
+        assert worker.stop_as_kubernetes_does()
+    assert "to the broker" not in worker.log()
+    fleet.worker()
+    assert values(fleet, [result]) == ["a"]
+
+
+@pytest.mark.parametrize("broker", BROKERS)
+@pytest.mark.parametrize("task", ["step", "late step"])
+def test_chords_end_after_an_outage_that_their_worker_does_not_outlast(
+    fleet_of, server, task, broker
+):
+    fleet = fleet_of(server.url(), broker, worker_lost_wait=0.1)
+
+    def sent(name, *header):
+        return chord(header, fleet.step(name).on_error(fleet.errback())).delay()
+
+    def step(label, **keywords):
+        return fleet.step(label, task=task, **keywords)
+
+    good = sent("good", step("a", gate="go"), step("b"))
+    died = sent("died", step("c", gate="go", then="die") | step("d"))
+    expired = sent("expired", step("e").set(expires=0.01))
+    fleet.store.close()
+    with server.killed():
+        worker = fleet.worker()
+        eventually(lambda: {"a", "c"} <= set(fleet.notes()), PATIENCE)
+        fleet.open("go")
+        eventually(lambda: "WorkerLostError" in worker.log(), PATIENCE)
+        assert fleet.app.control.ping(timeout=PATIENCE, limit=1)
+        assert worker.stop_as_kubernetes_does()
+    fleet.worker()
+    assert values(fleet, [good]) == [["a", "b"]]
+    assert [fleet.until(each, "FAILURE").error_type for each in (died, expired)] == [
+        "ChordError"
+    ] * 2
+    assert sorted(fleet.notes()) == [*"abc", *["errback ChordError"] * 2, "good"]
+
+
+def test_a_silent_store_does_not_hold_up_the_main_process(fleet_of, server):
+    fleet = fleet_of(server.url(), worker_lost_wait=0.1, options={"attempt_timeout": 600})
+    worker = fleet.worker()
+    result = chord([fleet.step("a", gate="go") | fleet.step("b")], fleet.step("c")).delay()
+    fleet.until(result.parent.results[0].parent, "STARTED")
+    with server.paused():
+        fleet.kill_child_of("a")
+        eventually(lambda: "WorkerLostError" in worker.log(), PATIENCE)
+        fleet.app.control.revoke([str(n) for n in range(100)])
+        assert fleet.app.control.ping(timeout=PATIENCE, limit=1)
+    assert fleet.until(result, "FAILURE").error_type == "ChordError"
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_chord_whose_members_report_steadily_outlasts_its_lifetime(fleet_of, url):
+    fleet = fleet_of(url, result_chord_expires=3)
+    fleet.worker()
+    header = [fleet.step(str(n)).set(countdown=n) for n in range(7)]
+    result = chord(header, fleet.step("callback")).delay()
+    eventually(lambda: fleet.store.purge_expired() >= 0 and result.ready(), PATIENCE)
+    assert result.result == list("0123456")
+
+
+def test_a_failure_before_a_nested_group_fails_the_outer_chord(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"))
+    fleet.worker()
+    a, (b, c, d, e, f) = fleet.step("a", then="fail"), map(fleet.step, "bcdef")
+    result = chord([a | group(b, c) | d, e], f).delay()
+    assert fleet.until(result, "FAILURE").error_type == "ChordError"
+    assert fleet.store.count_by_state() == {"SUCCESS": 1, "FAILURE": 5}
+
+
+def test_a_member_may_return_more_than_the_server_takes(fleet_of, own_server, tmp_path):
+    server = own_server(MariaDB("--max-allowed-packet=2M"))
+    fleet = fleet_of(server.url(), options={"offload": str(tmp_path / "objects")})
+    fleet.worker()
+    header = [fleet.app.signature("sized", args=[size]) for size in (3_000_000, 1)]
+    assert chord(header, fleet.app.signature("sized")).delay().get(PATIENCE) == [3_000_000, 1]

@@ -1,0 +1,157 @@
+"""A cancellation holds, whoever made it."""
+
+import pytest
+from celery import chord
+
+from result_backends.testing.contract.helpers import eventually
+from tests.support.fleets import PATIENCE, fleet_of
+
+__all__ = ["fleet_of"]
+
+
+@pytest.fixture
+def fleet(fleet_of, url_of):
+    return fleet_of(url_of("redis"))
+
+
+def after_all_that_is_queued(fleet):
+    """Wait until a worker with one process has been through its queue."""
+    assert fleet.step("last").delay().get(PATIENCE) == "last"
+    return fleet.notes()[:-1]
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
+def test_a_task_that_is_cancelled_or_deleted_while_queued_never_starts(fleet, pool):
+    results = [fleet.step(str(n), "private").delay() for n in range(6)]
+    fleet.store.mark_as_revoked(fleet.step("at once").delay().id)  # before it has a record
+    fleet.until(results[-1], "PENDING")
+    fleet.store.mark_as_revoked(results[0].id)
+    for result, arguments in zip(
+        results[1:],
+        [
+            ["cancel", "--reason", "why"],
+            ["cancel"],
+            ["forget"],
+            ["forget", "--dry-run"],
+            ["cancel"],
+        ],
+        strict=True,
+    ):
+        assert fleet.command(*arguments, result.id).returncode == 0
+    assert fleet.command("forget", "--state", "REVOKED", "--name", "step", "--yes").returncode == 0
+    chained = (fleet.step("a") | fleet.step("b") | fleet.step("c")).delay()
+    fleet.until(chained.parent, "PENDING")
+    assert fleet.command("cancel", "--reason", "why", chained.parent.id).returncode == 0
+
+    fleet.worker(pool, 1)
+    assert str(fleet.until(chained, "REVOKED").result) == "an earlier step was cancelled"
+    assert after_all_that_is_queued(fleet) == ["4", "a"]
+    assert str(fleet.meta(chained.parent).result) == "why"
+    for deleted in map(fleet.meta, results[:4]):
+        assert (deleted.status, deleted.name, deleted.extra) == ("REVOKED", None, {})
+
+
+@pytest.mark.parametrize("options", [None, {"tracking": False}])
+def test_a_task_with_no_record_can_be_cancelled(fleet_of, url_of, options):
+    fleet = fleet_of(url_of("redis"), options=options)
+    result = fleet.step("a").set(ignore_result=True).delay()
+    assert fleet.command("cancel", result.id, program="celery").returncode == 3
+    assert fleet.command("cancel", "--unknown", result.id, program="celery").returncode == 0
+    fleet.worker("solo")
+    assert after_all_that_is_queued(fleet) == []
+
+
+@pytest.mark.parametrize("then", [None, "look"])
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb", "memcached"])
+def test_the_steps_after_a_cancelled_one_never_start(fleet_of, url, then):
+    fleet = fleet_of(url)
+    fleet.worker(concurrency=1)
+    first = fleet.step("a", gate="go", then=then)
+    first.link(fleet.step("linked"))
+    last = (first | fleet.step("b") | fleet.step("c")).delay()
+    running = last.parent.parent
+    fleet.until(running, "STARTED")
+    assert fleet.command("cancel", running.id).returncode == 0
+    fleet.open("go")
+    fleet.until(last, "REVOKED")
+    assert after_all_that_is_queued(fleet) == ["a"]
+    meta = fleet.meta(running)
+    if then == "look":
+        assert (meta.status, str(meta.result)) == ("REVOKED", "cancelled")
+    else:
+        assert (meta.status, meta.result, meta.extra["cancelled_too_late"]) == (
+            "SUCCESS",
+            "a",
+            True,
+        )
+    assert fleet.meta(last.parent).status == "REVOKED"
+
+
+def test_a_chord_with_a_cancelled_member_fails(fleet):
+    running = chord([fleet.step("a", gate="go"), fleet.step("b")], fleet.step("c")).delay()
+    queued = chord([fleet.step("d") | fleet.step("e")], fleet.step("f")).delay()
+    fleet.until(queued, "PENDING")
+    fleet.store.mark_as_revoked(queued.parent.results[0].parent.id)
+    fleet.worker()
+    member = running.parent.results[0]
+    fleet.until(member, "STARTED")
+    fleet.store.mark_as_revoked(member.id)
+    fleet.open("go")
+    assert [fleet.until(each, "FAILURE").error_type for each in (running, queued)] == [
+        "ChordError"
+    ] * 2
+    assert sorted(fleet.notes()) == ["a", "b"]
+
+
+def test_a_cancelled_tasks_own_retry_does_not_start(fleet):
+    fleet.worker(concurrency=1)
+    result = fleet.step("a", gate="go", then="retry").delay()
+    fleet.until(result, "STARTED")
+    fleet.store.mark_as_revoked(result.id)
+    fleet.open("again")
+    fleet.open("go")
+    eventually(lambda: fleet.meta(result).attempt == 2)
+    assert (after_all_that_is_queued(fleet), result.state) == (["a"], "REVOKED")
+
+
+def test_a_task_that_is_deleted_while_it_runs_stores_nothing(fleet):
+    fleet.worker(concurrency=1)
+    result = fleet.step("a", gate="go").delay()
+    fleet.until(result, "STARTED")
+    assert fleet.command("forget", result.id).returncode == 0
+    fleet.open("go")
+    after_all_that_is_queued(fleet)
+    assert (fleet.meta(result).status, fleet.meta(result).name) == ("REVOKED", None)
+    assert fleet.command("forget", result.id).returncode == 0
+    assert not fleet.meta(result).exists
+
+
+@pytest.mark.parametrize("by", ["the command", "Celery's revoke"])
+def test_a_task_that_was_cancelled_and_then_failed_can_be_retried(fleet, by):
+    fleet.worker()
+    result = fleet.step("a", gate="go", then="fail").delay()
+    fleet.until(result, "STARTED")
+    if by == "the command":
+        assert fleet.command("cancel", result.id, program="celery").returncode == 0
+    else:
+        assert fleet.app.control.revoke(result.id, reply=True, limit=1, timeout=PATIENCE)
+    fleet.open("go")
+    assert "KeyError" in fleet.until(result, "FAILURE").traceback
+    fleet.open("mended")
+    assert fleet.command("retry", result.id, program="celery").returncode == 0
+    assert fleet.until(result, "SUCCESS").result == "a"
+
+
+@pytest.mark.parametrize("options", [None, {"tracking": False}])
+def test_sending_an_id_anew_ends_its_cancellation_and_it_can_be_cancelled_again(
+    fleet_of, url_of, options
+):
+    fleet = fleet_of(url_of("redis"), options=options)
+    result = fleet.step("old").apply_async(task_id="t")
+    fleet.store.mark_as_revoked("t")
+    fleet.worker(concurrency=1)
+    eventually(lambda: fleet.meta(result).worker)
+    fleet.step("new", then="look").apply_async(task_id="t")
+    eventually(lambda: fleet.notes() == ["new"])
+    assert fleet.command("cancel", "t").stdout == "Cancelled t.\n"
+    assert (after_all_that_is_queued(fleet), fleet.meta(result).status) == (["new"], "REVOKED")

@@ -1,0 +1,86 @@
+"""Tasks for workers on default settings. They speak through files, which no outage can hide.
+
+A worker's environment may shorten its usual lease, and put it on a machine of its own.
+"""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+from celery import shared_task
+from celery.exceptions import Ignore
+
+from result_backends import current_task
+from result_backends.integrations.celery import config, monitor, sweeper
+from tests.support.celery_tasks import app
+
+__all__ = ["app"]
+
+if lease := os.environ.get("TEST_USUAL_LEASE"):
+    config.USUAL_LEASE = sweeper.USUAL_LEASE = float(lease)
+if os.environ.get("TEST_OWN_MACHINE"):
+    monitor.process_mark = str
+
+
+def _note(folder, text):
+    with Path(folder, "notes").open("a") as notes:
+        notes.write(f"{text}\n")
+
+
+def _until(folder, gate):
+    while gate and not Path(folder, gate).exists():
+        time.sleep(0.01)
+
+
+def _step(self, value=None, *, folder, label, gate=None, then=None):
+    """Note that it runs, wait for the gate, and then do as told."""
+    Path(folder, f"{label}.pid").write_text(str(os.getpid()))
+    _note(folder, label)
+    if then == "hold the lock":
+        ctypes.PyDLL(None).sleep(value)
+    while then == "look" and not current_task().cancelled:
+        time.sleep(0.01)
+    _until(folder, gate)
+    if then == "fail" and not Path(folder, "mended").exists():
+        raise KeyError(label)
+    if then == "retry" and not self.request.retries:
+        raise self.retry(
+            exc=OSError(label), countdown=0, kwargs={**self.request.kwargs, "gate": "again"}
+        )
+    if then == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if then == "ignore":
+        raise Ignore
+    if then == "drop the chain":
+        self.request.chain = None
+    return label if value is None else value
+
+
+step = shared_task(name="step", bind=True)(_step)
+late_step = shared_task(name="late step", bind=True, acks_late=True)(_step)
+quiet_step = shared_task(
+    name="quiet step", bind=True, ignore_result=True, store_errors_even_if_ignored=True
+)(_step)
+
+
+@shared_task(name="errback")
+def errback(request, exc, traceback, folder):
+    _note(folder, f"errback {type(exc).__name__}")
+
+
+@shared_task(name="sign_in")
+def sign_in(folder, user=None, password=None, options=None):
+    _until(folder, "open")
+    raise PermissionError(f"{user} may not sign in with {password or options}")
+
+
+@shared_task(name="pops")
+def pops(items):
+    raise KeyError(items.pop())
+
+
+@shared_task(name="sized")
+def sized(value):
+    return "x" * value if isinstance(value, int) else list(map(len, value))
