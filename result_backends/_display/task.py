@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from result_backends._display.tracebacks import parts_of_traceback
-from result_backends._display.values import run_time, shown
+from result_backends._display.values import has_value, run_time, shown
 from result_backends._engine import entries as journal_entries
 from result_backends._engine.engine import Engine
 from result_backends._journal.journal import Reader, journal_of
@@ -95,8 +95,8 @@ class TaskView:
             self.decode_error = (
                 "It is in a format that can run code when it is read, such as pickle"
             )
-        has_value = value is not None or (meta.status == SUCCESS and not self.decode_error)
-        self.result = text_of(value) if has_value else None
+        is_shown = has_value(meta, value) or (meta.status == SUCCESS and not self.decode_error)
+        self.result = text_of(value) if is_shown else None
         self.is_error = isinstance(value, BaseException)
         self.share = None if meta.ready else share_done(value)
         self.traceback = parts_of_traceback(abridge(task["traceback"] or "", 5 * _LONGEST))

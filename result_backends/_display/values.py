@@ -32,12 +32,17 @@ def shown(value: Any, *, brief: bool = False) -> str:
     return f"{text[:197]}..." if brief and len(text) > 200 else text
 
 
+def has_value(meta: TaskMeta, value: Any) -> bool:
+    """Return whether a task's result is more than the empty progress that a start has."""
+    return value is not None and (meta.ready or type(value) is not dict or bool(value))
+
+
 def summary(meta: TaskMeta) -> str:
     """Return a task's result in one short line, which is empty if it has none."""
     if (record := parts_of(meta)[1]) and record.payload == OMITTED:
         return "(large)"
     task = decoded(meta)
-    if task["result"] is not None:
+    if has_value(meta, task["result"]):
         return shown(task["result"], brief=True)
     return "(cannot decode)" if task["decode_error"] else ""
 

@@ -10,7 +10,6 @@ instead. That is as safe, since a report claims no group that lacks its size.
 from __future__ import annotations
 
 import hashlib
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -30,6 +29,7 @@ from result_backends._model import (
     time_to_live,
 )
 from result_backends._runtime import clock
+from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError, ResultTooLarge, lacks
 from result_backends.meta import DEFAULT, Expires
@@ -288,14 +288,16 @@ class GroupClaim:
     def __init__(self, group: Group, member: str) -> None:
         self._group = group
         self._member = member
-        self._over = threading.Event()
+        self._over: Inbox[None] = Inbox()
 
     def payloads(self) -> list[bytes]:
         """Return every member's payload, in no order."""
         return list(self._group.read_members().values())
 
     def _renew(self) -> None:
-        while not self._over.wait(LEASE / 4):
+        while True:
+            with suppress(Empty):
+                return self._over.get(LEASE / 4)
             with suppress(BackendError):
                 self._group.renew_claim(self._member)
 
@@ -304,6 +306,6 @@ class GroupClaim:
         return self
 
     def __exit__(self, error: object, *rest: object) -> None:
-        self._over.set()  # without renewals, an unconfirmed claim lapses
+        self._over.put(None)  # without renewals, an unconfirmed claim lapses
         if error is None:
             self._group.confirm_claim()

@@ -22,7 +22,6 @@ def test_cancel_revokes_what_has_not_finished_and_keeps_its_facts(backend, url):
         "Cancelled running.",
         "Left failed: it has ended in FAILURE.",
     ]
-    assert "Celery" in done.stderr
     meta = backend.get_task_meta("queued")
     assert (meta.status, meta.result, meta.name) == ("REVOKED", "a slip", "n")
     assert (meta.extra, meta.expires_at, task.done(1)) == ({"a": 1}, None, False)

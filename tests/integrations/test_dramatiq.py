@@ -150,7 +150,7 @@ def test_result_ttl_wins_where_it_is_set(ttl, seconds):
     middleware = Results(backend=results, store_results=True, result_ttl=ttl)
     middleware.after_process_message(broker, sent, result=1)
     meta = results.backend.get_task_meta(sent.message_id)
-    assert meta.expires_at - meta.created_at == timedelta(seconds=seconds)
+    assert meta.expires_at - meta.updated_at == timedelta(seconds=seconds)
 
 
 def test_final_states_are_the_users_to_choose():
@@ -299,7 +299,7 @@ def test_the_middleware_records_each_state_of_a_message_whose_result_is_stored()
     results.get_result(sent, **WAIT)
     broker.join("default")
     running.stop()
-    assert [state for state, _ in groupby(seen)] == [
+    assert [state for state, _ in groupby(state for state in seen if state != " alive")] == [
         "PENDING",
         "STARTED",
         "RETRY",
@@ -326,6 +326,7 @@ def test_a_late_write_of_the_first_attempt_does_not_replace_the_last_ones_failur
     with pytest.raises(ResultFailure):
         results.get_result(message, **WAIT)
     running.stop()
+    sent = [change for change in sent if change.record.task_id == message.message_id]
     assert {change.record.state for change in sent} == {"PENDING", "STARTED", "RETRY", "FAILURE"}
     assert not any(write([change])[0] for change in sent)
     broker.enqueue(message.copy(options={"retries": 1, "traceback": ""}))  # as a dead letter is

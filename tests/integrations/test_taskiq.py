@@ -372,8 +372,9 @@ async def test_a_late_write_of_the_first_attempt_does_not_replace_the_last_ones_
         raise KeyError
 
     task = await failing.kiq()  # the first attempt's failure is stored after the second's
-    assert [(c.record.state, c.record.attempt) for c in sent][-1] == ("FAILURE", 1)
-    assert not any(write([change])[0] for change in sent)
+    own = [change for change in sent if change.record.attempt]
+    assert (own[-1].record.state, own[-1].record.attempt) == ("FAILURE", 1)
+    assert not any(write([change])[0] for change in own)
     assert store.get_task_meta(task.task_id).attempt == 2
     assert "rb_place" not in (await task.get_result()).labels
 

@@ -53,7 +53,9 @@ class Actor:
             **settings,
             "heartbeat": LEASE if "heartbeat" in switches else None,
             "record_pending": "record_pending" in switches,
+            "tracking": False,  # which the fleet has
         }
+        self._worker = celery_apps.Worker(None)
         self.app = celery_apps.make_app(
             broker, url, options, "track_started" in switches, self._celery_task, self._acknowledge
         )
@@ -104,7 +106,7 @@ class Actor:
         run = self._run
         with suppress(*STORE_ERRORS):
             if run.kind == "celery":
-                request = celery_apps.receive(self.app, self.process.name, message)
+                request = celery_apps.receive(self.app, self.process.name, message, self._worker)
                 self.received[run] = message, request
                 request.execute()
             elif run.kind == "plain":

@@ -7,11 +7,14 @@ from functools import cached_property
 import kombu
 from billiard.einfo import ExceptionInfo
 from celery import Celery, Task, signals
+from celery.app.trace import build_tracer
 from celery.exceptions import WorkerLostError
 from celery.worker.request import Request
 from kombu.utils import json
 
 from result_backends.integrations.celery import CeleryBackend
+from result_backends.integrations.celery.running import wrap_tracers
+from result_backends.integrations.celery.workers import Worker
 
 TASK_NAME = "job"
 
@@ -78,18 +81,28 @@ def make_app(broker, url, options, track_started, function, on_stored):
         task_track_started=track_started,
     )
     app.register_task(Job())
+    prepare_tracers(app, None)
     return app
+
+
+def prepare_tracers(app, hostname):
+    """Do what a worker's process does before it runs its first task."""
+    for name, task in app.tasks.items():
+        if not name.startswith("celery."):
+            task.__trace__ = build_tracer(name, task, app.loader, hostname, app=app)
+    wrap_tracers(app)
 
 
 @dataclass(eq=False)
 class _Consumer:
     app: Celery
+    rb_worker: Worker
 
 
-def receive(app, hostname, message):
+def receive(app, hostname, message, worker):
     """Return the request that a worker makes of a message."""
     request = _request(app, hostname, message)
-    signals.task_received.send(sender=_Consumer(app), request=request)
+    signals.task_received.send(sender=_Consumer(app, worker), request=request)
     return request
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import platformdirs
 import pytest
+from celery.exceptions import ChordError
 
 from result_backends import Backend, BackendError
 from result_backends._actions import targets
@@ -27,6 +28,7 @@ from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._spool import replay
 from result_backends.integrations.celery import config
 from result_backends.integrations.celery.rerunning import CeleryBroker
+from result_backends.integrations.celery.translation import celery_meta
 from result_backends.stores import memory
 
 HOT_URL = "memory://hot"
@@ -48,13 +50,14 @@ class Sent(NamedTuple):
     deletes: bool
     #: Whether it is meant to change only the lease or the lifetime of the record that is there.
     is_upkeep: bool
+    is_provisional: bool
 
 
 def _sent(change):
     record = change.record
     is_upkeep = change.verbatim and not change.deletes and record.state not in READY_STATES
     fields = record.task_id, record.state, record.token, record.updated_at
-    return Sent(*fields, change.deletes, is_upkeep)
+    return Sent(*fields, change.deletes, is_upkeep, record.provisional and not change.verbatim)
 
 
 @contextmanager
@@ -139,7 +142,7 @@ def _watching_logs(on_crash):
     class Crashes(logging.Handler):
         def emit(self, record):
             # A signal's receiver may fail for an outage, as when a sender records PENDING.
-            if record.exc_info and not isinstance(record.exc_info[1], BackendError):
+            if record.exc_info and not isinstance(record.exc_info[1], BackendError | ChordError):
                 on_crash(f"{record.name} logged {record.exc_info[1]!r}")
 
     with ExitStack() as stack:
@@ -244,6 +247,11 @@ class _Remote(Layer):
         return journal
 
     @cached_property
+    def groups(self):
+        groups = self.inner.groups
+        return groups and type(groups)(*(partial(self._ask, each) for each in groups))
+
+    @cached_property
     def expiry(self):
         expiry = self.inner.expiry
         return expiry and expiry._replace(purge=partial(self._change, "purge", expiry.purge))
@@ -276,18 +284,19 @@ def start_worker(backend):
 
 
 class _Broker(CeleryBroker):
-    """Sends tasks through the app's own producer. Its revokes reach no worker."""
+    """Sends tasks through the app's own producer."""
 
     def connect(self):
         return nullcontext(self)
-
-    def revoke(self, task_ids):
-        pass
 
 
 def look_at(backend, task_id):
     """Return what a page or a command remembers of a task that it has shown."""
     return targets.named(backend.rb_engine, [task_id])[0]
+
+
+def as_celery_sees(backend, task_id):
+    return celery_meta(backend.get_task_meta(task_id))["status"]
 
 
 def carry_out(backend, app, action, target):

@@ -14,11 +14,14 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 
 from tests.simulation.actors import RUNNERS, Features
+from tests.simulation.fleet import Fleet
 from tests.simulation.moves import CHOICES, OPTIONAL, make_move
 from tests.simulation.simulation import MEMORY, PROCESSES, Simulation
 
 _RULES_IN_A_RUN = 30
 _MOST_MOVES_IN_A_RULE = 10
+#: As ``runners``, this stands for the simulation of whole workers.
+FLEET = ("fleet",)
 _SWITCHES = "history", "heartbeat", "track_started", "record_pending", "tiers", "offload"
 
 
@@ -28,7 +31,15 @@ def _subsets(names):
 
 #: What each field of ``Features`` is chosen from. A value that comes twice is twice as likely.
 _FEATURES = {
-    "runners": [*[(kind,) for kind in RUNNERS], ("celery",), ("celery",), RUNNERS[:-1], RUNNERS],
+    "runners": [
+        *[(kind,) for kind in RUNNERS],
+        ("celery",),
+        ("celery",),
+        RUNNERS[:-1],
+        RUNNERS,
+        FLEET,
+        FLEET,
+    ],
     "final_states": [
         ("SUCCESS",),
         ("SUCCESS", "FAILURE", "REVOKED"),
@@ -96,7 +107,13 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.initialize(features=_features, left_out=_left_out)
     def boot(self, features, left_out):
         self._left_out = left_out
-        self._sim = Simulation(replace(features, **self._fixed), self._store)
+        features = replace(features, **self._fixed)
+        if features.runners != FLEET:
+            self._sim = Simulation(features, self._store)
+        elif self._store.contents:
+            self._sim = Fleet(features, self._store)
+        else:  # no lease would lapse
+            self._sim = Simulation(replace(features, runners=("celery",)), self._store)
         self._sim.boot()
 
     @stateful.rule(moves=_moves)
@@ -104,7 +121,10 @@ class Machine(stateful.RuleBasedStateMachine):
         """Make several, since choosing a rule takes longer than most moves do."""
         with self._sim.reporting_errors():
             for dice in moves:
-                self._steps += make_move(self._sim, dice, self._left_out)
+                if isinstance(self._sim, Fleet):
+                    self._steps += self._sim.make_move(dice)
+                else:
+                    self._steps += make_move(self._sim, dice, self._left_out)
 
     def teardown(self):
         if (sim := self._sim) is None:

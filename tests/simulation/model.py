@@ -50,6 +50,10 @@ RULES = {
     "search": "A search equals a filtered scan.",
     "read": "Once all is quiet, every process reads what the store last accepted.",
     "expiry": "Nothing is left after expiry, or after forget where nothing expires.",
+    "cancel": "A cancelled task never starts, nor do its later steps, if the store can be asked.",
+    "ends": "Every task of a workflow ends, whichever workers die.",
+    "view": "Celery sees no STARTED that it has not asked for.",
+    "sender": "A sender never waits for the store.",
     "crash": "No thread raises an unexpected error, or hangs.",
 }
 #: What the library cannot promise. The model lets these cases pass, and counts them.
@@ -63,6 +67,7 @@ EXCUSES = {
     "many runs": "A write landed again after more runs and forgets than a record remembers.",
     "many writes": "A write landed after its process had sent more than a tombstone names.",
     "repeated": "A write that landed again, with one of those excuses, broke another rule too.",
+    "unknown run": "A worker died with an acknowledged task whose start or end was not stored.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
     "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
     "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",
@@ -463,6 +468,11 @@ class Model:
     def _check_action(self, old, new):
         if not (new.act and new.act.kind.endswith("action")):
             return
+        if new.act.kind == "forget action" and new.state == "REVOKED":
+            self.check(
+                "action", new.act in self._first_deletes and not old, f"{new} replaced {old}"
+            )
+            return
         seen = new.act.seen
         holds, excuse = old is seen, None
         if old and seen and new.act.kind != "retry action" and _is_running(old, seen):
@@ -588,6 +598,11 @@ class Model:
         has_expired |= meta.status == "SUCCESS" and None in self._history[meta.task_id][-2:]
         return "skew in tier" if has_expired and any(self._features.skews) else None
 
+    def _was_stopped(self, run):
+        """Return whether a run has stopped when it was cancelled, or an operator has deleted it."""
+        acts = [w.act for w in self._history[run.task_id] if w and w.act and w.state == "REVOKED"]
+        return any(act is run or act.kind == "forget action" for act in acts)
+
     def check_outcomes(self):
         """Check, once the spools are empty, that no acknowledged outcome is missing."""
         for run in self.runs:
@@ -595,6 +610,7 @@ class Model:
                 continue
             has_expired = run.outcome_at + self._expires < self._world.time
             was_fenced = run.claims and (run.disturbed or not self.holds_record(run))
+            was_fenced |= run.kind == "celery" and self._was_stopped(run)
             rule, text = run.refusal or ("arrives", f"the outcome of {run.name} never arrived")
             excuse = has_expired and not run.refusal and "expired"
             self.check(rule, run.accounted_for or was_fenced, text, excuse)

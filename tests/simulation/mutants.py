@@ -14,7 +14,12 @@ from result_backends._runs.leases import SignOfLife
 from result_backends._runs.run import Run
 from result_backends._spool import order, replay
 from result_backends._spool.service import Spool
+from result_backends.integrations.celery import aftermath, deliveries
+from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.running import Running
+from result_backends.integrations.celery.runs import CeleryRun
 from result_backends.stores.memory import MemoryBackend
+from tests.simulation import fleet_workers
 
 _ALL_FINAL = "SUCCESS", "FAILURE", "REVOKED"
 
@@ -156,3 +161,34 @@ def the_spool_writes_nothing(patch):
 @_leads_to("action: ", runners=("tracker",))
 def an_action_takes_whatever_is_there(patch):
     patch.setattr(Operator, "_changed", lambda *args: set())
+
+
+@_leads_to("healthy: a living task", runners=("fleet",))
+def no_worker_is_asked_whether_it_lives(patch):
+    patch.setattr(fleet_workers.Worker, "_ask", lambda worker, members: set())
+
+
+@_leads_to("healthy: a task that is acknowledged late", runners=("fleet",))
+def no_lease_is_advisory(patch):
+    receive = deliveries.receive
+    patch.setattr(deliveries, "receive", lambda request, holder: receive(request, abs(holder)))
+
+
+@_leads_to("ends: a later step", runners=("fleet",))
+def a_sweep_forgets_what_follows(patch):
+    patch.setattr(aftermath, "see_to", lambda *args: True)
+
+
+@_leads_to("arrives: an outcome was lost", runners=("fleet",))
+def a_spool_goes_with_its_disk(patch):
+    patch.setattr(Relay, "send_entries", lambda *args: True)
+
+
+@_leads_to("cancel: a cancelled task started", runners=("fleet",))
+def no_worker_asks_before_a_start(patch):
+    patch.setattr(CeleryRun, "read_head", lambda run: None)
+
+
+@_leads_to("cancel: a step followed", runners=("fleet",))
+def a_cancelled_step_sends_the_next(patch):
+    patch.setattr(Running, "flags_for_next_step", lambda running: deliveries.RECORDED)

@@ -49,7 +49,7 @@ class Simulation:
         self.trace, self.events = [str(features)], Counter()
         self.world = World(self._crashed)
         self.network = Network(self.world, self._note)
-        self.model = Model(self.world, self.network, features, self._note)
+        self.model = self._new_model()
         self.broker = Broker(self.world, self.model.sent)
         self.actors, self._backends = {}, []
         self._stack = ExitStack()
@@ -62,6 +62,9 @@ class Simulation:
         self._url = self._tiered_url = store.url(self._folder)
         if "tiers" in features.switches:
             self._tiered_url = f"{internals.HOT_URL};{self._url}"
+
+    def _new_model(self):
+        return Model(self.world, self.network, self.features, self._note)
 
     def boot(self):
         #: It reaches the store directly, and so shows what is really there.

@@ -8,13 +8,14 @@ pytest.importorskip("celery")
 pytest.importorskip("fsspec")
 pytest.importorskip("greenlet")
 
-from tests.simulation.machine import Report, RuleBroken, search
+from tests.simulation.machine import FLEET, Report, RuleBroken, search
 from tests.simulation.model import RULES
 from tests.simulation.mutants import MUTANTS
 from tests.simulation.stores import SERVERS, open_store
 
 ANY_VIOLATION = "."
 SLOW_MUTANTS = "attempts_have_no_order", "a_runs_writes_have_no_order"
+SLOW_MUTANTS += tuple(name for name, m in MUTANTS.items() if m.features.get("runners") == FLEET)
 
 
 def slow_if(is_slow, name):
@@ -28,6 +29,11 @@ def rules_met(report):
 def test_no_rule_is_broken():
     report = search(seed=0, runs=30, report=Report(), stop_at=ANY_VIOLATION)
     assert rules_met(report) >= {"final", "arrives", "run-order", "fence", "healthy", "expiry"}
+
+
+def test_no_rule_is_broken_by_whole_workers():
+    report = search(seed=0, runs=15, report=Report(), stop_at=ANY_VIOLATION, runners=FLEET)
+    assert rules_met(report) >= {"cancel", "ends", "arrives", "healthy", "view", "sender", "expiry"}
 
 
 @pytest.mark.parametrize("name", [slow_if(name in SERVERS, name) for name in ("sqlite", *SERVERS)])

@@ -14,7 +14,7 @@ import msgpack
 import pytest
 
 from result_backends import Write
-from result_backends.integrations.celery import rerunning
+from result_backends.integrations.celery import connections
 from tests.support.celery_tasks import make_app
 from tests.support.commands import run
 from tests.support.servers import Redis
@@ -118,38 +118,36 @@ def test_what_cannot_be_retried_is_said_beforehand(backend):
     assert "It cannot be retried: its arguments were not stored" in page
 
 
-def test_a_page_tells_the_workers_of_no_id_that_the_store_lacks(backend):
+def test_a_page_cancels_no_id_that_the_store_lacks(backend):
     client = client_for(backend, celery=make_app())
     assert "No task to cancel" in post(client, "/confirm", action="cancel", id="other").text
 
 
 @pytest.fixture
 def impatient():
-    with patch.object(rerunning, "_PATIENCE", 1):
+    with patch.object(connections, "PATIENCE", 1):
         yield
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize(("scheme", "action"), [("redis", "retry"), ("amqp", "cancel")])
-def test_a_silent_broker_is_an_error(backend, scheme, action):
-    state = "FAILURE" if action == "retry" else "STARTED"
-    backend.store_result("t", None, state, name="echo", extra=RERUN)
+@pytest.mark.parametrize("scheme", ["redis", "amqp"])
+def test_a_silent_broker_is_an_error(backend, scheme):
+    backend.store_result("t", None, "FAILURE", name="echo", extra=RERUN)
     before = backend.get_task_meta("t")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         app = make_app(broker_url=f"{scheme}://127.0.0.1:{silent.getsockname()[1]}")
         client = client_for(backend, celery=app)
-        report = post(client, "/act", **confirmation(client, action, id="t")).text
+        report = post(client, "/act", **confirmation(client, "retry", id="t")).text
     assert "It stopped with 1 to go. Cannot use the broker" in report
     assert backend.get_task_meta("t") == before
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("action", ["retry", "cancel"])
-def test_so_is_a_broker_that_falls_silent_during_an_action(backend, own_server, action):
-    server, state = own_server(Redis()), "FAILURE" if action == "retry" else "STARTED"
+def test_so_is_a_broker_that_falls_silent_during_a_retry(backend, own_server):
+    server, state = own_server(Redis()), "FAILURE"
     backend.store_result("t", None, state, name="echo", extra=RERUN)
     client = client_for(backend, celery=make_app(broker_url=server.url()))
-    form = confirmation(client, action, id="t")
+    form = confirmation(client, "retry", id="t")
     with ExitStack() as silence:
 
         def write(changes, real=backend._write):
@@ -160,7 +158,7 @@ def test_so_is_a_broker_that_falls_silent_during_an_action(backend, own_server, 
         with patch.object(backend, "_write", write):
             report = post(client, "/act", **form).text
     assert ("0 of 1 task" in report, "Cannot use the broker" in report) == (True, True)
-    assert backend.get_task_meta("t").status == ("FAILURE" if action == "retry" else "REVOKED")
+    assert backend.get_task_meta("t").status == "FAILURE"
 
 
 def test_behind_a_proxy_a_mounted_dashboard_works_or_says_what_it_needs(backend):

@@ -118,12 +118,12 @@ def test_an_action_on_a_filter_takes_no_more_than_was_confirmed(backend):
     assert (listed(backend, name="n0"), backend.count_tasks()) == (["later"], 61)
 
 
-def test_without_the_app_retry_and_cancel_say_what_is_missing(backend):
+def test_without_the_app_retry_says_what_is_missing(backend):
     backend.mark_as_failure("failed", KeyError())
     backend.mark_as_started("running")
     client = client_for(backend)
     assert "needs the Celery app" in post(client, "/confirm", action="retry", id="failed").text
-    assert "may still run" in post(client, "/confirm", action="cancel", id="running").text
+    assert "Cancel 1 task?" in post(client, "/confirm", action="cancel", id="running").text
 
 
 def test_a_record_is_unpickled_only_when_asked(url, opened):

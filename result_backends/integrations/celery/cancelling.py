@@ -12,7 +12,7 @@ from result_backends._engine.engine import Engine
 from result_backends._model import REVOKED, Record, last_write_time
 from result_backends._runs.order import NOT_SENT, has_ended_it
 from result_backends.errors import DecodeError
-from result_backends.integrations.celery.deliveries import Delivery
+from result_backends.integrations.celery.deliveries import CALLBACK, Delivery
 
 AFTER_A_CANCELLED_STEP = "an earlier step was cancelled"
 #: The key of ``extra`` that marks the outcome of a task which was cancelled and ran to its end.
@@ -29,7 +29,8 @@ def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, reques
         return False
     if REVOKED in engine.settings.final_states:  # no outcome could replace it
         return True
-    if head.run is None and request.parent_id:  # a step can be cancelled before it is sent
+    is_step = request.parent_id or CALLBACK in delivery.flags
+    if head.run is None and is_step:  # which can be cancelled before it is sent
         return True
     if head.run and head.run.series in (delivery.series, delivery.sent_series, NOT_SENT):
         return True

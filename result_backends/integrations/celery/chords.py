@@ -20,6 +20,7 @@ from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError, DecodeError, EncodeError
 from result_backends.events import logger
+from result_backends.integrations.celery.deliveries import sends_callback
 from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
 from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.relay import Relay
@@ -129,11 +130,18 @@ class Chord:
             if callback.options.get(STRIPPED):
                 raise ChordError("the worker that was to send the callback has died")
             stage = "Callback"
-            publisher(self._backend.app)(callback.delay, values)
+            self._send(callback, values)
         except Exception as exc:
             logger.exception("chord %r raised: %r", self._id, exc)
             error = exc if isinstance(exc, ChordError) else ChordError(f"{stage} error: {exc!r}")
             self._backend.chord_error_from_stack(callback, error)
+
+    def _send(self, callback: Any, values: list[Any]) -> None:
+        token = sends_callback.set(True)
+        try:
+            publisher(self._backend.app)(callback.delay, values)
+        finally:
+            sends_callback.reset(token)
 
     def _values(self, payloads: list[bytes], shape: bytes | None) -> list[Any]:
         members = sorted(map(self._member, payloads), key=lambda member: member.order)

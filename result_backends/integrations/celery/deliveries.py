@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -25,8 +26,10 @@ PLACE, SENT = "rb_place", "rb_sent"
 _DELIVERY, ARGUMENTS = "rb_delivery", "rb_arguments"
 
 #: The flags of a sending: it or a later step may have a PENDING; an operator has sent it again;
-#: the step before it was cancelled.
-RECORDED, RERUN, AFTER_CANCELLED = "p", "r", "c"
+#: the step before it was cancelled; it is a chord's callback.
+RECORDED, RERUN, AFTER_CANCELLED, CALLBACK = "p", "r", "c", "b"
+#: Whether this thread is sending a chord's callback.
+sends_callback = ContextVar("sends_callback", default=False)
 _SENT_TEXT = re.compile(r"([0-9]{1,17}):([a-z]{0,20})")
 
 #: The received messages that the main process itself sends again if their child dies, by task id.

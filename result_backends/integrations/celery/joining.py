@@ -149,8 +149,8 @@ class Joining:
                 for reading in readings:
                     if reading is not None:
                         yield from map(celery_meta, updates.before(reading) if updates else ())
-                        meta, record = celery_meta(reading), parts_of(reading)[1]
-                        if old or not (record and is_background(record)):
+                        meta, (_, record, codec, _) = celery_meta(reading), parts_of(reading)
+                        if old or not (record and is_background(record, codec)):
                             yield old.merged(meta) if old else meta
                     if reading is None or monotonic() >= due:
                         if old:

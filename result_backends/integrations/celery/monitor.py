@@ -190,7 +190,8 @@ def _start(run: CeleryRun, head: Record | None) -> Change | None:
         return None
     for extra in _previous(run, head), None:
         with suppress(EncodeError):
-            start = run.prepare(STARTED, None, seq=START_SEQ, extra=extra)()
+            # Under Celery, programs count on a STARTED task's result being a dict.
+            start = run.prepare(STARTED, {}, seq=START_SEQ, extra=extra)()
             return changes.if_unchanged(start, head)._replace(durable=False)
     return None
 
@@ -203,7 +204,7 @@ def _previous(run: CeleryRun, head: Record | None) -> dict[str, Any] | None:
     with suppress(DecodeError):
         if record := engine.read_whole(head, "get_task_meta"):
             extra = engine.meta(run.task_id, record).extra
-            if is_background(record):
+            if is_background(record, engine.codec):
                 return extra or None
             if not (record.state == PENDING and recipes.KEY in extra):
                 return {PREVIOUS: [record.state, b64encode(record.payload).decode()]}

@@ -79,7 +79,7 @@ class CeleryBroker:
             raise Refused(str(exc)) from None
         options, args, kwargs = extra.get(recipes.KEY), extra.get("args"), extra.get("kwargs")
         if "args" not in extra:
-            raise Refused(str(options or "no worker has stored its message"))
+            raise Refused(str(options or "its arguments were not stored"))
         if not isinstance(options, dict):
             raise Refused(str(options or "its worker did not record how it was sent"))
         if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):

@@ -96,11 +96,13 @@ class CeleryRun(Run):
 
     # Cancellations.
 
-    def read_head(self) -> Record | None:
-        """Return the task's head, or None if it has none or the store does not answer."""
+    def read_head(self, has_just_answered: bool = False) -> Record | None:
+        """Return the task's head, or None if it has none or the store is down."""
         with suppress(BackendError):
             read = partial(self.engine.read_head, self.task_id, "get_task_meta", BRIEF)
-            return run_now(unless_down(self.engine, lambda _: read()))
+            return (
+                read() if has_just_answered else run_now(unless_down(self.engine, lambda _: read()))
+            )
         return None
 
     def is_cancelled_by(self, head: Record | None) -> bool:
@@ -127,7 +129,7 @@ class CeleryRun(Run):
         final_states = self.engine.settings.final_states
         if self.role is not Role.WORKER or REVOKED not in refused.never - final_states:
             return await super().tries_again(refused, caller)
-        head = await caller.call(self.engine, self.read_head)
+        head = await caller.call(self.engine, partial(self.read_head, has_just_answered=True))
         self.is_cancelled_by(head)
         self._heeds_cancellations = False
         return head is None or head.state not in final_states

@@ -68,6 +68,7 @@ def _before_publish(
     for header in deliveries.PLACE, deliveries.SENT:
         headers.pop(header, None)  # its sender may have copied another message's headers
     flags = deliveries.RERUN if headers.pop(RERUN_HEADER, None) else ""
+    flags += deliveries.CALLBACK * deliveries.sends_callback.get()
     backend, parent = _backend_for(task_id, sender, headers), running.current()
     if earlier := _delivery_that_sends(headers.get("id", task_id)):
         headers[deliveries.PLACE] = earlier.place.next().to_text()
@@ -99,7 +100,7 @@ def _describe(
     fields = {"tags": tags_in(headers), "queue": queue, **workflow_fields(headers.get, task_id)}
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
-        anew = not headers.get("parent_id")
+        anew = not (headers.get("parent_id") or deliveries.CALLBACK in flags)
         pending.append(queued.pending(engine, task_id, name, place.series, fields, anew=anew))
     if setup.tracking and later:
         pending += _for_steps(backend, steps_of(later), headers.get("root_id") or task_id)

@@ -145,7 +145,7 @@ def celery_meta(meta: TaskMeta) -> Meta:
     return meta_of_record(task_id, record, codec)
 
 
-def is_background(record: Record) -> bool:
+def is_background(record: Record, codec: Codec) -> bool:
     """Return whether tracking wrote this record. Celery's own backends would have none."""
     if (run := record.run) is None or run.seq > END_SEQ:
         return False
@@ -153,8 +153,16 @@ def is_background(record: Record) -> bool:
         is_unchanged = record.token == record.first_token or record.queue is not None
         return run.seq == SENDERS_SEQ and not run.attempt and is_unchanged
     if record.state == states.STARTED:  # nor the worker
-        return run.seq == START_SEQ and bool(run.attempt and record.worker)
+        # The number is lower where another run's lease has since been put in the record.
+        is_start = run.seq == START_SEQ or _has_no_progress(record, codec)
+        return is_start and bool(run.attempt and record.worker)
     return bool(record.state == states.IGNORED) and run.seq == END_SEQ
+
+
+def _has_no_progress(record: Record, codec: Codec) -> bool:
+    with suppress(DecodeError, ValueError):  # an array cannot say whether it is equal
+        return bool(codec.result(record.task_id, record.payload) == {})
+    return False
 
 
 def _before_background(record: Record, codec: Codec) -> Record | None:
@@ -167,7 +175,7 @@ def _before_background(record: Record, codec: Codec) -> Record | None:
 
 def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> Meta:
     """Return what Celery's own backend would, which knows nothing of tracking."""
-    if record and record.state not in states.READY_STATES and is_background(record):
+    if record and record.state not in states.READY_STATES and is_background(record, codec):
         record = _before_background(record, codec)
     if record is None:
         return {"task_id": task_id, "status": states.PENDING, "result": None}

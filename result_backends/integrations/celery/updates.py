@@ -77,8 +77,8 @@ class Updates:
         """Return whether ``history`` has kept this entry of a write that Celery never made."""
         if not (self._engine.settings.history and state in (PENDING, STARTED, states.IGNORED)):
             return False
-        with suppress(DecodeError):
-            return self._engine.codec.result(task_id, payload) is None
+        with suppress(DecodeError, ValueError):
+            return self._engine.codec.result(task_id, payload) in (None, {})
         return False
 
 

@@ -90,7 +90,9 @@ class RedisJournal:
         tokens = [b"t" + entry.token.to_bytes(8) for entry in entries]
         (stamp,) = unless_foreign(send(servers, [(b"HGET", key, b"stamp")]))
         if stamp == record.first_token.to_bytes(8):
-            checked(send(servers, [(b"HDEL", key, *tokens, *(entry.seq for entry in entries))]))
+            numbers = [entry.seq for entry in entries]
+            # Redis shrinks a hash's table by one step for each field that is looked up.
+            checked(send(servers, [(b"HDEL", key, *tokens, *numbers), (b"HMGET", key, *numbers)]))
 
 
 def _range_of(record: Record, journal: list[bytes] | None) -> JournalRange:

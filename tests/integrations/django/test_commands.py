@@ -56,7 +56,7 @@ def test_the_command_line_runs_on_the_projects_store(project):
     assert json.loads(listed)["items"][0]["task_id"] == "t"
     assert "retry" in project.manage("result_backends", "--help")
     assert "Error: " in project.manage("result_backends", "get", "other", code=3)
-    assert "result_extended" in project.manage("result_backends", "retry", "t", code=4)
+    assert "were not stored" in project.manage("result_backends", "retry", "t", code=4)
     seen = project.python("""
         import io
         from django.core.management import CommandError, call_command
