@@ -57,7 +57,9 @@ def _stored_bytes(server: Any) -> int:
 def rates_and_sizes(store: str, broker: Redis) -> list[str]:
     """Return a row of the table. Each rival has a server of its own, so that its size shows."""
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(SERVERS[store]()) for name in ("ours", "bare", "stock")}
+        servers = {
+            name: stack.enter_context(SERVERS[store]()) for name in ("ours", "bare", "stock")
+        }
         stock = servers["stock"].url()
         configs = {
             "ours": {"result_backend": f"rb+{servers['ours'].url()}"},
@@ -71,8 +73,12 @@ def rates_and_sizes(store: str, broker: Redis) -> list[str]:
             name: stack.enter_context(worker({**broker_config(broker), **config}))
             for name, config in configs.items()
         }
-        seconds = interleaved({k: partial(_send_and_finish, app) for k, app in apps.items()}, ROUNDS)
-        sizes = [_stored_bytes(servers[name]) / (TASKS * (ROUNDS + 1)) for name in ("ours", "stock")]
+        seconds = interleaved(
+            {k: partial(_send_and_finish, app) for k, app in apps.items()}, ROUNDS
+        )
+        sizes = [
+            _stored_bytes(servers[name]) / (TASKS * (ROUNDS + 1)) for name in ("ours", "stock")
+        ]
     return [
         store,
         *(f"{TASKS / seconds[name]:.0f}" for name in ("ours", "stock")),

@@ -13,8 +13,12 @@ JOBS_QUEUE, UPKEEP_QUEUE = "jobs", "upkeep"
 
 app = Celery("job_service", broker=config.BROKER_URL, backend=f"rb+{config.RESULT_URL}")
 app.conf.update(
-    # Under Celery only SUCCESS is final by default. Here no id is ever run again.
-    result_backend_transport_options={"final_states": ["SUCCESS", "FAILURE", "REVOKED"]},
+    result_backend_transport_options={
+        # Under Celery only SUCCESS is final by default. Here no id is ever run again.
+        "final_states": ["SUCCESS", "FAILURE", "REVOKED"],
+        # Each step claims and reports for itself, and fails if it stops reporting.
+        "tracking": False,
+    },
     result_expires=None,
     task_default_queue=JOBS_QUEUE,
     # So that a worker holds no step that it is not running.

@@ -84,6 +84,11 @@ class HeldLease:
             self._sign = self._keeper.join(self)
             self._keeper.renew_now(self._sign)
 
+    def repair_soon(self) -> None:
+        """Have the keeper put the lease in a record that another's write has left without it."""
+        if self._sign:
+            self._keeper.renew_now(self._sign)
+
     def end(self, after: float = 0.0) -> None:
         """Have the keeper give the lease up, after so many seconds."""
         self.ends_at = clock.monotonic() + after

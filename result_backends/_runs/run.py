@@ -115,11 +115,10 @@ class Run:
         #: What each write carries, unless it is given another.
         self.extra = dict(extra or {})
         self.expires = engine.settings.expires
-        standing = Standing(engine, self.task_id, self.id, role is Role.CLAIM, shares_id)
-        self.lease = (
-            HeldLease(engine, standing, lease, self._upkeep_info, holder) if lease else None
-        )
-        self.standing, standing.lease = standing, self.lease
+        self.standing = Standing(engine, self.task_id, self.id, role is Role.CLAIM, shares_id)
+        self.lease: HeldLease | None = None
+        if lease:
+            self.add_lease(lease, holder)
         self._name = name and name[:LONGEST_ID]
         self._fields = {"worker": this_process(), **(fields or {})}
         self._numbering = Numbering(self.place, role is Role.SUPERVISOR)
@@ -127,6 +126,11 @@ class Run:
         self._unstored: tuple[str, Any] | None = None
 
     # The steps of a run.
+
+    def add_lease(self, seconds: float, holder: int) -> None:
+        """Give the run a lease, which it holds from ``begin`` on."""
+        lease = HeldLease(self.engine, self.standing, seconds, self._upkeep_info, holder)
+        self.lease = self.standing.lease = lease
 
     def inherit(self, record: Record | None) -> None:
         """Keep the ``extra`` of whoever queued the task, and its lifetime if that is longer."""

@@ -58,7 +58,10 @@ def test_the_list_holds_still_and_back_ticks_no_other_row(backend, address, page
         page.mouse.move(0, 0)
         expect(page.locator(f"#open-new{len(arrivals) + 3}")).to_be_visible()
     assert sorted(listed(backend)) == sorted([*arrivals, "t0", "t2", "t3"])
-    assert (backend.get_task_meta("t2").status, backend.get_task_meta("t2").name) == ("REVOKED", None)
+    assert (backend.get_task_meta("t2").status, backend.get_task_meta("t2").name) == (
+        "REVOKED",
+        None,
+    )
 
 
 def test_all_that_match_are_those_that_were_counted(url, opened, address, page):

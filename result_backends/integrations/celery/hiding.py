@@ -23,6 +23,7 @@ HEADER = "rb_shown"
 #: An option that marks a signature which has lost its arguments, and so must never be sent.
 STRIPPED = "rb_stripped"
 _PARTS = "args", "kwargs"
+_FEW, _PLAIN = 20, frozenset({str, int, float, bool, type(None)})
 _IDS = "task_id", "root_id", "parent_id", "group_id", "group_index", "reply_to"
 #: How an object prints, which may reach the worker as other data.
 _OBJECT = re.compile(r"<\w|\w\(")
@@ -44,12 +45,19 @@ def mark(app: Any, body: Any, headers: dict[str, Any]) -> None:
         return  # protocol 1, which has neither
     for name, value in zip(_PARTS, body, strict=False):
         shown = headers.get(f"{name}repr")
-        if not value or shown is None:
+        if not value or shown is None or _is_whole(shown, value):
             continue
         if shown != _celerys_text(app, name, value):
             headers[HEADER] = {**(headers.get(HEADER) or {}), name: shown}
         elif _OBJECT.search(shown):
             headers.setdefault(HEADER, {})  # a worker could not tell that nothing is hidden
+
+
+def _is_whole(shown: str, value: Any) -> bool:
+    """Return whether a text is the repr of a few plain values, as most are. This is quick."""
+    items = value.values() if type(value) is dict else value
+    is_plain = len(value) <= _FEW and _PLAIN.issuperset(map(type, items))
+    return is_plain and "..." not in shown and shown == repr(value) and not _OBJECT.search(shown)
 
 
 def texts_shown(request: Any) -> dict[str, Any]:

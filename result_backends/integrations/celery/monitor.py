@@ -127,7 +127,7 @@ class Monitor:
             run = CeleryRun(setup.engine, setup, arrived, delivery, started_at)
             tenant = setup.tenants.name()
         if has_record:
-            run_now(run.begin())
+            run_now(run.take_lease())
         return _LongTask(tenant, task, run, _MOST_TRIES * has_record)
 
     def _show_life(self) -> None:
@@ -188,12 +188,25 @@ def _start(run: CeleryRun, head: Record | None) -> Change | None:
         return None
     if head and head.state in CANCELLED_STATES | run.engine.settings.final_states:
         return None
+    if head and run.lease and not _gives_way(run, head):
+        run.lease.repair_soon()
+        return None
     for extra in _previous(run, head), None:
         with suppress(EncodeError):
             # Under Celery, programs count on a STARTED task's result being a dict.
             start = run.prepare(STARTED, {}, seq=START_SEQ, extra=extra)()
             return changes.if_unchanged(start, head)._replace(durable=False)
     return None
+
+
+def _gives_way(run: CeleryRun, head: Record) -> bool:
+    """Return whether STARTED may replace a record. A state of the program's own stays."""
+    is_of_a_run = bool(head.run and head.worker)
+    return (
+        is_of_a_run
+        or head.state in (PENDING, *READY_STATES)
+        or is_background(head, run.engine.codec)
+    )
 
 
 def _previous(run: CeleryRun, head: Record | None) -> dict[str, Any] | None:
@@ -207,5 +220,6 @@ def _previous(run: CeleryRun, head: Record | None) -> dict[str, Any] | None:
             if is_background(record, engine.codec):
                 return extra or None
             if not (record.state == PENDING and recipes.KEY in extra):
-                return {PREVIOUS: [record.state, b64encode(record.payload).decode()]}
+                kept = extra if record.state == PENDING else {}
+                return {**kept, PREVIOUS: [record.state, b64encode(record.payload).decode()]}
     return None

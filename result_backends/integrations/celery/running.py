@@ -18,7 +18,7 @@ from celery.app.task import Context
 from result_backends._engine import changes
 from result_backends._engine.store import NEWEST_ENTRIES
 from result_backends._journal.thinning import Thinning
-from result_backends._model import PENDING, REVOKED, STARTED, Change, Record
+from result_backends._model import PENDING, REVOKED, STARTED, Change, Record, is_of_run
 from result_backends._runs import messages, queued
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.order import END_SEQ
@@ -32,6 +32,7 @@ from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun, announce
 from result_backends.integrations.celery.steps import ignores_result as step_ignores_result
 from result_backends.integrations.celery.steps import steps_of
+from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
 
 #: Seconds for which one answer on a cancellation serves all the steps that a task sends.
@@ -46,6 +47,21 @@ def current() -> Running | None:
     return _current.get()
 
 
+class _Arrived(Context):  # type: ignore[misc]
+    """Holds a request as it arrived, whatever its task then does to its own."""
+
+    def __init__(self, request: dict[str, Any], args: Any, kwargs: Any) -> None:
+        self._given = request
+        # Some versions of Celery shorten the chain as they send its next step.
+        own = {"args": args, "kwargs": kwargs, "chain": list(request.get("chain") or ())}
+        self.update(request, called_directly=False, **own)
+
+    @cached_property
+    def headers(self) -> Any:
+        """Its sender's own headers, which take Celery long to pick out."""
+        return Context(self._given).headers
+
+
 class Tracer:
     """Takes the place of the function by which Celery runs a task, and calls that."""
 
@@ -58,8 +74,7 @@ class Tracer:
         if not (delivery and isinstance(backend, Writing)):
             return call()
         args, kwargs = request["properties"].pop(deliveries.ARGUMENTS, (args, kwargs))
-        arrived = Context(request, args=args, kwargs=kwargs, called_directly=False)
-        arrived.chain = list(arrived.chain or ())  # which some versions of Celery shorten
+        arrived = _Arrived(request, args, kwargs)
         setup = backend.rb_setup
         with setup.tenants.of_request(arrived):
             try:
@@ -140,10 +155,11 @@ class Running:
                 self._has_kept_message = True
                 self._write(change)
 
-    def _write(self, change: Change) -> None:
+    def _write(self, change: Change) -> bool:
         write = partial(self.run.engine.write, change, "store_result", BRIEF)
         with suppress(BackendError):
-            run_now(unless_down(self.run.engine, lambda _: write()))
+            return bool(run_now(unless_down(self.run.engine, lambda _: write())))
+        return False
 
     # What the task sends.
 
@@ -180,20 +196,34 @@ class Running:
         goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
         if goes_on or state == states.RETRY:
             return
+        has_ended = state == states.SUCCESS
         if self._ignores_result:
             if not (run.standing.outcome or run.updates):
                 run.leave_no_record(head)
         elif state in _NO_OUTCOME and self._setup.tracking and not run.standing.outcome:
-            waiting = PENDING, STARTED
-            self._write(run.prepare(states.IGNORED, None, seq=END_SEQ, if_state=waiting)())
-        has_dropped_chain = (
-            run.request.chain and state != states.FAILURE and not self._has_continued
-        )
+            has_ended = self._store_ignored()
+        has_dropped_chain = run.request.chain and has_ended and not self._has_continued
         if has_dropped_chain and deliveries.RECORDED in run.delivery.flags:
             for step in steps_of(run.request.chain):
                 if step.task_id and not step_ignores_result(self._task.app, step):
                     change = queued.never_sent(run.engine, step.task_id, step.name, states.IGNORED)
                     run.engine.service(queued.Queued).get().add(change)
+
+    def _store_ignored(self) -> bool:
+        """Store IGNORED over what tracking has stored, and over nothing else. Return if it was."""
+        run = self.run
+        for _ in range(2):  # the sender or the main process may write meanwhile
+            head = run.read_head()
+            is_own_start = (
+                head and is_of_run(head, run.id) and is_background(head, run.engine.codec)
+            )
+            if head and not (is_own_start or (head.state == PENDING and run.only_waits(head))):
+                return False
+            if self._write(
+                changes.if_unchanged(run.prepare(states.IGNORED, None, seq=END_SEQ)(), head)
+            ):
+                return True
+        return False
 
     def _tidy_up(self) -> None:
         run = self.run

@@ -34,7 +34,13 @@ from result_backends.integrations.celery import cancelling, deliveries
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.deliveries import Delivery
 from result_backends.integrations.celery.internals import current_worker_task
-from result_backends.integrations.celery.translation import Meta, fields_of, name_of, our_id
+from result_backends.integrations.celery.translation import (
+    Meta,
+    fields_of,
+    is_senders,
+    name_of,
+    our_id,
+)
 
 _NOT_PROGRESS = READY_STATES | {PENDING, RETRY, ABORTED}
 _OUTCOMES = SUCCESS, FAILURE
@@ -77,8 +83,6 @@ class CeleryRun(Run):
             task_id,
             role,
             name=name_of(request),
-            lease=setup.lease if started_at and delivery.holder else None,
-            holder=delivery.holder,
             run_id=delivery.run_id,
             place=delivery.place,
             attempt=fields["attempt"],
@@ -87,7 +91,7 @@ class CeleryRun(Run):
         self.request, self.delivery, self._setup = request, delivery, setup
         #: Gives the extra of a write that comes from ``current_task()``.
         self.extra_for: Callable[[str], Meta] | None = None
-        #: It is called before the first write that shows the run's lease.
+        #: While the task runs, this is called before the first write that shows its lease.
         self.before_lease: Callable[[], None] | None = None
         #: How many of its unfinished states have gone in the journal.
         self.updates = 0
@@ -136,6 +140,12 @@ class CeleryRun(Run):
 
     # Writing.
 
+    async def take_lease(self, caller: Caller = BLOCKING) -> None:
+        """Renew the sign of life that the worker gives for this delivery, if it gives one."""
+        if self._setup.lease and self.delivery.holder:
+            self.add_lease(self._setup.lease, self.delivery.holder)
+            await self.begin(caller)
+
     async def write(
         self,
         state: str,
@@ -157,10 +167,9 @@ class CeleryRun(Run):
                 state, result, traceback, terms["message"] = REVOKED, reason, None, None
             else:
                 terms["extra"] = {**(terms.get("extra") or {}), cancelling.TOO_LATE: True}
-        elif self.lease and not self.lease.holder and can_have_lease(state, False):
-            await self.begin(caller)
-            if self.before_lease:
-                await caller.call(self.engine, self.before_lease)
+        elif self.before_lease and not self.lease and can_have_lease(state, False):
+            await self.take_lease(caller)
+            await caller.call(self.engine, self.before_lease)
         return await super().write(
             state, result, traceback, caller=caller, options=options, **terms
         )
@@ -182,6 +191,13 @@ class CeleryRun(Run):
             self.updates += state not in READY_STATES
         return super().prepare(state, result, traceback, **terms)
 
+    def only_waits(self, head: Record) -> bool:
+        """Return whether a record says only that this task was sent, or is to be tried again."""
+        if head.state == RETRY:
+            return bool(head.run and head.run.series == self.delivery.sent_series)
+        is_rerun = head.state == PENDING and deliveries.RERUN in self.delivery.flags
+        return is_rerun or is_senders(head)
+
     def leave_no_record(self, head: Record | None) -> None:
         """Delete what says that the task waits, since its result is ignored.
 
@@ -189,7 +205,7 @@ class CeleryRun(Run):
         """
         may_come = deliveries.RECORDED in self.delivery.flags
         for _ in range(_MOST_TRIES):
-            if not (head.state in (PENDING, RETRY) if head else may_come):
+            if not (self.only_waits(head) if head else may_come):
                 return
             delete = partial(self.engine.write, self.deleting(head), "forget", BRIEF)
             with suppress(BackendError):

@@ -67,7 +67,9 @@ def fields_of(request: Any, task_id: str) -> dict[str, Any]:
         fields["worker"] = worker
         fields["queue"] = (getattr(request, "delivery_info", None) or {}).get("routing_key")
         fields["attempt"] = int(getattr(request, "retries", 0) or 0) + 1
-        fields["tags"] = tags_in(getattr(request, "headers", None))
+        # Where the headers are yet to be picked out, each is one of the request's attributes.
+        own = getattr(request, "__dict__", {})
+        fields["tags"] = tags_in(own.get("headers", own))
     return fields
 
 
@@ -145,14 +147,24 @@ def celery_meta(meta: TaskMeta) -> Meta:
     return meta_of_record(task_id, record, codec)
 
 
+def is_senders(record: Record) -> bool:
+    """Return whether this is the PENDING that a sender stored, and not the program's own."""
+    # A plain write keeps the run, but not the queue.
+    is_unchanged = record.token == record.first_token or record.queue is not None
+    return (
+        record.state == states.PENDING
+        and bool(record.run and not record.run.attempt)
+        and is_unchanged
+    )
+
+
 def is_background(record: Record, codec: Codec) -> bool:
     """Return whether tracking wrote this record. Celery's own backends would have none."""
     if (run := record.run) is None or run.seq > END_SEQ:
         return False
-    if record.state == states.PENDING:  # a plain write keeps the run, but not the queue
-        is_unchanged = record.token == record.first_token or record.queue is not None
-        return run.seq == SENDERS_SEQ and not run.attempt and is_unchanged
-    if record.state == states.STARTED:  # nor the worker
+    if record.state == states.PENDING:
+        return run.seq == SENDERS_SEQ and is_senders(record)
+    if record.state == states.STARTED:  # a plain write keeps the run, but not the worker
         # The number is lower where another run's lease has since been put in the record.
         is_start = run.seq == START_SEQ or _has_no_progress(record, codec)
         return is_start and bool(run.attempt and record.worker)

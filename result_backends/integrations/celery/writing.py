@@ -160,7 +160,7 @@ class Writing:
         run = run_for(engine, setup, task_id, request)
         extra = self.rb_extra_for(request, state, run) if meta is None else _extra_in(meta)
         message = None
-        if run and state == states.FAILURE and not setup.extended:
+        if run and state == states.FAILURE and "args" not in extra:
             task = task_named(self.app, run.request.task)
             message = recipes.message(setup, task, run.request)
         if expires is DEFAULT and state == states.FAILURE:

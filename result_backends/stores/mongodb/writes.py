@@ -6,8 +6,9 @@ match, the document is read, ``Change.apply`` decides, and the result is swapped
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from pymongo import UpdateOne, errors
 from pymongo.collection import Collection
@@ -101,17 +102,35 @@ def _write_many(db: Connection, changes: Sequence[Change]) -> list[Change]:
     A reply says which upserts did not match, since each then meets a duplicate key. It does not
     say that of other updates, so those are not sent.
     """
-    upserts = [change for change in changes if change.create and not change.deletes]
-    rest = [change for change in changes if change.deletes or not change.create]
+    inserts, upserts, rest = list[Change](), list[Change](), list[Change]()
+    for change in changes:
+        if change.deletes or not change.create:
+            rest.append(change)
+        else:
+            (inserts if _usually_creates(change) else upserts).append(change)
+    documents = [_new_document(db, change) for change in inserts]
     requests = [UpdateOne(_usual_case(db, c), _update(db, c), upsert=True) for c in upserts]
+    rest += _duplicates(inserts, _tasks(db, inserts).insert_many, documents)
+    return rest + _duplicates(upserts, _tasks(db, upserts).bulk_write, requests)
+
+
+def _duplicates(
+    changes: list[Change], send: Callable[..., object], items: list[Any]
+) -> list[Change]:
+    """Send an item for each change, and return the changes that have met a duplicate key."""
     try:
-        if requests:
-            _tasks(db, upserts).bulk_write(requests, ordered=False)
+        if items:
+            send(items, ordered=False)
     except errors.BulkWriteError as exc:
         if problems(exc):
             raise
-        rest += [upserts[problem["index"]] for problem in exc.details["writeErrors"]]
-    return rest
+        return [changes[problem["index"]] for problem in exc.details["writeErrors"]]
+    return []
+
+
+def _usually_creates(change: Change) -> bool:
+    """Return whether ``_usual_case`` matches no record, so that an insert does the same sooner."""
+    return change.only is not None and not change.verbatim and change.only <= _LEAVE_A_PAST
 
 
 def _usual_case(db: Connection, change: Change) -> Document:

@@ -8,6 +8,7 @@ from starlette.testclient import TestClient
 
 from result_backends._runs.queued import Queued
 from result_backends._runtime import batching
+from result_backends.meta import parts_of
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually
 from result_backends.web import create_app
@@ -160,6 +161,18 @@ def test_an_ignored_result_leaves_no_record_when_sent_by_name_or_again(fleet_of,
     eventually(lambda: len(fleet.notes()) == 22)
     fleet.store.close()  # which stores any PENDING that still waits
     eventually(lambda: not fleet.store.count_by_state())
+
+
+@pytest.mark.parametrize(("task", "then"), [("step", "ignore"), ("quiet step", None)])
+def test_tracking_replaces_nothing_that_the_program_has_stored(fleet, task, then):
+    fleet.store.store_result("t", {"own": 1}, "SENT", extra={"user": "ann"})
+    fleet.worker(concurrency=1)
+    result = fleet.step("a", task=task, gate="go", then=then).apply_async(task_id="t")
+    eventually(lambda: fleet.notes() and (then is None or parts_of(fleet.meta(result))[1].run))
+    fleet.open("go")
+    fleet.step("last").delay().get(PATIENCE)
+    meta = fleet.meta(result)
+    assert (meta.status, meta.result, meta.extra) == ("SENT", {"own": 1}, {"user": "ann"})
 
 
 def test_without_tracking_only_outcomes_are_stored(fleet_of, url_of):

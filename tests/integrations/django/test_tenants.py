@@ -298,26 +298,30 @@ def test_a_cancel_spares_another_tenants_task_of_the_same_id(on_each_store, shar
     with project.worker():
         seen = project.python("""
             from django.core.management import call_command
-            from result_backends.integrations.celery.rerunning import CeleryBroker
             from shop import app
             from shop.tasks import where
             from tools import *
 
             where.apply_async(task_id="up").get(90)
-            with schema_context("acme"):
-                call_command("result_backends", "cancel", "same")
-            CeleryBroker(app, get_backend("globex")).revoke(["other"])  # as a dashboard does
-            assert app.control.ping(timeout=60, limit=1)  # so the worker has heard both
             for name in "acme", "globex", "public":
                 with schema_context(name):
                     for task_id in "same", "other":
-                        where.apply_async(task_id=task_id).get(60, propagate=False)
+                        where.apply_async(task_id=task_id, queue="later")
+            with schema_context("acme"):
+                call_command("result_backends", "cancel", "--unknown", "same")
+            get_backend("globex").mark_as_revoked("other")
+            assert app.control.add_consumer("later", reply=True, timeout=60, limit=1)
+            where.apply_async(task_id="last", queue="later").get(60)
+            for name in "acme", "globex", "public":
+                with schema_context(name):
+                    for task_id in "same", "other":
+                        app.AsyncResult(task_id).get(60, propagate=False)
             show(*map(states, ("acme", "globex", "public")))
         """)
     assert seen == [
         {"same": "REVOKED", "other": "SUCCESS"},
         {"same": "SUCCESS", "other": "REVOKED"},
-        {"same": "SUCCESS", "other": "SUCCESS", "up": "SUCCESS"},
+        {"same": "SUCCESS", "other": "SUCCESS", "up": "SUCCESS", "last": "SUCCESS"},
     ]
 
 
