@@ -50,7 +50,7 @@ else:
         return sorted({*globals(), *_MODULES})
 
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "FAILURE",

@@ -100,3 +100,11 @@ def test_a_sweep_leaves_a_task_whose_extra_it_would_turn_into_text(url_of, opene
 def test_a_result_that_cannot_be_read_is_no_success(url, opened, command):
     opened(url, serializer="pickle").mark_as_done("t", 1)
     assert "pickle" in run(command, "t", "--url", url, code=1).stderr
+
+
+def test_what_needs_an_app_says_so(tmp_path):
+    url = f"sqlite:///{tmp_path}/r.db"
+    assert "give -A yourapp" in run("retry", "t", "--url", url, code=2).stderr
+    assert "No module named" in run("-A", "no_such_app", "list", code=2).stderr
+    app = "tests.support.celery_tasks"
+    assert "does not start with rb+" in run("list", "--app", app, code=2).stderr

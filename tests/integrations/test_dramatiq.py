@@ -1,6 +1,6 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from fractions import Fraction
 from itertools import compress, groupby
@@ -331,3 +331,66 @@ def test_a_late_write_of_the_first_attempt_does_not_replace_the_last_ones_failur
     assert not any(write([change])[0] for change in sent)
     broker.enqueue(message.copy(options={"retries": 1, "traceback": ""}))  # as a dead letter is
     assert results.backend.get_task_meta(message.message_id).status == "RETRY"
+
+
+def stub_app(url="memory://", middleware=True, **settings):
+    broker, results = StubBroker(), DramatiqBackend(url, **settings)
+    broker.add_middleware(Results(backend=results, store_results=True))
+    if middleware:
+        broker.add_middleware(TrackStarted())
+    return broker, results
+
+
+@contextmanager
+def working(broker):
+    running = dramatiq.Worker(broker, worker_timeout=10)
+    running.start()
+    try:
+        yield
+    finally:
+        running.stop()
+
+
+@pytest.mark.parametrize("middleware", [False, True])
+def test_a_failure_has_its_times_and_its_arguments_unless_they_are_private(monkeypatch, middleware):
+    broker, results = stub_app(middleware=middleware)
+    monkeypatch.setattr(dramatiq.broker, "global_broker", broker)
+
+    @dramatiq.actor(broker=broker, max_retries=1, min_backoff=1, max_backoff=1)
+    def sign_in(user, password=None):
+        raise KeyError
+
+    public, private = sign_in.send("ann"), sign_in.send("ann", "hunter2")
+    with working(broker):
+        metas = [results.backend.wait(each.message_id, PATIENCE) for each in (public, private)]
+    assert [meta.extra.get("args") for meta in metas] == [["ann"], None]
+    assert round(metas[0].created_at.timestamp() * 1000) - public.message_timestamp in range(1000)
+    assert (metas[0].run_started_at is not None) == middleware
+    errors = [type(entry.value) for entry in results.backend.history(public.message_id)]
+    assert errors == [KeyError] * middleware
+
+
+def test_a_message_is_not_acknowledged_while_only_a_default_spool_has_its_result(tmp_path):
+    broker, results = stub_app(f"sqlite:///{tmp_path}/r.db", middleware=False, call_timeout=0.1)
+    message = dramatiq.actor(lambda: 3, actor_name="three", broker=broker).send()
+    with working(broker), results.backend:
+        with inject_failures(results.backend, times=None):
+            until(results.backend.rb_engine.spool.has_entries)
+            with pytest.raises(dramatiq.QueueJoinTimeout):
+                broker.join("default", timeout=300)
+        broker.join("default", timeout=PATIENCE * 1000)
+        assert results.get_result(message) == 3
+
+
+def test_the_pipeline_of_a_cancelled_message_ends():
+    (broker, results), ran = stub_app(), []
+
+    @dramatiq.actor(broker=broker)
+    def step(name, *earlier):
+        ran.append(name)
+        results.backend.mark_as_revoked(current_task().task_id)
+
+    dramatiq.pipeline([step.message("a"), step.message("b")], broker=broker).run()
+    with working(broker):
+        broker.join("default", timeout=PATIENCE * 1000)
+    assert ran == ["a"]

@@ -29,6 +29,7 @@ from taskiq.serializers import JSONSerializer, PickleSerializer
 from result_backends import Backend, ConfigurationError, DecodeError, EncodeError, current_task
 from result_backends.integrations.taskiq import TaskiqBackend, TrackStarted
 from result_backends.testing import inject_failures
+from result_backends.testing.contract.helpers import eventually
 from tests.integrations import taskiq_app
 from tests.support import functions
 from tests.support.classes import Colour, Doubled, Hiding, Holder, Job, Login, with_attributes
@@ -399,3 +400,51 @@ async def test_a_task_that_is_given_anothers_labels_starts_afresh(results):
     assert (await results.get_result("fixed")).error.args == (1,)
     with pytest.raises(RuntimeError):
         current_task()
+
+
+async def test_a_task_is_pending_once_sent_and_a_failure_keeps_what_is_not_private(results):
+    broker, held = InMemoryBroker(await_inplace=True).with_result_backend(results), []
+    broker.add_middlewares(TrackStarted())
+    kick, store = broker.kick, results.backend.sync
+
+    async def hold(message):
+        held.append(message)
+
+    @broker.task("sign_in")
+    async def sign_in(user, password=None):
+        raise KeyError
+
+    broker.kick = hold
+    sent = [await sign_in.kiq("ann"), await sign_in.kiq("ann", "hunter2")]
+    eventually(lambda: store.count_by_state() == {"PENDING": 2})
+    queued_at = store.get_task_meta(sent[0].task_id).created_at
+    for message in held:
+        await kick(message)
+    metas = [store.get_task_meta(task.task_id) for task in sent]
+    assert [meta.extra.get("args") for meta in metas] == [["ann"], None]
+    assert queued_at == metas[0].created_at < metas[0].run_started_at < metas[0].date_done
+    assert (await sent[0].get_result()).labels == {}
+
+
+async def test_without_the_middleware_a_result_has_its_run_time(results):
+    for task_id in "ab":
+        await results.set_result(
+            task_id, TaskiqResult(is_err=False, return_value=1, execution_time=2)
+        )
+        meta = await results.backend.get_task_meta(task_id)
+        assert (meta.date_done - meta.run_started_at).total_seconds() >= 2
+
+
+async def test_a_task_is_held_while_only_a_default_spool_has_its_result(tmp_path):
+    results = TaskiqBackend(f"sqlite:///{tmp_path}/r.db", call_timeout=0.1)
+    store, result = (
+        results.backend.sync,
+        TaskiqResult(is_err=False, return_value=3, execution_time=0),
+    )
+    with inject_failures(store, times=None):
+        saving = asyncio.create_task(results.set_result("t", result))
+        await asyncio.to_thread(eventually, store.rb_engine.spool.has_entries)
+        assert not (await asyncio.wait([saving], timeout=0.3))[0]
+    await asyncio.wait_for(saving, PATIENCE)
+    assert store.get_task_meta("t").result == 3
+    await results.shutdown()

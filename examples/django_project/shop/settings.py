@@ -4,9 +4,6 @@ import os
 from pathlib import Path
 
 CELERY_RESULT_BACKEND = "rb+django://default"
-CELERY_RESULT_EXTENDED = True  # stores arguments, so that the admin can show and retry them
-CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS = {"history": True, "record_pending": True}
-CELERY_TASK_TRACK_STARTED = True
 
 CELERY_BROKER_URL = os.environ.get("BROKER_URL", "redis://localhost/0")
 CELERY_BEAT_SCHEDULER = "django_celery_beat.schedulers:DatabaseScheduler"

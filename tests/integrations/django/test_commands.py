@@ -153,3 +153,38 @@ def test_migrate_from_covers_the_switch(project):
         show(old, mirrored.result, get_backend().get_task_meta("ours") == before)
     """)
     assert seen == [{"n": [1, 2]}, "5", True]
+
+
+def test_rows_of_django_celery_results_that_no_worker_will_update_get_a_warning(project):
+    project.add("shop/settings.py", "INSTALLED_APPS += ['django_celery_results']")
+    project.manage("migrate")
+    assert "W006" not in project.manage("check")
+    create = (
+        "from django_celery_results.models import TaskResult as T; T.objects.create(task_id='t')"
+    )
+    assert "will stay PENDING" in project.manage("shell", "-c", create)
+    assert "W006" in project.manage("check")
+
+
+def test_the_three_programs_have_the_same_commands_flags_and_answers(project):
+    project.python("""
+        get_backend().mark_as_failure("failed", KeyError("k"), name="greet")
+        get_backend().store_result("custom", None, "UPLOADING")
+    """)
+    programs = [
+        ["manage.py", "result_backends"],
+        ["-m", "celery", "-A", "shop", "result-backend"],
+        ["-m", "result_backends", "-A", "shop"],
+    ]
+    for arguments, code in [
+        (["list", "--json"], 0),
+        (["sweep", "--older-than", "0s"], 0),
+        (["retry", "failed"], 4),
+        (["cancel", "unknown"], 3),
+        (["forget", "--all", "--dry-run"], 0),
+    ]:
+        assert len({project.run(*each, *arguments, code=code) for each in programs}) == 1, arguments
+    for arguments in ["--help"], ["retry", "--help"]:
+        helps = [project.run(*each, *arguments) for each in programs]
+        assert len({text.partition("Options:")[2] for text in helps}) == 1, helps
+    assert "Passed over 1 task" in project.run(*programs[1], "sweep", "--older-than", "0s")
