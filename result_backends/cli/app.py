@@ -57,6 +57,8 @@ class _Commands(click.Group):
         with one_line_errors():
             if args and at >= len(args):
                 ctx.fail("Missing command.")
+            if at and args[at] in ctx.help_option_names:
+                args, at = args[at:], 0
             return super().parse_args(ctx, args[at : at + 1] + args[:at] + args[at + 1 :] or ["-h"])
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -372,9 +372,10 @@ def test_a_failure_has_its_times_and_its_arguments_unless_they_are_private(monke
 
 def test_a_message_is_not_acknowledged_while_only_a_default_spool_has_its_result(tmp_path):
     broker, results = stub_app(f"sqlite:///{tmp_path}/r.db", middleware=False, call_timeout=0.1)
-    message = dramatiq.actor(lambda: 3, actor_name="three", broker=broker).send()
+    three = dramatiq.actor(lambda: 3, actor_name="three", broker=broker)
     with working(broker), results.backend:
         with inject_failures(results.backend, times=None):
+            message = three.send()
             until(results.backend.rb_engine.spool.has_entries)
             with pytest.raises(dramatiq.QueueJoinTimeout):
                 broker.join("default", timeout=300)

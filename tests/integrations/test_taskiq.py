@@ -29,12 +29,11 @@ from taskiq.serializers import JSONSerializer, PickleSerializer
 from result_backends import Backend, ConfigurationError, DecodeError, EncodeError, current_task
 from result_backends.integrations.taskiq import TaskiqBackend, TrackStarted
 from result_backends.testing import inject_failures
-from result_backends.testing.contract.helpers import eventually
 from tests.integrations import taskiq_app
 from tests.support import functions
 from tests.support.classes import Colour, Doubled, Hiding, Holder, Job, Login, with_attributes
 from tests.support.servers import PASSWORD, SERVERS
-from tests.support.workers import PATIENCE, outage, quick_on, until_spooled, worker
+from tests.support.workers import PATIENCE, outage, quick_on, until, until_spooled, worker
 
 pytestmark = pytest.mark.anyio
 T = TypeVar("T")
@@ -416,7 +415,7 @@ async def test_a_task_is_pending_once_sent_and_a_failure_keeps_what_is_not_priva
 
     broker.kick = hold
     sent = [await sign_in.kiq("ann"), await sign_in.kiq("ann", "hunter2")]
-    eventually(lambda: store.count_by_state() == {"PENDING": 2})
+    until(lambda: store.count_by_state() == {"PENDING": 2})
     queued_at = store.get_task_meta(sent[0].task_id).created_at
     for message in held:
         await kick(message)
@@ -443,7 +442,7 @@ async def test_a_task_is_held_while_only_a_default_spool_has_its_result(tmp_path
     )
     with inject_failures(store, times=None):
         saving = asyncio.create_task(results.set_result("t", result))
-        await asyncio.to_thread(eventually, store.rb_engine.spool.has_entries)
+        await asyncio.to_thread(until, store.rb_engine.spool.has_entries)
         assert not (await asyncio.wait([saving], timeout=0.3))[0]
     await asyncio.wait_for(saving, PATIENCE)
     assert store.get_task_meta("t").result == 3
