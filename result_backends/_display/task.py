@@ -87,8 +87,9 @@ class TaskView:
         self.needs_trust = needs_trust
         self.meta, task = meta, decoded(meta)
         value, extra = task["result"], task["extra"] or {}
-        if "args" not in extra and not meta.ready and (record := parts_of(meta)[1]):
-            message = messages.read(engine, record)
+        record = parts_of(meta)[1]
+        if record and record.run and "args" not in extra and not meta.ready:
+            message = messages.read(engine, record.run.id)
             extra = {**masked_arguments(message.extra), **extra} if message else extra
         self.decode_error: str | None = task["decode_error"]
         if needs_trust:

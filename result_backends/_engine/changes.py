@@ -208,6 +208,13 @@ def also_over_earlier(change: Change, old_state: str) -> Change:
     return change._replace(only=frozenset({old_state}), before=change.record.updated_at)
 
 
+def at_most(change: Change, ttl: float) -> Change:
+    """Return the change with a lifetime of no more than so many seconds."""
+    if change.ttl is not None and change.ttl <= ttl:
+        return change
+    return change._replace(record=with_lifetime(change.record, ttl), ttl=ttl)
+
+
 def late(engine: Engine, record: Record, ttl: float | None, never: frozenset[str]) -> Change:
     """Return the change that stores a record which was made earlier, such as a spooled one."""
     change = Change(with_own_mark(record._replace(source=None)), ttl, never)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from result_backends._engine import changes
 from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
-from result_backends._model import Change, Record, internal_id
+from result_backends._model import Change, internal_id
 from result_backends.errors import DecodeError, EncodeError
 
 _KEPT, _TAKEN = " message", " taken"
@@ -56,13 +56,8 @@ def keeping(engine: Engine, run_id: int, message: Message, lease: float) -> Chan
     return None
 
 
-def read(engine: Engine, record: Record) -> Message | None:
-    """Return the message of the record's run, if there is one that this process can decode."""
-    return of_run(engine, record.run.id) if record.run else None
-
-
-def of_run(engine: Engine, run_id: int) -> Message | None:
-    """Return a run's message, as ``read`` does."""
+def read(engine: Engine, run_id: int) -> Message | None:
+    """Return a run's message, if it has one that this process can decode."""
     if stored := engine.read(_id(run_id), "fail_stuck"):
         with suppress(DecodeError):
             return Message(*engine.codec.result("a message", stored.payload))

@@ -161,6 +161,11 @@ class Spool:
 
     # Entries that must outlive this disk.
 
+    def has_entries_of(self, task_id: str) -> bool:
+        with suppress(OSError):
+            return bool(self._index.get().waiting(task_id))
+        return False
+
     def would_lose(self, task_id: str) -> list[EntryFile]:
         """Return a task's entries that would go with this disk. A named spool is trusted."""
         return [] if self.asked_for else self._index.get().waiting(task_id)

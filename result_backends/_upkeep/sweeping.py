@@ -22,6 +22,7 @@ from result_backends._model import (
     Record,
     check_states,
     is_internal,
+    time_to_live,
 )
 from result_backends._model.search import Search
 from result_backends._runs import messages
@@ -234,6 +235,18 @@ def _fail(
     return swept
 
 
+def spare(engine: Engine, task_id: str, run_id: int) -> None:
+    """Take a run's lease out of its record, since it has ended and its task goes on elsewhere."""
+    for _ in range(_MOST_GRACES):
+        head = engine.read_head(task_id, "release")
+        if not (head and head.run and head.run.id == run_id and head.run.holder):
+            return
+        if old := engine.read_whole(head, "release"):
+            new = old._replace(run=head.run._replace(lease=0, holder=0))
+            if engine.write(changes.rewriting(old, new, time_to_live(old)), "release"):
+                return
+
+
 def fail_stuck(
     engine: Engine, older_than: Duration | None, states: str | Iterable[str] | None
 ) -> list[str]:
@@ -249,7 +262,7 @@ def _failure(engine: Engine, record: Record, lapsed: bool, expires: Expires) -> 
     error = TaskStuck(f"{why} in state {record.state}")
     # A claim's run is fenced from here on, so nothing can replace its failure.
     was_claimed = record.run is not None and record.run.claimed
-    message = None if was_claimed else messages.read(engine, record)
+    message = messages.read(engine, record.run.id) if record.run and not was_claimed else None
     return changes.ending(
         *(engine, record, FAILURE, error, not was_claimed),
         message=message and message.extra,

@@ -77,7 +77,8 @@ def _warn_of_workflows(backend: Backend, task_ids: list[str]) -> None:
     engine, count = backend.rb_engine, 0
     for task_id, head in engine.read_many(task_ids, "sweep", heads=True).items():
         in_chord = (decoded(engine.meta(task_id, head))["extra"] or {}).get("in_chord")
-        then = message.then if (message := messages.read(engine, head)) else {}
+        message = head.run and messages.read(engine, head.run.id)
+        then = message.then if message else {}
         count += bool(in_chord or any(map(then.get, ("chain", "chord", "errbacks"))))
     if count:
         output.note(

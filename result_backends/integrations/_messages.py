@@ -23,6 +23,9 @@ def _names_of(function: Callable[..., Any] | None, count: int) -> list[str]:
                 names.append(parameter.name)
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 rest = parameter.name
+    if hasattr(function, "__wrapped__"):  # a decorator may pass arguments of its own before these
+        for name in filter(is_credential, names):
+            return [name] * count
     return (names + [rest] * count)[:count]
 
 

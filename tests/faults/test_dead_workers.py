@@ -1,5 +1,6 @@
 """A dead worker's tasks end by themselves, and a living task is never failed."""
 
+import socket
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from result_backends._upkeep.sweeping import with_lapsed_leases
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import BROKERS, PATIENCE, fleet_of
 from tests.support.proxy import Proxy
-from tests.support.servers import SERVERS, Redis, program
+from tests.support.servers import SERVERS, Redis
 from tests.support.workers import quick_on
 
 __all__ = ["fleet_of"]
@@ -61,6 +62,7 @@ def test_a_killed_workers_chain_and_chord_fail_and_their_errbacks_run(fleet_of, 
     joined = chord([fleet.step("c", gate="go")], fleet.step("d").on_error(fleet.errback())).delay()
     fleet.until(joined.parent.results[0], "STARTED")
     doomed.kill()
+    fleet.redeliver()  # the task that polls for a chord on Memcached
     fleet.worker(name="same@tests")  # as a restarted container is called
     meta = fleet.until(first, "FAILURE")
     assert (type(meta.result), meta.extra["args"]) == (TaskStuck, [[1]])
@@ -96,6 +98,31 @@ def test_a_killed_childs_chain_fails_at_once(fleet_of, url_of):
     assert fleet.until(last, "FAILURE").error_type == "WorkerLostError"
     assert fleet.meta(first).extra["kwargs"]["label"] == "a"
     eventually(lambda: fleet.notes() == ["a", "errback WorkerLostError"])
+
+
+def test_a_killed_step_that_ignores_its_result_fails_what_follows_it(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"), lease=LEASE)
+    doomed = fleet.worker()
+    first = fleet.step("a", gate="go").set(ignore_result=True)
+    result = chord([first | fleet.step("b")], fleet.step("c").on_error(fleet.errback())).delay()
+    eventually(fleet.notes)
+    fleet.until(fleet.step("later", gate="go").delay(), "STARTED")  # so both are on the roster
+    doomed.kill()
+    fleet.worker()
+    assert fleet.until(result, "FAILURE").error_type == "ChordError"
+
+
+def test_a_brokers_second_url_serves_a_sweep(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"), lease=LEASE)
+    doomed = fleet.worker()
+    _, last = running_pipeline(fleet)
+    doomed.kill()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = f"redis://127.0.0.1:{closed.getsockname()[1]}"
+        fleet.config["broker_url"] = f"{down};{fleet.config['broker_url']}"
+        fleet.worker()
+        assert fleet.until(last, "FAILURE").error_type == "TaskStuck"
 
 
 def test_a_cancelled_task_whose_worker_dies_ends_its_chain(fleet_of, url_of):
@@ -137,9 +164,11 @@ def test_a_task_that_holds_the_interpreters_lock_is_not_failed(
     fleet.worker(pool, **ELSEWHERE)
     first = fleet.step("a", seconds, gate="go", then="hold the lock")
     last = (first | fleet.step("b")).on_error(fleet.errback()).delay()
-    fleet.until(last.parent, "STARTED")
+    eventually(fleet.notes, PATIENCE)
     fleet.worker()
-    stays_running(fleet, last.parent, seconds)
+    if pool == "prefork":  # whose main process stores that
+        stays_running(fleet, last.parent, seconds)
+    fleet.until(last.parent, "STARTED", seconds + PATIENCE)
     ends_well(fleet, last)
 
 
@@ -229,6 +258,7 @@ def test_an_outage_longer_than_any_lease_fails_nothing(fleet_of, own_server, sto
     with server.killed():
         started = time.monotonic()
         eventually(lambda: time.monotonic() > started + 3 * LEASE, PATIENCE)
+    eventually(lambda: fleet.store.count_by_state() == {"STARTED": 2}, PATIENCE)
     stays_running(fleet, results[0], 3 * LEASE)
     assert fleet.store.count_by_state() == {"STARTED": 2}
     fleet.open("go")
@@ -236,21 +266,15 @@ def test_an_outage_longer_than_any_lease_fails_nothing(fleet_of, own_server, sto
 
 
 @slow
-@pytest.mark.parametrize(("workers_clock", "sweepers_clock"), [("-1h", "+1h"), ("+1h", "-1h")])
-def test_clocks_that_are_hours_apart_change_nothing(
-    fleet_of, url_of, workers_clock, sweepers_clock
-):
-    def with_clock(offset):
-        prefix = [program("faketime"), "-m", "--exclude-monotonic", "-f", offset]
-        return {"prefix": prefix, "FAKETIME_FORCE_MONOTONIC_FIX": "0", **ELSEWHERE}
-
+@pytest.mark.parametrize("ahead", [-3600, 3600])
+def test_clocks_that_are_hours_apart_change_nothing(fleet_of, url_of, ahead):
     fleet = fleet_of(url_of("postgresql"), lease=LEASE, worker_enable_remote_control=False)
     cancelled = fleet.step("cancelled").delay()
     fleet.until(cancelled, "PENDING")
     fleet.store.mark_as_revoked(cancelled.id)
-    doomed = fleet.worker(**with_clock(workers_clock))
+    doomed = fleet.worker(ahead=ahead, **ELSEWHERE)
     first, last = running_pipeline(fleet)
-    fleet.worker(**with_clock(sweepers_clock))
+    fleet.worker(ahead=-ahead, **ELSEWHERE)
     stays_running(fleet, first, 4 * LEASE)
     doomed.kill()
     assert fleet.until(last, "FAILURE").error_type == "TaskStuck"

@@ -3,6 +3,8 @@
 import pytest
 from celery import chord, group
 
+from result_backends._upkeep.roster import Roster
+from result_backends.integrations.celery.relay import Relay
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import BROKERS, PATIENCE, fleet_of
 from tests.support.servers import SERVERS, MariaDB, Redis
@@ -134,6 +136,42 @@ def test_chords_end_after_an_outage_that_their_worker_does_not_outlast(
         "ChordError"
     ] * 2
     assert sorted(fleet.notes()) == [*"abc", *["errback ChordError"] * 2, "good"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(
+    fleet_of, server, is_killed
+):
+    fleet = fleet_of(server.url(), lease=3)
+    worker = fleet.worker()
+    retried = fleet.step("retried", 3600, gate="go", then="retry later")
+    steps = fleet.step("a", gate="go"), fleet.step("b", gate="later").set(queue="next")
+    results = [each.on_error(fleet.errback()).delay() for each in (retried, steps[0] | steps[1])]
+    for result in results[0], results[1].parent:
+        fleet.until(result, "STARTED")
+    with server.killed(), fleet.app.connection_for_write() as connection:
+        fleet.open("go")
+        eventually(lambda: "succeeded" in worker.log() and "retry: " in worker.log(), PATIENCE)
+        if is_killed:
+            relay = Relay(fleet.app, fleet.app.backend.rb_setup)
+            eventually(lambda: _ends_in(relay, connection) == 2, PATIENCE)
+            worker.kill()
+        else:
+            assert worker.stop_as_kubernetes_does()
+    fleet.worker()
+    fleet.until(results[1].parent, "FAILURE" if is_killed else "SUCCESS")
+    eventually(lambda: not Roster(fleet.store.rb_engine, 3).silent(), PATIENCE)
+    assert [fleet.meta(each).status for each in results] == ["STARTED", "PENDING"]
+    assert sorted(fleet.notes()) == ["a", "retried"]
+
+
+def _ends_in(relay, connection):
+    """Count the ends of runs that wait in the relay."""
+    queue = relay._queue(connection.default_channel)
+    messages = list(iter(queue.get, None))
+    for message in messages:
+        message.requeue()
+    return sum(len(message.decode().get("ends", ())) for message in messages)
 
 
 def test_a_silent_store_does_not_hold_up_the_main_process(fleet_of, server):

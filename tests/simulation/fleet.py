@@ -49,6 +49,8 @@ class Delivery(Act):
     has_outcome: bool = False
     #: Whether it was killed, early acknowledged, before the store knew that it ran.
     is_unknown: bool = False
+    #: Whether it had sent its retry well before its worker was stopped.
+    has_gone_on: bool = False
 
 
 class FleetModel(Model):
@@ -163,6 +165,8 @@ class Fleet(Simulation):
         self.model.check("healthy", not job.is_late, "a task that is acknowledged late was failed")
         is_healthy = all(run.worker.has_answered_since(self.world.time - LEASE) for run in job.runs)
         self.model.check("healthy", not (job.runs and is_healthy), "a living task was failed")
+        has_gone_on = job.runs and all(run.has_gone_on for run in job.runs)
+        self.model.check("healthy", not has_gone_on, "a task that waits for its retry was failed")
 
     def _check_view(self):
         for task_id in (
@@ -299,6 +303,8 @@ class Fleet(Simulation):
             is_safe = job.is_late or (is_graceful and run.returned_at < math.inf)
             if run.process is not worker.child:  # Celery acknowledges a lost child's task at once
                 is_safe = is_graceful or (job.is_late and run.ended_at < math.inf)
+            has_retried = run.returned_at < self.world.time - _GRACE and not run.has_outcome
+            run.has_gone_on = has_retried and is_graceful and run.process is worker.child
             run.has_outcome &= is_safe or meta.ready
             run.is_unknown = not (is_safe or worker.is_known(run, meta))
             if run.is_unknown:

@@ -4,6 +4,7 @@ A worker's environment may shorten its usual lease, and put it on a machine of i
 """
 
 import ctypes
+import functools
 import os
 import signal
 import time
@@ -40,7 +41,7 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
     _note(folder, label)
     if then == "hold the lock":
         ctypes.PyDLL(None).sleep(value)
-    while then == "look" and not current_task().cancelled:
+    while str(then).startswith("look") and not current_task().cancelled:
         time.sleep(0.01)
     _until(folder, gate)
     if then == "fail" and not Path(folder, "mended").exists():
@@ -49,6 +50,14 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         raise self.retry(
             exc=OSError(label), countdown=0, kwargs={**self.request.kwargs, "gate": "again"}
         )
+    if then == "retry later" and not self.request.retries:
+        raise self.retry(countdown=value)
+    if then == "fail, then retry for ever":
+        if not Path(folder, "mended").exists():
+            raise KeyError(label)
+        raise self.retry(countdown=0.2, max_retries=1000)
+    if then == "look and ignore":
+        raise Ignore
     if then == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     if then == "ignore":
@@ -74,6 +83,20 @@ def errback(request, exc, traceback, folder):
 def sign_in(folder, user=None, password=None, options=None):
     _until(folder, "open")
     raise PermissionError(f"{user} may not sign in with {password or options}")
+
+
+def _with_session(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function("session", *args)
+
+    return wrapper
+
+
+@shared_task(name="decorated", typing=False)
+@_with_session
+def decorated(connection, user, password):
+    raise PermissionError(user)
 
 
 @shared_task(name="pops")

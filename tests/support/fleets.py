@@ -18,17 +18,25 @@ from tests.support.celery_workers import broker_config, celery_command
 MODULE = "tests.support.default_tasks"
 BROKERS = ["redis", pytest.param("rabbitmq", marks=pytest.mark.slow)]
 PATIENCE = 60
+_WITH_ANOTHER_CLOCK = """
+import runpy, time
+real = time.time_ns
+time.time_ns = lambda: real() + {} * 10**9
+time.time = lambda: time.time_ns() / 1e9
+runpy.run_module("celery", run_name="__main__")
+"""
 
 
 class Worker:
-    def __init__(self, fleet, pool, concurrency, name, prefix, environment):
+    def __init__(self, fleet, pool, concurrency, name, ahead, environment):
         self.name = name or f"{uuid.uuid4().hex[:8]}@tests"
         self.disk = fleet.folder / f"disk-{uuid.uuid4().hex[:8]}"
         self._log = self.disk.with_suffix(".log")
         quiet = "--without-gossip", "--without-mingle", "--without-heartbeat"
         arguments = "worker", "-P", pool, "-c", str(concurrency), "-n", self.name, "-l", "info"
         command = celery_command(fleet.config, *arguments, *quiet, module=MODULE)
-        command["args"] = [*prefix, *command["args"]]
+        if ahead:
+            command["args"][1:3] = "-c", _WITH_ANOTHER_CLOCK.format(ahead)
         command["env"] |= {"XDG_STATE_HOME": str(self.disk), **environment}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -96,10 +104,10 @@ class Fleet(ExitStack):
         self.callback(self.store.close)
         self.callback(self.app.close)
 
-    def start(self, pool="prefork", concurrency=2, name=None, prefix=(), **environment):
-        """Start a worker, without waiting for it."""
+    def start(self, pool="prefork", concurrency=2, name=None, ahead=0, **environment):
+        """Start a worker, without waiting for it. Its clock is ``ahead`` by so many seconds."""
         environment = self._environment | environment
-        worker = Worker(self, pool, concurrency, name, prefix, environment)
+        worker = Worker(self, pool, concurrency, name, ahead, environment)
         self.callback(lambda: print(worker.log()))
         self.callback(worker.kill)
         return worker

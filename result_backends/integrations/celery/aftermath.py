@@ -10,8 +10,9 @@ from celery import states
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError, WorkerLostError
 
+from result_backends._engine.engine import Engine
 from result_backends._journal.thinning import Thinning
-from result_backends._model import Record
+from result_backends._model import Record, last_write_time
 from result_backends._runs import messages
 from result_backends._runs.order import has_ended_it
 from result_backends.errors import DecodeError, TaskStuck
@@ -36,7 +37,7 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
     engine = setup.engine
     if record and setup.keeps_updates:
         engine.service(Thinning).get().add(task_id)
-    if (message := messages.of_run(engine, run_id)) is None:
+    if (message := messages.read(engine, run_id)) is None:
         if record and record.provisional:
             _fail_its_chord(backend, record)
         return True
@@ -44,20 +45,37 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
         return False
     arguments = {name: message.extra.get(name) for name in ("args", "kwargs")}
     request = Context(message.then, id=task_id, delivery_info={}, **arguments)
-    later, request.chain = steps_of(request.chain), None
-    if record and record.provisional:
+    is_lost = record.provisional if record else request.ignore_result
+    if _has_gone_on(engine, request):
+        pass  # it had ended, and only its outcome is lost
+    elif is_lost:
         error = _error_of(backend, record)
-        end_steps(backend, later, error, states.FAILURE)
-        backend.mark_as_failure(task_id, error, request=request, store_result=False)
+        _end_chain(backend, request, error, states.FAILURE)
+        stores = not record and (request.stores_errors or engine.read_head(task_id, "fail_stuck"))
+        backend.mark_as_failure(task_id, error, request=request, store_result=bool(stores))
     elif record and record.state == states.REVOKED and not has_ended_it(record):
         reason = cancelling.reason_in(engine, record)
-        end_steps(backend, later, TaskRevokedError(reason), states.REVOKED)
+        _end_chain(backend, request, TaskRevokedError(reason), states.REVOKED)
         backend.mark_as_revoked(task_id, reason, request=request, store_result=False)
-    elif (record or request.ignore_result) and _is_awaited(backend, request):
+    elif record and _is_awaited(backend, request):
         lost = WorkerLostError("its worker died before it had reported")
         backend.on_chord_part_return(request, states.FAILURE, lost)
     messages.drop(engine, [run_id])
     return True
+
+
+def _has_gone_on(engine: Engine, request: Any) -> bool:
+    """Return whether a worker has begun the next step of a task's chain, or any after that."""
+    task_ids = [step.task_id for step in steps_of(request.chain) if step.task_id]
+    heads = engine.read_many(list(dict.fromkeys(task_ids)), "fail_stuck", heads=True, fresh=True)
+    sent_at = request.sent_at or 0  # a chain that is sent again has the records of its last time
+    return any(head.worker and last_write_time(head) > sent_at for head in heads.values())
+
+
+def _end_chain(backend: Any, request: Any, error: BaseException, state: str) -> None:
+    """End the later steps, which Celery's own call would not, since it stores nothing here."""
+    steps, request.chain = steps_of(request.chain), None
+    end_steps(backend, steps, error, state)
 
 
 def _is_awaited(backend: Any, request: Any) -> bool:
@@ -65,9 +83,9 @@ def _is_awaited(backend: Any, request: Any) -> bool:
     return bool(has_chord and backend.rb_chord(request.group).group.awaits(request.id))
 
 
-def _error_of(backend: Any, record: Record) -> BaseException:
+def _error_of(backend: Any, record: Record | None) -> BaseException:
     with suppress(DecodeError):
-        error = backend.rb_setup.engine.meta(record.task_id, record).result
+        error = record and backend.rb_setup.engine.meta(record.task_id, record).result
         if isinstance(error, BaseException):
             return error
     return TaskStuck("its worker is lost")

@@ -171,7 +171,16 @@ class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBac
         return self._in_a_moment(partial(self._meta_of_lost_task, max_retries), *args, **kwargs)
 
     def get_state(self, task_id: Any) -> Any:
-        return self._in_a_moment(super().get_state, task_id)
+        if not main_loop.is_here():
+            return super().get_state(task_id)
+        return self._in_a_moment(self._state_for_revoke, task_id)
+
+    def _state_for_revoke(self, task_id: Any) -> Any:
+        """Return a state for Celery's ``revoke``, which spares a task that is running."""
+        with translating:
+            head = self._engine.read_head(our_id(task_id), "get_task_meta")
+        is_running = head and head.state == states.STARTED
+        return states.STARTED if is_running else super().get_state(task_id)
 
     def _in_a_moment(self, read: Callable[[Any], Any], task_id: Any) -> Any:
         """Read of a task. On a worker's main loop, a store that is slow counts as down."""

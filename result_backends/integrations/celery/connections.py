@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from result_backends._engine.describing import describe
+from result_backends._runtime import clock
+from result_backends.events import logger
 
 #: Seconds for which a broker that is down may hold up a call.
 PATIENCE = 4
@@ -15,12 +17,18 @@ _TIMEOUTS = {
     "redis": ("socket_timeout", "socket_connect_timeout"),
     "amqp": ("read_timeout", "write_timeout"),
 }
+#: Seconds before the same failure of the broker is logged again.
+_REPEAT_AFTER = 60.0
+_logged_at: dict[str, float] = {}
 
 
 def new_connection(app: Any) -> Any:
     """Return a connection that has yet to be opened."""
-    driver = app.connection_for_write().get_transport_cls().driver_type
-    options = {"max_retries": 0, **dict.fromkeys(_TIMEOUTS.get(driver, ()), PATIENCE)}
+    usual = app.connection_for_write()
+    driver = usual.get_transport_cls().driver_type
+    # Each of several URLs gets one try.
+    options = {"max_retries": max(0, len(usual.alt) - 1), "interval_start": 0, "interval_step": 0}
+    options |= dict.fromkeys(_TIMEOUTS.get(driver, ()), PATIENCE)
     if driver == "amqp":
         options["confirm_publish"] = True  # or a silent broker would seem to take every message
     return app.connection_for_write(connect_timeout=PATIENCE, transport_options=options)
@@ -48,3 +56,10 @@ def cause_of(app: Any, error: Exception) -> str:
     """Return a broker's error as one line without its password."""
     password = app.connection_for_write().password
     return describe(error, [password] if password else []) if str(error) else "no answer"
+
+
+def warn(app: Any, what: str, error: Exception) -> None:
+    """Log that the broker has kept a worker from doing something, but not again for a while."""
+    if clock.monotonic() > _logged_at.get(what, -_REPEAT_AFTER) + _REPEAT_AFTER:
+        _logged_at[what] = clock.monotonic()
+        logger.warning("could not %s: %s", what, cause_of(app, error))

@@ -75,6 +75,12 @@ class Delivery(NamedTuple):
         return self.series != self.sent_series
 
 
+def is_rerun(headers: Mapping[str, Any] | None) -> bool:
+    """Return whether an operator has sent this very message, and not the one that it retries."""
+    is_first = Place.from_text(headers.get(PLACE) if headers else None).attempt == 1
+    return is_first and RERUN in Sent.in_headers(headers).flags
+
+
 def _arrival(headers: Mapping[str, Any] | None, delivery_info: Any, holder: int) -> list[Any]:
     named = Place.from_text(headers.get(PLACE) if headers else None)
     place = Place.first() if delivery_info and delivery_info.get("redelivered") else named

@@ -12,7 +12,7 @@ from result_backends._engine.changes import WAS_DELETED
 from result_backends._runs.run import Role
 from result_backends.integrations.celery import cancelling, deliveries
 from result_backends.integrations.celery.runs import run_for
-from result_backends.integrations.celery.steps import end_steps, ignores_result, steps_of
+from result_backends.integrations.celery.steps import end_steps, steps_of, stores_no_result
 from result_backends.integrations.celery.writing import Writing
 
 
@@ -85,7 +85,7 @@ class Ending(Writing):
             run.leave_no_record(run.read_head())
         are_recorded = bool(run and deliveries.RECORDED in run.delivery.flags)
         for step in steps:
-            is_stored = are_recorded and not ignores_result(self.app, step)
+            is_stored = are_recorded and not stores_no_result(self.app, step)
             end_steps(self, [step], for_steps, state, traceback, stores=is_stored)
 
     def _fail_chain(self, chain: Any, exc: Any, *args: Any, **keywords: Any) -> None:

@@ -15,7 +15,7 @@ from celery.utils.saferepr import saferepr
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.secret_texts import holds_secrets
 from result_backends.integrations._messages import masked_places
-from result_backends.integrations.celery.steps import task_named
+from result_backends.integrations.celery.steps import steps_of, task_named
 from result_backends.urls import MASK
 
 #: A message's header that holds what to show in place of ``args``, ``kwargs``, both or neither.
@@ -158,11 +158,20 @@ def public_errbacks(app: Any, given: Any, redacted: Callable[[str, Any], Any]) -
 
 
 def _is_public(app: Any, errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
+    parts = (step.signature for step in steps_of([errback]))
+    return not holds_secrets([errback], ()) and all(
+        _has_public_arguments(app, part, redacted) for part in parts
+    )
+
+
+def _has_public_arguments(
+    app: Any, errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]
+) -> bool:
     # Celery puts one argument before its own, or three, so any of its parameters may get these.
     task, args = task_named(app, errback["task"]), errback["args"]
     if task and args and masked_places(task.run, [None, None, None, *args]):
         return False
-    return not holds_secrets([errback], ()) and not any(
+    return not any(
         errback["options"].get(f"{name}repr") is not None
         or jsonable(redacted(name, errback[name])) != jsonable(errback[name])
         for name in _PARTS

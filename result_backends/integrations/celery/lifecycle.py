@@ -54,7 +54,7 @@ def _wrap_tasks(consumer: Any, prepare: Callable[[], None] | None = None) -> Non
 
 def _handle(revoked: Any, handle: Callable[..., Any], message: Any, *args: Any, **rest: Any) -> Any:
     """Let an operator's retry run, though the worker remembers that its id was once revoked."""
-    if revoked and deliveries.RERUN in deliveries.Sent.in_headers(message.headers).flags:
+    if revoked and deliveries.is_rerun(message.headers):
         revoked.discard(message.headers.get("id"))
     return handle(message, *args, **rest)
 
@@ -66,7 +66,8 @@ def _on_received(sender: Any, request: Any, **_: Any) -> None:
     setup = backend.rb_setup
     # A lapse fails no task that the broker will deliver again, or that could itself have caused it.
     is_firm = (worker.has_children or setup.heartbeat) and not task.acks_late
-    deliveries.receive(request, (worker.holder if is_firm else -worker.holder) * bool(setup.lease))
+    holder = worker.holder if is_firm else -worker.holder
+    deliveries.receive(request, holder if setup.lease else 0)
     if "rb_discards" not in vars(kind := type(request)):
         kind.rb_discards, kind.on_failure = True, _discarding(kind.on_failure)
 

@@ -77,8 +77,13 @@ def call(work: Callable[[], T], *, even_if_late: bool = True) -> T:
     raise NoAnswerYet("the store has not answered yet")
 
 
+def is_busy() -> bool:
+    """Return whether any call goes on in the background."""
+    return bool(_unfinished.get())
+
+
 def finish(seconds: float) -> None:
     """Wait a while for the calls that go on in the background."""
     end = clock.monotonic() + seconds
-    while _unfinished.get() and clock.monotonic() < end:
+    while is_busy() and clock.monotonic() < end:
         clock.sleep(0.02)

@@ -21,12 +21,15 @@ from result_backends._runs.callers import run_now
 from result_backends._runs.leases import SignOfLife, retry_pause
 from result_backends._runs.order import START_SEQ
 from result_backends._runtime import clock
+from result_backends._runtime.batching import MOST_WAITING
 from result_backends._runtime.process import process_mark
+from result_backends._spool import spool_of
 from result_backends._upkeep.roster import Member, Roster, RosterTask
 from result_backends.codec.masking import PREVIOUS
 from result_backends.errors import BackendError, DecodeError, EncodeError
-from result_backends.integrations.celery import deliveries, recipes
+from result_backends.integrations.celery import deliveries, main_loop, recipes
 from result_backends.integrations.celery.internals import ignores_result
+from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
@@ -46,6 +49,8 @@ class _LongTask:
     tries: int
     #: When its message is next to be stored, by ``clock.monotonic``.
     message_due: float = -math.inf
+    #: Whether the broker has been told that it has ended.
+    is_relayed: bool = False
 
 
 class Monitor:
@@ -69,6 +74,7 @@ class Monitor:
         self._ended: list[_LongTask] = []
         self._listed: tuple[RosterTask, ...] | None = None
         self._enrol_at = self._retry_at = -math.inf
+        self._outages = self._engine.outage.ended
 
     def step(self) -> float:
         """Do whatever is due, and return the seconds until the next look."""
@@ -82,16 +88,19 @@ class Monitor:
                 self._for_each_tenant(self._ended, self._drop_messages)
             except BackendError:  # which has been logged
                 self._retry_at = clock.monotonic() + min(1.0, retry_pause(self._lease))
+        if clock.monotonic() < self._retry_at:
+            self._relay_ends()
         return min(_LOOK_EVERY, self._lease / 6)
 
     def close(self) -> None:
         """Leave the roster, unless a task has been cut off or its outcome has yet to arrive."""
-        self._retry_at, spool = -math.inf, self._engine.spool
-        if not (spool and spool.store_is_down()):
-            self.step()
-            if not (any(self._long.values()) or self._ended or (spool and spool.has_entries())):
-                with suppress(BackendError):
-                    self._roster.remove(self._member.holder)
+        spool = self._engine.spool
+        self._retry_at = math.inf if spool and spool.store_is_down() else -math.inf
+        self.step()
+        has_work_left = any(self._long.values()) or self._ended or (spool and spool.has_entries())
+        if self._retry_at == -math.inf and not has_work_left:
+            with suppress(BackendError):
+                self._roster.remove(self._member.holder)
         for each in filter(None, self._long.values()):
             if each.run.lease:
                 each.run.lease.drop()
@@ -106,10 +115,29 @@ class Monitor:
                     self._long[delivery.run_id] = self._begin(request, delivery, started_at)
         for run_id in self._long.keys() - seen:
             if ended := self._long.pop(run_id):
-                spool = ended.run.engine.spool
-                ended.run.standing.is_spooled = bool(spool and spool.has_entries())
+                ended.run.standing.is_spooled = _is_spooled(ended.run)
                 ended.run.end()
-                self._ended += [ended] * (ended.message_due > -math.inf)
+                if (
+                    ended.message_due > -math.inf
+                    or ended.task.track_started
+                    or self._setup.heartbeat
+                ):
+                    self._ended.append(ended)  # the store may know that it has begun
+
+    def _relay_ends(self) -> None:
+        """Tell the broker of the ends that the store cannot hear of, in case this worker goes."""
+
+        def send(tasks: list[_LongTask]) -> None:
+            ends = [(each.run.task_id, each.run.id, _is_spooled(each.run)) for each in tasks]
+            with self._setup.tenants.named(tasks[0].tenant):
+                is_sent = Relay(self._backend.app, self._setup).send_ends(ends)
+            for each in tasks:
+                each.is_relayed = is_sent
+
+        if self._engine.spool and not main_loop.is_busy():  # which may be spooling an outcome
+            self._for_each_tenant([each for each in self._ended if not each.is_relayed], send)
+            if len(self._ended) > MOST_WAITING:
+                self._ended = [each for each in self._ended if not each.is_relayed][-MOST_WAITING:]
 
     def _begin(
         self, request: Any, delivery: deliveries.Delivery, started_at: int
@@ -121,16 +149,23 @@ class Monitor:
         given = {"args": request.args, "kwargs": request.kwargs, **(embedded or {})}
         arrived = Context(dict(request.request_dict), **given)
         has_record = not ignores_result(task, arrived)
-        if not (has_record or (arrived.chord and delivery.holder > 0)):
+        has_sequel = arrived.chord or arrived.chain or arrived.errbacks
+        if not (has_record or (has_sequel and delivery.holder > 0)):
             return None
         with setup.tenants.of_request(arrived):
             run = CeleryRun(setup.engine, setup, arrived, delivery, started_at)
             tenant = setup.tenants.name()
         if has_record:
             run_now(run.take_lease())
-        return _LongTask(tenant, task, run, _MOST_TRIES * has_record)
+        return _LongTask(tenant, task, run, _MOST_TRIES if has_record else 0)
 
     def _show_life(self) -> None:
+        if self._outages != (outages := self._engine.outage.ended):
+            # None of these writes waits for the disk, so a server that has crashed may lack them.
+            self._outages, self._enrol_at = outages, -math.inf
+            for each in filter(None, self._long.values()):
+                each.message_due = min(each.message_due, clock.monotonic())
+                each.tries = _MOST_TRIES if each.run.lease else 0
         if not self._sign.is_fresh():
             self._sign.write(self._engine, "renew")
         if clock.monotonic() >= self._enrol_at:
@@ -180,6 +215,11 @@ class Monitor:
     def _drop_messages(self, tasks: list[_LongTask]) -> None:
         messages.drop(tasks[0].run.engine.using(BRIEF), [each.run.id for each in tasks])
         self._ended = [each for each in self._ended if each.tenant != tasks[0].tenant]
+
+
+def _is_spooled(run: CeleryRun) -> bool:
+    spool = spool_of(run.engine)
+    return bool(spool and spool.has_entries_of(run.task_id))
 
 
 def _start(run: CeleryRun, head: Record | None) -> Change | None:

@@ -48,7 +48,9 @@ def message(setup: Setup, task: Any, request: Any) -> dict[str, Any]:
         return {KEY: "its sender hid its arguments"}
     stamps = {name: (request.stamps or {}).get(name) for name in request.stamped_headers or ()}
     headers = {**(request.headers or {}), **stamps}
-    if task is None or has_credential(task.run, request.args, request.kwargs, headers):
+    # Celery's own tasks, such as starmap, carry other tasks' arguments under no name.
+    is_known = task is not None and not task.name.startswith("celery.")
+    if not is_known or has_credential(task.run, request.args, request.kwargs, headers):
         return {KEY: _HAS_CREDENTIAL}
     stamped = {**stamps, "stamped_headers": list(stamps)}
     options = recipe(request, stamped, setup.engine.codec)
@@ -65,6 +67,8 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     strip = partial(hiding.enough_to_fail, backend.app, redacted=redacted)
     then = {name: request.get(name) for name in ("task", "root_id", "group", "group_index")}
     then["ignore_result"] = ignores_result(task, request)
+    then["stores_errors"] = task.store_errors_even_if_ignored
+    then["sent_at"] = delivery.sent_at if (delivery := deliveries.delivery_of(request)) else 0
     then["chain"] = list(map(strip, request.chain or ()))
     then["chord"] = request.chord and strip(request.chord)
     then["errbacks"] = hiding.public_errbacks(backend.app, request.errbacks, redacted)

@@ -1,6 +1,7 @@
 """The relay: a queue on the broker for what a worker cannot get to its store, and must not lose.
 
-It carries spooled outcomes and chords' reports. Any worker with the same store delivers them.
+It carries spooled outcomes, chords' reports, and the news that a run has ended. Any worker with the
+same store delivers them.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import kombu
 from kombu.serialization import prepare_accept_content
 
+from result_backends._engine.engine import Engine
 from result_backends._model import digest
-from result_backends._runtime import clock
+from result_backends._runs import messages
 from result_backends._spool import spool_of
+from result_backends._upkeep import sweeping
 from result_backends.errors import BackendError
-from result_backends.events import logger
 from result_backends.integrations.celery import connections
 from result_backends.integrations.celery.config import Setup
 
@@ -25,15 +27,6 @@ if TYPE_CHECKING:
 
 #: A message is closed once it has this many bytes of entries.
 _MESSAGE_BYTES = 2**19
-#: Seconds before the same failure of the broker is logged again.
-_REPEAT_AFTER = 60.0
-_logged_at: dict[str, float] = {}
-
-
-def _warn(app: Any, what: str, error: Exception) -> None:
-    if clock.monotonic() > _logged_at.get(what, -_REPEAT_AFTER) + _REPEAT_AFTER:
-        _logged_at[what] = clock.monotonic()
-        logger.warning("could not %s: %s", what, connections.cause_of(app, error))
 
 
 def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
@@ -45,6 +38,14 @@ def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _end_runs(engine: Engine, ends: list[tuple[str, str, bool]]) -> None:
+    """Keep a sweep from doing again what these runs have done, or failing a task that goes on."""
+    for task_id, run_id, has_outcome in ends:
+        if not has_outcome:  # an outcome may yet be lost, and so keeps its lease
+            sweeping.spare(engine, task_id, int(run_id))
+    messages.drop(engine, [int(run_id) for _, run_id, _ in ends])
 
 
 class Relay:
@@ -69,9 +70,17 @@ class Relay:
 
     def send_report(self, group_id: str, member_id: str, payload: bytes, callback: Any) -> bool:
         """Send a report to the current tenant's chord, and return whether the broker has it."""
-        spool = spool_of(self._setup.engine)
         report = group_id, member_id, b64encode(payload).decode(), callback
-        return self._send({"report": report, "writer": list(spool.folder.owner) if spool else []})
+        return self._send({"report": report, "writer": self._writer()})
+
+    def send_ends(self, ends: list[tuple[str, int, bool]]) -> bool:
+        """Say that runs have ended. Each is a task, a run id, and whether it has an outcome."""
+        as_text = [(task_id, str(run_id), has_outcome) for task_id, run_id, has_outcome in ends]
+        return self._send({"ends": as_text, "writer": self._writer()})
+
+    def _writer(self) -> list[str]:
+        spool = spool_of(self._setup.engine)
+        return list(spool.folder.owner) if spool else []
 
     def _send(self, body: dict[str, Any]) -> bool:
         try:
@@ -86,7 +95,7 @@ class Relay:
         except self._setup.engine.settings.pass_through:
             raise
         except Exception as exc:
-            _warn(self._app, "hand results to the broker", exc)
+            connections.warn(self._app, "hand results to the broker", exc)
             return False
         return True
 
@@ -105,7 +114,7 @@ class Relay:
         except BackendError:
             raise
         except Exception as exc:
-            _warn(self._app, "ask the broker for other workers' results", exc)
+            connections.warn(self._app, "ask the broker for other workers' results", exc)
             self.close(has_failed=True)
 
     def _next(self) -> Any:
@@ -128,17 +137,21 @@ class Relay:
                     return False
                 if "entries" in body:
                     return spool.receive(Parcel(n, b64decode(data)) for n, data in body["entries"])
-                if is_ours := spool.folder.owner.may_deliver(Owner(*body["writer"])):
+                if not spool.folder.owner.may_deliver(Owner(*body["writer"])):
+                    return False
+                if "report" in body:
                     group_id, member_id, payload, callback = body["report"]
                     report(group_id, member_id, b64decode(payload), callback)
-                return is_ours
+                else:
+                    _end_runs(self._setup.engine, body["ends"])
+                return True
         except BackendError as exc:
             if exc.transient:
                 raise
             problem: Exception = exc
         except Exception as exc:
             problem = exc
-        _warn(self._app, f"deliver a message of the queue {self._queue.name}", problem)
+        connections.warn(self._app, f"deliver a message of the queue {self._queue.name}", problem)
         return False
 
     def close(self, has_failed: bool = False) -> None:

@@ -28,12 +28,11 @@ from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
 from result_backends.integrations._messages import named_arguments
 from result_backends.integrations.celery import cancelling, deliveries, recipes
+from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun, announce
-from result_backends.integrations.celery.steps import ignores_result as step_ignores_result
-from result_backends.integrations.celery.steps import steps_of
+from result_backends.integrations.celery.steps import steps_of, stores_no_result
 from result_backends.integrations.celery.translation import is_background
-from result_backends.integrations.celery.writing import Writing
 
 #: Seconds for which one answer on a cancellation serves all the steps that a task sends.
 _ANSWER_HOLDS = 0.5
@@ -71,7 +70,7 @@ class Tracer:
     def __call__(self, task_id: Any, args: Any, kwargs: Any, request: Any = None) -> Any:
         task, call = self._task, partial(self._inner, task_id, args, kwargs, request)
         backend, delivery = task.backend, request and deliveries.delivery_in(request)
-        if not (delivery and isinstance(backend, Writing)):
+        if not (delivery and isinstance(backend, Ending)):
             return call()
         args, kwargs = request["properties"].pop(deliveries.ARGUMENTS, (args, kwargs))
         arrived = _Arrived(request, args, kwargs)
@@ -87,7 +86,7 @@ class Tracer:
 class Running:
     """Runs one delivery's task, unless it has been cancelled, and leaves no record open."""
 
-    def __init__(self, task: Any, backend: Writing, run: CeleryRun) -> None:
+    def __init__(self, task: Any, backend: Ending, run: CeleryRun) -> None:
         self._task, self._backend, self.run = task, backend, run
         self._setup = backend.rb_setup
         self._ignores_result = ignores_result(task, run.request)
@@ -179,14 +178,12 @@ class Running:
 
     def flags_for_next_step(self) -> str:
         """Return the flags that a next step inherits. Celery sends it before it stores a result."""
-        run, flags = (
-            self.run,
-            deliveries.RECORDED * (deliveries.RECORDED in self.run.delivery.flags),
-        )
+        run = self.run
         if clock.monotonic() > self._asked_at + _ANSWER_HOLDS:
             run.was_cancelled()
             self._asked_at = clock.monotonic()
-        return flags + deliveries.AFTER_CANCELLED * (run.cancellation is not None)
+        flags = deliveries.RECORDED if deliveries.RECORDED in run.delivery.flags else ""
+        return flags + deliveries.AFTER_CANCELLED if run.cancellation else flags
 
     # The end.
 
@@ -195,6 +192,13 @@ class Running:
         run, state = self.run, info.state if info else states.SUCCESS
         goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
         if goes_on or state == states.RETRY:
+            return
+        if state in _NO_OUTCOME and run.was_cancelled() and (cancellation := run.cancellation):
+            reason, stores = (
+                cancelling.reason_in(run.engine, cancellation),
+                not self._ignores_result,
+            )
+            self._backend.mark_as_revoked(run.task_id, reason, run.request, stores)
             return
         has_ended = state == states.SUCCESS
         if self._ignores_result:
@@ -205,7 +209,7 @@ class Running:
         has_dropped_chain = run.request.chain and has_ended and not self._has_continued
         if has_dropped_chain and deliveries.RECORDED in run.delivery.flags:
             for step in steps_of(run.request.chain):
-                if step.task_id and not step_ignores_result(self._task.app, step):
+                if step.task_id and not stores_no_result(self._task.app, step):
                     change = queued.never_sent(run.engine, step.task_id, step.name, states.IGNORED)
                     run.engine.service(queued.Queued).get().add(change)
 

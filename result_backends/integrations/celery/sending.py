@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import current_app, signals
 
@@ -18,17 +18,29 @@ from result_backends.integrations.celery import deliveries, hiding, running
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.deliveries import Delivery, Sent
 from result_backends.integrations.celery.internals import current_worker_task
-from result_backends.integrations.celery.steps import Step, ignores_result, steps_of, task_named
+from result_backends.integrations.celery.steps import Step, steps_of, stores_no_result, task_named
 from result_backends.integrations.celery.translation import Meta, our_id, workflow_fields
 from result_backends.integrations.celery.writing import Writing
 
 #: The header by which an operator's retry says so, until the message has its ``Sent``.
 RERUN_HEADER = "rb_rerun"
+#: Seconds for which PENDING outlasts a message that expires.
+_AFTER_EXPIRY = 60.0
 
 #: The backend that has heard of the task which this thread is about to send, and that task's id.
 _announced: ContextVar[tuple[Writing, Any] | None] = ContextVar("sending", default=None)
 #: What to store once the broker has that task.
 _to_store: ContextVar[tuple[queued.Queued, list[Change]] | None] = ContextVar("sent", default=None)
+
+
+class _Message(NamedTuple):
+    task_id: str
+    name: str
+    headers: Meta
+    #: The fields of its record.
+    fields: Meta
+    #: The seconds for which the broker keeps it, if not for ever.
+    expires_in: float | None
 
 
 def announce(backend: Writing, task_id: Any) -> None:
@@ -63,14 +75,15 @@ def _delivery_that_sends(task_id: Any) -> Delivery | None:
 def _before_publish(
     sender: str, properties: Meta, body: Any, headers: Meta, routing_key: Any = None, **_: Any
 ) -> None:
-    task_id = properties.get("correlation_id")
+    task_id = headers.get("id") or properties.get("correlation_id")  # as in protocol 1
     _to_store.set(None)
     for header in deliveries.PLACE, deliveries.SENT:
         headers.pop(header, None)  # its sender may have copied another message's headers
     flags = deliveries.RERUN if headers.pop(RERUN_HEADER, None) else ""
-    flags += deliveries.CALLBACK * deliveries.sends_callback.get()
+    if deliveries.sends_callback.get():
+        flags += deliveries.CALLBACK
     backend, parent = _backend_for(task_id, sender, headers), running.current()
-    if earlier := _delivery_that_sends(headers.get("id", task_id)):
+    if earlier := _delivery_that_sends(task_id):
         headers[deliveries.PLACE] = earlier.place.next().to_text()
         headers[deliveries.SENT] = Sent(earlier.sent_at, earlier.flags).to_text()
         if parent and (shown := hiding.texts_shown(parent.run.request)):
@@ -83,25 +96,36 @@ def _before_publish(
     if backend is None and not headers.get("ignore_result"):
         return
     hiding.mark(backend.app if backend else current_app, body, headers)
-    if backend and not earlier:
+    if backend is None:
+        return
+    embedded = body[2] if isinstance(body, tuple) else {}
+    if earlier or embedded.get("chain") or embedded.get("chord"):
+        # RabbitMQ would drop it once it has expired, and leave open all that waits for it.
+        properties.pop("expiration", None)
+    if not earlier:
         with backend.rb_setup.tenants.of_message(headers):
-            later = () if is_step or not isinstance(body, tuple) else body[2].get("chain")
-            _describe(backend, our_id(task_id), sender, headers, routing_key, flags, later)
+            fields = {"tags": tags_in(headers), "queue": routing_key}
+            message = _Message(
+                our_id(task_id), sender, headers, fields, properties.get("expiration")
+            )
+            _describe(backend, message, flags, None if is_step else embedded.get("chain"))
 
 
-def _describe(
-    backend: Writing, task_id: str, name: str, headers: Meta, queue: Any, flags: str, later: Any
-) -> None:
+def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> None:
     """Give a new sending its headers, and prepare its PENDING and those of its later steps."""
+    task_id, name, headers, fields, expires_in = message
     setup, place = backend.rb_setup, Place.first()
     engine, pending = setup.engine, list[Change]()
     skew = engine.store.skew(task_id, may_ask=False)
     sent_at = clock.now() + (skew.behind if skew else 0)
-    fields = {"tags": tags_in(headers), "queue": queue, **workflow_fields(headers.get, task_id)}
+    fields = {**fields, **workflow_fields(headers.get, task_id)}
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
         anew = not (headers.get("parent_id") or deliveries.CALLBACK in flags)
-        pending.append(queued.pending(engine, task_id, name, place.series, fields, anew=anew))
+        change = queued.pending(engine, task_id, name, place.series, fields, anew=anew)
+        if expires_in is not None:  # after which the broker may drop it, and tell nobody
+            change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
+        pending.append(change)
     if setup.tracking and later:
         pending += _for_steps(backend, steps_of(later), headers.get("root_id") or task_id)
     if (has_record or pending) and deliveries.RECORDED not in flags:
@@ -124,7 +148,7 @@ def _for_steps(backend: Writing, steps: Iterable[Step], root_id: Any) -> Iterato
     for step in steps:
         task = task_named(backend.app, step.name)
         is_here = task is None or getattr(task.backend, "rb_setup", None) is setup
-        if step.task_id and is_here and not ignores_result(backend.app, step):
+        if step.task_id and is_here and not stores_no_result(backend.app, step):
             options = {**step.options, "root_id": step.options.get("root_id") or root_id}
             queue = options.get("queue") or getattr(task, "queue", None)
             fields = {

@@ -119,7 +119,7 @@ def start_services(worker: Worker, backends: Iterable[Writing]) -> None:
         setup, services = backend.rb_setup, worker.services
         if setup.lease:
             monitor = Monitor(backend, node, worker.holder, partial(_running, worker))
-            services.append(Service("monitor", monitor, is_over))
+            services.append(Service("monitor", monitor, is_over, _FOR_CALLS + _TO_STOP))
         if spool := setup.tenants.public.rb_engine.spool:
             spool.start()
             hand_over = HandOver(worker, backend, Relay(app, setup))

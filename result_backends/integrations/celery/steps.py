@@ -82,7 +82,7 @@ def task_named(app: Any, name: str) -> Any:
     return app.tasks.get(name) if app.finalized else None
 
 
-def ignores_result(app: Any, step: Step) -> bool:
+def stores_no_result(app: Any, step: Step) -> bool:
     """Return whether a step is known to store no result."""
     chosen = step.options.get("ignore_result")
     task = task_named(app, step.name)

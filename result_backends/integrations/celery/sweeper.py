@@ -51,7 +51,7 @@ def answering(app: Any, members: Sequence[Member]) -> set[int] | None:
                 timeout=_ANSWER_WITHIN,
             )
     except Exception as exc:
-        logger.warning("no worker is taken for dead: %s", connections.cause_of(app, exc))
+        connections.warn(app, "ask a silent worker whether it lives", exc)
         return None
     texts = {str(answer.get("ok")) for reply in replies or () for answer in reply.values()}
     return {member.holder for member in members if str(member.holder) in texts}
@@ -116,8 +116,10 @@ class Sweeper:
                 self._roster.remove(holder)
             elif member.is_swept:
                 self._see_to(member, may_fail=False)
+            elif is_running_here(member.process):
+                del self._silent_since[holder]
             elif moment - self._silent_since[holder] >= member.lease / 2:
-                suspects += [member] * (not is_running_here(member.process))
+                suspects.append(member)
         alive = self._ask(suspects) if suspects else None
         if alive is None or self._engine.outage.ended != self._outages:
             return
@@ -188,7 +190,8 @@ class Sweeper:
             else:
                 record = head if is_own else None
                 is_done = aftermath.see_to(self._backend, task.task_id, task.run_id, record)
-            left += [task] * (not is_done)
+            if not is_done:
+                left.append(task)
         return left
 
 

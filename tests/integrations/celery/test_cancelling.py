@@ -1,7 +1,7 @@
 """A cancellation holds, whoever made it."""
 
 import pytest
-from celery import chord
+from celery import chord, version_info
 
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE, fleet_of
@@ -101,6 +101,38 @@ def test_a_chord_with_a_cancelled_member_fails(fleet):
         "ChordError"
     ] * 2
     assert sorted(fleet.notes()) == ["a", "b"]
+
+
+def test_a_cancelled_step_that_stops_with_ignore_ends_its_chord(fleet):
+    fleet.worker()
+    first = fleet.step("a", then="look and ignore").set(task_id="a")
+    result = chord([first | fleet.step("b")], fleet.step("c")).delay()
+    eventually(fleet.notes)
+    fleet.store.mark_as_revoked("a")
+    assert fleet.until(result, "FAILURE").error_type == "ChordError"
+    assert fleet.store.count_by_state() == {"REVOKED": 2, "FAILURE": 1}
+
+
+def test_celerys_revoke_stops_the_retries_of_a_task_that_was_run_again(fleet):
+    fleet.worker()
+    result = fleet.step("a", then="fail, then retry for ever").delay()
+    fleet.until(result, "FAILURE")
+    fleet.open("mended")
+    assert fleet.command("retry", result.id, program="celery").returncode == 0
+    eventually(lambda: len(fleet.notes()) > 2)
+    result.revoke()
+    fleet.until(result, "REVOKED")
+
+
+@pytest.mark.skipif(version_info < (5, 7), reason="this Celery stores REVOKED for any task")
+def test_celerys_revoke_leaves_a_running_step_alone_whichever_workers_hear_it(fleet):
+    fleet.worker()
+    fleet.worker()
+    last = (fleet.step("a", gate="go") | fleet.step("b")).delay()
+    fleet.until(last.parent, "STARTED")
+    assert len(fleet.app.control.revoke(last.parent.id, reply=True, limit=2, timeout=PATIENCE)) == 2
+    fleet.open("go")
+    assert last.get(PATIENCE) == "a"
 
 
 def test_a_cancelled_tasks_own_retry_does_not_start(fleet):

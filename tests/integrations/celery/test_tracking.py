@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from celery import chain, chord, group
+from celery import chain, chord, group, xstarmap
 from starlette.testclient import TestClient
 
 from result_backends._runs.queued import Queued
@@ -233,6 +233,8 @@ def test_a_password_in_an_argument_reaches_neither_the_store_nor_a_page(fleet_of
     assert "public-bob" in page_of(fleet, public)
     assert not any(text.encode() in dump_of(server) for text in (SECRET, "hidden-ann"))
     fleet.open("open")
+    results.append(xstarmap(fleet.app.signature("echo"), [("ann", SECRET)]).delay())
+    results.append(fleet.app.send_task("decorated", ["ann", SECRET]))
     for result in *results, hidden:
         assert "args" not in fleet.until(result, "FAILURE").extra
         assert SECRET not in page_of(fleet, result)
@@ -290,6 +292,14 @@ def test_two_thousand_updates_leave_a_few_kilobytes_on_redis(fleet_of, own_serve
     with server.client() as client:
         keys = list(client.scan_iter(f"*{result.id}*"))
         eventually(lambda: 0 < sum(client.memory_usage(key, samples=0) for key in keys) < 8000)
+
+
+def test_pending_goes_by_the_tasks_id_and_ends_soon_after_its_message_expires(configured):
+    backend = configured()
+    sent = backend.app.send_task("echo", [1], correlation_id="request 1", expires=30)
+    backend.store.close()
+    meta = backend.store.get_task_meta(sent.id)
+    assert (meta.expires_at - meta.created_at).total_seconds() == pytest.approx(90, abs=5)
 
 
 def test_a_sender_never_waits_for_the_store_and_keeps_a_bounded_number(configured, monkeypatch):

@@ -104,7 +104,7 @@ def with_old_results(project):
 
 
 def test_import_reads_django_celery_results(anywhere):
-    project.set(CELERY_RESULT_EXTENDED=True)
+    anywhere.set(CELERY_RESULT_EXTENDED=True)
     with_old_results(anywhere.set(USE_TZ=False, TIME_ZONE="Asia/Tokyo"))
     assert "Imported 3 tasks and 1 saved group." in anywhere.manage(
         "result_backends", "import", "django-db"
