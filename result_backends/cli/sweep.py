@@ -100,6 +100,6 @@ def _say_swept(task_ids: list[str], older_than: float | None, dry_run: bool) -> 
     tasks = output.counted(len(task_ids), "task")
     verb = "Would fail" if dry_run else "Failed"
     if older_than is None:
-        output.note(f"{verb} {tasks} whose lease has lapsed. For others, add --older-than.")
+        output.note(f"{verb} {tasks} whose lease has lapsed. To go by age, use --older-than.")
     else:
         output.note(f"{verb} {tasks} with no update for {output.span(older_than)}.")

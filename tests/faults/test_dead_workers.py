@@ -1,5 +1,6 @@
 """A dead worker's tasks end by themselves, and a living task is never failed."""
 
+import signal
 import socket
 import time
 
@@ -72,6 +73,19 @@ def test_a_killed_workers_chain_and_chord_fail_and_their_errbacks_run(fleet_of, 
     eventually(lambda: len(fleet.notes()) == 4)
     eventually(lambda: not Roster(fleet.store.rb_engine, LEASE).silent())
     assert sorted(fleet.notes()) == ["a", "c", "errback ChordError", "errback TaskStuck"]
+
+
+def test_a_cold_shutdown_fails_the_tasks_that_no_broker_will_deliver_again(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"))
+    worker = fleet.worker()
+    first, last = running_pipeline(fleet)
+    late = fleet.step("late", task="late step", gate="go").delay()
+    fleet.until(late, "STARTED")
+    worker.process.send_signal(signal.SIGQUIT)
+    worker.process.wait(PATIENCE)
+    assert [fleet.meta(each).error_type for each in (first, last)] == ["WorkerLostError"] * 2
+    assert "errback WorkerLostError" in fleet.notes()
+    assert not fleet.meta(late).ready
 
 
 @slow

@@ -94,7 +94,7 @@ def test_a_real_worker_and_a_blocking_get_ride_out_an_outage(start, own_server, 
 @pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb"])
 def test_results_outlast_an_outage_far_longer_than_call_timeout(start, own_server, store, tmp_path):
     server = own_server(SERVERS[store]())
-    app = start(server.url() + "?call_timeout=1&attempt_timeout=1")
+    app = start(server.url() + "?call_timeout=1&attempt_timeout=1&spool=true")
     assert app.results.get_result(app.add.send(0, 0), **WAIT) == 0
     with server.killed():
         messages = [app.tallied.send(n, str(tmp_path)) for n in range(30)]

@@ -210,7 +210,7 @@ async def test_results_outlast_an_outage_far_longer_than_call_timeout(
     start, own_server, store, tmp_path, log
 ):
     server = own_server(SERVERS[store]())
-    async with start(server.url() + "?call_timeout=1&attempt_timeout=1") as app:
+    async with start(server.url() + "?call_timeout=1&attempt_timeout=1&spool=true") as app:
         await outcome(await app.add.kiq(0, 0))
         backend = app.broker.result_backend.backend
         with server.killed():

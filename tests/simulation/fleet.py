@@ -306,7 +306,8 @@ class Fleet(Simulation):
             has_retried = run.returned_at < self.world.time - _GRACE and not run.has_outcome
             run.has_gone_on = has_retried and is_graceful and run.process is worker.child
             run.has_outcome &= is_safe or meta.ready
-            run.is_unknown = not (is_safe or worker.is_known(run, meta))
+            # No sweep fails a late task, so one that was acknowledged is only shown as lost.
+            run.is_unknown = not (is_safe or (worker.is_known(run, meta) and not job.is_late))
             if run.is_unknown:
                 job.runs += [run] * (run not in job.runs)
         worker.kill()

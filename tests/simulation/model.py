@@ -601,7 +601,8 @@ class Model:
     def _was_stopped(self, run):
         """Return whether a run has stopped when it was cancelled, or an operator has deleted it."""
         acts = [w.act for w in self._history[run.task_id] if w and w.act and w.state == "REVOKED"]
-        return any(act is run or act.kind == "forget action" for act in acts)
+        is_final = "REVOKED" in self._features.final_states  # so its own REVOKED is refused
+        return any(is_final or act is run or act.kind == "forget action" for act in acts)
 
     def check_outcomes(self):
         """Check, once the spools are empty, that no acknowledged outcome is missing."""

@@ -62,6 +62,11 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         os.kill(os.getpid(), signal.SIGKILL)
     if then == "ignore":
         raise Ignore
+    if then == "store and ignore":
+        self.update_state(state="SUCCESS", meta=label)
+        raise Ignore
+    if then == "replace":
+        raise self.replace(app.signature(value))
     if then == "drop the chain":
         self.request.chain = None
     return label if value is None else value

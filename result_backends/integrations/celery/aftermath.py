@@ -57,7 +57,7 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
         reason = cancelling.reason_in(engine, record)
         _end_chain(backend, request, TaskRevokedError(reason), states.REVOKED)
         backend.mark_as_revoked(task_id, reason, request=request, store_result=False)
-    elif record and _is_awaited(backend, request):
+    elif record and backend.rb_is_awaited(request):
         lost = WorkerLostError("its worker died before it had reported")
         backend.on_chord_part_return(request, states.FAILURE, lost)
     messages.drop(engine, [run_id])
@@ -76,11 +76,6 @@ def _end_chain(backend: Any, request: Any, error: BaseException, state: str) -> 
     """End the later steps, which Celery's own call would not, since it stores nothing here."""
     steps, request.chain = steps_of(request.chain), None
     end_steps(backend, steps, error, state)
-
-
-def _is_awaited(backend: Any, request: Any) -> bool:
-    has_chord = request.chord and backend.rb_setup.engine.store.groups
-    return bool(has_chord and backend.rb_chord(request.group).group.awaits(request.id))
 
 
 def _error_of(backend: Any, record: Record | None) -> BaseException:

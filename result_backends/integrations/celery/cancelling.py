@@ -36,7 +36,8 @@ def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, reques
         return True
     if has_ended_it(head) and not delivery.is_redelivery:  # another sending has ended in it
         return False
-    return delivery.sent_at <= last_write_time(head)
+    # A replacement is sent later than the task whose id it bears.
+    return bool(request.replaced_task_nesting) or delivery.sent_at <= last_write_time(head)
 
 
 def reason_in(engine: Engine, cancellation: Record) -> str:

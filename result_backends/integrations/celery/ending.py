@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from celery import states
-from celery.exceptions import ChordError, TaskRevokedError
+from celery.exceptions import BackendError, ChordError, Retry, TaskRevokedError, WorkerLostError
 
 from result_backends._engine.changes import WAS_DELETED
 from result_backends._runs.run import Role
 from result_backends.integrations.celery import cancelling, deliveries
+from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import run_for
-from result_backends.integrations.celery.steps import end_steps, steps_of, stores_no_result
+from result_backends.integrations.celery.steps import (
+    end_steps,
+    steps_of,
+    stores_no_result,
+    task_named,
+)
+from result_backends.integrations.celery.translation import translating
 from result_backends.integrations.celery.writing import Writing
+
+#: What a worker gives as the reason for a RETRY when it kills a task, as in a cold shutdown.
+_KILLED = "cancelled by Celery"
 
 
 class Ending(Writing):
@@ -23,6 +34,8 @@ class Ending(Writing):
     """
 
     on_chord_part_return: Callable[..., None]
+    get_task_meta: Callable[..., Any]
+    rb_chord: Callable[..., Any]
     _call_task_errbacks: Callable[..., None]
 
     def mark_as_failure(
@@ -41,6 +54,24 @@ class Ending(Writing):
                 self._call_task_errbacks(request, exc, traceback)
 
         self._off_the_main_loop(request, task_id, fail)
+
+    def mark_as_retry(
+        self,
+        task_id: Any,
+        exc: Any,
+        traceback: Any = None,
+        request: Any = None,
+        *args: Any,
+        **keywords: Any,
+    ) -> Any:
+        """Store RETRY, or fail a task that its worker has killed and will not get again."""
+        is_killed = request and isinstance(exc, Retry) and exc.message == _KILLED
+        task = task_named(self.app, request.task) if is_killed else None
+        if task is None or task.acks_late:
+            return super().mark_as_retry(task_id, exc, traceback, request, *args, **keywords)  # type: ignore[misc]
+        stores = task.store_errors_even_if_ignored or not ignores_result(task, request)
+        error = WorkerLostError("its worker was shut down while it ran")
+        return self.mark_as_failure(task_id, error, None, request, stores)
 
     def mark_as_revoked(
         self,
@@ -87,6 +118,28 @@ class Ending(Writing):
         for step in steps:
             is_stored = are_recorded and not stores_no_result(self.app, step)
             end_steps(self, [step], for_steps, state, traceback, stores=is_stored)
+
+    def rb_end_unknown(self, request: Any, error: Exception) -> None:
+        """End what waits for a task that this worker lacks. Celery fails only the task itself."""
+
+        def end() -> None:
+            if request.chord:
+                self.on_chord_part_return(request, states.FAILURE, error)
+            end_steps(self, steps_of(request.chain), error, states.FAILURE)
+
+        self._off_the_main_loop(request, request.id, end)
+
+    def rb_is_awaited(self, request: Any) -> bool:
+        """Return whether a task's chord still waits for its report."""
+        has_chord = request.chord and self._has_groups
+        return bool(has_chord and self.rb_chord(request.group).group.awaits(request.id))
+
+    def rb_report_stored(self, request: Any) -> None:
+        """Report to its chord for a task that has stored its own outcome and raised ``Ignore``."""
+        with suppress(BackendError), translating:
+            if self.rb_is_awaited(request):
+                meta = self.get_task_meta(request.id, cache=False)
+                self.on_chord_part_return(request, meta["status"], meta["result"])
 
     def _fail_chain(self, chain: Any, exc: Any, *args: Any, **keywords: Any) -> None:
         """Do nothing. Celery 5.7 calls this for a chord's error, which ends its steps below."""

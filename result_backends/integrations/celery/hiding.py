@@ -13,8 +13,9 @@ from celery.utils.functional import maybe_list
 from celery.utils.saferepr import saferepr
 
 from result_backends.codec.jsonable import jsonable
+from result_backends.codec.masking import MASKED_ARGS
 from result_backends.codec.secret_texts import holds_secrets
-from result_backends.integrations._messages import masked_places
+from result_backends.integrations._messages import masked_places, named_arguments
 from result_backends.integrations.celery.steps import steps_of, task_named
 from result_backends.urls import MASK
 
@@ -39,12 +40,12 @@ def _celerys_text(app: Any, name: str, value: Any) -> str:
     return str(saferepr(value, getattr(app.amqp, f"{name}repr_maxsize"), levels))
 
 
-def mark(app: Any, body: Any, headers: dict[str, Any]) -> None:
+def mark(app: Any, body: Any, headers: dict[str, Any], options: Mapping[str, Any]) -> None:
     """Say in a message what its sender hid. Celery fills both reprs, whether it did or not."""
-    if not isinstance(body, tuple):
-        return  # protocol 1, which has neither
-    for name, value in zip(_PARTS, body, strict=False):
-        shown = headers.get(f"{name}repr")
+    # In protocol 1 the body is a dict, and only the sender's options have the reprs.
+    values, texts = (body, headers) if isinstance(body, tuple) else (map(body.get, _PARTS), options)
+    for name, value in zip(_PARTS, values, strict=False):
+        shown = texts.get(f"{name}repr")
         if not value or shown is None or _is_whole(shown, value):
             continue
         if shown != _celerys_text(app, name, value):
@@ -128,6 +129,20 @@ def _before_running(task: Any, **_: Any) -> None:
 def connect() -> None:
     """Look at each task as it starts. This costs a little, so only ``result_extended`` asks."""
     signals.task_prerun.connect(_before_running)
+
+
+def arguments_by_name(task: Any, request: Any) -> list[Any]:
+    """Return a task's arguments as ``named_arguments`` does, and those of the task that it maps."""
+    found = named_arguments(task.run, request.args, request.kwargs)
+    if task.name not in ("celery.map", "celery.starmap"):
+        return found
+    given = {name: value for part in found for name, value in part.items()}
+    calls = [[each] if task.name == "celery.map" else each for each in given.get("it") or ()]
+    calls = [call for call in calls if isinstance(call, list | tuple)]
+    mapped = task_named(task.app, (given.get("task") or {}).get("task", ""))
+    places = masked_places(mapped and mapped.run, max(calls, key=len, default=()))
+    secrets = (call[n] for call in calls for n in places.get(MASKED_ARGS, ()) if n < len(call))
+    return [*({"password": secret} for secret in secrets), *found]
 
 
 def enough_to_fail(

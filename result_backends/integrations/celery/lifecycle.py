@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import signals
+from celery.app.task import Context
+from celery.exceptions import NotRegistered
+from kombu.exceptions import ContentDisallowed, DecodeError
 
 from result_backends._journal.thinning import Thinning
 from result_backends._runs.queued import Queued
 from result_backends._runtime.threads import spawn
 from result_backends.integrations.celery import cancelling, deliveries, internals, main_loop
 from result_backends.integrations.celery.config import open_setups, open_spools
+from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.running import wrap_tracers
 from result_backends.integrations.celery.workers import Worker, worker_of, workers
 from result_backends.integrations.celery.writing import Writing
@@ -84,6 +89,15 @@ def _discarding(on_failure: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
+def _on_unknown(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
+    if isinstance(backend := sender.app.backend, Ending):
+        with suppress(ContentDisallowed, DecodeError):
+            body = message.payload
+            embedded = body if isinstance(body, dict) else body[2] or {}  # a dict in protocol 1
+            request = Context({**(message.headers or {}), **embedded}, id=id)
+            backend.rb_end_unknown(request, NotRegistered(name))
+
+
 def _on_worker_ready(sender: Any, **_: Any) -> None:
     _adopt(sender)
 
@@ -128,6 +142,7 @@ def _on_worker_shutdown(sender: Any, **_: Any) -> None:
 signals.worker_init.connect(on_worker_init)
 signals.worker_ready.connect(_on_worker_ready)
 signals.task_received.connect(_on_received)
+signals.task_unknown.connect(_on_unknown)
 signals.worker_process_init.connect(_on_process_init)
 signals.worker_process_shutdown.connect(_on_process_shutdown)
 signals.worker_shutting_down.connect(_on_shutting_down)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -26,8 +27,7 @@ from result_backends._runs.task import as_current
 from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
-from result_backends.integrations._messages import named_arguments
-from result_backends.integrations.celery import cancelling, deliveries, recipes
+from result_backends.integrations.celery import cancelling, deliveries, hiding, recipes
 from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun, announce
@@ -72,8 +72,9 @@ class Tracer:
         backend, delivery = task.backend, request and deliveries.delivery_in(request)
         if not (delivery and isinstance(backend, Ending)):
             return call()
-        args, kwargs = request["properties"].pop(deliveries.ARGUMENTS, (args, kwargs))
-        arrived = _Arrived(request, args, kwargs)
+        sent = request["properties"].pop(deliveries.ARGUMENTS, (args, kwargs))
+        is_shared = sent[1] is kwargs  # as in protocol 1, where the task could change them
+        arrived = _Arrived(request, *(copy.deepcopy(sent) if is_shared else sent))
         setup = backend.rb_setup
         with setup.tenants.of_request(arrived):
             try:
@@ -119,7 +120,7 @@ class Running:
         run.before_lease = self._keep_message
         announce(run)
         run.standing.begin()
-        named = partial(named_arguments, self._task.run, request.args, request.kwargs)
+        named = partial(hiding.arguments_by_name, self._task, request)
         tokens = _current.set(self), task_arguments.set(named)
         try:
             with as_current(run):
@@ -200,6 +201,8 @@ class Running:
             )
             self._backend.mark_as_revoked(run.task_id, reason, run.request, stores)
             return
+        if state == states.IGNORED and run.standing.outcome and run.request.chord:
+            self._backend.rb_report_stored(run.request)
         has_ended = state == states.SUCCESS
         if self._ignores_result:
             if not (run.standing.outcome or run.updates):

@@ -93,9 +93,10 @@ def _before_publish(
         flags += parent.flags_for_next_step()
     elif parent and headers.get("replaced_task_nesting", 0) > parent.nesting:
         parent.is_replaced = True
+        flags += parent.flags_for_next_step()
     if backend is None and not headers.get("ignore_result"):
         return
-    hiding.mark(backend.app if backend else current_app, body, headers)
+    hiding.mark(backend.app if backend else current_app, body, headers, properties)
     if backend is None:
         return
     embedded = body[2] if isinstance(body, tuple) else {}

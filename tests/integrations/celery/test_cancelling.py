@@ -87,6 +87,26 @@ def test_the_steps_after_a_cancelled_one_never_start(fleet_of, url, then):
     assert fleet.meta(last.parent).status == "REVOKED"
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+def test_a_cancellation_holds_for_what_replaces_the_task(fleet, shape, when):
+    fleet.worker(concurrency=1)
+    first, last = fleet.step("b", gate="after"), fleet.step("c")
+    canvas = first | last if shape == "chain" else chord([first], last)
+    replaced = fleet.step("a", canvas, gate="before", then="replace")
+    result = (replaced | fleet.step("d")).delay()
+    if when == "after":
+        fleet.open("before")
+    ran = ["a", "b"] if when == "after" else ["a"]
+    eventually(lambda: fleet.notes() == ran, PATIENCE)
+    fleet.store.mark_as_revoked(result.parent.id)
+    fleet.open("before")
+    fleet.open("after")
+    eventually(lambda: fleet.meta(result).ready, PATIENCE)
+    assert after_all_that_is_queued(fleet) == ran
+    assert fleet.meta(result.parent).status in ("REVOKED", "FAILURE" if shape == "chord" else None)
+
+
 def test_a_chord_with_a_cancelled_member_fails(fleet):
     running = chord([fleet.step("a", gate="go"), fleet.step("b")], fleet.step("c")).delay()
     queued = chord([fleet.step("d") | fleet.step("e")], fleet.step("f")).delay()

@@ -132,6 +132,30 @@ def test_on_message_hears_nothing_of_tracking(fleet):
     assert [meta["status"] for meta in heard] == ["SUCCESS"]
 
 
+def test_what_waits_for_a_task_that_the_worker_lacks_fails(fleet):
+    fleet.worker()
+    unknown = fleet.step("a", task="nobody knows this")
+    chained = (unknown.clone() | fleet.step("b")).delay()
+    joined = chord([unknown.clone(), fleet.step("c")], fleet.step("d")).delay()
+    assert fleet.until(chained, "FAILURE").error_type == "NotRegistered"
+    assert fleet.until(joined, "FAILURE").error_type == "ChordError"
+
+
+def test_a_chord_takes_the_outcome_that_a_member_stores_before_it_raises_ignore(fleet):
+    fleet.worker()
+    members = [fleet.step("a", then="store and ignore"), fleet.step("b")]
+    assert chord(members, fleet.step("c")).delay().get(PATIENCE) == ["a", "b"]
+
+
+def test_hidden_arguments_are_not_stored_in_protocol_1(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"), task_protocol=1)
+    fleet.worker()
+    hidden = fleet.app.send_task("pops", [[1]], argsrepr="(…)")
+    public = fleet.app.send_task("pops", [[1]])
+    assert "args" not in fleet.until(hidden, "FAILURE").extra
+    assert fleet.until(public, "FAILURE").extra["args"] == [[1]]
+
+
 def test_a_task_that_stores_no_outcome_leaves_no_open_record(fleet):
     fleet.worker()
     probe = fleet.step("probe").delay()
@@ -234,6 +258,8 @@ def test_a_password_in_an_argument_reaches_neither_the_store_nor_a_page(fleet_of
     assert not any(text.encode() in dump_of(server) for text in (SECRET, "hidden-ann"))
     fleet.open("open")
     results.append(xstarmap(fleet.app.signature("echo"), [("ann", SECRET)]).delay())
+    calls = [(folder, "ann", SECRET)]
+    results.append(xstarmap(fleet.app.signature("sign_in"), calls).delay())
     results.append(fleet.app.send_task("decorated", ["ann", SECRET]))
     for result in *results, hidden:
         assert "args" not in fleet.until(result, "FAILURE").extra
