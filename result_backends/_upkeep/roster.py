@@ -80,10 +80,13 @@ class Roster:
         new = changes.internal(_ROSTER_ID, " roster", payload, ttl if holders else changes.AT_ONCE)
         return bool(self._engine.write(changes.if_unchanged(new, old), "roster"))
 
+    def holders(self) -> set[int]:
+        """Return the names of the workers' signs of life."""
+        return _holders_in(self._engine.read(_ROSTER_ID, "roster"))
+
     def silent(self) -> dict[int, Member | None]:
         """Return the workers that show no sign of life, with None for one whose record is gone."""
-        engine = self._engine
-        holders = _holders_in(engine.read(_ROSTER_ID, "roster"))
+        engine, holders = self._engine, self.holders()
         ids = {each: _member_id(each) for each in holders - living(engine, "roster", holders)}
         found = engine.read_many(list(ids.values()), "roster") if ids else {}
         return {holder: _member_in(found.get(key)) for holder, key in sorted(ids.items())}

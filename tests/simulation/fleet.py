@@ -59,6 +59,8 @@ class FleetModel(Model):
     def __init__(self, *args, on_stuck):
         super().__init__(*args)
         self._on_stuck = on_stuck
+        #: The ids for which a worker's start or progress has landed after that worker's death.
+        self.written_late = set()
 
     def describe(self, batch):
         return ", ".join(f"{sent.state} for {sent.task_id[:8]}" for sent in batch)
@@ -69,6 +71,8 @@ class FleetModel(Model):
             for sent in itertools.compress(batch, accepted):
                 if not sent.state.startswith(" ") or sent.deletes:
                     self._log("stored", f"{sent.task_id}: {sent.state} by {thread.name}")
+                if thread.process.killed and sent.state in ("STARTED", "PROGRESS"):
+                    self.written_late.add(sent.task_id)
                 if sent.is_provisional:
                     self._on_stuck(sent.task_id)
             return accepted
@@ -298,6 +302,7 @@ class Fleet(Simulation):
 
     def _replace(self, worker, is_graceful):
         self._move("kill", f"{worker.name}, and delete its disk")
+        is_enrolled = worker.is_enrolled(self._observer)
         for run in worker.runs:
             job, meta = self.jobs[run.task_id], self._observer.get_task_meta(run.task_id)
             is_safe = job.is_late or (is_graceful and run.returned_at < math.inf)
@@ -307,7 +312,8 @@ class Fleet(Simulation):
             run.has_gone_on = has_retried and is_graceful and run.process is worker.child
             run.has_outcome &= is_safe or meta.ready
             # No sweep fails a late task, so one that was acknowledged is only shown as lost.
-            run.is_unknown = not (is_safe or (worker.is_known(run, meta) and not job.is_late))
+            is_known = is_enrolled and worker.is_known(run, meta) and not job.is_late
+            run.is_unknown = not (is_safe or is_known)
             if run.is_unknown:
                 job.runs += [run] * (run not in job.runs)
         worker.kill()
@@ -356,6 +362,7 @@ class Fleet(Simulation):
         for job in self.jobs.values():
             is_unknown = any(run.is_unknown for each in job.workflow for run in each.runs)
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
+            is_unknown |= job.task_id in self.model.written_late
             self.model.check("ends", job not in still_open, text, is_unknown and "unknown run")
             meta = self._observer.get_task_meta(job.task_id)
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:

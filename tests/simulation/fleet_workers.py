@@ -16,6 +16,7 @@ from celery.exceptions import WorkerLostError
 from kombu.utils import json
 
 from result_backends._runtime import clock
+from result_backends._upkeep.roster import Roster
 from result_backends.integrations.celery import (
     CeleryBackend,
     config,
@@ -154,6 +155,9 @@ class Worker:
         if self.name in network.cut_off:
             return math.inf
         return max(map(network.hindered_until, (self.main, self.child)))
+
+    def is_enrolled(self, store):
+        return self._own.holder in Roster(store.rb_engine, 1).holders()
 
     def is_known(self, run, meta):
         """Return whether a task is ready or its start is stored, and any report has been made."""
