@@ -7,7 +7,7 @@ import json
 import random
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -114,9 +114,6 @@ class Shop:
 
     def connect(self) -> nullcontext[Shop]:
         return nullcontext(self)  # the pool is always there
-
-    def revoke(self, task_ids: Sequence[str]) -> None:
-        """Do nothing, since the jobs ask the store whether they are cancelled."""
 
     def sending(self, meta: TaskMeta) -> Sending:
         if meta.task_id not in self._task_ids:

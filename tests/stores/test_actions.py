@@ -30,16 +30,13 @@ class Queue:
     """A broker that remembers what it is given."""
 
     def __init__(self):
-        self.sent, self.revoked = [], []
+        self.sent = []
 
     def connect(self):
         return nullcontext(self)
 
     def sending(self, meta):
         return partial(self.sent.append, meta.task_id)
-
-    def revoke(self, task_ids):
-        self.revoked += task_ids
 
 
 COSMOS = pytest.param("cosmos", marks=pytest.mark.slow)
@@ -93,7 +90,7 @@ def test_an_outcome_between_the_read_and_the_write_is_kept(backend, action):
     ):
         (reason,) = reasons(backend, action, chosen, queue)
     assert reason.startswith(CHANGED)
-    assert (backend.get_task_meta("t").result.args, queue.sent, queue.revoked) == (("new",), [], [])
+    assert (backend.get_task_meta("t").result.args, queue.sent) == (("new",), [])
 
 
 def test_a_delete_leaves_nothing_and_spares_what_comes_after_it(backend):
@@ -135,23 +132,24 @@ def test_operators_at_once_take_each_task_once_and_account_for_all(backend, acti
 def test_progress_before_every_write_does_not_save_a_task(backend, action):
     backend.mark_as_started("t")
     chosen = seen(backend, "t")
-    with before_each_write(backend, partial(backend.mark_as_started, "t", {"done": 1})):
+    progress = partial(backend.store_result, "t", {"done": 1}, "STARTED", if_state="STARTED")
+    with before_each_write(backend, progress):
         assert reasons(backend, action, chosen) == [None]
-    assert backend.get_task_meta("t").status == ("REVOKED" if action == "cancel" else "PENDING")
+    assert backend.get_task_meta("t").status == "REVOKED"
 
 
 def test_a_rerun_is_not_taken_for_progress(backend):
-    """A Celery task with default settings stores no start, so only its progress shows."""
+    """A Celery task without tracking stores no start, so only its progress shows."""
     backend.store_result("t", 1, "PROGRESS")
     chosen, queue = seen(backend, "t"), Queue()
     backend.mark_as_failure("t", KeyError())
     assert reasons(backend, "retry", seen(backend, "t"), queue) == [None]
     backend.store_result("t", 1, "PROGRESS")
     assert reasons(backend, "cancel", chosen, queue) == [CHANGED]
-    assert (backend.get_task_meta("t").status, queue.revoked) == ("PROGRESS", [])
+    assert backend.get_task_meta("t").status == "PROGRESS"
     now = seen(backend, "t")
     backend.store_result("t", 2, "PROGRESS")
-    assert (reasons(backend, "cancel", now, queue), queue.revoked) == ([None], ["t"])
+    assert reasons(backend, "cancel", now, queue) == [None]
 
 
 def test_a_task_that_was_sent_anew_has_changed_but_not_one_that_retries(backend):
@@ -250,7 +248,7 @@ def test_a_delete_drops_a_write_that_is_being_retried(opened):
         patch.object(backend.rb_engine.hooks, "own_sleep", lambda: delete),
     ):
         assert not backend.mark_as_done("t")
-    assert not backend.get_task_meta("t").exists
+    assert backend.get_task_meta("t").status == "REVOKED"
 
 
 def test_a_queued_task_that_has_started_is_left_unless_it_was_given_by_id(opened):
@@ -260,20 +258,6 @@ def test_a_queued_task_that_has_started_is_left_unless_it_was_given_by_id(opened
     backend.mark_as_started("t")
     assert reasons(backend, "cancel", chosen) == [f"{CHANGED}, to STARTED"]
     assert list(operator.cancel(chosen, even_if_changed=True)) == [("t", None)]
-
-
-def test_workers_that_could_not_be_told_are_told_the_next_time(opened):
-    backend, queue = opened("memory://"), Queue()
-    backend.mark_as_started("t")
-    chosen = seen(backend, "t")
-    with patch.object(queue, "revoke", side_effect=BrokerError("gone")):
-        outcomes = Operator(backend.rb_engine, queue).cancel(chosen)
-        assert "may not have been told" in next(outcomes).reason
-        with pytest.raises(BrokerError):
-            next(outcomes)
-    for again in chosen, seen(backend, "t"):
-        reasons(backend, "cancel", again, queue)
-    assert queue.revoked == ["t", "t"]
 
 
 def test_a_retry_that_could_not_be_sent_is_not_reported_as_done(opened):

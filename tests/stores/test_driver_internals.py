@@ -126,7 +126,7 @@ def test_a_workers_request_can_be_discarded_as_revoked(app):
     request = Request(
         message, lambda *_: acknowledged.append(True), app=app, task=job, decoded=True
     )
-    internals.discard_as_revoked(request)
+    internals.discard_as_revoked(request, "revoked")
     assert (request.revoked(), acknowledged) == (True, [True])
     assert app.AsyncResult("discarded").state == "REVOKED"
 

@@ -10,7 +10,7 @@ from tests.support.servers import PASSWORD
 
 
 def test_migrate_makes_the_tables_and_transactions_do_not_reach_them(anywhere):
-    anywhere.add("shop/settings.py", "CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS['create_schema'] = 0")
+    anywhere.set(CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS={"create_schema": 0})
     anywhere.manage("migrate")
     seen = anywhere.python("""
         import io, pickle, subprocess, sys

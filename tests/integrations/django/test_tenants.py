@@ -258,7 +258,7 @@ def test_the_command_takes_a_tenant_and_never_merges_tenants(project):
 @pytest.mark.slow
 def test_a_real_worker_stores_each_task_with_its_tenant(on_each_store, shared_server):
     project = on_each_store.use_broker(shared_server("redis"))
-    project.add("shop/settings.py", "CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS['heartbeat'] = 30")
+    project.set(CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS={"heartbeat": 30})
     with project.worker():
         project.python("""
             from celery import chord

@@ -59,7 +59,7 @@ _DJANGO, _PYTEST = ("manage.py", "test", "--noinput"), ("-m", "pytest", "-q", "s
 def prepared(project, more=""):
     (project.folder / "shop/tests.py").unlink()
     project.add("shop/test_all.py", _TESTS + more)
-    project.add("shop/settings.py", "CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS['spool'] = True")
+    project.set(CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS={"spool": True})
     project.python("get_backend().mark_as_failure('real', 'kept')")
     return project
 
