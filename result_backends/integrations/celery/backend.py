@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery import exceptions, signals, states
+from celery import exceptions, states
 from celery.backends.base import BaseBackend, BaseKeyValueStoreBackend
 from celery.exceptions import ImproperlyConfigured
 from celery.result import result_from_tuple
@@ -302,15 +302,3 @@ class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBac
 
         if self._has_groups and request.id and request.group:
             self._off_the_main_loop(request, request.id, report)
-
-
-def _on_unknown_task(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
-    """Tell the task's tenant too, since Celery has stored that failure without the headers."""
-    backend = sender.app.backend
-    if isinstance(backend, CeleryBackend):
-        with backend.tenants.of_message(message.headers or {}):
-            if backend.tenants.current() is not backend.tenants.public:
-                backend.mark_as_failure(id, exceptions.NotRegistered(name))
-
-
-signals.task_unknown.connect(_on_unknown_task)

@@ -16,6 +16,7 @@ from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import run_for
 from result_backends.integrations.celery.steps import (
     end_steps,
+    leave_errbacks_to_outer_chords,
     steps_of,
     stores_no_result,
     task_named,
@@ -123,6 +124,9 @@ class Ending(Writing):
         """End what waits for a task that this worker lacks. Celery fails only the task itself."""
 
         def end() -> None:
+            tenants = self._setup.tenants
+            if tenants.current() is not tenants.public:  # Celery has stored it without its tenant
+                self.mark_as_failure(request.id, error)
             if request.chord:
                 self.on_chord_part_return(request, states.FAILURE, error)
             end_steps(self, steps_of(request.chain), error, states.FAILURE)
@@ -146,6 +150,7 @@ class Ending(Writing):
 
     def chord_error_from_stack(self, callback: Any, exc: Any = None) -> Any:
         """Fail a chord's callback, and with it all that the callback holds or is followed by."""
+        leave_errbacks_to_outer_chords(callback)
         failure = super().chord_error_from_stack(callback, exc)  # type: ignore[misc]
         error = exc or getattr(failure, "exception", None) or ChordError("the chord has failed")
         end_steps(self, steps_of([callback]), error, states.FAILURE, if_pending=True)

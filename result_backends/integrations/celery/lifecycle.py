@@ -91,11 +91,11 @@ def _discarding(on_failure: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_unknown(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
     if isinstance(backend := sender.app.backend, Ending):
+        headers, embedded = message.headers or {}, dict[str, Any]()
         with suppress(ContentDisallowed, DecodeError):
             body = message.payload
             embedded = body if isinstance(body, dict) else body[2] or {}  # a dict in protocol 1
-            request = Context({**(message.headers or {}), **embedded}, id=id)
-            backend.rb_end_unknown(request, NotRegistered(name))
+        backend.rb_end_unknown(Context({**headers, **embedded}, id=id), NotRegistered(name))
 
 
 def _on_worker_ready(sender: Any, **_: Any) -> None:

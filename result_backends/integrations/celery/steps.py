@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from celery.app.task import Context
@@ -75,6 +76,29 @@ def _steps(signature: Signature, membership: Mapping[str, Any], reports: bool) -
 
 def _members(tasks: Any) -> Iterable[Signature]:
     return maybe_list(tasks) or ()
+
+
+def leave_errbacks_to_outer_chords(callback: Signature) -> None:
+    """Unlink from a chord's callback the errbacks that a chord around it will run.
+
+    Celery links those to an inner chord too, since on its own backends the outer one never ends.
+    """
+
+    def holders(signature: Signature) -> list[Any]:
+        return [signature.get("options") or {}, *(step.options for step in steps_of([signature]))]
+
+    def call(errback: Signature) -> tuple[Any, ...]:
+        return errback["task"], list(errback["args"]), errback["kwargs"]
+
+    outer = [step.membership["chord"] for step in steps_of([callback]) if step.membership]
+    theirs = [
+        call(errback)
+        for options in chain.from_iterable(map(holders, outer))
+        for errback in maybe_list(options.get("link_error")) or ()
+    ]
+    for options in holders(callback) if theirs else ():
+        if errbacks := maybe_list(options.get("link_error")):
+            options["link_error"] = [each for each in errbacks if call(each) not in theirs]
 
 
 def task_named(app: Any, name: str) -> Any:

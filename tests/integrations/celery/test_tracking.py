@@ -132,6 +132,18 @@ def test_on_message_hears_nothing_of_tracking(fleet):
     assert [meta["status"] for meta in heard] == ["SUCCESS"]
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_outer_chord_fails_with_an_inner_one_and_its_errback_runs_once(fleet, steps):
+    fleet.worker(concurrency=1)
+    body = fleet.step("c") if steps == 1 else fleet.step("c") | fleet.step("d")
+    inner = chord([fleet.step("a"), fleet.step("b", then="fail")], body)
+    outer = chord([fleet.step("e"), inner], fleet.step("f"))
+    outer.link_error(fleet.errback())
+    assert fleet.until(outer.delay(), "FAILURE").error_type == "ChordError"
+    fleet.step("last").delay().get(PATIENCE)
+    assert fleet.notes().count("errback ChordError") == 1
+
+
 def test_what_waits_for_a_task_that_the_worker_lacks_fails(fleet):
     fleet.worker()
     unknown = fleet.step("a", task="nobody knows this")
