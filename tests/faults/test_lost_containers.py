@@ -35,6 +35,8 @@ def test_results_outlive_a_worker_that_is_stopped_in_an_outage(fleet_of, server,
         tasks = ["step", "late step"] * 5
         results = [fleet.step(str(n), task=task).delay() for n, task in enumerate(tasks)]
         eventually(lambda: len(fleet.notes()) == 10, PATIENCE)
+        # A child whose answer comes during a warm shutdown may wait 30 s for that to be read.
+        eventually(lambda: fleet.app.control.inspect(limit=1).active() == {worker.name: []})
         assert worker.stop_as_kubernetes_does()
     fleet.worker()
     assert values(fleet, results) == list("0123456789")

@@ -1,6 +1,7 @@
 """Real Celery workers, through outages that last several times ``call_timeout``."""
 
 import os
+import re
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -137,7 +138,8 @@ def test_a_worker_holds_its_task_when_the_spool_takes_nothing(
     with worker(configure(site.url(), options)) as app:
         with site.refusing():
             results = [task(app, n).delay() for n in range(10)]
-            until(lambda: app.worker_log.read_text().count("cannot be used") == 2)
+            complaint = r"(ForkPoolWorker-\d+).*cannot be used"
+            until(lambda: len(set(re.findall(complaint, app.worker_log.read_text()))) == 2)
             assert len(runs(tmp_path)) < 10
         assert values(app, results) == list(range(10))
     ran_once(tmp_path, 10)

@@ -111,7 +111,9 @@ class Worker:
         self._world, self._broker, self._new_app, self._fleet = world, broker, new_app, fleet
         self.name, self.main = name, Process(name, skew)
         self._app = new_app(self.main)
-        self._own = workers.Worker(SimpleNamespace(app=self._app), has_children=True)
+        self._own = workers.Worker(
+            SimpleNamespace(app=self._app, time_limit=None, soft_time_limit=None), has_children=True
+        )
         self.runs, self._children = [], []
         #: By run: the requests that are running, with their starts, and unacknowledged messages.
         self._active, self._unacknowledged = {}, {}

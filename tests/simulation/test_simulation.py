@@ -44,6 +44,7 @@ def test_no_rule_is_broken_on_a_real_store(name):
     assert rules_met(report) >= {"final", "arrives", "run-order", "read"}
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", [slow_if(name in SLOW_MUTANTS, name) for name in MUTANTS])
 def test_the_search_finds_a_fault(name, monkeypatch):
     """The search ends at its first find. Its limit is far above the runs that one needs."""

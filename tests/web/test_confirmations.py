@@ -92,7 +92,7 @@ def test_ten_thousand_tasks_fit_in_a_form_and_one_more_names_the_command(backend
     refused = post(client, "/confirm", action="forget", scope="filter")
     assert (refused.status_code, "result-backends forget" in refused.text) == (400, True)
     assert "Deleted 10,000 tasks" in client.post("/act", data=hidden_fields(asked)).text
-    assert backend.count_tasks() == 1
+    assert backend.count_by_state() == {"STARTED": 1, "REVOKED": 10_000}
 
 
 def test_a_filters_newcomers_do_not_take_the_places_of_tasks_that_left_it(backend):

@@ -33,6 +33,7 @@ from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun, announce
 from result_backends.integrations.celery.steps import steps_of, stores_no_result
 from result_backends.integrations.celery.translation import is_background
+from result_backends.integrations.celery.workers import shortest_time_limit
 
 #: Seconds for which one answer on a cancellation serves all the steps that a task sends.
 _ANSWER_HOLDS = 0.5
@@ -101,7 +102,8 @@ class Running:
         run = self.run
         if deliveries.AFTER_CANCELLED in run.delivery.flags:
             return _discarded(cancelling.AFTER_A_CANCELLED_STEP)
-        head = run.read_head()
+        # The task's time limits are running already, and an outage must not use them up.
+        head = run.read_head(within=shortest_time_limit(self._task, run.request) / 4)
         if head and head.state == REVOKED:
             if run.is_cancelled_by(head):
                 return _discarded(cancelling.reason_in(run.engine, head))

@@ -100,10 +100,11 @@ class CeleryRun(Run):
 
     # Cancellations.
 
-    def read_head(self, has_just_answered: bool = False) -> Record | None:
+    def read_head(self, has_just_answered: bool = False, within: float = BRIEFLY) -> Record | None:
         """Return the task's head, or None if it has none or the store is down."""
+        options = BRIEF if within >= BRIEFLY else CallOptions({"call_timeout": within}).over(BRIEF)
         with suppress(BackendError):
-            read = partial(self.engine.read_head, self.task_id, "get_task_meta", BRIEF)
+            read = partial(self.engine.read_head, self.task_id, "get_task_meta", options)
             return (
                 read() if has_just_answered else run_now(unless_down(self.engine, lambda _: read()))
             )

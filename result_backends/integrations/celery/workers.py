@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,14 @@ def in_worker() -> bool:
     # A worker that the celery program did not start may have begun before this module loaded.
     task = current_worker_task()
     return task is not None and not task.request.is_eager
+
+
+def shortest_time_limit(task: Any, request: Any) -> float:
+    """Return the least of the limits that the message, the task and the worker set, in seconds."""
+    limits = [*(request.timelimit or ()), task.time_limit, task.soft_time_limit]
+    for each in workers:
+        limits += each.controller.time_limit, each.controller.soft_time_limit
+    return min(map(float, filter(None, limits)), default=math.inf)
 
 
 def has_hard_time_limit(task: Any) -> bool:

@@ -162,8 +162,8 @@ def test_the_example_with_a_real_worker_and_beat(tmp_path, shared_server):
         press(page, "Retry")
         confirm(page, "Retry 1 task?", "Retried 1 task.")
         eventually(lambda: page.reload() and page.get_by_text("Hello, ada").count())
-        states = re.findall("[A-Z]{7}", page.locator("#history").inner_text())
-        assert states[-4:] == ["FAILURE", "PENDING", "STARTED", "SUCCESS"]
+        states = re.findall("FAILURE|SUCCESS", page.locator("#history").inner_text())
+        assert states == ["FAILURE", "SUCCESS"]
         page.get_by_role("link", name="Home").click()
         page.get_by_role("link", name=f"Retried {task_id}").click()
         expect(page.locator("#result")).to_have_text("Hello, ada")

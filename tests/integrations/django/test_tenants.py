@@ -196,17 +196,16 @@ def test_tiers_keep_tenants_apart_and_a_plain_app_has_none(project, url_of):
         import re
         from shop import app
         from tools import *
-        revoked, base = [], "/admin/result_backends/task/"
-        app.control.revoke = revoked.extend
+        base = "/admin/result_backends/task/"
         for name in "acme", "public":
             get_backend(name).mark_as_started(f"of-{name}")
             admin, form = admin_of(name), {"action": "cancel", "id": f"of-{name}"}
             page = admin.post(f"{base}confirm/", form).text
             fields = re.findall(r'type="hidden" name="(\\w+)" value="([^"]*)"', page)
             admin.post(f"{base}act/", {**form, **dict(fields)})
-        show(revoked, states("acme")["of-acme"])
+        show(states("public")["of-public"], states("acme")["of-acme"])
     """)
-    assert seen == [["of-public"], "REVOKED"]
+    assert seen == ["REVOKED", "REVOKED"]
     project.python("[get_backend(name).mark_as_started('same') for name in ('acme', 'public')]")
     project.manage("tenant_command", "result_backends", "cancel", "same", "--schema=acme")
     seen = project.python("from tools import *; show(states('acme'), states('public'))")
