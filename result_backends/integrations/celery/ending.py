@@ -151,6 +151,9 @@ class Ending(Writing):
     def chord_error_from_stack(self, callback: Any, exc: Any = None) -> Any:
         """Fail a chord's callback, and with it all that the callback holds or is followed by."""
         leave_errbacks_to_outer_chords(callback)
+        if callback.subtask_type == "chain" and not callback.id:  # as on Celery 5.5
+            for step in steps_of(callback.tasks[-1:]):
+                callback.options["task_id"] = step.task_id
         failure = super().chord_error_from_stack(callback, exc)  # type: ignore[misc]
         error = exc or getattr(failure, "exception", None) or ChordError("the chord has failed")
         end_steps(self, steps_of([callback]), error, states.FAILURE, if_pending=True)
