@@ -17,8 +17,8 @@ T = TypeVar("T")
 #: So many items wait at most. Any more are dropped.
 MOST_WAITING = 10_000
 _BATCH = 500
-#: Seconds between two batches that are not full, and after one that has failed.
-_PAUSE, _PAUSE_AFTER_FAILURE = 0.05, 1.0
+#: Seconds before a batch that has failed is tried again.
+_PAUSE_AFTER_FAILURE = 1.0
 #: The most seconds that closing, or a clean exit, waits for what is left.
 _LAST_TRY = 2.0
 
@@ -32,16 +32,21 @@ class Waiting(NamedTuple, Generic[T]):
 class Batcher(Generic[T]):
     """Passes its items to ``handle``, each no sooner than ``delay`` seconds after it was added.
 
-    A batch for which ``handle`` returns False is tried again. Adding takes no lock.
+    Batches that are not full come ``pause`` seconds apart. One for which ``handle`` returns False
+    is tried again. Adding takes no lock.
     """
 
     def __init__(
-        self, name: str, handle: Callable[[list[Waiting[T]]], bool], delay: float = 0.0
+        self,
+        name: str,
+        handle: Callable[[list[Waiting[T]]], bool],
+        delay: float = 0.0,
+        pause: float = 0.05,
     ) -> None:
         # Unlike atexit, this also runs in the children of multiprocessing.
         from multiprocessing.util import Finalize
 
-        self._handle, self._delay = handle, delay
+        self._handle, self._delay, self._pause = handle, delay, pause
         self._waiting: deque[Waiting[T]] = deque()
         self._bell: Inbox[None] = Inbox()
         self._thread = Background(name, self._run, self._waiting.__len__)
@@ -70,7 +75,7 @@ class Batcher(Generic[T]):
             self._thread.join(_LAST_TRY)
 
     def _run(self) -> None:
-        pause = _PAUSE
+        pause = self._pause
         while self._waiting:
             if pause and not self._is_closing:
                 with suppress(Empty):
@@ -81,7 +86,9 @@ class Batcher(Generic[T]):
                 self._waiting.clear()
             elif self._is_failing:
                 self._waiting.extendleft(reversed(batch))
-            pause = _PAUSE_AFTER_FAILURE if self._is_failing else _PAUSE * (len(batch) < _BATCH)
+            pause = (
+                _PAUSE_AFTER_FAILURE if self._is_failing else self._pause * (len(batch) < _BATCH)
+            )
 
     def _take(self) -> list[Waiting[T]]:
         batch, waiting = list[Waiting[T]](), self._waiting

@@ -183,6 +183,10 @@ class Spool:
         files = [] if self.asked_for else self.folder.entries()
         return self._parcels_of(file for file in files if file.name not in skipping)
 
+    def parcels_for(self, task_ids: Iterable[str]) -> Iterator[Parcel]:
+        """Yield the entries of these tasks that would be lost with this disk."""
+        return self._parcels_of(file for each in task_ids for file in self.would_lose(each))
+
     def _parcels_of(self, files: Iterable[EntryFile]) -> Iterator[Parcel]:
         for file in files:
             with suppress(FileNotFoundError):  # it has been delivered

@@ -1,8 +1,11 @@
 """A result outlives its container, and a chord ends, whatever happens during an outage."""
 
+from contextlib import contextmanager
+
 import pytest
 from celery import chord, group
 
+from result_backends._spool.parcels import Parcel
 from result_backends._upkeep.roster import Roster
 from result_backends.integrations.celery.relay import Relay
 from result_backends.testing.contract.helpers import eventually
@@ -13,6 +16,10 @@ from tests.support.workers import quick_on
 __all__ = ["fleet_of"]
 
 STORES = quick_on(among=["redis", "postgresql", "mongodb"])
+POOLS = [
+    "prefork",
+    *(pytest.param(p, marks=pytest.mark.slow) for p in ("threads", "solo", "gevent")),
+]
 
 
 @pytest.fixture
@@ -24,6 +31,31 @@ def server(own_server, request):
 
 def values(fleet, results):
     return [fleet.until(result, "SUCCESS").result for result in results]
+
+
+def relay_of(fleet):
+    return Relay(fleet.app, fleet.app.backend.rb_setup)
+
+
+@contextmanager
+def relay_refused(fleet):
+    """Have a Redis broker refuse the relay's messages, and go on with all else."""
+    with fleet.app.connection_for_write() as connection:
+        client, name = connection.default_channel.client, relay_of(fleet)._queue.name
+        client.set(name, "no list")
+        yield
+        client.delete(name)
+
+
+def in_relay(fleet, kind, remove=False):
+    """Count the "entries" or the "ends" that wait in the broker."""
+    with fleet.app.connection_for_write() as connection:
+        queue = relay_of(fleet)._queue(connection.default_channel)
+        queue.declare()
+        messages = list(iter(queue.get, None))
+        for message in messages:
+            (message.ack if remove and kind in message.decode() else message.requeue)()
+    return sum(len(message.decode().get(kind, ())) for message in messages)
 
 
 @pytest.mark.parametrize("broker", BROKERS)
@@ -43,21 +75,49 @@ def test_results_outlive_a_worker_that_is_stopped_in_an_outage(fleet_of, server,
     assert sorted(fleet.notes()) == list("0123456789")
 
 
-@pytest.mark.parametrize(
-    "pool",
-    ["prefork", *(pytest.param(p, marks=pytest.mark.slow) for p in ("threads", "solo", "gevent"))],
-)
-def test_results_outlive_a_shutdown_that_a_long_task_holds_up(fleet_of, server, pool):
-    fleet = fleet_of(server.url())
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("broker", BROKERS)
+def test_results_outlive_kill_9_and_the_loss_of_the_disk(fleet_of, server, broker, pool):
+    fleet = fleet_of(server.url(), broker)
     worker = fleet.worker(pool)
     with server.killed():
-        results = [fleet.step(label).delay() for label in "ab"]
-        eventually(lambda: worker.spooled() == 2, PATIENCE)
+        results = [fleet.step(str(n)).delay() for n in range(10)]
+        eventually(lambda: worker.spooled() == 10, PATIENCE)
+        eventually(lambda: in_relay(fleet, "entries") == 10, PATIENCE)
+        worker.kill()
+    fleet.worker()
+    assert values(fleet, results) == list("0123456789")
+    assert sorted(fleet.notes()) == list("0123456789")
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_shutdown_that_a_long_task_holds_up_hands_over_what_the_broker_had_refused(
+    fleet_of, server, pool
+):
+    fleet = fleet_of(server.url())
+    worker = fleet.worker(pool)
+    result = fleet.step("a", gate="go").delay()
+    fleet.until(result, "STARTED")
+    with server.killed():
+        with relay_refused(fleet):
+            fleet.open("go")
+            eventually(lambda: "could not hand results" in worker.log(), PATIENCE)
+        assert in_relay(fleet, "entries") == 0
         fleet.step("long", gate="never").delay()
-        eventually(lambda: "long" in fleet.notes())
+        eventually(lambda: "long" in fleet.notes(), PATIENCE)
         assert not worker.stop_as_kubernetes_does(grace=3)
     fleet.worker()
-    assert values(fleet, results) == ["a", "b"]
+    assert values(fleet, [result]) == ["a"]
+
+
+def test_a_result_that_is_too_large_for_the_broker_holds_back_no_other(
+    fleet_of, url_of, own_server
+):
+    fleet = fleet_of(url_of("redis"), own_server(Redis("--proto-max-bulk-len", "1mb")))
+    parcels = [Parcel("before", b"1"), Parcel("large", bytes(2**21)), Parcel("after", b"2")]
+    sent = set()
+    assert not relay_of(fleet).send_entries(parcels, sent)
+    assert (sent, in_relay(fleet, "entries")) == ({"before", "after"}, 2)
 
 
 @pytest.mark.parametrize("broker", BROKERS)
@@ -76,34 +136,30 @@ def test_a_late_task_outlives_kill_9_and_the_loss_of_its_disk(fleet_of, server, 
     assert fleet.notes().count("running") == 2
 
 
-def test_a_late_task_is_not_acknowledged_while_only_the_spool_has_its_result(
-    fleet_of, server, own_server
-):
-    broker = own_server(Redis())
-    fleet = fleet_of(server.url(), broker)
+def test_a_late_task_is_not_acknowledged_while_only_the_spool_has_its_result(fleet_of, server):
+    fleet = fleet_of(server.url())
     worker = fleet.worker()
     result = fleet.step("a", task="late step", gate="go").delay()
     fleet.until(result, "STARTED")
-    with server.killed(), broker.client() as client:
-        client.config_set("maxmemory", 1)  # so it takes an acknowledgement, but no message
+    with server.killed(), relay_refused(fleet):
         fleet.open("go")
         eventually(lambda: "wait to be acknowledged" in worker.log(), PATIENCE)
         worker.kill()
-        client.config_set("maxmemory", 0)
     fleet.redeliver()
     fleet.worker()
     assert (values(fleet, [result]), fleet.notes()) == (["a"], ["a", "a"])
 
 
-def test_a_spool_that_was_asked_for_is_trusted(fleet_of, server, tmp_path):
+@pytest.mark.parametrize("task", ["step", "late step"])
+def test_a_spool_that_was_asked_for_is_trusted(fleet_of, server, tmp_path, task):
     fleet = fleet_of(server.url(), options={"spool": str(tmp_path / "volume")})
     fleet.store.close()  # so that only workers deliver
     worker = fleet.worker()
     with server.killed():
-        result = fleet.step("a", task="late step").delay()
+        result = fleet.step("a", task=task).delay()
         eventually(lambda: "succeeded" in worker.log(), PATIENCE)
         assert worker.stop_as_kubernetes_does()
-    assert "to the broker" not in worker.log()
+    assert in_relay(fleet, "entries") == 0
     fleet.worker()
     assert values(fleet, [result]) == ["a"]
 
@@ -140,10 +196,9 @@ def test_chords_end_after_an_outage_that_their_worker_does_not_outlast(
     assert sorted(fleet.notes()) == [*"abc", *["errback ChordError"] * 2, "good"]
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(
-    fleet_of, server, is_killed
-):
+@pytest.mark.parametrize("end", ["stopped", "killed", "killed with its outcome"])
+def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(fleet_of, server, end):
+    is_lost = end == "killed with its outcome"
     fleet = fleet_of(server.url(), lease=3)
     worker = fleet.worker()
     retried = fleet.step("retried", 3600, gate="go", then="retry later")
@@ -151,29 +206,20 @@ def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(
     results = [each.on_error(fleet.errback()).delay() for each in (retried, steps[0] | steps[1])]
     for result in results[0], results[1].parent:
         fleet.until(result, "STARTED")
-    with server.killed(), fleet.app.connection_for_write() as connection:
+    with server.killed():
         fleet.open("go")
         eventually(lambda: "succeeded" in worker.log() and "retry: " in worker.log(), PATIENCE)
-        if is_killed:
-            relay = Relay(fleet.app, fleet.app.backend.rb_setup)
-            eventually(lambda: _ends_in(relay, connection) == 2, PATIENCE)
-            worker.kill()
-        else:
+        if end == "stopped":
             assert worker.stop_as_kubernetes_does()
+        else:
+            eventually(lambda: in_relay(fleet, "ends") == 2, PATIENCE)
+            eventually(lambda: in_relay(fleet, "entries", remove=is_lost) == 1, PATIENCE)
+            worker.kill()
     fleet.worker()
-    fleet.until(results[1].parent, "FAILURE" if is_killed else "SUCCESS")
+    fleet.until(results[1].parent, "FAILURE" if is_lost else "SUCCESS")
     eventually(lambda: not Roster(fleet.store.rb_engine, 3).silent(), PATIENCE)
     assert [fleet.meta(each).status for each in results] == ["STARTED", "PENDING"]
     assert sorted(fleet.notes()) == ["a", "retried"]
-
-
-def _ends_in(relay, connection):
-    """Count the ends of runs that wait in the relay."""
-    queue = relay._queue(connection.default_channel)
-    messages = list(iter(queue.get, None))
-    for message in messages:
-        message.requeue()
-    return sum(len(message.decode().get("ends", ())) for message in messages)
 
 
 def test_a_silent_store_does_not_hold_up_the_main_process(fleet_of, server):

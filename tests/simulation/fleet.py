@@ -305,7 +305,10 @@ class Fleet(Simulation):
         is_enrolled = worker.is_enrolled(self._observer)
         for run in worker.runs:
             job, meta = self.jobs[run.task_id], self._observer.get_task_meta(run.task_id)
-            is_safe = job.is_late or (is_graceful and run.returned_at < math.inf)
+            is_copied = run.ended_at + 0.5 < self.world.time and worker.has_answered_since(
+                run.ended_at
+            )
+            is_safe = job.is_late or is_copied or (is_graceful and run.returned_at < math.inf)
             if run.process is not worker.child:  # Celery acknowledges a lost child's task at once
                 is_safe = is_graceful or (job.is_late and run.ended_at < math.inf)
             has_retried = run.returned_at < self.world.time - _GRACE and not run.has_outcome

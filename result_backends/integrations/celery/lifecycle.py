@@ -18,6 +18,7 @@ from result_backends._runtime.threads import spawn
 from result_backends.integrations.celery import cancelling, deliveries, internals, main_loop
 from result_backends.integrations.celery.config import open_setups, open_spools
 from result_backends.integrations.celery.ending import Ending
+from result_backends.integrations.celery.relay import Copies
 from result_backends.integrations.celery.running import wrap_tracers
 from result_backends.integrations.celery.workers import Worker, worker_of, workers
 from result_backends.integrations.celery.writing import Writing
@@ -117,8 +118,8 @@ def _start_replaying(app: Any) -> None:
 
 def _on_process_shutdown(**_: Any) -> None:
     for engine in (store.rb_engine for setup in open_setups() for store in setup.tenants.opened()):
-        for service in engine.service(Queued).pop(), engine.service(Thinning).pop():
-            if service:
+        for each in engine.service(Copies), engine.service(Queued), engine.service(Thinning):
+            if service := each.pop():
                 service.close()
     for spool in open_spools():
         spool.close()

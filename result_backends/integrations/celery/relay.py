@@ -16,6 +16,7 @@ from kombu.serialization import prepare_accept_content
 from result_backends._engine.engine import Engine
 from result_backends._model import digest
 from result_backends._runs import messages
+from result_backends._runtime.batching import Batcher, Waiting
 from result_backends._spool import spool_of
 from result_backends._upkeep import sweeping
 from result_backends.errors import BackendError
@@ -25,17 +26,20 @@ from result_backends.integrations.celery.config import Setup
 if TYPE_CHECKING:
     from result_backends._spool.parcels import Parcel
 
-#: A message is closed once it has this many bytes of entries.
+#: A message holds at most so many bytes of entries, or else one entry alone.
 _MESSAGE_BYTES = 2**19
+#: Seconds between two batches of copies, each of which opens a connection.
+_COPY_EVERY = 0.25
 
 
 def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
     batch, size = list["Parcel"](), 0
     for parcel in parcels:
-        batch.append(parcel)
-        if (size := size + len(parcel.data)) > _MESSAGE_BYTES:
+        if batch and size + len(parcel.data) > _MESSAGE_BYTES:
             yield batch
             batch, size = [], 0
+        batch.append(parcel)
+        size += len(parcel.data)
     if batch:
         yield batch
 
@@ -61,12 +65,16 @@ class Relay:
 
     def send_entries(self, parcels: Iterable[Parcel], sent: set[str] | None = None) -> bool:
         """Send the current tenant's entries, and return whether the broker has taken them all."""
+        has_all = True
         for batch in _in_messages(parcels):
-            if not self._send({"entries": [(n, b64encode(data).decode()) for n, data in batch]}):
+            if self._send({"entries": [(n, b64encode(data).decode()) for n, data in batch]}):
+                if sent is not None:
+                    sent.update(parcel.name for parcel in batch)
+            elif len(batch[0].data) > _MESSAGE_BYTES:  # the broker may yet take smaller ones
+                has_all = False
+            else:
                 return False
-            if sent is not None:
-                sent.update(parcel.name for parcel in batch)
-        return True
+        return has_all
 
     def send_report(self, group_id: str, member_id: str, payload: bytes, callback: Any) -> bool:
         """Send a report to the current tenant's chord, and return whether the broker has it."""
@@ -158,3 +166,26 @@ class Relay:
         if self._open:
             connections.close(self._open[0], has_failed)
             self._open = None
+
+
+class Copies:
+    """Sends the broker a copy of what one process spools for a store, and keeps no task waiting.
+
+    Each copy gets one try. Whatever is still in the spool is sent again at the worker's shutdown.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._batcher = Batcher("copies", self._send, pause=_COPY_EVERY)
+
+    def add(self, task_id: str, send: Callable[[Iterable[Parcel]], bool]) -> None:
+        self._batcher.add((task_id, send))
+
+    def close(self) -> None:
+        self._batcher.close()
+
+    def _send(self, batch: list[Waiting[tuple[str, Callable[[Iterable[Parcel]], bool]]]]) -> bool:
+        task_ids, sends = zip(*(item for _, item in batch), strict=True)
+        if spool := spool_of(self._engine):
+            sends[-1](spool.parcels_for(dict.fromkeys(task_ids)))
+        return True

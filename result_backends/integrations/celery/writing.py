@@ -31,7 +31,7 @@ from result_backends.integrations.celery import hiding, main_loop, recipes
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
-from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.relay import Copies, Relay
 from result_backends.integrations.celery.runs import CeleryRun, run_for, states_to_spare
 from result_backends.integrations.celery.steps import task_named
 from result_backends.integrations.celery.translation import (
@@ -262,11 +262,17 @@ class Writing:
         return bool(answer)
 
     def _after_write(self, task_id: str, answer: WriteResult | None) -> None:
-        """Let no late acknowledgement follow an outcome whose only copy is in a default spool."""
-        if answer is SPOOLED and (spool := spool_of(self._engine)):
-            task = current_worker_task()
+        """Give the broker an outcome whose only copy is in a default spool.
+
+        A task that is acknowledged late waits for that, as does a write outside any task.
+        """
+        if answer is SPOOLED and (spool := spool_of(self._engine)) and not spool.asked_for:
+            task, send = current_worker_task(), Relay(self.app, self._setup).send_entries
             if task is None or task.acks_late:
-                spool.hold(task_id, Relay(self.app, self._setup).send_entries)
+                spool.hold(task_id, send)
+            else:
+                for_this_tenant = partial(self._setup.tenants.binding(), send)
+                self._engine.service(Copies).get().add(task_id, for_this_tenant)
 
     # What a write holds.
 
