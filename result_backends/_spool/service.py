@@ -144,7 +144,8 @@ class Spool:
 
     def _as_entry(self, change: Change) -> Change:
         """Return an outcome as it is spooled. It has the store's time, as our clock may be set."""
-        if change.is_outcome:  # no run is left to hear of a refusal, so only a final state refuses
+        if change.is_outcome and change.record.run:
+            # No run is left to hear of a refusal, so only a final state refuses.
             change = change._replace(never=change.never & self._engine.settings.final_states)
         skew = self._engine.store.skew(change.record.task_id, may_ask=False)
         return timed(change, skew.behind) if skew else change

@@ -222,6 +222,19 @@ def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(flee
     assert sorted(fleet.notes()) == ["a", "retried"]
 
 
+def test_a_failure_that_was_spooled_leaves_a_later_step_cancelled(fleet_of, server):
+    fleet = fleet_of(server.url())
+    worker = fleet.worker()
+    last = (fleet.step("a", gate="go", then="fail") | fleet.step("b") | fleet.step("c")).delay()
+    fleet.until(last.parent.parent, "STARTED")
+    fleet.store.mark_as_revoked(last.parent.id)
+    with server.killed():
+        fleet.open("go")
+        eventually(lambda: worker.spooled() == 3, PATIENCE)
+    eventually(lambda: worker.spooled() == 0, PATIENCE)
+    assert [fleet.meta(each).status for each in (last.parent, last)] == ["REVOKED", "FAILURE"]
+
+
 def test_a_silent_store_does_not_hold_up_the_main_process(fleet_of, server):
     fleet = fleet_of(server.url(), worker_lost_wait=0.1, options={"attempt_timeout": 600})
     worker = fleet.worker()

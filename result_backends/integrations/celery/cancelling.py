@@ -40,6 +40,11 @@ def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, reques
     return bool(request.replaced_task_nesting) or delivery.sent_at <= last_write_time(head)
 
 
+def is_of_a_sending(head: Record | None) -> bool:
+    """Return whether a record cancels one sending of a step, and not whichever comes next."""
+    return bool(head and head.state == REVOKED and head.run and head.run.series != NOT_SENT)
+
+
 def reason_in(engine: Engine, cancellation: Record) -> str:
     with suppress(DecodeError):
         return str(engine.codec.result(cancellation.task_id, cancellation.payload) or "revoked")

@@ -25,14 +25,14 @@ from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, warn_of_refusal
 from result_backends._spool import spool_of
 from result_backends.codec.printing import sketched
-from result_backends.errors import EncodeError
+from result_backends.errors import BackendError, EncodeError
 from result_backends.integrations._messages import masked_places
-from result_backends.integrations.celery import hiding, main_loop, recipes
+from result_backends.integrations.celery import cancelling, hiding, main_loop, recipes
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.relay import Copies, Relay
-from result_backends.integrations.celery.runs import CeleryRun, run_for, states_to_spare
+from result_backends.integrations.celery.runs import BRIEF, CeleryRun, run_for, states_to_spare
 from result_backends.integrations.celery.steps import task_named
 from result_backends.integrations.celery.translation import (
     Meta,
@@ -221,11 +221,23 @@ class Writing:
             if_state=states.PENDING if getattr(request, "rb_if_pending", False) else None,
             terms=terms,
         )
+        if state == states.FAILURE and getattr(request, "rb_is_unsent", False):
+            return change.record if self._fail_unsent(change, options) else None
         if self.rb_send(change, options):
             return change.record
         if request is not None and not change.only and state in (states.SUCCESS, states.FAILURE):
             warn_of_refusal(task_id, state)
         return None
+
+    def _fail_unsent(self, change: Change, options: CallOptions) -> bool:
+        """Fail a later step. A cancelled one stays so, since the step before it may yet go on."""
+        if self.rb_send(change._replace(never=change.never | {states.REVOKED}), options):
+            return True
+        head = None
+        with suppress(BackendError):
+            if change.only is None:
+                head = self._engine.read_head(change.record.task_id, "store_result", BRIEF)
+        return cancelling.is_of_a_sending(head) and self.rb_send(change, options)
 
     def _terms_without_run(
         self, task_id: str, state: str, request: Any, starts: bool

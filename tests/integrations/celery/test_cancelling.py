@@ -87,6 +87,33 @@ def test_the_steps_after_a_cancelled_one_never_start(fleet_of, url, then):
     assert fleet.meta(last.parent).status == "REVOKED"
 
 
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb", "memcached"])
+def test_a_cancelled_step_stays_so_when_an_earlier_one_fails_and_then_goes_on(fleet_of, url):
+    fleet = fleet_of(url, lease=3)
+    worker = fleet.worker(TEST_OWN_MACHINE="1")
+    last = (fleet.step("a", gate="go") | fleet.step("b") | fleet.step("c")).delay()
+    fleet.until(last.parent.parent, "STARTED")
+    fleet.until(last.parent, "PENDING")
+    assert fleet.command("cancel", "--reason", "why", last.parent.id).returncode == 0
+    fleet.worker()
+    with worker.paused():
+        assert fleet.until(last, "FAILURE").error_type == "TaskStuck"
+    fleet.open("go")
+    fleet.until(last, "REVOKED")
+    assert (fleet.notes(), str(fleet.meta(last.parent).result)) == (["a"], "why")
+
+
+def test_a_failure_reaches_a_step_that_was_cancelled_when_its_id_was_last_used(fleet):
+    def send(**keywords):
+        return (fleet.step("a", **keywords) | fleet.step("b").set(task_id="b")).delay()
+
+    result = send()
+    fleet.store.mark_as_revoked(result.parent.id)
+    fleet.worker()
+    fleet.until(result, "REVOKED")
+    assert fleet.until(send(then="fail"), "FAILURE").error_type == "KeyError"
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("shape", ["chain", "chord"])
 def test_a_cancellation_holds_for_what_replaces_the_task(fleet, shape, when):
