@@ -17,6 +17,8 @@ SMALL_PAYLOAD = 16 * 1024
 #: The attempt of a run's final state. That would have refused every later attempt had it come in
 #: time, so it is never late.
 LAST_ATTEMPT = 2**31 - 1
+#: The series of a step of a workflow, until that step is sent.
+NOT_SENT = 0
 
 # Redis's scripts and SQL's statements compare parts of these bytes, and so rely on the layout.
 _RUN_LAYOUT = Struct(">qqIqIq?")

@@ -6,7 +6,7 @@ every progress, and copied into the journal.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from result_backends._engine.engine import Engine
 from result_backends._model import Change, internal_id
 from result_backends.errors import DecodeError, EncodeError
 
-_KEPT, _TAKEN = " message", " taken"
+_KEPT, _ENDED, _TAKEN = " message", " ended", " taken"
 #: The most bytes of a message. Every store takes that much.
 _LARGEST = 2**19
 #: Seconds for which a message is kept if results do not expire.
@@ -56,9 +56,23 @@ def keeping(engine: Engine, run_id: int, message: Message, lease: float) -> Chan
     return None
 
 
+def keep_unless_known(engine: Engine, payloads: Mapping[int, bytes], lease: float) -> None:
+    """Store each payload of ``keeping`` under its run id, unless that has a message or a mark."""
+    ttl = lifetime(engine, lease)
+    new = [changes.internal(_id(k), _KEPT, v, ttl, only=frozenset()) for k, v in payloads.items()]
+    engine.write_many(new, "store_result")
+
+
+def kept(engine: Engine, run_ids: Sequence[int]) -> set[int]:
+    """Return those of these runs that have a message."""
+    by_id = {_id(run_id): run_id for run_id in run_ids}
+    found = engine.read_many(list(by_id), "fail_stuck", heads=True, fresh=True) if by_id else {}
+    return {by_id[key] for key, head in found.items() if head.state == _KEPT}
+
+
 def read(engine: Engine, run_id: int) -> Message | None:
     """Return a run's message, if it has one that this process can decode."""
-    if stored := engine.read(_id(run_id), "fail_stuck"):
+    if (stored := engine.read(_id(run_id), "fail_stuck")) and stored.state == _KEPT:
         with suppress(DecodeError):
             return Message(*engine.codec.result("a message", stored.payload))
     return None
@@ -74,3 +88,9 @@ def take(engine: Engine, run_id: int) -> bool:
 def drop(engine: Engine, run_ids: Sequence[int]) -> None:
     for batch in read_batches(engine.store, list(map(_id, run_ids))):
         engine.delete_stored(batch, "store_result")
+
+
+def end(engine: Engine, run_ids: Sequence[int], lease: float) -> None:
+    """Replace these runs' messages with a mark, so that a copy which is on its way is refused."""
+    ttl = lifetime(engine, lease)
+    engine.write_many([changes.internal(_id(k), _ENDED, b"", ttl) for k in run_ids], "store_result")

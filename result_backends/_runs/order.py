@@ -14,8 +14,6 @@ _SUPERVISOR, _OUTCOME, _FINAL = 2**59, 2**60, 2**61
 #: What is stored in the background has these numbers, and so gives way to all that a run writes:
 #: the sender's PENDING, the start of a long run, and the end of one that has no outcome.
 SENDERS_SEQ, START_SEQ, END_SEQ = range(3)
-#: The series of a step of a workflow, until that step is sent.
-NOT_SENT = 0
 _TEXT = re.compile(r"([0-9a-f]{1,16})\.([0-9]{1,9})")
 
 

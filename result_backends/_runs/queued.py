@@ -8,8 +8,17 @@ from typing import Any
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEFLY, CallOptions, Need
-from result_backends._model import DELETED, LONGEST_ID, PENDING, REVOKED, Change, RunInfo, new_token
-from result_backends._runs.order import END_SEQ, NOT_SENT, SENDERS_SEQ
+from result_backends._model import (
+    DELETED,
+    LONGEST_ID,
+    NOT_SENT,
+    PENDING,
+    REVOKED,
+    Change,
+    RunInfo,
+    new_token,
+)
+from result_backends._runs.order import END_SEQ, SENDERS_SEQ
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING, Batcher, Waiting
 from result_backends._spool.hooks import is_suspended

@@ -54,6 +54,9 @@ class Folder:
     It lists and counts only those that ``owner`` may deliver, or all if there is no owner.
     """
 
+    #: Whether the entries were made on this machine, and so by its clock.
+    is_local = True
+
     def __init__(
         self, path: Path, owner: Owner | None = None, label: str = "", max_bytes: int = 0
     ) -> None:

@@ -11,6 +11,7 @@ from result_backends._model import (
     ABORTED,
     CANCELLED_STATES,
     DELETED,
+    NOT_SENT,
     PENDING,
     READY_STATES,
     RETRY,
@@ -28,12 +29,14 @@ from result_backends._runtime import clock
 #: A record that is made within this many microseconds of a ``forget`` finds its tombstone, even if
 #: the write is retried, and so shows the ``forget`` in its past.
 _SHOWS_FORGET_FOR = TOMBSTONE_LIFETIME / 2 * 1e6
+#: Stands for the clock of another machine, which has never compared it with the store's.
+UNCHECKED = Skew(0, 2**56)
 
 
 class Evidence(NamedTuple):
     """Holds what tells the order of a spooled outcome and a record, beside their own fields."""
 
-    #: That of this machine, which made the outcome.
+    #: That of this machine, or ``UNCHECKED`` if that says nothing of the outcome's time.
     skew: Skew | None
     #: As in ``SpooledOutcome``.
     tried_for: int
@@ -55,6 +58,8 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
             return "it, or a later write of its task, was stored before and has been replaced"
         return f"the store holds a {head.state} that is final, or is a later write of that task"
     if _are_of_one_sending(change.record, head):
+        return None
+    if evidence.skew is UNCHECKED and _is_unsent_step(head):
         return None
     # Only the store's clock can tell the rest. A time that has not come yet is not by that clock.
     behind, error = evidence.skew or (0, 0)
@@ -108,6 +113,12 @@ def _is_senders_note(change: Change, head: Record) -> bool:
     store been up, so only a ``forget`` between the two makes it a new use of the id.
     """
     return not (_has_run(head) or head.run) and change.record.state in change.never
+
+
+def _is_unsent_step(head: Record) -> bool:
+    """Return whether a record only names a step of a workflow, under an id never forgotten."""
+    is_step = head.state == PENDING and head.run and head.run.series == NOT_SENT
+    return bool(is_step) and last_delete_time(head.past) < 0
 
 
 def _has_run(record: Record) -> bool:

@@ -22,6 +22,8 @@ class Parcel(NamedTuple):
 class Received(Folder):
     """Lets a replay deliver parcels from memory. A doubtful one is moved to the folder ``own``."""
 
+    is_local = False
+
     def __init__(self, own: Folder, parcels: Iterable[Parcel]) -> None:
         super().__init__(own.path, own.owner)
         self._own = own

@@ -18,7 +18,7 @@ from result_backends._model import FAILURE, Change, Record, internal_id, time_to
 from result_backends._spool.entries import Damaged, EntryFile, SpooledOutcome
 from result_backends._spool.folder import Folder
 from result_backends._spool.forgetting import announced
-from result_backends._spool.order import Evidence, why_too_late
+from result_backends._spool.order import UNCHECKED, Evidence, why_too_late
 from result_backends.codec.fields import error_type_of
 from result_backends.errors import BackendError, EncodeError
 from result_backends.events import logger
@@ -146,6 +146,8 @@ class Replay:
         """Return the change that stores an entry over exactly that record, or drop the entry."""
         record, ttl = outcome.record, time_to_live(outcome.record)
         change = changes.late(self._engine, record, ttl, outcome.never)
+        if skew and not (self._folder.is_local or record.made_at):
+            skew = UNCHECKED
         evidence = Evidence(skew, outcome.tried_for, self._engine.store.traits.tombstones)
         if ttl is not None and ttl <= 0:
             self._remove(file, "expired")

@@ -17,7 +17,7 @@ from result_backends._engine.requests import Writes
 from result_backends._model import Change
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
-from result_backends._spool.entries import EntryFile, can_be_spooled
+from result_backends._spool.entries import EntryFile, Owner, can_be_spooled
 from result_backends._spool.folder import Folder, NoFolder
 from result_backends._spool.forgetting import TaskIndex, wait_for_replay
 from result_backends._spool.hooks import HOLD, TenantSpools, is_suspended
@@ -28,9 +28,10 @@ from result_backends._spool.replayer import Replayer
 from result_backends._spool.writes import SpooledWrites
 from result_backends.errors import (
     BackendError,
-    BackendGetMetaError,
-    BackendStoreError,
     ConfigurationError,
+    DecodeError,
+    EncodeError,
+    UnsupportedOperation,
 )
 from result_backends.events import logger
 
@@ -193,14 +194,20 @@ class Spool:
             with suppress(FileNotFoundError):  # it has been delivered
                 yield Parcel(file.name, (self.folder.path / file.name).read_bytes())
 
+    def may_deliver(self, writer: Owner) -> bool:
+        """Return whether another process's writes are meant for this store. This may ask it."""
+        if not (self.folder.owner.may_deliver(writer) or self.folder.owner.identity):
+            self._engine.run("replay", learn_identity, self._engine.store, self.folder)
+        return self.folder.owner.may_deliver(writer)
+
     def receive(self, parcels: Iterable[Parcel]) -> bool:
         """Deliver another spool's entries, and return whether none is left.
 
         Raises ``BackendError`` if the store is down.
         """
         received = Received(self.folder, parcels)
-        if received.other_writers() and not self.folder.owner.identity:
-            self._engine.run("replay", learn_identity, self._engine.store, received)
+        if any(map(self.may_deliver, received.other_writers())):
+            received.owner = self.folder.owner
         with suppress(OSError):  # there is no place for a doubtful one
             for _ in Replay(self._engine, received).batches():
                 pass
@@ -215,7 +222,9 @@ class Spool:
     def noting_failure(self) -> Iterator[None]:
         try:
             yield
-        except (BackendStoreError, BackendGetMetaError, ConfigurationError):
+        except (EncodeError, DecodeError, UnsupportedOperation):
+            raise
+        except BackendError:
             self._down.set()
             self.start()
             self._log(logging.WARNING, "tasks run without STARTED and progress for now")

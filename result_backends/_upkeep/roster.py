@@ -6,14 +6,14 @@ With it, the living workers find a dead one's tasks without a search, and so on 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._model import Change, Record, internal_id, time_to_live
 from result_backends._runs import messages
-from result_backends._runs.leases import living
+from result_backends._runs.leases import SignOfLife, living
 
 _ROSTER_ID, _TURN_ID = internal_id("roster", ""), internal_id("turn", "")
 
@@ -23,6 +23,8 @@ class RosterTask(NamedTuple):
     tenant: str
     task_id: str
     run_id: int
+    #: Is None unless it began in an outage. Then it holds its STARTED, if it is to have one.
+    start: str | None = None
 
 
 class Member(NamedTuple):
@@ -38,6 +40,12 @@ class Member(NamedTuple):
     tasks: tuple[RosterTask, ...] = ()
     #: Whether a sweep has found it dead. Its tasks are then those that were not to be failed.
     is_swept: bool = False
+
+    @classmethod
+    def from_list(cls, fields: Sequence[Any]) -> Member:
+        """Return a member that has been through JSON."""
+        member = cls(*fields[: len(cls._fields)])
+        return member._replace(tasks=tuple(RosterTask(*task) for task in member.tasks))
 
 
 def _member_id(holder: int) -> str:
@@ -65,6 +73,22 @@ class Roster:
     def enrol(self, holder: int) -> bool:
         """Put a worker on the roster. Return False if another has changed that at the same time."""
         return self._change(add=[holder])
+
+    def vouch_for(
+        self, member: Member, keep: Callable[[Sequence[RosterTask]], Iterable[RosterTask]]
+    ) -> bool:
+        """Store for a worker that it lives, and that it runs these tasks besides those listed.
+
+        ``keep`` chooses among them all. Returns False if another has written at the same time.
+        """
+        engine = self._engine
+        SignOfLife(member.lease, member.holder).write(engine, "renew")
+        old = engine.read(_member_id(member.holder), "roster")
+        listed = (_member_in(old) or member).tasks
+        tasks = {task.run_id: task for task in (*listed, *member.tasks)}
+        change = self.storing(member._replace(tasks=tuple(keep(list(tasks.values())))))
+        is_stored = engine.write(changes.if_unchanged(change, old), "roster")
+        return bool(is_stored) and self.enrol(member.holder)
 
     def remove(self, holder: int) -> None:
         if self._change(remove=[holder]):
@@ -101,5 +125,4 @@ class Roster:
 def _member_in(record: Record | None) -> Member | None:
     if record is None or record.state != " worker":
         return None
-    member = Member(*json.loads(record.payload)[: len(Member._fields)])
-    return member._replace(tasks=tuple(RosterTask(*task) for task in member.tasks))
+    return Member.from_list(json.loads(record.payload))

@@ -1,5 +1,6 @@
 """A result outlives its container, and a chord ends, whatever happens during an outage."""
 
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -48,7 +49,7 @@ def relay_refused(fleet):
 
 
 def in_relay(fleet, kind, remove=False):
-    """Count the "entries" or the "ends" that wait in the broker."""
+    """Count the "entries", "starts" or "ends" that wait in the broker."""
     with fleet.app.connection_for_write() as connection:
         queue = relay_of(fleet)._queue(connection.default_channel)
         queue.declare()
@@ -220,6 +221,72 @@ def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(flee
     eventually(lambda: not Roster(fleet.store.rb_engine, 3).silent(), PATIENCE)
     assert [fleet.meta(each).status for each in results] == ["STARTED", "PENDING"]
     assert sorted(fleet.notes()) == ["a", "retried"]
+
+
+@pytest.mark.parametrize("broker", BROKERS)
+@pytest.mark.parametrize("store", quick_on(among=["redis", "postgresql", "mongodb", "memcached"]))
+def test_a_task_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(
+    fleet_of, server, store, broker
+):
+    fleet = fleet_of(server.url(), broker, lease=3)
+    worker = fleet.worker(concurrency=3)
+    with server.killed():
+        cut_off, quiet, retried = [
+            (first | fleet.step("next")).on_error(fleet.errback()).delay()
+            for first in (
+                fleet.step("cut off", gate="never"),
+                fleet.step("quiet", task="quiet step", gate="never"),
+                fleet.step("retried", 3600, gate="go", then="retry later"),
+            )
+        ]
+        eventually(lambda: in_relay(fleet, "starts") == 3, PATIENCE)
+        fleet.open("go")
+        eventually(lambda: in_relay(fleet, "ends") == 1, PATIENCE)
+        worker.kill()
+    fleet.worker()
+    for result in cut_off, cut_off.parent, quiet.parent:
+        assert fleet.until(result, "FAILURE").error_type == "TaskStuck"
+    failure = fleet.meta(cut_off.parent)
+    assert (failure.name, failure.worker) == ("step", worker.name)
+    assert failure.extra["kwargs"]["label"] == "cut off"
+    eventually(lambda: not Roster(fleet.store.rb_engine, 3).silent(), PATIENCE)
+    assert [fleet.meta(each).status for each in (retried.parent, retried)] == ["PENDING"] * 2
+    eventually(lambda: fleet.notes().count("errback TaskStuck") == 2)
+
+
+def test_a_worker_that_reaches_only_the_broker_keeps_its_task(fleet_of, server):
+    """With no remote control, nothing but the relay tells the others that it lives."""
+    fleet = fleet_of(server.url(), lease=3, worker_enable_remote_control=False)
+    with server.client() as client:
+        client.execute_command("ACL SETUSER own on >word ~* &* +@all")
+        fleet.config["result_backend"] = f"rb+redis://own:word@127.0.0.1:{server.port}/0"
+        fleet.worker(TEST_OWN_MACHINE="1")
+        assert fleet.step("first").delay().get(PATIENCE) == "first"
+        client.execute_command("ACL SETUSER own off")
+        client.execute_command("CLIENT KILL USER own")
+    result = fleet.step("a", gate="go").delay()
+    eventually(lambda: "a" in fleet.notes(), PATIENCE)
+    fleet.config["result_backend"] = f"rb+{server.url()}"
+    fleet.worker()
+    roster, until = Roster(fleet.store.rb_engine, 3), time.monotonic() + 12
+    eventually(lambda: fleet.meta(result).ready or time.monotonic() > until, PATIENCE)
+    assert (fleet.meta(result).status, len(roster.holders())) == ("PENDING", 2)
+    fleet.open("go")
+    assert values(fleet, [result]) == ["a"]
+
+
+@pytest.mark.parametrize("ahead", [-3600, 3600])
+def test_a_step_arrives_from_a_worker_that_never_compared_its_clock(fleet_of, server, ahead):
+    fleet = fleet_of(server.url())
+    last = (fleet.step("a") | fleet.step("b")).delay()
+    fleet.until(last, "PENDING")
+    fleet.store.close()
+    with server.killed():
+        worker = fleet.worker(ahead=ahead)
+        eventually(lambda: in_relay(fleet, "entries") == 2, PATIENCE)
+        worker.kill()
+    fleet.worker(ahead=-ahead)
+    assert values(fleet, [last.parent, last]) == ["a", "a"]
 
 
 def test_a_failure_that_was_spooled_leaves_a_later_step_cancelled(fleet_of, server):

@@ -61,6 +61,8 @@ class FleetModel(Model):
         self._on_stuck = on_stuck
         #: The ids for which a worker's start or progress has landed after that worker's death.
         self.written_late = set()
+        #: Whether an old list of a worker's tasks has landed after that worker's death.
+        self.has_late_list = False
 
     def describe(self, batch):
         return ", ".join(f"{sent.state} for {sent.task_id[:8]}" for sent in batch)
@@ -73,6 +75,7 @@ class FleetModel(Model):
                     self._log("stored", f"{sent.task_id}: {sent.state} by {thread.name}")
                 if thread.process.killed and sent.state in ("STARTED", "PROGRESS"):
                     self.written_late.add(sent.task_id)
+                self.has_late_list |= thread.process.killed and sent.state == " worker"
                 if sent.is_provisional:
                     self._on_stuck(sent.task_id)
             return accepted
@@ -315,7 +318,8 @@ class Fleet(Simulation):
             run.has_gone_on = has_retried and is_graceful and run.process is worker.child
             run.has_outcome &= is_safe or meta.ready
             # No sweep fails a late task, so one that was acknowledged is only shown as lost.
-            is_known = is_enrolled and worker.is_known(run, meta) and not job.is_late
+            is_known = (is_enrolled and worker.is_known(run, meta)) or worker.has_announced(run)
+            is_known &= not job.is_late
             run.is_unknown = not (is_safe or is_known)
             if run.is_unknown:
                 job.runs += [run] * (run not in job.runs)
@@ -366,6 +370,9 @@ class Fleet(Simulation):
             is_unknown = any(run.is_unknown for each in job.workflow for run in each.runs)
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
             is_unknown |= job.task_id in self.model.written_late
+            # A search finds a task that the list lacks, but not once it has been cancelled.
+            is_touched = any(each.touched_at < math.inf for each in job.workflow)
+            is_unknown |= self.model.has_late_list and is_touched
             self.model.check("ends", job not in still_open, text, is_unknown and "unknown run")
             meta = self._observer.get_task_meta(job.task_id)
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:

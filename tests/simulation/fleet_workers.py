@@ -33,6 +33,9 @@ from tests.simulation.model import LEASE
 from tests.simulation.simulation import WORKERS
 from tests.simulation.world import Process
 
+#: Seconds in which a monitor gives up on a call that it was making, and on the next.
+_TO_ANNOUNCE = 5.0
+
 
 class Broker:
     """It is every app's producer too, and never fails."""
@@ -166,6 +169,11 @@ class Worker:
         is_started = meta.status in ("STARTED", "PROGRESS") and meta.attempt == run.attempt
         is_old = run.began_at + 0.5 < min(self._world.time, run.ended_at)
         return (is_started and is_old) or (meta.ready and run.ended_at < math.inf)
+
+    def has_announced(self, run):
+        """Return whether a task has run for long enough to be known, through store or broker."""
+        is_old = run.began_at + _TO_ANNOUNCE < self._world.time and run.returned_at == math.inf
+        return is_old and run in self._active and self.has_answered_since(run.began_at)
 
     def receive(self, message, run):
         self._broker.queued.remove(message)

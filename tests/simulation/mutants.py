@@ -189,6 +189,11 @@ def only_a_shutdown_saves_an_early_outcome(patch):
     patch.setattr(Copies, "add", lambda *args: None)
 
 
+@_leads_to("ends: ", runners=("fleet",))
+def a_start_in_an_outage_stays_unknown(patch):
+    patch.setattr(Relay, "send_starts", lambda *args: True)
+
+
 @_leads_to("cancel: a cancelled task started", runners=("fleet",))
 def no_worker_asks_before_a_start(patch):
     patch.setattr(CeleryRun, "read_head", lambda run: None)

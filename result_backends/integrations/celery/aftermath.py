@@ -14,6 +14,7 @@ from result_backends._engine.engine import Engine
 from result_backends._journal.thinning import Thinning
 from result_backends._model import Record, last_write_time
 from result_backends._runs import messages
+from result_backends._runs.leases import USUAL_LEASE
 from result_backends._runs.order import has_ended_it
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.integrations.celery import cancelling
@@ -60,7 +61,7 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
     elif record and backend.rb_is_awaited(request):
         lost = WorkerLostError("its worker died before it had reported")
         backend.on_chord_part_return(request, states.FAILURE, lost)
-    messages.drop(engine, [run_id])
+    messages.end(engine, [run_id], setup.lease or USUAL_LEASE)
     return True
 
 

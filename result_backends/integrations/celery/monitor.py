@@ -6,51 +6,31 @@ It looks at the running tasks ten times a second, so a short task costs it nothi
 from __future__ import annotations
 
 import math
-from base64 import b64encode
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from celery.app.task import Context
 
-from result_backends._engine import changes
-from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
 from result_backends._runs import messages
 from result_backends._runs.callers import run_now
 from result_backends._runs.leases import SignOfLife, retry_pause
-from result_backends._runs.order import START_SEQ
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING
 from result_backends._runtime.process import process_mark
-from result_backends._spool import spool_of
 from result_backends._upkeep.roster import Member, Roster, RosterTask
-from result_backends.codec.masking import PREVIOUS
-from result_backends.errors import BackendError, DecodeError, EncodeError
-from result_backends.integrations.celery import deliveries, main_loop, recipes
+from result_backends.errors import BackendError
+from result_backends.integrations.celery import deliveries, main_loop
+from result_backends.integrations.celery.announcer import Announcer
 from result_backends.integrations.celery.internals import ignores_result
-from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.long_tasks import LongTask, by_tenant, start_over
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun
-from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
 
 #: Seconds after which a running task is stored as STARTED, and between two looks.
 _LONG, _LOOK_EVERY = 0.25, 0.1
 #: A record that changes under this many tries is left as it is.
 _MOST_TRIES = 3
-
-
-@dataclass
-class _LongTask:
-    tenant: str
-    task: Any
-    run: CeleryRun
-    #: How many more times STARTED may be tried.
-    tries: int
-    #: When its message is next to be stored, by ``clock.monotonic``.
-    message_due: float = -math.inf
-    #: Whether the broker has been told that it has ended.
-    is_relayed: bool = False
 
 
 class Monitor:
@@ -68,10 +48,11 @@ class Monitor:
         self._engine = self._setup.tenants.public.rb_engine.using(BRIEF)
         self._roster, self._sign = Roster(self._engine, lease), SignOfLife(lease, holder)
         self._member = Member(holder, lease, node, process_mark())
+        self._announcer = Announcer(backend, self._member)
         #: By run id. A task that is none of this monitor's business has None.
-        self._long: dict[int, _LongTask | None] = {}
+        self._long: dict[int, LongTask | None] = {}
         #: The tasks that have ended, and whose messages are yet to be removed.
-        self._ended: list[_LongTask] = []
+        self._ended: list[LongTask] = []
         self._listed: tuple[RosterTask, ...] | None = None
         self._enrol_at = self._retry_at = -math.inf
         self._outages = self._engine.outage.ended
@@ -80,16 +61,21 @@ class Monitor:
         """Do whatever is due, and return the seconds until the next look."""
         if (running := self._running()) is not None:
             self._take_note_of(running)
+        spool = self._engine.spool
+        if spool and spool.store_is_down():  # before the seconds that another try takes
+            self._announcer.tell_of_running(self._tasks())
         if clock.monotonic() >= self._retry_at:
             try:
                 self._show_life()
                 self._store_list()
-                self._for_each_tenant([t for t in self._long.values() if t], self._store_starts)
-                self._for_each_tenant(self._ended, self._drop_messages)
+                for tasks in by_tenant(self._tasks()):
+                    self._store_starts(tasks)
+                for tasks in by_tenant(self._ended):
+                    self._drop_messages(tasks)
             except BackendError:  # which has been logged
                 self._retry_at = clock.monotonic() + min(1.0, retry_pause(self._lease))
-        if clock.monotonic() < self._retry_at:
-            self._relay_ends()
+        if spool and clock.monotonic() < self._retry_at:
+            self._announce()
         return min(_LOOK_EVERY, self._lease / 6)
 
     def close(self) -> None:
@@ -101,7 +87,7 @@ class Monitor:
         if self._retry_at == -math.inf and not has_work_left:
             with suppress(BackendError):
                 self._roster.remove(self._member.holder)
-        for each in filter(None, self._long.values()):
+        for each in self._tasks():
             if each.run.lease:
                 each.run.lease.drop()
 
@@ -115,33 +101,29 @@ class Monitor:
                     self._long[delivery.run_id] = self._begin(request, delivery, started_at)
         for run_id in self._long.keys() - seen:
             if ended := self._long.pop(run_id):
-                ended.run.standing.is_spooled = _is_spooled(ended.run)
+                ended.run.standing.is_spooled = ended.is_spooled()
                 ended.run.end()
                 if (
                     ended.message_due > -math.inf
+                    or ended.may_be_announced
                     or ended.task.track_started
                     or self._setup.heartbeat
                 ):
                     self._ended.append(ended)  # the store may know that it has begun
 
-    def _relay_ends(self) -> None:
-        """Tell the broker of the ends that the store cannot hear of, in case this worker goes."""
-
-        def send(tasks: list[_LongTask]) -> None:
-            ends = [(each.run.task_id, each.run.id, _is_spooled(each.run)) for each in tasks]
-            with self._setup.tenants.named(tasks[0].tenant):
-                is_sent = Relay(self._backend.app, self._setup).send_ends(ends)
-            for each in tasks:
-                each.is_relayed = is_sent
-
-        if self._engine.spool and not main_loop.is_busy():  # which may be spooling an outcome
-            self._for_each_tenant([each for each in self._ended if not each.is_relayed], send)
+    def _announce(self) -> None:
+        self._announcer.tell_of_running(self._tasks())
+        if not main_loop.is_busy():  # which may be spooling an outcome
+            self._announcer.tell_of_ended(self._ended)
             if len(self._ended) > MOST_WAITING:
                 self._ended = [each for each in self._ended if not each.is_relayed][-MOST_WAITING:]
 
+    def _tasks(self) -> list[LongTask]:
+        return [*filter(None, self._long.values())]
+
     def _begin(
         self, request: Any, delivery: deliveries.Delivery, started_at: int
-    ) -> _LongTask | None:
+    ) -> LongTask | None:
         setup, task = self._setup, request.task
         if not delivery.holder or getattr(task.backend, "rb_setup", None) is not setup:
             return None
@@ -157,13 +139,13 @@ class Monitor:
             tenant = setup.tenants.name()
         if has_record:
             run_now(run.take_lease())
-        return _LongTask(tenant, task, run, _MOST_TRIES if has_record else 0)
+        return LongTask(tenant, task, run, _MOST_TRIES if has_record else 0)
 
     def _show_life(self) -> None:
         if self._outages != (outages := self._engine.outage.ended):
             # None of these writes waits for the disk, so a server that has crashed may lack them.
             self._outages, self._enrol_at = outages, -math.inf
-            for each in filter(None, self._long.values()):
+            for each in self._tasks():
                 each.message_due = min(each.message_due, clock.monotonic())
                 each.tries = _MOST_TRIES if each.run.lease else 0
         if not self._sign.is_fresh():
@@ -175,91 +157,32 @@ class Monitor:
                 self._enrol_at = clock.monotonic() + self._lease / 3
 
     def _store_list(self) -> None:
-        tasks = [*filter(None, self._long.values())]
-        listed = tuple(RosterTask(each.tenant, each.run.task_id, each.run.id) for each in tasks)
+        listed = tuple(RosterTask(t.tenant, t.run.task_id, t.run.id) for t in self._tasks())
         if listed != self._listed:
             self._engine.write(self._roster.storing(self._member._replace(tasks=listed)), "roster")
             self._listed = listed
 
-    def _for_each_tenant(
-        self, tasks: list[_LongTask], work: Callable[[list[_LongTask]], None]
-    ) -> None:
-        by_tenant: dict[str, list[_LongTask]] = {}
-        for each in tasks:
-            by_tenant.setdefault(each.tenant, []).append(each)
-        for some in by_tenant.values():
-            work(some)
-
-    def _store_starts(self, tasks: list[_LongTask]) -> None:
+    def _store_starts(self, tasks: list[LongTask]) -> None:
         """Store the messages that are due, and then STARTED for the tasks that lack it."""
         engine, moment = tasks[0].run.engine.using(BRIEF), clock.monotonic()
         if due := [each for each in tasks if each.message_due <= moment]:
-            engine.write_many(list(filter(None, map(self._keeping, due))), "store_result")
+            kept = [each.keeping(self._backend, self._lease) for each in due]
+            engine.write_many(list(filter(None, kept)), "store_result")
             for each in due:
                 each.message_due = moment + messages.lifetime(engine, self._lease) / 2
         if not (new := [each for each in tasks if each.tries]):
             return
         task_ids = list({each.run.task_id: None for each in new})
         found = engine.read_many(task_ids, "get_task_meta", heads=True, fresh=True)
-        starts = [(each, _start(each.run, found.get(each.run.task_id))) for each in new]
+        starts = [(each, start_over(each.run, found.get(each.run.task_id))) for each in new]
         due_starts = [change for _, change in starts if change]
         stored = iter(engine.write_many(due_starts, "store_result") if due_starts else ())
         for each, change in starts:
             each.tries = each.tries - 1 if change and not next(stored) else 0
 
-    def _keeping(self, each: _LongTask) -> Change | None:
-        with self._setup.tenants.named(each.tenant):
-            message = recipes.for_sweep(self._backend, each.task, each.run.request)
-        return messages.keeping(each.run.engine, each.run.id, message, self._lease)
-
-    def _drop_messages(self, tasks: list[_LongTask]) -> None:
-        messages.drop(tasks[0].run.engine.using(BRIEF), [each.run.id for each in tasks])
+    def _drop_messages(self, tasks: list[LongTask]) -> None:
+        engine = tasks[0].run.engine.using(BRIEF)
+        messages.drop(engine, [each.run.id for each in tasks if not each.may_be_announced])
+        if announced := [each.run.id for each in tasks if each.may_be_announced]:
+            messages.end(engine, announced, self._lease)
         self._ended = [each for each in self._ended if each.tenant != tasks[0].tenant]
-
-
-def _is_spooled(run: CeleryRun) -> bool:
-    spool = spool_of(run.engine)
-    return bool(spool and spool.has_entries_of(run.task_id))
-
-
-def _start(run: CeleryRun, head: Record | None) -> Change | None:
-    """Return the change that stores STARTED over that record, or None if it has better news."""
-    if head and head.run and head.run.id == run.id and head.run.seq:
-        return None
-    if head and head.state in CANCELLED_STATES | run.engine.settings.final_states:
-        return None
-    if head and run.lease and not _gives_way(run, head):
-        run.lease.repair_soon()
-        return None
-    for extra in _previous(run, head), None:
-        with suppress(EncodeError):
-            # Under Celery, programs count on a STARTED task's result being a dict.
-            start = run.prepare(STARTED, {}, seq=START_SEQ, extra=extra)()
-            return changes.if_unchanged(start, head)._replace(durable=False)
-    return None
-
-
-def _gives_way(run: CeleryRun, head: Record) -> bool:
-    """Return whether STARTED may replace a record. A state of the program's own stays."""
-    is_of_a_run = bool(head.run and head.worker)
-    return (
-        is_of_a_run
-        or head.state in (PENDING, *READY_STATES)
-        or is_background(head, run.engine.codec)
-    )
-
-
-def _previous(run: CeleryRun, head: Record | None) -> dict[str, Any] | None:
-    """Return the extra by which Celery goes on seeing the state that STARTED replaces."""
-    if head is None or head.state in READY_STATES:
-        return None
-    engine = run.engine.using(BRIEF)
-    with suppress(DecodeError):
-        if record := engine.read_whole(head, "get_task_meta"):
-            extra = engine.meta(run.task_id, record).extra
-            if is_background(record, engine.codec):
-                return extra or None
-            if not (record.state == PENDING and recipes.KEY in extra):
-                kept = extra if record.state == PENDING else {}
-                return {**kept, PREVIOUS: [record.state, b64encode(record.payload).decode()]}
-    return None

@@ -1,13 +1,14 @@
 """The relay: a queue on the broker for what a worker cannot get to its store, and must not lose.
 
-It carries spooled outcomes, chords' reports, and the news that a run has ended. Any worker with the
-same store delivers them.
+It carries spooled outcomes, chords' reports, and the news that a run has started or ended. Any
+worker with the same store delivers them.
 """
 
 from __future__ import annotations
 
+import json
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import kombu
@@ -15,10 +16,11 @@ from kombu.serialization import prepare_accept_content
 
 from result_backends._engine.engine import Engine
 from result_backends._model import digest
-from result_backends._runs import messages
+from result_backends._runs.leases import USUAL_LEASE
 from result_backends._runtime.batching import Batcher, Waiting
 from result_backends._spool import spool_of
-from result_backends._upkeep import sweeping
+from result_backends._upkeep import unheard
+from result_backends._upkeep.roster import Member, Roster
 from result_backends.errors import BackendError
 from result_backends.integrations.celery import connections
 from result_backends.integrations.celery.config import Setup
@@ -42,14 +44,6 @@ def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
         size += len(parcel.data)
     if batch:
         yield batch
-
-
-def _end_runs(engine: Engine, ends: list[tuple[str, str, bool]]) -> None:
-    """Keep a sweep from doing again what these runs have done, or failing a task that goes on."""
-    for task_id, run_id, has_outcome in ends:
-        if not has_outcome:  # an outcome may yet be lost, and so keeps its lease
-            sweeping.spare(engine, task_id, int(run_id))
-    messages.drop(engine, [int(run_id) for _, run_id, _ in ends])
 
 
 class Relay:
@@ -80,6 +74,12 @@ class Relay:
         """Send a report to the current tenant's chord, and return whether the broker has it."""
         report = group_id, member_id, b64encode(payload).decode(), callback
         return self._send({"report": report, "writer": self._writer()})
+
+    def send_starts(self, member: Member, payloads: Mapping[int, bytes]) -> bool:
+        """Say that a worker lives, and has begun its tasks. ``payloads`` are their messages."""
+        kept = {str(run_id): b64encode(payload).decode() for run_id, payload in payloads.items()}
+        # As text, since not every serializer has integers of 64 bits.
+        return self._send({"worker": json.dumps(member), "starts": kept, "writer": self._writer()})
 
     def send_ends(self, ends: list[tuple[str, int, bool]]) -> bool:
         """Say that runs have ended. Each is a task, a run id, and whether it has an outcome."""
@@ -134,7 +134,7 @@ class Relay:
         return self._open[1].get(accept=prepare_accept_content(self._app.conf.accept_content))
 
     def _deliver(self, message: Any, report: Callable[[str, str, bytes, Any], None]) -> bool:
-        """Deliver one message, and return False if it is for another worker."""
+        """Deliver one message, and return False if it is for another worker or a later try."""
         from result_backends._spool.entries import Owner
         from result_backends._spool.parcels import Parcel
 
@@ -145,13 +145,12 @@ class Relay:
                     return False
                 if "entries" in body:
                     return spool.receive(Parcel(n, b64decode(data)) for n, data in body["entries"])
-                if not spool.folder.owner.may_deliver(Owner(*body["writer"])):
+                if not spool.may_deliver(Owner(*body["writer"])):
                     return False
-                if "report" in body:
-                    group_id, member_id, payload, callback = body["report"]
-                    report(group_id, member_id, b64decode(payload), callback)
-                else:
-                    _end_runs(self._setup.engine, body["ends"])
+                if "report" not in body:
+                    return self._note_runs(body)
+                group_id, member_id, payload, callback = body["report"]
+                report(group_id, member_id, b64decode(payload), callback)
                 return True
         except BackendError as exc:
             if exc.transient:
@@ -161,6 +160,17 @@ class Relay:
             problem = exc
         connections.warn(self._app, f"deliver a message of the queue {self._queue.name}", problem)
         return False
+
+    def _note_runs(self, body: dict[str, Any]) -> bool:
+        engine, lease = self._setup.engine, self._setup.lease or USUAL_LEASE
+        if "ends" in body:
+            ends = [(task_id, int(run_id), bool(has)) for task_id, run_id, has in body["ends"]]
+            unheard.note_ends(engine, ends, lease)
+            return True
+        roster = Roster(self._setup.tenants.public.rb_engine, lease)
+        payloads = {int(run_id): b64decode(text) for run_id, text in body["starts"].items()}
+        member = Member.from_list(json.loads(body["worker"]))
+        return unheard.note_starts(roster, engine, member, payloads)
 
     def close(self, has_failed: bool = False) -> None:
         if self._open:

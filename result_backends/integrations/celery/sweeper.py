@@ -15,7 +15,7 @@ from result_backends._model import READY_STATES, REVOKED, Record
 from result_backends._runs.leases import USUAL_LEASE, can_have_lease
 from result_backends._runtime import clock
 from result_backends._runtime.process import is_running_here
-from result_backends._upkeep import sweeping
+from result_backends._upkeep import sweeping, unheard
 from result_backends._upkeep.roster import Member, Roster, RosterTask
 from result_backends.errors import BackendError
 from result_backends.events import logger
@@ -173,9 +173,15 @@ class Sweeper:
         self, member: Member, tasks: list[RosterTask], may_fail: bool
     ) -> list[RosterTask]:
         engine = self._setup.engine
+        if may_fail:
+            unheard.store_starts(engine, tasks)
         task_ids = list({task.task_id: None for task in tasks})
         heads = engine.read_many(task_ids, "fail_stuck", heads=True, fresh=True)
         held = [head for head in heads.values() if _shows_lease(head, member.holder)]
+        # A task may be in a later run than the one that its worker had time to list.
+        tenant, listed = tasks[0].tenant, {task.run_id for task in tasks}
+        later = [(head.task_id, head.run.id) for head in held if head.run]
+        tasks = [*tasks, *(RosterTask(tenant, *run) for run in later if run[1] not in listed)]
         if may_fail and self._fail(member, held):
             heads = engine.read_many(task_ids, "fail_stuck", heads=True, fresh=True)
         left = []

@@ -1,0 +1,110 @@
+"""What a worker's main process knows of a task that runs for long, and what it stores of it."""
+
+from __future__ import annotations
+
+import math
+from base64 import b64encode
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from result_backends._engine import changes
+from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
+from result_backends._runs import messages
+from result_backends._runs.order import START_SEQ
+from result_backends._spool import spool_of
+from result_backends.codec.masking import PREVIOUS
+from result_backends.errors import DecodeError, EncodeError
+from result_backends.integrations.celery import recipes
+from result_backends.integrations.celery.runs import BRIEF, CeleryRun
+from result_backends.integrations.celery.translation import is_background
+from result_backends.integrations.celery.writing import Writing
+
+
+@dataclass
+class LongTask:
+    """Holds one run that the monitor has seen, and how much of it the store and the broker know."""
+
+    tenant: str
+    task: Any
+    run: CeleryRun
+    #: How many more times STARTED may be tried.
+    tries: int
+    #: When its message is next to be stored, by ``clock.monotonic``.
+    message_due: float = -math.inf
+    #: Whether the broker may have been told that it has begun, and whether it surely has.
+    may_be_announced: bool = False
+    is_announced: bool = False
+    #: Whether the broker has been told that it has ended.
+    is_relayed: bool = False
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether a sweep is to fail it if its worker dies."""
+        return self.run.delivery.holder > 0
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the store has all that such a sweep needs."""
+        return self.message_due > -math.inf and not self.tries
+
+    def is_spooled(self) -> bool:
+        spool = spool_of(self.run.engine)
+        return bool(spool and spool.has_entries_of(self.run.task_id))
+
+    def keeping(self, backend: Writing, lease: float) -> Change | None:
+        """Return the change that stores its message."""
+        with backend.rb_setup.tenants.named(self.tenant):
+            message = recipes.for_sweep(backend, self.task, self.run.request)
+        return messages.keeping(self.run.engine, self.run.id, message, lease)
+
+
+def by_tenant(tasks: Iterable[LongTask]) -> list[list[LongTask]]:
+    parts: dict[str, list[LongTask]] = {}
+    for each in tasks:
+        parts.setdefault(each.tenant, []).append(each)
+    return list(parts.values())
+
+
+def start_over(run: CeleryRun, head: Record | None) -> Change | None:
+    """Return the change that stores STARTED over that record, or None if it has better news."""
+    if head and head.run and head.run.id == run.id and head.run.seq:
+        return None
+    if head and head.state in CANCELLED_STATES | run.engine.settings.final_states:
+        return None
+    if head and run.lease and not _gives_way(run, head):
+        run.lease.repair_soon()
+        return None
+    for extra in _previous(run, head), None:
+        with suppress(EncodeError):
+            # Under Celery, programs count on a STARTED task's result being a dict.
+            start = run.prepare(STARTED, {}, seq=START_SEQ, extra=extra)()
+            return changes.if_unchanged(start, head)._replace(durable=False)
+    return None
+
+
+def _gives_way(run: CeleryRun, head: Record) -> bool:
+    """Return whether STARTED may replace a record. A state of the program's own stays."""
+    is_of_a_run = bool(head.run and head.worker)
+    return (
+        is_of_a_run
+        or head.state in (PENDING, *READY_STATES)
+        or is_background(head, run.engine.codec)
+    )
+
+
+def _previous(run: CeleryRun, head: Record | None) -> dict[str, Any] | None:
+    """Return the extra by which Celery goes on seeing the state that STARTED replaces."""
+    if head is None or head.state in READY_STATES:
+        return None
+    engine = run.engine.using(BRIEF)
+    with suppress(DecodeError):
+        if record := engine.read_whole(head, "get_task_meta"):
+            extra = engine.meta(run.task_id, record).extra
+            if is_background(record, engine.codec):
+                return extra or None
+            if not (record.state == PENDING and recipes.KEY in extra):
+                kept = extra if record.state == PENDING else {}
+                return {**kept, PREVIOUS: [record.state, b64encode(record.payload).decode()]}
+    return None
