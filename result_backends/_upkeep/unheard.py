@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import NOT_SENT, PENDING, RETRY, Change, Record, time_to_live
+from result_backends._model import PENDING, READY_STATES, RETRY, Change, Record, time_to_live
 from result_backends._runs import messages
 from result_backends._spool import entries
 from result_backends._upkeep import sweeping
@@ -56,12 +56,12 @@ def store_starts(engine: Engine, tasks: Iterable[RosterTask]) -> None:
     for run_id in messages.kept(engine, list(starts)):
         start = entries.load(b64decode(starts[run_id]))
         head, ttl = engine.read_head(start.record.task_id, "fail_stuck"), time_to_live(start.record)
-        if (head is None or _waits_for(head, start.record)) and (ttl is None or ttl > 0):
+        if (head is None or _only_waits(head)) and (ttl is None or ttl > 0):
             change = changes.late(engine, start.record, ttl, start.never)
             engine.write(changes.late_over(change, head), "fail_stuck")
 
 
-def _waits_for(head: Record, start: Record) -> bool:
-    """Return whether a record says only that this sending of its task is yet to run."""
-    series = NOT_SENT, start.run and start.run.series
-    return head.state in (PENDING, RETRY) and (head.run is None or head.run.series in series)
+def _only_waits(head: Record) -> bool:
+    """Return whether a record shows no outcome, no other run's lease and no program's own state."""
+    is_left_by_a_run = bool(head.run and head.worker and not head.run.holder)
+    return head.state in (PENDING, RETRY) or (is_left_by_a_run and head.state not in READY_STATES)

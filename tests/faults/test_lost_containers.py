@@ -254,6 +254,20 @@ def test_a_task_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(
     eventually(lambda: fleet.notes().count("errback TaskStuck") == 2)
 
 
+def test_a_retry_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(fleet_of, server):
+    fleet = fleet_of(server.url(), lease=3)
+    worker = fleet.worker()
+    result = fleet.step("a", gate="go", then="retry").delay()
+    fleet.until(result, "STARTED")
+    with server.killed():
+        fleet.open("go")
+        eventually(lambda: in_relay(fleet, "starts") and in_relay(fleet, "ends"), PATIENCE)
+        worker.kill()
+    fleet.worker()
+    failure = fleet.until(result, "FAILURE")
+    assert (failure.error_type, failure.attempt) == ("TaskStuck", 2)
+
+
 def test_a_worker_that_reaches_only_the_broker_keeps_its_task(fleet_of, server):
     """With no remote control, nothing but the relay tells the others that it lives."""
     fleet = fleet_of(server.url(), lease=3, worker_enable_remote_control=False)

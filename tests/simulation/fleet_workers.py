@@ -20,6 +20,7 @@ from result_backends._upkeep.roster import Roster
 from result_backends.integrations.celery import (
     CeleryBackend,
     config,
+    main_loop,
     monitor,
     services,
     sweeper,
@@ -69,7 +70,13 @@ class Broker:
 @contextmanager
 def running_on(broker, world):
     """Give each worker a machine of its own, a short lease, and that broker's relay."""
+
+    def is_storing_a_loss():
+        main = world.thread.process
+        return any(each.name == "lost" and each.process is main for each in world.threads())
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(main_loop, "is_busy", is_storing_a_loss)
         patch.setattr(Relay, "_send", lambda relay, body: broker.relay(body))
         patch.setattr(Relay, "_next", lambda relay: broker.take_relayed())
         patch.setattr(writing, "in_worker", lambda: world.thread.process.name in WORKERS)

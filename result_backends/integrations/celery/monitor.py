@@ -99,6 +99,8 @@ class Monitor:
                 if started_at <= long_ago and delivery.run_id not in self._long:
                     self._long[delivery.run_id] = None  # in case it cannot be described
                     self._long[delivery.run_id] = self._begin(request, delivery, started_at)
+        if main_loop.is_busy():  # it may be storing a lost task's failure, which ends that run
+            return
         for run_id in self._long.keys() - seen:
             if ended := self._long.pop(run_id):
                 ended.run.standing.is_spooled = ended.is_spooled()
@@ -113,10 +115,9 @@ class Monitor:
 
     def _announce(self) -> None:
         self._announcer.tell_of_running(self._tasks())
-        if not main_loop.is_busy():  # which may be spooling an outcome
-            self._announcer.tell_of_ended(self._ended)
-            if len(self._ended) > MOST_WAITING:
-                self._ended = [each for each in self._ended if not each.is_relayed][-MOST_WAITING:]
+        self._announcer.tell_of_ended(self._ended)
+        if len(self._ended) > MOST_WAITING:
+            self._ended = [each for each in self._ended if not each.is_relayed][-MOST_WAITING:]
 
     def _tasks(self) -> list[LongTask]:
         return [*filter(None, self._long.values())]
