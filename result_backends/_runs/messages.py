@@ -6,6 +6,7 @@ every progress, and copied into the journal.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -45,12 +46,17 @@ def _id(run_id: int) -> str:
     return internal_id("message", str(run_id))
 
 
-def keeping(engine: Engine, run_id: int, message: Message, lease: float) -> Change | None:
-    """Return the change that stores a message, less its ``extra`` if need be, or else None."""
-    for each in message, message._replace(extra={}):
+def keeping(
+    engine: Engine, run_id: int, message: Message, lease: float, room: float = math.inf
+) -> Change | None:
+    """Return the change that stores a message, or None if that is too large.
+
+    A message that takes more bytes than ``room`` goes without its ``extra``.
+    """
+    for each, most in (message, min(room, _LARGEST)), (message._replace(extra={}), _LARGEST):
         with suppress(EncodeError):
             payload = engine.codec.unredacted().encode("a message", list(each), None, None)
-            if len(payload) <= _LARGEST:
+            if len(payload) <= most:
                 ttl = lifetime(engine, lease)
                 return changes.internal(_id(run_id), _KEPT, payload, ttl, durable=False)
     return None

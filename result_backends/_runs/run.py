@@ -148,13 +148,17 @@ class Run:
 
     async def begin(self, caller: Caller = BLOCKING) -> None:
         """Count a worker's task as running, and start its heartbeat if it has one."""
-        self.standing.begin()
-        if (lease := self.lease) is None:
-            return
-        lease.lifetime(self.expires)
-        if lease.take():
+        if self.count_as_running() and (lease := self.lease):
             with suppress(BackendError):  # its first renewal makes up for this
                 await call_unless_down(caller, self.engine, partial(lease.write_sign, "renew"))
+
+    def count_as_running(self) -> bool:
+        """Do all of ``begin`` that needs no store. Return whether a sign of life is yet due."""
+        self.standing.begin()
+        if (lease := self.lease) is None:
+            return False
+        lease.lifetime(self.expires)
+        return lease.take()
 
     async def start(
         self, caller: Caller = BLOCKING, result: Any = None, **terms: Unpack[WriteTerms]

@@ -1,62 +1,28 @@
 """A result outlives its container, and a chord ends, whatever happens during an outage."""
 
-import time
-from contextlib import contextmanager
+import re
+from contextlib import closing
 
 import pytest
 from celery import chord, group
 
+from result_backends._runtime import clock
 from result_backends._spool.parcels import Parcel
-from result_backends._upkeep.roster import Roster
-from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery import connections
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import BROKERS, PATIENCE, fleet_of
-from tests.support.servers import SERVERS, MariaDB, Redis
+from tests.support.outages import in_relay, relay_of, relay_refused, server, values
+from tests.support.servers import MariaDB, Redis
 from tests.support.workers import quick_on
 
-__all__ = ["fleet_of"]
+__all__ = ["fleet_of", "server"]
 
+DAY = 86400
 STORES = quick_on(among=["redis", "postgresql", "mongodb"])
 POOLS = [
     "prefork",
     *(pytest.param(p, marks=pytest.mark.slow) for p in ("threads", "solo", "gevent")),
 ]
-
-
-@pytest.fixture
-def server(own_server, request):
-    store = request.node.callspec.params.get("store") if hasattr(request.node, "callspec") else None
-    durable = Redis("--appendonly", "yes", "--appendfsync", "always")
-    return own_server(durable if store in (None, "redis") else SERVERS[store]())
-
-
-def values(fleet, results):
-    return [fleet.until(result, "SUCCESS").result for result in results]
-
-
-def relay_of(fleet):
-    return Relay(fleet.app, fleet.app.backend.rb_setup)
-
-
-@contextmanager
-def relay_refused(fleet):
-    """Have a Redis broker refuse the relay's messages, and go on with all else."""
-    with fleet.app.connection_for_write() as connection:
-        client, name = connection.default_channel.client, relay_of(fleet)._queue.name
-        client.set(name, "no list")
-        yield
-        client.delete(name)
-
-
-def in_relay(fleet, kind, remove=False):
-    """Count the "entries", "starts" or "ends" that wait in the broker."""
-    with fleet.app.connection_for_write() as connection:
-        queue = relay_of(fleet)._queue(connection.default_channel)
-        queue.declare()
-        messages = list(iter(queue.get, None))
-        for message in messages:
-            (message.ack if remove and kind in message.decode() else message.requeue)()
-    return sum(len(message.decode().get(kind, ())) for message in messages)
 
 
 @pytest.mark.parametrize("broker", BROKERS)
@@ -92,7 +58,7 @@ def test_results_outlive_kill_9_and_the_loss_of_the_disk(fleet_of, server, broke
 
 
 @pytest.mark.parametrize("pool", POOLS)
-def test_a_shutdown_that_a_long_task_holds_up_hands_over_what_the_broker_had_refused(
+def test_a_shutdown_that_a_long_task_holds_up_hands_over_what_the_broker_lacks(
     fleet_of, server, pool
 ):
     fleet = fleet_of(server.url())
@@ -100,13 +66,26 @@ def test_a_shutdown_that_a_long_task_holds_up_hands_over_what_the_broker_had_ref
     result = fleet.step("a", gate="go").delay()
     fleet.until(result, "STARTED")
     with server.killed():
-        with relay_refused(fleet):
-            fleet.open("go")
-            eventually(lambda: "could not hand results" in worker.log(), PATIENCE)
-        assert in_relay(fleet, "entries") == 0
+        fleet.open("go")
+        eventually(lambda: in_relay(fleet, "entries", remove=True), PATIENCE)
         fleet.step("long", gate="never").delay()
         eventually(lambda: "long" in fleet.notes(), PATIENCE)
         assert not worker.stop_as_kubernetes_does(grace=3)
+    fleet.worker()
+    assert values(fleet, [result]) == ["a"]
+
+
+def test_a_result_that_the_broker_refuses_is_offered_again(fleet_of, server):
+    fleet = fleet_of(server.url())
+    worker = fleet.worker()
+    result = fleet.step("a", gate="go").delay()
+    fleet.until(result, "STARTED")
+    with server.killed():
+        with relay_refused(fleet):
+            fleet.open("go")
+            eventually(lambda: re.search("PoolWorker.*could not hand", worker.log()), PATIENCE)
+        eventually(lambda: in_relay(fleet, "entries"), PATIENCE)
+        worker.kill()
     fleet.worker()
     assert values(fleet, [result]) == ["a"]
 
@@ -119,6 +98,33 @@ def test_a_result_that_is_too_large_for_the_broker_holds_back_no_other(
     sent = set()
     assert not relay_of(fleet).send_entries(parcels, sent)
     assert (sent, in_relay(fleet, "entries")) == ({"before", "after"}, 2)
+    assert relay_of(fleet).offer_entries(parcels, sent)
+    assert (len(sent), in_relay(fleet, "entries", remove=True)) == (3, 2)
+    with relay_refused(fleet):
+        assert not relay_of(fleet).offer_entries(parcels, sent := {"before", "after"})
+    assert "large" not in sent
+
+
+def test_what_another_login_has_left_in_the_broker_is_reported_and_goes_once_expired(
+    fleet_of, server, caplog, monkeypatch
+):
+    fleet = fleet_of(f"redis://typo:word@127.0.0.1:{server.port}/0", result_expires=3 * DAY)
+    worker = fleet.worker()
+    result = fleet.step("a", gate="go").delay()
+    eventually(lambda: in_relay(fleet, "starts"), PATIENCE)
+    fleet.open("go")
+    eventually(lambda: "succeeded" in worker.log() and in_relay(fleet, "ends"), PATIENCE)
+    worker.kill()
+    broker = {key: value for key, value in fleet.config.items() if key.startswith("broker")}
+    other, now = fleet_of(server.url(), result_expires=60, **broker), clock.now
+    monkeypatch.setattr(connections, "_logged_at", {})
+    for days, are_kept in (0, True), (2, True), (4, False):
+        monkeypatch.setattr(clock, "now", lambda days=days: now() + days * DAY * 10**6)
+        with closing(relay_of(other)) as relay:
+            relay.drain(None)
+        assert {in_relay(fleet, kind) > 0 for kind in ("starts", "ends", "entries")} == {are_kept}
+    assert "from another login" in caplog.text
+    assert not other.meta(result).exists
 
 
 @pytest.mark.parametrize("broker", BROKERS)
@@ -195,98 +201,6 @@ def test_chords_end_after_an_outage_that_their_worker_does_not_outlast(
         "ChordError"
     ] * 2
     assert sorted(fleet.notes()) == [*"abc", *["errback ChordError"] * 2, "good"]
-
-
-@pytest.mark.parametrize("end", ["stopped", "killed", "killed with its outcome"])
-def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(fleet_of, server, end):
-    is_lost = end == "killed with its outcome"
-    fleet = fleet_of(server.url(), lease=3)
-    worker = fleet.worker()
-    retried = fleet.step("retried", 3600, gate="go", then="retry later")
-    steps = fleet.step("a", gate="go"), fleet.step("b", gate="later").set(queue="next")
-    results = [each.on_error(fleet.errback()).delay() for each in (retried, steps[0] | steps[1])]
-    for result in results[0], results[1].parent:
-        fleet.until(result, "STARTED")
-    with server.killed():
-        fleet.open("go")
-        eventually(lambda: "succeeded" in worker.log() and "retry: " in worker.log(), PATIENCE)
-        if end == "stopped":
-            assert worker.stop_as_kubernetes_does()
-        else:
-            eventually(lambda: in_relay(fleet, "ends") == 2, PATIENCE)
-            eventually(lambda: in_relay(fleet, "entries", remove=is_lost) == 1, PATIENCE)
-            worker.kill()
-    fleet.worker()
-    fleet.until(results[1].parent, "FAILURE" if is_lost else "SUCCESS")
-    eventually(lambda: not Roster(fleet.store.rb_engine, 3).silent(), PATIENCE)
-    assert [fleet.meta(each).status for each in results] == ["STARTED", "PENDING"]
-    assert sorted(fleet.notes()) == ["a", "retried"]
-
-
-@pytest.mark.parametrize("broker", BROKERS)
-@pytest.mark.parametrize("store", quick_on(among=["redis", "postgresql", "mongodb", "memcached"]))
-def test_a_task_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(
-    fleet_of, server, store, broker
-):
-    fleet = fleet_of(server.url(), broker, lease=3)
-    worker = fleet.worker(concurrency=3)
-    with server.killed():
-        cut_off, quiet, retried = [
-            (first | fleet.step("next")).on_error(fleet.errback()).delay()
-            for first in (
-                fleet.step("cut off", gate="never"),
-                fleet.step("quiet", task="quiet step", gate="never"),
-                fleet.step("retried", 3600, gate="go", then="retry later"),
-            )
-        ]
-        eventually(lambda: in_relay(fleet, "starts") == 3, PATIENCE)
-        fleet.open("go")
-        eventually(lambda: in_relay(fleet, "ends") == 1, PATIENCE)
-        worker.kill()
-    fleet.worker()
-    for result in cut_off, cut_off.parent, quiet.parent:
-        assert fleet.until(result, "FAILURE").error_type == "TaskStuck"
-    failure = fleet.meta(cut_off.parent)
-    assert (failure.name, failure.worker) == ("step", worker.name)
-    assert failure.extra["kwargs"]["label"] == "cut off"
-    eventually(lambda: not Roster(fleet.store.rb_engine, 3).silent(), PATIENCE)
-    assert [fleet.meta(each).status for each in (retried.parent, retried)] == ["PENDING"] * 2
-    eventually(lambda: fleet.notes().count("errback TaskStuck") == 2)
-
-
-def test_a_retry_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(fleet_of, server):
-    fleet = fleet_of(server.url(), lease=3)
-    worker = fleet.worker()
-    result = fleet.step("a", gate="go", then="retry").delay()
-    fleet.until(result, "STARTED")
-    with server.killed():
-        fleet.open("go")
-        eventually(lambda: in_relay(fleet, "starts") and in_relay(fleet, "ends"), PATIENCE)
-        worker.kill()
-    fleet.worker()
-    failure = fleet.until(result, "FAILURE")
-    assert (failure.error_type, failure.attempt) == ("TaskStuck", 2)
-
-
-def test_a_worker_that_reaches_only_the_broker_keeps_its_task(fleet_of, server):
-    """With no remote control, nothing but the relay tells the others that it lives."""
-    fleet = fleet_of(server.url(), lease=3, worker_enable_remote_control=False)
-    with server.client() as client:
-        client.execute_command("ACL SETUSER own on >word ~* &* +@all")
-        fleet.config["result_backend"] = f"rb+redis://own:word@127.0.0.1:{server.port}/0"
-        fleet.worker(TEST_OWN_MACHINE="1")
-        assert fleet.step("first").delay().get(PATIENCE) == "first"
-        client.execute_command("ACL SETUSER own off")
-        client.execute_command("CLIENT KILL USER own")
-    result = fleet.step("a", gate="go").delay()
-    eventually(lambda: "a" in fleet.notes(), PATIENCE)
-    fleet.config["result_backend"] = f"rb+{server.url()}"
-    fleet.worker()
-    roster, until = Roster(fleet.store.rb_engine, 3), time.monotonic() + 12
-    eventually(lambda: fleet.meta(result).ready or time.monotonic() > until, PATIENCE)
-    assert (fleet.meta(result).status, len(roster.holders())) == ("PENDING", 2)
-    fleet.open("go")
-    assert values(fleet, [result]) == ["a"]
 
 
 @pytest.mark.parametrize("ahead", [-3600, 3600])

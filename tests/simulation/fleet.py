@@ -49,6 +49,10 @@ class Delivery(Act):
     has_outcome: bool = False
     #: Whether it was killed, early acknowledged, before the store knew that it ran.
     is_unknown: bool = False
+    #: Whether only the broker knew that it ran, when it was killed.
+    is_only_announced: bool = False
+    #: Whether its child was lost between sending its retry and its end.
+    is_lost_after_retry: bool = False
     #: Whether it had sent its retry well before its worker was stopped.
     has_gone_on: bool = False
 
@@ -157,7 +161,7 @@ class Fleet(Simulation):
         if self._could_ask(run, run.began_at):
             is_cancelled = job.cancelled_at < run.began_at
             # An outcome from before the cancellation may have arrived since, and replaced it.
-            may_be_over = any(each.has_outcome for each in job.runs)
+            may_be_over = any(each.has_outcome or each.is_lost_after_retry for each in job.runs)
             self.model.check("cancel", may_be_over or not is_cancelled, "a cancelled task started")
         for earlier in (each for each in job.workflow if job in each.later):
             went_on = [each for each in earlier.runs if each.has_outcome]
@@ -316,10 +320,11 @@ class Fleet(Simulation):
                 is_safe = is_graceful or (job.is_late and run.ended_at < math.inf)
             has_retried = run.returned_at < self.world.time - _GRACE and not run.has_outcome
             run.has_gone_on = has_retried and is_graceful and run.process is worker.child
-            run.has_outcome &= is_safe or meta.ready
+            run.has_outcome &= is_safe or (meta.ready and meta.error_type != "TaskStuck")
             # No sweep fails a late task, so one that was acknowledged is only shown as lost.
-            is_known = (is_enrolled and worker.is_known(run, meta)) or worker.has_announced(run)
-            is_known &= not job.is_late
+            is_stored = is_enrolled and worker.is_known(run, meta)
+            run.is_only_announced = not is_stored and worker.has_announced(run)
+            is_known = (is_stored or run.is_only_announced) and not job.is_late
             run.is_unknown = not (is_safe or is_known)
             if run.is_unknown:
                 job.runs += [run] * (run not in job.runs)
@@ -370,9 +375,11 @@ class Fleet(Simulation):
             is_unknown = any(run.is_unknown for each in job.workflow for run in each.runs)
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
             is_unknown |= job.task_id in self.model.written_late
-            # A search finds a task that the list lacks, but not once it has been cancelled.
-            is_touched = any(each.touched_at < math.inf for each in job.workflow)
-            is_unknown |= self.model.has_late_list and is_touched
+            # A search finds a task that the list lacks, but only one whose record shows its lease.
+            is_unknown |= self.model.has_late_list and any(
+                each.touched_at < math.inf or any(run.is_only_announced for run in each.runs)
+                for each in job.workflow
+            )
             self.model.check("ends", job not in still_open, text, is_unknown and "unknown run")
             meta = self._observer.get_task_meta(job.task_id)
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:

@@ -27,6 +27,8 @@ from result_backends.integrations.celery import (
     workers,
     writing,
 )
+from result_backends.integrations.celery.announcer import Announcer
+from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.relay import Relay
 from tests.simulation import celery_apps
 from tests.simulation.celery_apps import Message
@@ -34,8 +36,8 @@ from tests.simulation.model import LEASE
 from tests.simulation.simulation import WORKERS
 from tests.simulation.world import Process
 
-#: Seconds in which a monitor gives up on a call that it was making, and on the next.
-_TO_ANNOUNCE = 5.0
+#: Seconds in which a task is noticed, its store is found slow, and the broker is told.
+_TO_ANNOUNCE = 1.0
 
 
 class Broker:
@@ -52,7 +54,7 @@ class Broker:
         self.queued.append(Message(json.dumps([body, headers, properties]), headers["id"]))
 
     def relay(self, body):
-        self.relayed[Message(json.dumps({**body, "tenant": ""}), "")] = None
+        self.relayed[Message(json.dumps(body), "")] = None
         return True
 
     def take_relayed(self):
@@ -71,13 +73,13 @@ class Broker:
 def running_on(broker, world):
     """Give each worker a machine of its own, a short lease, and that broker's relay."""
 
-    def is_storing_a_loss():
-        main = world.thread.process
-        return any(each.name == "lost" and each.process is main for each in world.threads())
+    def is_storing_its_loss(task_id):
+        main, name = world.thread.process, f"loss of {task_id}"
+        return any(each.name == name and each.process is main for each in world.threads())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(main_loop, "is_busy", is_storing_a_loss)
-        patch.setattr(Relay, "_send", lambda relay, body: broker.relay(body))
+        patch.setattr(main_loop, "is_busy_with", is_storing_its_loss)
+        patch.setattr(Relay, "_publish", lambda relay, body: broker.relay(body))
         patch.setattr(Relay, "_next", lambda relay: broker.take_relayed())
         patch.setattr(writing, "in_worker", lambda: world.thread.process.name in WORKERS)
         patch.setattr(monitor, "process_mark", str)
@@ -146,10 +148,11 @@ class Worker:
         backend, holder = self._app.backend, self._own.holder
         backend.store.rb_engine.spool.start()
         relay = Relay(self._app, backend.rb_setup)
+        lookout = Lookout(backend.rb_setup, lambda: [*self._active.values()])
+        its_monitor = monitor.Monitor(backend, self.name, holder, lookout)
         steps = {
-            "monitor": monitor.Monitor(
-                backend, self.name, holder, lambda: [*self._active.values()]
-            ),
+            "monitor": its_monitor,
+            "announcer": Announcer(backend, its_monitor, lookout),
             "hand-over": services.HandOver(self._own, backend, relay),
             "sweeper": sweeper.Sweeper(backend, holder, relay, self._ask),
         }
@@ -213,11 +216,13 @@ class Worker:
     def lose_child(self):
         self.child.killed = True
         for run, (request, _) in list(self._active.items()):
+            run.is_lost_after_retry = run.returned_at < math.inf and not run.has_outcome
             run.has_outcome = False
             try:
                 raise WorkerLostError("the child was killed")
             except WorkerLostError:
-                self._on_main("lost", partial(self._end, run, request.on_failure, ExceptionInfo()))
+                end = partial(self._end, run, request.on_failure, ExceptionInfo())
+                self._on_main(f"loss of {run.task_id}", end)
         self._start_child()
 
     def pause_or_resume(self):

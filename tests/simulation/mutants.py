@@ -15,7 +15,8 @@ from result_backends._runs.run import Run
 from result_backends._spool import order, replay
 from result_backends._spool.service import Spool
 from result_backends.integrations.celery import aftermath, deliveries
-from result_backends.integrations.celery.relay import Copies, Relay
+from result_backends.integrations.celery.copies import Copies
+from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.running import Running
 from result_backends.integrations.celery.runs import CeleryRun
 from result_backends.stores.memory import MemoryBackend
@@ -181,7 +182,7 @@ def a_sweep_forgets_what_follows(patch):
 
 @_leads_to("arrives: an outcome was lost", runners=("fleet",))
 def a_spool_goes_with_its_disk(patch):
-    patch.setattr(Relay, "send_entries", lambda *args: True)
+    patch.setattr(Relay, "_send_batch", lambda *args: True)
 
 
 @_leads_to("arrives: an outcome was lost", runners=("fleet",))

@@ -1,11 +1,13 @@
 """Tasks for workers on default settings. They speak through files, which no outage can hide.
 
-A worker's environment may shorten its usual lease, and put it on a machine of its own.
+A worker's environment may shorten its usual lease, put it on a machine of its own, and make its
+monitor wait longer for the store.
 """
 
 import ctypes
 import functools
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -14,6 +16,7 @@ from celery import shared_task
 from celery.exceptions import Ignore
 
 from result_backends import current_task
+from result_backends._engine.options import CallOptions
 from result_backends.integrations.celery import config, monitor, sweeper
 from tests.support.celery_tasks import app
 
@@ -23,6 +26,8 @@ if lease := os.environ.get("TEST_USUAL_LEASE"):
     config.USUAL_LEASE = sweeper.USUAL_LEASE = float(lease)
 if os.environ.get("TEST_OWN_MACHINE"):
     monitor.process_mark = str
+if seconds := os.environ.get("TEST_MONITORS_PATIENCE"):
+    monitor.BRIEF = CallOptions({"call_timeout": float(seconds), "max_retries": 10**6})
 
 
 def _note(folder, text):
@@ -67,6 +72,8 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         raise Ignore
     if then == "replace":
         raise self.replace(app.signature(value))
+    if then == "return random bytes":
+        return random.Random(0).randbytes(value)
     if then == "drop the chain":
         self.request.chain = None
     return label if value is None else value
@@ -80,8 +87,9 @@ quiet_step = shared_task(
 
 
 @shared_task(name="errback")
-def errback(request, exc, traceback, folder):
+def errback(request, exc, traceback, folder, gate=None):
     _note(folder, f"errback {type(exc).__name__}")
+    _until(folder, gate)
 
 
 @shared_task(name="sign_in")

@@ -120,8 +120,8 @@ class Fleet(ExitStack):
         keywords |= {"folder": str(self.folder), "label": label}
         return self.app.signature(task, args=value, kwargs=keywords)
 
-    def errback(self):
-        return self.app.signature("errback", args=[str(self.folder)])
+    def errback(self, **keywords):
+        return self.app.signature("errback", args=[str(self.folder)], kwargs=keywords)
 
     def open(self, gate):
         (self.folder / gate).touch()

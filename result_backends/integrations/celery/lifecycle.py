@@ -17,8 +17,8 @@ from result_backends._runs.queued import Queued
 from result_backends._runtime.threads import spawn
 from result_backends.integrations.celery import cancelling, deliveries, internals, main_loop
 from result_backends.integrations.celery.config import open_setups, open_spools
+from result_backends.integrations.celery.copies import Copies
 from result_backends.integrations.celery.ending import Ending
-from result_backends.integrations.celery.relay import Copies
 from result_backends.integrations.celery.running import wrap_tracers
 from result_backends.integrations.celery.workers import Worker, worker_of, workers
 from result_backends.integrations.celery.writing import Writing

@@ -7,19 +7,22 @@ from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from result_backends._engine import changes
 from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
 from result_backends._runs import messages
 from result_backends._runs.order import START_SEQ
-from result_backends._spool import spool_of
+from result_backends._upkeep.roster import RosterTask
 from result_backends.codec.masking import PREVIOUS
 from result_backends.errors import DecodeError, EncodeError
 from result_backends.integrations.celery import recipes
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
+
+#: A record that changes under this many tries is left as it is.
+MOST_TRIES = 3
 
 
 @dataclass
@@ -33,11 +36,10 @@ class LongTask:
     tries: int
     #: When its message is next to be stored, by ``clock.monotonic``.
     message_due: float = -math.inf
-    #: Whether the broker may have been told that it has begun, and whether it surely has.
+    #: Whether the broker may have been told that it has begun.
     may_be_announced: bool = False
-    is_announced: bool = False
-    #: Whether the broker has been told that it has ended.
-    is_relayed: bool = False
+    #: Its start as a ``RosterTask`` holds that, once the broker surely has it.
+    announced: str | None = None
 
     @property
     def is_firm(self) -> bool:
@@ -49,19 +51,37 @@ class LongTask:
         """Whether the store has all that such a sweep needs."""
         return self.message_due > -math.inf and not self.tries
 
-    def is_spooled(self) -> bool:
-        spool = spool_of(self.run.engine)
-        return bool(spool and spool.has_entries_of(self.run.task_id))
+    def as_listed(self) -> RosterTask:
+        """Return its entry in its worker's list, which must not undo what was announced."""
+        start = None if self.is_stored else self.announced
+        return RosterTask(self.tenant, self.run.task_id, self.run.id, start)
 
-    def keeping(self, backend: Writing, lease: float) -> Change | None:
-        """Return the change that stores its message."""
+    def keeping(self, backend: Writing, lease: float, room: float = math.inf) -> Change | None:
+        """Return the change that stores its message, with the arguments if there is room."""
         with backend.rb_setup.tenants.named(self.tenant):
             message = recipes.for_sweep(backend, self.task, self.run.request)
-        return messages.keeping(self.run.engine, self.run.id, message, lease)
+        return messages.keeping(self.run.engine, self.run.id, message, lease, room)
 
 
-def by_tenant(tasks: Iterable[LongTask]) -> list[list[LongTask]]:
-    parts: dict[str, list[LongTask]] = {}
+@dataclass(slots=True)
+class EndedRun:
+    """Stands for a long task whose end the store has yet to hear of. It holds no arguments."""
+
+    tenant: str
+    task_id: str
+    run_id: int
+    #: Whether its outcome was waiting in the spool.
+    has_outcome: bool
+    may_be_announced: bool
+    #: Whether the broker has been told all that it is to know of this.
+    is_relayed: bool = False
+
+
+T = TypeVar("T", LongTask, EndedRun)
+
+
+def by_tenant(tasks: Iterable[T]) -> list[list[T]]:
+    parts: dict[str, list[T]] = {}
     for each in tasks:
         parts.setdefault(each.tenant, []).append(each)
     return list(parts.values())

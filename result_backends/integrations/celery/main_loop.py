@@ -28,7 +28,8 @@ _MOST_THREADS = 16
 #: The process and the thread of each worker's main loop.
 loops: set[tuple[int, int]] = set()
 _threads = PerProcess(lambda: Workers("main", _MOST_THREADS))
-_unfinished: PerProcess[set[object]] = PerProcess(set)
+#: The task that each call is about, if any.
+_unfinished: PerProcess[dict[object, Any]] = PerProcess(dict)
 
 
 class NoAnswerYet(Exception):
@@ -44,7 +45,7 @@ def is_here() -> bool:
     return bool(loops) and here() in loops and current_worker_task() is None
 
 
-def call(work: Callable[[], T], *, even_if_late: bool = True) -> T:
+def call(work: Callable[[], T], *, task_id: Any = None, even_if_late: bool = True) -> T:
     """Do work on another thread, and return its result or raise ``NoAnswerYet``.
 
     Without ``even_if_late``, it is not begun if it would not be waited for.
@@ -62,11 +63,11 @@ def call(work: Callable[[], T], *, even_if_late: bool = True) -> T:
             if even_if_late and not is_awaited[0]:
                 logger.error("could not record what became of a task: %r", exc, exc_info=True)
         finally:
-            unfinished.discard(key)
+            del unfinished[key]
             answer.put((value, error))
 
     if is_awaited[0] or even_if_late:
-        unfinished.add(key)
+        unfinished[key] = task_id
         _threads.get().submit(run)
     with suppress(Empty):
         value, error = answer.get(_MOMENT if is_awaited[0] else 0)
@@ -77,13 +78,13 @@ def call(work: Callable[[], T], *, even_if_late: bool = True) -> T:
     raise NoAnswerYet("the store has not answered yet")
 
 
-def is_busy() -> bool:
-    """Return whether any call goes on in the background."""
-    return bool(_unfinished.get())
+def is_busy_with(task_id: str) -> bool:
+    """Return whether a call about this task has yet to end."""
+    return task_id in list(_unfinished.get().values())
 
 
 def finish(seconds: float) -> None:
     """Wait a while for the calls that go on in the background."""
     end = clock.monotonic() + seconds
-    while is_busy() and clock.monotonic() < end:
+    while _unfinished.get() and clock.monotonic() < end:
         clock.sleep(0.02)

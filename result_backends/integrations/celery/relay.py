@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import kombu
 from kombu.serialization import prepare_accept_content
 
-from result_backends._engine.engine import Engine
-from result_backends._model import digest
+from result_backends._model import digest, time_to_live
+from result_backends._runs import messages
 from result_backends._runs.leases import USUAL_LEASE
-from result_backends._runtime.batching import Batcher, Waiting
+from result_backends._runtime import clock
 from result_backends._spool import spool_of
 from result_backends._upkeep import unheard
 from result_backends._upkeep.roster import Member, Roster
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 
 #: A message holds at most so many bytes of entries, or else one entry alone.
 _MESSAGE_BYTES = 2**19
-#: Seconds between two batches of copies, each of which opens a connection.
-_COPY_EVERY = 0.25
+#: A message that nobody can deliver is kept for at least so many seconds, as clocks may differ.
+_SHORTEST_LIFE = 86400.0
+_OF_ANOTHER_LOGIN = "it is from another login, and waits for a worker that has that login"
 
 
 def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
@@ -61,7 +62,7 @@ class Relay:
         """Send the current tenant's entries, and return whether the broker has taken them all."""
         has_all = True
         for batch in _in_messages(parcels):
-            if self._send({"entries": [(n, b64encode(data).decode()) for n, data in batch]}):
+            if self._send_batch(batch):
                 if sent is not None:
                     sent.update(parcel.name for parcel in batch)
             elif len(batch[0].data) > _MESSAGE_BYTES:  # the broker may yet take smaller ones
@@ -70,31 +71,49 @@ class Relay:
                 return False
         return has_all
 
+    def offer_entries(self, parcels: Iterable[Parcel], done: set[str]) -> bool:
+        """Send the entries that are not ``done``, and return False if the rest need another try.
+
+        One that is too large for a broker that is up counts as done.
+        """
+        for batch in _in_messages(each for each in parcels if each.name not in done):
+            is_large = len(batch[0].data) > _MESSAGE_BYTES
+            if not (self._send_batch(batch) or (is_large and self._send_batch([]))):
+                return False
+            done.update(parcel.name for parcel in batch)
+        return True
+
+    def _send_batch(self, batch: list[Parcel]) -> bool:
+        return self._send({"entries": [(n, b64encode(data).decode()) for n, data in batch]})
+
     def send_report(self, group_id: str, member_id: str, payload: bytes, callback: Any) -> bool:
         """Send a report to the current tenant's chord, and return whether the broker has it."""
         report = group_id, member_id, b64encode(payload).decode(), callback
-        return self._send({"report": report, "writer": self._writer()})
+        return self._send({"report": report})
 
     def send_starts(self, member: Member, payloads: Mapping[int, bytes]) -> bool:
         """Say that a worker lives, and has begun its tasks. ``payloads`` are their messages."""
         kept = {str(run_id): b64encode(payload).decode() for run_id, payload in payloads.items()}
         # As text, since not every serializer has integers of 64 bits.
-        return self._send({"worker": json.dumps(member), "starts": kept, "writer": self._writer()})
+        return self._send({"worker": json.dumps(member), "starts": kept})
 
     def send_ends(self, ends: list[tuple[str, int, bool]]) -> bool:
         """Say that runs have ended. Each is a task, a run id, and whether it has an outcome."""
         as_text = [(task_id, str(run_id), has_outcome) for task_id, run_id, has_outcome in ends]
-        return self._send({"ends": as_text, "writer": self._writer()})
-
-    def _writer(self) -> list[str]:
-        spool = spool_of(self._setup.engine)
-        return list(spool.folder.owner) if spool else []
+        return self._send({"ends": as_text})
 
     def _send(self, body: dict[str, Any]) -> bool:
+        spool, life = spool_of(self._setup.engine), messages.lifetime(self._setup.engine, 0)
+        body["tenant"] = self._setup.tenants.name()
+        body["writer"] = list(spool.folder.owner) if spool else []
+        body["until"] = clock.now() / 1e6 + max(life, _SHORTEST_LIFE)
+        return self._publish(body)
+
+    def _publish(self, body: dict[str, Any]) -> bool:
         try:
             with connections.connected(self._app) as connection:
                 kombu.Producer(connection.default_channel).publish(
-                    {**body, "tenant": self._setup.tenants.name()},
+                    body,
                     routing_key=self._queue.name,
                     declare=[self._queue],
                     serializer=self._app.conf.task_serializer,
@@ -144,9 +163,10 @@ class Relay:
                 if (spool := spool_of(self._setup.engine)) is None:
                     return False
                 if "entries" in body:
-                    return spool.receive(Parcel(n, b64decode(data)) for n, data in body["entries"])
+                    parcels = [Parcel(name, b64decode(data)) for name, data in body["entries"]]
+                    return spool.receive(parcels) or self._leave_or_drop(body, parcels)
                 if not spool.may_deliver(Owner(*body["writer"])):
-                    return False
+                    return self._leave_or_drop(body, [])
                 if "report" not in body:
                     return self._note_runs(body)
                 group_id, member_id, payload, callback = body["report"]
@@ -158,8 +178,24 @@ class Relay:
             problem: Exception = exc
         except Exception as exc:
             problem = exc
-        connections.warn(self._app, f"deliver a message of the queue {self._queue.name}", problem)
+        self._warn(problem)
         return False
+
+    def _leave_or_drop(self, body: dict[str, Any], parcels: list[Parcel]) -> bool:
+        """Return whether a message that this worker cannot deliver is of no use to any other."""
+        from result_backends._spool import entries
+
+        lives = (time_to_live(entries.load(each.data).record) for each in parcels)
+        if clock.now() / 1e6 > body["until"] and all(s is not None and s <= 0 for s in lives):
+            return True
+        writer, spool = entries.Owner(*body["writer"]), spool_of(self._setup.engine)
+        # A login that has reached its store is known to have another one.
+        if spool and not (writer.identity or spool.may_deliver(writer)):
+            self._warn(LookupError(_OF_ANOTHER_LOGIN))
+        return False
+
+    def _warn(self, problem: Exception) -> None:
+        connections.warn(self._app, f"deliver a message of the queue {self._queue.name}", problem)
 
     def _note_runs(self, body: dict[str, Any]) -> bool:
         engine, lease = self._setup.engine, self._setup.lease or USUAL_LEASE
@@ -176,26 +212,3 @@ class Relay:
         if self._open:
             connections.close(self._open[0], has_failed)
             self._open = None
-
-
-class Copies:
-    """Sends the broker a copy of what one process spools for a store, and keeps no task waiting.
-
-    Each copy gets one try. Whatever is still in the spool is sent again at the worker's shutdown.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._batcher = Batcher("copies", self._send, pause=_COPY_EVERY)
-
-    def add(self, task_id: str, send: Callable[[Iterable[Parcel]], bool]) -> None:
-        self._batcher.add((task_id, send))
-
-    def close(self) -> None:
-        self._batcher.close()
-
-    def _send(self, batch: list[Waiting[tuple[str, Callable[[Iterable[Parcel]], bool]]]]) -> bool:
-        task_ids, sends = zip(*(item for _, item in batch), strict=True)
-        if spool := spool_of(self._engine):
-            sends[-1](spool.parcels_for(dict.fromkeys(task_ids)))
-        return True

@@ -1,4 +1,4 @@
-"""The threads of a worker's main process: its monitor, its sweeper, and its last hand-over."""
+"""The threads of a worker's main process: monitor, announcer, sweeper and last hand-over."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from result_backends._runtime.threads import spawn
 from result_backends._spool import spool_of
 from result_backends.events import logger
 from result_backends.integrations.celery import main_loop, sweeper
+from result_backends.integrations.celery.announcer import Announcer
+from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.monitor import Monitor
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.workers import Worker, workers
@@ -118,7 +120,11 @@ def start_services(worker: Worker, backends: Iterable[Writing]) -> None:
     for backend in backends:
         setup, services = backend.rb_setup, worker.services
         if setup.lease:
-            monitor = Monitor(backend, node, worker.holder, partial(_running, worker))
+            lookout = Lookout(setup, partial(_running, worker))
+            monitor = Monitor(backend, node, worker.holder, lookout)
+            if setup.tenants.public.rb_engine.spool:  # they stop in the opposite order
+                announcer = Announcer(backend, monitor, lookout)
+                services.append(Service("announcer", announcer, is_over, _FOR_CALLS))
             services.append(Service("monitor", monitor, is_over, _FOR_CALLS + _TO_STOP))
         if spool := setup.tenants.public.rb_engine.spool:
             spool.start()

@@ -29,9 +29,10 @@ from result_backends.errors import BackendError, EncodeError
 from result_backends.integrations._messages import masked_places
 from result_backends.integrations.celery import cancelling, hiding, main_loop, recipes
 from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.copies import Copies
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
-from result_backends.integrations.celery.relay import Copies, Relay
+from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun, run_for, states_to_spare
 from result_backends.integrations.celery.steps import task_named
 from result_backends.integrations.celery.translation import (
@@ -99,7 +100,7 @@ class Writing:
                 return work()
             with suppress(main_loop.NoAnswerYet):
                 bound: Callable[[], T] = partial(tenants.binding(), work)
-                return main_loop.call(bound)
+                return main_loop.call(bound, task_id=task_id)
         return None
 
     # What Celery calls.
@@ -279,11 +280,11 @@ class Writing:
         A task that is acknowledged late waits for that, as does a write outside any task.
         """
         if answer is SPOOLED and (spool := spool_of(self._engine)) and not spool.asked_for:
-            task, send = current_worker_task(), Relay(self.app, self._setup).send_entries
+            task, relay = current_worker_task(), Relay(self.app, self._setup)
             if task is None or task.acks_late:
-                spool.hold(task_id, send)
+                spool.hold(task_id, relay.send_entries)
             else:
-                for_this_tenant = partial(self._setup.tenants.binding(), send)
+                for_this_tenant = partial(self._setup.tenants.binding(), relay.offer_entries)
                 self._engine.service(Copies).get().add(task_id, for_this_tenant)
 
     # What a write holds.
