@@ -93,5 +93,5 @@ class Queued:
                 engine.write_many(due, "store_pending", _OPTIONS)
         except BackendError:  # which has been logged
             return False
-        self._has_overflowed &= bool(self._batcher)
+        self._has_overflowed &= len(self._batcher) > len(batch)
         return True

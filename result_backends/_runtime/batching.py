@@ -14,7 +14,7 @@ from result_backends.events import logger
 
 T = TypeVar("T")
 
-#: So many items wait at most. Any more are dropped.
+#: So many items wait at most, with the batch that is being tried. Any more are dropped.
 MOST_WAITING = 10_000
 _BATCH = 500
 #: Seconds before a batch that has failed is tried again.
@@ -80,22 +80,24 @@ class Batcher(Generic[T]):
             if pause and not self._is_closing:
                 with suppress(Empty):
                     self._bell.get(pause)
-            batch = self._take()
+            batch = self._first_batch()
             self._is_failing = bool(batch) and not self._try(batch)
             if self._is_failing and self._is_closing:
                 self._waiting.clear()
-            elif self._is_failing:
-                self._waiting.extendleft(reversed(batch))
+            elif not self._is_failing:
+                with suppress(IndexError):  # ``close`` has dropped them
+                    for _ in batch:
+                        self._waiting.popleft()
             pause = (
                 _PAUSE_AFTER_FAILURE if self._is_failing else self._pause * (len(batch) < _BATCH)
             )
 
-    def _take(self) -> list[Waiting[T]]:
+    def _first_batch(self) -> list[Waiting[T]]:
         batch, waiting = list[Waiting[T]](), self._waiting
         due = clock.monotonic() - (0.0 if self._is_closing else self._delay)
         with suppress(IndexError):
-            while len(batch) < _BATCH and waiting[0].since <= due:
-                batch.append(waiting.popleft())
+            while len(batch) < _BATCH and waiting[len(batch)].since <= due:
+                batch.append(waiting[len(batch)])
         return batch
 
     def _try(self, batch: list[Waiting[T]]) -> bool:

@@ -348,8 +348,8 @@ def test_a_sender_never_waits_for_the_store_and_keeps_a_bounded_number(configure
     with inject_failures(store, times=None):
         sent = [backend.app.send_task("echo", [n]).id for n in range(200)]
         assert len(store.rb_engine.service(Queued).get()._batcher) <= 50
-    eventually(lambda: store.get_task_meta(sent[0]).exists)
-    assert store.count_by_state()["PENDING"] <= 100
+    eventually(lambda: all(store.get_task_meta(each).exists for each in sent[:50]))
+    assert store.count_by_state()["PENDING"] == 50
 
 
 def test_a_task_that_is_forgotten_or_never_reaches_the_broker_gets_no_record(configured):
