@@ -1,5 +1,6 @@
 """Running failed tasks again, with a real worker."""
 
+import re
 import subprocess
 import uuid
 from unittest.mock import patch
@@ -70,7 +71,10 @@ def test_a_rerun_keeps_id_queue_arguments_limits_and_tags(app, tmp_path):
     assert after.result[:4] == [(1,), {"a": [2]}, "exports", [99, None]]
     assert after.result[4]["tags"] == after.tags == ["customer:42"]
     states = [entry.state for entry in app.backend.store.history(task_id)]
-    assert states == ["FAILURE", "PENDING", "SUCCESS"]
+    # The sender's PENDING and a STARTED are stored only if the outcome has not come first.
+    assert re.fullmatch(
+        "(PENDING )?(STARTED )?FAILURE PENDING (STARTED )?SUCCESS", " ".join(states)
+    )
 
 
 def test_two_operators_send_a_task_once_though_it_fails_again(app, tmp_path):
