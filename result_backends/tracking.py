@@ -26,10 +26,10 @@ from result_backends._model import (
     TaskId,
     check_id,
 )
+from result_backends._model.order import Place
 from result_backends._runs import claiming
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, live_among
-from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends._runs.task import RunningTask, as_current, current_task
 from result_backends._runtime import clock

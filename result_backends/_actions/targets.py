@@ -17,7 +17,7 @@ from result_backends._model import (
     Record,
     run_start,
 )
-from result_backends._runs.order import has_ended_it
+from result_backends._model.order import has_ended_it
 from result_backends._search.filters import Selection
 from result_backends._search.listing import possible_states
 from result_backends._search.walking import walk

@@ -18,7 +18,7 @@ from result_backends._model import (
     RunInfo,
     new_token,
 )
-from result_backends._runs.order import END_SEQ, SENDERS_SEQ
+from result_backends._model.order import END_SEQ, SENDERS_SEQ
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING, Batcher, Waiting
 from result_backends._spool.hooks import is_suspended

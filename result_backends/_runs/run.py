@@ -30,10 +30,10 @@ from result_backends._model import (
     check_id,
     new_token,
 )
+from result_backends._model.order import Numbering, Place
 from result_backends._runs.callers import BLOCKING, Caller, call_unless_down, unless_down
 from result_backends._runs.held import HeldLease
 from result_backends._runs.leases import can_have_lease
-from result_backends._runs.order import Numbering, Place
 from result_backends._runs.standing import RunState, Standing
 from result_backends._runtime.process import this_process
 from result_backends.codec.payload import Codec

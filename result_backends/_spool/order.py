@@ -11,6 +11,7 @@ from result_backends._model import (
     ABORTED,
     CANCELLED_STATES,
     DELETED,
+    FAILURE,
     NOT_SENT,
     PENDING,
     READY_STATES,
@@ -23,6 +24,7 @@ from result_backends._model import (
     first_write_time,
     last_write_time,
 )
+from result_backends._model.order import has_ended_it, is_supervisors
 from result_backends._model.past import is_in_past, last_delete_time
 from result_backends._runtime import clock
 
@@ -57,6 +59,8 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
         if is_in_past(change.record, head.past):
             return "it, or a later write of its task, was stored before and has been replaced"
         return f"the store holds a {head.state} that is final, or is a later write of that task"
+    if head.state == REVOKED and _is_loss(change.record) and not has_ended_it(head):
+        return "the task has been cancelled, and did not run to its end"
     if _are_of_one_sending(change.record, head):
         return None
     if evidence.skew is UNCHECKED and _is_unsent_step(head):
@@ -119,6 +123,10 @@ def _is_unsent_step(head: Record) -> bool:
     """Return whether a record only names a step of a workflow, under an id never forgotten."""
     is_step = head.state == PENDING and head.run and head.run.series == NOT_SENT
     return bool(is_step) and last_delete_time(head.past) < 0
+
+
+def _is_loss(record: Record) -> bool:
+    return record.state == FAILURE and is_supervisors(record)
 
 
 def _has_run(record: Record) -> bool:

@@ -62,13 +62,37 @@ class Roster:
     def __init__(self, engine: Engine, lease: float) -> None:
         self._engine = engine
         self._lifetime = messages.lifetime(engine, lease)
+        #: The list of the worker that calls ``store_own``, as it was last written or read.
+        self._own: Record | None = None
 
-    def storing(self, member: Member) -> Change:
-        """Return the change that stores what a worker is running."""
+    def _replacing(self, old: Record | None, member: Member) -> Change:
+        """Return the change that stores a list. It has a guard, since several workers write one."""
         payload = json.dumps(member).encode()
-        return changes.internal(
-            _member_id(member.holder), " worker", payload, self._lifetime, durable=False
-        )
+        change = changes.internal(_member_id(member.holder), " worker", payload, self._lifetime)
+        return changes.if_unchanged(change, old)
+
+    def store_own(self, member: Member) -> bool:
+        """Store what this worker is running.
+
+        Returns False if the list has changed meanwhile. The caller then tries again with its
+        newest tasks, since another worker may have heard of those first.
+        """
+        change = self._replacing(self._own, member)._replace(durable=False)
+        if self._engine.write(change, "roster"):
+            self._own = change.record
+            return True
+        self._own = self._engine.read(_member_id(member.holder), "roster")
+        return False
+
+    def leave_only(self, member: Member, left: Sequence[RosterTask]) -> None:
+        """Keep only these of a swept worker's tasks, unless news of it has come meanwhile."""
+        swept = member._replace(tasks=tuple(left), is_swept=True)
+        if left and swept == member:
+            return
+        old = self._engine.read(_member_id(member.holder), "roster")
+        is_current = _member_in(old) == member
+        if is_current and self._engine.write(self._replacing(old, swept), "roster") and not left:
+            self.remove(member.holder)
 
     def enrol(self, holder: int) -> bool:
         """Put a worker on the roster. Return False if another has changed that at the same time."""
@@ -86,9 +110,8 @@ class Roster:
         old = engine.read(_member_id(member.holder), "roster")
         listed = (_member_in(old) or member).tasks
         tasks = {task.run_id: task for task in (*listed, *member.tasks)}
-        change = self.storing(member._replace(tasks=tuple(keep(list(tasks.values())))))
-        is_stored = engine.write(changes.if_unchanged(change, old), "roster")
-        return bool(is_stored) and self.enrol(member.holder)
+        new = member._replace(tasks=tuple(keep(list(tasks.values()))))
+        return bool(engine.write(self._replacing(old, new), "roster")) and self.enrol(member.holder)
 
     def remove(self, holder: int) -> None:
         if self._change(remove=[holder]):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, REVOKED, SUCCESS
+from result_backends._model.order import Place
 from result_backends._runs.callers import BLOCKING, run_now
-from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends._runs.task import leave_current, make_current
 from result_backends._spool import spool_of

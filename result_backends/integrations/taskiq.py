@@ -13,8 +13,8 @@ from typing import Any, TypeVar, Unpack
 from result_backends._engine import changes
 from result_backends._engine.options import CallOptions
 from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS, digest
+from result_backends._model.order import Place
 from result_backends._runs.callers import AWAITED, unless_down
-from result_backends._runs.order import Place
 from result_backends._runs.queued import Queued, pending
 from result_backends._runs.run import Role, Run, WriteTerms
 from result_backends._runs.task import current_run, leave_current, make_current

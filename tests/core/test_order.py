@@ -12,9 +12,9 @@ from result_backends import AsyncBackend, RetryPolicy, TaskStuck, Tracker, curre
 from result_backends._engine import changes
 from result_backends._migrations.leases import MARKER, marker_ids
 from result_backends._model import internal_id
+from result_backends._model.order import Place
 from result_backends._runs.callers import run_now
 from result_backends._runs.leases import leases_of
-from result_backends._runs.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually

@@ -18,9 +18,9 @@ from result_backends._engine import changes
 from result_backends._engine.options import BRIEFLY
 from result_backends._engine.requests import REFUSED, SPOOLED, STORED
 from result_backends._model import OPTIONAL_FIELDS, Change, RunInfo, new_record
+from result_backends._model.order import Place
 from result_backends._runs.callers import run_now
 from result_backends._runs.keeper import Keeper
-from result_backends._runs.order import Place
 from result_backends._runtime import clock
 from result_backends._spool import entries, forgetting
 from result_backends.testing.contract.helpers import eventually

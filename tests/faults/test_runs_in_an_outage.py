@@ -3,6 +3,7 @@
 import random
 import time
 from base64 import b64decode, b64encode
+from contextlib import nullcontext
 
 import pytest
 
@@ -147,6 +148,30 @@ def test_a_slow_errback_hides_the_end_of_no_other_task(fleet_of, server):
     eventually(lambda: dead not in roster.holders(), PATIENCE)
     assert not fleet.meta(quiet).ready
     assert "errback TaskStuck" not in fleet.notes()
+
+
+@pytest.mark.parametrize("is_down", [False, True], ids=["store up", "store down"])
+def test_a_cancellation_outlasts_the_loss_of_its_tasks_process(fleet_of, server, is_down):
+    fleet = fleet_of(server.url(), worker_lost_wait=0.1)
+    worker = fleet.worker(concurrency=2)
+    cancelled, deleted = results = [
+        fleet.step(label, gate="go", then="retry and die").delay() for label in "ab"
+    ]
+    for result in results:
+        fleet.until(result, "STARTED")
+    fleet.store.mark_as_revoked(cancelled.id)
+    assert fleet.command("forget", deleted.id).returncode == 0
+    with server.killed() if is_down else nullcontext():
+        fleet.open("go")
+        eventually(lambda: worker.log().count("raised error: WorkerLostError") == 2, PATIENCE)
+        eventually(lambda: not is_down or in_relay(fleet, "entries") == 2, PATIENCE)
+    eventually(lambda: not (worker.spooled() or in_relay(fleet, "entries")), PATIENCE)
+    assert [fleet.meta(each).status for each in results] == ["REVOKED"] * 2
+    assert fleet.meta(deleted).name is None
+    fleet.app.control.add_consumer("retries", reply=True, limit=1, timeout=PATIENCE)
+    assert fleet.step("last").set(queue="retries").delay().get(PATIENCE) == "last"
+    eventually(lambda: fleet.meta(cancelled).attempt == 2, PATIENCE)
+    assert sorted(fleet.notes()) == ["a", "b", "last"]
 
 
 def test_a_task_ends_even_if_its_result_is_too_large_for_the_broker(fleet_of, server, own_server):

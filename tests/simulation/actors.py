@@ -26,6 +26,8 @@ class Features:
     skews: tuple[float, ...]
     #: Any of history, heartbeat, track_started, record_pending, tiers and offload.
     switches: tuple[str, ...]
+    #: The only moves that whole workers make, or empty for all.
+    moves: tuple[str, ...] = ()
 
 
 class Again(Exception):

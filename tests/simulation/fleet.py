@@ -49,10 +49,6 @@ class Delivery(Act):
     has_outcome: bool = False
     #: Whether it was killed, early acknowledged, before the store knew that it ran.
     is_unknown: bool = False
-    #: Whether only the broker knew that it ran, when it was killed.
-    is_only_announced: bool = False
-    #: Whether its child was lost between sending its retry and its end.
-    is_lost_after_retry: bool = False
     #: Whether it had sent its retry well before its worker was stopped.
     has_gone_on: bool = False
 
@@ -65,8 +61,6 @@ class FleetModel(Model):
         self._on_stuck = on_stuck
         #: The ids for which a worker's start or progress has landed after that worker's death.
         self.written_late = set()
-        #: Whether an old list of a worker's tasks has landed after that worker's death.
-        self.has_late_list = False
 
     def describe(self, batch):
         return ", ".join(f"{sent.state} for {sent.task_id[:8]}" for sent in batch)
@@ -79,7 +73,6 @@ class FleetModel(Model):
                     self._log("stored", f"{sent.task_id}: {sent.state} by {thread.name}")
                 if thread.process.killed and sent.state in ("STARTED", "PROGRESS"):
                     self.written_late.add(sent.task_id)
-                self.has_late_list |= thread.process.killed and sent.state == " worker"
                 if sent.is_provisional:
                     self._on_stuck(sent.task_id)
             return accepted
@@ -94,6 +87,7 @@ class Fleet(Simulation):
     def __init__(self, features, store):
         super().__init__(features, store)
         self.jobs, self.workers, self._numbers = {}, {}, itertools.count(1)
+        self._moves = [name for name in _MOVES if name in (features.moves or _WEIGHTS)]
         self.broker = fleet_workers.Broker(self.world)
         self._stack.enter_context(fleet_workers.running_on(self.broker, self.world))
 
@@ -161,7 +155,7 @@ class Fleet(Simulation):
         if self._could_ask(run, run.began_at):
             is_cancelled = job.cancelled_at < run.began_at
             # An outcome from before the cancellation may have arrived since, and replaced it.
-            may_be_over = any(each.has_outcome or each.is_lost_after_retry for each in job.runs)
+            may_be_over = any(each.has_outcome for each in job.runs)
             self.model.check("cancel", may_be_over or not is_cancelled, "a cancelled task started")
         for earlier in (each for each in job.workflow if job in each.later):
             went_on = [each for each in earlier.runs if each.has_outcome]
@@ -197,7 +191,7 @@ class Fleet(Simulation):
             return options[next(rolls) % len(options)]
 
         try:
-            getattr(self, f"_{choose(_MOVES)}")(choose)
+            getattr(self, f"_{choose(self._moves)}")(choose)
         except Impossible:
             return False
         self._check_view()
@@ -323,8 +317,7 @@ class Fleet(Simulation):
             run.has_outcome &= is_safe or (meta.ready and meta.error_type != "TaskStuck")
             # No sweep fails a late task, so one that was acknowledged is only shown as lost.
             is_stored = is_enrolled and worker.is_known(run, meta)
-            run.is_only_announced = not is_stored and worker.has_announced(run)
-            is_known = (is_stored or run.is_only_announced) and not job.is_late
+            is_known = (is_stored or worker.has_announced(run)) and not job.is_late
             run.is_unknown = not (is_safe or is_known)
             if run.is_unknown:
                 job.runs += [run] * (run not in job.runs)
@@ -375,11 +368,6 @@ class Fleet(Simulation):
             is_unknown = any(run.is_unknown for each in job.workflow for run in each.runs)
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
             is_unknown |= job.task_id in self.model.written_late
-            # A search finds a task that the list lacks, but only one whose record shows its lease.
-            is_unknown |= self.model.has_late_list and any(
-                each.touched_at < math.inf or any(run.is_only_announced for run in each.runs)
-                for each in job.workflow
-            )
             self.model.check("ends", job not in still_open, text, is_unknown and "unknown run")
             meta = self._observer.get_task_meta(job.task_id)
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:

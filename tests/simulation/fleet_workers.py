@@ -216,7 +216,6 @@ class Worker:
     def lose_child(self):
         self.child.killed = True
         for run, (request, _) in list(self._active.items()):
-            run.is_lost_after_retry = run.returned_at < math.inf and not run.has_outcome
             run.has_outcome = False
             try:
                 raise WorkerLostError("the child was killed")

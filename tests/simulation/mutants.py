@@ -15,6 +15,7 @@ from result_backends._runs.run import Run
 from result_backends._spool import order, replay
 from result_backends._spool.service import Spool
 from result_backends.integrations.celery import aftermath, deliveries
+from result_backends.integrations.celery.announcer import Announcer
 from result_backends.integrations.celery.copies import Copies
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.running import Running
@@ -164,42 +165,49 @@ def an_action_takes_whatever_is_there(patch):
     patch.setattr(Operator, "_changed", lambda *args: set())
 
 
-@_leads_to("healthy: a living task", runners=("fleet",))
-def no_worker_is_asked_whether_it_lives(patch):
+def _in_a_fleet_leads_to(violation, *moves):
+    """Some faults need several rare moves in a row, which come sooner where others are left out."""
+    return _leads_to(violation, runners=("fleet",), moves=("send", "receive", "wait", *moves))
+
+
+@_in_a_fleet_leads_to("healthy: a living task", "cut_off")
+def the_broker_is_no_sign_of_life(patch):
     patch.setattr(fleet_workers.Worker, "_ask", lambda worker, members: set())
+    a_start_in_an_outage_stays_unknown(patch)
 
 
-@_leads_to("healthy: a task that is acknowledged late", runners=("fleet",))
+@_in_a_fleet_leads_to("healthy: a task that is acknowledged late", "pause")
 def no_lease_is_advisory(patch):
     receive = deliveries.receive
     patch.setattr(deliveries, "receive", lambda request, holder: receive(request, abs(holder)))
 
 
-@_leads_to("ends: a later step", runners=("fleet",))
+@_in_a_fleet_leads_to("ends: a later step", "kill")
 def a_sweep_forgets_what_follows(patch):
     patch.setattr(aftermath, "see_to", lambda *args: True)
 
 
-@_leads_to("arrives: an outcome was lost", runners=("fleet",))
+@_in_a_fleet_leads_to("arrives: an outcome was lost", "cut_off", "tell", "stop")
 def a_spool_goes_with_its_disk(patch):
     patch.setattr(Relay, "_send_batch", lambda *args: True)
 
 
-@_leads_to("arrives: an outcome was lost", runners=("fleet",))
+@_in_a_fleet_leads_to("arrives: an outcome was lost", "cut_off", "tell", "kill")
 def only_a_shutdown_saves_an_early_outcome(patch):
     patch.setattr(Copies, "add", lambda *args: None)
+    patch.setattr(Announcer, "_with_safe_outcomes", lambda announcer, runs: runs)
 
 
-@_leads_to("ends: ", runners=("fleet",))
+@_in_a_fleet_leads_to("ends: ", "cut_off", "kill")
 def a_start_in_an_outage_stays_unknown(patch):
     patch.setattr(Relay, "send_starts", lambda *args: True)
 
 
-@_leads_to("cancel: a cancelled task started", runners=("fleet",))
+@_in_a_fleet_leads_to("cancel: a cancelled task started", "cancel")
 def no_worker_asks_before_a_start(patch):
-    patch.setattr(CeleryRun, "read_head", lambda run: None)
+    patch.setattr(CeleryRun, "read_head", lambda *args, **kwargs: None)
 
 
-@_leads_to("cancel: a step followed", runners=("fleet",))
+@_in_a_fleet_leads_to("cancel: a step followed", "cancel", "tell")
 def a_cancelled_step_sends_the_next(patch):
     patch.setattr(Running, "flags_for_next_step", lambda running: deliveries.RECORDED)

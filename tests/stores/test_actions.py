@@ -14,7 +14,7 @@ from result_backends import BackendError, Write
 from result_backends._actions import targets
 from result_backends._actions.actions import BrokerError, Operator
 from result_backends._model import DELETED
-from result_backends._runs.order import Place
+from result_backends._model.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends._search.filters import select
 from result_backends.testing import inject_failures

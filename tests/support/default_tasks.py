@@ -63,7 +63,9 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         raise self.retry(countdown=0.2, max_retries=1000)
     if then == "look and ignore":
         raise Ignore
-    if then == "die":
+    if then == "retry and die":
+        self.retry(countdown=0, queue="retries", throw=False)
+    if then in ("die", "retry and die"):
         os.kill(os.getpid(), signal.SIGKILL)
     if then == "ignore":
         raise Ignore

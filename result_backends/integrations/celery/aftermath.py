@@ -13,9 +13,9 @@ from celery.exceptions import TaskRevokedError, WorkerLostError
 from result_backends._engine.engine import Engine
 from result_backends._journal.thinning import Thinning
 from result_backends._model import Record, last_write_time
+from result_backends._model.order import has_ended_it
 from result_backends._runs import messages
 from result_backends._runs.leases import USUAL_LEASE
-from result_backends._runs.order import has_ended_it
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.integrations.celery import cancelling
 from result_backends.integrations.celery.steps import end_steps, steps_of

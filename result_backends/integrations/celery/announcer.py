@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 
-from result_backends._runs.leases import retry_pause
 from result_backends._runtime import clock
 from result_backends._spool import spool_of
 from result_backends._upkeep import unheard
 from result_backends._upkeep.roster import RosterTask
 from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant, start_over
-from result_backends.integrations.celery.lookout import LOOK_EVERY, Lookout
+from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.monitor import Monitor
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.writing import Writing
@@ -33,14 +32,13 @@ class Announcer:
 
     def step(self) -> float:
         """Send whatever is due, and return the seconds until the next look."""
-        lease = self._member.lease
         if not self._monitor.is_behind():
             self._room = MOST_BYTES
         elif clock.monotonic() >= self._retry_at:
             self._lookout.look()
             if not all((self._tell_of_ended(), self._tell_of_running())):
-                self._retry_at = clock.monotonic() + min(1.0, retry_pause(lease))
-        return min(LOOK_EVERY, lease / 6)
+                self._retry_at = clock.monotonic() + self._lookout.retry_pause
+        return self._lookout.pause
 
     def close(self) -> None:
         self._retry_at = -math.inf

@@ -10,7 +10,7 @@ from celery.exceptions import Ignore
 from result_backends._engine.changes import WAS_DELETED
 from result_backends._engine.engine import Engine
 from result_backends._model import NOT_SENT, REVOKED, Record, last_write_time
-from result_backends._runs.order import has_ended_it
+from result_backends._model.order import has_ended_it
 from result_backends.errors import DecodeError
 from result_backends.integrations.celery.deliveries import CALLBACK, Delivery
 

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from celery.app.task import Context
 
 from result_backends._model import new_token
-from result_backends._runs.order import Place
+from result_backends._model.order import Place
 from result_backends.integrations.celery.workers import in_worker
 
 #: The headers of a message that hold its ``Place`` and its ``Sent``.

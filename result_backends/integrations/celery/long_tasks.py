@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from result_backends._engine import changes
 from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
+from result_backends._model.order import START_SEQ
 from result_backends._runs import messages
-from result_backends._runs.order import START_SEQ
 from result_backends._upkeep.roster import RosterTask
 from result_backends.codec.masking import PREVIOUS
 from result_backends.errors import DecodeError, EncodeError
@@ -20,9 +20,6 @@ from result_backends.integrations.celery import recipes
 from result_backends.integrations.celery.runs import BRIEF, CeleryRun
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
-
-#: A record that changes under this many tries is left as it is.
-MOST_TRIES = 3
 
 
 @dataclass

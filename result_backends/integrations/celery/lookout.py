@@ -12,17 +12,18 @@ from typing import Any
 
 from celery.app.task import Context
 
+from result_backends._runs.leases import USUAL_LEASE, retry_pause
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING
 from result_backends._spool import spool_of
 from result_backends.integrations.celery import deliveries, main_loop
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import ignores_result
-from result_backends.integrations.celery.long_tasks import MOST_TRIES, EndedRun, LongTask
-from result_backends.integrations.celery.runs import CeleryRun
+from result_backends.integrations.celery.long_tasks import EndedRun, LongTask
+from result_backends.integrations.celery.runs import MOST_TRIES, CeleryRun
 
 #: Seconds after which a running task is stored as STARTED, and between two looks.
-_LONG, LOOK_EVERY = 0.25, 0.1
+_LONG, _LOOK_EVERY = 0.25, 0.1
 
 
 class Lookout:
@@ -32,6 +33,9 @@ class Lookout:
         self, setup: Setup, running: Callable[[], Iterable[tuple[Any, int]] | None]
     ) -> None:
         self._setup, self._running = setup, running
+        soon = retry_pause(setup.lease or USUAL_LEASE)
+        #: Seconds between two looks, and before a call that has failed is made again.
+        self.pause, self.retry_pause = min(_LOOK_EVERY, soon), min(1.0, soon)
         self._lock = threading.Lock()
         #: By run id. A task that is none of this backend's business has None.
         self._long: dict[int, LongTask | None] = {}

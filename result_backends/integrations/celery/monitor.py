@@ -10,20 +10,14 @@ from contextlib import suppress
 
 from result_backends._runs import messages
 from result_backends._runs.callers import run_now
-from result_backends._runs.leases import SignOfLife, retry_pause
+from result_backends._runs.leases import SignOfLife
 from result_backends._runtime import clock
 from result_backends._runtime.process import process_mark
 from result_backends._upkeep.roster import Member, Roster, RosterTask
 from result_backends.errors import BackendError
-from result_backends.integrations.celery.long_tasks import (
-    MOST_TRIES,
-    EndedRun,
-    LongTask,
-    by_tenant,
-    start_over,
-)
-from result_backends.integrations.celery.lookout import LOOK_EVERY, Lookout
-from result_backends.integrations.celery.runs import BRIEF
+from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant, start_over
+from result_backends.integrations.celery.lookout import Lookout
+from result_backends.integrations.celery.runs import BRIEF, MOST_TRIES
 from result_backends.integrations.celery.writing import Writing
 
 #: Seconds after which a store that has yet to answer counts as down.
@@ -61,8 +55,8 @@ class Monitor:
                 self._behind_at = math.inf
             except BackendError:  # which has been logged
                 self._behind_at = -math.inf
-                self._retry_at = clock.monotonic() + min(1.0, retry_pause(self._lease))
-        return min(LOOK_EVERY, self._lease / 6)
+                self._retry_at = clock.monotonic() + self._lookout.retry_pause
+        return self._lookout.pause
 
     def close(self) -> None:
         """Leave the roster, unless a task has been cut off or its outcome has yet to arrive."""
@@ -101,10 +95,12 @@ class Monitor:
                 self._enrol_at = clock.monotonic() + self._lease / 3
 
     def _store_list(self) -> None:
-        listed = tuple(each.as_listed() for each in self._lookout.tasks())
-        if listed != self._listed:
-            self._engine.write(self._roster.storing(self.member._replace(tasks=listed)), "roster")
-            self._listed = listed
+        for _ in range(MOST_TRIES):
+            listed = tuple(each.as_listed() for each in self._lookout.tasks())
+            if listed == self._listed:
+                return
+            is_stored = self._roster.store_own(self.member._replace(tasks=listed))
+            self._listed = listed if is_stored else None
 
     def _store_starts(self, tasks: list[LongTask]) -> None:
         """Store the messages that are due, and then STARTED for the tasks that lack it."""

@@ -20,9 +20,9 @@ from result_backends._engine import changes
 from result_backends._engine.store import NEWEST_ENTRIES
 from result_backends._journal.thinning import Thinning
 from result_backends._model import PENDING, REVOKED, STARTED, Change, Record, is_of_run
+from result_backends._model.order import END_SEQ
 from result_backends._runs import messages, queued
 from result_backends._runs.callers import run_now, unless_down
-from result_backends._runs.order import END_SEQ
 from result_backends._runs.task import as_current
 from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments

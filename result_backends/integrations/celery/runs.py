@@ -47,7 +47,7 @@ _OUTCOMES = SUCCESS, FAILURE
 #: For a call that a task can do without. It is brief even where the worker has no spool.
 BRIEF = CallOptions({"call_timeout": BRIEFLY}, need=Need.OPTIONAL)
 #: A record that changes under this many tries is left as it is.
-_MOST_TRIES = 3
+MOST_TRIES = 3
 
 
 def states_to_spare(state: str, starts: bool) -> frozenset[str]:
@@ -96,7 +96,7 @@ class CeleryRun(Run):
         #: How many of its unfinished states have gone in the journal.
         self.updates = 0
         self._cancellation: Record | None = None
-        self._heeds_cancellations = role is Role.WORKER
+        self._heeds_cancellations = True
 
     # Cancellations.
 
@@ -132,7 +132,7 @@ class CeleryRun(Run):
     async def tries_again(self, refused: Change, caller: Caller) -> bool:
         """Find out whether it was a cancellation that refused the task's outcome."""
         final_states = self.engine.settings.final_states
-        if self.role is not Role.WORKER or REVOKED not in refused.never - final_states:
+        if REVOKED not in refused.never - final_states:
             return await super().tries_again(refused, caller)
         head = await caller.call(self.engine, partial(self.read_head, has_just_answered=True))
         self.is_cancelled_by(head)
@@ -163,7 +163,7 @@ class CeleryRun(Run):
         if state in _OUTCOMES and (cancellation := self.cancellation):
             if cancelling.is_deletion(self.engine, cancellation):
                 return Written(REFUSED, None)
-            if self.standing.was_told:
+            if self.standing.was_told or self.role is Role.SUPERVISOR:  # it was cut short
                 reason = TaskRevokedError(cancelling.reason_in(self.engine, cancellation))
                 state, result, traceback, terms["message"] = REVOKED, reason, None, None
             else:
@@ -205,7 +205,7 @@ class CeleryRun(Run):
         ``head`` is what the record last was. The sender's PENDING may be yet to come.
         """
         may_come = deliveries.RECORDED in self.delivery.flags
-        for _ in range(_MOST_TRIES):
+        for _ in range(MOST_TRIES):
             if not (self.only_waits(head) if head else may_come):
                 return
             delete = partial(self.engine.write, self.deleting(head), "forget", BRIEF)

@@ -10,8 +10,8 @@ from celery import current_app, signals
 
 from result_backends._engine import changes
 from result_backends._model import LONGEST_ID, NOT_SENT, PENDING, Change, RunInfo, new_token
+from result_backends._model.order import Place
 from result_backends._runs import queued
-from result_backends._runs.order import Place
 from result_backends._runtime import clock
 from result_backends.integrations._runs import tags_in
 from result_backends.integrations.celery import deliveries, hiding, running

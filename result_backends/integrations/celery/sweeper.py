@@ -164,10 +164,7 @@ class Sweeper:
                 left += self._see_to_tasks(member, tasks, may_fail)
         if then:
             then()
-        if not left:
-            self._roster.remove(member.holder)
-        elif (swept := member._replace(tasks=tuple(left), is_swept=True)) != member:
-            self._engine.write(self._roster.storing(swept), "roster")
+        self._roster.leave_only(member, left)
 
     def _see_to_tasks(
         self, member: Member, tasks: list[RosterTask], may_fail: bool

@@ -12,7 +12,7 @@ from celery import exceptions, states
 from kombu.exceptions import EncodeError as KombuEncodeError
 
 from result_backends._model import LONGEST_ID, Record, check_id
-from result_backends._runs.order import END_SEQ, SENDERS_SEQ, START_SEQ
+from result_backends._model.order import END_SEQ, SENDERS_SEQ, START_SEQ
 from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
 from result_backends.codec.jsonable import jsonable

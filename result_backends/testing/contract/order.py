@@ -10,7 +10,7 @@ import pytest
 
 from result_backends._engine import changes
 from result_backends._model import FAILURE, PENDING, RETRY, STARTED, SUCCESS, Change
-from result_backends._runs.order import Place
+from result_backends._model.order import Place
 from result_backends._runs.run import Role, Run
 from result_backends.backend import Backend
 from result_backends.errors import TaskStuck

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from result_backends._model import FAILURE, LAST_ATTEMPT, READY_STATES, Record, new_token
+from result_backends._model.record import LAST_ATTEMPT, Record, new_token
+from result_backends._model.states import FAILURE, READY_STATES
 from result_backends._runtime import clock
 
 # A run's writes are numbered as they are made, and its outcomes from these higher bases. So
@@ -49,6 +50,11 @@ class Place(NamedTuple):
 def has_ended_it(record: Record) -> bool:
     """Return whether a ready record is its run's own last word, and not another's about it."""
     return bool(record.run and record.run.seq >= _SUPERVISOR and record.worker)
+
+
+def is_supervisors(record: Record) -> bool:
+    """Return whether a record was written for a run whose process had died."""
+    return bool(record.run and _SUPERVISOR <= record.run.seq < _OUTCOME)
 
 
 class Numbering:
