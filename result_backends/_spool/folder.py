@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,8 @@ LISTING_SHARE = 0.05
 _BLOCK = 4096
 #: Seconds after which a file that is still being written must have lost its writer.
 _ABANDONED = 3600
+#: An empty file with an entry's name and this ending says that the broker has a copy of it.
+_COPIED = ".copied"
 
 
 class Backlog(NamedTuple):
@@ -82,6 +84,31 @@ class Folder:
     def has_entries(self) -> bool:
         return any(map(self._is_ours, self._due()))
 
+    def entries_of(self, task_ids: Iterable[str]) -> dict[str, list[EntryFile]]:
+        """Return the entries that each of these tasks has now. Only their names are parsed."""
+        by_key = {entries.task_key(task_id): task_id for task_id in task_ids}
+        found: dict[str, list[EntryFile]] = {task_id: [] for task_id in by_key.values()}
+        names = (name for name in self._names() if not by_key.keys().isdisjoint(name.split("-")))
+        for file in filter(self._is_ours, self._due(names)):
+            if file.task in by_key:
+                found[by_key[file.task]].append(file)
+        return found
+
+    def uncopied(self) -> list[EntryFile]:
+        """Return the entries that have no copy elsewhere, the oldest first."""
+        names = set(self._names())
+        new = (n for n in names if not n.endswith(_COPIED) and n + _COPIED not in names)
+        return sorted(filter(self._is_ours, self._due(new)))
+
+    def is_uncopied(self, file: EntryFile) -> bool:
+        return self.has(file) and not (self.path / (file.name + _COPIED)).exists()
+
+    def mark_copied(self, names: Iterable[str]) -> None:
+        """Tell every process that these entries have a copy. Failing that, another is made."""
+        with suppress(OSError):
+            for name in names:
+                (self.path / (name + _COPIED)).touch(0o600)
+
     def other_writers(self) -> set[Owner]:
         """Return who wrote the entries that ``owner`` may not deliver."""
         return {file.writer for file in self._due() if not self._is_ours(file)}
@@ -89,13 +116,13 @@ class Folder:
     def _is_ours(self, file: EntryFile) -> bool:
         return self.takes_any_login or self.owner.may_deliver(file.writer)
 
-    def _due(self) -> Iterator[EntryFile]:
+    def _due(self, names: Iterable[str] | None = None) -> Iterator[EntryFile]:
         # A doubtful entry that has expired counts as any other, so that a replay removes it.
-        now = clock.now()
-        return (file for file in self._files() if self.takes_doubtful or file.doubtful_until <= now)
+        now, files = clock.now(), self._files(names)
+        return (file for file in files if self.takes_doubtful or file.doubtful_until <= now)
 
-    def _files(self) -> Iterator[EntryFile]:
-        return filter(None, map(entries.file_named, self._names()))
+    def _files(self, names: Iterable[str] | None = None) -> Iterator[EntryFile]:
+        return filter(None, map(entries.file_named, self._names() if names is None else names))
 
     def read_label(self) -> str:
         return (self.path / LABEL).read_text(errors="replace").strip()
@@ -199,6 +226,9 @@ class Folder:
         return False
 
     def remove_abandoned(self) -> None:
+        for path in self.path.glob(f"*{_COPIED}"):
+            if not path.with_suffix("").exists():
+                path.unlink(missing_ok=True)
         for path in self.path.glob("*.tmp"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _ABANDONED:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
@@ -163,10 +163,11 @@ class Spool:
 
     # Entries that must outlive this disk.
 
-    def has_entries_of(self, task_id: str) -> bool:
+    def entries_of(self, task_ids: Sequence[str]) -> dict[str, list[EntryFile]]:
+        """Return each task's entries, with those that other processes have only just written."""
         with suppress(OSError):
-            return bool(self._index.get().waiting(task_id))
-        return False
+            return self.folder.entries_of(task_ids)
+        return {task_id: [] for task_id in task_ids}
 
     def would_lose(self, task_id: str) -> list[EntryFile]:
         """Return a task's entries that would go with this disk. A named spool is trusted."""
@@ -175,21 +176,13 @@ class Spool:
     def hold(self, task_id: str, hand_over: Callable[[list[Parcel]], bool] | None = None) -> None:
         """Wait until nothing of a task would be lost, or ``hand_over`` has taken what would."""
         while files := self.would_lose(task_id):
-            if hand_over and hand_over(list(self._parcels_of(files))):
+            if hand_over and hand_over(list(self.parcels_of(files))):
+                self.folder.mark_copied(file.name for file in files)
                 return
             self._log(logging.WARNING, "tasks wait to be acknowledged until their results are safe")
             self._engine.sleep(HOLD)
 
-    def parcels(self, skipping: Container[str]) -> Iterator[Parcel]:
-        """Yield the entries that would be lost with this disk, but for those with these names."""
-        files = [] if self.asked_for else self.folder.entries()
-        return self._parcels_of(file for file in files if file.name not in skipping)
-
-    def parcels_for(self, task_ids: Iterable[str]) -> Iterator[Parcel]:
-        """Yield the entries of these tasks that would be lost with this disk."""
-        return self._parcels_of(file for each in task_ids for file in self.would_lose(each))
-
-    def _parcels_of(self, files: Iterable[EntryFile]) -> Iterator[Parcel]:
+    def parcels_of(self, files: Iterable[EntryFile]) -> Iterator[Parcel]:
         for file in files:
             with suppress(FileNotFoundError):  # it has been delivered
                 yield Parcel(file.name, (self.folder.path / file.name).read_bytes())

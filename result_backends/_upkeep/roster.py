@@ -16,6 +16,7 @@ from result_backends._runs import messages
 from result_backends._runs.leases import SignOfLife, living
 
 _ROSTER_ID, _TURN_ID = internal_id("roster", ""), internal_id("turn", "")
+_MOST_TRIES = 10
 
 
 class RosterTask(NamedTuple):
@@ -84,15 +85,17 @@ class Roster:
         self._own = self._engine.read(_member_id(member.holder), "roster")
         return False
 
-    def leave_only(self, member: Member, left: Sequence[RosterTask]) -> None:
-        """Keep only these of a swept worker's tasks, unless news of it has come meanwhile."""
-        swept = member._replace(tasks=tuple(left), is_swept=True)
-        if left and swept == member:
+    def leave_only(self, holder: int, seen: Member | None, left: Sequence[RosterTask] = ()) -> None:
+        """Keep only these of a silent worker's tasks, unless news of it has come since ``seen``."""
+        swept = seen._replace(tasks=tuple(left), is_swept=True) if seen and left else None
+        if swept and swept == seen:
             return
-        old = self._engine.read(_member_id(member.holder), "roster")
-        is_current = _member_in(old) == member
-        if is_current and self._engine.write(self._replacing(old, swept), "roster") and not left:
-            self.remove(member.holder)
+        if _member_in(old := self._engine.read(_member_id(holder), "roster")) != seen:
+            return
+        if swept:
+            self._engine.write(self._replacing(old, swept), "roster")
+        else:
+            self._remove(holder, old)
 
     def enrol(self, holder: int) -> bool:
         """Put a worker on the roster. Return False if another has changed that at the same time."""
@@ -114,8 +117,15 @@ class Roster:
         return bool(engine.write(self._replacing(old, new), "roster")) and self.enrol(member.holder)
 
     def remove(self, holder: int) -> None:
-        if self._change(remove=[holder]):
-            self._engine.delete_stored([_member_id(holder)], "roster")
+        self._remove(holder, self._engine.read(_member_id(holder), "roster"))
+
+    def _remove(self, holder: int, old: Record | None) -> None:
+        """Take a worker off the roster, and put it back if its list has changed meanwhile."""
+        gone = changes.internal(_member_id(holder), " gone", b"", changes.AT_ONCE)
+        if self._change(remove=[holder]) and not self._engine.write(
+            changes.if_unchanged(gone, old), "roster"
+        ):
+            any(self.enrol(holder) for _ in range(_MOST_TRIES))
 
     def _change(self, add: Iterable[int] = (), remove: Iterable[int] = ()) -> bool:
         old = self._engine.read(_ROSTER_ID, "roster")

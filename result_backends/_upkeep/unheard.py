@@ -11,15 +11,26 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import PENDING, READY_STATES, RETRY, Change, Record, time_to_live
+from result_backends._model import (
+    NOT_SENT,
+    PENDING,
+    READY_STATES,
+    RETRY,
+    Change,
+    Record,
+    last_write_time,
+    time_to_live,
+)
 from result_backends._runs import messages
 from result_backends._spool import entries
 from result_backends._upkeep import sweeping
 from result_backends._upkeep.roster import Member, Roster, RosterTask
 
 
-def start_as_text(start: Change | None) -> str:
-    """Return a run's STARTED as a ``RosterTask`` holds it."""
+def start_as_text(engine: Engine, start: Change | None) -> str:
+    """Return a run's STARTED as a ``RosterTask`` holds it, with the store's time if known."""
+    if start and (skew := engine.store.skew(start.record.task_id, may_ask=False)):
+        start = changes.timed(start, skew.behind)
     return b64encode(entries.dump(start)).decode() if start else ""
 
 
@@ -56,7 +67,8 @@ def store_starts(engine: Engine, tasks: Iterable[RosterTask]) -> None:
     for run_id in messages.kept(engine, list(starts)):
         start = entries.load(b64decode(starts[run_id]))
         head, ttl = engine.read_head(start.record.task_id, "fail_stuck"), time_to_live(start.record)
-        if (head is None or _only_waits(head)) and (ttl is None or ttl > 0):
+        is_free = head is None or (_only_waits(head) and not _is_sent_since(head, start.record))
+        if is_free and (ttl is None or ttl > 0):
             change = changes.late(engine, start.record, ttl, start.never)
             engine.write(changes.late_over(change, head), "fail_stuck")
 
@@ -65,3 +77,9 @@ def _only_waits(head: Record) -> bool:
     """Return whether a record shows no outcome, no other run's lease and no program's own state."""
     is_left_by_a_run = bool(head.run and head.worker and not head.run.holder)
     return head.state in (PENDING, RETRY) or (is_left_by_a_run and head.state not in READY_STATES)
+
+
+def _is_sent_since(head: Record, start: Record) -> bool:
+    """Return whether a record is of another sending of the id, which has written since a start."""
+    is_another = head.run and start.run and head.run.series not in (start.run.series, NOT_SENT)
+    return bool(is_another) and last_write_time(head) > last_write_time(start)

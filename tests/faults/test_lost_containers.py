@@ -1,13 +1,12 @@
 """A result outlives its container, and a chord ends, whatever happens during an outage."""
 
-import re
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from celery import chord, group
 
 from result_backends._runtime import clock
-from result_backends._spool.parcels import Parcel
 from result_backends.integrations.celery import connections
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import BROKERS, PATIENCE, fleet_of
@@ -75,15 +74,19 @@ def test_a_shutdown_that_a_long_task_holds_up_hands_over_what_the_broker_lacks(
     assert values(fleet, [result]) == ["a"]
 
 
-def test_a_result_that_the_broker_refuses_is_offered_again(fleet_of, server):
-    fleet = fleet_of(server.url())
+def test_a_result_that_the_broker_refuses_is_offered_again_after_its_child_has_gone(
+    fleet_of, server
+):
+    fleet = fleet_of(server.url(), worker_max_tasks_per_child=1)
     worker = fleet.worker()
     result = fleet.step("a", gate="go").delay()
     fleet.until(result, "STARTED")
+    child = Path("/proc", (fleet.folder / "a.pid").read_text())
     with server.killed():
         with relay_refused(fleet):
             fleet.open("go")
-            eventually(lambda: re.search("PoolWorker.*could not hand", worker.log()), PATIENCE)
+            eventually(lambda: worker.spooled() and not child.exists(), PATIENCE)
+            eventually(lambda: "could not hand" in worker.log(), PATIENCE)
         eventually(lambda: in_relay(fleet, "entries"), PATIENCE)
         worker.kill()
     fleet.worker()
@@ -91,18 +94,18 @@ def test_a_result_that_the_broker_refuses_is_offered_again(fleet_of, server):
 
 
 def test_a_result_that_is_too_large_for_the_broker_holds_back_no_other(
-    fleet_of, url_of, own_server
+    fleet_of, server, own_server
 ):
-    fleet = fleet_of(url_of("redis"), own_server(Redis("--proto-max-bulk-len", "1mb")))
-    parcels = [Parcel("before", b"1"), Parcel("large", bytes(2**21)), Parcel("after", b"2")]
-    sent = set()
-    assert not relay_of(fleet).send_entries(parcels, sent)
-    assert (sent, in_relay(fleet, "entries")) == ({"before", "after"}, 2)
-    assert relay_of(fleet).offer_entries(parcels, sent)
-    assert (len(sent), in_relay(fleet, "entries", remove=True)) == (3, 2)
-    with relay_refused(fleet):
-        assert not relay_of(fleet).offer_entries(parcels, sent := {"before", "after"})
-    assert "large" not in sent
+    fleet = fleet_of(server.url(), own_server(Redis("--proto-max-bulk-len", "1mb")))
+    worker = fleet.worker(concurrency=1)
+    with server.killed():
+        before = fleet.step("before").delay()
+        fleet.step("large", 2**21, then="return random bytes").delay()
+        after = fleet.step("after").delay()
+        eventually(lambda: worker.spooled() == 3 and in_relay(fleet, "entries") == 2, PATIENCE)
+        worker.kill()
+    fleet.worker()
+    assert values(fleet, [before, after]) == ["before", "after"]
 
 
 def test_what_another_login_has_left_in_the_broker_is_reported_and_goes_once_expired(

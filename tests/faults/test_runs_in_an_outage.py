@@ -181,7 +181,7 @@ def test_a_task_ends_even_if_its_result_is_too_large_for_the_broker(fleet_of, se
         result = fleet.step("a", 2**21, gate="go", then="return random bytes").delay()
         eventually(lambda: in_relay(fleet, "starts") == 1, PATIENCE)
         fleet.open("go")
-        eventually(lambda: relayed(fleet, "ends"), PATIENCE)
+        eventually(lambda: worker.spooled() and "could not hand" in worker.log(), PATIENCE)
         worker.kill()
     fleet.worker()
     assert fleet.until(result, "FAILURE").error_type == "TaskStuck"

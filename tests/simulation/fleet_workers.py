@@ -28,6 +28,7 @@ from result_backends.integrations.celery import (
     writing,
 )
 from result_backends.integrations.celery.announcer import Announcer
+from result_backends.integrations.celery.copies import Copier
 from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.relay import Relay
 from tests.simulation import celery_apps
@@ -153,7 +154,7 @@ class Worker:
         steps = {
             "monitor": its_monitor,
             "announcer": Announcer(backend, its_monitor, lookout),
-            "hand-over": services.HandOver(self._own, backend, relay),
+            "copier": Copier(self._own, backend.rb_setup, relay),
             "sweeper": sweeper.Sweeper(backend, holder, relay, self._ask),
         }
         for name, each in steps.items():

@@ -13,10 +13,9 @@ from result_backends._model import Change, RunInfo, change
 from result_backends._runs.leases import SignOfLife
 from result_backends._runs.run import Run
 from result_backends._spool import order, replay
+from result_backends._spool.folder import Folder
 from result_backends._spool.service import Spool
 from result_backends.integrations.celery import aftermath, deliveries
-from result_backends.integrations.celery.announcer import Announcer
-from result_backends.integrations.celery.copies import Copies
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.running import Running
 from result_backends.integrations.celery.runs import CeleryRun
@@ -189,13 +188,12 @@ def a_sweep_forgets_what_follows(patch):
 
 @_in_a_fleet_leads_to("arrives: an outcome was lost", "cut_off", "tell", "stop")
 def a_spool_goes_with_its_disk(patch):
-    patch.setattr(Relay, "_send_batch", lambda *args: True)
+    patch.setattr(Relay, "send_entries", lambda *args: True)
 
 
 @_in_a_fleet_leads_to("arrives: an outcome was lost", "cut_off", "tell", "kill")
 def only_a_shutdown_saves_an_early_outcome(patch):
-    patch.setattr(Copies, "add", lambda *args: None)
-    patch.setattr(Announcer, "_with_safe_outcomes", lambda announcer, runs: runs)
+    patch.setattr(Folder, "uncopied", lambda folder: [])
 
 
 @_in_a_fleet_leads_to("ends: ", "cut_off", "kill")

@@ -40,7 +40,23 @@ def test_a_sweep_does_not_drop_news_that_came_while_it_ran(backend, rosters, lef
     assert own.enrol(WORKER.holder)
     swept = listed(backend)
     assert other.vouch_for(WORKER._replace(tasks=(NEW,)), list)
-    other.leave_only(swept, left)
+    other.leave_only(WORKER.holder, swept, left)
     assert listed(backend) == WORKER._replace(tasks=(OLD, NEW))
-    other.leave_only(listed(backend), left)
+    other.leave_only(WORKER.holder, listed(backend), left)
     assert listed(backend) == (WORKER._replace(is_swept=True) if left else None)
+
+
+@pytest.mark.parametrize("seen", [None, WORKER])
+def test_news_that_comes_while_a_worker_is_taken_off_puts_it_back(backend, rosters, seen):
+    own, other = rosters
+    assert not seen or own.store_own(seen)
+    assert own.enrol(WORKER.holder)
+    change, news = other._change, [WORKER._replace(tasks=(NEW,))]
+
+    def after_news(**terms):
+        assert not news or own.vouch_for(news.pop(), list)
+        return change(**terms)
+
+    with patch.object(other, "_change", after_news):
+        other.leave_only(WORKER.holder, seen)
+    assert NEW in listed(backend).tasks

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from result_backends._runtime import clock
 from result_backends._spool import spool_of
 from result_backends._upkeep import unheard
-from result_backends._upkeep.roster import RosterTask
 from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant, start_over
 from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.monitor import Monitor
@@ -18,6 +18,15 @@ from result_backends.integrations.celery.writing import Writing
 MOST_BYTES = 2**23
 #: A message of up to so many bytes always goes whole.
 _SMALL = 2**11
+#: A start that a working broker has refused so often loses its arguments, or is given up.
+_TO_SHORTEN, _TO_GIVE_UP = 2, 4
+
+
+class _Start(NamedTuple):
+    task: LongTask
+    #: Its STARTED, as a ``RosterTask`` holds that, and its message.
+    text: str
+    payload: bytes
 
 
 class Announcer:
@@ -46,52 +55,59 @@ class Announcer:
 
     def _tell_of_running(self) -> bool:
         """Send each start that a sweep would need, and now and then that the worker lives."""
-        if new := self._lookout.take_unannounced():
-            is_sent = all(map(self._send_starts, by_tenant(new)))
-        elif clock.monotonic() >= self._life_due and any(t.is_firm for t in self._lookout.tasks()):
-            is_sent = self._relay.send_starts(self._member, {})
-        else:
-            return True
-        if is_sent:
-            self._life_due = clock.monotonic() + self._member.lease / 3
-        return is_sent
+        if not all(map(self._offer_starts, by_tenant(self._lookout.take_unannounced()))):
+            return False
+        is_due = clock.monotonic() >= self._life_due
+        return not (is_due and any(t.is_firm for t in self._lookout.tasks())) or self._send([])
 
-    def _send_starts(self, tasks: list[LongTask]) -> bool:
-        listed, payloads, room = list[RosterTask](), dict[int, bytes](), self._room
+    def _offer_starts(self, tasks: list[LongTask]) -> bool:
+        starts, room = list[_Start](), self._room
         for each in tasks:
-            if message := each.keeping(self._backend, self._member.lease, max(room, _SMALL)):
-                run = each.run
-                start = unheard.start_as_text(start_over(run, None) if run.lease else None)
-                listed.append(RosterTask(each.tenant, run.task_id, run.id, start))
-                payloads[run.id] = message.record.payload
-                room -= len(message.record.payload)
+            its_room = max(room, _SMALL) if each.refusals < _TO_SHORTEN else 0
+            message = each.keeping(self._backend, self._member.lease, its_room)
+            if message is None or each.refusals >= _TO_GIVE_UP:
+                each.announced = ""
+                continue
+            run = each.run
+            text = unheard.start_as_text(run.engine, start_over(run, None) if run.lease else None)
+            starts.append(_Start(each, text, message.record.payload))
+            room -= len(message.record.payload)
         with self._setup.tenants.named(tasks[0].tenant):
-            if not self._relay.send_starts(self._member._replace(tasks=tuple(listed)), payloads):
-                return False
-        self._room = room
-        starts = {each.run_id: each.start for each in listed}
+            is_up = self._relay.offer(starts, lambda s: len(s.text) + len(s.payload), self._send)
         for each in tasks:
-            each.announced = starts.get(each.run.id, "")
+            each.refusals += is_up and each.announced is None
+        return is_up
+
+    def _send(self, starts: list[_Start]) -> bool:
+        """Say that the worker lives, and has begun these tasks."""
+        listed = (task.as_listed()._replace(start=text) for task, text, _ in starts)
+        payloads = {start.task.run.id: start.payload for start in starts}
+        if not self._relay.send_starts(self._member._replace(tasks=tuple(listed)), payloads):
+            return False
+        self._life_due = clock.monotonic() + self._member.lease / 3
+        for start in starts:
+            start.task.announced = start.text
+            self._room -= len(start.payload)
         return True
 
     def _tell_of_ended(self) -> bool:
         unsent = [each for each in self._lookout.ended() if not each.is_relayed]
-        return all(map(self._send_ends, by_tenant(unsent)))
+        return all(map(self._offer_ends, by_tenant(unsent)))
+
+    def _offer_ends(self, runs: list[EndedRun]) -> bool:
+        with self._setup.tenants.named(runs[0].tenant):
+            due = filter(self._may_end, runs)
+            return self._relay.offer(due, lambda run: len(run.task_id) + 32, self._send_ends)
 
     def _send_ends(self, runs: list[EndedRun]) -> bool:
-        with self._setup.tenants.named(runs[0].tenant):
-            ends = [(e.task_id, e.run_id, e.has_outcome) for e in self._with_safe_outcomes(runs)]
-            if not self._relay.send_ends(ends):
-                return False
+        is_sent = self._relay.send_ends([(e.task_id, e.run_id, bool(e.entries)) for e in runs])
         for each in runs:
-            each.is_relayed = True
-        return True
+            each.is_relayed = is_sent
+        return is_sent
 
-    def _with_safe_outcomes(self, runs: list[EndedRun]) -> list[EndedRun]:
-        """Return the runs whose end may be sent. It undoes a start, so any outcome goes first."""
-        at_risk = [each.task_id for each in runs if each.has_outcome and each.may_be_announced]
-        sent, spool = set[str](), spool_of(self._setup.engine)
-        if not spool or self._relay.send_entries(spool.parcels_for(at_risk), sent):
-            return runs
-        lacking = {key for key in at_risk for f in spool.would_lose(key) if f.name not in sent}
-        return [each for each in runs if each.task_id not in lacking]
+    def _may_end(self, run: EndedRun) -> bool:
+        """Return whether a run's end may be sent. It undoes a start, so any outcome goes first."""
+        spool = spool_of(self._setup.engine)
+        if not (spool and run.may_be_announced) or spool.asked_for:
+            return True
+        return not any(map(spool.folder.is_uncopied, run.entries))

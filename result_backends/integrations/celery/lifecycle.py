@@ -17,7 +17,6 @@ from result_backends._runs.queued import Queued
 from result_backends._runtime.threads import spawn
 from result_backends.integrations.celery import cancelling, deliveries, internals, main_loop
 from result_backends.integrations.celery.config import open_setups, open_spools
-from result_backends.integrations.celery.copies import Copies
 from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.running import wrap_tracers
 from result_backends.integrations.celery.workers import Worker, worker_of, workers
@@ -118,7 +117,7 @@ def _start_replaying(app: Any) -> None:
 
 def _on_process_shutdown(**_: Any) -> None:
     for engine in (store.rb_engine for setup in open_setups() for store in setup.tenants.opened()):
-        for each in engine.service(Copies), engine.service(Queued), engine.service(Thinning):
+        for each in engine.service(Queued), engine.service(Thinning):
             if service := each.pop():
                 service.close()
     for spool in open_spools():

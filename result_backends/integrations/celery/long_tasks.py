@@ -7,7 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from result_backends._engine import changes
 from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
@@ -21,6 +21,9 @@ from result_backends.integrations.celery.runs import BRIEF, CeleryRun
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
 
+if TYPE_CHECKING:
+    from result_backends._spool.entries import EntryFile
+
 
 @dataclass
 class LongTask:
@@ -28,6 +31,8 @@ class LongTask:
 
     tenant: str
     task: Any
+    #: Its message as it arrived.
+    request: Any
     run: CeleryRun
     #: How many more times STARTED may be tried.
     tries: int
@@ -37,6 +42,8 @@ class LongTask:
     may_be_announced: bool = False
     #: Its start as a ``RosterTask`` holds that, once the broker surely has it.
     announced: str | None = None
+    #: How often a working broker has refused its start.
+    refusals: int = 0
 
     @property
     def is_firm(self) -> bool:
@@ -44,9 +51,13 @@ class LongTask:
         return self.run.delivery.holder > 0
 
     @property
+    def has_stored_message(self) -> bool:
+        return self.message_due > -math.inf
+
+    @property
     def is_stored(self) -> bool:
         """Whether the store has all that such a sweep needs."""
-        return self.message_due > -math.inf and not self.tries
+        return self.has_stored_message and not self.tries
 
     def as_listed(self) -> RosterTask:
         """Return its entry in its worker's list, which must not undo what was announced."""
@@ -56,7 +67,7 @@ class LongTask:
     def keeping(self, backend: Writing, lease: float, room: float = math.inf) -> Change | None:
         """Return the change that stores its message, with the arguments if there is room."""
         with backend.rb_setup.tenants.named(self.tenant):
-            message = recipes.for_sweep(backend, self.task, self.run.request)
+            message = recipes.for_sweep(backend, self.task, self.request)
         return messages.keeping(self.run.engine, self.run.id, message, lease, room)
 
 
@@ -67,8 +78,8 @@ class EndedRun:
     tenant: str
     task_id: str
     run_id: int
-    #: Whether its outcome was waiting in the spool.
-    has_outcome: bool
+    #: Its task's outcomes that were waiting in the spool.
+    entries: list[EntryFile]
     may_be_announced: bool
     #: Whether the broker has been told all that it is to know of this.
     is_relayed: bool = False

@@ -19,7 +19,7 @@ from result_backends._spool import spool_of
 from result_backends.integrations.celery import deliveries, main_loop
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import ignores_result
-from result_backends.integrations.celery.long_tasks import EndedRun, LongTask
+from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant
 from result_backends.integrations.celery.runs import MOST_TRIES, CeleryRun
 
 #: Seconds after which a running task is stored as STARTED, and between two looks.
@@ -85,12 +85,15 @@ class Lookout:
                 if started_at <= long_ago and delivery.run_id not in self._long:
                     self._long[delivery.run_id] = None  # in case it cannot be described
                     self._long[delivery.run_id] = self._begin(request, delivery, started_at)
+        ended = []
         for run_id in self._long.keys() - seen:
             if (task := self._long[run_id]) is None:
                 del self._long[run_id]
             elif not main_loop.is_busy_with(task.run.task_id):  # which may store its failure
                 del self._long[run_id]
-                self._end(task)
+                ended.append(task)
+        for tasks in by_tenant(ended):
+            self._end(tasks)
 
     def _begin(
         self, request: Any, delivery: deliveries.Delivery, started_at: int
@@ -108,16 +111,22 @@ class Lookout:
         with setup.tenants.of_request(arrived):
             run = CeleryRun(setup.engine, setup, arrived, delivery, started_at)
             tenant = setup.tenants.name()
+        run.request = None  # its lease may outlast it by a whole outage, and must keep no arguments
         if has_record and setup.lease:
             run.add_lease(setup.lease, delivery.holder)
             run.count_as_running()
-        return LongTask(tenant, task, run, MOST_TRIES if has_record else 0)
+        return LongTask(tenant, task, arrived, run, MOST_TRIES if has_record else 0)
 
-    def _end(self, task: LongTask) -> None:
-        run, spool = task.run, spool_of(task.run.engine)
-        is_spooled = run.standing.is_spooled = bool(spool and spool.has_entries_of(run.task_id))
-        self._to_close.append(run)
-        ended = EndedRun(task.tenant, run.task_id, run.id, is_spooled, task.may_be_announced)
-        self._ended[run.id] = ended
+    def _end(self, tasks: list[LongTask]) -> None:
+        spool = spool_of(tasks[0].run.engine)
+        spooled = spool.entries_of([task.run.task_id for task in tasks]) if spool else {}
+        for task in tasks:
+            run, entries = task.run, spooled.get(task.run.task_id, [])
+            run.standing.is_spooled = bool(entries)
+            if run.lease and len(self._ended) >= MOST_WAITING and not task.has_stored_message:
+                run.lease.drop()
+            self._to_close.append(run)
+            ended = EndedRun(task.tenant, run.task_id, run.id, entries, task.may_be_announced)
+            self._ended[run.id] = ended
         for oldest in list(islice(self._ended, max(0, len(self._ended) - MOST_WAITING))):
             del self._ended[oldest]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import kombu
 from kombu.serialization import prepare_accept_content
@@ -28,21 +28,23 @@ from result_backends.integrations.celery.config import Setup
 if TYPE_CHECKING:
     from result_backends._spool.parcels import Parcel
 
-#: A message holds at most so many bytes of entries, or else one entry alone.
+T = TypeVar("T")
+
+#: A message holds at most so many bytes of items, or else one item alone.
 _MESSAGE_BYTES = 2**19
 #: A message that nobody can deliver is kept for at least so many seconds, as clocks may differ.
 _SHORTEST_LIFE = 86400.0
 _OF_ANOTHER_LOGIN = "it is from another login, and waits for a worker that has that login"
 
 
-def _in_messages(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:
-    batch, size = list["Parcel"](), 0
-    for parcel in parcels:
-        if batch and size + len(parcel.data) > _MESSAGE_BYTES:
+def _in_messages(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch, size = list[T](), 0
+    for item in items:
+        if batch and size + size_of(item) > _MESSAGE_BYTES:
             yield batch
             batch, size = [], 0
-        batch.append(parcel)
-        size += len(parcel.data)
+        batch.append(item)
+        size += size_of(item)
     if batch:
         yield batch
 
@@ -58,33 +60,28 @@ class Relay:
         #: The connection on which ``drain`` asks, and the queue as it is bound to that.
         self._open: tuple[Any, Any] | None = None
 
-    def send_entries(self, parcels: Iterable[Parcel], sent: set[str] | None = None) -> bool:
-        """Send the current tenant's entries, and return whether the broker has taken them all."""
-        has_all = True
-        for batch in _in_messages(parcels):
-            if self._send_batch(batch):
-                if sent is not None:
-                    sent.update(parcel.name for parcel in batch)
-            elif len(batch[0].data) > _MESSAGE_BYTES:  # the broker may yet take smaller ones
-                has_all = False
-            else:
-                return False
-        return has_all
+    def offer(
+        self, items: Iterable[T], size_of: Callable[[T], int], send: Callable[[list[T]], bool]
+    ) -> bool:
+        """Call ``send`` with batches, and with the halves of any that the broker refuses.
 
-    def offer_entries(self, parcels: Iterable[Parcel], done: set[str]) -> bool:
-        """Send the entries that are not ``done``, and return False if the rest need another try.
-
-        One that is too large for a broker that is up counts as done.
+        So one item that is too large holds back no other. Returns False, and gives up, if the
+        broker does not even take an empty message.
         """
-        for batch in _in_messages(each for each in parcels if each.name not in done):
-            is_large = len(batch[0].data) > _MESSAGE_BYTES
-            if not (self._send_batch(batch) or (is_large and self._send_batch([]))):
-                return False
-            done.update(parcel.name for parcel in batch)
+        for batch in _in_messages(items, size_of):
+            parts = [batch]
+            while parts:
+                if send(part := parts.pop()):
+                    continue
+                if not self.send_entries([]):
+                    return False
+                if half := len(part) // 2:
+                    parts += part[half:], part[:half]
         return True
 
-    def _send_batch(self, batch: list[Parcel]) -> bool:
-        return self._send({"entries": [(n, b64encode(data).decode()) for n, data in batch]})
+    def send_entries(self, parcels: Iterable[Parcel]) -> bool:
+        """Send entries of the current tenant, and return whether the broker has them."""
+        return self._send({"entries": [(n, b64encode(data).decode()) for n, data in parcels]})
 
     def send_report(self, group_id: str, member_id: str, payload: bytes, callback: Any) -> bool:
         """Send a report to the current tenant's chord, and return whether the broker has it."""

@@ -135,6 +135,8 @@ class CeleryRun(Run):
         if REVOKED not in refused.never - final_states:
             return await super().tries_again(refused, caller)
         head = await caller.call(self.engine, partial(self.read_head, has_just_answered=True))
+        if head is None and self.role is Role.SUPERVISOR:  # it has no outcome that is worth a risk
+            return False
         self.is_cancelled_by(head)
         self._heeds_cancellations = False
         return head is None or head.state not in final_states

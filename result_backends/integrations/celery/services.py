@@ -1,4 +1,4 @@
-"""The threads of a worker's main process: monitor, announcer, sweeper and last hand-over."""
+"""The threads of a worker's main process: monitor, announcer, copier and sweeper."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from celery.worker import control, state
 
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
-from result_backends._spool import spool_of
 from result_backends.events import logger
-from result_backends.integrations.celery import main_loop, sweeper
+from result_backends.integrations.celery import sweeper
 from result_backends.integrations.celery.announcer import Announcer
+from result_backends.integrations.celery.copies import FOR_CALLS, Copier
 from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.monitor import Monitor
 from result_backends.integrations.celery.relay import Relay
@@ -24,8 +24,6 @@ from result_backends.integrations.celery.writing import Writing
 
 #: The most seconds for which a shutdown waits for one service, and for its last hand-over.
 _TO_STOP, _TO_HAND_OVER = 3.0, 60.0
-#: Seconds for which it waits for the main loop's calls, which by then have reached the spool.
-_FOR_CALLS = 10.0
 
 
 class Steps(Protocol):
@@ -67,34 +65,6 @@ class Service:
             self._stopped.get(self._patience)
 
 
-class HandOver:
-    """Hands a default spool's entries to the broker, from the moment when a shutdown begins."""
-
-    def __init__(self, worker: Worker, backend: Writing, relay: Relay) -> None:
-        self._worker, self._setup, self._relay = worker, backend.rb_setup, relay
-        self._sent: set[str] = set()
-
-    def step(self) -> float:
-        if self._worker.is_shutting_down:
-            self._hand_over()
-        return 0.25
-
-    def close(self) -> None:
-        main_loop.finish(_FOR_CALLS)
-        if not self._hand_over():
-            logger.error("results are left in the spool: neither the store nor the broker is up")
-        elif self._sent:
-            logger.warning("handed %d results to the broker, for other workers", len(self._sent))
-
-    def _hand_over(self) -> bool:
-        tenants, is_done = self._setup.tenants, True
-        for tenant in tenants.with_spooled_entries():
-            with tenants.named(tenant):
-                if spool := spool_of(self._setup.engine):
-                    is_done &= self._relay.send_entries(spool.parcels(self._sent), self._sent)
-        return is_done
-
-
 def _running(worker: Worker) -> list[tuple[Any, int]] | None:
     """Return the worker's running requests with their starts, or None if that cannot be told."""
     if state.should_terminate is not None and state.should_terminate is not False:
@@ -124,12 +94,12 @@ def start_services(worker: Worker, backends: Iterable[Writing]) -> None:
             monitor = Monitor(backend, node, worker.holder, lookout)
             if setup.tenants.public.rb_engine.spool:  # they stop in the opposite order
                 announcer = Announcer(backend, monitor, lookout)
-                services.append(Service("announcer", announcer, is_over, _FOR_CALLS))
-            services.append(Service("monitor", monitor, is_over, _FOR_CALLS + _TO_STOP))
+                services.append(Service("announcer", announcer, is_over, FOR_CALLS))
+            services.append(Service("monitor", monitor, is_over, FOR_CALLS + _TO_STOP))
         if spool := setup.tenants.public.rb_engine.spool:
             spool.start()
-            hand_over = HandOver(worker, backend, Relay(app, setup))
-            services.append(Service("hand-over", hand_over, is_over, _TO_HAND_OVER))
+            copier = Copier(worker, setup, Relay(app, setup))
+            services.append(Service("copier", copier, is_over, _TO_HAND_OVER))
         if setup.lease or spool:
             ask = partial(sweeper.answering, app)
             steps = sweeper.Sweeper(backend, worker.holder, Relay(app, setup), ask)

@@ -113,7 +113,7 @@ class Sweeper:
         suspects = []
         for holder, member in silent.items():
             if member is None:
-                self._roster.remove(holder)
+                self._roster.leave_only(holder, None)
             elif member.is_swept:
                 self._see_to(member, may_fail=False)
             elif is_running_here(member.process):
@@ -164,7 +164,7 @@ class Sweeper:
                 left += self._see_to_tasks(member, tasks, may_fail)
         if then:
             then()
-        self._roster.leave_only(member, left)
+        self._roster.leave_only(member.holder, member, left)
 
     def _see_to_tasks(
         self, member: Member, tasks: list[RosterTask], may_fail: bool

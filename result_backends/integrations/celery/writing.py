@@ -29,7 +29,6 @@ from result_backends.errors import BackendError, EncodeError
 from result_backends.integrations._messages import masked_places
 from result_backends.integrations.celery import cancelling, hiding, main_loop, recipes
 from result_backends.integrations.celery.config import Setup
-from result_backends.integrations.celery.copies import Copies
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.relay import Relay
@@ -275,17 +274,14 @@ class Writing:
         return bool(answer)
 
     def _after_write(self, task_id: str, answer: WriteResult | None) -> None:
-        """Give the broker an outcome whose only copy is in a default spool.
+        """Wait until the broker has an outcome whose only copy is in a default spool.
 
-        A task that is acknowledged late waits for that, as does a write outside any task.
+        A task that is acknowledged early does not wait, and leaves that to the copier.
         """
-        if answer is SPOOLED and (spool := spool_of(self._engine)) and not spool.asked_for:
-            task, relay = current_worker_task(), Relay(self.app, self._setup)
+        if answer is SPOOLED and (spool := spool_of(self._engine)):
+            task = current_worker_task()
             if task is None or task.acks_late:
-                spool.hold(task_id, relay.send_entries)
-            else:
-                for_this_tenant = partial(self._setup.tenants.binding(), relay.offer_entries)
-                self._engine.service(Copies).get().add(task_id, for_this_tenant)
+                spool.hold(task_id, Relay(self.app, self._setup).send_entries)
 
     # What a write holds.
 

@@ -1,0 +1,201 @@
+"""A main process's services, taken step by step, with a broker that refuses what it is told to."""
+
+import gc
+import json
+import math
+import random
+import weakref
+from base64 import b64encode
+from types import SimpleNamespace
+from unittest.mock import ANY, patch
+
+import pytest
+from celery import Celery
+from celery.app.task import Context
+from celery.exceptions import WorkerLostError
+
+from result_backends import BackendError
+from result_backends._engine import changes
+from result_backends._model import new_token
+from result_backends._runs import queued
+from result_backends._runs.keeper import Keeper
+from result_backends._runtime import clock
+from result_backends._spool import attach_spool
+from result_backends._upkeep import unheard
+from result_backends._upkeep.roster import Member
+from result_backends.integrations.celery import deliveries, lookout
+from result_backends.integrations.celery.announcer import Announcer
+from result_backends.integrations.celery.copies import Copier
+from result_backends.integrations.celery.monitor import Monitor
+from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.runs import CeleryRun
+from result_backends.testing.contract.helpers import eventually
+from tests.support.spools import no_background_replay
+
+HOLDER = 7
+
+
+class Arguments(list):
+    """Unlike a list, it can have a weak reference."""
+
+
+def nothing(*args):
+    pass
+
+
+class MainProcess:
+    """Its monitor is behind, as in an outage."""
+
+    def __init__(self, url):
+        self.app = Celery(set_as_current=False, broker="memory://", backend=f"rb+{url}")
+        self.task = self.app.task(name="task", shared=False)(nothing)
+        self.backend, self.setup = self.app.backend, self.app.backend.rb_setup
+        self.engine = self.setup.engine
+        self.spool = attach_spool(self.engine, for_workers=True)
+        self.running, self.relay = {}, Relay(self.app, self.setup)
+        self.lookout = lookout.Lookout(self.setup, lambda: [(r, 0) for r in self.running.values()])
+        self.monitor = Monitor(self.backend, "node", HOLDER, self.lookout)
+        self.monitor.is_behind = lambda: True
+        self.announcer = Announcer(self.backend, self.monitor, self.lookout)
+        self.copier = self.new_copier()
+        #: What the broker has taken, its limit in bytes, and how many messages it is yet to fail.
+        self.bodies, self.limit, self.failures = [], math.inf, 0
+
+    def new_copier(self):
+        return Copier(SimpleNamespace(is_shutting_down=False), self.setup, self.relay)
+
+    def publish(self, body):
+        self.failures -= 1
+        if is_taken := self.failures < 0 and len(json.dumps(body)) <= self.limit:
+            self.bodies.append(body)
+        return is_taken
+
+    def sent(self, kind):
+        return [item for body in self.bodies for item in body.get(kind, ())]
+
+    def announced(self):
+        members = [Member.from_list(json.loads(b["worker"])) for b in self.bodies if "worker" in b]
+        return [task for member in members for task in member.tasks]
+
+    def start(self, task_id, *args):
+        request = self.running[task_id] = SimpleNamespace(
+            task=self.task,
+            request_dict={"id": task_id, "task": "task", "hostname": "node", "retries": 0},
+            message=SimpleNamespace(headers={}, payload=(args, {}, {})),
+            args=args,
+            kwargs={},
+            delivery_info={},
+            content_type="json",
+        )
+        deliveries.receive(request, HOLDER)
+        return request
+
+    def spool_as_a_child(self, task_id, value=None):
+        self.spool.folder.put([changes.state(self.engine, task_id, value, "SUCCESS")])
+
+
+@pytest.fixture
+def main(url_of):
+    with no_background_replay():
+        main = MainProcess(url_of("sqlite"))
+        with patch.object(Relay, "_publish", lambda relay, body: main.publish(body)):
+            yield main
+        main.running.clear()
+        main.monitor.step()
+        main.backend.store.close()
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+def test_an_entry_is_copied_once_however_many_workers_share_its_spool(main):
+    main.spool_as_a_child("a")
+    for copier in main.copier, main.copier, main.new_copier():
+        copier.step()
+    assert len(main.sent("entries")) == 1
+    main.spool.deliver()
+    assert [path.name for path in main.spool.folder.path.glob("*.entry*")] == []
+
+
+def test_a_large_entry_that_the_broker_fails_once_is_offered_again(main):
+    main.spool_as_a_child("a", noise(600_000))
+    main.failures = 1
+    eventually(lambda: main.copier.step() and main.sent("entries"))
+
+
+def test_an_entry_past_the_brokers_limit_holds_back_no_other_in_its_batch(main):
+    main.limit = 100_000
+    for task_id, size in enumerate([1, 200_000, 2, 3]):
+        main.spool_as_a_child(str(task_id), noise(size))
+    main.copier.step()
+    assert len(main.sent("entries")) == 3
+
+
+def test_a_start_past_the_brokers_limit_goes_without_its_arguments(main):
+    main.limit = 100_000
+    main.start("large", b64encode(noise(200_000)).decode())
+    main.start("small")
+    main.announcer.step()
+    assert [task.task_id for task in main.announced()] == ["small"]
+    eventually(lambda: main.announcer.step() and len(main.announced()) == 2)
+
+
+def test_an_end_follows_its_outcome_even_just_after_the_spool_was_listed(main):
+    main.start("a")
+    main.announcer.step()
+    with patch("result_backends._spool.forgetting.LISTING_SHARE", 1e-9):
+        assert not main.spool.would_lose("a")
+    main.spool_as_a_child("a")
+    main.running.clear()
+    main.announcer.step()
+    assert not main.sent("ends")
+    main.copier.step()
+    main.announcer.step()
+    assert main.sent("ends") == [("a", ANY, True)]
+
+
+def test_ended_tasks_keep_no_arguments_and_only_so_many_leases(main, monkeypatch):
+    monkeypatch.setattr(lookout, "MOST_WAITING", 3)
+    references = []
+    with patch.object(Keeper, "_review", side_effect=BackendError("down")):
+        for number in range(10):
+            references.append(weakref.ref(main.start(str(number), Arguments()).args[0]))
+            main.lookout.look()
+            main.running.clear()
+            main.lookout.look()
+            main.lookout.close_runs()
+        gc.collect()
+        assert not any(reference() is not None for reference in references)
+        assert len(main.engine.service(Keeper).get()._leases) == 3
+
+
+@pytest.mark.parametrize("is_sent_since", [False, True])
+def test_a_dead_workers_start_does_not_replace_a_later_sending(main, is_sent_since):
+    def send():
+        main.engine.write(
+            queued.pending(main.engine, "a", "task", new_token(), {}), "store_pending"
+        )
+
+    if not is_sent_since:  # as before a redelivery, which has a series of its own
+        send()
+    main.start("a")
+    main.announcer.step()
+    main.lookout.tasks()[0].run.lease.drop()
+    announced_at = clock.now()
+    eventually(lambda: clock.now() > announced_at)
+    if is_sent_since:
+        send()
+    assert main.relay._note_runs(main.bodies[0])
+    unheard.store_starts(main.engine, main.announced())
+    assert main.backend.store.get_task_meta("a").status == (
+        "PENDING" if is_sent_since else "STARTED"
+    )
+
+
+def test_a_lost_child_leaves_a_cancellation_that_cannot_be_read(main):
+    request = Context(main.start("a").request_dict, args=(), kwargs={})
+    main.backend.store.mark_as_revoked("a")
+    with patch.object(CeleryRun, "read_head", return_value=None) as read_head:
+        main.backend.mark_as_failure("a", WorkerLostError(), request=request)
+    assert (read_head.called, main.backend.store.get_task_meta("a").status) == (True, "REVOKED")
