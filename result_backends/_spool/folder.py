@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from result_backends._runtime import clock
 from result_backends._runtime.files import sync_folder, write_whole
 from result_backends._spool import entries
 from result_backends._spool.entries import EntryFile, Owner, SpooledOutcome
+from result_backends._spool.outbox import Outbox
 from result_backends.errors import format_size
 
 if sys.platform != "win32":
@@ -29,8 +30,6 @@ LISTING_SHARE = 0.05
 _BLOCK = 4096
 #: Seconds after which a file that is still being written must have lost its writer.
 _ABANDONED = 3600
-#: An empty file with an entry's name and this ending says that the broker has a copy of it.
-_COPIED = ".copied"
 
 
 class Backlog(NamedTuple):
@@ -62,7 +61,7 @@ class Folder:
     def __init__(
         self, path: Path, owner: Owner | None = None, label: str = "", max_bytes: int = 0
     ) -> None:
-        self.path = path
+        self.path, self.outbox = path, Outbox(path)
         self.owner = owner or Owner()
         self.takes_any_login = owner is None
         #: Whether the entries that wait for a person count as any others.
@@ -84,30 +83,9 @@ class Folder:
     def has_entries(self) -> bool:
         return any(map(self._is_ours, self._due()))
 
-    def entries_of(self, task_ids: Iterable[str]) -> dict[str, list[EntryFile]]:
-        """Return the entries that each of these tasks has now. Only their names are parsed."""
-        by_key = {entries.task_key(task_id): task_id for task_id in task_ids}
-        found: dict[str, list[EntryFile]] = {task_id: [] for task_id in by_key.values()}
-        names = (name for name in self._names() if not by_key.keys().isdisjoint(name.split("-")))
-        for file in filter(self._is_ours, self._due(names)):
-            if file.task in by_key:
-                found[by_key[file.task]].append(file)
-        return found
-
     def uncopied(self) -> list[EntryFile]:
-        """Return the entries that have no copy elsewhere, the oldest first."""
-        names = set(self._names())
-        new = (n for n in names if not n.endswith(_COPIED) and n + _COPIED not in names)
-        return sorted(filter(self._is_ours, self._due(new)))
-
-    def is_uncopied(self, file: EntryFile) -> bool:
-        return self.has(file) and not (self.path / (file.name + _COPIED)).exists()
-
-    def mark_copied(self, names: Iterable[str]) -> None:
-        """Tell every process that these entries have a copy. Failing that, another is made."""
-        with suppress(OSError):
-            for name in names:
-                (self.path / (name + _COPIED)).touch(0o600)
+        """Return the entries that the outbox names, the oldest first."""
+        return list(filter(self._is_ours, self.outbox.files()))
 
     def other_writers(self) -> set[Owner]:
         """Return who wrote the entries that ``owner`` may not deliver."""
@@ -116,13 +94,13 @@ class Folder:
     def _is_ours(self, file: EntryFile) -> bool:
         return self.takes_any_login or self.owner.may_deliver(file.writer)
 
-    def _due(self, names: Iterable[str] | None = None) -> Iterator[EntryFile]:
+    def _due(self) -> Iterator[EntryFile]:
         # A doubtful entry that has expired counts as any other, so that a replay removes it.
-        now, files = clock.now(), self._files(names)
-        return (file for file in files if self.takes_doubtful or file.doubtful_until <= now)
+        now = clock.now()
+        return (file for file in self._files() if self.takes_doubtful or file.doubtful_until <= now)
 
-    def _files(self, names: Iterable[str] | None = None) -> Iterator[EntryFile]:
-        return filter(None, map(entries.file_named, self._names() if names is None else names))
+    def _files(self) -> Iterator[EntryFile]:
+        return filter(None, map(entries.file_named, self._names()))
 
     def read_label(self) -> str:
         return (self.path / LABEL).read_text(errors="replace").strip()
@@ -220,15 +198,13 @@ class Folder:
 
     def remove(self, file: EntryFile) -> bool:
         """Remove an entry, and return whether it was still there under that name."""
+        self.outbox.remove(file.name)
         with suppress(FileNotFoundError):
             (self.path / file.name).unlink()
             return True
         return False
 
     def remove_abandoned(self) -> None:
-        for path in self.path.glob(f"*{_COPIED}"):
-            if not path.with_suffix("").exists():
-                path.unlink(missing_ok=True)
         for path in self.path.glob("*.tmp"):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _ABANDONED:

@@ -17,7 +17,7 @@ from result_backends._engine.requests import Writes
 from result_backends._model import Change
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
-from result_backends._spool.entries import EntryFile, Owner, can_be_spooled
+from result_backends._spool.entries import EntryFile, Owner, can_be_spooled, task_key
 from result_backends._spool.folder import Folder, NoFolder
 from result_backends._spool.forgetting import TaskIndex, wait_for_replay
 from result_backends._spool.hooks import HOLD, TenantSpools, is_suspended
@@ -133,6 +133,8 @@ class Spool:
         """Write outcomes to disk, and count the store as down. Raises ``OSError``."""
         try:
             files = self.folder.put(list(map(self._as_entry, changes)))
+            if not self.asked_for:
+                self.folder.outbox.add(files)
         except OSError as exc:
             self._log_unusable(exc)
             raise
@@ -163,11 +165,18 @@ class Spool:
 
     # Entries that must outlive this disk.
 
-    def entries_of(self, task_ids: Sequence[str]) -> dict[str, list[EntryFile]]:
-        """Return each task's entries, with those that other processes have only just written."""
+    def has_entries_of(self, task_id: str) -> bool:
+        """Return whether a task has entries. It may miss what another process has just written."""
         with suppress(OSError):
-            return self.folder.entries_of(task_ids)
-        return {task_id: [] for task_id in task_ids}
+            return bool(self._index.get().waiting(task_id))
+        return False
+
+    def uncopied_of(self, task_ids: Iterable[str]) -> dict[str, list[EntryFile]]:
+        """Return the entries of each of these tasks that have no copy yet."""
+        by_key: dict[str | None, list[EntryFile]] = {}
+        for file in self.folder.uncopied():
+            by_key.setdefault(file.task, []).append(file)
+        return {task_id: by_key.get(task_key(task_id), []) for task_id in task_ids}
 
     def would_lose(self, task_id: str) -> list[EntryFile]:
         """Return a task's entries that would go with this disk. A named spool is trusted."""
@@ -177,15 +186,18 @@ class Spool:
         """Wait until nothing of a task would be lost, or ``hand_over`` has taken what would."""
         while files := self.would_lose(task_id):
             if hand_over and hand_over(list(self.parcels_of(files))):
-                self.folder.mark_copied(file.name for file in files)
+                for file in files:
+                    self.folder.outbox.remove(file.name)
                 return
             self._log(logging.WARNING, "tasks wait to be acknowledged until their results are safe")
             self._engine.sleep(HOLD)
 
     def parcels_of(self, files: Iterable[EntryFile]) -> Iterator[Parcel]:
         for file in files:
-            with suppress(FileNotFoundError):  # it has been delivered
+            try:
                 yield Parcel(file.name, (self.folder.path / file.name).read_bytes())
+            except FileNotFoundError:  # it has been delivered, or set aside
+                self.folder.outbox.remove(file.name)
 
     def may_deliver(self, writer: Owner) -> bool:
         """Return whether another process's writes are meant for this store. This may ask it."""

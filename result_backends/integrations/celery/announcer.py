@@ -100,7 +100,7 @@ class Announcer:
             return self._relay.offer(due, lambda run: len(run.task_id) + 32, self._send_ends)
 
     def _send_ends(self, runs: list[EndedRun]) -> bool:
-        is_sent = self._relay.send_ends([(e.task_id, e.run_id, bool(e.entries)) for e in runs])
+        is_sent = self._relay.send_ends([(e.task_id, e.run_id, e.has_outcome) for e in runs])
         for each in runs:
             each.is_relayed = is_sent
         return is_sent
@@ -108,6 +108,7 @@ class Announcer:
     def _may_end(self, run: EndedRun) -> bool:
         """Return whether a run's end may be sent. It undoes a start, so any outcome goes first."""
         spool = spool_of(self._setup.engine)
-        if not (spool and run.may_be_announced) or spool.asked_for:
-            return True
-        return not any(map(spool.folder.is_uncopied, run.entries))
+        is_at_risk = (
+            spool and run.may_be_announced and any(map(spool.folder.outbox.has, run.uncopied))
+        )
+        return not is_at_risk

@@ -78,8 +78,9 @@ class EndedRun:
     tenant: str
     task_id: str
     run_id: int
-    #: Its task's outcomes that were waiting in the spool.
-    entries: list[EntryFile]
+    #: Whether its outcome was waiting in the spool, and its entries that the broker lacked.
+    has_outcome: bool
+    uncopied: list[EntryFile]
     may_be_announced: bool
     #: Whether the broker has been told all that it is to know of this.
     is_relayed: bool = False

@@ -119,14 +119,16 @@ class Lookout:
 
     def _end(self, tasks: list[LongTask]) -> None:
         spool = spool_of(tasks[0].run.engine)
-        spooled = spool.entries_of([task.run.task_id for task in tasks]) if spool else {}
+        uncopied = spool.uncopied_of(task.run.task_id for task in tasks) if spool else {}
         for task in tasks:
-            run, entries = task.run, spooled.get(task.run.task_id, [])
-            run.standing.is_spooled = bool(entries)
+            run, files = task.run, uncopied.get(task.run.task_id, [])
+            is_spooled = bool(files or (spool and spool.has_entries_of(run.task_id)))
+            run.standing.is_spooled = is_spooled
             if run.lease and len(self._ended) >= MOST_WAITING and not task.has_stored_message:
                 run.lease.drop()
             self._to_close.append(run)
-            ended = EndedRun(task.tenant, run.task_id, run.id, entries, task.may_be_announced)
-            self._ended[run.id] = ended
+            self._ended[run.id] = EndedRun(
+                task.tenant, run.task_id, run.id, is_spooled, files, task.may_be_announced
+            )
         for oldest in list(islice(self._ended, max(0, len(self._ended) - MOST_WAITING))):
             del self._ended[oldest]

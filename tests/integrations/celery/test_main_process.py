@@ -5,7 +5,7 @@ import json
 import math
 import random
 import weakref
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from types import SimpleNamespace
 from unittest.mock import ANY, patch
 
@@ -20,10 +20,11 @@ from result_backends._model import new_token
 from result_backends._runs import queued
 from result_backends._runs.keeper import Keeper
 from result_backends._runtime import clock
-from result_backends._spool import attach_spool
+from result_backends._spool import attach_spool, entries
+from result_backends._spool.folder import Folder
 from result_backends._upkeep import unheard
 from result_backends._upkeep.roster import Member
-from result_backends.integrations.celery import deliveries, lookout
+from result_backends.integrations.celery import copies, deliveries, lookout
 from result_backends.integrations.celery.announcer import Announcer
 from result_backends.integrations.celery.copies import Copier
 from result_backends.integrations.celery.monitor import Monitor
@@ -57,12 +58,13 @@ class MainProcess:
         self.monitor = Monitor(self.backend, "node", HOLDER, self.lookout)
         self.monitor.is_behind = lambda: True
         self.announcer = Announcer(self.backend, self.monitor, self.lookout)
+        self.worker = SimpleNamespace(is_shutting_down=False)
         self.copier = self.new_copier()
         #: What the broker has taken, its limit in bytes, and how many messages it is yet to fail.
         self.bodies, self.limit, self.failures = [], math.inf, 0
 
     def new_copier(self):
-        return Copier(SimpleNamespace(is_shutting_down=False), self.setup, self.relay)
+        return Copier(self.worker, self.setup, self.relay)
 
     def publish(self, body):
         self.failures -= 1
@@ -91,7 +93,8 @@ class MainProcess:
         return request
 
     def spool_as_a_child(self, task_id, value=None):
-        self.spool.folder.put([changes.state(self.engine, task_id, value, "SUCCESS")])
+        folder = self.spool.folder
+        folder.outbox.add(folder.put([changes.state(self.engine, task_id, value, "SUCCESS")]))
 
 
 @pytest.fixture
@@ -114,8 +117,41 @@ def test_an_entry_is_copied_once_however_many_workers_share_its_spool(main):
     for copier in main.copier, main.copier, main.new_copier():
         copier.step()
     assert len(main.sent("entries")) == 1
+
+
+def test_nothing_stays_of_an_entry_that_is_forgotten_or_delivered(main):
+    for task_id in "ab":
+        main.spool.put([changes.state(main.engine, task_id, None, "SUCCESS")])
+    assert len(main.spool.folder.uncopied()) == 2
+    main.spool.forget(["a"])
     main.spool.deliver()
-    assert [path.name for path in main.spool.folder.path.glob("*.entry*")] == []
+    assert list(main.spool.folder.path.rglob("*.entry*")) == []
+
+
+def test_at_a_shutdown_what_has_no_copy_never_waits_behind_what_has(main):
+    def last_sent():
+        return entries.load(b64decode(main.sent("entries")[-1][1])).record.task_id
+
+    main.spool_as_a_child("copied")
+    main.copier.step()
+    main.worker.is_shutting_down = True
+    with patch.object(copies, "_FOR_REPEATS", 0.0):
+        for task_id in "before", "during":
+            main.spool_as_a_child(task_id)
+            assert (main.copier.step(), last_sent()) == (0.0, task_id)
+    main.copier.close()
+    assert (len(main.sent("entries")), last_sent()) == (4, "copied")
+
+
+def test_no_look_lists_the_whole_spool(main):
+    main.start("a")
+    main.announcer.step()
+    main.spool_as_a_child("a")
+    main.running.clear()
+    with patch.object(Folder, "_names") as names:
+        for service in main.announcer, main.copier, main.announcer:
+            service.step()
+    assert (len(main.sent("entries")), len(main.sent("ends")), names.called) == (1, 1, False)
 
 
 def test_a_large_entry_that_the_broker_fails_once_is_offered_again(main):
