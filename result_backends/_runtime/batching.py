@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from result_backends._runtime import clock
 from result_backends._runtime.inbox import Empty, Inbox
@@ -51,7 +52,8 @@ class Batcher(Generic[T]):
         self._bell: Inbox[None] = Inbox()
         self._thread = Background(name, self._run, self._waiting.__len__)
         self._is_closing = self._is_failing = False
-        self._at_exit = Finalize(None, self.close, exitpriority=1)
+        # The hook holds it weakly, or a store that its program has dropped would stay connected.
+        self._at_exit = Finalize(self, _close, [weakref.ref(self)], exitpriority=1)
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -106,3 +108,8 @@ class Batcher(Generic[T]):
         except Exception:
             logger.exception("dropped %d writes that waited in the background", len(batch))
             return True
+
+
+def _close(reference: weakref.ref[Batcher[Any]]) -> None:
+    if (batcher := reference()) is not None:
+        batcher.close()
