@@ -205,14 +205,16 @@ class Spool:
             self._engine.run("replay", learn_identity, self._engine.store, self.folder)
         return self.folder.owner.may_deliver(writer)
 
-    def receive(self, parcels: Iterable[Parcel]) -> bool:
+    def receive(self, parcels: Iterable[Parcel], sender: Owner) -> bool:
         """Deliver another spool's entries, and return whether none is left.
 
+        Their sender may know its store's identity where their writer did not.
         Raises ``BackendError`` if the store is down.
         """
         received = Received(self.folder, parcels)
-        if any(map(self.may_deliver, received.other_writers())):
-            received.owner = self.folder.owner
+        if (others := received.other_writers()) and any(map(self.may_deliver, [sender, *others])):
+            own = self.folder.owner
+            received.owner = sender if own.identity and own.identity == sender.identity else own
         with suppress(OSError):  # there is no place for a doubtful one
             for _ in Replay(self._engine, received).batches():
                 pass

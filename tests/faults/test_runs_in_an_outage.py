@@ -96,7 +96,10 @@ def test_a_worker_that_reaches_only_the_broker_keeps_its_task(fleet_of, server):
         client.execute_command("ACL SETUSER own on >word ~* &* +@all")
         fleet.config["result_backend"] = f"rb+redis://own:word@127.0.0.1:{server.port}/0"
         fleet.worker(TEST_OWN_MACHINE="1")
-        assert fleet.step("first").delay().get(PATIENCE) == "first"
+        first = fleet.step("first", gate="first").delay()
+        fleet.until(first, "STARTED")  # which shows that the main process has reached the store
+        fleet.open("first")
+        assert first.get(PATIENCE) == "first"
         client.execute_command("ACL SETUSER own off")
         client.execute_command("CLIENT KILL USER own")
     result = fleet.step("a", gate="go").delay()

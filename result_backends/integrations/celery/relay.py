@@ -159,10 +159,11 @@ class Relay:
             with self._setup.tenants.named(body["tenant"]):
                 if (spool := spool_of(self._setup.engine)) is None:
                     return False
+                sender = Owner(*body["writer"])
                 if "entries" in body:
                     parcels = [Parcel(name, b64decode(data)) for name, data in body["entries"]]
-                    return spool.receive(parcels) or self._leave_or_drop(body, parcels)
-                if not spool.may_deliver(Owner(*body["writer"])):
+                    return spool.receive(parcels, sender) or self._leave_or_drop(body, parcels)
+                if not spool.may_deliver(sender):
                     return self._leave_or_drop(body, [])
                 if "report" not in body:
                     return self._note_runs(body)

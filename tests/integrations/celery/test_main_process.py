@@ -154,6 +154,20 @@ def test_no_look_lists_the_whole_spool(main):
     assert (len(main.sent("entries")), len(main.sent("ends")), names.called) == (1, 1, False)
 
 
+@pytest.mark.parametrize("is_same_store", [True, False])
+def test_another_login_goes_by_the_main_process_if_a_child_never_reached_the_store(
+    main, is_same_store
+):
+    folder = main.spool.folder
+    assert not main.spool.may_deliver(entries.Owner("another"))
+    own, folder.owner = folder.owner, entries.Owner("another")
+    main.spool_as_a_child("a")
+    parcels = list(main.spool.parcels_of(folder.uncopied()))
+    folder.owner, sender = own, entries.Owner("another", own.identity if is_same_store else "0")
+    assert main.spool.receive(parcels, sender) == is_same_store
+    assert main.backend.store.get_task_meta("a").ready == is_same_store
+
+
 def test_a_large_entry_that_the_broker_fails_once_is_offered_again(main):
     main.spool_as_a_child("a", noise(600_000))
     main.failures = 1
