@@ -39,8 +39,8 @@ class Member(NamedTuple):
     node: str
     process: str
     tasks: tuple[RosterTask, ...] = ()
-    #: Whether a sweep has found it dead. Its tasks are then those that were not to be failed.
-    is_swept: bool = False
+    #: How many sweeps have found it dead. Its tasks are then those that have yet to end.
+    sweeps: int = 0
 
     @classmethod
     def from_list(cls, fields: Sequence[Any]) -> Member:
@@ -85,9 +85,8 @@ class Roster:
         self._own = self._engine.read(_member_id(member.holder), "roster")
         return False
 
-    def leave_only(self, holder: int, seen: Member | None, left: Sequence[RosterTask] = ()) -> None:
-        """Keep only these of a silent worker's tasks, unless news of it has come since ``seen``."""
-        swept = seen._replace(tasks=tuple(left), is_swept=True) if seen and left else None
+    def replace(self, holder: int, seen: Member | None, swept: Member | None) -> None:
+        """Replace or remove a silent worker's list, unless news of it has come since ``seen``."""
         if swept and swept == seen:
             return
         if _member_in(old := self._engine.read(_member_id(holder), "roster")) != seen:

@@ -52,7 +52,7 @@ def lost(fleet):
 
 def has_been_swept(fleet):
     silent = Roster(fleet.store.rb_engine, LEASE).silent()
-    return any(member and member.is_swept for member in silent.values())
+    return any(member and member.sweeps for member in silent.values())
 
 
 @pytest.mark.parametrize("store", quick_on(among=["redis", "postgresql", "mongodb", "memcached"]))

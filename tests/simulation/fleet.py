@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from celery import chord
 
 from result_backends import Backend, current_task
+from result_backends.integrations.celery import sweeper
 from tests.simulation import fleet_workers, internals
 from tests.simulation.model import LEASE, Act, Model
 from tests.simulation.moves import Impossible
@@ -23,6 +24,8 @@ _GRACE = 2 * ATTEMPT_TIMEOUT + 5
 #: Seconds after its last hindrance by which a process asks the store again.
 _CALM = 3.0
 _MOST_WORKFLOWS = 6
+#: Seconds by which a dead worker has been swept for the second time.
+_TO_SETTLE = 15 * LEASE + 2 * sweeper.IN_FLIGHT
 
 
 @dataclass(eq=False)
@@ -59,8 +62,6 @@ class FleetModel(Model):
     def __init__(self, *args, on_stuck):
         super().__init__(*args)
         self._on_stuck = on_stuck
-        #: The ids for which a worker's start or progress has landed after that worker's death.
-        self.written_late = set()
 
     def describe(self, batch):
         return ", ".join(f"{sent.state} for {sent.task_id[:8]}" for sent in batch)
@@ -71,8 +72,6 @@ class FleetModel(Model):
             for sent in itertools.compress(batch, accepted):
                 if not sent.state.startswith(" ") or sent.deletes:
                     self._log("stored", f"{sent.task_id}: {sent.state} by {thread.name}")
-                if thread.process.killed and sent.state in ("STARTED", "PROGRESS"):
-                    self.written_late.add(sent.task_id)
                 if sent.is_provisional:
                     self._on_stuck(sent.task_id)
             return accepted
@@ -336,7 +335,7 @@ class Fleet(Simulation):
         while self.network.held:
             self.deliver(self.network.held[0])
         quiet_for = 0
-        while quiet_for < 15 * LEASE and not (quiet_for > 3 * LEASE and not self._open_jobs()):
+        while quiet_for < _TO_SETTLE and not (quiet_for > 3 * LEASE and not self._open_jobs()):
             quiet_for = 0 if self.broker.queued or self._waiting() else quiet_for + 2
             for message in list(self.broker.queued):
                 self._deliver_to(self.workers["w1"], message)
@@ -367,7 +366,6 @@ class Fleet(Simulation):
         for job in self.jobs.values():
             is_unknown = any(run.is_unknown for each in job.workflow for run in each.runs)
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
-            is_unknown |= job.task_id in self.model.written_late
             self.model.check("ends", job not in still_open, text, is_unknown and "unknown run")
             meta = self._observer.get_task_meta(job.task_id)
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:

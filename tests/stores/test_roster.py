@@ -33,17 +33,17 @@ def test_a_late_list_does_not_replace_news_from_the_broker(backend, rosters, had
     assert listed(backend).tasks == (OLD, NEW)
 
 
-@pytest.mark.parametrize("left", [[], [OLD]])
+@pytest.mark.parametrize("left", [None, WORKER._replace(sweeps=1)])
 def test_a_sweep_does_not_drop_news_that_came_while_it_ran(backend, rosters, left):
     own, other = rosters
     assert own.store_own(WORKER)
     assert own.enrol(WORKER.holder)
     swept = listed(backend)
     assert other.vouch_for(WORKER._replace(tasks=(NEW,)), list)
-    other.leave_only(WORKER.holder, swept, left)
+    other.replace(WORKER.holder, swept, left)
     assert listed(backend) == WORKER._replace(tasks=(OLD, NEW))
-    other.leave_only(WORKER.holder, listed(backend), left)
-    assert listed(backend) == (WORKER._replace(is_swept=True) if left else None)
+    other.replace(WORKER.holder, listed(backend), left)
+    assert listed(backend) == left
 
 
 @pytest.mark.parametrize("seen", [None, WORKER])
@@ -58,5 +58,5 @@ def test_news_that_comes_while_a_worker_is_taken_off_puts_it_back(backend, roste
         return change(**terms)
 
     with patch.object(other, "_change", after_news):
-        other.leave_only(WORKER.holder, seen)
+        other.replace(WORKER.holder, seen, None)
     assert NEW in listed(backend).tasks

@@ -23,7 +23,7 @@ from tests.support.celery_tasks import app
 __all__ = ["app"]
 
 if lease := os.environ.get("TEST_USUAL_LEASE"):
-    config.USUAL_LEASE = sweeper.USUAL_LEASE = float(lease)
+    config.USUAL_LEASE = sweeper.USUAL_LEASE = sweeper.IN_FLIGHT = float(lease)
 if os.environ.get("TEST_OWN_MACHINE"):
     monitor.process_mark = str
 if seconds := os.environ.get("TEST_MONITORS_PATIENCE"):
@@ -49,7 +49,7 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
     while str(then).startswith("look") and not current_task().cancelled:
         time.sleep(0.01)
     _until(folder, gate)
-    if then == "fail" and not Path(folder, "mended").exists():
+    if then in ("fail", "look and fail") and not Path(folder, "mended").exists():
         raise KeyError(label)
     if then == "retry" and not self.request.retries:
         raise self.retry(

@@ -56,13 +56,20 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
         backend.mark_as_failure(task_id, error, request=request, store_result=bool(stores))
     elif record and record.state == states.REVOKED and not has_ended_it(record):
         reason = cancelling.reason_in(engine, record)
-        _end_chain(backend, request, TaskRevokedError(reason), states.REVOKED)
+        error = TaskRevokedError(cancelling.AFTER_A_CANCELLED_STEP)
+        _end_chain(backend, request, error, states.REVOKED)
         backend.mark_as_revoked(task_id, reason, request=request, store_result=False)
     elif record and backend.rb_is_awaited(request):
         lost = WorkerLostError("its worker died before it had reported")
         backend.on_chord_part_return(request, states.FAILURE, lost)
     messages.end(engine, [run_id], setup.lease or USUAL_LEASE)
     return True
+
+
+def goes_by_its_record(engine: Engine, run_id: int) -> bool:
+    """Return whether a dead run has a message that is of use only once its task's record is its."""
+    message = messages.read(engine, run_id)
+    return bool(message and not message.then["ignore_result"])
 
 
 def _has_gone_on(engine: Engine, request: Any) -> bool:

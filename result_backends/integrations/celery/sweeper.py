@@ -2,6 +2,7 @@
 
 Failing a living task is worse than finding a dead one late. So a worker counts as dead only if
 its sign of life stays away while the store is up, and it answers neither here nor on the broker.
+Each is swept twice, since its last write may still be on its way the first time.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from result_backends._engine.changes import TOMBSTONE_LIFETIME
 from result_backends._model import READY_STATES, REVOKED, Record
 from result_backends._runs.leases import USUAL_LEASE, can_have_lease
 from result_backends._runtime import clock
@@ -31,6 +33,8 @@ _ANSWER_WITHIN = 2.0
 _QUICKEST, _SLOWEST = 0.25, 5.0
 #: A sweeper loses its turn after missing this many steps.
 _STEPS_IN_A_TURN = 3
+#: How often a dead worker is swept, and the seconds for which a write can be on its way.
+_SWEEPS, IN_FLIGHT = 2, TOMBSTONE_LIFETIME
 
 
 def answering(app: Any, members: Sequence[Member]) -> set[int] | None:
@@ -113,13 +117,13 @@ class Sweeper:
         suspects = []
         for holder, member in silent.items():
             if member is None:
-                self._roster.leave_only(holder, None)
-            elif member.is_swept:
-                self._see_to(member, may_fail=False)
-            elif is_running_here(member.process):
+                self._roster.replace(holder, None, None)
+            elif member.sweeps < _SWEEPS and is_running_here(member.process):
                 del self._silent_since[holder]
-            elif moment - self._silent_since[holder] >= member.lease / 2:
+            elif moment - self._silent_since[holder] >= _silence_before_a_sweep(member):
                 suspects.append(member)
+            elif member.sweeps:
+                self._see_to(member, may_fail=False)
         alive = self._ask(suspects) if suspects else None
         if alive is None or self._engine.outage.ended != self._outages:
             return
@@ -157,20 +161,21 @@ class Sweeper:
         self, member: Member, may_fail: bool, then: Callable[[], None] | None = None
     ) -> None:
         """See to the tasks on a dead worker's list, and keep those that have yet to end."""
-        left: list[RosterTask] = []
+        left, sweeps = list[RosterTask](), member.sweeps + may_fail
         for tenant in sorted({task.tenant for task in member.tasks}):
             with self._setup.tenants.named(tenant):
                 tasks = [task for task in member.tasks if task.tenant == tenant]
-                left += self._see_to_tasks(member, tasks, may_fail)
+                left += self._see_to_tasks(member, tasks, may_fail, sweeps < _SWEEPS)
         if then:
             then()
-        self._roster.leave_only(member.holder, member, left)
+        swept = member._replace(tasks=tuple(left), sweeps=sweeps)
+        self._roster.replace(member.holder, member, swept if left or sweeps < _SWEEPS else None)
 
     def _see_to_tasks(
-        self, member: Member, tasks: list[RosterTask], may_fail: bool
+        self, member: Member, tasks: list[RosterTask], may_fail: bool, may_write: bool
     ) -> list[RosterTask]:
         engine = self._setup.engine
-        if may_fail:
+        if may_fail and not member.sweeps:
             unheard.store_starts(engine, tasks)
         task_ids = list({task.task_id: None for task in tasks})
         heads = engine.read_many(task_ids, "fail_stuck", heads=True, fresh=True)
@@ -190,12 +195,20 @@ class Sweeper:
                 is_done = is_done and aftermath.see_to(
                     self._backend, task.task_id, task.run_id, None
                 )
+            elif not is_own and may_write and aftermath.goes_by_its_record(engine, task.run_id):
+                is_done = False
             else:
                 record = head if is_own else None
                 is_done = aftermath.see_to(self._backend, task.task_id, task.run_id, record)
             if not is_done:
                 left.append(task)
         return left
+
+
+def _silence_before_a_sweep(member: Member) -> float:
+    """Return the seconds of silence after which a worker is next to be swept."""
+    first = member.lease / 2
+    return {0: first, 1: first + IN_FLIGHT}.get(member.sweeps, math.inf)
 
 
 def _shows_lease(head: Record, *holders: int) -> bool:

@@ -16,20 +16,22 @@ from celery.exceptions import WorkerLostError
 
 from result_backends import BackendError
 from result_backends._engine import changes
-from result_backends._model import new_token
+from result_backends._model import internal_id, new_token
 from result_backends._runs import queued
 from result_backends._runs.keeper import Keeper
 from result_backends._runtime import clock
 from result_backends._spool import attach_spool, entries
 from result_backends._spool.folder import Folder
 from result_backends._upkeep import unheard
-from result_backends._upkeep.roster import Member
+from result_backends._upkeep.roster import Member, Roster
 from result_backends.integrations.celery import copies, deliveries, lookout
 from result_backends.integrations.celery.announcer import Announcer
 from result_backends.integrations.celery.copies import Copier
+from result_backends.integrations.celery.long_tasks import start_over
 from result_backends.integrations.celery.monitor import Monitor
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.runs import CeleryRun
+from result_backends.integrations.celery.sweeper import Sweeper
 from result_backends.testing.contract.helpers import eventually
 from tests.support.spools import no_background_replay
 
@@ -249,3 +251,35 @@ def test_a_lost_child_leaves_a_cancellation_that_cannot_be_read(main):
     with patch.object(CeleryRun, "read_head", return_value=None) as read_head:
         main.backend.mark_as_failure("a", WorkerLostError(), request=request)
     assert (read_head.called, main.backend.store.get_task_meta("a").status) == (True, "REVOKED")
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_start_that_lands_after_its_worker_was_swept_is_failed_by_the_next_sweep(main, is_listed):
+    engine, store = main.engine, main.backend.store
+    request = main.start("a")
+    request.message.payload[2]["chain"] = [main.task.s().set(task_id="b")]
+    main.monitor.member = main.monitor.member._replace(process="")
+    main.lookout.look()
+    (task,) = main.lookout.tasks()
+    with patch("result_backends.integrations.celery.monitor.start_over", return_value=None):
+        main.monitor.step()
+    late = start_over(task.run, None)
+    task.run.lease.drop()
+    if not is_listed:
+        main.running.clear()
+        assert main.monitor._roster.store_own(main.monitor.member)
+    engine.delete_stored([internal_id("alive", str(HOLDER))], "forget")
+
+    sweeper, roster = Sweeper(main.backend, 8, main.relay, lambda _: set()), Roster(engine, 60)
+
+    def sweep_after(seconds):
+        sweeper.step()
+        sweeper._silent_since[HOLDER] -= seconds
+        sweeper.step()
+
+    sweep_after(30)
+    assert (roster.silent()[HOLDER].sweeps, store.get_task_meta("a").exists) == (1, False)
+    assert engine.write(late, "store_result")
+    sweep_after(120)
+    assert [meta.error_type for meta in store.get_many(["a", "b"]).values()] == ["TaskStuck"] * 2
+    assert not roster.silent()
