@@ -203,9 +203,14 @@ def with_entry(engine: Engine, change: Change) -> Change:
     return change._replace(entry=entries.for_write(change.record, engine.settings.journal_limit))
 
 
-def also_over_earlier(change: Change, old_state: str) -> Change:
-    """Return a change for an absent record, widened to one in that state that is older than it."""
-    return change._replace(only=frozenset({old_state}), before=change.record.updated_at)
+def also_over_earlier(change: Change, old_state: str, before: int) -> Change:
+    """Return a change for an absent record, widened to one in that state from before that time."""
+    return change._replace(only=frozenset({old_state}), before=before)
+
+
+def also_over(change: Change, old_state: str) -> Change:
+    """Return a change for some states only, widened to one more."""
+    return change._replace(only=(change.only or _NO_STATES) | {old_state})
 
 
 def at_most(change: Change, ttl: float) -> Change:
@@ -228,6 +233,12 @@ def timed(change: Change, behind: int) -> Change:
     past = record.past and record.past.replace(delete_mark(record.updated_at), delete_mark(made_at))
     record = record._replace(first_made_at=made_at, made_at=made_at, past=past)
     return change._replace(record=record)
+
+
+def timed_as_known(engine: Engine, change: Change) -> Change:
+    """Return the change as ``timed`` does, by what is known without asking the store."""
+    skew = engine.store.skew(change.record.task_id, may_ask=False)
+    return timed(change, skew.behind) if skew else change
 
 
 # Writes over a record that has been read.

@@ -43,12 +43,33 @@ def pending(
 
     It is stored where there is no record, and with ``anew`` also over an earlier cancellation.
     """
-    terms = changes.Terms({**fields, "run": RunInfo(new_token(), series, 0, SENDERS_SEQ)})
-    name = name and name[:LONGEST_ID]
-    change = changes.state(engine, task_id, None, PENDING, name=name, if_absent=True, terms=terms)
-    if series == NOT_SENT:  # no tombstone can tell whether it is from before or after this step
-        return change._replace(never=change.never | {DELETED})
-    return changes.also_over_earlier(change, REVOKED) if anew else change
+    change = _waiting(engine, task_id, name, RunInfo(new_token(), series, 0, SENDERS_SEQ), fields)
+    return changes.also_over_earlier(change, REVOKED, change.record.updated_at) if anew else change
+
+
+def unsent(
+    engine: Engine, task_id: str, name: str, workflow_at: int, fields: Mapping[str, Any]
+) -> Change:
+    """Return the change that says that a step waits for those before it.
+
+    Its run id is the time at which its workflow was sent, so a cancellation shows which sending
+    it was made in. It is stored where there is no record, or a cancellation from before that time.
+    """
+    run = RunInfo(workflow_at or new_token(), NOT_SENT, 0, SENDERS_SEQ)
+    change = _waiting(engine, task_id, name, run, fields)
+    # No tombstone can tell whether it is from before or after this step.
+    change = change._replace(never=change.never | {DELETED})
+    if not workflow_at:
+        return change
+    skew = engine.store.skew(task_id, may_ask=False)
+    return changes.also_over_earlier(change, REVOKED, workflow_at - (skew.behind if skew else 0))
+
+
+def _waiting(
+    engine: Engine, task_id: str, name: str | None, run: RunInfo, fields: Mapping[str, Any]
+) -> Change:
+    terms, name = changes.Terms({**fields, "run": run}), name and name[:LONGEST_ID]
+    return changes.state(engine, task_id, None, PENDING, name=name, if_absent=True, terms=terms)
 
 
 def never_sent(engine: Engine, task_id: str, name: str, state: str) -> Change:

@@ -47,8 +47,14 @@ class Owner(NamedTuple):
 
     def may_deliver(self, writer: Owner) -> bool:
         """Return whether an entry of that writer is meant for the store that this one sees."""
-        same_store = bool(self.identity) and self.identity == writer.identity
-        return same_store or writer.login in ("", self.login)
+        return self._sees_store_of(writer) or writer.login in ("", self.login)
+
+    def on_behalf_of(self, sender: Owner) -> Owner:
+        """Return the sender if both see one store, so that all of its login's entries pass."""
+        return sender if self._sees_store_of(sender) else self
+
+    def _sees_store_of(self, other: Owner) -> bool:
+        return bool(self.identity) and self.identity == other.identity
 
 
 class EntryFile(NamedTuple):

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 from result_backends._engine.calls import Call
-from result_backends._engine.changes import timed
+from result_backends._engine.changes import timed_as_known
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import Need
 from result_backends._engine.outage import UntilItAnswers
@@ -51,6 +51,8 @@ class Spool:
     def __init__(self, engine: Engine, asked_for: bool) -> None:
         self._engine = engine
         self.asked_for = asked_for
+        #: Whether new entries are named in the outbox, for a task system that copies them.
+        self.is_copied = False
         self.tenants: TenantSpools | None = None
         self._replayer = PerProcess(partial(Replayer, self))
         #: Whether optional calls are dropped, and whether outcomes go straight to disk.
@@ -133,7 +135,7 @@ class Spool:
         """Write outcomes to disk, and count the store as down. Raises ``OSError``."""
         try:
             files = self.folder.put(list(map(self._as_entry, changes)))
-            if not self.asked_for:
+            if self.is_copied:
                 self.folder.outbox.add(files)
         except OSError as exc:
             self._log_unusable(exc)
@@ -150,8 +152,7 @@ class Spool:
         if change.is_outcome and change.record.run:
             # No run is left to hear of a refusal, so only a final state refuses.
             change = change._replace(never=change.never & self._engine.settings.final_states)
-        skew = self._engine.store.skew(change.record.task_id, may_ask=False)
-        return timed(change, skew.behind) if skew else change
+        return timed_as_known(self._engine, change)
 
     def forget(self, task_ids: Sequence[str]) -> None:
         if is_suspended():
@@ -213,8 +214,7 @@ class Spool:
         """
         received = Received(self.folder, parcels)
         if (others := received.other_writers()) and any(map(self.may_deliver, [sender, *others])):
-            own = self.folder.owner
-            received.owner = sender if own.identity and own.identity == sender.identity else own
+            received.owner = self.folder.owner.on_behalf_of(sender)
         with suppress(OSError):  # there is no place for a doubtful one
             for _ in Replay(self._engine, received).batches():
                 pass

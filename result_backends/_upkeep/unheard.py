@@ -29,9 +29,7 @@ from result_backends._upkeep.roster import Member, Roster, RosterTask
 
 def start_as_text(engine: Engine, start: Change | None) -> str:
     """Return a run's STARTED as a ``RosterTask`` holds it, with the store's time if known."""
-    if start and (skew := engine.store.skew(start.record.task_id, may_ask=False)):
-        start = changes.timed(start, skew.behind)
-    return b64encode(entries.dump(start)).decode() if start else ""
+    return b64encode(entries.dump(changes.timed_as_known(engine, start))).decode() if start else ""
 
 
 def note_starts(

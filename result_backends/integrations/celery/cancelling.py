@@ -11,6 +11,7 @@ from result_backends._engine.changes import WAS_DELETED
 from result_backends._engine.engine import Engine
 from result_backends._model import NOT_SENT, REVOKED, Record, last_write_time
 from result_backends._model.order import has_ended_it
+from result_backends._model.past import last_seq
 from result_backends.errors import DecodeError
 from result_backends.integrations.celery.deliveries import CALLBACK, Delivery
 
@@ -30,9 +31,9 @@ def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, reques
     if REVOKED in engine.settings.final_states:  # no outcome could replace it
         return True
     is_step = request.parent_id or CALLBACK in delivery.flags
-    if head.run is None and is_step:  # which can be cancelled before it is sent
-        return True
-    if head.run and head.run.series in (delivery.series, delivery.sent_series, NOT_SENT):
+    if head.run.series == NOT_SENT if head.run else is_step:  # it may not have been sent by then
+        return not predates(head, delivery.workflow_at)
+    if head.run and head.run.series in (delivery.series, delivery.sent_series):
         return True
     if has_ended_it(head) and not delivery.is_redelivery:  # another sending has ended in it
         return False
@@ -40,9 +41,17 @@ def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, reques
     return bool(request.replaced_task_nesting) or delivery.sent_at <= last_write_time(head)
 
 
-def is_of_a_sending(head: Record | None) -> bool:
-    """Return whether a record cancels one sending of a step, and not whichever comes next."""
-    return bool(head and head.state == REVOKED and head.run and head.run.series != NOT_SENT)
+def predates(cancellation: Record, workflow_at: int) -> bool:
+    """Return whether a step was cancelled before its workflow was sent, by both clocks."""
+    run, past = cancellation.run, cancellation.past
+    if (run and run.id == workflow_at) or last_seq(workflow_at, past) >= 0:
+        return False  # it has replaced the PENDING of this very sending
+    return max(cancellation.updated_at, last_write_time(cancellation)) < workflow_at
+
+
+def is_of_a_sending(cancellation: Record) -> bool:
+    """Return whether one sending of a step was cancelled, and not whichever comes next."""
+    return bool(cancellation.run and cancellation.run.series != NOT_SENT)
 
 
 def reason_in(engine: Engine, cancellation: Record) -> str:

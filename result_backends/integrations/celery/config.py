@@ -160,7 +160,8 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
         trace_with_the_app(store)
         _retry_more_errors(store, own["additional_connection_errors"])
         serializers.adapt(store.rb_engine.codec, given)
-        attach_spool(store.rb_engine, for_workers=True)
+        if spool := attach_spool(store.rb_engine, for_workers=True):
+            spool.is_copied = not spool.asked_for
         return store
 
     tenants = tenants_of(app, tiers, settings, open_store, schema)

@@ -74,7 +74,7 @@ class Copier:
         with suppress(OSError):  # which the spool itself reports
             for tenant in self._setup.tenants.with_spooled_entries():
                 with self._setup.tenants.named(tenant):
-                    if (spool := spool_of(self._setup.engine)) is None or spool.asked_for:
+                    if (spool := spool_of(self._setup.engine)) is None or not spool.is_copied:
                         continue
                     new = [file for file in spool.folder.uncopied() if not self._pause_of(file)]
                     if not self._offer(tenant, new):

@@ -28,9 +28,11 @@ _DELIVERY, ARGUMENTS = "rb_delivery", "rb_arguments"
 #: The flags of a sending: it or a later step may have a PENDING; an operator has sent it again;
 #: the step before it was cancelled; it is a chord's callback.
 RECORDED, RERUN, AFTER_CANCELLED, CALLBACK = "p", "r", "c", "b"
-#: Whether this thread is sending a chord's callback.
-sends_callback = ContextVar("sends_callback", default=False)
-_SENT_TEXT = re.compile(r"([0-9]{1,17}):([a-z]{0,20})")
+#: The option in which a chord's callback keeps its ``workflow_at`` until it is sent.
+WORKFLOW_AT = "rb_workflow_at"
+#: The ``workflow_at`` of the chord's callback that this thread is sending, if it is sending one.
+sends_callback: ContextVar[int | None] = ContextVar("sends_callback", default=None)
+_SENT_TEXT = re.compile(r"([0-9]{1,17}):([a-z]{0,20})(?::([0-9]{1,17}))?")
 
 #: The received messages that the main process itself sends again if their child dies, by task id.
 retried_when_lost: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -42,15 +44,19 @@ class Sent(NamedTuple):
     #: By the store's clock as far as the sender knew that, or 0 if the sender did not say.
     at: int = 0
     flags: str = ""
+    #: When its workflow was sent, in the same way. Every task that descends from it has this time,
+    #: which therefore tells one sending of a workflow from another with the same ids.
+    workflow_at: int = 0
 
     def to_text(self) -> str:
-        return f"{self.at}:{self.flags}"
+        own = f"{self.at}:{self.flags}"
+        return own if self.workflow_at == self.at else f"{own}:{self.workflow_at}"
 
     @classmethod
     def in_headers(cls, headers: Mapping[str, Any] | None) -> Sent:
         text = headers.get(SENT) if headers else None
         match = _SENT_TEXT.fullmatch(text) if isinstance(text, str) else None
-        return cls(int(match[1]), match[2]) if match else cls()
+        return cls(int(match[1]), match[2], int(match[3] or match[1])) if match else cls()
 
 
 class Delivery(NamedTuple):
@@ -63,6 +69,7 @@ class Delivery(NamedTuple):
     sent_series: int
     sent_at: int
     flags: str
+    workflow_at: int
     #: Names the sign of life that its worker gives for it, or is 0.
     holder: int
 
@@ -118,3 +125,9 @@ def delivery_of(request: Any) -> Delivery | None:
         arrival = _arrival(request.headers, request.delivery_info, 0)
         request.properties = {**(request.properties or {}), _DELIVERY: arrival}
     return Delivery(*request.properties[_DELIVERY])
+
+
+def workflow_time(request: Any) -> int:
+    """Return the ``workflow_at`` of a request's message, or 0 if that is not known."""
+    sent = delivery_of(request) or Sent.in_headers(getattr(request, "headers", None))
+    return sent.workflow_at

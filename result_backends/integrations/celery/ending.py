@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery import states
@@ -50,8 +51,19 @@ class Ending(Writing):
         state: str = states.FAILURE,
     ) -> None:
         def fail() -> None:
-            self._end(task_id, exc, state, traceback, request, store_result, exc)
-            if call_errbacks and request and request.errbacks:
+            if store_result:
+                self.store_result(task_id, exc, state, traceback=traceback, request=request)
+            if not request:
+                return
+            run = run_for(self._engine, self._setup, task_id, request)
+            if run and not store_result and run.role is Role.SUPERVISOR:
+                run.was_cancelled()  # which no refused write has told it
+            if run and (cancellation := run.cut_short_by()):
+                reason = cancelling.reason_in(self._engine, cancellation)
+                self._revoke_what_follows(task_id, reason, states.REVOKED, request, store_result)
+                return
+            self._end_what_follows(task_id, exc, state, traceback, request, store_result, exc)
+            if call_errbacks and request.errbacks:
                 self._call_task_errbacks(request, exc, traceback)
 
         self._off_the_main_loop(request, task_id, fail)
@@ -82,15 +94,23 @@ class Ending(Writing):
         store_result: bool = True,
         state: str = states.REVOKED,
     ) -> None:
-        error, for_steps = map(TaskRevokedError, (reason, cancelling.AFTER_A_CANCELLED_STEP))
-        stores = store_result and reason != WAS_DELETED
-
         def revoke() -> None:
-            self._end(task_id, error, state, None, request, stores, for_steps)
+            if store_result and reason != WAS_DELETED:
+                error = TaskRevokedError(reason)
+                self.store_result(task_id, error, state, traceback=None, request=request)
+            if request:
+                self._revoke_what_follows(task_id, reason, state, request, store_result)
 
         self._off_the_main_loop(request, task_id, revoke)
 
-    def _end(
+    def _revoke_what_follows(
+        self, task_id: Any, reason: Any, state: str, request: Any, stores: bool
+    ) -> None:
+        error, for_steps = map(TaskRevokedError, (reason, cancelling.AFTER_A_CANCELLED_STEP))
+        stores = stores and reason != WAS_DELETED
+        self._end_what_follows(task_id, error, state, None, request, stores, for_steps)
+
+    def _end_what_follows(
         self,
         task_id: Any,
         error: Any,
@@ -100,16 +120,12 @@ class Ending(Writing):
         stores: bool,
         for_steps: Any,
     ) -> None:
-        if stores:
-            self.store_result(task_id, error, state, traceback=traceback, request=request)
-        if not request:
-            return
         if request.chord:
             self.on_chord_part_return(request, state, error)
         steps = list(steps_of(getattr(request, "chain", None)))
+        end = partial(end_steps, self, workflow_at=deliveries.workflow_time(request))
         if stores:
-            is_stored = state in states.PROPAGATE_STATES
-            end_steps(self, steps, for_steps, state, traceback, stores=is_stored)
+            end(steps, for_steps, state, traceback, stores=state in states.PROPAGATE_STATES)
             return
         # Its own result is ignored, but a sender may have stored that it or its steps wait.
         run = run_for(self._engine, self._setup, task_id, request)
@@ -118,7 +134,7 @@ class Ending(Writing):
         are_recorded = bool(run and deliveries.RECORDED in run.delivery.flags)
         for step in steps:
             is_stored = are_recorded and not stores_no_result(self.app, step)
-            end_steps(self, [step], for_steps, state, traceback, stores=is_stored)
+            end([step], for_steps, state, traceback, stores=is_stored)
 
     def rb_end_unknown(self, request: Any, error: Exception) -> None:
         """End what waits for a task that this worker lacks. Celery fails only the task itself."""
@@ -129,7 +145,8 @@ class Ending(Writing):
                 self.mark_as_failure(request.id, error)
             if request.chord:
                 self.on_chord_part_return(request, states.FAILURE, error)
-            end_steps(self, steps_of(request.chain), error, states.FAILURE)
+            steps, workflow_at = steps_of(request.chain), deliveries.workflow_time(request)
+            end_steps(self, steps, error, states.FAILURE, workflow_at=workflow_at)
 
         self._off_the_main_loop(request, request.id, end)
 
@@ -156,5 +173,6 @@ class Ending(Writing):
                 callback.options["task_id"] = step.task_id
         failure = super().chord_error_from_stack(callback, exc)  # type: ignore[misc]
         error = exc or getattr(failure, "exception", None) or ChordError("the chord has failed")
-        end_steps(self, steps_of([callback]), error, states.FAILURE, if_pending=True)
+        steps, workflow_at = steps_of([callback]), callback.options.get(deliveries.WORKFLOW_AT, 0)
+        end_steps(self, steps, error, states.FAILURE, workflow_at=workflow_at, if_pending=True)
         return failure

@@ -129,6 +129,13 @@ class CeleryRun(Run):
             self.is_cancelled_by(self.read_head())
         return self.cancellation is not None
 
+    def cut_short_by(self) -> Record | None:
+        """Return the cancellation that stays in the place of the run's outcome, if one does."""
+        is_stopped = self.standing.was_told or self.role is Role.SUPERVISOR
+        found = self.cancellation
+        stays = found and (is_stopped or cancelling.is_deletion(self.engine, found))
+        return found if stays else None
+
     async def tries_again(self, refused: Change, caller: Caller) -> bool:
         """Find out whether it was a cancellation that refused the task's outcome."""
         final_states = self.engine.settings.final_states
@@ -165,7 +172,7 @@ class CeleryRun(Run):
         if state in _OUTCOMES and (cancellation := self.cancellation):
             if cancelling.is_deletion(self.engine, cancellation):
                 return Written(REFUSED, None)
-            if self.standing.was_told or self.role is Role.SUPERVISOR:  # it was cut short
+            if self.cut_short_by():
                 reason = TaskRevokedError(cancelling.reason_in(self.engine, cancellation))
                 state, result, traceback, terms["message"] = REVOKED, reason, None, None
             else:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from celery import current_app, signals
 
 from result_backends._engine import changes
-from result_backends._model import LONGEST_ID, NOT_SENT, PENDING, Change, RunInfo, new_token
+from result_backends._engine.engine import Engine
+from result_backends._model import LONGEST_ID, PENDING, Change, RunInfo, new_token
 from result_backends._model.order import Place
 from result_backends._runs import queued
 from result_backends._runtime import clock
@@ -41,6 +42,8 @@ class _Message(NamedTuple):
     fields: Meta
     #: The seconds for which the broker keeps it, if not for ever.
     expires_in: float | None
+    #: Is None if the message begins a workflow.
+    workflow_at: int | None
 
 
 def announce(backend: Writing, task_id: Any) -> None:
@@ -72,6 +75,19 @@ def _delivery_that_sends(task_id: Any) -> Delivery | None:
     return deliveries.delivery_in(lost.request_dict) if lost else None
 
 
+def _workflow_in_progress() -> int | None:
+    """Return the ``workflow_at`` of the workflow that this thread is carrying on, if any."""
+    if (of_callback := deliveries.sends_callback.get()) is not None:
+        return of_callback
+    return parent.run.delivery.workflow_at if (parent := running.current()) else None
+
+
+def _stores_time(engine: Engine, task_id: str) -> int:
+    """Return the time by the store's clock, as far as that is known without asking."""
+    skew = engine.store.skew(task_id, may_ask=False)
+    return clock.now() + (skew.behind if skew else 0)
+
+
 def _before_publish(
     sender: str, properties: Meta, body: Any, headers: Meta, routing_key: Any = None, **_: Any
 ) -> None:
@@ -80,12 +96,13 @@ def _before_publish(
     for header in deliveries.PLACE, deliveries.SENT:
         headers.pop(header, None)  # its sender may have copied another message's headers
     flags = deliveries.RERUN if headers.pop(RERUN_HEADER, None) else ""
-    if deliveries.sends_callback.get():
+    if deliveries.sends_callback.get() is not None:
         flags += deliveries.CALLBACK
     backend, parent = _backend_for(task_id, sender, headers), running.current()
     if earlier := _delivery_that_sends(task_id):
         headers[deliveries.PLACE] = earlier.place.next().to_text()
-        headers[deliveries.SENT] = Sent(earlier.sent_at, earlier.flags).to_text()
+        sent = Sent(earlier.sent_at, earlier.flags, earlier.workflow_at)
+        headers[deliveries.SENT] = sent.to_text()
         if parent and (shown := hiding.texts_shown(parent.run.request)):
             headers.setdefault(hiding.HEADER, shown)
     is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id))
@@ -106,19 +123,20 @@ def _before_publish(
     if not earlier:
         with backend.rb_setup.tenants.of_message(headers):
             fields = {"tags": tags_in(headers), "queue": routing_key}
-            message = _Message(
-                our_id(task_id), sender, headers, fields, properties.get("expiration")
-            )
+            expires_in, workflow_at = properties.get("expiration"), _workflow_in_progress()
+            if workflow_at is None and headers.get("parent_id") and deliveries.RERUN not in flags:
+                workflow_at = 0  # as when a main process sends an errback
+            message = _Message(our_id(task_id), sender, headers, fields, expires_in, workflow_at)
             _describe(backend, message, flags, None if is_step else embedded.get("chain"))
 
 
 def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> None:
     """Give a new sending its headers, and prepare its PENDING and those of its later steps."""
-    task_id, name, headers, fields, expires_in = message
+    task_id, name, headers, fields, expires_in, workflow_at = message
     setup, place = backend.rb_setup, Place.first()
     engine, pending = setup.engine, list[Change]()
-    skew = engine.store.skew(task_id, may_ask=False)
-    sent_at = clock.now() + (skew.behind if skew else 0)
+    sent_at = _stores_time(engine, task_id)
+    workflow_at = sent_at if workflow_at is None else workflow_at
     fields = {**fields, **workflow_fields(headers.get, task_id)}
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
@@ -128,11 +146,12 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
         pending.append(change)
     if setup.tracking and later:
-        pending += _for_steps(backend, steps_of(later), headers.get("root_id") or task_id)
+        root_id = headers.get("root_id") or task_id
+        pending += _for_steps(backend, steps_of(later), root_id, workflow_at)
     if (has_record or pending) and deliveries.RECORDED not in flags:
         flags += deliveries.RECORDED
     headers[deliveries.PLACE] = place.to_text()
-    headers[deliveries.SENT] = Sent(sent_at, flags).to_text()
+    headers[deliveries.SENT] = Sent(sent_at, flags, workflow_at).to_text()
     if pending:
         _to_store.set((engine.service(queued.Queued).get(), pending))
     if has_record and setup.record_pending:
@@ -144,7 +163,9 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
         )
 
 
-def _for_steps(backend: Writing, steps: Iterable[Step], root_id: Any) -> Iterator[Change]:
+def _for_steps(
+    backend: Writing, steps: Iterable[Step], root_id: Any, workflow_at: int
+) -> Iterator[Change]:
     setup: Setup = backend.rb_setup
     for step in steps:
         task = task_named(backend.app, step.name)
@@ -157,13 +178,17 @@ def _for_steps(backend: Writing, steps: Iterable[Step], root_id: Any) -> Iterato
                 "queue": getattr(queue, "name", queue),
             }
             fields |= workflow_fields(options.get, step.task_id)
-            yield queued.pending(setup.engine, step.task_id, step.name, NOT_SENT, fields)
+            yield queued.unsent(setup.engine, step.task_id, step.name, workflow_at, fields)
 
 
 def record_callback(backend: Writing, callback: Any) -> None:
-    """Have PENDING stored for the callback of a chord that is about to be sent."""
-    if (setup := backend.rb_setup).tracking:
-        for change in _for_steps(backend, steps_of([callback]), None):
+    """Tell a chord's callback its workflow, and have its PENDING stored, as the chord begins."""
+    setup = backend.rb_setup
+    if (workflow_at := _workflow_in_progress()) is None:
+        workflow_at = _stores_time(setup.engine, str(callback.id))
+    callback.options[deliveries.WORKFLOW_AT] = workflow_at
+    if setup.tracking:
+        for change in _for_steps(backend, steps_of([callback]), None, workflow_at):
             setup.engine.service(queued.Queued).get().add(change)
 
 

@@ -120,6 +120,7 @@ def end_steps(
     state: str,
     traceback: str | None = None,
     *,
+    workflow_at: int = 0,
     stores: bool = True,
     if_pending: bool = False,
 ) -> None:
@@ -129,6 +130,7 @@ def end_steps(
             continue
         request = step.request()
         request.rb_is_unsent, request.rb_if_pending = True, if_pending
+        request.rb_workflow_at = workflow_at
         if stores:
             backend.store_result(step.task_id, error, state, traceback=traceback, request=request)
         if request.chord:

@@ -21,6 +21,7 @@ from result_backends._engine.options import (
 from result_backends._engine.requests import SPOOLED, WriteResult
 from result_backends._journal.thinning import Thinning
 from result_backends._model import Change, Record, RunInfo, new_token
+from result_backends._model.order import END_SEQ
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, warn_of_refusal
 from result_backends._spool import spool_of
@@ -222,22 +223,26 @@ class Writing:
             terms=terms,
         )
         if state == states.FAILURE and getattr(request, "rb_is_unsent", False):
-            return change.record if self._fail_unsent(change, options) else None
+            return change.record if self._fail_unsent(change, request, options) else None
         if self.rb_send(change, options):
             return change.record
         if request is not None and not change.only and state in (states.SUCCESS, states.FAILURE):
             warn_of_refusal(task_id, state)
         return None
 
-    def _fail_unsent(self, change: Change, options: CallOptions) -> bool:
+    def _fail_unsent(self, change: Change, request: Any, options: CallOptions) -> bool:
         """Fail a later step. A cancelled one stays so, since the step before it may yet go on."""
         if self.rb_send(change._replace(never=change.never | {states.REVOKED}), options):
             return True
         head = None
         with suppress(BackendError):
-            if change.only is None:
-                head = self._engine.read_head(change.record.task_id, "store_result", BRIEF)
-        return cancelling.is_of_a_sending(head) and self.rb_send(change, options)
+            head = self._engine.read_head(change.record.task_id, "store_result", BRIEF)
+        if head is None or head.state not in (states.REVOKED, states.PENDING):
+            return False
+        is_over = head.state == states.PENDING or cancelling.predates(head, request.rb_workflow_at)
+        if change.only is not None:
+            return is_over and self.rb_send(changes.also_over(change, states.REVOKED), options)
+        return (is_over or cancelling.is_of_a_sending(head)) and self.rb_send(change, options)
 
     def _terms_without_run(
         self, task_id: str, state: str, request: Any, starts: bool
@@ -250,7 +255,8 @@ class Writing:
             never |= {states.REVOKED}
         fields = fields_of(request, task_id)
         if state == states.REVOKED and getattr(request, "rb_is_unsent", False):
-            fields["run"] = RunInfo(new_token(), new_token(), 0, 0)  # so a new sending is another's
+            # This refuses its own workflow's late PENDING, and is meant for no new sending.
+            fields["run"] = RunInfo(request.rb_workflow_at or new_token(), new_token(), 0, END_SEQ)
         return changes.Terms(
             fields,
             starts=starts if "worker" in fields else None,

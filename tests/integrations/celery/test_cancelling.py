@@ -1,8 +1,13 @@
 """A cancellation holds, whoever made it."""
 
+from unittest.mock import patch
+
 import pytest
 from celery import chord, version_info
 
+from result_backends._runs.queued import Queued
+from result_backends._runtime import clock
+from result_backends.integrations.celery import sending
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE, fleet_of
 
@@ -112,6 +117,90 @@ def test_a_failure_reaches_a_step_that_was_cancelled_when_its_id_was_last_used(f
     fleet.worker()
     fleet.until(result, "REVOKED")
     assert fleet.until(send(then="fail"), "FAILURE").error_type == "KeyError"
+
+
+def with_fixed_ids(fleet, shape, **first):
+    a, b, c = fleet.step("a", **first), *(fleet.step(x).set(task_id=x) for x in "bc")
+    return a | b | c if shape == "chain" else chord([a], fleet.step("callback") | b | c)
+
+
+@pytest.mark.parametrize("options", [None, {"tracking": False}])
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+def test_sending_a_workflow_anew_ends_the_cancellation_of_a_step_that_it_never_reached(
+    fleet_of, url_of, shape, options
+):
+    fleet = fleet_of(url_of("redis"), options=options)
+    last = with_fixed_ids(fleet, shape, then="fail").delay()
+    assert options or fleet.until(last, "PENDING")
+    fleet.store.mark_as_revoked("b")
+    fleet.worker()
+    fleet.until(last, "FAILURE")
+    assert fleet.store.get_task_meta("b").status == "REVOKED"
+    with_fixed_ids(fleet, shape).delay()
+    assert fleet.until(last, "SUCCESS").result == ("a" if shape == "chain" else ["a"])
+
+
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb", "memcached"])
+def test_a_step_of_a_workflow_that_is_sent_anew_waits_and_can_be_cancelled_again(
+    fleet_of, url, shape
+):
+    fleet = fleet_of(url)
+    fleet.store.mark_as_revoked("b", "old")
+    last = with_fixed_ids(fleet, shape).delay()
+    fleet.until(fleet.app.AsyncResult("b"), "PENDING")
+    assert fleet.command("cancel", "--reason", "new", "b").returncode == 0
+    fleet.worker()
+    fleet.until(last, "REVOKED")
+    assert ("b" in fleet.notes(), str(fleet.store.get_task_meta("b").result)) == (False, "new")
+
+
+@pytest.mark.parametrize("action", ["cancel", "forget"])
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+def test_a_steps_cancellation_holds_whatever_its_senders_clock_says(fleet, shape, action):
+    with patch.object(sending, "_stores_time", lambda *args: clock.now() + 3600 * 10**6):
+        last = with_fixed_ids(fleet, shape).delay()
+    fleet.until(last, "PENDING")
+    assert fleet.command(action, "b").returncode == 0
+    fleet.worker()
+    fleet.until(last, "REVOKED")
+    assert "b" not in fleet.notes()
+
+
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+def test_a_senders_late_write_leaves_no_step_of_an_ended_workflow_open(fleet, shape):
+    fleet.worker()
+    fleet.store.mark_as_revoked("b")
+    late = []
+    with patch.object(Queued, "add", lambda queued, change: late.append(change)):
+        last = with_fixed_ids(fleet, shape, then="fail").delay()
+    fleet.until(last, "FAILURE")
+    eventually(lambda: fleet.store.get_task_meta("b").status == "FAILURE")
+    assert late
+    assert not any(fleet.store.rb_engine.write_many(late, "store_pending"))
+
+
+@pytest.mark.parametrize("task", ["step", "quiet step"])
+@pytest.mark.parametrize("how", ["its child dies", "a time limit", "it sees that and raises"])
+def test_a_cancelled_task_that_is_cut_short_fails_no_step_and_runs_no_errback(
+    fleet_of, url_of, how, task
+):
+    fleet = fleet_of(url_of("redis"), worker_lost_wait=0.1)
+    fleet.worker(concurrency=1)
+    then = "look and fail" if how == "it sees that and raises" else None
+    first = fleet.step("a", gate="go", then=then, task=task).set(task_id="a")
+    first.link_error(fleet.errback())
+    first.set(time_limit=5 if how == "a time limit" else None)
+    last = (first | fleet.step("b")).delay()
+    eventually(fleet.notes, PATIENCE)
+    fleet.store.mark_as_revoked("a")
+    if how == "its child dies":
+        fleet.kill_child_of("a")
+    elif then:
+        fleet.open("go")
+    assert str(fleet.until(last, "REVOKED").result) == "an earlier step was cancelled"
+    assert after_all_that_is_queued(fleet) == ["a"]
+    assert fleet.store.get_task_meta("a").status == "REVOKED"
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
