@@ -15,7 +15,7 @@ from result_backends._model import Change, Record, internal_id, time_to_live
 from result_backends._runs import messages
 from result_backends._runs.leases import SignOfLife, living
 
-_ROSTER_ID, _TURN_ID = internal_id("roster", ""), internal_id("turn", "")
+_ROSTER_ID = internal_id("roster", "")
 _MOST_TRIES = 10
 
 
@@ -41,6 +41,8 @@ class Member(NamedTuple):
     tasks: tuple[RosterTask, ...] = ()
     #: How many sweeps have found it dead. Its tasks are then those that have yet to end.
     sweeps: int = 0
+    #: Names its app. Only that app's workers know how to send what follows its tasks.
+    app: str = ""
 
     @classmethod
     def from_list(cls, fields: Sequence[Any]) -> Member:
@@ -147,10 +149,10 @@ class Roster:
         found = engine.read_many(list(ids.values()), "roster") if ids else {}
         return {holder: _member_in(found.get(key)) for holder, key in sorted(ids.items())}
 
-    def take_turn(self, holder: int, seconds: float) -> bool:
-        """Return whether this worker is the one to sweep. It stays that while it goes on asking."""
-        own = f" turn {holder}"
-        change = changes.internal(_TURN_ID, own, b"", seconds, only=frozenset({own}), durable=False)
+    def take_turn(self, app: str, holder: int, seconds: float) -> bool:
+        """Return whether this worker is its app's sweeper. It stays that while it keeps asking."""
+        key, own = internal_id("turn", app), f" turn {holder}"
+        change = changes.internal(key, own, b"", seconds, only=frozenset({own}), durable=False)
         return bool(self._engine.write(change, "roster"))
 
 

@@ -22,8 +22,8 @@ _REPEAT_AFTER = 60.0
 _logged_at: dict[str, float] = {}
 
 
-def new_connection(app: Any) -> Any:
-    """Return a connection that has yet to be opened."""
+def new_connection(app: Any, **more: Any) -> Any:
+    """Return a connection that has yet to be opened. ``more`` are transport options."""
     usual = app.connection_for_write()
     driver = usual.get_transport_cls().driver_type
     # Each of several URLs gets one try.
@@ -31,7 +31,7 @@ def new_connection(app: Any) -> Any:
     options |= dict.fromkeys(_TIMEOUTS.get(driver, ()), PATIENCE)
     if driver == "amqp":
         options["confirm_publish"] = True  # or a silent broker would seem to take every message
-    return app.connection_for_write(connect_timeout=PATIENCE, transport_options=options)
+    return app.connection_for_write(connect_timeout=PATIENCE, transport_options=options | more)
 
 
 def close(connection: Any, has_failed: bool) -> None:

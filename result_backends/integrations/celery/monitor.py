@@ -18,6 +18,7 @@ from result_backends.errors import BackendError
 from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant, start_over
 from result_backends.integrations.celery.lookout import Lookout
 from result_backends.integrations.celery.runs import BRIEF, MOST_TRIES
+from result_backends.integrations.celery.workers import app_mark
 from result_backends.integrations.celery.writing import Writing
 
 #: Seconds after which a store that has yet to answer counts as down.
@@ -32,7 +33,7 @@ class Monitor:
         lease = self._lease = self._setup.lease or 0.0
         self._engine = self._setup.tenants.public.rb_engine.using(BRIEF)
         self._roster, self._sign = Roster(self._engine, lease), SignOfLife(lease, holder)
-        self.member = Member(holder, lease, node, process_mark())
+        self.member = Member(holder, lease, node, process_mark(), app=app_mark(backend.app))
         self._listed: tuple[RosterTask, ...] | None = None
         self._enrol_at = self._retry_at = -math.inf
         #: From when on the store lacks what this has to say, by ``clock.monotonic``.

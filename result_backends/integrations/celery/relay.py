@@ -1,7 +1,7 @@
 """The relay: a queue on the broker for what a worker cannot get to its store, and must not lose.
 
 It carries spooled outcomes, chords' reports, and the news that a run has started or ended. Any
-worker with the same store delivers them.
+worker with the same store delivers them, but a report waits for a worker of its own app.
 """
 
 from __future__ import annotations
@@ -22,8 +22,9 @@ from result_backends._spool import spool_of
 from result_backends._upkeep import unheard
 from result_backends._upkeep.roster import Member, Roster
 from result_backends.errors import BackendError
-from result_backends.integrations.celery import connections
+from result_backends.integrations.celery import connections, redis_broker
 from result_backends.integrations.celery.config import Setup
+from result_backends.integrations.celery.workers import app_mark
 
 if TYPE_CHECKING:
     from result_backends._spool.parcels import Parcel
@@ -86,7 +87,7 @@ class Relay:
     def send_report(self, group_id: str, member_id: str, payload: bytes, callback: Any) -> bool:
         """Send a report to the current tenant's chord, and return whether the broker has it."""
         report = group_id, member_id, b64encode(payload).decode(), callback
-        return self._send({"report": report})
+        return self._send({"report": report, "app": app_mark(self._app)})
 
     def send_starts(self, member: Member, payloads: Mapping[int, bytes]) -> bool:
         """Say that a worker lives, and has begun its tasks. ``payloads`` are their messages."""
@@ -109,6 +110,9 @@ class Relay:
     def _publish(self, body: dict[str, Any]) -> bool:
         try:
             with connections.connected(self._app) as connection:
+                if "entries" in body:
+                    size = sum(len(text) for _, text in body["entries"])
+                    redis_broker.require_room(connection, 2 * size)  # as it is encoded again
                 kombu.Producer(connection.default_channel).publish(
                     body,
                     routing_key=self._queue.name,
@@ -128,7 +132,7 @@ class Relay:
         left: list[Any] = []
         try:
             try:
-                while message := self._next():
+                for message in self._waiting():
                     left.append(message)
                     if self._deliver(message, report):
                         left.pop().ack()
@@ -141,13 +145,17 @@ class Relay:
             connections.warn(self._app, "ask the broker for other workers' results", exc)
             self.close(has_failed=True)
 
-    def _next(self) -> Any:
+    def _waiting(self) -> Iterator[Any]:
         if self._open is None:
-            connection = connections.new_connection(self._app)
+            options = redis_broker.reading_options(self._app, self._queue.name)
+            connection = connections.new_connection(self._app, **options)
             self._open = connection, None
             self._open = connection, self._queue(connection.default_channel)
             self._open[1].declare()
-        return self._open[1].get(accept=prepare_accept_content(self._app.conf.accept_content))
+        connection, queue = self._open
+        redis_broker.restore_abandoned(connection)
+        while message := queue.get(accept=prepare_accept_content(self._app.conf.accept_content)):
+            yield message
 
     def _deliver(self, message: Any, report: Callable[[str, str, bytes, Any], None]) -> bool:
         """Deliver one message, and return False if it is for another worker or a later try."""
@@ -163,7 +171,8 @@ class Relay:
                 if "entries" in body:
                     parcels = [Parcel(name, b64decode(data)) for name, data in body["entries"]]
                     return spool.receive(parcels, sender) or self._leave_or_drop(body, parcels)
-                if not spool.may_deliver(sender):
+                own = app_mark(self._app)
+                if body.get("app", own) != own or not spool.may_deliver(sender):
                     return self._leave_or_drop(body, [])
                 if "report" not in body:
                     return self._note_runs(body)

@@ -24,6 +24,7 @@ from result_backends.events import logger
 from result_backends.integrations.celery import aftermath, connections
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.runs import BRIEF
+from result_backends.integrations.celery.workers import app_mark
 
 #: The remote command to which a worker answers with the name of its sign of life.
 ALIVE = "result_backends_alive"
@@ -72,7 +73,7 @@ class Sweeper:
         ask: Callable[[Sequence[Member]], set[int] | None],
     ) -> None:
         self._backend, self._setup, self._holder = backend, backend.rb_setup, holder
-        self._relay, self._ask = relay, ask
+        self._relay, self._ask, self._app = relay, ask, app_mark(backend.app)
         self._engine = self._setup.tenants.public.rb_engine.using(BRIEF)
         lease = self._setup.lease or USUAL_LEASE
         self._roster = Roster(self._engine, lease)
@@ -97,7 +98,7 @@ class Sweeper:
 
     def _step(self) -> None:
         turn = _STEPS_IN_A_TURN * self._pause
-        has_turn = self._roster.take_turn(self._holder, turn)
+        has_turn = self._roster.take_turn(self._app, self._holder, turn)
         outages = self._engine.outage.ended
         follows_outage, self._outages = outages != self._outages, outages
         if follows_outage or not has_turn or clock.monotonic() > self._stepped_at + turn:
@@ -118,6 +119,8 @@ class Sweeper:
         for holder, member in silent.items():
             if member is None:
                 self._roster.replace(holder, None, None)
+            elif member.app != self._app:
+                continue
             elif member.sweeps < _SWEEPS and is_running_here(member.process):
                 del self._silent_since[holder]
             elif moment - self._silent_since[holder] >= _silence_before_a_sweep(member):

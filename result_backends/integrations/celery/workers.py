@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from result_backends._model import digest
 from result_backends._runs.leases import new_holder
 from result_backends.integrations.celery.internals import current_worker_task
 
@@ -61,3 +62,8 @@ def has_hard_time_limit(task: Any) -> bool:
     """Return whether the message, the task or the worker sets a time to kill this process."""
     sent, _ = task.request.timelimit or (None, None)
     return bool(sent or task.time_limit or any(each.controller.time_limit for each in workers))
+
+
+def app_mark(app: Any) -> str:
+    """Return what tells an app from others with its store, which route their tasks otherwise."""
+    return digest(f"{app.main}\n{app.conf.task_default_queue}")[:16]
