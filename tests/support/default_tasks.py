@@ -74,6 +74,8 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         raise Ignore
     if then == "replace":
         raise self.replace(app.signature(value))
+    if then == "send":
+        return app.signature(value).delay().id
     if then == "return random bytes":
         return random.Random(0).randbytes(value)
     if then == "drop the chain":

@@ -83,7 +83,7 @@ def _has_gone_on(engine: Engine, request: Any) -> bool:
 def _end_chain(backend: Any, request: Any, error: BaseException, state: str) -> None:
     """End the later steps, which Celery's own call would not, since it stores nothing here."""
     steps, request.chain = steps_of(request.chain), None
-    end_steps(backend, steps, error, state)
+    end_steps(backend, steps, error, state, workflow_at=request.get("workflow_at", 0))
 
 
 def _error_of(backend: Any, record: Record | None) -> BaseException:

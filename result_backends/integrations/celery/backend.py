@@ -273,12 +273,12 @@ class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBac
         self.rb_chord(group_id).deliver(task_id, payload, chord)
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
-        if self._has_groups:
-            with translating:
-                self.rb_chord(header_result_args[0]).begin(header_result_args, body)
-        else:
-            super().apply_chord(header_result_args, body, **kwargs)
-        sending.record_callback(self, body)
+        with sending.beginning_chord(self, body):
+            if self._has_groups:
+                with translating:
+                    self.rb_chord(header_result_args[0]).begin(header_result_args, body)
+            else:
+                super().apply_chord(header_result_args, body, **kwargs)
 
     def set_chord_size(self, group_id: Any, chord_size: int) -> None:
         if self._has_groups:

@@ -9,11 +9,11 @@ from celery.exceptions import Ignore
 
 from result_backends._engine.changes import WAS_DELETED
 from result_backends._engine.engine import Engine
-from result_backends._model import NOT_SENT, REVOKED, Record, last_write_time
-from result_backends._model.order import has_ended_it
+from result_backends._model import NOT_SENT, REVOKED, Record, RunInfo, last_write_time, new_token
+from result_backends._model.order import END_SEQ, has_ended_it
 from result_backends._model.past import last_seq
 from result_backends.errors import DecodeError
-from result_backends.integrations.celery.deliveries import CALLBACK, Delivery
+from result_backends.integrations.celery.deliveries import Delivery
 
 AFTER_A_CANCELLED_STEP = "an earlier step was cancelled"
 #: The key of ``extra`` that marks the outcome of a task which was cancelled and ran to its end.
@@ -24,15 +24,19 @@ class Discarded(Ignore):  # type: ignore[misc]
     """Tells a worker's main process that a task was cancelled, and so was not run."""
 
 
-def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, request: Any) -> bool:
+def is_meant_for(
+    engine: Engine, head: Record | None, delivery: Delivery, request: Any, is_tracked: bool
+) -> bool:
     """Return whether this record cancels that delivery. Clocks are the last resort."""
     if head is None or head.state != REVOKED:
         return False
     if REVOKED in engine.settings.final_states:  # no outcome could replace it
         return True
-    is_step = request.parent_id or CALLBACK in delivery.flags
-    if head.run.series == NOT_SENT if head.run else is_step:  # it may not have been sent by then
+    if head.run and head.run.series == NOT_SENT:
         return not predates(head, delivery.workflow_at)
+    if head.run is None and delivery.workflow_at != delivery.sent_at:  # a step, cancelled unseen
+        is_replaced = is_tracked and not request.ignore_result  # by its PENDING, if that is newer
+        return not (is_replaced and predates(head, delivery.workflow_at))
     if head.run and head.run.series in (delivery.series, delivery.sent_series):
         return True
     if has_ended_it(head) and not delivery.is_redelivery:  # another sending has ended in it
@@ -42,11 +46,20 @@ def is_meant_for(engine: Engine, head: Record | None, delivery: Delivery, reques
 
 
 def predates(cancellation: Record, workflow_at: int) -> bool:
-    """Return whether a step was cancelled before its workflow was sent, by both clocks."""
+    """Return whether a step was cancelled before its workflow was sent."""
     run, past = cancellation.run, cancellation.past
     if (run and run.id == workflow_at) or last_seq(workflow_at, past) >= 0:
         return False  # it has replaced the PENDING of this very sending
-    return max(cancellation.updated_at, last_write_time(cancellation)) < workflow_at
+    # One that came before any PENDING may be its sender's, whose clock the store had yet to check.
+    own_time = 0 if run else cancellation.updated_at
+    return max(own_time, last_write_time(cancellation)) < workflow_at
+
+
+def run_of_unsent(workflow_at: int) -> RunInfo:
+    """Return the run for a step's REVOKED, which is to hold for that sending and for no later."""
+    if workflow_at:
+        return RunInfo(workflow_at, NOT_SENT, 0, END_SEQ)
+    return RunInfo(new_token(), new_token(), 0, END_SEQ)
 
 
 def is_of_a_sending(cancellation: Record) -> bool:

@@ -20,7 +20,7 @@ from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError, DecodeError, EncodeError
 from result_backends.events import logger
-from result_backends.integrations.celery.deliveries import WORKFLOW_AT, sends_callback
+from result_backends.integrations.celery.deliveries import WORKFLOW_AT, sending_for_chord
 from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
 from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.relay import Relay
@@ -137,11 +137,8 @@ class Chord:
             self._backend.chord_error_from_stack(callback, error)
 
     def _send(self, callback: Any, values: list[Any]) -> None:
-        token = sends_callback.set(callback.options.pop(WORKFLOW_AT, 0))
-        try:
+        with sending_for_chord(callback.options.get(WORKFLOW_AT, 0)):
             publisher(self._backend.app)(callback.delay, values)
-        finally:
-            sends_callback.reset(token)
 
     def _values(self, payloads: list[bytes], shape: bytes | None) -> list[Any]:
         members = sorted(map(self._member, payloads), key=lambda member: member.order)

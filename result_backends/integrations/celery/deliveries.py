@@ -8,7 +8,8 @@ does, carries the next place in a header.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -26,12 +27,12 @@ PLACE, SENT = "rb_place", "rb_sent"
 _DELIVERY, ARGUMENTS = "rb_delivery", "rb_arguments"
 
 #: The flags of a sending: it or a later step may have a PENDING; an operator has sent it again;
-#: the step before it was cancelled; it is a chord's callback.
-RECORDED, RERUN, AFTER_CANCELLED, CALLBACK = "p", "r", "c", "b"
+#: the step before it was cancelled.
+RECORDED, RERUN, AFTER_CANCELLED = "p", "r", "c"
 #: The option in which a chord's callback keeps its ``workflow_at`` until it is sent.
 WORKFLOW_AT = "rb_workflow_at"
-#: The ``workflow_at`` of the chord's callback that this thread is sending, if it is sending one.
-sends_callback: ContextVar[int | None] = ContextVar("sends_callback", default=None)
+#: The ``workflow_at`` of the chord for which this thread is sending a task, if it is.
+of_chord: ContextVar[int | None] = ContextVar("of_chord", default=None)
 _SENT_TEXT = re.compile(r"([0-9]{1,17}):([a-z]{0,20})(?::([0-9]{1,17}))?")
 
 #: The received messages that the main process itself sends again if their child dies, by task id.
@@ -44,8 +45,8 @@ class Sent(NamedTuple):
     #: By the store's clock as far as the sender knew that, or 0 if the sender did not say.
     at: int = 0
     flags: str = ""
-    #: When its workflow was sent, in the same way. Every task that descends from it has this time,
-    #: which therefore tells one sending of a workflow from another with the same ids.
+    #: When its chain or chord was sent, in the same way. All the steps have this time, which
+    #: therefore tells one sending of a workflow from another with the same ids.
     workflow_at: int = 0
 
     def to_text(self) -> str:
@@ -131,3 +132,13 @@ def workflow_time(request: Any) -> int:
     """Return the ``workflow_at`` of a request's message, or 0 if that is not known."""
     sent = delivery_of(request) or Sent.in_headers(getattr(request, "headers", None))
     return sent.workflow_at
+
+
+@contextmanager
+def sending_for_chord(workflow_at: int) -> Iterator[None]:
+    """Give what a block sends the ``workflow_at`` of a chord."""
+    token = of_chord.set(workflow_at)
+    try:
+        yield
+    finally:
+        of_chord.reset(token)

@@ -56,9 +56,11 @@ class Ending(Writing):
             if not request:
                 return
             run = run_for(self._engine, self._setup, task_id, request)
-            if run and not store_result and run.role is Role.SUPERVISOR:
-                run.was_cancelled()  # which no refused write has told it
-            if run and (cancellation := run.cut_short_by()):
+            cancellation = run.cut_short_by() if run else None
+            has_sequel = request.errbacks or request.chord or getattr(request, "chain", None)
+            if run and has_sequel and not store_result and run.was_cancelled():
+                cancellation = run.cancellation  # which no outcome replaces
+            if cancellation:
                 reason = cancelling.reason_in(self._engine, cancellation)
                 self._revoke_what_follows(task_id, reason, states.REVOKED, request, store_result)
                 return

@@ -69,6 +69,7 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     then["ignore_result"] = ignores_result(task, request)
     then["stores_errors"] = task.store_errors_even_if_ignored
     then["sent_at"] = delivery.sent_at if (delivery := deliveries.delivery_of(request)) else 0
+    then["workflow_at"] = deliveries.workflow_time(request)
     then["chain"] = list(map(strip, request.chain or ()))
     then["chord"] = request.chord and strip(request.chord)
     then["errbacks"] = hiding.public_errbacks(backend.app, request.errbacks, redacted)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -137,7 +137,9 @@ class Running:
     def _end_cancellation(self, head: Record) -> Record | None:
         """Replace the cancellation of an earlier sending, so that a new one can be told from it."""
         run = self.run
-        change = queued.pending(run.engine, run.task_id, head.name, run.place.series, {})
+        # By its queue, it is known for a sender's PENDING and not the program's own.
+        fields = {"queue": (run.request.delivery_info or {}).get("routing_key") or ""}
+        change = queued.pending(run.engine, run.task_id, head.name, run.place.series, fields)
         self._write(changes.if_unchanged(change._replace(only=None), head))
         return run.read_head()
 
@@ -178,6 +180,21 @@ class Running:
         is_next = str(task_id) in self._next_steps or name in self._next_steps
         self._has_continued |= is_next
         return is_next
+
+    @cached_property
+    def _sequels(self) -> dict[str | None, int]:
+        """Return the ``workflow_at`` of each task that its message says is to follow it."""
+        request, own = self.run.request, self.run.delivery.workflow_at
+        linked = steps_of([*(request.callbacks or ()), *(request.errbacks or ())])
+        chained = {step.task_id: own for step in steps_of(request.chain)}
+        # What is linked has no PENDING by which to tell one sending from another.
+        return {step.task_id: 0 for step in linked} | chained | {self.run.task_id: own}
+
+    def workflow_of(self, task_ids: Iterable[Any], is_replacement: bool) -> int | None:
+        """Return the ``workflow_at`` for these tasks, or None if its own code has made them."""
+        if is_replacement or self._task.name == "celery.chord_unlock":
+            return self.run.delivery.workflow_at
+        return next((self._sequels[k] for k in map(str, task_ids) if k in self._sequels), None)
 
     def flags_for_next_step(self) -> str:
         """Return the flags that a next step inherits. Celery sends it before it stores a result."""

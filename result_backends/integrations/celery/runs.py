@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery.exceptions import TaskRevokedError
 
+from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEFLY, DEFAULT_OPTIONS, CallOptions, Need
 from result_backends._engine.requests import REFUSED
@@ -26,6 +27,7 @@ from result_backends._model import (
     Change,
     Record,
 )
+from result_backends._model.order import Place
 from result_backends._runs.callers import BLOCKING, Caller, run_now, unless_down
 from result_backends._runs.leases import can_have_lease
 from result_backends._runs.run import Role, Run, WriteTerms, Written
@@ -111,7 +113,9 @@ class CeleryRun(Run):
         return None
 
     def is_cancelled_by(self, head: Record | None) -> bool:
-        if cancelling.is_meant_for(self.engine, head, self.delivery, self.request):
+        if cancelling.is_meant_for(
+            self.engine, head, self.delivery, self.request, self._setup.tracking
+        ):
             self._cancellation = head
             return True
         return False
@@ -199,7 +203,12 @@ class CeleryRun(Run):
             is_news = self.updates or self.attempt > 1 or deliveries.RERUN in self.delivery.flags
             terms["history"] = state not in (SUCCESS, REVOKED) or bool(is_news)
             self.updates += state not in READY_STATES
-        return super().prepare(state, result, traceback, **terms)
+        prepared = super().prepare(state, result, traceback, **terms)
+        if state == FAILURE and self.delivery.is_redelivery:
+            # Only a success or a retry of the first delivery is news after this.
+            later = Place(self.delivery.sent_series, self.delivery.attempt).next()
+            return lambda: changes.refusing_before(prepared(), *later)
+        return prepared
 
     def only_waits(self, head: Record) -> bool:
         """Return whether a record says only that this task was sent, or is to be tried again."""

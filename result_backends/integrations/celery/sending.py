@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -75,11 +76,11 @@ def _delivery_that_sends(task_id: Any) -> Delivery | None:
     return deliveries.delivery_in(lost.request_dict) if lost else None
 
 
-def _workflow_in_progress() -> int | None:
-    """Return the ``workflow_at`` of the workflow that this thread is carrying on, if any."""
-    if (of_callback := deliveries.sends_callback.get()) is not None:
-        return of_callback
-    return parent.run.delivery.workflow_at if (parent := running.current()) else None
+def _workflow_of(task_ids: Iterable[Any], is_replacement: bool = False) -> int | None:
+    """Return the ``workflow_at`` for tasks that this thread sends, or None if they begin one."""
+    if (of_chord := deliveries.of_chord.get()) is not None:
+        return of_chord
+    return parent.workflow_of(task_ids, is_replacement) if (parent := running.current()) else None
 
 
 def _stores_time(engine: Engine, task_id: str) -> int:
@@ -95,9 +96,8 @@ def _before_publish(
     _to_store.set(None)
     for header in deliveries.PLACE, deliveries.SENT:
         headers.pop(header, None)  # its sender may have copied another message's headers
+    properties.pop(deliveries.WORKFLOW_AT, None)  # Celery passes on any option of a callback
     flags = deliveries.RERUN if headers.pop(RERUN_HEADER, None) else ""
-    if deliveries.sends_callback.get() is not None:
-        flags += deliveries.CALLBACK
     backend, parent = _backend_for(task_id, sender, headers), running.current()
     if earlier := _delivery_that_sends(task_id):
         headers[deliveries.PLACE] = earlier.place.next().to_text()
@@ -106,10 +106,11 @@ def _before_publish(
         if parent and (shown := hiding.texts_shown(parent.run.request)):
             headers.setdefault(hiding.HEADER, shown)
     is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id))
-    if parent and is_step:
-        flags += parent.flags_for_next_step()
-    elif parent and headers.get("replaced_task_nesting", 0) > parent.nesting:
-        parent.is_replaced = True
+    replaces = bool(
+        parent and not is_step and headers.get("replaced_task_nesting", 0) > parent.nesting
+    )
+    if parent and (is_step or replaces):
+        parent.is_replaced |= replaces
         flags += parent.flags_for_next_step()
     if backend is None and not headers.get("ignore_result"):
         return
@@ -123,9 +124,13 @@ def _before_publish(
     if not earlier:
         with backend.rb_setup.tenants.of_message(headers):
             fields = {"tags": tags_in(headers), "queue": routing_key}
-            expires_in, workflow_at = properties.get("expiration"), _workflow_in_progress()
-            if workflow_at is None and headers.get("parent_id") and deliveries.RERUN not in flags:
-                workflow_at = 0  # as when a main process sends an errback
+            expires_in, workflow_at = (
+                properties.get("expiration"),
+                _workflow_of([task_id], replaces),
+            )
+            is_sequel = is_step or (headers.get("parent_id") and not parent)  # a link or an errback
+            if workflow_at is None and is_sequel and deliveries.RERUN not in flags:
+                workflow_at = 0
             message = _Message(our_id(task_id), sender, headers, fields, expires_in, workflow_at)
             _describe(backend, message, flags, None if is_step else embedded.get("chain"))
 
@@ -136,11 +141,10 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
     setup, place = backend.rb_setup, Place.first()
     engine, pending = setup.engine, list[Change]()
     sent_at = _stores_time(engine, task_id)
-    workflow_at = sent_at if workflow_at is None else workflow_at
+    anew, workflow_at = workflow_at is None, sent_at if workflow_at is None else workflow_at
     fields = {**fields, **workflow_fields(headers.get, task_id)}
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
-        anew = not (headers.get("parent_id") or deliveries.CALLBACK in flags)
         change = queued.pending(engine, task_id, name, place.series, fields, anew=anew)
         if expires_in is not None:  # after which the broker may drop it, and tell nobody
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
@@ -181,14 +185,17 @@ def _for_steps(
             yield queued.unsent(setup.engine, step.task_id, step.name, workflow_at, fields)
 
 
-def record_callback(backend: Writing, callback: Any) -> None:
-    """Tell a chord's callback its workflow, and have its PENDING stored, as the chord begins."""
-    setup = backend.rb_setup
-    if (workflow_at := _workflow_in_progress()) is None:
+@contextmanager
+def beginning_chord(backend: Writing, callback: Any) -> Iterator[None]:
+    """Tell a callback its workflow, and have its PENDING stored once its chord has been begun."""
+    setup, steps = backend.rb_setup, list(steps_of([callback]))
+    if (workflow_at := _workflow_of(step.task_id for step in steps)) is None:
         workflow_at = _stores_time(setup.engine, str(callback.id))
     callback.options[deliveries.WORKFLOW_AT] = workflow_at
+    with deliveries.sending_for_chord(workflow_at):
+        yield
     if setup.tracking:
-        for change in _for_steps(backend, steps_of([callback]), None, workflow_at):
+        for change in _for_steps(backend, steps, None, workflow_at):
             setup.engine.service(queued.Queued).get().add(change)
 
 

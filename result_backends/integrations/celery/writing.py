@@ -20,8 +20,7 @@ from result_backends._engine.options import (
 )
 from result_backends._engine.requests import SPOOLED, WriteResult
 from result_backends._journal.thinning import Thinning
-from result_backends._model import Change, Record, RunInfo, new_token
-from result_backends._model.order import END_SEQ
+from result_backends._model import Change, Record
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, warn_of_refusal
 from result_backends._spool import spool_of
@@ -255,8 +254,7 @@ class Writing:
             never |= {states.REVOKED}
         fields = fields_of(request, task_id)
         if state == states.REVOKED and getattr(request, "rb_is_unsent", False):
-            # This refuses its own workflow's late PENDING, and is meant for no new sending.
-            fields["run"] = RunInfo(request.rb_workflow_at or new_token(), new_token(), 0, END_SEQ)
+            fields["run"] = cancelling.run_of_unsent(request.rb_workflow_at)
         return changes.Terms(
             fields,
             starts=starts if "worker" in fields else None,

@@ -124,19 +124,23 @@ def with_fixed_ids(fleet, shape, **first):
     return a | b | c if shape == "chain" else chord([a], fleet.step("callback") | b | c)
 
 
-@pytest.mark.parametrize("options", [None, {"tracking": False}])
+@pytest.mark.parametrize("by", ["a client", "a task"])
 @pytest.mark.parametrize("shape", ["chain", "chord"])
 def test_sending_a_workflow_anew_ends_the_cancellation_of_a_step_that_it_never_reached(
-    fleet_of, url_of, shape, options
+    fleet, shape, by
 ):
-    fleet = fleet_of(url_of("redis"), options=options)
-    last = with_fixed_ids(fleet, shape, then="fail").delay()
-    assert options or fleet.until(last, "PENDING")
-    fleet.store.mark_as_revoked("b")
+    def send(canvas):
+        (canvas if by == "a client" else fleet.step("sender", canvas, then="send")).delay()
+
+    last = fleet.app.AsyncResult("c")
     fleet.worker()
+    send(with_fixed_ids(fleet, shape, gate="go", then="fail"))
+    fleet.until(last, "PENDING")
+    fleet.store.mark_as_revoked("b")
+    fleet.open("go")
     fleet.until(last, "FAILURE")
     assert fleet.store.get_task_meta("b").status == "REVOKED"
-    with_fixed_ids(fleet, shape).delay()
+    send(with_fixed_ids(fleet, shape))
     assert fleet.until(last, "SUCCESS").result == ("a" if shape == "chain" else ["a"])
 
 
@@ -157,7 +161,9 @@ def test_a_step_of_a_workflow_that_is_sent_anew_waits_and_can_be_cancelled_again
 
 @pytest.mark.parametrize("action", ["cancel", "forget"])
 @pytest.mark.parametrize("shape", ["chain", "chord"])
-def test_a_steps_cancellation_holds_whatever_its_senders_clock_says(fleet, shape, action):
+@pytest.mark.parametrize("store", ["redis", "memcached"])
+def test_a_steps_cancellation_holds_whatever_its_senders_clock_says(fleet_of, url, shape, action):
+    fleet = fleet_of(url)
     with patch.object(sending, "_stores_time", lambda *args: clock.now() + 3600 * 10**6):
         last = with_fixed_ids(fleet, shape).delay()
     fleet.until(last, "PENDING")
@@ -165,6 +171,45 @@ def test_a_steps_cancellation_holds_whatever_its_senders_clock_says(fleet, shape
     fleet.worker()
     fleet.until(last, "REVOKED")
     assert "b" not in fleet.notes()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"options": {"tracking": False}}, {"task_protocol": 1}], ids=str
+)
+def test_the_cancellation_of_a_step_with_no_record_holds_whatever_its_senders_clock_says(
+    fleet_of, url_of, settings
+):
+    fleet = fleet_of(url_of("redis"), **settings)
+    linked, errback, quiet = (fleet.step(x).set(task_id=x) for x in ("linked", "errback", "quiet"))
+    with patch.object(sending, "_stores_time", lambda *args: clock.now() + 3600 * 10**6):
+        fleet.step("a").apply_async(link=linked)
+        fleet.step("b", then="fail").apply_async(link_error=errback.set(immutable=True))
+        (fleet.step("c") | quiet.set(ignore_result=True)).delay()
+    for task_id in "linked", "errback", "quiet":
+        fleet.store.mark_as_revoked(task_id)
+    fleet.worker(concurrency=1)
+    eventually(lambda: "c" in fleet.notes(), PATIENCE)
+    assert fleet.step("d").delay().get(PATIENCE) == "d"
+    assert after_all_that_is_queued(fleet) == ["a", "b", "c", "d"]
+
+
+def test_a_task_that_ignores_its_result_and_is_sent_anew_leaves_no_record(fleet):
+    fleet.store.mark_as_revoked("a")
+    fleet.step("a").apply_async(task_id="a", ignore_result=True)
+    fleet.worker(concurrency=1)
+    assert after_all_that_is_queued(fleet) == ["a"]
+    assert not fleet.store.get_task_meta("a").exists
+
+
+def test_a_cancelled_task_that_fails_and_stores_nothing_runs_no_errback(fleet):
+    fleet.worker(concurrency=1)
+    first = fleet.step("a", gate="go", then="fail").set(task_id="a", ignore_result=True)
+    last = (first.on_error(fleet.errback()) | fleet.step("b")).delay()
+    eventually(fleet.notes, PATIENCE)
+    fleet.store.mark_as_revoked("a")
+    fleet.open("go")
+    fleet.until(last, "REVOKED")
+    assert after_all_that_is_queued(fleet) == ["a"]
 
 
 @pytest.mark.parametrize("shape", ["chain", "chord"])
