@@ -81,7 +81,7 @@ def running_on(broker, world):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(main_loop, "is_busy_with", is_storing_its_loss)
         patch.setattr(Relay, "_publish", lambda relay, body: broker.relay(body))
-        patch.setattr(Relay, "_next", lambda relay: broker.take_relayed())
+        patch.setattr(Relay, "_waiting", lambda relay: iter(broker.take_relayed, None))
         patch.setattr(writing, "in_worker", lambda: world.thread.process.name in WORKERS)
         patch.setattr(monitor, "process_mark", str)
         patch.setattr(config, "USUAL_LEASE", LEASE)

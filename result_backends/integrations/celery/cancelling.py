@@ -35,8 +35,8 @@ def is_meant_for(
     if head.run and head.run.series == NOT_SENT:
         return not predates(head, delivery.workflow_at)
     if head.run is None and delivery.workflow_at != delivery.sent_at:  # a step, cancelled unseen
-        is_replaced = is_tracked and not request.ignore_result  # by its PENDING, if that is newer
-        return not (is_replaced and predates(head, delivery.workflow_at))
+        has_pending = is_tracked and not request.ignore_result  # which replaces an older one
+        return not (has_pending and predates(head, delivery.workflow_at))
     if head.run and head.run.series in (delivery.series, delivery.sent_series):
         return True
     if has_ended_it(head) and not delivery.is_redelivery:  # another sending has ended in it

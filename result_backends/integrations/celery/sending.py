@@ -121,18 +121,17 @@ def _before_publish(
     if earlier or embedded.get("chain") or embedded.get("chord"):
         # RabbitMQ would drop it once it has expired, and leave open all that waits for it.
         properties.pop("expiration", None)
-    if not earlier:
-        with backend.rb_setup.tenants.of_message(headers):
-            fields = {"tags": tags_in(headers), "queue": routing_key}
-            expires_in, workflow_at = (
-                properties.get("expiration"),
-                _workflow_of([task_id], replaces),
-            )
-            is_sequel = is_step or (headers.get("parent_id") and not parent)  # a link or an errback
-            if workflow_at is None and is_sequel and deliveries.RERUN not in flags:
-                workflow_at = 0
-            message = _Message(our_id(task_id), sender, headers, fields, expires_in, workflow_at)
-            _describe(backend, message, flags, None if is_step else embedded.get("chain"))
+    if earlier:
+        return
+    workflow_at = _workflow_of([task_id], replaces)
+    is_linked = is_step or (headers.get("parent_id") and not parent)  # as a link or an errback
+    if workflow_at is None and is_linked and deliveries.RERUN not in flags:
+        workflow_at = 0
+    with backend.rb_setup.tenants.of_message(headers):
+        fields = {"tags": tags_in(headers), "queue": routing_key}
+        expires_in = properties.get("expiration")
+        message = _Message(our_id(task_id), sender, headers, fields, expires_in, workflow_at)
+        _describe(backend, message, flags, None if is_step else embedded.get("chain"))
 
 
 def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> None:
