@@ -43,7 +43,6 @@ from result_backends._model.past import (
     delete_mark,
     joined,
     run_marks,
-    series_mark,
     token_mark,
     with_own_mark,
 )
@@ -218,12 +217,6 @@ def also_over_earlier(change: Change, old_state: str, before: int) -> Change:
 def also_over(change: Change, old_state: str) -> Change:
     """Return a change for some states only, widened to one more."""
     return change._replace(only=(change.only or _NO_STATES) | {old_state})
-
-
-def refusing_before(change: Change, series: int, attempt: int) -> Change:
-    """Return the change with a record that refuses the earlier attempts of another series."""
-    past = joined(series_mark(series, attempt), change.record.past)
-    return change._replace(record=change.record._replace(past=past))
 
 
 def at_most(change: Change, ttl: float) -> Change:

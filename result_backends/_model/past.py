@@ -28,14 +28,9 @@ def delete_mark(moment: int) -> str:
     return f"x{moment:016x}"
 
 
-def series_mark(series: int, attempt: int) -> str:
-    """Return the mark that refuses the attempts of a series before this one."""
-    return f"s{series:016x}{attempt:08x}"
-
-
 def run_marks(run: RunInfo | None) -> str:
     """Return the marks that refuse this write of a run, and all that came before it."""
-    return f"r{run.id:016x}{run.seq:016x}{series_mark(run.series, run.attempt)}" if run else ""
+    return f"r{run.id:016x}{run.seq:016x}s{run.series:016x}{run.attempt:08x}" if run else ""
 
 
 def joined(*pasts: str | None) -> str | None:

@@ -315,6 +315,21 @@ def test_a_task_that_the_broker_delivers_again_is_lost_and_not_failed(fleet_of, 
 
 
 @slow
+@pytest.mark.parametrize("store", quick_on(among=["redis", "postgresql", "mongodb", "memcached"]))
+def test_only_an_earlier_deliverys_outcome_replaces_a_redeliverys_failure(fleet_of, url):
+    fleet = fleet_of(url)
+    fleet.worker()
+    result = fleet.step("a", task="late step", then="report, unless redelivered").delay()
+    fleet.until(result, "STARTED")
+    fleet.redeliver()
+    fleet.until(result, "FAILURE")
+    fleet.open("report")
+    eventually(lambda: "reported" in fleet.notes(), PATIENCE)
+    assert fleet.meta(result).status == "FAILURE"
+    fleet.open("end")
+    assert fleet.until(result, "SUCCESS").result == "a"
+
+
 @pytest.mark.timeout(600)
 def test_of_twenty_workers_one_sweeps(fleet_of, url_of):
     fleet = fleet_of(url_of("redis"), lease=10)

@@ -37,6 +37,8 @@ class Job:
     #: The jobs that start only after this one, and all of its workflow.
     later: list = field(default_factory=list)
     workflow: list = field(default_factory=list)
+    #: Its deliveries, and those of them that have reached its function.
+    deliveries: list = field(default_factory=list)
     runs: list = field(default_factory=list)
     #: When an operator began to cancel or delete it, and when that was reported as done.
     touched_at: float = math.inf
@@ -167,8 +169,9 @@ class Fleet(Simulation):
     def _check_stuck(self, task_id):
         job = self.jobs[task_id]
         self.model.check("healthy", not job.is_late, "a task that is acknowledged late was failed")
-        is_healthy = all(run.worker.has_answered_since(self.world.time - LEASE) for run in job.runs)
-        self.model.check("healthy", not (job.runs and is_healthy), "a living task was failed")
+        since = self.world.time - LEASE
+        is_healthy = all(run.worker.has_answered_since(since) for run in job.deliveries)
+        self.model.check("healthy", not is_healthy, "a living task was failed")
         has_gone_on = job.runs and all(run.has_gone_on for run in job.runs)
         self.model.check("healthy", not has_gone_on, "a task that waits for its retry was failed")
 
@@ -236,6 +239,7 @@ class Fleet(Simulation):
         task_id = message.task_id
         run = Delivery(f"run of {task_id}", "fleet", worker.child, task_id, self.world.time)
         run.worker = worker
+        self.jobs[task_id].deliveries.append(run)
         worker.receive(message, run)
 
     def _tell(self, choose):

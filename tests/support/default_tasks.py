@@ -74,6 +74,13 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         raise Ignore
     if then == "replace":
         raise self.replace(app.signature(value))
+    if then == "report, unless redelivered":
+        if self.request.delivery_info["redelivered"]:
+            raise KeyError(label)
+        _until(folder, "report")
+        self.update_state(state="PROGRESS")
+        _note(folder, "reported")
+        _until(folder, "end")
     if then == "send":
         return app.signature(value).delay().id
     if then == "return random bytes":

@@ -32,6 +32,8 @@ def is_meant_for(
         return False
     if REVOKED in engine.settings.final_states:  # no outcome could replace it
         return True
+    if _is_of_workflow(head, delivery.workflow_at):  # a redelivered step sends the next one twice
+        return True
     if head.run and head.run.series == NOT_SENT:
         return not predates(head, delivery.workflow_at)
     if head.run is None and delivery.workflow_at != delivery.sent_at:  # a step, cancelled unseen
@@ -45,13 +47,18 @@ def is_meant_for(
     return bool(request.replaced_task_nesting) or delivery.sent_at <= last_write_time(head)
 
 
+def _is_of_workflow(record: Record, workflow_at: int) -> bool:
+    """Return whether a step's record has followed the PENDING of that very sending."""
+    is_own = record.run and record.run.id == workflow_at
+    return bool(is_own) or last_seq(workflow_at, record.past) >= 0
+
+
 def predates(cancellation: Record, workflow_at: int) -> bool:
     """Return whether a step was cancelled before its workflow was sent."""
-    run, past = cancellation.run, cancellation.past
-    if (run and run.id == workflow_at) or last_seq(workflow_at, past) >= 0:
-        return False  # it has replaced the PENDING of this very sending
+    if _is_of_workflow(cancellation, workflow_at):
+        return False
     # One that came before any PENDING may be its sender's, whose clock the store had yet to check.
-    own_time = 0 if run else cancellation.updated_at
+    own_time = 0 if cancellation.run else cancellation.updated_at
     return max(own_time, last_write_time(cancellation)) < workflow_at
 
 

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery.exceptions import TaskRevokedError
 
-from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEFLY, DEFAULT_OPTIONS, CallOptions, Need
 from result_backends._engine.requests import REFUSED
@@ -27,7 +26,6 @@ from result_backends._model import (
     Change,
     Record,
 )
-from result_backends._model.order import Place
 from result_backends._runs.callers import BLOCKING, Caller, run_now, unless_down
 from result_backends._runs.leases import can_have_lease
 from result_backends._runs.run import Role, Run, WriteTerms, Written
@@ -97,6 +95,8 @@ class CeleryRun(Run):
         self.before_lease: Callable[[], None] | None = None
         #: How many of its unfinished states have gone in the journal.
         self.updates = 0
+        #: Whether a FAILURE can only be a later delivery's, which progress must not replace.
+        self.spares_failure = False
         self._cancellation: Record | None = None
         self._heeds_cancellations = True
 
@@ -194,6 +194,8 @@ class CeleryRun(Run):
         """Apply Celery's rules to a write, which may also come from ``current_task()``."""
         never = self.engine.settings.final_states
         never |= states_to_spare(state, terms.get("starts", False))
+        if self.spares_failure and state not in READY_STATES and not self.standing.outcome:
+            never |= {FAILURE}
         if state in _OUTCOMES:
             gives_way = self._heeds_cancellations and self._cancellation is None
         else:
@@ -203,12 +205,7 @@ class CeleryRun(Run):
             is_news = self.updates or self.attempt > 1 or deliveries.RERUN in self.delivery.flags
             terms["history"] = state not in (SUCCESS, REVOKED) or bool(is_news)
             self.updates += state not in READY_STATES
-        prepared = super().prepare(state, result, traceback, **terms)
-        if state == FAILURE and self.delivery.is_redelivery:
-            # Only a success or a retry of the first delivery is news after this.
-            later = Place(self.delivery.sent_series, self.delivery.attempt).next()
-            return lambda: changes.refusing_before(prepared(), *later)
-        return prepared
+        return super().prepare(state, result, traceback, **terms)
 
     def only_waits(self, head: Record) -> bool:
         """Return whether a record says only that this task was sent, or is to be tried again."""

@@ -1,5 +1,6 @@
 """A cancellation holds, whoever made it."""
 
+import json
 from unittest.mock import patch
 
 import pytest
@@ -191,6 +192,23 @@ def test_the_cancellation_of_a_step_with_no_record_holds_whatever_its_senders_cl
     eventually(lambda: "c" in fleet.notes(), PATIENCE)
     assert fleet.step("d").delay().get(PATIENCE) == "d"
     assert after_all_that_is_queued(fleet) == ["a", "b", "c", "d"]
+
+
+def test_a_cancelled_step_never_starts_however_often_the_one_before_it_runs(fleet):
+    worker = fleet.worker(concurrency=1)
+    last = (fleet.step("a", task="late step", gate="go") | fleet.step("b")).delay()
+    fleet.until(last.parent, "STARTED")
+    fleet.until(last, "PENDING")
+    fleet.store.mark_as_revoked(last.id)
+    with fleet.app.connection_for_write() as connection:
+        channel = connection.default_channel
+        (tag,) = channel.client.zrange(channel.unacked_index_key, 0, -1)
+        message, _, queue = json.loads(channel.client.hget(channel.unacked_key, tag))
+        fleet.open("go")
+        eventually(lambda: fleet.meta(last).worker, PATIENCE)
+        channel.client.lpush(queue, json.dumps(message))
+    eventually(lambda: worker.log().count(f"[{last.id}] received") == 2, PATIENCE)
+    assert (after_all_that_is_queued(fleet), last.state) == (["a", "a"], "REVOKED")
 
 
 def test_a_task_that_ignores_its_result_and_is_sent_anew_leaves_no_record(fleet):

@@ -17,9 +17,7 @@ from celery.exceptions import WorkerLostError
 from result_backends import BackendError
 from result_backends._engine import changes
 from result_backends._model import internal_id, new_token
-from result_backends._model.order import Place
 from result_backends._runs import queued
-from result_backends._runs.callers import run_now
 from result_backends._runs.keeper import Keeper
 from result_backends._runtime import clock
 from result_backends._spool import attach_spool, entries
@@ -285,24 +283,6 @@ def test_a_start_that_lands_after_its_worker_was_swept_is_failed_by_the_next_swe
     sweep_after(120)
     assert [meta.error_type for meta in store.get_many(["a", "b"]).values()] == ["TaskStuck"] * 2
     assert not roster.silent()
-
-
-@pytest.mark.parametrize(("state", "stays"), [("PROGRESS", "FAILURE"), ("SUCCESS", "SUCCESS")])
-def test_only_a_first_deliverys_success_replaces_the_failure_of_its_redelivery(url, state, stays):
-    def run(redelivered):
-        request = main.start("a")
-        request.message.headers = {deliveries.PLACE: place.to_text()}
-        request.delivery_info = {"redelivered": redelivered}
-        deliveries.receive(request, 0)
-        arrived = Context(request.request_dict, called_directly=False)
-        return CeleryRun(main.engine, main.setup, arrived, deliveries.delivery_in(vars(arrived)))
-
-    main, place = MainProcess(url), Place.first()
-    with main.backend.store as store:
-        first, second = run(False), run(True)
-        assert run_now(second.write("FAILURE", KeyError())).result
-        run_now(first.write(state))
-        assert store.get_task_meta("a").status == stays
 
 
 def test_an_apps_dead_worker_is_left_to_that_apps_workers(main):
