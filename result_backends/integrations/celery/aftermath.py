@@ -67,7 +67,7 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
 
 
 def goes_by_its_record(engine: Engine, run_id: int) -> bool:
-    """Return whether a dead run has a message that is of use only once its task's record is its."""
+    """Return whether a dead run's message must wait for a record that shows the run."""
     message = messages.read(engine, run_id)
     return bool(message and not message.then["ignore_result"])
 

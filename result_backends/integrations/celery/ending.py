@@ -11,6 +11,7 @@ from celery import states
 from celery.exceptions import BackendError, ChordError, Retry, TaskRevokedError, WorkerLostError
 
 from result_backends._engine.changes import WAS_DELETED
+from result_backends._model import Record
 from result_backends._runs.run import Role
 from result_backends.integrations.celery import cancelling, deliveries
 from result_backends.integrations.celery.internals import ignores_result
@@ -55,12 +56,7 @@ class Ending(Writing):
                 self.store_result(task_id, exc, state, traceback=traceback, request=request)
             if not request:
                 return
-            run = run_for(self._engine, self._setup, task_id, request)
-            cancellation = run.cut_short_by() if run else None
-            has_sequel = request.errbacks or request.chord or getattr(request, "chain", None)
-            if run and has_sequel and not store_result and run.was_cancelled():
-                cancellation = run.cancellation  # which no outcome replaces
-            if cancellation:
+            if cancellation := self._cancellation_that_stays(task_id, request, store_result):
                 reason = cancelling.reason_in(self._engine, cancellation)
                 self._revoke_what_follows(task_id, reason, states.REVOKED, request, store_result)
                 return
@@ -69,6 +65,15 @@ class Ending(Writing):
                 self._call_task_errbacks(request, exc, traceback)
 
         self._off_the_main_loop(request, task_id, fail)
+
+    def _cancellation_that_stays(self, task_id: Any, request: Any, stores: bool) -> Record | None:
+        """Return the REVOKED that a failed task keeps, if it does and anything was to follow it."""
+        has_sequel = request.errbacks or request.chord or getattr(request, "chain", None)
+        if not (has_sequel and (run := run_for(self._engine, self._setup, task_id, request))):
+            return None
+        if stores:
+            return run.cut_short_by()
+        return run.cancellation if run.was_cancelled() else None
 
     def mark_as_retry(
         self,

@@ -175,7 +175,7 @@ class Sweeper:
         self._roster.replace(member.holder, member, swept if left or sweeps < _SWEEPS else None)
 
     def _see_to_tasks(
-        self, member: Member, tasks: list[RosterTask], may_fail: bool, may_write: bool
+        self, member: Member, tasks: list[RosterTask], may_fail: bool, may_be_written: bool
     ) -> list[RosterTask]:
         engine = self._setup.engine
         if may_fail and not member.sweeps:
@@ -198,7 +198,9 @@ class Sweeper:
                 is_done = is_done and aftermath.see_to(
                     self._backend, task.task_id, task.run_id, None
                 )
-            elif not is_own and may_write and aftermath.goes_by_its_record(engine, task.run_id):
+            elif (
+                not is_own and may_be_written and aftermath.goes_by_its_record(engine, task.run_id)
+            ):
                 is_done = False
             else:
                 record = head if is_own else None
