@@ -265,8 +265,7 @@ def test_an_outage_longer_than_any_lease_fails_nothing(fleet_of, own_server, sto
     # With no remote control, only the wait after an outage speaks for the worker.
     fleet, results = fleet_of(server.url(), lease=LEASE, worker_enable_remote_control=False), []
     for queue in "one", "two":
-        fleet.config["task_default_queue"] = queue
-        fleet.worker(**ELSEWHERE)
+        fleet.worker(queue=queue, **ELSEWHERE)
         results.append(fleet.step("a", gate="go").apply_async(queue=queue))
         fleet.until(results[-1], "STARTED")
     with server.killed():
@@ -301,11 +300,9 @@ def test_a_task_that_the_broker_delivers_again_is_lost_and_not_failed(fleet_of, 
     doomed = fleet.worker()
     first, last = running_pipeline(fleet, "late step")
     doomed.kill()
-    fleet.config["task_default_queue"], queue = "another", fleet.app.conf.task_default_queue
-    fleet.worker()
+    fleet.worker(queue="another")
     eventually(lambda: has_been_swept(fleet), PATIENCE)
     assert (fleet.store.fail_stuck(), lost(fleet)) == ([], [first.id])
-    fleet.config["task_default_queue"] = queue
     fleet.redeliver()
     fleet.open("go")
     fleet.worker()

@@ -28,12 +28,13 @@ runpy.run_module("celery", run_name="__main__")
 
 
 class Worker:
-    def __init__(self, fleet, pool, concurrency, name, ahead, environment):
+    def __init__(self, fleet, pool, concurrency, name, ahead, queue, environment):
         self.name = name or f"{uuid.uuid4().hex[:8]}@tests"
         self.disk = fleet.folder / f"disk-{uuid.uuid4().hex[:8]}"
         self._log = self.disk.with_suffix(".log")
         quiet = "--without-gossip", "--without-mingle", "--without-heartbeat"
         arguments = "worker", "-P", pool, "-c", str(concurrency), "-n", self.name, "-l", "info"
+        arguments += ("-Q", queue) if queue else ()
         command = celery_command(fleet.config, *arguments, *quiet, module=MODULE)
         if ahead:
             command["args"][1:3] = "-c", _WITH_ANOTHER_CLOCK.format(ahead)
@@ -104,10 +105,10 @@ class Fleet(ExitStack):
         self.callback(self.store.close)
         self.callback(self.app.close)
 
-    def start(self, pool="prefork", concurrency=2, name=None, ahead=0, **environment):
+    def start(self, pool="prefork", concurrency=2, name=None, ahead=0, queue=None, **environment):
         """Start a worker, without waiting for it. Its clock is ``ahead`` by so many seconds."""
         environment = self._environment | environment
-        worker = Worker(self, pool, concurrency, name, ahead, environment)
+        worker = Worker(self, pool, concurrency, name, ahead, queue, environment)
         self.callback(lambda: print(worker.log()))
         self.callback(worker.kill)
         return worker
