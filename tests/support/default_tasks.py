@@ -92,6 +92,7 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
 
 step = shared_task(name="step", bind=True)(_step)
 late_step = shared_task(name="late step", bind=True, acks_late=True)(_step)
+silent_step = shared_task(name="silent step", bind=True, ignore_result=True)(_step)
 quiet_step = shared_task(
     name="quiet step", bind=True, ignore_result=True, store_errors_even_if_ignored=True
 )(_step)

@@ -1,6 +1,5 @@
 """A cancellation holds, whoever made it."""
 
-import json
 from unittest.mock import patch
 
 import pytest
@@ -195,18 +194,15 @@ def test_the_cancellation_of_a_step_with_no_record_holds_whatever_its_senders_cl
 
 
 def test_a_cancelled_step_never_starts_however_often_the_one_before_it_runs(fleet):
-    worker = fleet.worker(concurrency=1)
-    last = (fleet.step("a", task="late step", gate="go") | fleet.step("b")).delay()
-    fleet.until(last.parent, "STARTED")
+    last = (fleet.step("a") | fleet.step("b")).delay()
     fleet.until(last, "PENDING")
     fleet.store.mark_as_revoked(last.id)
     with fleet.app.connection_for_write() as connection:
-        channel = connection.default_channel
-        (tag,) = channel.client.zrange(channel.unacked_index_key, 0, -1)
-        message, _, queue = json.loads(channel.client.hget(channel.unacked_key, tag))
-        fleet.open("go")
+        client = connection.default_channel.client
+        client.lpush("celery", message := client.rpop("celery"))
+        worker = fleet.worker(concurrency=1)
         eventually(lambda: fleet.meta(last).worker, PATIENCE)
-        channel.client.lpush(queue, json.dumps(message))
+        client.lpush("celery", message)
     eventually(lambda: worker.log().count(f"[{last.id}] received") == 2, PATIENCE)
     assert (after_all_that_is_queued(fleet), last.state) == (["a", "a"], "REVOKED")
 
@@ -221,7 +217,7 @@ def test_a_task_that_ignores_its_result_and_is_sent_anew_leaves_no_record(fleet)
 
 def test_a_cancelled_task_that_fails_and_stores_nothing_runs_no_errback(fleet):
     fleet.worker(concurrency=1)
-    first = fleet.step("a", gate="go", then="fail").set(task_id="a", ignore_result=True)
+    first = fleet.step("a", gate="go", then="fail", task="silent step").set(task_id="a")
     last = (first.on_error(fleet.errback()) | fleet.step("b")).delay()
     eventually(fleet.notes, PATIENCE)
     fleet.store.mark_as_revoked("a")
