@@ -22,10 +22,15 @@ _REPEAT_AFTER = 60.0
 _logged_at: dict[str, float] = {}
 
 
+def driver_of(connection: Any) -> str:
+    """Return the kind of a connection's broker, such as "redis" or "amqp"."""
+    return str(connection.get_transport_cls().driver_type)
+
+
 def new_connection(app: Any, **more: Any) -> Any:
     """Return a connection that has yet to be opened. ``more`` are transport options."""
     usual = app.connection_for_write()
-    driver = usual.get_transport_cls().driver_type
+    driver = driver_of(usual)
     # Each of several URLs gets one try.
     options = {"max_retries": max(0, len(usual.alt) - 1), "interval_start": 0, "interval_step": 0}
     options |= dict.fromkeys(_TIMEOUTS.get(driver, ()), PATIENCE)

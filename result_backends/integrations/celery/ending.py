@@ -30,6 +30,11 @@ from result_backends.integrations.celery.writing import Writing
 _KILLED = "cancelled by Celery"
 
 
+def _is_stored(reason: Any, has_result: bool) -> bool:
+    """Return whether a revoked task gets a record. One that an operator has deleted gets none."""
+    return has_result and reason != WAS_DELETED
+
+
 class Ending(Writing):
     """Holds the methods by which Celery ends a task. They end every step that cannot run now.
 
@@ -102,7 +107,7 @@ class Ending(Writing):
         state: str = states.REVOKED,
     ) -> None:
         def revoke() -> None:
-            if store_result and reason != WAS_DELETED:
+            if _is_stored(reason, store_result):
                 error = TaskRevokedError(reason)
                 self.store_result(task_id, error, state, traceback=None, request=request)
             if request:
@@ -114,7 +119,7 @@ class Ending(Writing):
         self, task_id: Any, reason: Any, state: str, request: Any, stores: bool
     ) -> None:
         error, for_steps = map(TaskRevokedError, (reason, cancelling.AFTER_A_CANCELLED_STEP))
-        stores = stores and reason != WAS_DELETED
+        stores = _is_stored(reason, stores)
         self._end_what_follows(task_id, error, state, None, request, stores, for_steps)
 
     def _end_what_follows(

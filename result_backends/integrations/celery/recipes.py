@@ -68,8 +68,9 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     then = {name: request.get(name) for name in ("task", "root_id", "group", "group_index")}
     then["ignore_result"] = ignores_result(task, request)
     then["stores_errors"] = task.store_errors_even_if_ignored
-    then["sent_at"] = delivery.sent_at if (delivery := deliveries.delivery_of(request)) else 0
-    then["workflow_at"] = deliveries.workflow_time(request)
+    delivery = deliveries.delivery_of(request)
+    then["sent_at"] = delivery.sent_at if delivery else 0
+    then["workflow_at"] = delivery.workflow_at if delivery else 0
     then["chain"] = list(map(strip, request.chain or ()))
     then["chord"] = request.chord and strip(request.chord)
     then["errbacks"] = hiding.public_errbacks(backend.app, request.errbacks, redacted)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from result_backends.integrations.celery.connections import driver_of
+
 #: Seconds after which a message goes back in its queue, if its reader has died.
 _ABANDONED_AFTER = 10
 #: The share of the broker's ``maxmemory`` that copies of outcomes may bring it to.
@@ -11,7 +13,7 @@ _FULLEST = 0.8
 
 
 def _is_redis(connection: Any) -> bool:
-    return bool(connection.get_transport_cls().driver_type == "redis")
+    return driver_of(connection) == "redis"
 
 
 def reading_options(app: Any, queue: str) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from result_backends._engine.changes import TOMBSTONE_LIFETIME
@@ -126,7 +125,7 @@ class Sweeper:
             elif moment - self._silent_since[holder] >= _silence_before_a_sweep(member):
                 suspects.append(member)
             elif member.sweeps:
-                self._see_to(member, may_fail=False)
+                self._see_to(member, is_sweep=False)
         alive = self._ask(suspects) if suspects else None
         if alive is None or self._engine.outage.ended != self._outages:
             return
@@ -140,7 +139,7 @@ class Sweeper:
         """End a dead worker's tasks: those on its list, and any that it had no time to list."""
         if spool := self._engine.spool:
             spool.deliver()
-        self._see_to(member, may_fail=True, then=partial(self._fail_unlisted, member))
+        self._see_to(member, is_sweep=True)
 
     def _fail_unlisted(self, member: Member) -> None:
         def in_one_store() -> None:
@@ -160,25 +159,23 @@ class Sweeper:
             logger.warning("%r is stuck, and is left as it is: %s", task_id, reason)
         return failed
 
-    def _see_to(
-        self, member: Member, may_fail: bool, then: Callable[[], None] | None = None
-    ) -> None:
+    def _see_to(self, member: Member, is_sweep: bool) -> None:
         """See to the tasks on a dead worker's list, and keep those that have yet to end."""
-        left, sweeps = list[RosterTask](), member.sweeps + may_fail
+        left, sweeps = list[RosterTask](), member.sweeps + is_sweep
         for tenant in sorted({task.tenant for task in member.tasks}):
             with self._setup.tenants.named(tenant):
                 tasks = [task for task in member.tasks if task.tenant == tenant]
-                left += self._see_to_tasks(member, tasks, may_fail, sweeps < _SWEEPS)
-        if then:
-            then()
+                left += self._see_to_tasks(member, tasks, is_sweep)
+        if is_sweep:
+            self._fail_unlisted(member)
         swept = member._replace(tasks=tuple(left), sweeps=sweeps)
         self._roster.replace(member.holder, member, swept if left or sweeps < _SWEEPS else None)
 
     def _see_to_tasks(
-        self, member: Member, tasks: list[RosterTask], may_fail: bool, may_be_written: bool
+        self, member: Member, tasks: list[RosterTask], is_sweep: bool
     ) -> list[RosterTask]:
-        engine = self._setup.engine
-        if may_fail and not member.sweeps:
+        engine, may_be_written = self._setup.engine, member.sweeps + is_sweep < _SWEEPS
+        if is_sweep and not member.sweeps:
             unheard.store_starts(engine, tasks)
         task_ids = list({task.task_id: None for task in tasks})
         heads = engine.read_many(task_ids, "fail_stuck", heads=True, fresh=True)
@@ -187,7 +184,7 @@ class Sweeper:
         tenant, listed = tasks[0].tenant, {task.run_id for task in tasks}
         later = [(head.task_id, head.run.id) for head in held if head.run]
         tasks = [*tasks, *(RosterTask(tenant, *run) for run in later if run[1] not in listed)]
-        if may_fail and self._fail(member, held):
+        if is_sweep and self._fail(member, held):
             heads = engine.read_many(task_ids, "fail_stuck", heads=True, fresh=True)
         left = []
         for task in tasks:
