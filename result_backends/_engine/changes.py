@@ -39,13 +39,8 @@ from result_backends._model import (
     new_token,
     time_to_live,
 )
-from result_backends._model.past import (
-    delete_mark,
-    joined,
-    run_marks,
-    token_mark,
-    with_own_mark,
-)
+from result_backends._model.past import delete_mark, joined, run_marks, token_mark, with_own_mark
+from result_backends._model.unsent import LAST_UNSENT_SEQ, run_of_step, workflow_time_of
 from result_backends._runtime import clock
 from result_backends.codec.fields import (
     EXTRA_KEYS,
@@ -209,14 +204,15 @@ def with_entry(engine: Engine, change: Change) -> Change:
     return change._replace(entry=entries.for_write(change.record, engine.settings.journal_limit))
 
 
-def also_over_earlier(change: Change, old_state: str, before: int) -> Change:
-    """Return a change for an absent record, widened to one in that state from before that time."""
-    return change._replace(only=frozenset({old_state}), before=before)
+def also_over(change: Change, old_state: str, before: int | None = None) -> Change:
+    """Return the change, widened to records in that state, or to those from before a time."""
+    only = None if change.only is None else change.only | {old_state}
+    return change._replace(only=only, before=before)
 
 
-def also_over(change: Change, old_state: str) -> Change:
-    """Return a change for some states only, widened to one more."""
-    return change._replace(only=(change.only or _NO_STATES) | {old_state})
+def sparing(change: Change, old_state: str) -> Change:
+    """Return the change, so that a record in that state refuses it."""
+    return change._replace(never=change.never | {old_state})
 
 
 def at_most(change: Change, ttl: float) -> Change:
@@ -264,7 +260,7 @@ def late_over(change: Change, head: Record | None) -> Change:
     """Return the change as ``if_unchanged`` does, for a caller that has looked for a tombstone."""
     guarded = if_unchanged(change, head)
     if head is None:
-        return guarded._replace(never=change.never | {DELETED})
+        return sparing(guarded, DELETED)
     return guarded._replace(create=True) if head.state == DELETED else guarded  # it may expire
 
 
@@ -374,6 +370,8 @@ def deleting_after(run: RunInfo, task_id: str, record: Record | None, *, lasts: 
 def bare_cancellation(engine: Engine, deleted: Record) -> Change:
     """Return the change that keeps a task from running, once its record has been deleted."""
     run = deleted.run and RunInfo(new_token(), deleted.run.series, LAST_ATTEMPT, 0)
+    if workflow_at := workflow_time_of(deleted):  # whose series is that of every later sending too
+        run = run_of_step(workflow_at, LAST_UNSENT_SEQ)
     terms = Terms({"run": run}, history=False)
     return state(engine, deleted.task_id, WAS_DELETED, REVOKED, if_absent=True, terms=terms)
 

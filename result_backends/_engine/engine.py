@@ -21,7 +21,7 @@ from result_backends._engine.requests import (
     WriteResult,
     Writes,
 )
-from result_backends._engine.store import DeleteCall, Store
+from result_backends._engine.store import DeleteCall, Skew, Store
 from result_backends._model import OMITTED, UNREADABLE, Change, Record, new_token
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
@@ -282,6 +282,21 @@ class Engine:
     def run(self, operation: str, method: Callable[[*Ts], T], *args: *Ts) -> T:
         """Call any other method of the store, with retries."""
         return self.finish(SingleStep(self, operation, partial(method, *args)))
+
+    def skew(self, task_id: str, operation: str) -> Skew | None:
+        """Compare the clocks. The answer may be an earlier one, and so ends no outage."""
+        started = clock.monotonic()
+        try:
+            return self.store.skew(task_id)
+        except Exception as exc:
+            failed = [exc]
+        request = SingleStep(self, operation, partial(self.store.skew, task_id))
+        return self.finish(request.after(started, failed))
+
+    def clock_lag(self, task_id: str) -> int:
+        """Return how far our clock is behind the store's, as far as is known without asking."""
+        skew = self.store.skew(task_id, may_ask=False)
+        return skew.behind if skew else 0
 
     def finish(self, request: Request[T]) -> T:
         """Send each of a request's batches through the retry loop."""

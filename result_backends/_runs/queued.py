@@ -8,17 +8,10 @@ from typing import Any
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEFLY, CallOptions, Need
-from result_backends._model import (
-    DELETED,
-    LONGEST_ID,
-    NOT_SENT,
-    PENDING,
-    REVOKED,
-    Change,
-    RunInfo,
-    new_token,
-)
+from result_backends._model import DELETED, LONGEST_ID, PENDING, REVOKED, Change, RunInfo, new_token
 from result_backends._model.order import END_SEQ, SENDERS_SEQ
+from result_backends._model.unsent import run_of_step
+from result_backends._runs.sending_times import SendingTimes
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING, Batcher, Waiting
 from result_backends._spool.hooks import is_suspended
@@ -44,7 +37,7 @@ def pending(
     It is stored where there is no record, and with ``anew`` also over an earlier cancellation.
     """
     change = _waiting(engine, task_id, name, RunInfo(new_token(), series, 0, SENDERS_SEQ), fields)
-    return changes.also_over_earlier(change, REVOKED, change.record.updated_at) if anew else change
+    return changes.also_over(change, REVOKED, change.record.updated_at) if anew else change
 
 
 def unsent(
@@ -52,17 +45,14 @@ def unsent(
 ) -> Change:
     """Return the change that says that a step waits for those before it.
 
-    Its run id is the time at which its workflow was sent, so a cancellation shows which sending
-    it was made in. It is stored where there is no record, or a cancellation from before that time.
+    It is stored where there is no record, or a cancellation from before its workflow was sent.
     """
-    run = RunInfo(workflow_at or new_token(), NOT_SENT, 0, SENDERS_SEQ)
-    change = _waiting(engine, task_id, name, run, fields)
+    run = run_of_step(workflow_at or new_token(), SENDERS_SEQ)
     # No tombstone can tell whether it is from before or after this step.
-    change = change._replace(never=change.never | {DELETED})
+    change = changes.sparing(_waiting(engine, task_id, name, run, fields), DELETED)
     if not workflow_at:
         return change
-    skew = engine.store.skew(task_id, may_ask=False)
-    return changes.also_over_earlier(change, REVOKED, workflow_at - (skew.behind if skew else 0))
+    return changes.also_over(change, REVOKED, workflow_at - engine.clock_lag(task_id))
 
 
 def _waiting(
@@ -78,7 +68,7 @@ def never_sent(engine: Engine, task_id: str, name: str, state: str) -> Change:
     change = changes.state(
         engine, task_id, None, state, name=name[:LONGEST_ID], if_state=PENDING, terms=terms
     )
-    return change._replace(never=change.never | {DELETED})
+    return changes.sparing(change, DELETED)
 
 
 class Queued:
@@ -88,6 +78,7 @@ class Queued:
         self._engine = engine
         self._batcher = Batcher("pending", self._store)
         self._has_overflowed = False
+        self.times = SendingTimes(engine)
 
     def add(self, change: Change) -> None:
         if is_suspended():  # a later write could reach another test's store
@@ -101,6 +92,7 @@ class Queued:
 
     def close(self) -> None:
         self._batcher.close()
+        self.times.close()
 
     def _store(self, batch: list[Waiting[Change]]) -> bool:
         engine, oldest = self._engine, clock.monotonic() - _TOO_OLD

@@ -26,6 +26,7 @@ from result_backends._model import (
 )
 from result_backends._model.order import has_ended_it, is_supervisors
 from result_backends._model.past import is_in_past, last_delete_time
+from result_backends._model.unsent import outlasts_failure, workflow_time_of
 from result_backends._runtime import clock
 
 #: A record that is made within this many microseconds of a ``forget`` finds its tombstone, even if
@@ -61,6 +62,8 @@ def why_too_late(change: Change, head: Record | None, evidence: Evidence) -> str
         return f"the store holds a {head.state} that is final, or is a later write of that task"
     if head.state == REVOKED and _is_loss(change.record) and not has_ended_it(head):
         return "the task has been cancelled, and did not run to its end"
+    if head.state == REVOKED and _would_undo(head, change.record):
+        return "the step has been cancelled"
     if _are_of_one_sending(change.record, head):
         return None
     if evidence.skew is UNCHECKED and _is_unsent_step(head):
@@ -121,8 +124,14 @@ def _is_senders_note(change: Change, head: Record) -> bool:
 
 def _is_unsent_step(head: Record) -> bool:
     """Return whether a record only names a step of a workflow, under an id never forgotten."""
-    is_step = head.state == PENDING and head.run and head.run.series == NOT_SENT
+    is_step = head.state == PENDING and workflow_time_of(head)
     return bool(is_step) and last_delete_time(head.past) < 0
+
+
+def _would_undo(cancellation: Record, record: Record) -> bool:
+    """Return whether this is the FAILURE of an unsent step that is to stay cancelled."""
+    workflow_at = workflow_time_of(record) if record.state == FAILURE else 0
+    return bool(workflow_at) and outlasts_failure(cancellation, workflow_at)
 
 
 def _is_loss(record: Record) -> bool:
@@ -135,7 +144,7 @@ def _has_run(record: Record) -> bool:
 
 def _are_of_one_sending(record: Record, head: Record) -> bool:
     run, stored = record.run, head.run
-    return bool(run and stored and (run.id == stored.id or run.series == stored.series))
+    return bool(run and stored and (run.id == stored.id or run.series == stored.series != NOT_SENT))
 
 
 def _was_cancelled_too_late(change: Change, head: Record) -> bool:

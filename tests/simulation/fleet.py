@@ -43,8 +43,6 @@ class Job:
     #: When an operator began to cancel or delete it, and when that was reported as done.
     touched_at: float = math.inf
     cancelled_at: float = math.inf
-    #: Whether it was deleted once it had ended, which leaves no cancellation.
-    was_freed: bool = False
 
 
 @dataclass(eq=False)
@@ -270,7 +268,6 @@ class Fleet(Simulation):
             (result,) = internals.carry_out(self._operators_app.backend.store, None, action, target)
             if result.reason is None and target.state not in ("SUCCESS", "FAILURE", "REVOKED"):
                 job.cancelled_at = self.world.time
-            job.was_freed = action == "forget" and target.state in ("SUCCESS", "FAILURE")
 
         self._move(action, job.task_id)
         self._start(Act(action, action, self._operator, job.task_id, self.world.time), act)
@@ -374,8 +371,6 @@ class Fleet(Simulation):
             is_unknown = any(run.is_unknown for each in job.workflow for run in each.runs)
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
             meta, excuse = self._observer.get_task_meta(job.task_id), is_unknown and "unknown run"
-            if job.is_late and job.was_freed and meta.status in ("STARTED", "PROGRESS"):
-                excuse = "written after a forget"  # as any running task's write may be
             self.model.check("ends", job not in still_open, text, excuse)
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:
                 has_arrived = meta.ready and meta.error_type != "TaskStuck"

@@ -68,7 +68,6 @@ EXCUSES = {
     "many writes": "A write landed after its process had sent more than a tombstone names.",
     "repeated": "A write that landed again, with one of those excuses, broke another rule too.",
     "unknown run": "A worker died before the store knew of it, its task's start or its task's end.",
-    "written after a forget": "A dead worker's progress came after its redelivery was forgotten.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
     "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
     "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",

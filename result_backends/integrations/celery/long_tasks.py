@@ -96,7 +96,7 @@ def by_tenant(tasks: Iterable[T]) -> list[list[T]]:
     return list(parts.values())
 
 
-def start_over(run: CeleryRun, head: Record | None) -> Change | None:
+def start_over(run: CeleryRun, head: Record | None, is_first_try: bool = True) -> Change | None:
     """Return the change that stores STARTED over that record, or None if it has better news."""
     if head and head.run and head.run.id == run.id and head.run.seq:
         return None
@@ -109,7 +109,9 @@ def start_over(run: CeleryRun, head: Record | None) -> Change | None:
         with suppress(EncodeError):
             # Under Celery, programs count on a STARTED task's result being a dict.
             start = run.prepare(STARTED, {}, seq=START_SEQ, extra=extra)()
-            return changes.if_unchanged(start, head)._replace(durable=False)
+            # As with progress, only a worker that lives to try again writes over a tombstone.
+            guard = changes.late_over if is_first_try else changes.if_unchanged
+            return guard(start, head)._replace(durable=False)
     return None
 
 

@@ -117,7 +117,10 @@ class Monitor:
             run_now(each.run.begin())
         task_ids = list({each.run.task_id: None for each in new})
         found = engine.read_many(task_ids, "get_task_meta", heads=True, fresh=True)
-        starts = [(each, start_over(each.run, found.get(each.run.task_id))) for each in new]
+        starts = [
+            (each, start_over(each.run, found.get(each.run.task_id), each.tries == MOST_TRIES))
+            for each in new
+        ]
         due_starts = [change for _, change in starts if change]
         stored = iter(engine.write_many(due_starts, "store_result") if due_starts else ())
         for each, change in starts:

@@ -108,7 +108,8 @@ class Running:
             if run.is_cancelled_by(head):
                 return _discarded(cancelling.reason_in(run.engine, head))
             head = self._end_cancellation(head)
-        run.spares_failure = self._task.acks_late and not (head and head.state == states.FAILURE)
+        run.acks_late = self._task.acks_late
+        run.spares_failure = run.acks_late and not (head and head.state == states.FAILURE)
         with self._as_current():
             if self._setup.heartbeat and not (self._ignores_result or self._task.track_started):
                 self._store_start()

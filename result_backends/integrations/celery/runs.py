@@ -17,6 +17,7 @@ from result_backends._engine.requests import REFUSED
 from result_backends._model import (
     ABORTED,
     CANCELLED_STATES,
+    DELETED,
     FAILURE,
     PENDING,
     READY_STATES,
@@ -75,8 +76,7 @@ class CeleryRun(Run):
         role = Role.SUPERVISOR if request.called_directly else Role.WORKER
         task_id, fields = our_id(request.id), fields_of(request, request.id)
         if setup.tracking:
-            skew = engine.store.skew(task_id, may_ask=False)
-            sent_at = delivery.sent_at and delivery.sent_at - (skew.behind if skew else 0)
+            sent_at = delivery.sent_at and delivery.sent_at - engine.clock_lag(task_id)
             fields |= {"created_at": sent_at, "run_started_at": started_at}
         super().__init__(
             engine,
@@ -95,6 +95,8 @@ class CeleryRun(Run):
         self.before_lease: Callable[[], None] | None = None
         #: How many of its unfinished states have gone in the journal.
         self.updates = 0
+        #: Whether the broker delivers it again if its worker dies.
+        self.acks_late = False
         #: Whether a FAILURE can only be a later delivery's, which progress must not replace.
         self.spares_failure = False
         self._cancellation: Record | None = None
@@ -184,15 +186,23 @@ class CeleryRun(Run):
         elif self.before_lease and not self.lease and can_have_lease(state, False):
             await self.take_lease(caller)
             await caller.call(self.engine, self.before_lease)
-        return await super().write(
-            state, result, traceback, caller=caller, options=options, **terms
-        )
+        send = partial(super().write, state, result, traceback, caller=caller, options=options)
+        if self.acks_late and state not in READY_STATES:
+            # A dead worker's progress may arrive after its redelivery has ended and been forgotten.
+            # So a tombstone refuses progress, and only a run that still lives sends that again.
+            guarded: WriteTerms = {**terms, "never": frozenset({DELETED})}
+            written = await send(**guarded)
+            if written.result is not REFUSED:
+                return written
+            if await caller.call(self.engine, self.read_head) is not None:
+                return written
+        return await send(**terms)
 
     def prepare(
         self, state: str, result: Any, traceback: str | None = None, **terms: Unpack[WriteTerms]
     ) -> Callable[[], Change]:
         """Apply Celery's rules to a write, which may also come from ``current_task()``."""
-        never = self.engine.settings.final_states
+        never = self.engine.settings.final_states | terms.get("never", frozenset())
         never |= states_to_spare(state, terms.get("starts", False))
         if self.spares_failure and state not in READY_STATES and not self.standing.outcome:
             never |= {FAILURE}

@@ -85,8 +85,16 @@ def _workflow_of(task_ids: Iterable[Any], is_replacement: bool = False) -> int |
 
 def _stores_time(engine: Engine, task_id: str) -> int:
     """Return the time by the store's clock, as far as that is known without asking."""
-    skew = engine.store.skew(task_id, may_ask=False)
-    return clock.now() + (skew.behind if skew else 0)
+    return clock.now() + engine.clock_lag(task_id)
+
+
+def _sending_time(engine: Engine, task_id: str, may_check: bool, has_record: bool) -> int:
+    """Return the time for a message, and have it checked unless PENDING keeps the clocks known."""
+    if not may_check or (has_record and engine.store.skew(task_id, may_ask=False)):
+        return _stores_time(engine, task_id)
+    times = engine.service(queued.Queued).get().times
+    times.add(task_id, sent_at := _stores_time(engine, task_id))
+    return sent_at
 
 
 def _before_publish(
@@ -139,10 +147,11 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
     task_id, name, headers, fields, expires_in, workflow_at = message
     setup, place = backend.rb_setup, Place.first()
     engine, pending = setup.engine, list[Change]()
-    sent_at = _stores_time(engine, task_id)
-    anew, workflow_at = workflow_at is None, sent_at if workflow_at is None else workflow_at
-    fields = {**fields, **workflow_fields(headers.get, task_id)}
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
+    anew = workflow_at is None
+    sent_at = _sending_time(engine, task_id, setup.tracking and anew, has_record)
+    workflow_at = sent_at if workflow_at is None else workflow_at
+    fields = {**fields, **workflow_fields(headers.get, task_id)}
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
         change = queued.pending(engine, task_id, name, place.series, fields, anew=anew)
         if expires_in is not None:  # after which the broker may drop it, and tell nobody

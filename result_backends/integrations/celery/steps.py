@@ -129,8 +129,7 @@ def end_steps(
         if step.task_id is None:
             continue
         request = step.request()
-        request.rb_is_unsent, request.rb_if_pending = True, if_pending
-        request.rb_workflow_at = workflow_at
+        request.rb_workflow_at, request.rb_if_pending = workflow_at, if_pending
         if stores:
             backend.store_result(step.task_id, error, state, traceback=traceback, request=request)
         if request.chord:

@@ -21,6 +21,7 @@ from result_backends._engine.options import (
 from result_backends._engine.requests import SPOOLED, WriteResult
 from result_backends._journal.thinning import Thinning
 from result_backends._model import Change, Record
+from result_backends._model.unsent import outlasts_failure
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, warn_of_refusal
 from result_backends._spool import spool_of
@@ -64,6 +65,12 @@ def _is_start(state: str, result: Any, request: Any) -> bool:
     """Return whether this is Celery's own STARTED, which unlike progress names the worker."""
     names_a_worker = type(result) is dict and result.keys() == {"pid", "hostname"}
     return state == states.STARTED and request is not None and names_a_worker
+
+
+def _workflow_if_unsent(request: Any) -> int | None:
+    """Return the ``workflow_at`` of a step that ``end_steps`` ends, or None for any other task."""
+    workflow_at: int | None = getattr(request, "rb_workflow_at", None)
+    return workflow_at
 
 
 class Writing:
@@ -221,27 +228,26 @@ class Writing:
             if_state=states.PENDING if getattr(request, "rb_if_pending", False) else None,
             terms=terms,
         )
-        if state == states.FAILURE and getattr(request, "rb_is_unsent", False):
-            return change.record if self._fail_unsent(change, request, options) else None
+        if state == states.FAILURE and (workflow_at := _workflow_if_unsent(request)) is not None:
+            return change.record if self._fail_unsent(change, workflow_at, options) else None
         if self.rb_send(change, options):
             return change.record
         if request is not None and not change.only and state in (states.SUCCESS, states.FAILURE):
             warn_of_refusal(task_id, state)
         return None
 
-    def _fail_unsent(self, change: Change, request: Any, options: CallOptions) -> bool:
-        """Fail a later step. A cancelled one stays so, since the step before it may yet go on."""
-        if self.rb_send(change._replace(never=change.never | {states.REVOKED}), options):
+    def _fail_unsent(self, change: Change, workflow_at: int, options: CallOptions) -> bool:
+        """Fail a later step, unless it is to stay cancelled. In an outage the spool tells that."""
+        guarded = changes.sparing(change, states.REVOKED)
+        if self.rb_send(guarded, options):
             return True
         head = None
         with suppress(BackendError):
             head = self._engine.read_head(change.record.task_id, "store_result", BRIEF)
-        if head is None or head.state not in (states.REVOKED, states.PENDING):
-            return False
-        is_over = head.state == states.PENDING or cancelling.predates(head, request.rb_workflow_at)
-        if change.only is not None:
-            return is_over and self.rb_send(changes.also_over(change, states.REVOKED), options)
-        return (is_over or cancelling.is_of_a_sending(head)) and self.rb_send(change, options)
+        if head is None or head.state == states.PENDING:  # the store has failed, or it has changed
+            return self.rb_send(guarded, options)
+        is_over = head.state == states.REVOKED and not outlasts_failure(head, workflow_at)
+        return is_over and self.rb_send(changes.also_over(change, states.REVOKED), options)
 
     def _terms_without_run(
         self, task_id: str, state: str, request: Any, starts: bool
@@ -253,8 +259,8 @@ class Writing:
         elif state == states.REVOKED:  # each worker repeats a revoke, knowing nothing of the task
             never |= {states.REVOKED}
         fields = fields_of(request, task_id)
-        if state == states.REVOKED and getattr(request, "rb_is_unsent", False):
-            fields["run"] = cancelling.run_of_unsent(request.rb_workflow_at)
+        if (workflow_at := _workflow_if_unsent(request)) is not None:
+            fields["run"] = cancelling.run_of_unsent(self._engine, task_id, state, workflow_at)
         return changes.Terms(
             fields,
             starts=starts if "worker" in fields else None,

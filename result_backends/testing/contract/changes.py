@@ -78,7 +78,8 @@ def _random_change(rng: random.Random, task_id: str, stored: Record | None, whol
             change._replace(if_token=token, create=False, verbatim=rng.random() < 0.5),
             *[change._replace(if_run=run_id, create=False)] * whole,
             *[change._replace(if_token=token)] * whole,
-            *[change._replace(never=never | {DELETED}, only=frozenset())] * whole,
+            *[changes.sparing(change, DELETED)] * whole,
+            *[changes.sparing(change, DELETED)._replace(only=frozenset())] * whole,
             *[changes.deleting(task_id, stored and stored._replace(token=token), lasts=True)]
             * (whole and not (stored and stored.state == DELETED)),
             *[changes.deleting(task_id, None, lasts=True)] * whole,

@@ -5,13 +5,16 @@ from unittest.mock import patch
 import pytest
 from celery import chord, version_info
 
+from result_backends._engine.engine import Engine
 from result_backends._runs.queued import Queued
+from result_backends._runs.sending_times import corrected
 from result_backends._runtime import clock
 from result_backends.integrations.celery import sending
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE, fleet_of
+from tests.support.outages import in_relay, server
 
-__all__ = ["fleet_of"]
+__all__ = ["fleet_of", "server"]
 
 
 @pytest.fixture
@@ -193,6 +196,44 @@ def test_the_cancellation_of_a_step_with_no_record_holds_whatever_its_senders_cl
     assert after_all_that_is_queued(fleet) == ["a", "b", "c", "d"]
 
 
+def sent_by_a_wrong_clock(fleet, signature, ahead):
+    sent_at = clock.now() + ahead * 10**6
+    with patch.object(sending, "_stores_time", lambda *args: sent_at):
+        task_id = signature.delay().id
+    eventually(lambda: corrected(fleet.store.rb_engine, task_id, sent_at) != sent_at, PATIENCE)
+
+
+@pytest.mark.parametrize("ahead", [3600, -3600])
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb"])
+def test_the_stores_clock_tells_whether_a_task_with_no_record_was_sent_before_its_cancellation(
+    fleet_of, url, ahead
+):
+    fleet = fleet_of(url)
+    fleet.store.mark_as_revoked("sent anew")
+    for task_id in "sent anew", "cancelled":
+        quiet = fleet.step(task_id).set(task_id=task_id, ignore_result=True)
+        sent_by_a_wrong_clock(fleet, quiet, ahead)
+    assert fleet.command("cancel", "--unknown", "cancelled").returncode == 0
+    fleet.worker(concurrency=1)
+    assert after_all_that_is_queued(fleet) == ["sent anew"]
+
+
+def test_a_cancellation_that_comes_before_pending_holds_whatever_the_senders_clock_says(fleet):
+    with patch.object(Queued, "add"):
+        sent_by_a_wrong_clock(fleet, fleet.step("a").set(task_id="a"), 3600)
+    fleet.store.mark_as_revoked("a")
+    fleet.worker(concurrency=1)
+    assert after_all_that_is_queued(fleet) == []
+
+
+def test_a_sender_whose_clock_is_right_stores_nothing_for_a_task_with_no_record(fleet):
+    with patch.object(Engine, "write_many") as write_many:
+        fleet.step("a").set(ignore_result=True).delay()
+        eventually(lambda: fleet.store.rb_engine.store.skew("a", may_ask=False), PATIENCE)
+        fleet.store.rb_engine.service(Queued).pop().close()
+    assert not write_many.called
+
+
 def test_a_cancelled_step_never_starts_however_often_the_one_before_it_runs(fleet):
     last = (fleet.step("a") | fleet.step("b")).delay()
     fleet.until(last, "PENDING")
@@ -237,6 +278,43 @@ def test_a_senders_late_write_leaves_no_step_of_an_ended_workflow_open(fleet, sh
     eventually(lambda: fleet.store.get_task_meta("b").status == "FAILURE")
     assert late
     assert not any(fleet.store.rb_engine.write_many(late, "store_pending"))
+
+
+@pytest.mark.parametrize(
+    ("cancelled", "state"),
+    [("before it is sent", "FAILURE"), ("while it waits", "REVOKED")],
+)
+def test_a_spooled_failure_of_a_step_replaces_only_an_earlier_sendings_cancellation(
+    fleet_of, server, cancelled, state
+):
+    fleet, late = fleet_of(server.url()), []
+    worker = fleet.worker()
+    workflow = with_fixed_ids(fleet, "chain", gate="go", then="fail")
+    if cancelled == "before it is sent":
+        fleet.store.mark_as_revoked("b")
+        with patch.object(Queued, "add", lambda queued, change: late.append(change)):
+            last = workflow.delay()
+    else:
+        fleet.until(last := workflow.delay(), "PENDING")
+        fleet.store.mark_as_revoked("b")
+    eventually(fleet.notes, PATIENCE)
+    with server.killed():
+        fleet.open("go")
+        eventually(lambda: worker.spooled() == 3, PATIENCE)
+    eventually(lambda: not (worker.spooled() or in_relay(fleet, "entries")), PATIENCE)
+    fleet.until(last, "FAILURE")
+    fleet.store.rb_engine.write_many(late, "store_pending")
+    assert fleet.meta(last.parent).status == state
+
+
+def test_a_step_that_an_operator_has_deleted_waits_again_when_its_workflow_is_sent_anew(fleet):
+    fleet.until(last := with_fixed_ids(fleet, "chain").delay(), "PENDING")
+    assert fleet.command("forget", "b").returncode == 0
+    fleet.app.control.purge()
+    with_fixed_ids(fleet, "chain", then="fail").delay()
+    fleet.until(last.parent, "PENDING")
+    fleet.worker()
+    assert fleet.until(last.parent, "FAILURE").error_type == "KeyError"
 
 
 @pytest.mark.parametrize("task", ["step", "quiet step"])

@@ -16,8 +16,10 @@ from celery.exceptions import WorkerLostError
 
 from result_backends import BackendError
 from result_backends._engine import changes
+from result_backends._engine.engine import Engine
 from result_backends._model import internal_id, new_token
 from result_backends._runs import queued
+from result_backends._runs.callers import run_now
 from result_backends._runs.keeper import Keeper
 from result_backends._runtime import clock
 from result_backends._spool import attach_spool, entries
@@ -283,6 +285,26 @@ def test_a_start_that_lands_after_its_worker_was_swept_is_failed_by_the_next_swe
     sweep_after(120)
     assert [meta.error_type for meta in store.get_many(["a", "b"]).values()] == ["TaskStuck"] * 2
     assert not roster.silent()
+
+
+@pytest.mark.parametrize("write", ["progress", "start"])
+def test_of_the_writes_that_follow_a_forget_only_a_living_workers_is_stored(main, write):
+    engine, store = main.engine, main.backend.store
+    request = Context(main.start("a").request_dict, called_directly=False)
+    run = CeleryRun(engine, main.setup, request, deliveries.delivery_of(request))
+    run.acks_late = True
+    with patch.object(Engine, "write", return_value=True) as on_its_way:
+        run_now(run.progress(1))
+    late = on_its_way.call_args.args[0] if write == "progress" else start_over(run, None)
+    store.mark_as_done("a", "its redelivery's")
+    store.forget("a")
+    assert not engine.write(late, "store_result")
+    if write == "progress":
+        assert run_now(run.progress(2))
+    else:
+        main.monitor.step()
+        main.monitor.step()
+    assert store.get_task_meta("a").status == "STARTED"
 
 
 def test_an_apps_dead_worker_is_left_to_that_apps_workers(main):

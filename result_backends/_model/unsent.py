@@ -1,0 +1,44 @@
+"""The writes for a step of a workflow that has not been sent, and which cancellation holds for it.
+
+Their run has the series ``NOT_SENT``, and as its id the time at which the workflow was sent. That
+tells one sending of a workflow from another with the same ids.
+"""
+
+from __future__ import annotations
+
+from result_backends._model.past import last_seq
+from result_backends._model.record import NOT_SENT, Record, RunInfo, last_write_time
+
+#: No write for an unsent step comes after this one. Those that end it are numbered by their time.
+LAST_UNSENT_SEQ = 2**58
+
+
+def run_of_step(workflow_at: int, seq: int) -> RunInfo:
+    """Return the run for a write that belongs to that sending of the step's workflow."""
+    return RunInfo(workflow_at, NOT_SENT, 0, seq)
+
+
+def workflow_time_of(record: Record) -> int:
+    """Return when an unsent step's workflow was sent, or 0 if the record is no such step's."""
+    return record.run.id if record.run and record.run.series == NOT_SENT else 0
+
+
+def is_of_workflow(record: Record, workflow_at: int) -> bool:
+    """Return whether a step's record has followed the PENDING of that very sending."""
+    is_own = record.run and record.run.id == workflow_at
+    return bool(is_own) or last_seq(workflow_at, record.past) >= 0
+
+
+def is_timed_before(cancellation: Record, workflow_at: int) -> bool:
+    """Return whether, by the clocks, a step was cancelled before its workflow was sent."""
+    # One that came before any PENDING may be its sender's, whose clock the store had yet to check.
+    own_time = 0 if cancellation.run else cancellation.updated_at
+    return max(own_time, last_write_time(cancellation)) < workflow_at
+
+
+def outlasts_failure(cancellation: Record, workflow_at: int) -> bool:
+    """Return whether a step stays REVOKED when an earlier one fails, which may yet go on."""
+    if is_of_workflow(cancellation, workflow_at):
+        return True
+    is_of_a_delivery = cancellation.run and cancellation.run.series != NOT_SENT
+    return not (is_of_a_delivery or is_timed_before(cancellation, workflow_at))
