@@ -353,6 +353,8 @@ def deleting(task_id: str, record: Record | None, *, lasts: bool, token: int = 0
         run = record.run
         if run and run.attempt == LAST_ATTEMPT:  # a message that is delivered again may still run
             run = run._replace(attempt=record.attempt or 0)
+        elif run and run.seq == LAST_UNSENT_SEQ:  # and a step may still be ended unsent
+            run = run._replace(seq=0)
         marks += map(token_mark, dict.fromkeys([record.token, record.first_token]))
         marks += run_marks(run), record.past or ""
     tombstone = tombstone._replace(past=joined(*marks))

@@ -11,7 +11,7 @@ from result_backends._engine.options import BRIEFLY, CallOptions, Need
 from result_backends._model import DELETED, LONGEST_ID, PENDING, REVOKED, Change, RunInfo, new_token
 from result_backends._model.order import END_SEQ, SENDERS_SEQ
 from result_backends._model.unsent import run_of_step
-from result_backends._runs.sending_times import SendingTimes
+from result_backends._runs.sending_times import Sending
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING, Batcher, Waiting
 from result_backends._spool.hooks import is_suspended
@@ -75,10 +75,9 @@ class Queued:
     """Sends one process's PENDING writes in batches. In an outage it keeps a bounded number."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._batcher = Batcher("pending", self._store)
+        self._engine = engine.using(_OPTIONS)
+        self._batcher = Batcher[Change | Sending]("pending", self._store)
         self._has_overflowed = False
-        self.times = SendingTimes(engine)
 
     def add(self, change: Change) -> None:
         if is_suspended():  # a later write could reach another test's store
@@ -90,21 +89,26 @@ class Queued:
                 MOST_WAITING,
             )
 
+    def check_time(self, sending: Sending) -> None:
+        """Have the time of a message checked, which is being sent now."""
+        if not is_suspended():
+            self._batcher.add(sending)
+
     def close(self) -> None:
         self._batcher.close()
-        self.times.close()
 
-    def _store(self, batch: list[Waiting[Change]]) -> bool:
-        engine, oldest = self._engine, clock.monotonic() - _TOO_OLD
-        due = [
-            change
-            for since, change in batch
-            if since > oldest and not engine.forgotten.since(since, change.record.task_id)
-        ]
+    def _store(self, batch: list[Waiting[Change | Sending]]) -> bool:
+        oldest = clock.monotonic() - _TOO_OLD
         try:
-            if due:
-                engine.write_many(due, "store_pending", _OPTIONS)
+            due = [self._change_for(item, since) for since, item in batch if since > oldest]
+            if any(due):
+                self._engine.write_many(list(filter(None, due)), "store_pending")
         except BackendError:  # which has been logged
             return False
         self._has_overflowed &= len(self._batcher) > len(batch)
         return True
+
+    def _change_for(self, item: Change | Sending, since: float) -> Change | None:
+        if isinstance(item, Sending):
+            return item.correction(self._engine, since)
+        return None if self._engine.forgotten.since(since, item.record.task_id) else item

@@ -12,9 +12,9 @@ from result_backends._engine.engine import Engine
 from result_backends._model import NOT_SENT, REVOKED, Record, RunInfo, last_write_time, new_token
 from result_backends._model.order import END_SEQ, has_ended_it
 from result_backends._model.unsent import is_of_workflow, is_timed_before, run_of_step
-from result_backends._runs import sending_times
+from result_backends._runs.sending_times import Sending
 from result_backends._runtime import clock
-from result_backends.errors import DecodeError
+from result_backends.errors import BackendError, DecodeError
 from result_backends.integrations.celery.deliveries import Delivery
 
 AFTER_A_CANCELLED_STEP = "an earlier step was cancelled"
@@ -27,11 +27,9 @@ class Discarded(Ignore):  # type: ignore[misc]
 
 
 def is_meant_for(
-    engine: Engine, head: Record | None, delivery: Delivery, request: Any, is_tracked: bool
+    engine: Engine, head: Record, delivery: Delivery, request: Any, is_tracked: bool
 ) -> bool:
-    """Return whether this record cancels that delivery. Clocks are the last resort."""
-    if head is None or head.state != REVOKED:
-        return False
+    """Return whether this REVOKED cancels that delivery. Clocks are the last resort."""
     if REVOKED in engine.settings.final_states:  # no outcome could replace it
         return True
     if is_of_workflow(head, delivery.workflow_at):  # a redelivered step sends the next one twice
@@ -47,7 +45,10 @@ def is_meant_for(
         return False
     if request.replaced_task_nesting:  # it is sent later than the task whose id it bears
         return True
-    return sending_times.corrected(engine, head.task_id, delivery.sent_at) <= last_write_time(head)
+    sent_at = delivery.sent_at
+    with suppress(BackendError):
+        sent_at = Sending(head.task_id, sent_at).true_time(engine)
+    return sent_at <= last_write_time(head)
 
 
 def run_of_unsent(engine: Engine, task_id: str, state: str, workflow_at: int) -> RunInfo | None:

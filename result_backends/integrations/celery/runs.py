@@ -115,8 +115,12 @@ class CeleryRun(Run):
         return None
 
     def is_cancelled_by(self, head: Record | None) -> bool:
-        if cancelling.is_meant_for(
-            self.engine, head, self.delivery, self.request, self._setup.tracking
+        if (
+            head
+            and head.state == REVOKED
+            and cancelling.is_meant_for(
+                self.engine.using(BRIEF), head, self.delivery, self.request, self._setup.tracking
+            )
         ):
             self._cancellation = head
             return True
@@ -194,7 +198,8 @@ class CeleryRun(Run):
             written = await send(**guarded)
             if written.result is not REFUSED:
                 return written
-            if await caller.call(self.engine, self.read_head) is not None:
+            head = await caller.call(self.engine, self.read_head)
+            if head and head.state in READY_STATES:
                 return written
         return await send(**terms)
 

@@ -14,6 +14,7 @@ from result_backends._engine.engine import Engine
 from result_backends._model import LONGEST_ID, PENDING, Change, RunInfo, new_token
 from result_backends._model.order import Place
 from result_backends._runs import queued
+from result_backends._runs.sending_times import Sending
 from result_backends._runtime import clock
 from result_backends.integrations._runs import tags_in
 from result_backends.integrations.celery import deliveries, hiding, running
@@ -92,9 +93,9 @@ def _sending_time(engine: Engine, task_id: str, may_check: bool, has_record: boo
     """Return the time for a message, and have it checked unless PENDING keeps the clocks known."""
     if not may_check or (has_record and engine.store.skew(task_id, may_ask=False)):
         return _stores_time(engine, task_id)
-    times = engine.service(queued.Queued).get().times
-    times.add(task_id, sent_at := _stores_time(engine, task_id))
-    return sent_at
+    background = engine.service(queued.Queued).get()
+    background.check_time(sending := Sending(task_id, _stores_time(engine, task_id)))
+    return sending.at
 
 
 def _before_publish(

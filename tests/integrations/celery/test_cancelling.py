@@ -7,7 +7,7 @@ from celery import chord, version_info
 
 from result_backends._engine.engine import Engine
 from result_backends._runs.queued import Queued
-from result_backends._runs.sending_times import corrected
+from result_backends._runs.sending_times import Sending
 from result_backends._runtime import clock
 from result_backends.integrations.celery import sending
 from result_backends.testing.contract.helpers import eventually
@@ -200,7 +200,9 @@ def sent_by_a_wrong_clock(fleet, signature, ahead):
     sent_at = clock.now() + ahead * 10**6
     with patch.object(sending, "_stores_time", lambda *args: sent_at):
         task_id = signature.delay().id
-    eventually(lambda: corrected(fleet.store.rb_engine, task_id, sent_at) != sent_at, PATIENCE)
+    eventually(
+        lambda: Sending(task_id, sent_at).true_time(fleet.store.rb_engine) != sent_at, PATIENCE
+    )
 
 
 @pytest.mark.parametrize("ahead", [3600, -3600])
@@ -305,6 +307,14 @@ def test_a_spooled_failure_of_a_step_replaces_only_an_earlier_sendings_cancellat
     fleet.until(last, "FAILURE")
     fleet.store.rb_engine.write_many(late, "store_pending")
     assert fleet.meta(last.parent).status == state
+
+
+def test_a_step_that_was_deleted_and_then_forgotten_fails_with_the_one_before_it(fleet):
+    fleet.until(last := with_fixed_ids(fleet, "chain", then="fail").delay(), "PENDING")
+    assert fleet.command("forget", "b").returncode == 0
+    fleet.store.forget("b")
+    fleet.worker()
+    assert fleet.until(last.parent, "FAILURE").error_type == "KeyError"
 
 
 def test_a_step_that_an_operator_has_deleted_waits_again_when_its_workflow_is_sent_anew(fleet):
