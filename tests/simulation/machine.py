@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, stateful
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture.engine import ConjectureRunner
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from tests.simulation.actors import RUNNERS, Features
 from tests.simulation.fleet import Fleet
@@ -162,5 +163,7 @@ def search(seed, runs, report, store=MEMORY, stop_at=None, shrink=False, **fixed
     with pytest.MonkeyPatch.context() as patch:
         # Two runs in three would be near copies of an earlier one, and no setting turns that off.
         patch.setattr(ConjectureRunner, "generate_mutations_from", lambda *_: None, raising=False)
+        # It would also draw constants from whatever modules other tests have loaded.
+        patch.setattr(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None)
         stateful.run_state_machine_as_test(machine, settings=settings)
     return report

@@ -611,7 +611,7 @@ class Model:
                 continue
             has_expired = run.outcome_at + self._expires < self._world.time
             was_fenced = run.claims and (run.disturbed or not self.holds_record(run))
-            was_fenced |= run.kind == "celery" and self._was_stopped(run)
+            was_fenced |= run.kind in ("celery", "report") and self._was_stopped(run)
             rule, text = run.refusal or ("arrives", f"the outcome of {run.name} never arrived")
             excuse = has_expired and not run.refusal and "expired"
             self.check(rule, run.accounted_for or was_fenced, text, excuse)
