@@ -76,39 +76,36 @@ class Queued:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine.using(_OPTIONS)
-        self._batcher = Batcher[Change | Sending]("pending", self._store)
+        self._batcher = Batcher("pending", self._store)
         self._has_overflowed = False
 
-    def add(self, change: Change) -> None:
+    def add(self, change: Change | None, sending: Sending | None = None) -> None:
+        """Have a change stored, or the time of a message checked, or both."""
         if is_suspended():  # a later write could reach another test's store
-            self._store([Waiting(clock.monotonic(), change)])
-        elif not (self._batcher.add(change) or self._has_overflowed):
+            self._store([Waiting(clock.monotonic(), (change, None))])
+        elif not (self._batcher.add((change, sending)) or self._has_overflowed) and change:
             self._has_overflowed = True
             logger.warning(
                 "%d tasks wait to be stored as PENDING. Further ones get a record when they run.",
                 MOST_WAITING,
             )
 
-    def check_time(self, sending: Sending) -> None:
-        """Have the time of a message checked, which is being sent now."""
-        if not is_suspended():
-            self._batcher.add(sending)
-
     def close(self) -> None:
         self._batcher.close()
 
-    def _store(self, batch: list[Waiting[Change | Sending]]) -> bool:
-        oldest = clock.monotonic() - _TOO_OLD
+    def _store(self, batch: list[Waiting[tuple[Change | None, Sending | None]]]) -> bool:
+        engine, oldest = self._engine, clock.monotonic() - _TOO_OLD
+        recent = [(since, *item) for since, item in batch if since > oldest]
+        due = [
+            change
+            for since, change, _ in recent
+            if change and not engine.forgotten.since(since, change.record.task_id)
+        ]
         try:
-            due = [self._change_for(item, since) for since, item in batch if since > oldest]
-            if any(due):
-                self._engine.write_many(list(filter(None, due)), "store_pending")
+            due += filter(None, (each.correction(engine) for _, _, each in recent if each))
+            if due:
+                engine.write_many(due, "store_pending")
         except BackendError:  # which has been logged
             return False
         self._has_overflowed &= len(self._batcher) > len(batch)
         return True
-
-    def _change_for(self, item: Change | Sending, since: float) -> Change | None:
-        if isinstance(item, Sending):
-            return item.correction(self._engine, since)
-        return None if self._engine.forgotten.since(since, item.record.task_id) else item

@@ -20,29 +20,29 @@ _NEAR_ENOUGH = 100_000
 
 
 class Sending(NamedTuple):
-    """Names one message. Its methods raise ``BackendError`` if the store fails."""
+    """Describes a message whose time is to be checked."""
 
     task_id: str
-    #: The time that the message gives.
+    #: The time that the message gives, and that moment by ``clock.monotonic``.
     at: int
+    moment: float
 
-    def correction(self, engine: Engine, since: float) -> Change | None:
-        """Return the change that stores its true time, if that is another.
-
-        ``since`` is when it was sent, by ``clock.monotonic``.
-        """
+    def correction(self, engine: Engine) -> Change | None:
+        """Return the change that stores its true time, if that is another. It asks the store."""
         if (skew := engine.skew(self.task_id, "store_pending")) is None:
             return None
-        true_time = clock.now() + skew.behind - round((clock.monotonic() - since) * 1e6)
-        if abs(true_time - self.at) <= skew.error + _NEAR_ENOUGH:
+        actual = clock.now() + skew.behind - round((clock.monotonic() - self.moment) * 1e6)
+        if abs(actual - self.at) <= skew.error + _NEAR_ENOUGH:
             return None
         ttl = messages.lifetime(engine, 0)
-        return changes.internal(self._record_id(), _CORRECTION, b"%d" % true_time, ttl)
+        return changes.internal(_id(self.task_id, self.at), _CORRECTION, b"%d" % actual, ttl)
 
-    def true_time(self, engine: Engine) -> int:
-        """Return when it was sent by the store's clock."""
-        found = engine.read(self._record_id(), "get_task_meta")
-        return int(found.payload) if found else self.at
 
-    def _record_id(self) -> str:
-        return internal_id("sent", f"{self.at} {self.task_id}")
+def true_time(engine: Engine, task_id: str, sent_at: int) -> int:
+    """Return when a task was sent by the store's clock, given the time in its message."""
+    found = engine.read(_id(task_id, sent_at), "get_task_meta")
+    return int(found.payload) if found else sent_at
+
+
+def _id(task_id: str, sent_at: int) -> str:
+    return internal_id("sent", f"{sent_at} {task_id}")

@@ -12,7 +12,7 @@ from result_backends._engine.engine import Engine
 from result_backends._model import NOT_SENT, REVOKED, Record, RunInfo, last_write_time, new_token
 from result_backends._model.order import END_SEQ, has_ended_it
 from result_backends._model.unsent import is_of_workflow, is_timed_before, run_of_step
-from result_backends._runs.sending_times import Sending
+from result_backends._runs.sending_times import true_time
 from result_backends._runtime import clock
 from result_backends.errors import BackendError, DecodeError
 from result_backends.integrations.celery.deliveries import Delivery
@@ -47,7 +47,7 @@ def is_meant_for(
         return True
     sent_at = delivery.sent_at
     with suppress(BackendError):
-        sent_at = Sending(head.task_id, sent_at).true_time(engine)
+        sent_at = true_time(engine, head.task_id, sent_at)
     return sent_at <= last_write_time(head)
 
 

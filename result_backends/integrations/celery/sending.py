@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from celery import current_app, signals
@@ -30,10 +31,17 @@ RERUN_HEADER = "rb_rerun"
 #: Seconds for which PENDING outlasts a message that expires.
 _AFTER_EXPIRY = 60.0
 
+
+class _Background(NamedTuple):
+    queue: queued.Queued
+    pending: list[Change]
+    sending: Sending | None
+
+
 #: The backend that has heard of the task which this thread is about to send, and that task's id.
 _announced: ContextVar[tuple[Writing, Any] | None] = ContextVar("sending", default=None)
 #: What to store once the broker has that task.
-_to_store: ContextVar[tuple[queued.Queued, list[Change]] | None] = ContextVar("sent", default=None)
+_to_store: ContextVar[_Background | None] = ContextVar("sent", default=None)
 
 
 class _Message(NamedTuple):
@@ -89,15 +97,6 @@ def _stores_time(engine: Engine, task_id: str) -> int:
     return clock.now() + engine.clock_lag(task_id)
 
 
-def _sending_time(engine: Engine, task_id: str, may_check: bool, has_record: bool) -> int:
-    """Return the time for a message, and have it checked unless PENDING keeps the clocks known."""
-    if not may_check or (has_record and engine.store.skew(task_id, may_ask=False)):
-        return _stores_time(engine, task_id)
-    background = engine.service(queued.Queued).get()
-    background.check_time(sending := Sending(task_id, _stores_time(engine, task_id)))
-    return sending.at
-
-
 def _before_publish(
     sender: str, properties: Meta, body: Any, headers: Meta, routing_key: Any = None, **_: Any
 ) -> None:
@@ -148,11 +147,13 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
     task_id, name, headers, fields, expires_in, workflow_at = message
     setup, place = backend.rb_setup, Place.first()
     engine, pending = setup.engine, list[Change]()
-    has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
-    anew = workflow_at is None
-    sent_at = _sending_time(engine, task_id, setup.tracking and anew, has_record)
-    workflow_at = sent_at if workflow_at is None else workflow_at
+    sent_at, sending = _stores_time(engine, task_id), None
+    anew, workflow_at = workflow_at is None, sent_at if workflow_at is None else workflow_at
     fields = {**fields, **workflow_fields(headers.get, task_id)}
+    has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
+    # After the first, PENDING writes keep the store's time known.
+    if setup.tracking and anew and not (has_record and engine.store.skew(task_id, may_ask=False)):
+        sending = Sending(task_id, sent_at, clock.monotonic())
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
         change = queued.pending(engine, task_id, name, place.series, fields, anew=anew)
         if expires_in is not None:  # after which the broker may drop it, and tell nobody
@@ -165,8 +166,8 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
         flags += deliveries.RECORDED
     headers[deliveries.PLACE] = place.to_text()
     headers[deliveries.SENT] = Sent(sent_at, flags, workflow_at).to_text()
-    if pending:
-        _to_store.set((engine.service(queued.Queued).get(), pending))
+    if pending or sending:
+        _to_store.set(_Background(engine.service(queued.Queued).get(), pending, sending))
     if has_record and setup.record_pending:
         terms = changes.Terms({**fields, "run": RunInfo(new_token(), *place.previous(), seq=1)})
         backend.rb_send(
@@ -211,8 +212,8 @@ def beginning_chord(backend: Writing, callback: Any) -> Iterator[None]:
 def _after_publish(**_: Any) -> None:
     if to_store := _to_store.get():
         _to_store.set(None)
-        for change in to_store[1]:
-            to_store[0].add(change)
+        for change, sending in zip_longest(to_store.pending, [to_store.sending]):
+            to_store.queue.add(change, sending)
 
 
 signals.before_task_publish.connect(_before_publish)

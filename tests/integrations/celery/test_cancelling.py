@@ -7,7 +7,7 @@ from celery import chord, version_info
 
 from result_backends._engine.engine import Engine
 from result_backends._runs.queued import Queued
-from result_backends._runs.sending_times import Sending
+from result_backends._runs.sending_times import true_time
 from result_backends._runtime import clock
 from result_backends.integrations.celery import sending
 from result_backends.testing.contract.helpers import eventually
@@ -200,9 +200,7 @@ def sent_by_a_wrong_clock(fleet, signature, ahead):
     sent_at = clock.now() + ahead * 10**6
     with patch.object(sending, "_stores_time", lambda *args: sent_at):
         task_id = signature.delay().id
-    eventually(
-        lambda: Sending(task_id, sent_at).true_time(fleet.store.rb_engine) != sent_at, PATIENCE
-    )
+    eventually(lambda: true_time(fleet.store.rb_engine, task_id, sent_at) != sent_at, PATIENCE)
 
 
 @pytest.mark.parametrize("ahead", [3600, -3600])
@@ -221,7 +219,8 @@ def test_the_stores_clock_tells_whether_a_task_with_no_record_was_sent_before_it
 
 
 def test_a_cancellation_that_comes_before_pending_holds_whatever_the_senders_clock_says(fleet):
-    with patch.object(Queued, "add"):
+    add = Queued.add
+    with patch.object(Queued, "add", lambda queued, _, sending: add(queued, None, sending)):
         sent_by_a_wrong_clock(fleet, fleet.step("a").set(task_id="a"), 3600)
     fleet.store.mark_as_revoked("a")
     fleet.worker(concurrency=1)
@@ -274,7 +273,7 @@ def test_a_senders_late_write_leaves_no_step_of_an_ended_workflow_open(fleet, sh
     fleet.worker()
     fleet.store.mark_as_revoked("b")
     late = []
-    with patch.object(Queued, "add", lambda queued, change: late.append(change)):
+    with patch.object(Queued, "add", lambda queued, change, *_: late.append(change)):
         last = with_fixed_ids(fleet, shape, then="fail").delay()
     fleet.until(last, "FAILURE")
     eventually(lambda: fleet.store.get_task_meta("b").status == "FAILURE")
@@ -294,7 +293,7 @@ def test_a_spooled_failure_of_a_step_replaces_only_an_earlier_sendings_cancellat
     workflow = with_fixed_ids(fleet, "chain", gate="go", then="fail")
     if cancelled == "before it is sent":
         fleet.store.mark_as_revoked("b")
-        with patch.object(Queued, "add", lambda queued, change: late.append(change)):
+        with patch.object(Queued, "add", lambda queued, change, *_: late.append(change)):
             last = workflow.delay()
     else:
         fleet.until(last := workflow.delay(), "PENDING")

@@ -1,5 +1,6 @@
 """Hidden arguments and the credentials in errors stay out of whatever Celery's backend writes."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from uuid import UUID
@@ -66,7 +67,11 @@ def stranger(client):
 
 
 def is_stored(folder):
-    return any(SECRET.encode() in path.read_bytes() for path in folder.glob("*.db*"))
+    for path in folder.glob("*.db*"):
+        with suppress(FileNotFoundError):  # a journal goes when its transaction ends
+            if SECRET.encode() in path.read_bytes():
+                return True
+    return False
 
 
 LONG = "word " * 400
