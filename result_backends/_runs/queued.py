@@ -75,7 +75,7 @@ class Queued:
     """Sends one process's PENDING writes in batches. In an outage it keeps a bounded number."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine.using(_OPTIONS)
+        self._engine = engine
         self._batcher = Batcher("pending", self._store)
         self._has_overflowed = False
 
@@ -94,7 +94,7 @@ class Queued:
         self._batcher.close()
 
     def _store(self, batch: list[Waiting[tuple[Change | None, Sending | None]]]) -> bool:
-        engine, oldest = self._engine, clock.monotonic() - _TOO_OLD
+        engine, oldest = self._engine.using(_OPTIONS), clock.monotonic() - _TOO_OLD
         recent = [(since, *item) for since, item in batch if since > oldest]
         due = [
             change
