@@ -51,6 +51,12 @@ def is_meant_for(
     return sent_at <= last_write_time(head)
 
 
+def awaits_a_sending(head: Record, delivery: Delivery) -> bool:
+    """Return whether a REVOKED holds for a delivery only because neither shows which came first."""
+    has_own_time = delivery.sent_at and delivery.sent_at == delivery.workflow_at
+    return head.run is None and not has_own_time
+
+
 def run_of_unsent(engine: Engine, task_id: str, state: str, workflow_at: int) -> RunInfo | None:
     """Return the run for a write that ends a step, for that sending and for no later."""
     if workflow_at:

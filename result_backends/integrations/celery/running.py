@@ -19,7 +19,15 @@ from celery.app.task import Context
 from result_backends._engine import changes
 from result_backends._engine.store import NEWEST_ENTRIES
 from result_backends._journal.thinning import Thinning
-from result_backends._model import PENDING, REVOKED, STARTED, Change, Record, is_of_run
+from result_backends._model import (
+    PENDING,
+    REVOKED,
+    STARTED,
+    Change,
+    Record,
+    is_of_run,
+    last_write_time,
+)
 from result_backends._model.order import END_SEQ
 from result_backends._runs import messages, queued
 from result_backends._runs.callers import run_now, unless_down
@@ -106,7 +114,10 @@ class Running:
         head = run.read_head(within=shortest_time_limit(self._task, run.request) / 4)
         if head and head.state == REVOKED:
             if run.is_cancelled_by(head):
-                return _discarded(cancelling.reason_in(run.engine, head))
+                reason = cancelling.reason_in(run.engine, head)
+                if self._ignores_result and cancelling.awaits_a_sending(head, run.delivery):
+                    self._use_up(head, reason)
+                return _discarded(reason)
             head = self._end_cancellation(head)
         run.acks_late = self._task.acks_late
         run.spares_failure = run.acks_late and not (head and head.state == states.FAILURE)
@@ -144,6 +155,17 @@ class Running:
         change = queued.pending(run.engine, run.task_id, head.name, run.place.series, fields)
         self._write(changes.if_unchanged(change._replace(only=None), head))
         return run.read_head()
+
+    def _use_up(self, head: Record, reason: str) -> None:
+        """Tie a cancellation to this sending, as a stored result would, so that later ones run."""
+        run, engine = self.run, self.run.engine
+        if workflow_at := run.delivery.workflow_at:  # which may send this step again
+            unsent = cancelling.run_of_unsent(engine, run.task_id, REVOKED, workflow_at)
+            terms = changes.Terms({"run": unsent, "made_at": last_write_time(head)})
+            change = changes.state(engine, run.task_id, reason, REVOKED, terms=terms)
+        else:
+            change = run.prepare(REVOKED, exceptions.TaskRevokedError(reason))()
+        self._write(changes.if_unchanged(change, head))
 
     def _store_start(self) -> None:
         """Store STARTED as ``track_started`` would, unless the store fails."""

@@ -235,6 +235,48 @@ def test_a_sender_whose_clock_is_right_stores_nothing_for_a_task_with_no_record(
     assert not write_many.called
 
 
+@pytest.mark.parametrize("kind", ["step", "link", "message with no time"])
+@pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb", "memcached"])
+def test_the_cancellation_of_a_task_with_no_record_stops_one_sending_only(fleet_of, url, kind):
+    def send():
+        quiet = fleet.step("quiet").set(task_id="quiet", ignore_result=True)
+        if kind == "step":
+            (fleet.step("a") | quiet).delay()
+        elif kind == "link":
+            fleet.step("a").apply_async(link=quiet)
+        else:
+            with patch.object(sending, "_backend_for", return_value=None):
+                quiet.delay()
+
+    def count_runs():
+        after_all_that_is_queued(fleet)
+        return after_all_that_is_queued(fleet).count("quiet")
+
+    fleet = fleet_of(url)
+    send()
+    fleet.store.mark_as_revoked("quiet", "why")
+    fleet.worker(concurrency=1)
+    assert (count_runs(), str(fleet.store.get_task_meta("quiet").result)) == (0, "why")
+    send()
+    assert (count_runs(), fleet.store.get_task_meta("quiet").exists) == (1, False)
+
+
+@pytest.mark.parametrize("kind", ["step", "first task"])
+def test_no_copy_of_a_cancelled_sending_with_no_record_starts(fleet, kind):
+    quiet = fleet.step("quiet").set(task_id="quiet", ignore_result=True)
+    (fleet.step("a") | quiet if kind == "step" else quiet).delay()
+    fleet.store.mark_as_revoked("quiet")
+    with fleet.app.connection_for_write() as connection:
+        client = connection.default_channel.client
+        client.lpush("celery", message := client.rpop("celery"))
+        worker = fleet.worker(concurrency=1)
+        after_all_that_is_queued(fleet)
+        after_all_that_is_queued(fleet)
+        client.lpush("celery", message)
+    eventually(lambda: worker.log().count("[quiet] received") == 2, PATIENCE)
+    assert "quiet" not in after_all_that_is_queued(fleet)
+
+
 def test_a_cancelled_step_never_starts_however_often_the_one_before_it_runs(fleet):
     last = (fleet.step("a") | fleet.step("b")).delay()
     fleet.until(last, "PENDING")
