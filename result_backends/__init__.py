@@ -23,7 +23,17 @@ from result_backends.errors import (
     WaitTimeout,
 )
 from result_backends.events import Event
-from result_backends.meta import Entry, FailureGroup, Health, Page, Stats, TaskMeta, Timing, Write
+from result_backends.meta import (
+    Entry,
+    FailureGroup,
+    Health,
+    Page,
+    Stats,
+    TaskMeta,
+    Timing,
+    Workflow,
+    Write,
+)
 from result_backends.retry.backoff import Exponential, Linear, ObanBackoff, Polynomial, Schedule
 from result_backends.retry.policy import RetryPolicy
 
@@ -92,6 +102,7 @@ __all__ = [
     "Tracker",
     "UnsupportedOperation",
     "WaitTimeout",
+    "Workflow",
     "Write",
     "__version__",
     "current_task",

@@ -39,6 +39,7 @@ from result_backends._spool import attach_spool, with_backlog
 from result_backends._upkeep import purging, sweeping
 from result_backends._waiting import waiting
 from result_backends._waiting.watcher import Watcher
+from result_backends._workflows import reading
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import ConfigurationError
 from result_backends.meta import (
@@ -52,6 +53,7 @@ from result_backends.meta import (
     Page,
     Stats,
     TaskMeta,
+    Workflow,
     Write,
 )
 from result_backends.settings import (
@@ -398,6 +400,7 @@ class Backend(Hooks):
             error_type: Only failures with this class of error, such as ``"KeyError"``.
             worker: Only tasks whose last write named this worker.
             queue: The same, for a queue.
+            root_id: Only the tasks of the workflow that has this root, which is among them.
             finished_since: Only tasks that became ready at or after this time.
             finished_until: Only tasks that became ready before this time.
 
@@ -410,6 +413,14 @@ class Backend(Hooks):
             )
             payloads: Literal["all", "none"] = "all" if payload else "none"
             return listing.list_tasks(self.rb_engine, wanted, limit, cursor, payloads)
+
+    def workflow(self, task_id: TaskId, *, payload: bool = True) -> Workflow:
+        """Read the workflow that has this task: its first task, and all that descend from that.
+
+        ``payload`` is as in ``get_task_meta``. Raises as ``list_tasks`` does.
+        """
+        with self.rb_engine.traced("workflow"):
+            return reading.read(self.rb_engine, check_id(task_id), payload)
 
     def count_tasks(self, **filters: Unpack[Filters]) -> int:
         """Count the tasks that ``list_tasks`` would give with these filters."""

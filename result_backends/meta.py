@@ -19,6 +19,7 @@ from result_backends._model import (
     SUCCESS,
     Record,
     TaskId,
+    root_of,
     run_start,
 )
 from result_backends.codec.fields import with_payload_fields
@@ -89,6 +90,7 @@ class TaskMeta:
         *("task_id", "status", "result", "traceback", "name", "extra", "created_at"),
         *("started_at", "updated_at", "date_done", "expires_at", "exists", "ready", "source"),
         *("tags", "worker", "queue", "attempt", "error_type", "run_started_at"),
+        *("root_id", "parent_id"),
     )
 
     def __init__(self, task_id: str, record: Record | None, codec: Codec, source: str) -> None:
@@ -181,6 +183,16 @@ class TaskMeta:
     def error_type(self) -> str | None:
         """Return the name of a FAILURE's class of error, such as ``"KeyError"``."""
         return cast("str | None", self._field("error_type"))
+
+    @property
+    def root_id(self) -> str | None:
+        """Return the id of the first task of this one's workflow, which may be its own."""
+        return root_of(record) if (record := self._record) else None
+
+    @property
+    def parent_id(self) -> str | None:
+        """Return the id of the task that sent this one, or that it follows, if there is one."""
+        return record.parent_id if (record := self._record) else None
 
     @property
     def created_at(self) -> datetime | None:
@@ -354,6 +366,20 @@ class Page:
 
     items: list[TaskMeta]
     next_cursor: str | None
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """Holds a task and all that descend from it, as they were read."""
+
+    root_id: str
+    #: In the order of sending. It is empty if the id is unknown or has expired.
+    tasks: list[TaskMeta]
+    #: FAILURE or REVOKED once a task is, SUCCESS once all are, PENDING until one has started, and
+    #: otherwise STARTED.
+    status: str
+    #: The task that failed first, and not one that failed only because of it.
+    first_failure: TaskMeta | None
 
 
 @dataclass(frozen=True)

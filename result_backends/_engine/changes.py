@@ -357,7 +357,7 @@ def deleting(task_id: str, record: Record | None, *, lasts: bool, token: int = 0
             run = run._replace(seq=0)
         marks += map(token_mark, dict.fromkeys([record.token, record.first_token]))
         marks += run_marks(run), record.past or ""
-    tombstone = tombstone._replace(past=joined(*marks))
+    tombstone = tombstone._replace(past=joined(*marks), root_id=record and record.root_id)
     # With no record it is merged as any write is, and so keeps the past of an earlier tombstone.
     return if_unchanged(Change(tombstone, ttl, verbatim=record is not None, deletes=True), record)
 

@@ -179,7 +179,7 @@ class HookStore:
         )
         if not (scan or listing):
             return None
-        return Searcher(scan, listing, count, self._backend._open_finder())
+        return Searcher(scan, listing, count, self._backend._open_finder(), self._hook("_workflow"))
 
     @cached_property
     def journal(self) -> Journal | None:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _SHORTCUTS = {
     "_read_heads": {"_read"},
     "_open_finder": {"_list", "_scan", "_count"},
+    "_workflow": {"_list", "_scan"},
     "_tombstones": {"_delete"},
 }
 
@@ -114,6 +115,10 @@ class Hooks(ABC):
     def _count(self) -> Mapping[str, int]:
         """Count the live records in each state."""
         raise lacks(self.store_name, "count its records")
+
+    def _workflow(self, root_id: str) -> Sequence[str] | None:
+        """Return at least the ids of the records with this ``root_id``, or None to list all."""
+        return None
 
     # Expiry, for a server that does not remove records by itself.
 

@@ -85,6 +85,7 @@ class Searcher(NamedTuple):
     list: Callable[[Query], Sequence[Record]] | None
     count_by_state: Callable[[], Mapping[str, int]] | None
     finder: Finder | None
+    workflow: Callable[[str], Sequence[str] | None]
 
 
 class Groups(NamedTuple):

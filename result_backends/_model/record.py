@@ -142,6 +142,11 @@ def run_start(record: Record) -> int | None:
     return record.run_started_at or record.started_at
 
 
+def root_of(record: Record) -> str:
+    """Return the id that names a task's workflow. A task that nothing has sent is its own root."""
+    return record.root_id or record.task_id
+
+
 def first_write_time(record: Record) -> int:
     """Return when the record's first write was made, by the store's clock."""
     return record.first_made_at or record.created_at

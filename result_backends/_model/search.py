@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
-from result_backends._model.record import Record
+from result_backends._model.record import Record, root_of
 
 Position = tuple[int, str]
 Field = Literal["name", "state", "error_type"]
@@ -69,6 +69,8 @@ class Search(NamedTuple):
     queue: str | None = None
     #: Take only one record in so many. It needs no payload, and of its fields only its times.
     sample: int | None = None
+    #: Take only the tasks of this workflow, its root among them. No ``Finder`` is given this.
+    root_id: str | None = None
 
     def query(self) -> Query:
         """Return as much of this search as a store's ``_list`` can apply."""
@@ -98,6 +100,7 @@ class Search(NamedTuple):
             and self.error_type in (None, record.error_type or "")
             and self.worker in (None, record.worker)
             and self.queue in (None, record.queue)
+            and self.root_id in (None, root_of(record))
         )
 
 

@@ -11,6 +11,8 @@ STATES = READY_STATES | {PENDING, STARTED, RETRY}
 
 #: Celery's ``AbortableTask`` is asked to stop with this state.
 ABORTED = "ABORTED"
+#: A Celery task that ends without an outcome, or is dropped from its chain, has this state.
+IGNORED = "IGNORED"
 #: The states that ask a running task to stop.
 CANCELLED_STATES = frozenset({REVOKED, ABORTED})
 #: The state of a stored value that is no record of ours.

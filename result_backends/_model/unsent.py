@@ -23,6 +23,11 @@ def workflow_time_of(record: Record) -> int:
     return record.run.id if record.run and record.run.series == NOT_SENT else 0
 
 
+def never_ran(record: Record) -> bool:
+    """Return whether a record is that of a later step which no worker has had."""
+    return bool(record.run and record.run.series == NOT_SENT and not record.worker)
+
+
 def is_of_workflow(record: Record, workflow_at: int) -> bool:
     """Return whether a step's record has followed the PENDING of that very sending."""
     is_own = record.run and record.run.id == workflow_at

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from result_backends._engine import changes
@@ -71,6 +72,12 @@ def never_sent(engine: Engine, task_id: str, name: str, state: str) -> Change:
     return changes.sparing(change, DELETED)
 
 
+@dataclass(slots=True)
+class _Item:
+    change: Change | None
+    sending: Sending | None
+
+
 class Queued:
     """Sends one process's PENDING writes in batches. In an outage it keeps a bounded number."""
 
@@ -82,20 +89,26 @@ class Queued:
     def add(self, change: Change | None, sending: Sending | None = None) -> None:
         """Have a change stored, or the time of a message checked, or both."""
         if is_suspended():  # a later write could reach another test's store
-            self._store([Waiting(clock.monotonic(), (change, None))])
-        elif not (self._batcher.add((change, sending)) or self._has_overflowed) and change:
+            self._store([Waiting(clock.monotonic(), _Item(change, None))])
+        elif not (self._batcher.add(_Item(change, sending)) or self._has_overflowed) and change:
             self._has_overflowed = True
             logger.warning(
                 "%d tasks wait to be stored as PENDING. Further ones get a record when they run.",
                 MOST_WAITING,
             )
 
+    def flush(self) -> None:
+        """Store what waits now, on this thread, unless the store is down."""
+        spool = self._engine.spool
+        if not (spool and spool.store_is_down()):
+            self._store([each for each in self._batcher.waiting() if each.item.change])
+
     def close(self) -> None:
         self._batcher.close()
 
-    def _store(self, batch: list[Waiting[tuple[Change | None, Sending | None]]]) -> bool:
+    def _store(self, batch: list[Waiting[_Item]]) -> bool:
         engine, oldest = self._engine.using(_OPTIONS), clock.monotonic() - _TOO_OLD
-        recent = [(since, *item) for since, item in batch if since > oldest]
+        recent = [(since, item.change, item.sending) for since, item in batch if since > oldest]
         due = [
             change
             for since, change, _ in recent
@@ -107,5 +120,7 @@ class Queued:
                 engine.write_many(due, "store_pending")
         except BackendError:  # which has been logged
             return False
+        for _, item in batch:
+            item.change = item.sending = None
         self._has_overflowed &= len(self._batcher) > len(batch)
         return True

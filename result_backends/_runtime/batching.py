@@ -66,6 +66,10 @@ class Batcher(Generic[T]):
         self._thread.wake()
         return True
 
+    def waiting(self) -> list[Waiting[T]]:
+        """Return the items that wait, unless the last batch has failed. They stay here."""
+        return [] if self._is_failing else list(self._waiting.copy())
+
     def close(self) -> None:
         """Give what waits one last try, and wait a moment for that unless the last has failed."""
         self._at_exit.cancel()

@@ -12,6 +12,8 @@ from result_backends._model import (
     LONGEST_FIELD,
     LONGEST_ID,
     READY_STATES,
+    TaskId,
+    check_id,
     check_states,
     check_tag,
     check_text,
@@ -29,6 +31,7 @@ class MoreFilters(TypedDict, total=False):
     error_type: str | None
     worker: str | None
     queue: str | None
+    root_id: TaskId | None
     finished_since: Moment | None
     finished_until: Moment | None
 
@@ -76,6 +79,7 @@ def select(filters: Mapping[str, Any]) -> Selection:
         error_type=text("error_type", LONGEST_FIELD),
         worker=text("worker", LONGEST_FIELD),
         queue=text("queue", LONGEST_FIELD),
+        root_id=check_id(given["root_id"]) if "root_id" in given else None,
     )
     states = check_states(given["state"]) if "state" in given else None
     if "error_type" in given or given.keys() & {"finished_since", "finished_until"}:

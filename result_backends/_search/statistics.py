@@ -51,7 +51,7 @@ class _Tallies:
 
     def ask(self, engine: Engine, operation: str, selection: Selection) -> bool:
         """Have the store count, and return whether it can."""
-        if (finder := searcher_of(engine).finder) is None:
+        if (finder := searcher_of(engine).finder) is None or selection.search.root_id:
             return False
         search, states = store_search(selection), selection.states
         if states == frozenset():

@@ -9,7 +9,7 @@ from typing import TypeVar
 from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
 from result_backends._engine.store import Searcher
-from result_backends._model import INTERNAL_CREATED_AT, Record, is_internal
+from result_backends._model import INTERNAL_CREATED_AT, Record, is_internal, position
 from result_backends._model.search import Found, Search, found_of
 from result_backends._search.filters import STEP, Selection
 from result_backends.codec.fields import with_payload_fields
@@ -80,6 +80,16 @@ def reread(
     return [found[task_id] for task_id in task_ids if task_id in found]
 
 
+def _of_workflow(engine: Engine, operation: str, root_id: str, heads: bool) -> Iterator[Record]:
+    """Yield a workflow's records newest first, and perhaps some others."""
+    task_ids = engine.run(operation, searcher_of(engine).workflow, root_id)
+    if task_ids is None:
+        every = walk(engine, operation, Selection(Search(STEP)))
+        task_ids = [record.task_id for record in every if record.root_id == root_id]
+    found = engine.read_many(list({root_id, *task_ids}), operation, heads=heads, fresh=True)
+    yield from sorted(found.values(), key=position, reverse=True)
+
+
 def store_search(selection: Selection) -> Search:
     """Return what to ask a store, clear of the library's own records. It may match more states.
 
@@ -107,7 +117,11 @@ def walk(
     searcher, states, search = searcher_of(engine), selection.states, store_search(selection)
     if states == frozenset():
         return iter(())
-    if finder := searcher.finder:
+    finder = None if search.root_id else searcher.finder
+    records: Iterator[Record]
+    if search.root_id:
+        records = _of_workflow(engine, operation, search.root_id, heads)
+    elif finder:
         records = _pages(search, lambda page: engine.run(operation, finder.find, page, heads))
     else:
         records = listed(engine, operation, search) if searcher.list else scan(engine, operation)

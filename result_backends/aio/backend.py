@@ -44,6 +44,7 @@ from result_backends.meta import (
     Page,
     Stats,
     TaskMeta,
+    Workflow,
     Write,
 )
 from result_backends.settings import OpenOptions, RetryOptions
@@ -320,6 +321,10 @@ class AsyncBackend:
             payload=payload,
             **filters,
         )
+
+    async def workflow(self, task_id: TaskId, *, payload: bool = True) -> Workflow:
+        """Read the workflow that has this task. See ``Backend.workflow``."""
+        return await self._on_a_thread(self.sync.workflow, task_id, payload=payload)
 
     async def count_tasks(self, **filters: Unpack[Filters]) -> int:
         """Count the tasks that ``list_tasks`` would give with these filters."""

@@ -123,7 +123,7 @@ def moving_between_calls(backend):
         find=after_a_move(finder.find), tally=after_a_move(finder.tally)
     )
     put(backend, itertools.cycle(BOTH))
-    search = Searcher(*(each and after_a_move(each) for each in functions), finder)
+    search = Searcher(*(each and after_a_move(each) for each in functions), finder, lambda _: None)
     return patch.object(store, "search", search)
 
 

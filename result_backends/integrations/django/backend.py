@@ -163,7 +163,7 @@ class AliasStore(Layer):
     def search(self) -> Searcher:
         finder = cast("Finder", _LatePart(self._late, "search.finder"))
         listing, count = self._late("search.list"), self._late("search.count_by_state")
-        return Searcher(None, listing, count, finder)
+        return Searcher(None, listing, count, finder, self._late("search.workflow"))
 
     @cached_property
     def journal(self) -> Journal:

@@ -21,7 +21,9 @@ from result_backends.urls import URL
 _FORM = "Write the URL as cosmos://:KEY@account.documents.azure.com/database."
 _INDEXING = {
     "indexingMode": "consistent",
-    "includedPaths": [{"path": f"/{f}/?"} for f in ("state", "name", "created_at", "evict_at")],
+    "includedPaths": [
+        {"path": f"/{field}/?"} for field in ("state", "name", "root_id", "created_at", "evict_at")
+    ],
     "excludedPaths": [{"path": "/*"}],
 }
 

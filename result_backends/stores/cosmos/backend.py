@@ -113,6 +113,9 @@ class CosmosBackend(Backend):
     def _list(self, query: Query) -> list[Record]:
         return self._rb_container.newest(query)
 
+    def _workflow(self, root_id: str) -> list[str]:
+        return self._rb_container.workflow(root_id)
+
     def _count(self) -> dict[str, int]:
         return self._rb_container.count()
 

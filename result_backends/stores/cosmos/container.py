@@ -155,6 +155,12 @@ class Container:
                     records.append(record)
         return sorted(records, key=position, reverse=True)[: query.limit]
 
+    def workflow(self, root_id: str) -> list[str]:
+        """Return the ids of the items with this root. Without an index for it, the server scans."""
+        sql = "SELECT VALUE c.task_id FROM c WHERE c.root_id = @root"
+        with self.attempt() as proxy:
+            return list(map(unescape, _select(proxy, sql, may_scan=True, root=escape(root_id))))
+
     def count(self) -> dict[str, int]:
         """Have the server count the tasks that ended earlier, and count the rest in one pass.
 
@@ -256,13 +262,19 @@ def _get(proxy: ContainerProxy, key: str) -> Item | None:
     return None
 
 
-def _select(proxy: ContainerProxy, sql: str, page: int = 1000, **values: Any) -> Iterable[Any]:
+def _select(
+    proxy: ContainerProxy, sql: str, page: int = 1000, may_scan: bool | None = None, **values: Any
+) -> Iterable[Any]:
     values["now"] = items.milliseconds()
     parameters: list[dict[str, object]] = [
         {"name": f"@{name}", "value": value} for name, value in values.items() if f"@{name}" in sql
     ]
     return proxy.query_items(
-        sql, parameters=parameters, enable_cross_partition_query=True, max_item_count=page
+        sql,
+        parameters=parameters,
+        enable_cross_partition_query=True,
+        max_item_count=page,
+        enable_scan_in_query=may_scan,
     )
 
 

@@ -46,6 +46,8 @@ def to_item(record: Record, ttl: float | None) -> dict[str, Any]:
         # It is packed, because the server's numbers are doubles, which would round the tokens.
         "record": b64encode(pack(record)).decode(),
     }
+    if record.root_id:
+        item["root_id"] = escape(record.root_id)
     if ttl is not None and record.state != DELETED:  # that ends by the server's clock alone
         item["evict_at"] = milliseconds() + math.ceil(ttl * 1000)
     return item

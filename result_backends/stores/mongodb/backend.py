@@ -112,6 +112,9 @@ class MongoBackend(Backend):
     def _list(self, query: Query) -> list[Record]:
         return list(self._rb_server.attempt(searching.find, Search(*query), False).records)
 
+    def _workflow(self, root_id: str) -> list[str]:
+        return self._rb_server.attempt(queries.workflow, root_id)
+
     def _count(self) -> dict[str, int]:
         return self._rb_server.attempt(queries.count)
 

@@ -12,7 +12,7 @@ from pymongo import errors
 from pymongo.collection import Collection
 
 from result_backends._model import OMITTED, SMALL_PAYLOAD, Record
-from result_backends.stores._shared.naming import unescape
+from result_backends.stores._shared.naming import escape, unescape
 from result_backends.stores.mongodb import faults, journal, schema
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import HEAD_KEYS, Document, is_live, to_record
@@ -55,6 +55,12 @@ def as_heads(db: Connection, find: Callable[..., Iterable[Document]]) -> list[Do
     for document in found:
         document.setdefault("payload", OMITTED)
     return found
+
+
+def workflow(db: Connection, root_id: str) -> list[str]:
+    """Return the ids of the documents with this root."""
+    found = db.tasks.find({"root_id": escape(root_id)}, ["_id"], batch_size=_SPAN)
+    return [unescape(document["_id"]) for document in found]
 
 
 def live_expression(db: Connection) -> Document:

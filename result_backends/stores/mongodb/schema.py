@@ -47,6 +47,7 @@ _SEARCH_INDEXES = [
     IndexModel(NEWEST_FIRST),
     IndexModel([("state", 1), *NEWEST_FIRST]),
     *map(_index, ["name", "tags", "worker", "queue"]),
+    IndexModel("root_id", partialFilterExpression={"root_id": {"$exists": True}}),
     _index("error_type", {"state": FAILURE}),
 ]
 

@@ -29,6 +29,7 @@ from result_backends.stores.redis import (
     risks,
     scanning,
     topology,
+    workflows,
     writing,
 )
 from result_backends.stores.redis.connections import LOGIN_ERRORS, checked, exchange
@@ -165,6 +166,9 @@ class RedisBackend(Backend):
 
     def _scan(self, cursor: Any) -> tuple[list[Record], Any]:
         return scanning.scan(self._rb_keyspace, cursor)
+
+    def _workflow(self, root_id: str) -> list[str] | None:
+        return workflows.task_ids(self._rb_keyspace, root_id)
 
     def _subscribe(self) -> RedisSubscription:
         servers = self._rb_keyspace.begin()

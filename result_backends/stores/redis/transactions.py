@@ -55,7 +55,19 @@ def run_either(
     replicas: Replicas | None,
 ) -> int:
     """Make one attempt with the script if this user may, or else with the transaction."""
-    servers = keyspace.begin()
+    keyspace.begin()
+    return run_within_attempt(keyspace, script, call, transaction, replicas)
+
+
+def run_within_attempt(
+    keyspace: Keyspace,
+    script: Script,
+    call: Command,
+    transaction: Callable[[Watched], int],
+    replicas: Replicas | None,
+) -> int:
+    """Do as ``run_either`` does, in the time of an attempt that has begun."""
+    servers = keyspace.servers.get()
     try:
         if keyspace.runs_scripts:
             return int(run_script(servers, script, call, replicas))
@@ -86,13 +98,13 @@ def _is_flagged(value: bytes) -> bool:
 
 def write(
     keyspace: Keyspace, servers: Servers, changes: Sequence[Change], replicas: Replicas | None
-) -> list[bool]:
-    """Do what write.lua does, and return which changes were accepted."""
+) -> bytes:
+    """Do what write.lua does, and return its letters."""
     task_ids = [change.record.task_id for change in changes]
     keys = list(map(keyspace.key, task_ids))
     look: list[Command] = [(b"WATCH", *keys), *((b"GETRANGE", k, 0, HEAD_BYTES) for k in keys)]
 
-    def attempt(link: Watched) -> list[bool]:
+    def attempt(link: Watched) -> bytes:
         while deadline.left() > 0:
             _, *heads = checked(link.ask(look))
             records, unmarked = unpack_all(task_ids, heads)
@@ -101,10 +113,11 @@ def write(
             records += [each.record for each in older.read(list(older_ids), HEAD_BYTES)]
             stored = {record.task_id: record for record in records if record.state != UNREADABLE}
             commands: list[Command] = []
-            accepted, channels = [], []
+            outcomes, channels = b"", []
             for task_id, key, change, head in zip(task_ids, keys, changes, heads, strict=True):
                 new = change.apply(stored.get(task_id))
-                accepted.append(new is not None)
+                keeps_root = new and new.root_id != change.record.root_id
+                outcomes += b"n" if new is None else b"w" if keeps_root else b"y"
                 if new is not None:
                     may_be_older = task_id in older_ids or change.deletes
                     obsolete = older.obsolete_key(key) if may_be_older else None
@@ -112,7 +125,7 @@ def write(
                     commands += _storing(link, key, change, new, flagged, obsolete)
                     channels.append(servers.channels + key)
             if _commit(link, commands, channels):
-                return accepted
+                return outcomes
         raise TryAgainError("other writers kept changing the record")
 
     return _run(servers, keys[0], replicas, attempt)
@@ -190,3 +203,16 @@ def group_add(link: Watched, key: bytes, member: bytes, payload: bytes, ttl: flo
     expire = [] if ttl is None else [(b"PEXPIRE", key, milliseconds(ttl))]
     commands = [(b"MULTI",), (b"HSETNX", key, member, payload), *expire, (b"HLEN", key), (b"EXEC",)]
     return int(checked(checked(link.change(commands))[-1])[-1])
+
+
+def enlist(
+    link: Watched, key: bytes, members: Sequence[bytes], oldest: bytes, ttl: float | None
+) -> int:
+    """Do what enlist.lua does."""
+    adding = [(b"ZADD", key, b"GT", *members), (b"ZREMRANGEBYSCORE", key, b"-inf", oldest)]
+    while deadline.left() > 0:
+        _, left = checked(link.ask([(b"WATCH", key), (b"PTTL", key)]))
+        is_longer = left != -1 and (ttl is None or left < ttl * 1000)
+        if _commit(link, [*adding, *[set_lifetime(key, ttl)] * is_longer], []):
+            return 1
+    raise TryAgainError("other writers kept changing the workflow")

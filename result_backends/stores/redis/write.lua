@@ -1,5 +1,6 @@
 -- Applies changes, and returns a letter for each:
 --   y: it was accepted;
+--   w: it was accepted, and has kept a root_id that it did not give;
 --   n: it was refused;
 --   j: it must be sent again with the term `journal`, since the record has one, or may have had;
 --   f: it must be sent again with that and `fields`, since the value is of an older format.
@@ -95,7 +96,7 @@ local function update_journal(key, new, lifetime, terms)
 end
 
 local function apply(key, value, lifetime, guard, terms)
-  local old = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES))
+  local old, outcome = parse(redis.call('GETRANGE', key, '0', $HEAD_BYTES)), 'y'
   if old then
     local new = parse(value)
     if not may_replace(old, new, guard, terms) then
@@ -109,7 +110,11 @@ local function apply(key, value, lifetime, guard, terms)
     elseif old.has_journal and not (terms.journal or terms.apart) then
       return 'j'
     end
-    value = byte(guard, 2) == 49 and value or merged(new, old)
+    if byte(guard, 2) ~= 49 then
+      local has_root = old.is_task and (fields_of(old)[$ROOT_ID] or NIL) ~= NIL
+      outcome = has_root and (fields_of(new)[$ROOT_ID] or NIL) == NIL and 'w' or 'y'
+      value = merged(new, old)
+    end
   elseif byte(guard) ~= 49 then
     return 'n'
   elseif terms.deletes and not (terms.journal or terms.apart) then
@@ -139,7 +144,7 @@ local function apply(key, value, lifetime, guard, terms)
   if index then
     update_index(key, old, new, lifetime)
   end
-  return 'y'
+  return outcome
 end
 
 local outcomes = {}

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from redis import exceptions
 
 from result_backends._engine.changes import deleting
-from result_backends._model import Change
+from result_backends._model import DELETED, Change, Record
 from result_backends._model.packed_fields import pack_fields
 from result_backends._runtime import deadline
 from result_backends.errors import ConfigurationError, too_large
 from result_backends.stores._shared.packing import HEAD_BYTES, pack, utf8
-from result_backends.stores.redis import index, reading, transactions
+from result_backends.stores.redis import index, reading, transactions, workflows
 from result_backends.stores.redis.connections import Command, checked
 from result_backends.stores.redis.keys import journal_key
 from result_backends.stores.redis.keyspace import (
@@ -34,9 +34,10 @@ from result_backends.stores.redis.topology import Servers
 
 _LARGEST_PAYLOAD = 512 * 2**20 - HEAD_BYTES
 _IS_DURABLE = attrgetter("durable")
-_ACCEPTED, _NEEDS_FIELDS = b"yf"
+_REFUSED, _NEEDS_FIELDS, _KEPT_ROOT = b"nfw"
+_ACCEPTED = b"yw"
 #: The outcomes of a write that need not be sent again.
-_SETTLED = b"yn"
+_SETTLED = b"ywn"
 #: A call with several keys gets these from a slot that is moving, or for a user with few rights.
 _ONE_KEY_ONLY = exceptions.TryAgainError, exceptions.NoPermissionError
 
@@ -55,6 +56,8 @@ def write(keyspace: Keyspace, servers: Servers, changes: Sequence[Change]) -> li
     the record turns out to have a journal or an older format.
     """
     replicas = keyspace.replicas_for(any(map(_IS_DURABLE, changes)))
+    if steps := [change for change in changes if change.record.root_id]:
+        workflows.enter(keyspace, (_step(c, c.record) for c in steps if not c.deletes))
     outcomes = _send(keyspace, servers, changes, {}, replicas)
     while needs := outcomes.translate(None, _SETTLED):
         if deadline.left() <= 0:
@@ -64,7 +67,24 @@ def write(keyspace: Keyspace, servers: Servers, changes: Sequence[Change]) -> li
         outcomes = bytes(each if each in _SETTLED else next(again) for each in outcomes)
     if keyspace.index_key:
         index.trim_by_chance(keyspace, servers, changes)
-    return [outcome == _ACCEPTED for outcome in outcomes]
+    if steps or _KEPT_ROOT in outcomes:
+        _update_workflows(keyspace, servers, list(zip(changes, outcomes, strict=True)))
+    return [outcome != _REFUSED for outcome in outcomes]
+
+
+def _step(change: Change, record: Record) -> workflows.Step:
+    return record.task_id, record.root_id or "", change.ttl
+
+
+def _update_workflows(keyspace: Keyspace, servers: Servers, done: list[tuple[Change, int]]) -> None:
+    """Tell the workflows of deletes, and of new lifetimes from writes that did not name them."""
+    deleted = [c for c, outcome in done if c.deletes and c.record.root_id and outcome != _REFUSED]
+    if deleted:
+        workflows.remove(keyspace, (_step(change, change.record) for change in deleted))
+    if unnamed := {c.record.task_id: c for c, outcome in done if outcome == _KEPT_ROOT}:
+        stored = reading.read_fields(keyspace, servers, list(unnamed))
+        steps = (each for each in stored if each.root_id and each.state != DELETED)
+        workflows.enter(keyspace, (_step(unnamed[each.task_id], each) for each in steps))
 
 
 def delete(keyspace: Keyspace, servers: Servers, task_ids: Sequence[str]) -> None:
@@ -163,8 +183,7 @@ def _send(
     if keyspace.index_key:
         raise ConfigurationError(NO_INDEX)
     if not keyspace.runs_scripts:
-        accepted = transactions.write(keyspace, servers, changes, replicas)
-        return b"".join(b"y" if each else b"n" for each in accepted)
+        return transactions.write(keyspace, servers, changes, replicas)
     # A cluster needs a call for each change.
     calls = [script_call_for(keyspace, servers, [change], more) for change in changes]
     replies = run_scripts(servers, WRITE, calls, replicas)
@@ -184,7 +203,7 @@ def _send_apart(
     alone = {change.record.task_id: _More({**more.values, b"apart": b""}, {})}
     call = script_call_for(keyspace, servers, [change], alone)
     outcome: bytes = run_script(servers, WRITE, call, replicas)
-    if outcome[0] == _ACCEPTED:
+    if outcome[0] in _ACCEPTED:
         kept = None if change.deletes else more.keys[b"journal"]
         commands = [
             set_lifetime(key, change.ttl) if key == kept else (b"UNLINK", key)

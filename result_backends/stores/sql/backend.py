@@ -160,6 +160,9 @@ class SQLBackend(Backend):
         store = self._rb_store
         return store.database.subscribe(store.tables.attempt, store.sql)
 
+    def _workflow(self, root_id: str) -> list[str]:
+        return self._rb_store.finder.workflow(root_id)
+
     def _group_add(self, group: str, member: str, payload: bytes, ttl: float | None) -> int:
         return self._rb_store.group_add(group, member, payload, ttl)
 

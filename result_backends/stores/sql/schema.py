@@ -171,5 +171,7 @@ def search_indexes(tasks: str, family: str) -> dict[str, tuple[str, str]]:
         f"ix_{column}_{tasks}": (f"{column}, created_at", f"{column} IS NOT NULL")
         for column in ("worker", "queue")
     }
+    root = "root_id(64)" if family == "mysql" else "root_id"  # where the whole is too long
+    indexes[f"ix_root_{tasks}"] = root, "root_id IS NOT NULL"
     keys = "state, error_type" if family == "mysql" else f"({ERROR_KEY})"
     return indexes | {f"ix_error_{tasks}": (f"{keys}, created_at", "state = 'FAILURE'")}

@@ -30,7 +30,7 @@ from result_backends.stores.sql.compiling import (
     value,
 )
 from result_backends.stores.sql.rows import records_of
-from result_backends.stores.sql.schema import ERROR_KEY, search_indexes, text_of
+from result_backends.stores.sql.schema import ERROR_KEY, text_of
 from result_backends.stores.sql.tables import Tables
 
 #: A filter that has this value needs a test of its own, which has this name.
@@ -131,6 +131,11 @@ class SearchStatements(Builder):
         return self._limited(select.order_by(order.created_at.desc(), order.task_id.desc()))
 
     @compiled
+    def workflow(self) -> Any:
+        c = self.tasks.c
+        return sa.select(c.task_id).where(c.root_id == value("root_id", c.root_id))
+
+    @compiled
     def tally(self, shape: frozenset[str], by: tuple[Field, ...], step: int, states: int) -> Any:
         c, f = self.tasks.c, sa.func
         keys = [self._text(field) for field in by]
@@ -154,7 +159,9 @@ class SQLFinder:
         if not self._is_indexed:
             tasks, tables = self._sql.tasks, self._tables
             there = tables.read(tables.database.index_names, self._sql.name_of(tasks))
-            self._is_indexed = search_indexes(tasks.name, self._sql.family).keys() <= set(there)
+            self._is_indexed = all(
+                f"ix_{k}_{tasks.name}" in there for k in _SEARCH_INDEXES.values()
+            )
         return self._is_indexed
 
     def _rows(self, search: Search, build: Callable[[frozenset[str]], Statement]) -> Sequence[Any]:
@@ -192,6 +199,11 @@ class SQLFinder:
         if states:
             records = heapq.nlargest(search.limit, records, key=position)
         return found_of(records, search.limit)
+
+    def workflow(self, root_id: str) -> list[str]:
+        """Return the ids of the rows with this root."""
+        rows = self._tables.rows(self._sql.workflow(), {"root_id": escape(root_id)})
+        return [text_of(key) for (key,) in rows]
 
     def tally(self, search: Search, by: Sequence[Field], step: int) -> list[Tally]:
         states = len(search.states or ())

@@ -15,6 +15,7 @@ from result_backends.testing.contract.sharing import SharingContract
 from result_backends.testing.contract.upkeep import UpkeepContract
 from result_backends.testing.contract.values import ValueContract
 from result_backends.testing.contract.waiting import WaitingContract
+from result_backends.testing.contract.workflows import WorkflowContract
 
 
 class BackendContract(
@@ -27,6 +28,7 @@ class BackendContract(
     WaitingContract,
     UpkeepContract,
     SearchContract,
+    WorkflowContract,
     SharingContract,
     GroupContract,
     PushContract,

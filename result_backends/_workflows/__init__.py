@@ -1,0 +1,1 @@
+"""Workflows: a task and all that descend from it."""
