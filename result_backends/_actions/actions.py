@@ -24,9 +24,12 @@ from result_backends._actions.targets import (
 )
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import FAILURE, OMITTED, REVOKED, Change, Record
+from result_backends._model import FAILURE, OMITTED, REVOKED, Change, Record, root_of
+from result_backends._model.unsent import never_ran
 from result_backends._runtime import clock
 from result_backends._search.walking import batched
+from result_backends._workflows import reading
+from result_backends._workflows.reading import Causes
 from result_backends.errors import BackendError, BackendStoreError, DecodeError, EncodeError
 from result_backends.meta import TaskMeta
 
@@ -41,7 +44,7 @@ _ALREADY = {
     "cancel": "it has been cancelled already",
     "forget": "it is gone already",
 }
-_ENDED = "it has ended in {}"
+ENDED = "it has ended in {}"
 _BATCH = 100
 #: After this many writes that progress has overtaken, the next one allows for more progress.
 _EXACT_TRIES = 3
@@ -59,7 +62,7 @@ class BrokerError(BackendError):
 class Broker(Protocol):
     """Stands for the task system, which does what a store cannot."""
 
-    def connect(self) -> AbstractContextManager[Broker]:
+    def connect(self, dry_run: bool) -> AbstractContextManager[Broker]:
         """Return the broker to use for one action. Raises ``BrokerError`` if it does not answer."""
 
     def sending(self, meta: TaskMeta) -> Sending:
@@ -97,7 +100,9 @@ def _how_it_changed(action: Action, seen: Target, now: Target) -> str:
 
 def keep_from_running(engine: Engine, deleted: Iterable[Record]) -> None:
     """Store a bare cancellation in the place of each deleted record whose task may still run."""
-    open_ones = [head for head in deleted if may_still_run(engine, head)]
+    heads = list(deleted)
+    resent = reruns.since(engine, [target_of(engine, h) for h in heads if h.state == FAILURE])
+    open_ones = [head for head in heads if may_still_run(engine, head) or head.task_id in resent]
     if open_ones:
         engine.write_many([changes.bare_cancellation(engine, head) for head in open_ones], "forget")
 
@@ -107,6 +112,8 @@ class Operator:
 
     def __init__(self, engine: Engine, broker: Broker | None = None, dry_run: bool = False) -> None:
         self._engine, self._broker, self.dry_run = engine, broker, dry_run
+        #: The workflow that was last looked into, by its root.
+        self._workflow: dict[str, Causes] = {}
 
     def plan(self, action: Action, targets: Sequence[Target]) -> Plan:
         """Try an action without changing anything."""
@@ -124,14 +131,12 @@ class Operator:
         return self.cancel(targets) if action == "cancel" else self.forget(targets)
 
     def _connected(self) -> AbstractContextManager[Broker | None]:
-        if self._broker is None or self.dry_run:
-            return nullcontext(self._broker)
-        return self._broker.connect()
+        return self._broker.connect(self.dry_run) if self._broker else nullcontext()
 
     def retry(
         self, targets: Iterable[Target], per_second: float | None = None
     ) -> Iterator[ActionResult]:
-        engine, due = self._engine, clock.monotonic()
+        engine, due, self._workflow = self._engine, clock.monotonic(), {}
         with self._connected() as broker:
             for batch in batched(targets, _BATCH):
                 failed = [target.task_id for target in batch if target.state == FAILURE]
@@ -160,7 +165,19 @@ class Operator:
             raise Refused("FAILURE is among final_states, so a new result would be refused")
         if record is None or record.token != target.token:
             raise self._too_late(target)
+        if never_ran(record):
+            raise Refused(self._what_to_retry(record))
         return record, broker.sending(self._engine.meta(target.task_id, record))
+
+    def _what_to_retry(self, step: Record) -> str:
+        """Return why a step that has failed without running is left, and what to do instead."""
+        if self._engine.store.search is None:
+            return "it never ran. Retry the step that failed before it"
+        if (root_id := root_of(step)) not in self._workflow:
+            self._workflow = {root_id: Causes(reading.records(self._engine, step.task_id)[1])}
+        if cause := self._workflow[root_id].of(step):
+            return f"it never ran, because {cause.task_id} failed. Retry that task"
+        return "it never ran, and no step before it is a FAILURE that could be retried"
 
     def _too_late(self, target: Target) -> Refused:
         (now,) = named(self._engine, [target.task_id])
@@ -168,20 +185,27 @@ class Operator:
         return Refused(_ALREADY["retry"] if was_sent else _how_it_changed("retry", target, now))
 
     def _send_again(self, failure: Record, send: Sending) -> None:
-        """Send a task if this operator is the one who turns its FAILURE into PENDING."""
-        engine = self._engine
-        target, queued = target_of(engine, failure), changes.requeuing(engine, failure)
-        reruns.record(engine, target, reruns.SENDING)
-        if not engine.write(queued, "retry"):
-            raise self._too_late(target)
+        """Send a task, unless it has changed or another operator sends it. ``reruns`` says how."""
+        engine, target = self._engine, target_of(self._engine, failure)
+        while (receipt := reruns.take(engine, target)) == reruns.SENDING:
+            engine.sleep(reruns.PAUSE)
+        if receipt == reruns.SENT:
+            raise Refused(_ALREADY["retry"])
+        is_sent = False
         try:
-            send()
-        except BaseException:
-            engine.write(changes.restoring(engine, failure, queued.record), "retry")
-            reruns.record(engine, target, reruns.UNSENT)
-            raise
+            head = engine.read_head(target.task_id, "retry")
+            if head and head.token == failure.token:
+                send()
+                is_sent = True
+        finally:
+            if not is_sent:
+                with suppress(BackendError):  # it lapses soon
+                    reruns.give_up(engine, target)
+        if not is_sent:
+            raise self._too_late(target)
         with suppress(BackendError):  # the task has been sent, and the report must say so
-            reruns.record(engine, target, reruns.SENT)
+            engine.write(changes.requeuing(engine, failure), "retry")
+            reruns.confirm(engine, target)
 
     def cancel(
         self,
@@ -202,7 +226,7 @@ class Operator:
                 raise Refused(UNKNOWN)
             return changes.state(engine, task_id, reason, REVOKED, if_absent=True)
         if record.state in ended_states(engine):
-            raise Refused(_ENDED.format(record.state))
+            raise Refused(ENDED.format(record.state))
         try:
             return changes.ending(engine, record, REVOKED, reason)
         except (DecodeError, EncodeError) as exc:

@@ -1,6 +1,8 @@
-"""Receipts, which tell other operators that a failed task has been sent again.
+"""Making sure that a failed task is run again only once, whoever tries and whoever is killed.
 
-A task's own record cannot: once it runs again, nothing in it need show that it had failed.
+An operator takes a receipt, sends the task, and only then turns its FAILURE into PENDING. So a
+killed operator leaves either the failure or a message. The receipt tells other operators that the
+task has been sent, which its own record cannot: once it runs again, nothing need show the failure.
 """
 
 from __future__ import annotations
@@ -10,27 +12,46 @@ from collections.abc import Sequence
 from result_backends._actions.targets import Target
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import PENDING, internal_id, internal_record
+from result_backends._model import PENDING, Change, internal_id, internal_record
+from result_backends._runs import messages
 from result_backends._runtime import clock
 
-SENDING, SENT, UNSENT = " sending", " sent", " unsent"
+SENDING, SENT, _RUN = " sending", " sent", " run"
 #: Seconds for which a receipt is kept, and so for which a page's confirmation holds.
 LIFETIME = 3600.0
-#: Seconds to wait for another operator's sending, which is longer than a broker is given.
+#: Seconds that an operator has for a sending, which is longer than a broker is given.
 _PATIENCE = 10.0
+PAUSE = 0.02
 
 
 def _receipt_id(task_id: str) -> str:
     return internal_id("rerun", task_id)
 
 
-def record(engine: Engine, failure: Target, state: str) -> None:
-    """Store how far the sending has come. A receipt has the ``updated_at`` of its failure."""
-    receipt = internal_record(_receipt_id(failure.task_id), state, b"", LIFETIME)
+def _receipt(failure: Target, state: str, ttl: float) -> Change:
+    """Return the change that says how far a sending has come. It has its failure's time."""
+    receipt = internal_record(_receipt_id(failure.task_id), state, b"", ttl)
     receipt = receipt._replace(updated_at=failure.updated_at)
-    # Each operator who tries writes SENDING, which must not replace the word of the one who won.
-    before = failure.updated_at + (state != SENDING)
-    engine.write(changes.copying(receipt, LIFETIME, before=before), "retry")
+    return changes.copying(receipt, ttl, before=failure.updated_at + 1)
+
+
+def take(engine: Engine, failure: Target) -> str | None:
+    """Become the one who sends a task and return None, or return the state of another's receipt."""
+    old = engine.read_head(_receipt_id(failure.task_id), "retry")
+    if old and (old.state == SENDING or old.updated_at == failure.updated_at):
+        return old.state
+    change = _receipt(failure, SENDING, _PATIENCE)._replace(before=None)
+    return None if engine.write(changes.if_unchanged(change, old), "retry") else SENDING
+
+
+def give_up(engine: Engine, failure: Target) -> None:
+    """Let another operator send the task at once."""
+    change = _receipt(failure, SENDING, changes.AT_ONCE)
+    engine.write(changes.sparing(change, SENT), "retry")
+
+
+def confirm(engine: Engine, failure: Target) -> None:
+    engine.write(_receipt(failure, SENT, LIFETIME), "retry")
 
 
 def since(engine: Engine, targets: Sequence[Target]) -> dict[str, str]:
@@ -51,5 +72,15 @@ def was_sent(engine: Engine, failure: Target, state_now: str | None) -> bool:
     while (
         state := since(engine, [failure]).get(failure.task_id)
     ) == SENDING and clock.monotonic() < end:
-        engine.sleep(0.02)
+        engine.sleep(PAUSE)
     return state == SENT
+
+
+def is_the_one(engine: Engine, task_id: str, failure_token: int, series: int) -> bool:
+    """Return whether a worker's message is the first to run that failure again.
+
+    There is a second only if an operator has been killed, or a broker has taken one in silence.
+    """
+    key, own = internal_id("run", f"{failure_token} {task_id}"), f"{_RUN} {series}"
+    change = changes.internal(key, own, b"", messages.lifetime(engine, 0), only=frozenset({own}))
+    return bool(engine.write(change, "retry"))

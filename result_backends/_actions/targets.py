@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -15,12 +15,15 @@ from result_backends._model import (
     REVOKED,
     UNREADABLE,
     Record,
+    root_of,
     run_start,
 )
 from result_backends._model.order import has_ended_it
+from result_backends._model.unsent import never_ran
 from result_backends._search.filters import Selection
 from result_backends._search.listing import possible_states
 from result_backends._search.walking import walk
+from result_backends._workflows import reading
 
 Action = Literal["retry", "cancel", "forget"]
 
@@ -46,7 +49,11 @@ class Target(NamedTuple):
     updated_at: int = 0
     #: It is None unless the task was running, or between two attempts.
     run: RunIdentity | None = None
+    # The rest is only for choosing and showing.
     name: str | None = None
+    root_id: str | None = None
+    #: Whether it is a later step that no worker has had.
+    never_ran: bool = False
 
 
 def ended_states(engine: Engine) -> frozenset[str]:
@@ -68,7 +75,8 @@ def target_of(engine: Engine, head: Record) -> Target:
         series = head.run.series if head.run else 0
         start = head.run.id if head.run and head.worker else run_start(head) or 0
         run = RunIdentity(head.first_token, series, head.attempt or 0, start)
-    return Target(head.task_id, head.state, head.token, head.updated_at, run, head.name)
+    shown = head.name, root_of(head), never_ran(head)
+    return Target(head.task_id, head.state, head.token, head.updated_at, run, *shown)
 
 
 def named(engine: Engine, task_ids: Sequence[str]) -> list[Target]:
@@ -89,6 +97,27 @@ def matching(
     heads = islice(walk(engine, "list_tasks", Selection(selection.search, states)), most)
     found = {head.task_id: (head.created_at, target_of(engine, head)) for head in heads}
     return [found[key][1] for key in sorted(found, key=lambda key: (found[key][0], key))]
+
+
+def of_workflows(engine: Engine, action: Action, task_ids: Iterable[str]) -> list[Target]:
+    """Return the tasks that ``action`` applies to in these tasks' workflows, as they were sent."""
+    found: dict[str, Target] = {}
+    for task_id in task_ids:
+        if task_id not in found:
+            heads = reading.records(engine, task_id)[1]
+            found |= {head.task_id: target_of(engine, head) for head in heads}
+    if action == "retry":
+        return [target for target in found.values() if target.state == FAILURE]
+    ended = ended_states(engine) if action == "cancel" else frozenset()
+    return [target for target in found.values() if target.state not in ended]
+
+
+def without_followers(action: Action, chosen: list[Target]) -> list[Target]:
+    """Leave out of a retry the steps that never ran, where their workflows are being resumed."""
+    if action != "retry":
+        return chosen
+    resumed = {each.root_id for each in chosen if each.state == FAILURE and not each.never_ran}
+    return [each for each in chosen if not (each.never_ran and each.root_id in resumed)]
 
 
 def has_only_progressed(seen: Target, now: Target) -> bool:

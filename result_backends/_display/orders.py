@@ -28,7 +28,8 @@ VERBS = {
     "forget": ("Delete", "Deleted"),
 }
 _EFFECTS = {
-    "retry": "Each is sent to its queue again, with the same id and arguments.",
+    "retry": "Each is sent to its queue again, with the same id and arguments. Any chain or "
+    "chord goes on from there.",
     "cancel": "One that is queued never starts. One that is running is not interrupted.",
     "forget": "Results and history are removed for good. A task that may still run is cancelled.",
 }
@@ -128,8 +129,9 @@ class Report:
 class Order:
     """Takes an action through its form.
 
-    For ``preview`` the form has each task's ``id``, or with ``scope=filter`` the filters. For
-    ``confirmed`` it has the preview's ``seen``.
+    For ``preview`` the form has each task's ``id``, or with ``scope=filter`` the filters, or with
+    ``scope=workflow`` the ``id`` of one of its tasks. For ``confirmed`` it has the preview's
+    ``seen``.
     """
 
     def __init__(self, engine: Engine, broker: Broker | None, form: Any) -> None:
@@ -140,6 +142,7 @@ class Order:
         self.action = cast("Action", action)
         self.verb, self.past = VERBS[action]
         self.query = TaskQuery(form) if form.get("scope") == "filter" else None
+        self.is_for_workflow = form.get("scope") == "workflow"
         ticked = [] if self.query else form.getlist("id")
         self.task_ids = check_ids(unquote(each, errors="surrogatepass") for each in ticked)
 
@@ -151,12 +154,18 @@ class Order:
         """Choose the tasks and try the action. An error for too many names ``program``."""
         engine, action = self._engine, self.action
         too_many = f"Narrow the filter, or use the command '{program} {action}', which has no limit"
+        if self.is_for_workflow:
+            too_many = f"Use the command '{program} {action} --workflow', which has no limit"
         if self.query:
             chosen = targets.matching(engine, action, self.query.selection(), MOST_TASKS + 1)
+        elif self.is_for_workflow:
+            chosen = targets.of_workflows(engine, action, self.task_ids[:1])
         elif self.task_ids:
             chosen = targets.named(engine, self.task_ids[: MOST_TASKS + 1])
         else:
             raise ValueError("no task is selected")
+        if len(chosen) <= MOST_TASKS or not self.query:  # which has stopped short otherwise
+            chosen = targets.without_followers(action, chosen)
         if len(chosen) > MOST_TASKS:
             raise ValueError(f"a page acts on at most {MOST_TASKS:,} tasks at once. {too_many}")
         # An id without a record may be another tenant's, so not even a broker hears of it.

@@ -37,7 +37,6 @@ from result_backends._model import (
     last_write_time,
     new_record,
     new_token,
-    time_to_live,
 )
 from result_backends._model.past import delete_mark, joined, run_marks, token_mark, with_own_mark
 from result_backends._model.unsent import LAST_UNSENT_SEQ, run_of_step, workflow_time_of
@@ -315,16 +314,6 @@ def requeuing(engine: Engine, failure: Record) -> Change:
     terms = Terms({"queue": with_payload_fields(failure, engine.codec).queue})
     change = state(engine, failure.task_id, None, PENDING, extra=extra, terms=terms)
     return if_unchanged(change, failure)
-
-
-def restoring(engine: Engine, failure: Record, queued: Record) -> Change:
-    """Return the change that undoes ``requeuing``, whose record was ``queued``."""
-    # The store moves each write past the one before, and waiters pass over an older time.
-    queued = queued._replace(updated_at=max(queued.updated_at, failure.updated_at + 1))
-    record = failure._replace(token=new_token(), updated_at=queued.updated_at + 1)
-    ttl = time_to_live(failure)
-    change = rewriting(queued, record, None if ttl is None else max(ttl, 1.0))
-    return with_entry(engine, change) if engine.settings.history else change
 
 
 def rewriting(old: Record, new: Record, ttl: float | None, durable: bool = True) -> Change:

@@ -140,6 +140,10 @@ class Engine:
         """Give this engine a spool, which every engine that shares its services then has."""
         self._spool[:] = [spool]
 
+    def counts_as_down(self) -> bool:
+        """Return whether the calls that a worker can do without are being dropped."""
+        return bool(self._spool and self._spool[0].store_is_down())
+
     def service(self, build: Callable[[Engine], T]) -> PerProcess[T]:
         """Return the one ``build(engine)`` that each process has for this store."""
         return self._services.get(build) or self._services.setdefault(

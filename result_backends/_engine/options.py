@@ -57,5 +57,7 @@ class CallOptions:
 
 DEFAULT_OPTIONS = CallOptions()
 OPTIONAL = CallOptions(need=Need.OPTIONAL)
+#: For a call that a task can do without. It is brief even where there is no spool.
+BRIEF = CallOptions({"call_timeout": BRIEFLY}, need=Need.OPTIONAL)
 OUTCOME = CallOptions(need=Need.OUTCOME)
 ESSENTIAL = CallOptions(need=Need.ESSENTIAL)

@@ -5,6 +5,9 @@ so the guard, the expiry and a retry's self-recognition are those of every other
 
 A group that has ended keeps a confirmed claim until it expires. One that never expires is removed
 instead. That is as safe, since a report claims no group that lacks its size.
+
+Members that have failed may be sent again. They then report to the next *round*, a group of its
+own, which gets its size when the one before it ends. Nobody may ever come, so it always expires.
 """
 
 from __future__ import annotations
@@ -38,6 +41,7 @@ from result_backends.meta import DEFAULT, Expires
 LEASE = 10.0
 #: Members may finish further apart than a task's record lives.
 _SHORTEST_LIFE = 7 * 86400
+_LONGEST_ROUND = 90 * 86400
 #: A group lasts for this many times as long as it may be idle, so that few reports renew it.
 _MARGIN = 1.25
 #: The bytes in one part of a large payload, and how the list of its parts starts.
@@ -100,7 +104,10 @@ class SavedGroups:
 class Group:
     """Counts one group's members, and lets one of them claim it. Every step may be repeated."""
 
-    def __init__(self, engine: Engine, group_id: str, ttl: Expires = DEFAULT) -> None:
+    def __init__(
+        self, engine: Engine, group_id: str, ttl: Expires = DEFAULT, round: int = 0
+    ) -> None:
+        group_id = f"round {round} of {group_id}" if round else group_id
         self._engine = engine
         self._groups = groups_of(engine)
         self._get = partial(_get, engine)
@@ -109,14 +116,19 @@ class Group:
         self._members = digest(group_id)
         self._additions = digest(f"additions {self._members}")
         self._parts = digest(f"parts {self._members}")
-        self._size_id = internal_id("size", group_id)
+        self._resent = digest(f"resent {self._members}") if round else None
+        # A copy must wait for an open group, and not for a round.
+        self._size_id = (
+            internal_id("note", f"size {group_id}") if round else internal_id("size", group_id)
+        )
+        self._size_state = _NOTE if round else GROUP_SIZE
         self._claim_id = internal_id("claim", group_id)
         self._note_id = internal_id("note", group_id)
         self._callback_id = internal_id("callback", group_id)
         self._owner_id = internal_id("owner", group_id)
         expires = engine.settings.expires
         idle = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
-        self._ttl = idle and idle * _MARGIN
+        self._ttl = idle * _MARGIN if idle else _LONGEST_ROUND if round else None
 
     def confirmed(self) -> bool:
         claim = self._get(self._claim_id)
@@ -126,6 +138,16 @@ class Group:
         """Let a group that has ended run again under the same id, without its late duplicates."""
         if self.confirmed() or (self._ttl is None and not self._is_known()):
             self._remove()
+
+    def clear(self) -> bool:
+        """Remove a round that an earlier use of the id has left. Return whether there was one."""
+        if is_known := self._is_known():
+            self._remove()
+        return is_known
+
+    def is_open(self) -> bool:
+        """Return whether the group has been begun, and has not ended."""
+        return not self.confirmed() and self._is_known()
 
     def _is_known(self) -> bool:
         """Return whether the group has been begun, and has not been removed since."""
@@ -139,7 +161,7 @@ class Group:
 
     def set_size(self, size: int) -> None:
         """Store the size. Do so before the last member reports, since only a report claims."""
-        self._put(self._size_id, GROUP_SIZE, b"%d" % size, self._ttl)
+        self._put(self._size_id, self._size_state, b"%d" % size, self._ttl)
 
     def set_note(self, payload: bytes) -> None:
         """Keep something for whoever claims the group."""
@@ -160,6 +182,18 @@ class Group:
     def grow(self, member_id: str) -> None:
         """Expect this member on top of the size."""
         self._add(self._additions, digest(member_id), b"")
+
+    def note_resent(self, member_id: str) -> None:
+        """Take note that a member of this round has been sent again."""
+        assert self._resent
+        self._add(self._resent, digest(member_id), b"")
+
+    def is_under_way(self) -> bool:
+        """Return whether each member of this round has been sent again, and it has not ended."""
+        found = self._engine.read_many([self._size_id, self._claim_id], "group", fresh=True)
+        if not self._resent or found.keys() != {self._size_id}:
+            return False
+        return self._step(self._groups.size, self._resent) >= int(found[self._size_id].payload)
 
     def _add(self, group: str, member: str, payload: bytes) -> int:
         """Add a member, and return their number or more. No late duplicate stays for ever."""
@@ -189,6 +223,13 @@ class Group:
             upper_bound = self._add(self._members, member, payload)
         except ResultTooLarge:
             upper_bound = self._add(self._members, member, self._add_in_parts(payload))
+        return self._claim_if_full(member, upper_bound)
+
+    def claim_if_full(self) -> GroupClaim | None:
+        """Return the claim of a round whose members had all reported before it got its size."""
+        return self._claim_if_full("opener", self._step(self._groups.size, self._members))
+
+    def _claim_if_full(self, member: str, upper_bound: int) -> GroupClaim | None:
         if not (self._is_full(upper_bound) and self._may_claim(member)):
             return None
         deadline = clock.monotonic() + 6 * LEASE
@@ -204,7 +245,7 @@ class Group:
 
     def awaits(self, member_id: str) -> bool:
         """Return whether the group would hang if that member never reported, or not again."""
-        if self.confirmed() or not self._is_known():
+        if self.confirmed() or not (self._resent or self._is_known()):
             return False
         members = self._read(self._members)
         return digest(member_id) not in members or self._is_full(len(members))
@@ -278,7 +319,7 @@ class Group:
             self._drop_members()
 
     def _drop_members(self) -> None:
-        for group in self._members, self._additions, self._parts:
+        for group in filter(None, [self._members, self._additions, self._parts, self._resent]):
             self._step(self._groups.drop, group)
 
 

@@ -8,10 +8,19 @@ from typing import Any
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import BRIEFLY, CallOptions, Need
-from result_backends._model import DELETED, LONGEST_ID, PENDING, REVOKED, Change, RunInfo, new_token
+from result_backends._engine.options import BRIEF
+from result_backends._model import (
+    DELETED,
+    LONGEST_ID,
+    PENDING,
+    REVOKED,
+    Change,
+    Record,
+    RunInfo,
+    new_token,
+)
 from result_backends._model.order import END_SEQ, SENDERS_SEQ
-from result_backends._model.unsent import run_of_step
+from result_backends._model.unsent import run_of_step, workflow_time_of
 from result_backends._runs.sending_times import Sending
 from result_backends._runtime import clock
 from result_backends._runtime.batching import MOST_WAITING, Batcher, Waiting
@@ -21,7 +30,6 @@ from result_backends.events import logger
 
 #: Seconds after which a write is dropped. Much later, no tombstone would be left to refuse it.
 _TOO_OLD = changes.TOMBSTONE_LIFETIME / 2
-_OPTIONS = CallOptions({"call_timeout": BRIEFLY}, need=Need.OPTIONAL)
 
 
 def pending(
@@ -56,11 +64,23 @@ def unsent(
     return changes.also_over(change, REVOKED, workflow_at - engine.clock_lag(task_id))
 
 
+def unsent_again(engine: Engine, failure: Record) -> Change:
+    """Return the change that makes a step wait again, which had failed without being sent."""
+    seq = max(failure.run.seq if failure.run else 0, END_SEQ) + 1
+    run = run_of_step(workflow_time_of(failure) or new_token(), seq)
+    change = _waiting(engine, failure.task_id, failure.name, run, {"root_id": failure.root_id})
+    return changes.if_unchanged(change._replace(only=None), failure)
+
+
 def _waiting(
     engine: Engine, task_id: str, name: str | None, run: RunInfo, fields: Mapping[str, Any]
 ) -> Change:
+    """Return a PENDING with these optional fields. With ``in_chord`` its extra says that."""
     terms, name = changes.Terms({**fields, "run": run}), name and name[:LONGEST_ID]
-    return changes.state(engine, task_id, None, PENDING, name=name, if_absent=True, terms=terms)
+    extra = {"in_chord": True} if fields.get("in_chord") else None
+    return changes.state(
+        engine, task_id, None, PENDING, name=name, extra=extra, if_absent=True, terms=terms
+    )
 
 
 def never_sent(engine: Engine, task_id: str, name: str, state: str) -> Change:
@@ -97,17 +117,23 @@ class Queued:
                 MOST_WAITING,
             )
 
+    def store_now(self, batch: list[Change]) -> None:
+        """Store changes on this thread, or have them stored later if the store is down."""
+        items = [Waiting(clock.monotonic(), _Item(change, None)) for change in batch]
+        if self._engine.counts_as_down() or not self._store(items):
+            for change in batch:
+                self.add(change)
+
     def flush(self) -> None:
         """Store what waits now, on this thread, unless the store is down."""
-        spool = self._engine.spool
-        if not (spool and spool.store_is_down()):
+        if not self._engine.counts_as_down():
             self._store([each for each in self._batcher.waiting() if each.item.change])
 
     def close(self) -> None:
         self._batcher.close()
 
     def _store(self, batch: list[Waiting[_Item]]) -> bool:
-        engine, oldest = self._engine.using(_OPTIONS), clock.monotonic() - _TOO_OLD
+        engine, oldest = self._engine.using(BRIEF), clock.monotonic() - _TOO_OLD
         recent = [(since, item.change, item.sending) for since, item in batch if since > oldest]
         due = [
             change

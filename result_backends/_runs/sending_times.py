@@ -38,6 +38,11 @@ class Sending(NamedTuple):
         return changes.internal(_id(self.task_id, self.at), _CORRECTION, b"%d" % actual, ttl)
 
 
+def stores_time(engine: Engine, task_id: str) -> int:
+    """Return the time by the store's clock, as far as that is known without asking."""
+    return clock.now() + engine.clock_lag(task_id)
+
+
 def true_time(engine: Engine, task_id: str, sent_at: int) -> int:
     """Return when a task was sent by the store's clock, given the time in its message."""
     found = engine.read(_id(task_id, sent_at), "get_task_meta")

@@ -88,15 +88,21 @@ def first_failure(found: Iterable[Record]) -> Record | None:
     return min(failures, key=lambda each: (never_ran(each), each.updated_at), default=None)
 
 
-def cause_of(step: Record, found: Sequence[Record]) -> Record | None:
-    """Return the failure that has kept a step from running, if it is still there."""
-    by_id, before = {record.task_id: record for record in found}, step
-    while earlier := by_id.pop(before.parent_id or "", None):
-        if earlier.state == FAILURE and not never_ran(earlier):
-            return earlier
-        before = earlier
-    failure = first_failure(found)  # such as any member of its chord
-    return None if failure is None or never_ran(failure) else failure
+class Causes:
+    """Finds the failure that has kept a step of this workflow from running."""
+
+    def __init__(self, ordered: Sequence[Record]) -> None:
+        first = first_failure(ordered)
+        self._first = None if first is None or never_ran(first) else first
+        self._nearest: dict[str | None, Record | None] = {}
+        for record in ordered:
+            if record.state == FAILURE:
+                earlier = self._nearest.get(record.parent_id)
+                self._nearest[record.task_id] = earlier if never_ran(record) else record
+
+    def of(self, step: Record) -> Record | None:
+        """Return the failure that the step follows, or else one such as a member of its chord."""
+        return self._nearest.get(step.task_id) or self._first
 
 
 def in_order(found: Iterable[Record]) -> list[Record]:

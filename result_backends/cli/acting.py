@@ -21,6 +21,7 @@ from result_backends.cli.filters import any_given, filter_options, selection
 from result_backends.cli.tasks import named
 
 _MOST_NAMED = 20
+_NO_FILTERS = "yes", "as_json", "workflow"
 
 reason_option = click.option(
     "--reason", default="cancelled", show_default=True, help="Stored as the result."
@@ -34,6 +35,7 @@ def bulk_options(command: options.F) -> options.F:
         options.dry_run_option,
         click.option("--yes", "-y", is_flag=True, help="Do not ask before acting on a filter."),
         click.option("--all", "everything", is_flag=True, help="Every task, with no filter."),
+        click.option("--workflow", is_flag=True, help="Take the whole workflow of each task."),
         filter_options,
         click.argument("task_ids", metavar="[ID]...", nargs=-1, type=options.ID),
     ):
@@ -42,7 +44,7 @@ def bulk_options(command: options.F) -> options.F:
 
 
 def check_choice(task_ids: Sequence[str], given: dict[str, Any]) -> None:
-    filtered = any_given({k: v for k, v in given.items() if k not in ("yes", "as_json")})
+    filtered = any_given({k: v for k, v in given.items() if k not in _NO_FILTERS})
     if bool(task_ids) == filtered:
         both = ", not both" if filtered else ""
         raise click.UsageError(f"give task ids, or a filter such as --name or --all{both}.")
@@ -65,24 +67,23 @@ def carry_out(
     task_ids: Sequence[str],
     *,
     everything: bool,
+    workflow: bool,
     yes: bool,
     as_json: bool,
     **filters: Any,
 ) -> tuple[int, list[ActionResult]]:
     """Return how many tasks it acted on, and those that it could not. ``act`` is the operator's."""
-    engine, dry_run, refused = backend.rb_engine, operator.dry_run, list[ActionResult]()
-    if task_ids:
-        chosen = targets.named(engine, check_ids(task_ids))
-    else:
-        chosen = targets.matching(engine, action, selection(backend, filters))
-        if not chosen:
-            output.note(f"No task to {action} matches.")
-            return 0, []
-        if not (yes or dry_run):
-            plan = operator.plan(action, chosen)
-            chosen, refused = plan.targets, plan.left
-            if chosen:
-                _confirm(action, plan)
+    dry_run, refused = operator.dry_run, list[ActionResult]()
+    chosen = _choose(action, backend, task_ids, filters, workflow)
+    if not chosen:
+        where = "is in that workflow" if task_ids else "matches"
+        output.note(f"No task to {action} {where}.")
+        return 0, []
+    if not (task_ids or yes or dry_run):
+        plan = operator.plan(action, chosen)
+        chosen, refused = plan.targets, plan.left
+        if chosen:
+            _confirm(action, plan)
     verb, total = f"Would {action}" if dry_run else DONE[action], len(chosen) + len(refused)
     done, left = 0, list[ActionResult]()
     try:
@@ -102,6 +103,25 @@ def carry_out(
         others = "".join(f"; {what} {count:,}" for what, count in rest.items() if count)
         output.note(f"{verb} {output.counted(done, 'task')}{others}.")
     return done, [outcome for outcome in left if not outcome.was_done_already]
+
+
+def _choose(
+    action: Action, backend: Backend, task_ids: Sequence[str], filters: Any, workflow: bool
+) -> list[Target]:
+    engine = backend.rb_engine
+    if not task_ids:
+        # A workflow is chosen by any of its tasks, whatever that one's state.
+        chosen = targets.matching(
+            engine, "forget" if workflow else action, selection(backend, filters)
+        )
+    else:
+        chosen = targets.named(engine, check_ids(task_ids))
+    if workflow:
+        absent = [each.task_id for each in chosen if each.state is None]
+        if unknown := [each for each in absent if not backend.count_tasks(root_id=each)]:
+            raise Failure(f"unknown or expired: {named(unknown)}", Exit.UNKNOWN_TASK)
+        chosen = targets.of_workflows(engine, action, (each.task_id for each in chosen))
+    return targets.without_followers(action, chosen)
 
 
 def fail_if_undecodable(left: Iterable[ActionResult]) -> None:

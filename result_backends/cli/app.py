@@ -20,6 +20,7 @@ from result_backends.cli.logs import showing_warnings
 _COMMANDS = {
     **{name: f"tasks:{name}" for name in ("get", "wait")},
     **{name: f"watch:{name}" for name in ("watch", "history")},
+    "workflow": "workflow:workflow",
     "list": "listing:list_tasks",
     "failures": "failures:failures",
     "stats": "stats:stats",

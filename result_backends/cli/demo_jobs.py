@@ -112,7 +112,7 @@ class Shop:
             for task_id in self._task_ids:
                 self._backend.forget(task_id)
 
-    def connect(self) -> nullcontext[Shop]:
+    def connect(self, dry_run: bool) -> nullcontext[Shop]:
         return nullcontext(self)  # the pool is always there
 
     def sending(self, meta: TaskMeta) -> Sending:

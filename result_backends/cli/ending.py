@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import click
 
-from result_backends._actions.actions import Operator, keep_from_running
-from result_backends.cli import output
+from result_backends._actions.actions import ENDED, ActionResult, Operator, keep_from_running
+from result_backends._actions.targets import Target
+from result_backends._model import REVOKED
+from result_backends._search.walking import batched
+from result_backends.cli import output, projects
 from result_backends.cli.acting import (
     bulk_options,
     cancels_as_found,
@@ -35,7 +38,7 @@ from result_backends.meta import parts_of
 def forget(task_ids: tuple[str, ...], dry_run: bool, url: str | None, **given: Any) -> None:
     """Delete tasks, by id or by filter. One that may still run stays as a bare REVOKED."""
     check_choice(task_ids, given)
-    if task_ids and not dry_run:
+    if task_ids and not (dry_run or given["workflow"]):
         _forget_by_id(url, task_ids, given["as_json"])
         return
     backend = check(open_for_long_steps(url))
@@ -60,24 +63,49 @@ def _forget_by_id(url: str | None, task_ids: Iterable[str], as_json: bool) -> No
 @bulk_options
 @reason_option
 @click.option("--unknown", is_flag=True, help="Also ids with no record, which may be queued.")
+@click.option("--terminate", is_flag=True, help="Also kill those that run. This needs their app.")
 @url_option
 def cancel(
     task_ids: tuple[str, ...],
     dry_run: bool,
     reason: str,
     unknown: bool,
+    terminate: bool,
     url: str | None,
     **given: Any,
 ) -> None:
     """Revoke tasks that have not finished, by id or by filter."""
     check_choice(task_ids, given)
-    backend = open_store(url) if task_ids else check(open_for_long_steps(url))
+    app, is_short = projects.app_of(url), task_ids and not given["workflow"]
+    if terminate and app is None:
+        raise click.UsageError(
+            "only their Celery app can kill tasks: give -A yourapp, and no --url."
+        )
+    backend = open_store(url) if is_short else check(open_for_long_steps(url))
     operator = Operator(backend.rb_engine, dry_run=dry_run)
-    missing = [m.task_id for m in states_of(backend, task_ids) if not (m.exists or unknown)]
+    metas = states_of(backend, task_ids if is_short else ())
+    missing = [meta.task_id for meta in metas if not (meta.exists or unknown)]
     as_found = cancels_as_found(task_ids, given)
     act = partial(operator.cancel, reason=reason, even_if_unknown=unknown, even_if_changed=as_found)
+    if terminate and not dry_run:
+        act = partial(_and_terminate, app, act)
     _, left = carry_out("cancel", operator, backend, act, task_ids, **given)
     fail_if_undecodable(left)
     if missing:
         hint = "For a task that is queued and has no record, add --unknown"
         raise Failure(f"unknown or expired: {named(missing)}. {hint}", Exit.UNKNOWN_TASK)
+
+
+def _and_terminate(
+    app: Any, cancel: Callable[[Iterable[Target]], Iterator[ActionResult]], chosen: Iterable[Target]
+) -> Iterator[ActionResult]:
+    """Cancel tasks, and then have the workers kill any of them that is running."""
+    from result_backends.integrations.celery.rerunning import CeleryBroker
+
+    with CeleryBroker(app).connect(dry_run=False) as broker:
+        for batch in batched(cancel(chosen)):
+            # An earlier cancellation has not stopped a task that does not look for it.
+            task_ids = [r.task_id for r in batch if r.reason in (None, ENDED.format(REVOKED))]
+            if task_ids:
+                broker.terminate(task_ids)
+            yield from batch

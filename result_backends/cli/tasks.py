@@ -41,6 +41,7 @@ def _show(metas: Iterable[TaskMeta], as_json: bool) -> list[TaskMeta]:
                     ("state", output.coloured(meta.status)),
                     ("name", meta.name or ""),
                     ("tags", " ".join(meta.tags)),
+                    ("workflow", "" if meta.root_id == meta.task_id else meta.root_id or ""),
                     ("worker", meta.worker or ""),
                     ("queue", meta.queue or ""),
                     ("created", output.moment(meta.created_at)),

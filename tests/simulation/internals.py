@@ -286,7 +286,8 @@ def start_worker(backend):
 class _Broker(CeleryBroker):
     """Sends tasks through the app's own producer."""
 
-    def connect(self):
+    def connect(self, dry_run):
+        self.obstacles = {}
         return nullcontext(self)
 
 

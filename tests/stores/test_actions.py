@@ -32,7 +32,7 @@ class Queue:
     def __init__(self):
         self.sent = []
 
-    def connect(self):
+    def connect(self, dry_run):
         return nullcontext(self)
 
     def sending(self, meta):

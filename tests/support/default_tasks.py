@@ -49,8 +49,15 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
     while str(then).startswith("look") and not current_task().cancelled:
         time.sleep(0.01)
     _until(folder, gate)
-    if then in ("fail", "look and fail") and not Path(folder, "mended").exists():
+    is_mended = any(Path(folder, name).exists() for name in ("mended", f"mended {label}"))
+    if then in ("fail", "look and fail") and not is_mended:
         raise KeyError(label)
+    if then == "fail, then tell headers":
+        if not is_mended:
+            raise KeyError(label)
+        return self.request.headers
+    if then == "die once" and not is_mended:
+        os.kill(os.getpid(), signal.SIGKILL)
     if then == "retry" and not self.request.retries:
         raise self.retry(
             exc=OSError(label), countdown=0, kwargs={**self.request.kwargs, "gate": "again"}
@@ -125,7 +132,9 @@ def decorated(connection, user, password):
 
 
 @shared_task(name="pops")
-def pops(items):
+def pops(items, folder=None):
+    if folder and Path(folder, "mended").exists():
+        return items
     raise KeyError(items.pop())
 
 

@@ -12,13 +12,14 @@ from celery.exceptions import TaskRevokedError, WorkerLostError
 
 from result_backends._engine.engine import Engine
 from result_backends._journal.thinning import Thinning
-from result_backends._model import Record, last_write_time
+from result_backends._model import Record
 from result_backends._model.order import has_ended_it
 from result_backends._runs import messages
 from result_backends._runs.leases import USUAL_LEASE
 from result_backends.errors import DecodeError, TaskStuck
-from result_backends.integrations.celery import cancelling
-from result_backends.integrations.celery.steps import end_steps, steps_of
+from result_backends.integrations.celery import cancelling, lineage
+from result_backends.integrations.celery.resuming import has_gone_on
+from result_backends.integrations.celery.steps import end_steps, steps_after
 
 
 def after_sweep(backend: Any, task_ids: Iterable[str]) -> None:
@@ -47,7 +48,7 @@ def see_to(backend: Any, task_id: str, run_id: int, record: Record | None) -> bo
     arguments = {name: message.extra.get(name) for name in ("args", "kwargs")}
     request = Context(message.then, id=task_id, delivery_info={}, **arguments)
     is_lost = record.provisional if record else request.ignore_result
-    if _has_gone_on(engine, request):
+    if has_gone_on(engine, request, request.sent_at or 0):
         pass  # it had ended, and only its outcome is lost
     elif is_lost:
         error = _error_of(backend, record)
@@ -72,18 +73,10 @@ def goes_by_its_record(engine: Engine, run_id: int) -> bool:
     return bool(message and not message.then["ignore_result"])
 
 
-def _has_gone_on(engine: Engine, request: Any) -> bool:
-    """Return whether a worker has begun the next step of a task's chain, or any after that."""
-    task_ids = [step.task_id for step in steps_of(request.chain) if step.task_id]
-    heads = engine.read_many(list(dict.fromkeys(task_ids)), "fail_stuck", heads=True, fresh=True)
-    sent_at = request.sent_at or 0  # a chain that is sent again has the records of its last time
-    return any(head.worker and last_write_time(head) > sent_at for head in heads.values())
-
-
 def _end_chain(backend: Any, request: Any, error: BaseException, state: str) -> None:
     """End the later steps, which Celery's own call would not, since it stores nothing here."""
-    steps, request.chain = steps_of(request.chain), None
-    end_steps(backend, steps, error, state, workflow_at=request.get("workflow_at", 0))
+    steps, request.chain = steps_after(request), None
+    end_steps(backend, steps, error, state, lineage=lineage.of_request(request))
 
 
 def _error_of(backend: Any, record: Record | None) -> BaseException:
@@ -100,4 +93,5 @@ def _fail_its_chord(backend: Any, record: Record) -> None:
         extra = backend.rb_setup.engine.meta(record.task_id, record).extra
         if extra.get("in_chord"):
             chord = backend.rb_chord(extra["group_id"])
-            chord.fail_member(record.task_id, _error_of(backend, record))
+            error, number = _error_of(backend, record), extra.get("chord_round", 0)
+            chord.fail_member(record.task_id, error, number)

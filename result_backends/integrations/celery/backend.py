@@ -19,7 +19,14 @@ from result_backends._model import Record
 from result_backends._runs.callers import run_now, unless_down
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
-from result_backends.integrations.celery import hiding, lifecycle, main_loop, notices, sending  # noqa: F401
+from result_backends.integrations.celery import (  # noqa: F401
+    hiding,
+    lifecycle,
+    lineage,
+    main_loop,
+    notices,
+    sending,
+)
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.config import redis_tiers, setup_for, warn
 from result_backends.integrations.celery.ending import Ending
@@ -198,7 +205,8 @@ class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBac
             engine = self._engine.using(self._with_few_retries(max_retries))
             meta = self._meta_of(our_id(task_id), engine.read(our_id(task_id), "get_task_meta"))
             in_chord = meta["status"] == states.SUCCESS and meta.get("in_chord")
-            if in_chord and Group(engine, str(meta.get("group_id"))).awaits(meta["task_id"]):
+            group = partial(Group, engine, str(meta.get("group_id")))
+            if in_chord and group(round=meta.get("chord_round", 0)).awaits(meta["task_id"]):
                 # Celery would take SUCCESS for the end, and the chord would never hear of the task.
                 return {**meta, "status": states.STARTED}
         is_ours = type(self)._get_task_meta_for is CeleryBackend._get_task_meta_for  # noqa: SLF001 (our own)
@@ -273,7 +281,7 @@ class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBac
         self.rb_chord(group_id).deliver(task_id, payload, chord)
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
-        with sending.beginning_chord(self, body):
+        with sending.beginning_chord(self, header_result_args[1], body):
             if self._has_groups:
                 with translating:
                     self.rb_chord(header_result_args[0]).begin(header_result_args, body)
@@ -288,8 +296,10 @@ class CeleryBackend(Ending, Joining, KeyValue, BaseKeyValueStoreBackend, BaseBac
     def add_to_chord(self, chord_id: Any, result: Any) -> None:
         if not self._has_groups:
             raise NotImplementedError(f"add_to_chord cannot work on {self.store.store_name}")
+        callback = task.request.chord if (task := current_worker_task()) else None
         with translating:
-            self.rb_chord(chord_id).group.grow(str(result.id))
+            group = self.rb_chord(chord_id).round(lineage.of_callback(callback or {}).round)
+            group.grow(str(result.id))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         def report() -> None:

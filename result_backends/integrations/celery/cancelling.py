@@ -9,11 +9,15 @@ from celery.exceptions import Ignore
 
 from result_backends._engine.changes import WAS_DELETED
 from result_backends._engine.engine import Engine
-from result_backends._model import NOT_SENT, REVOKED, Record, RunInfo, last_write_time, new_token
+from result_backends._model import REVOKED, Record, RunInfo, last_write_time, new_token
 from result_backends._model.order import END_SEQ, has_ended_it
-from result_backends._model.unsent import is_of_workflow, is_timed_before, run_of_step
-from result_backends._runs.sending_times import true_time
-from result_backends._runtime import clock
+from result_backends._model.unsent import (
+    is_of_workflow,
+    is_timed_before,
+    run_of_step,
+    workflow_time_of,
+)
+from result_backends._runs.sending_times import stores_time, true_time
 from result_backends.errors import BackendError, DecodeError
 from result_backends.integrations.celery.deliveries import Delivery
 
@@ -34,7 +38,7 @@ def is_meant_for(
         return True
     if is_of_workflow(head, delivery.workflow_at):  # a redelivered step sends the next one twice
         return True
-    if head.run and head.run.series == NOT_SENT:
+    if workflow_time_of(head):
         return not is_timed_before(head, delivery.workflow_at)
     if head.run is None and delivery.workflow_at != delivery.sent_at:  # a step, cancelled unseen
         has_pending = is_tracked and not request.ignore_result  # which replaces an older one
@@ -60,7 +64,7 @@ def awaits_a_sending(head: Record, delivery: Delivery) -> bool:
 def run_of_unsent(engine: Engine, task_id: str, state: str, workflow_at: int) -> RunInfo | None:
     """Return the run for a write that ends a step, for that sending and for no later."""
     if workflow_at:
-        return run_of_step(workflow_at, clock.now() + engine.clock_lag(task_id))
+        return run_of_step(workflow_at, stores_time(engine, task_id))
     return RunInfo(new_token(), new_token(), 0, END_SEQ) if state == REVOKED else None
 
 

@@ -1,10 +1,16 @@
-"""Celery's chords, which are kept in the store's groups."""
+"""Celery's chords, which are kept in the store's groups.
+
+A round that ends with failures opens the next, for just those members. Its note lists the others,
+whose values are read from their records if it succeeds. Each message says which round it reports
+to, so a rerun need not know whether the chord has failed yet.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from celery import states
@@ -14,16 +20,19 @@ from celery.exceptions import ChordError
 from celery.result import ResultSet, allow_join_result, result_from_tuple
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import ESSENTIAL, OPTIONAL
-from result_backends._groups.groups import Group
+from result_backends._engine.options import DEFAULT_OPTIONS, ESSENTIAL, OPTIONAL, CallOptions
+from result_backends._groups.groups import Group, GroupClaim
 from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError, DecodeError, EncodeError
 from result_backends.events import logger
-from result_backends.integrations.celery.deliveries import WORKFLOW_AT, sending_for_chord
+from result_backends.integrations.celery import lineage
 from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
 from result_backends.integrations.celery.internals import publisher
 from result_backends.integrations.celery.relay import Relay
+from result_backends.integrations.celery.resuming import wait_again
+from result_backends.integrations.celery.signatures import in_later_round
+from result_backends.integrations.celery.steps import Step, end_steps, steps_of
 from result_backends.integrations.celery.translation import celery_result
 from result_backends.meta import Expires
 
@@ -37,6 +46,31 @@ class _Member(NamedTuple):
     task_id: str
     state: str
     value: Any
+
+    def as_finished(self) -> _Finished:
+        index, at = self.order
+        return _Finished(
+            self.task_id, None if index == _LAST else int(index), at, self.value is None
+        )
+
+
+class _Finished(NamedTuple):
+    """Stands for a member that has succeeded in an earlier round."""
+
+    task_id: str
+    place: int | None
+    at: int
+    #: Whether its value is None, which takes no record.
+    is_none: bool
+
+
+class _Note(NamedTuple):
+    #: How the header is nested, as ``GroupResult.as_tuple`` says, unless it is flat.
+    shape: Any = None
+    finished: Sequence[_Finished] = ()
+
+
+_LAST = float("inf")
 
 
 class Chord:
@@ -52,23 +86,29 @@ class Chord:
         self._expires = expires
         self._relay = relay
         self._finished = False
-        self.group = Group(engine.using(ESSENTIAL) if relay else engine, group_id, expires)
+        self.group = self.round(0)
+
+    def round(self, number: int, options: CallOptions | None = None) -> Group:
+        options = options or (ESSENTIAL if self._relay else DEFAULT_OPTIONS)
+        return Group(self._engine.using(options), self._id, self._expires, number)
 
     def begin(self, header_args: Any, body: Any) -> None:
         """Open the chord, before any of its members is sent."""
         self.group.reopen()
+        all(self.round(number).clear() for number in count(1))
         self._keep_shape(header_args, body)
         with suppress(EncodeError):  # then only a sweep cannot fail it
             bare = enough_to_fail(self._backend.app, body, self._codec.redacted)
-            self.group.set_callback(self._codec.unredacted().encode(self._id, bare, None, None))
+            self.group.set_callback(self._encoded(bare))
 
-    def fail_member(self, task_id: str, error: Exception) -> bool:
-        """Report for a member whose worker has gone. Return False if the chord is not known."""
-        if (stored := self.group.callback()) is None:
-            return False
-        body = self._codec.result(self._id, stored)
-        self.report(Context(id=task_id, group=self._id, chord=body), states.FAILURE, error)
-        return True
+    def _encoded(self, value: Any) -> bytes:
+        return self._codec.unredacted().encode(self._id, value, None, None)
+
+    def fail_member(self, task_id: str, error: Exception, number: int) -> None:
+        """Report to that round for a member whose worker has gone, if the chord is known."""
+        if (stored := self.group.callback()) is not None:
+            body = in_later_round(self._codec.result(self._id, stored), number)
+            self.report(Context(id=task_id, group=self._id, chord=body), states.FAILURE, error)
 
     def _keep_shape(self, header_args: Any, body: Any) -> None:
         """Store how the header is nested, unless it is flat."""
@@ -80,7 +120,15 @@ class Chord:
         is_inner = body.options.get("group_index") is not None
         if is_inner or any(isinstance(result, ResultSet) for result in results):
             shape = self._backend.app.GroupResult(*header_args).as_tuple()
-            self.group.set_note(self._codec.unredacted().encode(self._id, shape, None, None))
+            self.group.set_note(self._encoded(shape))
+
+    def _note(self, number: int, group: Group | None = None) -> _Note | None:
+        if (stored := (group or self.round(number)).note()) is None:
+            return None
+        found = self._codec.result(self._id, stored)
+        return _Note(found[0], [_Finished(*each) for each in found[1]]) if number else _Note(found)
+
+    # Reports.
 
     def report(self, request: Any, state: str, result: Any) -> None:
         """Add a member's outcome, and send the callback if the chord is then complete."""
@@ -88,29 +136,32 @@ class Chord:
         about = {"id": request.id, "state": state, "index": index, "at": clock.now()}
         payload = self._codec.encode(request.id, result, None, None, own=about)
         if self._relay is None:
-            self.deliver(request.id, payload, request.chord, self.group)
+            self.deliver(request.id, payload, request.chord, DEFAULT_OPTIONS)
         else:
             self._deliver_or_relay(self._relay, request.id, payload, request.chord)
 
-    def deliver(self, task_id: str, payload: bytes, chord: Any, group: Group | None = None) -> None:
-        """Add a report to the group. Unless that is given, this gives up soon in an outage."""
-        group = group or Group(self._engine.using(OPTIONAL), self._id, self._expires)
+    def deliver(
+        self, task_id: str, payload: bytes, chord: Any, options: CallOptions = OPTIONAL
+    ) -> None:
+        """Add a report to its round. By default this gives up soon in an outage."""
+        number = lineage.of_callback(chord).round
+        group = self.round(number, options)
         try:
             if claim := group.report(task_id, payload):
                 with claim:
-                    self._finish(chord, claim.payloads(), group.note())
+                    self._finish(chord, claim, group)
                     self._finished = True
         except BackendError:
             if not (self._finished and self._relay):
                 raise
             # Another report would send the callback again, so this waits for the store.
-            spawn("chord", partial(self._backend.tenants.binding(), self.group.confirm_claim))
+            confirm = self.round(number).confirm_claim
+            spawn("chord", partial(self._backend.tenants.binding(), confirm))
 
     def _deliver_or_relay(self, relay: Relay, task_id: str, payload: bytes, chord: Any) -> None:
         """Go on until either the store or the broker has the report."""
-        spool = self._engine.spool
         while True:
-            if not (spool and spool.store_is_down()):
+            if not self._engine.counts_as_down():
                 try:
                     return self.deliver(task_id, payload, chord)
                 except (EncodeError, DecodeError):
@@ -121,36 +172,79 @@ class Chord:
                 return None
             self._engine.sleep(_BETWEEN_TRIES)
 
-    def _finish(self, chord: Any, payloads: list[bytes], shape: bytes | None) -> None:
+    # The end of a round.
+
+    def _finish(self, chord: Any, claim: GroupClaim, group: Group) -> None:
         """Send the callback with the members' values, or fail it."""
         callback = maybe_signature(chord, app=self._backend.app)
+        inherited = lineage.of_callback(callback)
+        payloads, note = claim.payloads(), self._note(inherited.round, group) or _Note()
         stage = "Join"
         try:
-            values = self._values(payloads, shape)
-            if callback.options.get(STRIPPED):
-                raise ChordError("the worker that was to send the callback has died")
-            stage = "Callback"
-            self._send(callback, values)
+            members = sorted(map(self._member, payloads), key=lambda member: member.order)
+            if all(member.state not in states.PROPAGATE_STATES for member in members):
+                values = self._values([*members, *self._from_records(note.finished)], note.shape)
+                if callback.options.get(STRIPPED):
+                    raise ChordError("the worker that was to send the callback has died")
+                stage = "Callback"
+                with lineage.passing_on(inherited):
+                    publisher(self._backend.app)(callback.delay, values)
+                return
         except Exception as exc:
-            logger.exception("chord %r raised: %r", self._id, exc)
             error = exc if isinstance(exc, ChordError) else ChordError(f"{stage} error: {exc!r}")
+            self._fail_callback(callback, error, exc.__cause__ if error is exc else exc)
+            return
+        self._open_next_round(callback, members, note)
+
+    def _fail_callback(self, callback: Any, error: ChordError, cause: object) -> None:
+        try:
+            raise error from (cause if isinstance(cause, Exception) else None)
+        except ChordError:  # Celery takes the traceback from the stack
+            logger.exception("chord %r raised: %r", self._id, error)
             self._backend.chord_error_from_stack(callback, error)
 
-    def _send(self, callback: Any, values: list[Any]) -> None:
-        with sending_for_chord(callback.options.get(WORKFLOW_AT, 0)):
-            publisher(self._backend.app)(callback.delay, values)
+    def _open_next_round(self, callback: Any, members: list[_Member], note: _Note) -> None:
+        """Fail the callback, unless each member that failed has been sent again already."""
+        failed = [each for each in members if each.state in states.PROPAGATE_STATES]
+        done = [m.as_finished() for m in members if m.state not in states.PROPAGATE_STATES]
+        inherited, later = lineage.of_callback(callback), in_later_round(callback)
+        group = self.round(inherited.round + 1)
+        with suppress(EncodeError):  # then it cannot be resumed
+            group.set_note(self._encoded([note.shape, list(map(list, [*note.finished, *done]))]))
+            group.set_size(len(failed))
+        error = ChordError(f"Dependency {failed[0].task_id} raised {failed[0].value!r}")
+        if group.is_under_way():
+            self._wait_again(later, group)
+            # An outer chord counts its rounds as this one does.
+            steps = steps_of([callback])
+            end_steps(self._backend, steps, error, states.FAILURE, lineage=inherited, stores=False)
+        else:
+            self._fail_callback(callback, error, failed[0].value)
+            self._wait_again(later, group)
+        if claim := group.claim_if_full():
+            with claim:
+                self._finish(later, claim, group)
 
-    def _values(self, payloads: list[bytes], shape: bytes | None) -> list[Any]:
-        members = sorted(map(self._member, payloads), key=lambda member: member.order)
-        for member in members:
-            if member.state in states.PROPAGATE_STATES:
-                error = ChordError(f"Dependency {member.task_id} raised {member.value!r}")
-                raise error from (member.value if isinstance(member.value, Exception) else None)
-        values = {member.task_id: member.value for member in members}
+    def _from_records(self, finished: Sequence[_Finished]) -> Iterator[_Member]:
+        """Yield the members of earlier rounds, each with the value in its record."""
+        engine = self._engine.using(ESSENTIAL) if self._relay else self._engine
+        task_ids = [each.task_id for each in finished if not each.is_none]
+        records = engine.read_many(task_ids, "group", fresh=True) if task_ids else {}
+        for task_id, place, at, is_none in finished:
+            meta = engine.meta(task_id, records.get(task_id))
+            if not (is_none or meta.status == states.SUCCESS):
+                raise ChordError(f"the value of {task_id} is no longer stored")
+            yield _Member(
+                (_LAST if place is None else place, at), task_id, meta.status, meta.result
+            )
+
+    def _values(self, members: list[_Member], shape: Any) -> list[Any]:
+        values = {m.task_id: m.value for m in sorted(members, key=lambda member: member.order)}
+        if len(values) < len(members):  # so it has taken the place of one that was awaited
+            raise ChordError("a member that had succeeded was run again")
         if shape is None:
             return list(values.values())
-        header = result_from_tuple(self._codec.result(self._id, shape), self._backend.app)
-        nested = list(self._nest(header, values))
+        nested = list(self._nest(result_from_tuple(shape, self._backend.app), values))
         return nested + list(values.values())  # what is left came from add_to_chord
 
     def _nest(self, header: Any, values: dict[str, Any]) -> Iterator[Any]:
@@ -166,5 +260,51 @@ class Chord:
     def _member(self, payload: bytes) -> _Member:
         _, about = self._codec.details(self._id, payload)
         value = celery_result(about["state"], self._codec.result(about["id"], payload))
-        index = float("inf") if about["index"] is None else about["index"]
+        index = _LAST if about["index"] is None else about["index"]
         return _Member((index, about["at"]), about["id"], about["state"], value)
+
+    # Resuming. A member that is sent again has a callback for the round that it is to report to.
+
+    def obstacle(self, callback: Any) -> str | None:
+        """Return why the chord could not go on if a member reported with this callback."""
+        if (finished := self._finished_before(lineage.of_callback(callback).round)) is None:
+            return "its chord has ended without it, or has expired"
+        task_ids = [each.task_id for each in finished if not each.is_none]
+        heads = self._engine.read_many(task_ids, "retry", heads=True, fresh=True)
+        for task_id in task_ids:
+            if task_id not in heads or heads[task_id].state != states.SUCCESS:
+                return f"its chord needs the value of {task_id}, which has expired or is not stored"
+        return None
+
+    def _finished_before(self, number: int) -> Sequence[_Finished] | None:
+        for each in range(number, 0, -1):
+            has_ended = self.round(each - 1).confirmed()  # first, since its note comes before that
+            if note := self._note(each):
+                return note.finished
+            if has_ended:
+                return None
+        if not (number and self.group.is_open()):
+            return None
+        members = map(self._member, self.group.read_members().values())
+        return [m.as_finished() for m in members if m.state not in states.PROPAGATE_STATES]
+
+    def expect_again(self, member: Step) -> None:
+        """Take note that a member has been sent again. Once all have, the callback waits again."""
+        callback = member.membership["chord"]
+        group = self.round(lineage.of_callback(callback).round)
+        group.note_resent(str(member.task_id))
+        self._wait_again(callback, group)
+
+    def _wait_again(self, callback: Any, group: Group) -> None:
+        if group.is_under_way():
+            steps = list(steps_of([callback]))
+            members = [step for step in steps if step.is_awaited]
+            wait_again(self._backend, steps, members, group.is_under_way)
+
+    def report_earlier_failure(self, member: Step) -> None:
+        """Make sure that the round before has a member's failure, as a plain sweep leaves out."""
+        callback = in_later_round(member.membership["chord"], -1)
+        if not self.round(lineage.of_callback(callback).round).confirmed():
+            earlier = member._replace(membership={**member.membership, "chord": callback})
+            error = ChordError("it has been sent again")
+            self.report(earlier.request(lineage.of_callback(callback)), states.FAILURE, error)

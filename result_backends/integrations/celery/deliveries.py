@@ -8,9 +8,7 @@ does, carries the next place in a header.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -29,11 +27,10 @@ _DELIVERY, ARGUMENTS = "rb_delivery", "rb_arguments"
 #: The flags of a sending: it or a later step may have a PENDING; an operator has sent it again;
 #: the step before it was cancelled.
 RECORDED, RERUN, AFTER_CANCELLED = "p", "r", "c"
-#: The option in which a chord's callback keeps its ``workflow_at`` until it is sent.
-WORKFLOW_AT = "rb_workflow_at"
-#: The ``workflow_at`` of the chord for which this thread is sending a task, if it is.
-of_chord: ContextVar[int | None] = ContextVar("of_chord", default=None)
-_SENT_TEXT = re.compile(r"([0-9]{1,17}):([a-z]{0,20})(?::([0-9]{1,17}))?")
+_SENT_TEXT = re.compile(
+    r"([0-9]{1,17}):([a-z]{0,20})(?::([0-9]{1,17})(?::([0-9]{1,9}):([0-9]{1,19}):(.{0,255}))?)?",
+    re.DOTALL,
+)
 
 #: The received messages that the main process itself sends again if their child dies, by task id.
 retried_when_lost: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -48,16 +45,29 @@ class Sent(NamedTuple):
     #: When its chain or chord was sent, in the same way. All the steps have this time, which
     #: therefore tells one sending of a workflow from another with the same ids.
     workflow_at: int = 0
+    #: For an operator's rerun: the attempt that had failed, and the token of that failure.
+    attempts_before: int = 0
+    rerun_of: int = 0
+    #: The root of its workflow, where that is not the one that Celery names.
+    root_id: str = ""
 
     def to_text(self) -> str:
+        if self.attempts_before or self.rerun_of or self.root_id:
+            return ":".join(map(str, self))
         own = f"{self.at}:{self.flags}"
         return own if self.workflow_at == self.at else f"{own}:{self.workflow_at}"
 
     @classmethod
+    def from_text(cls, text: object) -> Sent:
+        if not (isinstance(text, str) and (match := _SENT_TEXT.fullmatch(text))):
+            return cls()
+        at, flags, workflow_at, attempts, token, root_id = match.groups("")
+        rerun = int(attempts or 0), int(token or 0)
+        return cls(int(at), flags, int(workflow_at or at), *rerun, root_id)
+
+    @classmethod
     def in_headers(cls, headers: Mapping[str, Any] | None) -> Sent:
-        text = headers.get(SENT) if headers else None
-        match = _SENT_TEXT.fullmatch(text) if isinstance(text, str) else None
-        return cls(int(match[1]), match[2], int(match[3] or match[1])) if match else cls()
+        return cls.from_text(headers.get(SENT) if headers else None)
 
 
 class Delivery(NamedTuple):
@@ -68,15 +78,23 @@ class Delivery(NamedTuple):
     attempt: int
     #: The series that the message names. A redelivery writes under another.
     sent_series: int
+    #: The fields of its ``Sent``.
     sent_at: int
     flags: str
     workflow_at: int
+    attempts_before: int
+    rerun_of: int
+    root_id: str
     #: Names the sign of life that its worker gives for it, or is 0.
     holder: int
 
     @property
     def place(self) -> Place:
         return Place(self.series, self.attempt)
+
+    @property
+    def sent(self) -> Sent:
+        return Sent(*self[4:-1])
 
     @property
     def is_redelivery(self) -> bool:
@@ -128,17 +146,7 @@ def delivery_of(request: Any) -> Delivery | None:
     return Delivery(*request.properties[_DELIVERY])
 
 
-def workflow_time(request: Any) -> int:
-    """Return the ``workflow_at`` of a request's message, or 0 if that is not known."""
-    sent = delivery_of(request) or Sent.in_headers(getattr(request, "headers", None))
-    return sent.workflow_at
-
-
-@contextmanager
-def sending_for_chord(workflow_at: int) -> Iterator[None]:
-    """Give what a block sends the ``workflow_at`` of a chord."""
-    token = of_chord.set(workflow_at)
-    try:
-        yield
-    finally:
-        of_chord.reset(token)
+def sent_of(request: Any) -> Sent:
+    """Return what a request's message says of its sending."""
+    delivery = delivery_of(request)
+    return delivery.sent if delivery else Sent.in_headers(getattr(request, "headers", None))

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from celery import states
 from celery.exceptions import BackendError, ChordError, Retry, TaskRevokedError, WorkerLostError
 
+from result_backends import errors
 from result_backends._engine.changes import WAS_DELETED
+from result_backends._engine.options import BRIEF
 from result_backends._model import Record
+from result_backends._model.unsent import outlasts_failure
 from result_backends._runs.run import Role
-from result_backends.integrations.celery import cancelling, deliveries
+from result_backends.integrations.celery import cancelling, deliveries, lineage
 from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import run_for
 from result_backends.integrations.celery.steps import (
+    Step,
     end_steps,
     leave_errbacks_to_outer_chords,
+    steps_after,
     steps_of,
     stores_no_result,
     task_named,
@@ -28,6 +34,8 @@ from result_backends.integrations.celery.writing import Writing
 
 #: What a worker gives as the reason for a RETRY when it kills a task, as in a cold shutdown.
 _KILLED = "cancelled by Celery"
+#: A request for each step of the callback whose chord is failing. Celery passes only their ids.
+_callbacks: ContextVar[dict[str | None, Any]] = ContextVar("callbacks")
 
 
 def _is_stored(reason: Any, has_result: bool) -> bool:
@@ -58,7 +66,8 @@ class Ending(Writing):
     ) -> None:
         def fail() -> None:
             if store_result:
-                self.store_result(task_id, exc, state, traceback=traceback, request=request)
+                own = request or _callbacks.get({}).get(task_id)
+                self.store_result(task_id, exc, state, traceback=traceback, request=own)
             if not request:
                 return
             if cancellation := self._cancellation_that_stays(task_id, request, store_result):
@@ -67,7 +76,8 @@ class Ending(Writing):
                 return
             self._end_what_follows(task_id, exc, state, traceback, request, store_result, exc)
             if call_errbacks and request.errbacks:
-                self._call_task_errbacks(request, exc, traceback)
+                with lineage.passing_on(lineage.of_request(request)._replace(workflow_at=None)):
+                    self._call_task_errbacks(request, exc, traceback)
 
         self._off_the_main_loop(request, task_id, fail)
 
@@ -134,8 +144,9 @@ class Ending(Writing):
     ) -> None:
         if request.chord:
             self.on_chord_part_return(request, state, error)
-        steps = list(steps_of(getattr(request, "chain", None)))
-        end = partial(end_steps, self, workflow_at=deliveries.workflow_time(request))
+        if not (steps := list(steps_after(request))) and stores:
+            return
+        end = partial(end_steps, self, lineage=lineage.of_request(request))
         if stores:
             end(steps, for_steps, state, traceback, stores=state in states.PROPAGATE_STATES)
             return
@@ -149,23 +160,15 @@ class Ending(Writing):
             end([step], for_steps, state, traceback, stores=is_stored)
 
     def rb_end_unknown(self, request: Any, error: Exception) -> None:
-        """End what waits for a task that this worker lacks. Celery fails only the task itself."""
-
-        def end() -> None:
-            tenants = self._setup.tenants
-            if tenants.current() is not tenants.public:  # Celery has stored it without its tenant
-                self.mark_as_failure(request.id, error)
-            if request.chord:
-                self.on_chord_part_return(request, states.FAILURE, error)
-            steps, workflow_at = steps_of(request.chain), deliveries.workflow_time(request)
-            end_steps(self, steps, error, states.FAILURE, workflow_at=workflow_at)
-
-        self._off_the_main_loop(request, request.id, end)
+        """Fail a task that this worker lacks, and what waits for it. Celery stores only its id."""
+        self.mark_as_failure(request.id, error, request=request, call_errbacks=False)
 
     def rb_is_awaited(self, request: Any) -> bool:
         """Return whether a task's chord still waits for its report."""
-        has_chord = request.chord and self._has_groups
-        return bool(has_chord and self.rb_chord(request.group).group.awaits(request.id))
+        if not (request.chord and self._has_groups):
+            return False
+        group = self.rb_chord(request.group).round(lineage.of_callback(request.chord).round)
+        return bool(group.awaits(request.id))
 
     def rb_report_stored(self, request: Any) -> None:
         """Report to its chord for a task that has stored its own outcome and raised ``Ignore``."""
@@ -183,8 +186,29 @@ class Ending(Writing):
         if callback.subtask_type == "chain" and not callback.id:  # as on Celery 5.5
             for step in steps_of(callback.tasks[-1:]):
                 callback.options["task_id"] = step.task_id
-        failure = super().chord_error_from_stack(callback, exc)  # type: ignore[misc]
+        steps, inherited = list(steps_of([callback])), lineage.of_callback(callback)
+        end = partial(end_steps, self, steps, lineage=inherited, if_pending=True)
+        if self._is_cancelled(steps, inherited.workflow_at or 0):
+            return end(TaskRevokedError(cancelling.AFTER_A_CANCELLED_STEP), states.REVOKED)
+        token = _callbacks.set({step.task_id: step.request(inherited) for step in steps})
+        try:
+            with lineage.passing_on(inherited._replace(workflow_at=None)):
+                failure = super().chord_error_from_stack(callback, exc)  # type: ignore[misc]
+        finally:
+            _callbacks.reset(token)
         error = exc or getattr(failure, "exception", None) or ChordError("the chord has failed")
-        steps, workflow_at = steps_of([callback]), callback.options.get(deliveries.WORKFLOW_AT, 0)
-        end_steps(self, steps, error, states.FAILURE, workflow_at=workflow_at, if_pending=True)
+        end(error, states.FAILURE)
         return failure
+
+    def _is_cancelled(self, steps: list[Step], workflow_at: int) -> bool:
+        """Return whether a callback has been cancelled, in each task that it would begin with."""
+        first = {step.task_id for step in steps if step.task_id and not step.after}
+        heads = {}
+        if first and not self._engine.counts_as_down():
+            with suppress(errors.BackendError):
+                engine = self._engine.using(BRIEF)
+                heads = engine.read_many(list(first), "get_many", heads=True, fresh=True)
+        return len(heads) == len(first) > 0 and all(
+            head.state == states.REVOKED and outlasts_failure(head, workflow_at)
+            for head in heads.values()
+        )

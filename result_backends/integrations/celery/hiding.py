@@ -16,6 +16,7 @@ from result_backends.codec.jsonable import jsonable
 from result_backends.codec.masking import MASKED_ARGS
 from result_backends.codec.secret_texts import holds_secrets
 from result_backends.integrations._messages import masked_places, named_arguments
+from result_backends.integrations.celery import lineage
 from result_backends.integrations.celery.steps import steps_of, task_named
 from result_backends.urls import MASK
 
@@ -163,6 +164,8 @@ def enough_to_fail(
     options |= {name: each(given[name]) for name in ("chain", "chord") if given.get(name)}
     options["link_error"] = public_errbacks(app, given.get("link_error"), redacted)
     options[STRIPPED] = True
+    if lineage.OPTION in given:  # without its tags, which ``redact`` has not seen
+        options[lineage.OPTION] = list(lineage.of_callback(signature)._replace(tags=[]))
     kwargs = {name: each(inner[name]) for name in ("tasks", "header", "body") if inner.get(name)}
     return {**signature, "args": (), "kwargs": kwargs, "options": options}
 
@@ -174,21 +177,24 @@ def public_errbacks(app: Any, given: Any, redacted: Callable[[str, Any], Any]) -
 
 def _is_public(app: Any, errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
     parts = (step.signature for step in steps_of([errback]))
-    return not holds_secrets([errback], ()) and all(
-        _has_public_arguments(app, part, redacted) for part in parts
+    return not holds_secrets([errback], ()) and not any(
+        passes_credential(app, part, "link_error") or is_withheld(part, redacted) for part in parts
     )
 
 
-def _has_public_arguments(
-    app: Any, errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]
-) -> bool:
-    # Celery puts one argument before its own, or three, so any of its parameters may get these.
-    task, args = task_named(app, errback["task"]), errback["args"]
-    if task and args and masked_places(task.run, [None, None, None, *args]):
-        return False
-    return not any(
-        errback["options"].get(f"{name}repr") is not None
-        or jsonable(redacted(name, errback[name])) != jsonable(errback[name])
+def passes_credential(app: Any, signature: Mapping[str, Any], option: str) -> bool:
+    """Return whether a signature under that option may give a credential by position."""
+    # Celery puts one argument before a signature's own, or three before an errback's.
+    task, args = task_named(app, signature["task"]), signature["args"]
+    before = [None] * (3 if option == "link_error" else 1)
+    return bool(task and args and masked_places(task.run, [*before, *args]))
+
+
+def is_withheld(signature: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
+    """Return whether a signature has arguments that its sender hid, or that ``redact`` changes."""
+    return any(
+        signature["options"].get(f"{name}repr") is not None
+        or jsonable(redacted(name, signature[name])) != jsonable(signature[name])
         for name in _PARTS
-        if errback[name]
+        if signature[name]
     )

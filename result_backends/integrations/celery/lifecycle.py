@@ -91,11 +91,15 @@ def _discarding(on_failure: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_unknown(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
     if isinstance(backend := sender.app.backend, Ending):
-        headers, embedded = message.headers or {}, dict[str, Any]()
+        given = {**(message.headers or {}), "id": id, "task": name}
         with suppress(ContentDisallowed, DecodeError):
-            body = message.payload
-            embedded = body if isinstance(body, dict) else body[2] or {}  # a dict in protocol 1
-        backend.rb_end_unknown(Context({**headers, **embedded}, id=id), NotRegistered(name))
+            if isinstance(body := message.payload, dict):  # as in protocol 1
+                given |= body
+            else:
+                given |= {"args": body[0], "kwargs": body[1], **(body[2] or {})}
+            route = {**message.delivery_info, "priority": message.properties.get("priority")}
+            given |= {"hostname": sender.hostname, "delivery_info": route}
+        backend.rb_end_unknown(Context(given), NotRegistered(name))
 
 
 def _on_worker_ready(sender: Any, **_: Any) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from result_backends._engine import changes
+from result_backends._engine.options import BRIEF
 from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
 from result_backends._model.order import START_SEQ
 from result_backends._runs import messages
@@ -17,7 +18,7 @@ from result_backends._upkeep.roster import RosterTask
 from result_backends.codec.masking import PREVIOUS
 from result_backends.errors import DecodeError, EncodeError
 from result_backends.integrations.celery import recipes
-from result_backends.integrations.celery.runs import BRIEF, CeleryRun
+from result_backends.integrations.celery.runs import CeleryRun
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.writing import Writing
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
+from result_backends._engine.options import BRIEF
 from result_backends._runs import messages
 from result_backends._runs.callers import run_now
 from result_backends._runs.leases import SignOfLife
@@ -17,7 +18,7 @@ from result_backends._upkeep.roster import Member, Roster, RosterTask
 from result_backends.errors import BackendError
 from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant, start_over
 from result_backends.integrations.celery.lookout import Lookout
-from result_backends.integrations.celery.runs import BRIEF, MOST_TRIES
+from result_backends.integrations.celery.runs import MOST_TRIES
 from result_backends.integrations.celery.workers import app_mark
 from result_backends.integrations.celery.writing import Writing
 

@@ -9,19 +9,19 @@ from typing import Any
 from celery import states
 
 from result_backends._runs.messages import Message
+from result_backends.codec.masking import SEQUEL
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError
 from result_backends.integrations._messages import has_credential
-from result_backends.integrations.celery import deliveries, hiding
+from result_backends.integrations.celery import deliveries, hiding, lineage, signatures
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import ignores_result
+from result_backends.integrations.celery.steps import task_named
 from result_backends.meta import DEFAULT
 
 #: The key of ``extra`` that holds the recipe.
 KEY = "rerun"
 
-#: ``_schema_name`` is the tenant, from tenant-schemas-celery.
-_KEPT_HEADERS = frozenset({"tags", "periodic_task_name", "_schema_name"})
 #: The beginnings of headers that tell of one delivery or one trace, and not of the task.
 _PASSING_HEADERS = (
     *("traceparent", "tracestate", "baggage", "sentry-", "x-datadog-", "dd_meta", "b3", "x-b3-"),
@@ -32,13 +32,18 @@ _HAS_CREDENTIAL = (
     "its arguments were not stored, as one may be a credential. To store such, set "
     "result_extended = True"
 )
+_SEQUEL_HAS_CREDENTIAL = (
+    "what follows it was not stored, as an argument there may be a credential. To store such, set "
+    "result_extended = True"
+)
 TOO_LARGE = {KEY: "its arguments could not be stored"}
 _OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"} | {
     name: name for name in ("group_index", "shadow", "expires")
 }
+_SEQUELS = {"chain": "chain", "chord": "chord", "link": "callbacks", "link_error": "errbacks"}
 
 
-def message(setup: Setup, task: Any, request: Any) -> dict[str, Any]:
+def message(app: Any, setup: Setup, request: Any) -> dict[str, Any]:
     """Return what a failure keeps of its message without ``result_extended``: all, or why not."""
     if setup.extended is False:
         return {KEY: "its arguments were not stored, as result_extended is False"}
@@ -47,14 +52,40 @@ def message(setup: Setup, task: Any, request: Any) -> dict[str, Any]:
     if hiding.texts_shown(request):
         return {KEY: "its sender hid its arguments"}
     stamps = {name: (request.stamps or {}).get(name) for name in request.stamped_headers or ()}
-    headers = {**(request.headers or {}), **stamps}
-    # Celery's own tasks, such as starmap, carry other tasks' arguments under no name.
-    is_known = task is not None and not task.name.startswith("celery.")
-    if not is_known or has_credential(task.run, request.args, request.kwargs, headers):
+    task, headers = task_named(app, request.task), {**(request.headers or {}), **stamps}
+    is_unnamed = _has_unnamed_arguments(task, request.args, request.kwargs)
+    if is_unnamed or has_credential(task and task.run, request.args, request.kwargs, headers):
         return {KEY: _HAS_CREDENTIAL}
+    own = {"args": list(request.args or ()), "kwargs": request.kwargs or {}}
+    if _follows_with_credential(app, sequel := _sequel_of(request)):
+        return {**own, KEY: _SEQUEL_HAS_CREDENTIAL}
     stamped = {**stamps, "stamped_headers": list(stamps)}
-    options = recipe(request, stamped, setup.engine.codec)
-    return {"args": list(request.args or ()), "kwargs": request.kwargs or {}, KEY: options}
+    return own | recipe(request, stamped, setup.engine.codec, sequel)
+
+
+def _has_unnamed_arguments(task: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether arguments have no names by which to tell a credential."""
+    if task is None:
+        return bool(args)
+    # Celery's own tasks, such as starmap, carry other tasks' arguments.
+    return task.name.startswith("celery.") and bool(args or set(kwargs or ()) - {"index"})
+
+
+def _sequel_of(request: Any) -> dict[str, Any]:
+    """Return the signatures that are to follow a task, as options of ``apply_async``."""
+    found = {option: getattr(request, name, None) for option, name in _SEQUELS.items()}
+    return {option: signatures.copied(each) for option, each in found.items() if each}
+
+
+def _follows_with_credential(app: Any, sequel: Mapping[str, Any]) -> bool:
+    for option, each in signatures.each_in(sequel):
+        holds_tasks = each.get("subtask_type") in ("chain", "group", "chord")
+        task, kwargs = task_named(app, each["task"]), None if holds_tasks else each["kwargs"]
+        if _has_unnamed_arguments(task, each["args"], kwargs):
+            return True
+        if hiding.passes_credential(app, each, option):
+            return True
+    return bool(sequel) and has_credential(None, (), sequel, None)
 
 
 def for_sweep(backend: Any, task: Any, request: Any) -> Message:
@@ -63,14 +94,13 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     redacted = setup.engine.codec.redacted
     extra = backend.rb_extra_for(request, states.FAILURE)
     if KEY not in extra:
-        extra |= message(setup, task, request)
+        extra |= message(backend.app, setup, request)
     strip = partial(hiding.enough_to_fail, backend.app, redacted=redacted)
     then = {name: request.get(name) for name in ("task", "root_id", "group", "group_index")}
     then["ignore_result"] = ignores_result(task, request)
     then["stores_errors"] = task.store_errors_even_if_ignored
-    delivery = deliveries.delivery_of(request)
-    then["sent_at"] = delivery.sent_at if delivery else 0
-    then["workflow_at"] = delivery.workflow_at if delivery else 0
+    then["sent_at"] = deliveries.sent_of(request).at
+    then[lineage.OPTION] = list(lineage.of_request(request)._replace(tags=[]))
     then["chain"] = list(map(strip, request.chain or ()))
     then["chord"] = request.chord and strip(request.chord)
     then["errbacks"] = hiding.public_errbacks(backend.app, request.errbacks, redacted)
@@ -82,37 +112,47 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     )
 
 
-def recipe(request: Any, extra: Mapping[str, Any], codec: Codec) -> dict[str, Any] | str:
-    """Return the options with which to send the task again, or the reason why it cannot be."""
+def recipe(
+    request: Any, extra: Mapping[str, Any], codec: Codec, sequel: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return the items of ``extra`` with which to send the task again, or why it cannot be."""
+    if getattr(request, "is_eager", False) or not (
+        getattr(request, "hostname", None) and getattr(request, "delivery_info", None)
+    ):
+        return {KEY: "no worker ran it"}
+    items: dict[str, Any] = {KEY: _options_of(request, extra)}
+    if sequel := _sequel_of(request) if sequel is None else sequel:
+        tasks = (each for _, each in signatures.each_in(sequel) if not each.get("subtask_type"))
+        if any(hiding.is_withheld(each, codec.redacted) for each in tasks):
+            return {KEY: "the arguments of what follows it are hidden or redacted"}
+        sent = deliveries.sent_of(request)
+        items[SEQUEL] = {"options": sequel, "sent_at": sent.at, "workflow_at": sent.workflow_at}
+    whole = {"args": list(request.args or ()), "kwargs": request.kwargs, **items}
+    if hiding.texts_shown(request) or not _comes_back(whole, codec):
+        return {KEY: "its arguments are hidden, redacted or not stored whole"}
+    return items
 
+
+def _options_of(request: Any, extra: Mapping[str, Any]) -> dict[str, Any]:
     def given(name: str) -> Any:
         return getattr(request, name, None)
 
-    headers, delivery = given("headers") or {}, given("delivery_info") or {}
-    if given("chord") or given("chain"):
-        return f"it ran in a {'chord' if given('chord') else 'chain'}, which would not go on"
-    if given("is_eager") or not (given("hostname") and delivery):
-        return "no worker ran it"
-    if given("callbacks") or given("errbacks"):
-        return "it has a callback or an errback, which is not stored"
-    for name, value in headers.items():
-        if value and name not in _KEPT_HEADERS and not str(name).startswith(_PASSING_HEADERS):
-            return f"it has the header {name!r}, which is not stored"
-    hard, soft = given("timelimit") or (None, None)
+    delivery, (hard, soft) = request.delivery_info, given("timelimit") or (None, None)
     stamps = {name: extra.get(name) for name in extra.get("stamped_headers") or ()}
+    headers = {
+        name: value
+        for name, value in (given("headers") or {}).items()
+        if not str(name).startswith(_PASSING_HEADERS)
+    }
     options = {option: given(name) for option, name in _OPTIONS.items()}
+    options |= {name: given(name) or None for name in ("ignore_result", "replaced_task_nesting")}
     options |= {"time_limit": hard, "soft_time_limit": soft, "priority": delivery.get("priority")}
-    options |= {"headers": {name: headers[name] for name in _KEPT_HEADERS & headers.keys()} or None}
-    options |= {**stamps, "stamped_headers": list(stamps) or None}
+    options |= {**stamps, "stamped_headers": list(stamps) or None, "headers": headers or None}
     if delivery.get("exchange"):
         options |= {name: delivery.get(name) for name in ("exchange", "routing_key")}
     else:
         options["queue"] = delivery.get("routing_key")
-    options = {name: value for name, value in options.items() if value is not None}
-    whole = {"args": list(request.args or ()), "kwargs": request.kwargs, KEY: options}
-    if hiding.texts_shown(request) or not _comes_back(whole, codec):
-        return "its arguments are hidden, redacted or not stored whole"
-    return options
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _comes_back(extra: dict[str, Any], codec: Codec) -> bool:

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
+from celery.app.task import Context
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.exceptions import EncodeError
+from kombu.serialization import dumps
 
 from result_backends._actions.actions import BrokerError, Refused, Sending
+from result_backends._model import root_of
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
-from result_backends.errors import DecodeError
-from result_backends.integrations.celery import connections, recipes
+from result_backends.codec.masking import SEQUEL
+from result_backends.errors import BackendError, DecodeError
+from result_backends.integrations.celery import connections, lineage, recipes, resuming
+from result_backends.integrations.celery.deliveries import RERUN, Sent
 from result_backends.integrations.celery.sending import RERUN_HEADER
-from result_backends.meta import TaskMeta
+from result_backends.integrations.celery.signatures import in_later_round
+from result_backends.integrations.celery.translation import Meta
+from result_backends.meta import TaskMeta, parts_of
 
 
 class CeleryBroker:
@@ -27,6 +36,8 @@ class CeleryBroker:
         self._has_imported = False
         #: What tasks are sent on. Only the copy that ``connect`` yields has one.
         self.connection: Any = None
+        #: What that copy has found out about each round of a chord, so that it asks only once.
+        self.obstacles: dict[tuple[str, int], str | None] = {}
 
     def import_tasks(self) -> None:
         self._app.loader.import_default_modules()
@@ -38,10 +49,14 @@ class CeleryBroker:
         return self._app.tasks.get(name)
 
     @contextmanager
-    def connect(self) -> Iterator[CeleryBroker]:
+    def connect(self, dry_run: bool) -> Iterator[CeleryBroker]:
         """Open a connection of the action's own, since the app's may wait without end."""
+        connected = copy.copy(self)
+        connected.obstacles = {}
+        if dry_run:
+            yield connected
+            return
         with connections.connected(self._app) as connection:
-            connected = copy.copy(self)
             connected.connection = connection
             self._in_time(lambda: connection.default_channel)
             yield connected
@@ -68,35 +83,35 @@ class CeleryBroker:
         if error:
             raise self._failure(error)
 
+    def terminate(self, task_ids: list[str]) -> None:
+        """Have the workers kill the processes that run these tasks."""
+        revoke = partial(self._app.control.revoke, task_ids, terminate=True)
+        self._in_time(partial(revoke, connection=self.connection))
+
     def _failure(self, error: Exception) -> BrokerError:
         return BrokerError(f"cannot use the broker: {connections.cause_of(self._app, error)}")
 
     def sending(self, meta: TaskMeta) -> Sending:
         """Return the function that sends a task again, or raise ``Refused``."""
-        try:
-            extra = meta.extra
-        except DecodeError as exc:
-            raise Refused(str(exc)) from None
-        options, args, kwargs = extra.get(recipes.KEY), extra.get("args"), extra.get("kwargs")
-        if "args" not in extra:
-            raise Refused(str(options or "its arguments were not stored"))
-        if not isinstance(options, dict):
-            raise Refused(str(options or "its worker did not record how it was sent"))
-        if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
-            raise Refused("its arguments are not stored whole")
+        args, kwargs, options = _message_in(meta)
         if (task := self._task(meta.name)) is None:
             raise Refused(f"this app has no task {meta.name!r}")
         try:
             if task.typing and hasattr(task, "__header__"):  # the check that sending would make
                 task.__header__(*args, **kwargs)
+            dumps([args, kwargs], task.serializer)
         except TypeError as exc:
             raise Refused(f"its arguments no longer fit: {exc}") from None
-        if expires := options.get("expires"):
-            options = {**options, "expires": maybe_make_aware(maybe_iso8601(expires))}
-            if options["expires"] <= datetime.now(UTC):
-                raise Refused("its sender let it expire")
+        except EncodeError:
+            raise Refused(f"its arguments cannot be sent as {task.serializer}") from None
 
-        options = {**options, "headers": {**options.get("headers", {}), RERUN_HEADER: True}}
+        sequel, record = meta.extra.get(SEQUEL, {}), parts_of(meta)[1]
+        assert record
+        options |= self._what_follows(task.backend, meta, options, sequel)
+        request = _request_for(meta, options)
+        of_failure = meta.attempt or 1, record.token, root_of(record)
+        sent = Sent(0, RERUN, sequel.get("workflow_at", 0), *of_failure)
+        options["headers"] = {**options.get("headers", {}), RERUN_HEADER: sent.to_text()}
 
         def send() -> None:
             # On this thread, whose state may say what to send, as a tenant's schema does.
@@ -107,5 +122,53 @@ class CeleryBroker:
                 raise Refused(f"it cannot be sent: {exc}") from None
             except Exception as exc:
                 raise self._failure(exc) from None
+            with suppress(BackendError):  # its worker does the same
+                resuming.resume(task.backend, request, record.token)
 
         return send
+
+    def _what_follows(
+        self, backend: Any, meta: TaskMeta, options: Meta, sequel: Mapping[str, Any]
+    ) -> Meta:
+        """Return the options by which the task's workflow goes on, or raise ``Refused``."""
+        later = {name: in_later_round(each) for name, each in sequel.get("options", {}).items()}
+        request, engine = _request_for(meta, options | later), backend.rb_setup.engine
+        if request.chain and resuming.has_gone_on(engine, request, sequel["sent_at"]):
+            return {name: later[name] for name in later.keys() - {"chain", "link"}}
+        for group_id, callback in resuming.chords_above(resuming.members_in(request)):
+            if engine.store.groups is None:
+                raise Refused(
+                    f"it ran in a chord, which cannot go on in {engine.store.traits.name}"
+                )
+            key = group_id, lineage.of_callback(callback).round
+            if key not in self.obstacles:
+                self.obstacles[key] = backend.rb_chord(group_id).obstacle(callback)
+            if obstacle := self.obstacles[key]:
+                raise Refused(obstacle)
+        return later
+
+
+def _message_in(meta: TaskMeta) -> tuple[Any, Any, Meta]:
+    """Return a failure's arguments and its options, or raise ``Refused``."""
+    try:
+        extra = meta.extra
+    except DecodeError as exc:
+        raise Refused(str(exc)) from None
+    options, args, kwargs = extra.get(recipes.KEY), extra.get("args"), extra.get("kwargs")
+    if "args" not in extra:
+        raise Refused(str(options or "its arguments were not stored"))
+    if not isinstance(options, dict):
+        raise Refused(str(options or "its worker did not record how it was sent"))
+    if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
+        raise Refused("its arguments are not stored whole")
+    options = dict(options)
+    if expires := options.get("expires"):
+        options["expires"] = maybe_make_aware(maybe_iso8601(expires))
+        if options["expires"] <= datetime.now(UTC):
+            raise Refused("its sender let it expire")
+    return args, kwargs, options
+
+
+def _request_for(meta: TaskMeta, options: Meta) -> Any:
+    """Return as much of the request that a worker will have as says what follows the task."""
+    return Context(options, id=meta.task_id, task=meta.name, group=options.get("group_id"))

@@ -17,6 +17,7 @@ from celery.app import trace
 from celery.app.task import Context
 
 from result_backends._engine import changes
+from result_backends._engine.options import BRIEF
 from result_backends._engine.store import NEWEST_ENTRIES
 from result_backends._journal.thinning import Thinning
 from result_backends._model import (
@@ -35,10 +36,10 @@ from result_backends._runs.task import as_current
 from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
-from result_backends.integrations.celery import cancelling, deliveries, hiding, recipes
+from result_backends.integrations.celery import cancelling, deliveries, hiding, recipes, resuming
 from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.internals import ignores_result
-from result_backends.integrations.celery.runs import BRIEF, CeleryRun, announce
+from result_backends.integrations.celery.runs import CeleryRun, announce
 from result_backends.integrations.celery.steps import steps_of, stores_no_result
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.workers import shortest_time_limit
@@ -62,6 +63,9 @@ class _Arrived(Context):  # type: ignore[misc]
         self._given = request
         # Some versions of Celery shorten the chain as they send its next step.
         own = {"args": args, "kwargs": kwargs, "chain": list(request.get("chain") or ())}
+        own |= {
+            name: list(request[name]) for name in ("callbacks", "errbacks") if request.get(name)
+        }
         self.update(request, called_directly=False, **own)
 
     @cached_property
@@ -103,13 +107,13 @@ class Running:
         self.nesting: int = run.request.replaced_task_nesting or 0
         #: Whether it has sent what takes its place, and whether it has sent its next step.
         self.is_replaced = self._has_continued = False
-        self._has_kept_message = False
+        self._has_kept_message = self._was_recorded = False
         self._asked_at = -math.inf
 
     def perform(self, call: Callable[[], Any]) -> Any:
         run = self.run
         if deliveries.AFTER_CANCELLED in run.delivery.flags:
-            return _discarded(cancelling.AFTER_A_CANCELLED_STEP)
+            return _not_run(cancelling.Discarded(cancelling.AFTER_A_CANCELLED_STEP))
         # The task's time limits are running already, and an outage must not use them up.
         head = run.read_head(within=shortest_time_limit(self._task, run.request) / 4)
         if head and head.state == REVOKED:
@@ -117,8 +121,13 @@ class Running:
                 reason = cancelling.reason_in(run.engine, head)
                 if self._ignores_result and cancelling.awaits_a_sending(head, run.delivery):
                     self._use_up(head, reason)
-                return _discarded(reason)
+                return _not_run(cancelling.Discarded(reason))
             head = self._end_cancellation(head)
+        if run.delivery.rerun_of and run.place.attempt == 1:
+            if not resuming.begin_rerun(self._backend, run, head):
+                return _not_run(exceptions.Ignore("another message has run it again"))
+            head = run.read_head()
+        self._was_recorded = head is not None
         run.acks_late = self._task.acks_late
         run.spares_failure = run.acks_late and not (head and head.state == states.FAILURE)
         with self._as_current():
@@ -220,6 +229,10 @@ class Running:
             return self.run.delivery.workflow_at
         return next((self._sequels[k] for k in map(str, task_ids) if k in self._sequels), None)
 
+    def note_sent(self, is_planned: bool) -> None:
+        """Take note that a PENDING waits to be stored. A planned step had one with this task."""
+        self.run.has_new_steps |= not (is_planned and self._was_recorded)
+
     def flags_for_next_step(self) -> str:
         """Return the flags that a next step inherits. Celery sends it before it stores a result."""
         run = self.run
@@ -285,11 +298,11 @@ class Running:
                 run_now(unless_down(run.engine, lambda _: drop()))
 
 
-def _discarded(reason: str) -> Any:
-    """Return what Celery's tracer would for a task that is not run. The main process records it."""
+def _not_run(reason: Exception) -> Any:
+    """Return what Celery's tracer would for a task that ``Ignore`` has ended."""
     try:
-        raise cancelling.Discarded(reason)
-    except cancelling.Discarded as exc:
+        raise reason
+    except exceptions.Ignore as exc:
         info = trace.TraceInfo(states.IGNORED, exc)
         return trace.trace_ok_t(ExceptionInfo(internal=True), info, None, None)
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from celery.exceptions import TaskRevokedError
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import BRIEFLY, DEFAULT_OPTIONS, CallOptions, Need
+from result_backends._engine.options import BRIEF, BRIEFLY, DEFAULT_OPTIONS, CallOptions
 from result_backends._engine.requests import REFUSED
 from result_backends._model import (
     ABORTED,
@@ -29,6 +29,7 @@ from result_backends._model import (
 )
 from result_backends._runs.callers import BLOCKING, Caller, run_now, unless_down
 from result_backends._runs.leases import can_have_lease
+from result_backends._runs.queued import Queued
 from result_backends._runs.run import Role, Run, WriteTerms, Written
 from result_backends.errors import BackendError
 from result_backends.integrations.celery import cancelling, deliveries
@@ -45,8 +46,6 @@ from result_backends.integrations.celery.translation import (
 
 _NOT_PROGRESS = READY_STATES | {PENDING, RETRY, ABORTED}
 _OUTCOMES = SUCCESS, FAILURE
-#: For a call that a task can do without. It is brief even where the worker has no spool.
-BRIEF = CallOptions({"call_timeout": BRIEFLY}, need=Need.OPTIONAL)
 #: A record that changes under this many tries is left as it is.
 MOST_TRIES = 3
 
@@ -99,6 +98,8 @@ class CeleryRun(Run):
         self.acks_late = False
         #: Whether a FAILURE can only be a later delivery's, which progress must not replace.
         self.spares_failure = False
+        #: Whether it has sent a task whose PENDING may be all that shows its workflow to go on.
+        self.has_new_steps = False
         self._cancellation: Record | None = None
         self._heeds_cancellations = True
 
@@ -190,6 +191,8 @@ class CeleryRun(Run):
         elif self.before_lease and not self.lease and can_have_lease(state, False):
             await self.take_lease(caller)
             await caller.call(self.engine, self.before_lease)
+        if state == SUCCESS and self.has_new_steps:
+            await caller.call(self.engine, self.engine.service(Queued).get().flush)
         send = partial(super().write, state, result, traceback, caller=caller, options=options)
         if self.acks_late and state not in READY_STATES:
             # A dead worker's progress may arrive after its redelivery has ended and been forgotten.

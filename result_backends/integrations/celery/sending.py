@@ -11,22 +11,28 @@ from typing import Any, NamedTuple
 from celery import current_app, signals
 
 from result_backends._engine import changes
-from result_backends._engine.engine import Engine
 from result_backends._model import LONGEST_ID, PENDING, Change, RunInfo, new_token
 from result_backends._model.order import Place
 from result_backends._runs import queued
-from result_backends._runs.sending_times import Sending
+from result_backends._runs.sending_times import Sending, stores_time
 from result_backends._runtime import clock
 from result_backends.integrations._runs import tags_in
-from result_backends.integrations.celery import deliveries, hiding, running
+from result_backends.integrations.celery import deliveries, hiding, lineage, running
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.deliveries import Delivery, Sent
 from result_backends.integrations.celery.internals import current_worker_task
-from result_backends.integrations.celery.steps import Step, steps_of, stores_no_result, task_named
+from result_backends.integrations.celery.lineage import Lineage
+from result_backends.integrations.celery.steps import (
+    Step,
+    later_steps,
+    steps_of,
+    stores_no_result,
+    task_named,
+)
 from result_backends.integrations.celery.translation import Meta, our_id, workflow_fields
 from result_backends.integrations.celery.writing import Writing
 
-#: The header by which an operator's retry says so, until the message has its ``Sent``.
+#: The header in which an operator's retry gives what its ``Sent`` is to say.
 RERUN_HEADER = "rb_rerun"
 #: Seconds for which PENDING outlasts a message that expires.
 _AFTER_EXPIRY = 60.0
@@ -48,12 +54,14 @@ class _Message(NamedTuple):
     task_id: str
     name: str
     headers: Meta
-    #: The fields of its record.
-    fields: Meta
+    queue: str | None
     #: The seconds for which the broker keeps it, if not for ever.
     expires_in: float | None
-    #: Is None if the message begins a workflow.
-    workflow_at: int | None
+    #: Its ``workflow_at`` is None if the message begins a workflow.
+    lineage: Lineage
+    #: All that its ``Sent`` says, but for the times and the root.
+    sent: Sent
+    in_chord: bool
 
 
 def announce(backend: Writing, task_id: Any) -> None:
@@ -85,16 +93,29 @@ def _delivery_that_sends(task_id: Any) -> Delivery | None:
     return deliveries.delivery_in(lost.request_dict) if lost else None
 
 
-def _workflow_of(task_ids: Iterable[Any], is_replacement: bool = False) -> int | None:
+def _workflow_time(task_ids: Iterable[Any], is_replacement: bool = False) -> int | None:
     """Return the ``workflow_at`` for tasks that this thread sends, or None if they begin one."""
-    if (of_chord := deliveries.of_chord.get()) is not None:
-        return of_chord
+    if (given := lineage.current()) and given.workflow_at is not None:
+        return given.workflow_at
     return parent.workflow_of(task_ids, is_replacement) if (parent := running.current()) else None
 
 
-def _stores_time(engine: Engine, task_id: str) -> int:
-    """Return the time by the store's clock, as far as that is known without asking."""
-    return clock.now() + engine.clock_lag(task_id)
+def _inherited(celerys_root: Any, awaited: Iterable[Any]) -> Lineage:
+    """Return the lineage of whatever sends a task, or else of the chord that waits for it.
+
+    ``awaited`` are the callbacks of such chords. A sender that names another root starts afresh.
+    """
+    if (given := lineage.current()) and given.root_id:
+        return given
+    if parent := running.current():
+        request = parent.run.request
+        if celerys_root in (None, request.root_id or request.id):
+            return lineage.of_request(request)
+    return next(map(lineage.of_callback, awaited), Lineage(root_id=celerys_root))
+
+
+def _callbacks_of(steps: Iterable[Step]) -> Iterator[Any]:
+    return (step.membership["chord"] for step in steps if step.membership)
 
 
 def _before_publish(
@@ -104,13 +125,12 @@ def _before_publish(
     _to_store.set(None)
     for header in deliveries.PLACE, deliveries.SENT:
         headers.pop(header, None)  # its sender may have copied another message's headers
-    properties.pop(deliveries.WORKFLOW_AT, None)  # Celery passes on any option of a callback
-    flags = deliveries.RERUN if headers.pop(RERUN_HEADER, None) else ""
+    properties.pop(lineage.OPTION, None)  # Celery passes on any option of a callback
+    sent = Sent.from_text(headers.pop(RERUN_HEADER, None))
     backend, parent = _backend_for(task_id, sender, headers), running.current()
     if earlier := _delivery_that_sends(task_id):
         headers[deliveries.PLACE] = earlier.place.next().to_text()
-        sent = Sent(earlier.sent_at, earlier.flags, earlier.workflow_at)
-        headers[deliveries.SENT] = sent.to_text()
+        headers[deliveries.SENT] = earlier.sent.to_text()
         if parent and (shown := hiding.texts_shown(parent.run.request)):
             headers.setdefault(hiding.HEADER, shown)
     is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id))
@@ -119,7 +139,7 @@ def _before_publish(
     )
     if parent and (is_step or replaces):
         parent.is_replaced |= replaces
-        flags += parent.flags_for_next_step()
+        sent = sent._replace(flags=parent.flags_for_next_step())
     if backend is None and not headers.get("ignore_result"):
         return
     hiding.mark(backend.app if backend else current_app, body, headers, properties)
@@ -129,27 +149,47 @@ def _before_publish(
     if earlier or embedded.get("chain") or embedded.get("chord"):
         # RabbitMQ would drop it once it has expired, and leave open all that waits for it.
         properties.pop("expiration", None)
+    inherited = _lineage_of(headers, embedded, sent)
+    if inherited.tags and tags_in(headers) != tuple(inherited.tags):
+        headers["tags"] = list(inherited.tags)
     if earlier:
         return
-    workflow_at = _workflow_of([task_id], replaces)
+    workflow_at = sent.workflow_at or _workflow_time([task_id], replaces)
     is_linked = is_step or (headers.get("parent_id") and not parent)  # as a link or an errback
-    if workflow_at is None and is_linked and deliveries.RERUN not in flags:
+    if workflow_at is None and is_linked and deliveries.RERUN not in sent.flags:
         workflow_at = 0
     with backend.rb_setup.tenants.of_message(headers):
-        fields = {"tags": tags_in(headers), "queue": routing_key}
-        expires_in = properties.get("expiration")
-        message = _Message(our_id(task_id), sender, headers, fields, expires_in, workflow_at)
-        _describe(backend, message, flags, None if is_step else embedded.get("chain"))
+        message = _Message(
+            *(our_id(task_id), sender, headers, routing_key, properties.get("expiration")),
+            *(inherited._replace(workflow_at=workflow_at), sent, bool(embedded.get("chord"))),
+        )
+        has_pending = _describe(backend, message, None if is_step else embedded.get("chain"))
+    if parent and has_pending:
+        parent.note_sent(is_planned=is_step and bool(workflow_at))
 
 
-def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> None:
-    """Give a new sending its headers, and prepare its PENDING and those of its later steps."""
-    task_id, name, headers, fields, expires_in, workflow_at = message
-    setup, place = backend.rb_setup, Place.first()
+def _lineage_of(headers: Meta, embedded: Meta, sent: Sent) -> Lineage:
+    """Return the root and the tags of a message."""
+    if sent.root_id:
+        return Lineage(root_id=sent.root_id).with_tags_in(headers)
+    later = _callbacks_of(later_steps(embedded.get("chain"), None))
+    awaited = [embedded["chord"]] if embedded.get("chord") else later
+    found = _inherited(headers.get("root_id"), awaited).with_tags_in(headers)
+    return found if found.root_id else found._replace(root_id=headers.get("root_id"))
+
+
+def _describe(backend: Writing, message: _Message, later: Any) -> bool:
+    """Give a new sending its headers, and prepare its PENDING and those of its later steps.
+
+    Returns whether there is any such PENDING.
+    """
+    task_id, name, headers, queue, expires_in, inherited, sent, in_chord = message
+    setup, place, flags = backend.rb_setup, Place.first(), sent.flags
     engine, pending = setup.engine, list[Change]()
-    sent_at, sending = _stores_time(engine, task_id), None
-    anew, workflow_at = workflow_at is None, sent_at if workflow_at is None else workflow_at
-    fields = {**fields, **workflow_fields(headers.get, task_id)}
+    sent_at, sending, anew = stores_time(engine, task_id), None, inherited.workflow_at is None
+    if anew:
+        inherited = inherited._replace(workflow_at=sent_at)
+    fields = _fields(task_id, inherited, headers.get("parent_id"), queue, in_chord)
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
     # After the first, PENDING writes keep the store's time known.
     if setup.tracking and anew and not (has_record and engine.store.skew(task_id, may_ask=False)):
@@ -160,12 +200,15 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
         pending.append(change)
     if setup.tracking and later:
-        root_id = headers.get("root_id") or task_id
-        pending += _for_steps(backend, steps_of(later), root_id, workflow_at)
+        pending += _for_steps(backend, later_steps(later, task_id), inherited)
     if (has_record or pending) and deliveries.RECORDED not in flags:
         flags += deliveries.RECORDED
+    root_id = fields.get("root_id", task_id)
+    own_root = "" if root_id == (headers.get("root_id") or task_id) else root_id
     headers[deliveries.PLACE] = place.to_text()
-    headers[deliveries.SENT] = Sent(sent_at, flags, workflow_at).to_text()
+    headers[deliveries.SENT] = Sent(
+        sent_at, flags, inherited.workflow_at or 0, sent.attempts_before, sent.rerun_of, own_root
+    ).to_text()
     if pending or sending:
         _to_store.set(_Background(engine.service(queued.Queued).get(), pending, sending))
     if has_record and setup.record_pending:
@@ -175,38 +218,57 @@ def _describe(backend: Writing, message: _Message, flags: str, later: Any) -> No
                 engine, task_id, None, PENDING, name=name[:LONGEST_ID], if_absent=True, terms=terms
             )
         )
+    return bool(pending)
 
 
-def _for_steps(
-    backend: Writing, steps: Iterable[Step], root_id: Any, workflow_at: int
-) -> Iterator[Change]:
+def _fields(task_id: str, inherited: Lineage, parent_id: Any, queue: Any, in_chord: bool) -> Meta:
+    """Return the fields of a task's PENDING."""
+    own = {"tags": tuple(inherited.tags) or None, "queue": queue, "in_chord": in_chord}
+    return own | workflow_fields(task_id, inherited.root_id, parent_id)
+
+
+def _for_steps(backend: Writing, steps: Iterable[Step], inherited: Lineage) -> Iterator[Change]:
     setup: Setup = backend.rb_setup
     for step in steps:
         task = task_named(backend.app, step.name)
         is_here = task is None or getattr(task.backend, "rb_setup", None) is setup
         if step.task_id and is_here and not stores_no_result(backend.app, step):
-            options = {**step.options, "root_id": step.options.get("root_id") or root_id}
-            queue = options.get("queue") or getattr(task, "queue", None)
-            fields = {
-                "tags": tags_in(options.get("headers")),
-                "queue": getattr(queue, "name", queue),
-            }
-            fields |= workflow_fields(options.get, step.task_id)
-            yield queued.unsent(setup.engine, step.task_id, step.name, workflow_at, fields)
+            queue = step.options.get("queue") or getattr(task, "queue", None)
+            own = inherited.with_tags_in(step.options.get("headers"))
+            fields = _fields(
+                step.task_id, own, step.after, getattr(queue, "name", queue), step.in_chord
+            )
+            yield queued.unsent(setup.engine, step.task_id, step.name, own.workflow_at or 0, fields)
 
 
 @contextmanager
-def beginning_chord(backend: Writing, callback: Any) -> Iterator[None]:
-    """Tell a callback its workflow, and have its PENDING stored once its chord has been begun."""
+def beginning_chord(backend: Writing, header: Any, callback: Any) -> Iterator[None]:
+    """Give a callback its lineage, and store its PENDING once its chord has been begun.
+
+    That is before any member is sent, so that the workflow never looks as if it were complete.
+    """
     setup, steps = backend.rb_setup, list(steps_of([callback]))
-    if (workflow_at := _workflow_of(step.task_id for step in steps)) is None:
-        workflow_at = _stores_time(setup.engine, str(callback.id))
-    callback.options[deliveries.WORKFLOW_AT] = workflow_at
-    with deliveries.sending_for_chord(workflow_at):
+    if (workflow_at := _workflow_time(step.task_id for step in steps)) is None:
+        workflow_at = stores_time(setup.engine, str(callback.id))
+    found = _inherited(callback.options.get("root_id"), _callbacks_of(steps))
+    found = found.with_tags_in(callback.options.get("headers"))
+    inherited = Lineage(workflow_at, str(found.root_id or _first_in(header)), list(found.tags))
+    callback.options[lineage.OPTION] = list(inherited)
+    with lineage.passing_on(inherited):
         yield
     if setup.tracking:
-        for change in _for_steps(backend, steps, None, workflow_at):
-            setup.engine.service(queued.Queued).get().add(change)
+        queue = setup.engine.service(queued.Queued).get()
+        queue.store_now(list(_for_steps(backend, steps, inherited)))
+
+
+def _first_in(results: Any) -> str:
+    """Return the id of the task that a chord's header begins with. Only its start is consumed."""
+    node, seen = results[0], set[int]()
+    while id(node) not in seen:
+        seen.add(id(node))
+        members = getattr(node, "results", None)
+        node = members[0] if members else node if node.parent is None else node.parent
+    return str(node.id)
 
 
 def _after_publish(**_: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from celery.app.task import Context
 from celery.utils.functional import maybe_list
 
 from result_backends._model import LONGEST_ID
+from result_backends.integrations.celery.lineage import OPTION, Lineage
+from result_backends.integrations.celery.signatures import Signature
 
-Signature = Mapping[str, Any]
 #: The options by which a task reports to a chord.
 _MEMBERSHIP = "chord", "group_id", "group_index"
 
@@ -22,6 +23,15 @@ class Step(NamedTuple):
     signature: Signature
     #: The options that make it a member of a chord which has begun. They may be empty.
     membership: Mapping[str, Any]
+    #: The id of the step that it follows, or of the last of those, if that is known.
+    after: str | None = None
+    #: Whether it is a member of a chord, begun or not.
+    in_chord: bool = False
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a chord that has begun waits for its report."""
+        return bool(self.task_id and self.membership.get("chord") and self.membership["group_id"])
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -37,41 +47,63 @@ class Step(NamedTuple):
         given = self.options.get("task_id")
         return str(given) if given and len(str(given)) <= LONGEST_ID else None
 
-    def request(self) -> Any:
-        """Return the request that stands for it in a call to the backend."""
+    def request(self, lineage: Lineage) -> Any:
+        """Return the request that stands for it, unsent, in a call to the backend."""
         request = Context(self.signature)
         request.update({**self.options, "chord": None, **self.membership})
         request.id, request.group = self.task_id, request.get("group_id")
+        request.parent_id = self.after or request.parent_id
+        setattr(request, OPTION, lineage.with_tags_in(self.options.get("headers")))
+        request.rb_is_unsent = True
         return request
 
 
 def steps_of(signatures: Iterable[Signature] | None) -> Iterator[Step]:
-    """Yield each task in these signatures, however deeply they are nested."""
+    """Yield each task in these signatures, however deeply they are nested, in their order."""
     for signature in signatures or ():
-        yield from _steps(signature, {}, True)
+        yield from _steps(signature, Step({}, {}), True)
 
 
-def _steps(signature: Signature, membership: Mapping[str, Any], reports: bool) -> Iterator[Step]:
+def later_steps(chain: Any, after: str | None) -> Generator[Step, None, str | None]:
+    """Yield each task in the rest of a chain, which a message holds with its last step first."""
+    return _in_turn(chain, after, True)
+
+
+def steps_after(request: Any) -> Iterator[Step]:
+    """Yield each task in the rest of a request's chain."""
+    return later_steps(getattr(request, "chain", None), getattr(request, "id", None))
+
+
+def _in_turn(chain: Any, after: str | None, reports: bool) -> Generator[Step, None, str | None]:
+    for signature in reversed(chain or ()):
+        after = yield from _steps(signature, Step({}, {}, after), reports)
+    return after
+
+
+def _steps(signature: Signature, outer: Step, reports: bool) -> Generator[Step, None, str | None]:
+    """Yield a signature's tasks, and return the last one's id. ``outer`` says where it stands."""
     options, kind = signature.get("options") or {}, signature.get("subtask_type")
     if reports and options.get("chord"):
         membership = {name: options.get(name) for name in _MEMBERSHIP}
-    parts = signature.get("kwargs") or {}
+        outer = outer._replace(membership=membership, in_chord=True)
+    parts, last = signature.get("kwargs") or {}, outer.after
     if kind == "chain":
         tasks = list(parts.get("tasks") or ())
         for place, task in enumerate(tasks, 1):
-            yield from _steps(task, membership if place == len(tasks) else {}, reports)
+            around = outer if place == len(tasks) else Step({}, {})
+            last = yield from _steps(task, around._replace(after=last), reports)
     elif kind == "group":
         for task in _members(parts.get("tasks")):
-            yield from _steps(task, membership, reports)
+            last = yield from _steps(task, outer, reports)
     elif kind == "chord":  # which has not begun, so nothing waits for its members
         for task in _members(parts.get("header")):
-            yield from _steps(task, {}, False)
+            last = yield from _steps(task, Step({}, {}, outer.after, True), False)
         if body := parts.get("body"):
-            yield from _steps(body, membership, reports)
+            last = yield from _steps(body, outer._replace(after=last), reports)
     elif kind != "chunks":  # whose tasks are made when it is sent
-        yield Step(signature, membership)
-    for later in options.get("chain") or ():
-        yield from _steps(later, {}, reports)
+        yield (step := outer._replace(signature=signature))
+        last = step.task_id or last
+    return (yield from _in_turn(options.get("chain"), last, reports))
 
 
 def _members(tasks: Any) -> Iterable[Signature]:
@@ -120,7 +152,7 @@ def end_steps(
     state: str,
     traceback: str | None = None,
     *,
-    workflow_at: int = 0,
+    lineage: Lineage,
     stores: bool = True,
     if_pending: bool = False,
 ) -> None:
@@ -128,8 +160,8 @@ def end_steps(
     for step in steps:
         if step.task_id is None:
             continue
-        request = step.request()
-        request.rb_workflow_at, request.rb_if_pending = workflow_at, if_pending
+        request = step.request(lineage)
+        request.rb_if_pending = if_pending
         if stores:
             backend.store_result(step.task_id, error, state, traceback=traceback, request=request)
         if request.chord:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from result_backends._engine.changes import TOMBSTONE_LIFETIME
+from result_backends._engine.options import BRIEF
 from result_backends._model import READY_STATES, REVOKED, Record
 from result_backends._runs.leases import USUAL_LEASE, can_have_lease
 from result_backends._runtime import clock
@@ -22,7 +23,6 @@ from result_backends.errors import BackendError
 from result_backends.events import logger
 from result_backends.integrations.celery import aftermath, connections
 from result_backends.integrations.celery.relay import Relay
-from result_backends.integrations.celery.runs import BRIEF
 from result_backends.integrations.celery.workers import app_mark
 
 #: The remote command to which a worker answers with the name of its sign of life.

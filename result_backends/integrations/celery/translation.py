@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from base64 import b64decode
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -13,10 +13,11 @@ from kombu.exceptions import EncodeError as KombuEncodeError
 
 from result_backends._model import LONGEST_ID, Record, check_id
 from result_backends._model.order import END_SEQ, SENDERS_SEQ, START_SEQ
+from result_backends._model.unsent import never_ran
 from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
 from result_backends.codec.jsonable import jsonable
-from result_backends.codec.masking import MASKED_ARGS, PREVIOUS
+from result_backends.codec.masking import MASKED_ARGS, PREVIOUS, SEQUEL
 from result_backends.codec.payload import Codec, Unverified
 from result_backends.errors import (
     BackendError,
@@ -28,6 +29,7 @@ from result_backends.errors import (
     WaitTimeout,
 )
 from result_backends.integrations._runs import tags_in
+from result_backends.integrations.celery import deliveries, lineage
 from result_backends.meta import EPOCH, TaskMeta, parts_of, time_of
 
 Meta = dict[str, Any]
@@ -49,24 +51,29 @@ def name_of(request: Any) -> str | None:
     return name[:LONGEST_ID] if isinstance(name, str) else None
 
 
-def workflow_fields(get: Callable[[str], Any], task_id: str) -> dict[str, Any]:
-    """Return the ids of a task's root and parent, where ``get`` gives another task's."""
-    found = {name: get(name) for name in ("root_id", "parent_id")}
+def workflow_fields(task_id: str, root_id: Any, parent_id: Any) -> dict[str, Any]:
+    """Return the fields for a task's root and parent, where those are other tasks."""
     return {
         name: other
-        for name, other in found.items()
+        for name, other in (("root_id", root_id), ("parent_id", parent_id))
         if isinstance(other, str) and other != task_id and 0 < len(other) <= LONGEST_ID
     }
 
 
 def fields_of(request: Any, task_id: str) -> dict[str, Any]:
     """Return the optional fields that a request gives to the record with this id."""
-    is_own = getattr(request, "id", None) == task_id
-    fields = workflow_fields(lambda name: getattr(request, name, None), task_id) if is_own else {}
+    fields, sent = dict[str, Any](), deliveries.Sent()
+    if getattr(request, "id", None) == task_id:
+        sent = deliveries.sent_of(request)
+        root_id = sent.root_id or getattr(request, "root_id", None)
+        if getattr(request, lineage.OPTION, None):
+            _, root_id, tags, _ = lineage.of_request(request)
+            fields["tags"] = tuple(tags) or None
+        fields |= workflow_fields(task_id, root_id, getattr(request, "parent_id", None))
     if worker := getattr(request, "hostname", None):
         fields["worker"] = worker
         fields["queue"] = (getattr(request, "delivery_info", None) or {}).get("routing_key")
-        fields["attempt"] = int(getattr(request, "retries", 0) or 0) + 1
+        fields["attempt"] = sent.attempts_before + int(getattr(request, "retries", 0) or 0) + 1
         # Where the headers are yet to be picked out, each is one of the request's attributes.
         own = getattr(request, "__dict__", {})
         fields["tags"] = tags_in(own.get("headers", own))
@@ -151,6 +158,7 @@ def is_senders(record: Record) -> bool:
     """Return whether this is the PENDING that a sender stored, and not the program's own."""
     # A plain write keeps the run, but not the queue.
     is_unchanged = record.token == record.first_token or record.queue is not None
+    is_unchanged |= _waits_again(record)
     return (
         record.state == states.PENDING
         and bool(record.run and not record.run.attempt)
@@ -158,10 +166,16 @@ def is_senders(record: Record) -> bool:
     )
 
 
+def _waits_again(record: Record) -> bool:
+    """Return whether this is the PENDING of a step whose workflow has been resumed."""
+    is_step = record.state == states.PENDING and never_ran(record)
+    return bool(is_step and record.run and record.run.seq > END_SEQ)
+
+
 def is_background(record: Record, codec: Codec) -> bool:
     """Return whether tracking wrote this record. Celery's own backends would have none."""
     if (run := record.run) is None or run.seq > END_SEQ:
-        return False
+        return _waits_again(record)
     if record.state == states.PENDING:
         return run.seq == SENDERS_SEQ and is_senders(record)
     if record.state == states.STARTED:  # a plain write keeps the run, but not the worker
@@ -208,6 +222,7 @@ def meta_of_record(task_id: str, record: Record | None, codec: Codec) -> Meta:
         if extra:
             if "rerun" in extra and "retries" not in extra:  # a message, without result_extended
                 extra = {key: item for key, item in extra.items() if key not in _MESSAGE}
+            extra.pop(SEQUEL, None)
             found = {**extra, **found, "children": extra.get("children", [])}
         found["traceback"], result = traceback, codec.result(task_id, payload)
         if status in states.EXCEPTION_STATES:

@@ -13,6 +13,7 @@ from celery.result import ResultBase
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import (
+    BRIEF,
     BRIEFLY,
     DEFAULT_OPTIONS,
     OUTCOME,
@@ -25,15 +26,16 @@ from result_backends._model.unsent import outlasts_failure
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, warn_of_refusal
 from result_backends._spool import spool_of
+from result_backends.codec.masking import SEQUEL
 from result_backends.codec.printing import sketched
 from result_backends.errors import BackendError, EncodeError
 from result_backends.integrations._messages import masked_places
-from result_backends.integrations.celery import cancelling, hiding, main_loop, recipes
+from result_backends.integrations.celery import cancelling, hiding, lineage, main_loop, recipes
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.relay import Relay
-from result_backends.integrations.celery.runs import BRIEF, CeleryRun, run_for, states_to_spare
+from result_backends.integrations.celery.runs import CeleryRun, run_for, states_to_spare
 from result_backends.integrations.celery.steps import task_named
 from result_backends.integrations.celery.translation import (
     Meta,
@@ -69,8 +71,8 @@ def _is_start(state: str, result: Any, request: Any) -> bool:
 
 def _workflow_if_unsent(request: Any) -> int | None:
     """Return the ``workflow_at`` of a step that ``end_steps`` ends, or None for any other task."""
-    workflow_at: int | None = getattr(request, "rb_workflow_at", None)
-    return workflow_at
+    is_unsent = getattr(request, "rb_is_unsent", False)
+    return lineage.of_request(request).workflow_at or 0 if is_unsent else None
 
 
 class Writing:
@@ -168,8 +170,7 @@ class Writing:
         extra = self.rb_extra_for(request, state, run) if meta is None else _extra_in(meta)
         message = None
         if run and state == states.FAILURE and "args" not in extra:
-            task = task_named(self.app, run.request.task)
-            message = recipes.message(setup, task, run.request)
+            message = recipes.message(self.app, setup, run.request)
         if expires is DEFAULT and state == states.FAILURE:
             expires = self._setup.failure_expires
         text = None if traceback is None else str(traceback)
@@ -306,8 +307,10 @@ class Writing:
         extra = _extra_in(self._get_result_meta(None, states.STARTED, None, request))
         if not extra["children"]:
             del extra["children"]
-        if self._has_groups and getattr(request, "chord", None):
+        if self._has_groups and (callback := getattr(request, "chord", None)):
             extra["in_chord"] = True
+            if number := lineage.of_callback(callback).round:
+                extra["chord_round"] = number
         if periodic := getattr(request, "periodic_task_name", None):  # from django-celery-beat
             extra["periodic_task_name"] = periodic
         if "args" not in extra:
@@ -320,12 +323,13 @@ class Writing:
         extra |= hiding.texts_shown(request)
         # A sweep may turn a running task into a failure, which keeps the extra that it has.
         if state == states.FAILURE or (self._setup.heartbeat and state not in states.READY_STATES):
-            extra[recipes.KEY] = recipes.recipe(request, extra, self._engine.codec)
+            extra |= recipes.recipe(request, extra, self._engine.codec)
         return extra
 
     def _shortened(self, extra: Meta) -> Meta:
         """Return the extra with a short text for the arguments, and for what is not storable."""
         codec = self._engine.codec
+        extra = {key: value for key, value in extra.items() if key != SEQUEL}
         return extra | {
             key: sketched(repr, codec.redacted(key, value))[:1024]
             for key, value in extra.items()

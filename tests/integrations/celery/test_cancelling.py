@@ -167,7 +167,7 @@ def test_a_step_of_a_workflow_that_is_sent_anew_waits_and_can_be_cancelled_again
 @pytest.mark.parametrize("store", ["redis", "memcached"])
 def test_a_steps_cancellation_holds_whatever_its_senders_clock_says(fleet_of, url, shape, action):
     fleet = fleet_of(url)
-    with patch.object(sending, "_stores_time", lambda *args: clock.now() + 3600 * 10**6):
+    with patch.object(sending, "stores_time", lambda *args: clock.now() + 3600 * 10**6):
         last = with_fixed_ids(fleet, shape).delay()
     fleet.until(last, "PENDING")
     assert fleet.command(action, "b").returncode == 0
@@ -184,7 +184,7 @@ def test_the_cancellation_of_a_step_with_no_record_holds_whatever_its_senders_cl
 ):
     fleet = fleet_of(url_of("redis"), **settings)
     linked, errback, quiet = (fleet.step(x).set(task_id=x) for x in ("linked", "errback", "quiet"))
-    with patch.object(sending, "_stores_time", lambda *args: clock.now() + 3600 * 10**6):
+    with patch.object(sending, "stores_time", lambda *args: clock.now() + 3600 * 10**6):
         fleet.step("a").apply_async(link=linked)
         fleet.step("b", then="fail").apply_async(link_error=errback.set(immutable=True))
         (fleet.step("c") | quiet.set(ignore_result=True)).delay()
@@ -198,7 +198,7 @@ def test_the_cancellation_of_a_step_with_no_record_holds_whatever_its_senders_cl
 
 def sent_by_a_wrong_clock(fleet, signature, ahead):
     sent_at = clock.now() + ahead * 10**6
-    with patch.object(sending, "_stores_time", lambda *args: sent_at):
+    with patch.object(sending, "stores_time", lambda *args: sent_at):
         task_id = signature.delay().id
     eventually(lambda: true_time(fleet.store.rb_engine, task_id, sent_at) != sent_at, PATIENCE)
 

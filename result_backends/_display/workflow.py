@@ -1,0 +1,222 @@
+"""``WorkflowView``: a workflow as rows, each with its place on a timeline."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from result_backends._display.values import shown
+from result_backends._engine import entries
+from result_backends._engine.engine import Engine
+from result_backends._journal.journal import Reader
+from result_backends._model import (
+    FAILURE,
+    IGNORED,
+    OMITTED,
+    PENDING,
+    READY_STATES,
+    RETRY,
+    SUCCESS,
+    Record,
+    run_start,
+)
+from result_backends._model.unsent import never_ran
+from result_backends._runtime import clock
+from result_backends._workflows import reading, tree
+from result_backends.errors import ConfigurationError, DecodeError
+from result_backends.meta import TaskMeta, decoded, time_of
+
+#: Where more tasks than this have one name and state, only the first few get a row of their own.
+_FOLD_OVER, _UNFOLDED = 12, 3
+_MOST_ROWS, _DEEPEST = 300, 8
+#: So many tasks' earlier attempts are looked up, each among the last so many entries.
+_MOST_JOURNALS, _LAST_ENTRIES = 50, 50
+_LONGEST_ERROR = 2000
+_ENDED = READY_STATES | {IGNORED}
+
+
+class Bar(NamedTuple):
+    """Holds where a time lies on the timeline, in percent of its whole."""
+
+    start: float
+    length: float
+
+
+@dataclass
+class Row:
+    """Describes one task, or with no ``meta`` the tasks of a fold. Times are in microseconds."""
+
+    name: str | None
+    state: str
+    depth: int
+    starts_branch: bool
+    meta: TaskMeta | None
+    never_ran: bool = False
+    count: int = 1
+    #: When it began to wait and to run, and when that ended or now. None has not come yet.
+    queued_at: int | None = None
+    started_at: int | None = None
+    ended_at: int | None = None
+    #: When each earlier attempt failed.
+    failed_at: list[int] = field(default_factory=list)
+    wait_bar: Bar | None = None
+    run_bar: Bar | None = None
+    marks: list[float] = field(default_factory=list)
+
+    @property
+    def waited(self) -> float | None:
+        end = self.started_at or self.ended_at
+        return None if self.queued_at is None or end is None else max(0, end - self.queued_at) / 1e6
+
+    @property
+    def ran(self) -> float | None:
+        if self.started_at is None or self.ended_at is None:
+            return None
+        return max(0, self.ended_at - self.started_at) / 1e6
+
+    @property
+    def branches(self) -> str:
+        """The lines that a terminal shows before its name."""
+        return "| " * (self.depth - self.starts_branch) + "+ " * self.starts_branch
+
+    def take_in(self, other: Row) -> None:
+        """Make this fold stand for another task too."""
+        self.count += 1
+        self.queued_at = min(filter(None, [self.queued_at, other.queued_at]), default=None)
+        self.started_at = min(filter(None, [self.started_at, other.started_at]), default=None)
+        self.ended_at = max(filter(None, [self.ended_at, other.ended_at]), default=None)
+
+
+class WorkflowView:
+    """Reads a workflow. With ``folds``, it has a bounded number of rows however large it is."""
+
+    def __init__(self, engine: Engine, task_id: str, folds: bool = True) -> None:
+        self._engine = engine
+        self.root_id, records = reading.records(engine, task_id)
+        self._by_id = {record.task_id: record for record in records}
+        self.status, self.size = reading.status_of(records), len(records)
+        self.name = records[0].name if records else None
+        self.counts = Counter(record.state for record in records).most_common()
+        self.is_over = all(record.state in _ENDED for record in records)
+        failure = reading.first_failure(records)
+        self.first_failure = failure and self._whole(failure)
+        #: How many tasks have failed by themselves, and so are what a resume sends.
+        self.failures = sum(each.state == FAILURE and not never_ran(each) for each in records)
+        self._now = clock.now()
+        rows = [self._row(node) for node in tree.nodes(records, self._in_chord)]
+        self.rows = _folded(rows, task_id) if folds else rows
+        #: How many tasks no row stands for.
+        self.left_out = sum(row.count for row in self.rows[_MOST_ROWS:]) if folds else 0
+        del self.rows[_MOST_ROWS if folds else len(rows) :]
+        self._add_attempts()
+        first = min((record.created_at for record in records), default=0)
+        last = max((row.ended_at or first for row in rows), default=first)
+        self.began_at, self.seconds = time_of(first), max(0, last - first) / 1e6
+        for row in self.rows:
+            _place(row, first, max(1, last - first))
+
+    @property
+    def error(self) -> str:
+        """The first failure's error."""
+        task = decoded(self.first_failure) if self.first_failure else {}
+        text = shown(task["result"]) if task.get("result") else task.get("decode_error") or ""
+        return text if len(text) <= _LONGEST_ERROR else f"{text[:_LONGEST_ERROR]}..."
+
+    def _whole(self, head: Record) -> TaskMeta:
+        return self._engine.meta(head.task_id, self._engine.read_whole(head, "workflow") or head)
+
+    def _in_chord(self, record: Record) -> bool:
+        with suppress(DecodeError):
+            is_small = record.payload != OMITTED
+            return is_small and "in_chord" in self._engine.meta(record.task_id, record).extra
+        return False
+
+    def _row(self, node: tree.Node) -> Row:
+        record = node.record
+        meta = self._engine.meta(record.task_id, record)
+        row = Row(record.name, record.state, min(node.depth, _DEEPEST), node.starts_branch, meta)
+        row.never_ran = never_ran(record)
+        row.queued_at = self._queued_at(record)
+        if record.state not in (PENDING, RETRY) and not row.never_ran:
+            row.started_at = run_start(record)
+        if row.queued_at or row.started_at:
+            row.ended_at = record.updated_at if record.state in _ENDED else self._now
+        return row
+
+    def _queued_at(self, record: Record) -> int | None:
+        """Return when a task entered its queue, which for a later step is not its creation."""
+        parent, start = self._by_id.get(record.parent_id or ""), run_start(record)
+        if never_ran(record):
+            is_due = record.state == PENDING and parent and parent.state == SUCCESS
+            return parent.updated_at if parent and is_due and not self._in_chord(parent) else None
+        if record.state == RETRY or (record.state == PENDING and start):
+            return record.updated_at  # it waits for its next attempt
+        is_step = parent and record.created_at < (run_start(parent) or 0)
+        sent_at = parent.updated_at if parent and is_step else record.created_at
+        return min(sent_at, start or sent_at)
+
+    def _add_attempts(self) -> None:
+        """Note when earlier attempts failed. The wait that is shown is the last attempt's."""
+        engine, journal = self._engine, self._engine.store.journal
+        retried = (row for row in self.rows if row.meta and _has_earlier_attempts(row.meta))
+        rows = {row.meta.task_id: row for row in islice(retried, _MOST_JOURNALS) if row.meta}
+        if journal is None or not rows:
+            return
+        with suppress(ConfigurationError):  # this user has no right to the journals
+            for span in engine.run("history", journal.ranges, list(rows)):
+                row, task_id = rows[span.record.task_id], span.record.task_id
+                stored = Reader("history", max(0, span.last - _LAST_ENTRIES)).rest(engine, span)
+                found = (entries.decode(task_id, each, engine.codec) for each in stored)
+                times = [
+                    round(e.at.timestamp() * 1e6) for e in found if e.state in (RETRY, FAILURE)
+                ]
+                row.failed_at = [at for at in times if at <= (row.started_at or self._now)]
+                if row.queued_at and row.failed_at:
+                    row.queued_at = max(row.queued_at, row.failed_at[-1])
+
+
+def _has_earlier_attempts(meta: TaskMeta) -> bool:
+    is_waiting = meta.status in (PENDING, RETRY) and meta.started_at is not None
+    return is_waiting or (meta.attempt or 1) > 1
+
+
+def _folded(rows: list[Row], asked_for: str) -> list[Row]:
+    """Return the rows with one in the place of most of each large set of like tasks."""
+    sizes, seen = Counter(map(_kind, rows)), Counter[object]()
+    folds: dict[object, Row] = {}
+
+    def kept(rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            seen[kind := _kind(row)] += 1
+            is_asked_for = row.meta and row.meta.task_id == asked_for
+            if sizes[kind] <= _FOLD_OVER or seen[kind] <= _UNFOLDED or is_asked_for:
+                yield row
+            elif kind in folds:
+                folds[kind].take_in(row)
+            else:
+                row.meta, folds[kind] = None, row
+                yield row
+
+    return list(kept(rows))
+
+
+def _kind(row: Row) -> object:
+    return row.name, row.state, row.never_ran
+
+
+def _place(row: Row, first: int, whole: int) -> None:
+    def percent(at: int) -> float:
+        return round(min(100.0, max(0.0, 100 * (at - first) / whole)), 2)
+
+    def bar(start: int | None, end: int | None) -> Bar | None:
+        if start is None or end is None:
+            return None
+        return Bar(percent(start), round(max(0.0, percent(end) - percent(start)), 2))
+
+    row.wait_bar = bar(row.queued_at, row.started_at or row.ended_at)
+    row.run_bar = bar(row.started_at, row.ended_at)
+    row.marks = list(map(percent, row.failed_at))

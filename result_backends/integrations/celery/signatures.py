@@ -1,0 +1,53 @@
+"""Going through a signature as data, with all the signatures that it holds or is linked to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from result_backends.integrations.celery import lineage
+
+Signature = Mapping[str, Any]
+
+#: The options that hold what is to follow a task. ``apply_async`` takes them by the same names.
+SEQUELS = "chain", "chord", "link", "link_error"
+#: The keywords under which a chain, a group or a chord holds its tasks.
+_PARTS = "tasks", "header", "body"
+
+
+def _holders(signature: Signature) -> list[tuple[str, tuple[str, ...]]]:
+    return [("options", SEQUELS), *[("kwargs", _PARTS)] * bool(signature.get("subtask_type"))]
+
+
+def each_in(holder: Mapping[str, Any], names: tuple[str, ...] = SEQUELS) -> Iterator[Any]:
+    """Yield every signature under these keys, at any depth, with the key that it stands under."""
+    for name in names:
+        found = holder.get(name) or ()
+        for signature in [found] if isinstance(found, Mapping) else found:
+            yield name, signature
+            for part, inner in _holders(signature):
+                yield from each_in(signature.get(part) or {}, inner)
+
+
+def copied(found: Any, change: Callable[[dict[str, Any]], None] | None = None) -> Any:
+    """Return a signature, or a list of them, as plain data. ``change`` gets each one's options."""
+    if not isinstance(found, Mapping):
+        return [copied(each, change) for each in found]
+    copy = {**found, "args": list(found.get("args") or ())}
+    for part, names in _holders(found):
+        given = found.get(part) or {}
+        copy[part] = {**given, **{n: copied(given[n], change) for n in names if given.get(n)}}
+    if change:
+        change(copy["options"])
+    return copy
+
+
+def in_later_round(found: Any, rounds: int = 1) -> Any:
+    """Return a copy whose tasks report to a later round of each chord that has begun."""
+
+    def move_on(options: dict[str, Any]) -> None:
+        if lineage.OPTION in options:
+            old = lineage.Lineage(*options[lineage.OPTION])
+            options[lineage.OPTION] = list(old._replace(round=old.round + rounds))
+
+    return copied(found, move_on)

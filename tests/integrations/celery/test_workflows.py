@@ -1,0 +1,148 @@
+"""Seeing and acting on a pipeline as one thing, with a real worker on default settings."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+from celery import chain, chord, group
+
+from result_backends._display.workflow import WorkflowView
+from result_backends._runtime.batching import Batcher
+from result_backends.testing.contract.helpers import eventually
+from tests.support.fleets import PATIENCE
+from tests.support.pipelines import fleet, on_one_store, pipelines_on
+
+__all__ = ["fleet", "pipelines_on"]
+
+
+def named(fleet, label, **keywords):
+    """Return a step whose id ends in its label."""
+    return fleet.fixed(label, **keywords).set(task_id=f"{fleet.folder.name} {label}")
+
+
+def labels(tasks):
+    return " ".join(meta.task_id.split()[-1] for meta in tasks)
+
+
+def shape(fleet, task_id):
+    rows = WorkflowView(fleet.store.rb_engine, task_id).rows
+    return [row.branches + row.meta.task_id.split()[-1] for row in rows]
+
+
+CANVASES = {
+    "chain": (lambda s: chain(s("a"), s("b"), s("c")), ["a", "b", "c"]),
+    "chord": (lambda s: chord([s("a"), s("b")], s("c")), ["+ a", "+ b", "c"]),
+    "generator": (lambda s: chord(map(s, "ab"), s("c")) | s("d"), ["+ a", "+ b", "c", "d"]),
+    "chains": (
+        lambda s: chord([s("a") | s("b"), s("c") | s("d")], s("e")),
+        ["+ a", "| b", "+ c", "| d", "e"],
+    ),
+    "nested": (
+        lambda s: chain(s("a"), chord([s("b") | s("c"), s("d")], s("e")), group(s("f"), s("g"))),
+        ["a", "+ b", "| c", "+ d", "e", "+ f", "+ g"],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CANVASES)
+def test_a_workflow_is_whole_from_its_sending_and_keeps_its_order(fleet, kind):
+    build, tree = CANVASES[kind]
+    order = " ".join(row[-1] for row in tree)
+    canvas = build(lambda label: named(fleet, label, gate="go"))
+    canvas.apply_async(headers={"tags": [fleet.folder.name]})
+    task_ids = [f"{fleet.folder.name} {label}" for label in order.split()]
+
+    def check(statuses):
+        for task_id in task_ids:
+            found = fleet.store.workflow(task_id)
+            assert (labels(found.tasks), found.root_id) == (order, task_ids[0])
+            assert found.status in statuses
+        assert {(m.root_id, *m.tags) for m in found.tasks} == {(task_ids[0], fleet.folder.name)}
+        assert shape(fleet, task_ids[0]) == tree
+
+    check(("PENDING", "STARTED"))
+    fleet.open("go")
+    list(fleet.store.as_completed(task_ids, PATIENCE))
+    check(("SUCCESS",))
+
+
+def test_the_tasks_that_a_step_sends_are_stored_before_it_succeeds(fleet):
+    child = named(fleet, "child", gate="go").set(headers={"tags": ["own"]})
+    sender = fleet.step("sender", child, then="send")
+    result = chord([fleet.step("a"), sender], fleet.fixed("b")).apply_async(headers={"tags": "t"})
+    result.get(PATIENCE)
+    found = fleet.store.workflow(child.id)
+    (meta,) = [each for each in found.tasks if each.task_id == child.id]
+    assert (found.status, len(found.tasks)) == ("STARTED", 4)
+    assert (meta.parent_id, meta.tags) == (result.parent.results[1].id, ["own", "t"])
+    fleet.open("go")
+
+
+@on_one_store
+def test_a_workflow_is_not_complete_while_its_senders_writes_are_late(fleet):
+    with patch.object(Batcher, "add"):  # as if they were still waiting
+        one = chain(fleet.step("a"), fleet.step("b", gate="go")).delay()
+        other = chord([fleet.step("c"), fleet.step("d", gate="go")], fleet.step("e")).delay()
+    for first in one.parent, other.parent.results[0]:
+        first.get(PATIENCE)
+        assert fleet.store.workflow(first.id).status == "STARTED"
+    fleet.open("go")
+
+
+@on_one_store
+def test_celerys_own_view_of_a_chords_members_keeps_their_own_roots(fleet):
+    members = [fleet.step(label, then="fail, then tell headers") for label in "ab"]
+    fleet.open("mended")
+    assert chord(members, fleet.step("c")).delay().get(PATIENCE) == [None, None]
+
+
+@on_one_store
+def test_the_commands_show_and_resume_a_workflow(fleet):
+    members = [fleet.step(f"m{n}", then="fail" * (n in (7, 9))) for n in range(20)]
+    result = chain(chord(members, fleet.step("sum")), fleet.step("z")).delay()
+    found = fleet.ended(result)
+    lines = fleet.command("workflow", result.id).stdout.splitlines()
+    assert lines[0] == f"Workflow {found.root_id}: FAILURE, 22 tasks"
+    assert lines[1].startswith(f"First failure: {found.first_failure.task_id} KeyError: 'm")
+    assert [line.split("  ")[0] for line in lines[4:]] == [
+        *["+ step"] * 3,
+        "+ step (15 more)",
+        *["+ step"] * 2,
+        *["step"] * 2,
+    ]
+    as_json = json.loads(fleet.command("workflow", "--json", found.root_id).stdout)
+    assert [task["task_id"] for task in as_json["tasks"]] == [m.task_id for m in found.tasks]
+    fleet.open("mended")
+    done = fleet.command("retry", "--workflow", result.id, program="plain -A")
+    assert (done.returncode, done.stderr) == (0, "Retried 2 tasks.\n")
+    assert len(result.get(PATIENCE)) == 20
+    assert fleet.command("forget", "--workflow", result.id).stderr == "Forgot 22 tasks.\n"
+    for command in ["workflow"], ["forget", "--workflow"]:
+        assert fleet.command(*command, result.id).returncode == 3
+
+
+def test_forgetting_a_tag_takes_a_whole_pipeline_with_its_journals(fleet):
+    members = [fleet.step("b"), fleet.step("c", then="fail")]
+    pipeline = chain(fleet.step("a"), chord(members, fleet.step("d")), fleet.step("e"))
+    found = fleet.ended(pipeline.apply_async(headers={"tags": [fleet.folder.name]}))
+    assert fleet.store.history(found.first_failure.task_id)
+    assert fleet.command("forget", "--yes", "--tag", fleet.folder.name).returncode == 0
+    assert (len(found.tasks), fleet.store.workflow(found.root_id).tasks) == (5, [])
+    assert fleet.store.history(found.first_failure.task_id) == []
+
+
+@on_one_store
+def test_cancelling_a_workflow_ends_all_of_it_and_runs_no_errback(fleet):
+    members = [fleet.step("a"), fleet.step("b", gate="never") | fleet.step("c")]
+    callback = fleet.step("d").on_error(fleet.errback())
+    result = chain(chord(members, callback), fleet.step("e")).delay()
+    eventually(lambda: len(fleet.notes()) == 2, PATIENCE)
+    eventually(lambda: fleet.store.workflow(result.id).tasks[0].ready, PATIENCE)
+    assert fleet.command("cancel", "--terminate", result.id).returncode == 2
+    done = fleet.command("cancel", "--workflow", "--terminate", result.id, program="plain -A")
+    assert done.stderr == "Cancelled 4 tasks.\n"
+    group_id = fleet.store.workflow(result.id).tasks[0].extra["group_id"]
+    eventually(fleet.app.backend.rb_chord(group_id).group.confirmed, PATIENCE)
+    found = fleet.store.workflow(result.id)
+    assert [meta.status for meta in found.tasks] == ["SUCCESS", *["REVOKED"] * 4]
+    assert (found.status, sorted(fleet.notes())) == ("REVOKED", ["a", "b"])
