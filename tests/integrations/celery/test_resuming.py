@@ -272,6 +272,7 @@ def test_a_member_whose_failure_was_never_reported_is_resumed(fleet):
     result = chord([fleet.step("a", then="fail"), fleet.step("b")], fleet.step("sum")).delay()
     failure = fleet.ended(result).first_failure
     chord_again = fleet.app.backend.rb_chord(result.parent.id)
+    eventually(chord_again.group.confirmed, PATIENCE)
     chord_again.begin((result.parent.id, result.parent.results), fleet.step("sum"))
     chord_again.group.set_size(2)
     sibling = fleet.step("b").set(task_id=result.parent.results[1].id, group_index=1)
