@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from result_backends._model import FAILURE, PENDING, READY_STATES, RETRY, REVOKED, STARTED, SUCCESS
+from result_backends._retention import Keep
 from result_backends.backend import Backend
 from result_backends.codec.formats import register_serializer
 from result_backends.codec.values import register_type
@@ -83,6 +84,7 @@ __all__ = [
     "Exponential",
     "FailureGroup",
     "Health",
+    "Keep",
     "Linear",
     "NotReady",
     "ObanBackoff",

@@ -9,14 +9,17 @@ import math
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 from result_backends._config import parsing
-from result_backends._model import READY_STATES, STATES, check_state
+from result_backends._model import READY_STATES
+from result_backends._model.checks import read_states
+from result_backends._model.lifetimes import longest
+from result_backends._retention import Keep, Retention, looks_like_rules, read_retention
 from result_backends.codec.formats import parse_compression, parse_serializer
 from result_backends.codec.payload import Codec
 from result_backends.codec.redaction import Redact
@@ -42,6 +45,8 @@ WANTED_DATABASE = "mongodb_backend_settings.database"
 ENGINE_CALLBACK = "database_engine_callback"
 # The schemes whose drivers' own parsers read a query in that way.
 _PLUS_IS_A_SPACE = "redis", "sentinel", "mongodb", "postgresql", "mysql", "mariadb", "sqlite"
+# No driver of these has a parameter named retention. A store of a user's own may.
+_BUILT_IN = *_PLUS_IS_A_SPACE, "rediss", "memory", "memcached", "cosmos", "django"
 # Drivers' own parameters that look like misspellings of ours.
 _LOOKALIKES = frozenset({"compress", "compressors", "statement_timeout", "passfile"})
 # Settings that only a closer match suggests, since they resemble drivers' own, such as pool.
@@ -88,22 +93,6 @@ def _namespace(value: Any) -> str:
             f"expected up to 100 printable characters without 'rb:task' or 'rb:group', got {name!r}"
         )
     return name
-
-
-def _final_states(value: Any) -> frozenset[str]:
-    """Any string is a state, so a slip here would turn the guard off without a word."""
-    states: set[str] = set()
-    for word in parsing.words(value):
-        pieces = {piece.upper() for piece in re.findall(r"\w+", word)}
-        states |= pieces if pieces and pieces <= STATES else {check_state(word)}
-    missing = [state.lower() for state in READY_STATES - states]
-    for custom in sorted(states - STATES):
-        for close in parsing.closest(custom, missing, 0.75):
-            raise ValueError(
-                f"{custom!r} is no standard state. Did you mean {close.upper()!r}? "
-                "If it is a state of your own, list both."
-            )
-    return frozenset(states)
 
 
 def _spool(value: Any) -> Path | bool:
@@ -185,6 +174,7 @@ class BackendOptions(RetryOptions, total=False):
     pass_through: type[BaseException] | Sequence[type[BaseException]]
     thread_safe: bool
     expires: Duration | None
+    retention: Sequence[Keep | Mapping[str, Any]] | Keep | Mapping[str, Any] | str | None
     namespace: str | None
     serializer: str
     accept: str | Iterable[str]
@@ -248,7 +238,9 @@ class Settings:
     )
     compression: str | None = _setting(None, parse_compression)
     max_result_bytes: int = _setting(64 * 2**20, parsing.size)
-    final_states: frozenset[str] = _setting(READY_STATES, _final_states)
+    final_states: frozenset[str] = _setting(
+        READY_STATES, lambda value: read_states(value, READY_STATES)
+    )
     create_schema: bool = _setting(True, parsing.flag)
     password: str | None = _setting(None, _optional(parsing.text), secret=True)
     driver_options: Mapping[str, Any] = _setting({}, parsing.mapping, secret=True)
@@ -262,6 +254,15 @@ class Settings:
     journal_limit: int = _setting(10_000, _journal_limit)
     offload: str | None = _setting(None, _optional(_offload))
     offload_over: int = _setting(2**20, parsing.size)
+    retention: Retention = _setting(None, read_retention)
+
+    def lifetime(self, state: str, name: str | None) -> float | None:
+        """Return the seconds for which a record is kept unless its write says, or None for ever."""
+        return self.retention.lifetime(state, name, self.expires)
+
+    def longest_lifetime(self) -> float | None:
+        """Return the most seconds for which these settings keep any record, or None for ever."""
+        return longest([self.expires, *(rule.expires for rule in self.retention)])
 
     def codec(self) -> Codec:
         limit = self.max_result_bytes
@@ -313,23 +314,42 @@ def _read_all(given: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[s
     return values
 
 
-def misspelling(name: str, known: set[str]) -> str:
-    """A hint, if a name that might be a driver's is more likely a slip for one of ours."""
+def misspelling(name: str, value: Any, known: set[str]) -> str:
+    """Return a hint, if a name that might be a driver's is more likely a slip for one of ours."""
+    if not looks_like_rules(value):
+        known = known - {"retention"}
     return parsing.suggestion(name, known - _EASILY_CONFUSED, 0.8) or parsing.suggestion(
         name, known & _EASILY_CONFUSED, 0.9
     )
 
 
-def split_query(url: URL, store_names: Iterable[str] = ()) -> tuple[dict[str, str], URL]:
+def _rules_in_query(text: str, with_spaces: str | None) -> str:
+    """Return the text, with a space for each + unless it reads as it is. urlencode writes so."""
+    try:
+        if with_spaces:
+            read_retention(text)
+    except ValueError:
+        return with_spaces or text
+    return text
+
+
+def split_query(url: URL, store_names: Collection[str] = ()) -> tuple[dict[str, str], URL]:
     """The settings in a URL's query, and the URL with what is left for the driver."""
     known = {*READERS, *store_names}
     ours, theirs = {}, []
     spaced = dict(url.with_spaces) if url.scheme.startswith(_PLUS_IS_A_SPACE) else {}
     for spelling, value in url.query:
         name = canonical(spelling)
-        if name in known:
+        if name == "retention" and name not in store_names:
+            if url.scheme.partition("+")[0] not in _BUILT_IN and not looks_like_rules(value):
+                theirs.append((spelling, spaced.get(spelling, value)))
+            elif name in ours:
+                raise ConfigurationError("the URL gives retention twice. Put the rules in one list")
+            else:
+                ours[name] = _rules_in_query(value, dict(url.with_spaces).get(spelling))
+        elif name in known:
             ours[name] = value
-        elif name not in _LOOKALIKES and (hint := misspelling(name, known)):
+        elif name not in _LOOKALIKES and (hint := misspelling(name, value, known)):
             raise ConfigurationError(f"unknown setting {spelling!r} in the URL.{hint}")
         else:
             theirs.append((spelling, spaced.get(spelling, value)))

@@ -233,7 +233,7 @@ class _Job:
         run, caller, wake_at = self._run, self._caller, clock.monotonic() + delay
         # The time is text, which every serializer can hold. The record outlives the delay.
         due = time_of(clock.now()) + timedelta(seconds=delay)
-        extra, expires = {**run.extra, "next_attempt_at": due.isoformat()}, run.expires
+        extra, expires = {**run.extra, "next_attempt_at": due.isoformat()}, run.lifetime(RETRY)
         expires = expires and expires + delay
         if not await run.progress(self._tries.error, RETRY, caller, extra=extra, expires=expires):
             raise _Stop

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from result_backends._config import parsing
-from result_backends._engine import entries
+from result_backends._engine import entries, lifetimes
 from result_backends._engine.engine import Engine
 from result_backends._model import (
     DELETED,
@@ -38,6 +37,7 @@ from result_backends._model import (
     new_record,
     new_token,
 )
+from result_backends._model.lifetimes import for_name, lasting
 from result_backends._model.past import delete_mark, joined, run_marks, token_mark, with_own_mark
 from result_backends._model.unsent import LAST_UNSENT_SEQ, run_of_step, workflow_time_of
 from result_backends._runtime import clock
@@ -50,7 +50,7 @@ from result_backends.codec.fields import (
 from result_backends.codec.masking import masked_failure
 from result_backends.codec.payload import Codec
 from result_backends.errors import DecodeError, lacks_journal, lacks_tags
-from result_backends.meta import DEFAULT, Expires
+from result_backends.meta import DEFAULT
 
 #: The shortest lifetime that every store takes, in seconds.
 AT_ONCE = 0.001
@@ -97,7 +97,7 @@ def state(
     traceback: str | None = None,
     name: str | None = None,
     extra: Mapping[str, Any] | None = None,
-    expires: Expires = DEFAULT,
+    expires: lifetimes.Wanted = DEFAULT,
     if_absent: bool = False,
     if_state: str | Iterable[str] | None = None,
     tags: str | Iterable[str] | None = None,
@@ -117,8 +117,9 @@ def state(
         raise ValueError("pass if_absent or if_state, not both")
     if tags is not None:
         fields = {**fields, "tags": _storable_tags(engine, tags)}
-    is_usual = expires is DEFAULT or expires is settings.expires
-    ttl = settings.expires if is_usual else _lifetime(expires)
+    ttl, by_name = settings.expires, None
+    if settings.retention or not (expires is DEFAULT or expires is ttl):
+        ttl, by_name = lifetimes.chosen(settings, expires, state, name)
 
     if state == FAILURE and not isinstance(result, BaseException):
         result, traceback = masked_failure(task_id, result, traceback, settings.pass_through)
@@ -136,20 +137,13 @@ def state(
     # A later write makes up for lost progress, but not for a start that was meant as a lock.
     durable = state in READY_STATES or state in never or (if_absent and state == STARTED)
     terms_of_guard = never, only, create, None, False, None, if_run, None, durable, False
-    change = tuple.__new__(Change, (record, ttl, *terms_of_guard))  # quicker than Change()
+    change = tuple.__new__(Change, (record, ttl, *terms_of_guard, by_name))  # the quickest way
     if settings.history if history is None else history:
         change = with_entry(engine, change)
     if message:
         payload = engine.codec.encode(task_id, result, traceback, {**(extra or {}), **message})
         change = change._replace(record=record._replace(payload=payload))
     return change
-
-
-def _lifetime(expires: Expires) -> float | None:
-    try:
-        return parsing.lifetime(expires)
-    except ValueError as exc:
-        raise ValueError(f"bad value for expires: {exc}") from None
 
 
 def _storable_tags(engine: Engine, tags: str | Iterable[str]) -> tuple[str, ...]:
@@ -221,6 +215,14 @@ def at_most(change: Change, ttl: float) -> Change:
     return change._replace(record=with_lifetime(change.record, ttl), ttl=ttl)
 
 
+def named(change: Change, head: Record | None) -> Change:
+    """Return the change with the lifetime for this head's name, if that is to decide."""
+    if change.by_name is None:
+        return change
+    ttl = for_name(change.by_name, head)
+    return change._replace(record=lasting(change.record, ttl), ttl=ttl, by_name=None)
+
+
 def late(engine: Engine, record: Record, ttl: float | None, never: frozenset[str]) -> Change:
     """Return the change that stores a record which was made earlier, such as a spooled one."""
     change = Change(with_own_mark(record._replace(source=None)), ttl, never)
@@ -255,6 +257,11 @@ def if_unchanged(change: Change, record: Record | None) -> Change:
     return change._replace(if_token=record.token, create=False, durable=True)
 
 
+def while_unchanged(change: Change, head: Record | None) -> Change:
+    """Return the change, so that any record but this one refuses it, whatever else does."""
+    return change._replace(if_token=head.token) if head else change._replace(only=_NO_STATES)
+
+
 def late_over(change: Change, head: Record | None) -> Change:
     """Return the change as ``if_unchanged`` does, for a caller that has looked for a tombstone."""
     guarded = if_unchanged(change, head)
@@ -280,7 +287,7 @@ def ending(
     provisional: bool = False,
     *,
     message: Mapping[str, Any] | None = None,
-    expires: Expires = DEFAULT,
+    expires: lifetimes.Wanted = DEFAULT,
 ) -> Change:
     """Return the change that ends another writer's task, if it is unchanged.
 
@@ -292,15 +299,12 @@ def ending(
             f"cannot keep the extra of {record.task_id!r}. "
             "Set serializer and max_result_bytes as its writer did"
         )
-    ttl = None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
-    if ttl is not None and ttl <= 0:  # an earlier writer's clock was ahead
-        ttl = engine.settings.expires
     last = with_payload_fields(record, engine.codec)
     fields = {"worker": last.worker, "queue": last.queue, "attempt": last.attempt}
     # A provisional failure is no news of the task, so it counts as old as the write before it.
     made_at = last_write_time(record) if provisional else None
     terms = Terms({**fields, "provisional": provisional, "made_at": made_at}, message=message)
-    life = ttl if expires is DEFAULT else expires
+    life = lifetimes.at_ending(engine.settings, record, new_state, expires)
     change = state(
         engine, record.task_id, result, new_state, extra=extra, expires=life, terms=terms
     )
@@ -364,7 +368,10 @@ def bare_cancellation(engine: Engine, deleted: Record) -> Change:
     if workflow_at := workflow_time_of(deleted):  # whose series is that of every later sending too
         run = run_of_step(workflow_at, LAST_UNSENT_SEQ)
     terms = Terms({"run": run}, history=False)
-    return state(engine, deleted.task_id, WAS_DELETED, REVOKED, if_absent=True, terms=terms)
+    life = engine.settings.lifetime(REVOKED, deleted.name)
+    return state(
+        engine, deleted.task_id, WAS_DELETED, REVOKED, expires=life, if_absent=True, terms=terms
+    )
 
 
 def over_any(deletion: Change) -> Change:

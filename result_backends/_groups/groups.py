@@ -91,7 +91,13 @@ class SavedGroups:
     def save(self, group_id: str, value: Any) -> None:
         engine = self._engine
         payload = engine.codec.unredacted().encode(group_id, value, None, None)
-        _put(engine, saved_group_id(group_id), SAVED_GROUP, payload, engine.settings.expires)
+        _put(
+            engine,
+            saved_group_id(group_id),
+            SAVED_GROUP,
+            payload,
+            engine.settings.longest_lifetime(),
+        )
 
     def load(self, group_id: str) -> Any:
         record = _get(self._engine, saved_group_id(group_id))
@@ -126,7 +132,7 @@ class Group:
         self._note_id = internal_id("note", group_id)
         self._callback_id = internal_id("callback", group_id)
         self._owner_id = internal_id("owner", group_id)
-        expires = engine.settings.expires
+        expires = engine.settings.longest_lifetime()
         idle = (expires and max(expires, _SHORTEST_LIFE)) if ttl is DEFAULT else lifetime(ttl)
         self._ttl = idle * _MARGIN if idle else _LONGEST_ROUND if round else None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from result_backends._model.internal import DELETED
+from result_backends._model.lifetimes import ByName
 from result_backends._model.past import displaced, is_in_past, joined, token_mark
 from result_backends._model.record import KEPT_FIELDS, Record, last_write_time
 from result_backends._model.states import FAILURE, READY_STATES, SUCCESS
@@ -60,6 +61,9 @@ class Change(NamedTuple):
     #: Whether ``record`` is a tombstone. If the write is accepted, remove the task's journal and
     #: anything else that is kept beside its record.
     deletes: bool = False
+    #: If the name that the record keeps decides its lifetime, this has the choices, and ``ttl`` is
+    #: the longest. The engine makes that choice, so a store passes over this.
+    by_name: ByName | None = None
 
     @property
     def is_outcome(self) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import UUID
 
+from result_backends._config import parsing
 from result_backends._model.states import STATES
 
 TaskId = str | UUID
@@ -57,6 +59,25 @@ def check_state(state: Any) -> str:
 
 def check_states(states: str | Iterable[str]) -> frozenset[str]:
     return frozenset(map(check_state, [states] if isinstance(states, str) else states))
+
+
+def read_states(value: Any, meant: frozenset[str]) -> frozenset[str]:
+    """Return the states in a setting, and raise ``ValueError`` for a near miss of one of ``meant``.
+
+    Any string is a state, so a slip would make the setting do nothing, without a word.
+    """
+    states: set[str] = set()
+    for word in parsing.words(value):
+        pieces = {piece.upper() for piece in re.findall(r"\w+", word)}
+        states |= pieces if pieces and pieces <= STATES else {check_state(word)}
+    missing = [state.lower() for state in meant - states]
+    for custom in sorted(states - STATES):
+        for close in parsing.closest(custom, missing, 0.75):
+            raise ValueError(
+                f"{custom!r} is no standard state. Did you mean {close.upper()!r}? "
+                "If it is a state of your own, list both."
+            )
+    return frozenset(states)
 
 
 def check_tag(tag: Any) -> str:

@@ -36,7 +36,7 @@ def transport_options(given: Mapping[str, Any], tiers: Sequence[URL]) -> dict[st
             options[name] = value
         elif name in _IGNORED_OPTIONS | _SENTINEL_OPTIONS:
             continue
-        elif hint := misspelling(name, {*known, "global_keyprefix"}):
+        elif hint := misspelling(name, value, {*known, "global_keyprefix"}):
             raise ConfigurationError(f"unknown transport option {spelling!r}.{hint}")
         else:
             # Only a warning, since apps often copy the broker's options here.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
+from result_backends._engine.lifetimes import LEASES_IN_A_LIFE
 from result_backends._engine.options import CallOptions
 from result_backends._model import (
     READY_STATES,
@@ -20,9 +21,6 @@ from result_backends._model.past import displaced, joined, last_attempt, last_se
 from result_backends._runs.keeper import Keeper, Observer
 from result_backends._runs.leases import SignOfLife, can_have_lease
 from result_backends._runtime import clock
-
-#: A running task's record lives for at least this many leases, so that it is there to be swept.
-_LEASES_IN_A_LIFE = 3
 
 
 class HeldLease:
@@ -64,7 +62,7 @@ class HeldLease:
 
     def lifetime(self, expires: float | None) -> float | None:
         """Return the lifetime for a write of the running task, and remember it for renewals."""
-        self.record_ttl = expires and max(expires, _LEASES_IN_A_LIFE * self.seconds)
+        self.record_ttl = expires and max(expires, LEASES_IN_A_LIFE * self.seconds)
         return self.record_ttl
 
     def take(self) -> bool:

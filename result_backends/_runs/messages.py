@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 from result_backends._engine import changes
 from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
-from result_backends._model import Change, internal_id
+from result_backends._engine.lifetimes import Wanted
+from result_backends._model import FAILURE, Change, internal_id
+from result_backends._retention import Fallback
 from result_backends.errors import DecodeError, EncodeError
 
 _KEPT, _ENDED, _TAKEN = " message", " ended", " taken"
 #: The most bytes of a message. Every store takes that much.
 _LARGEST = 2**19
-#: Seconds for which a message is kept if results do not expire.
+#: Seconds for which a message is kept if some results do not expire.
 _LONGEST_LIFE = 30 * 86400.0
 #: Seconds for which a message is left to whoever has taken it.
 _TAKEN_FOR = 60.0
@@ -33,13 +35,22 @@ class Message(NamedTuple):
     extra: dict[str, Any]
     #: What the task system does after a failure, in a form of its own.
     then: dict[str, Any]
-    #: The failure's lifetime in seconds, as a list of one, or empty for the record's own.
+    #: The failure's lifetime in seconds, as a list of one, or empty to leave it to the sweep.
     expires: Sequence[float | None] = ()
 
 
 def lifetime(engine: Engine, lease: float) -> float:
     """Return the seconds for which a dead worker's messages, and its list of them, are kept."""
-    return max(engine.settings.expires or _LONGEST_LIFE, 10 * lease)
+    settings = engine.settings
+    return max(settings.longest_lifetime() or _LONGEST_LIFE, settings.expires or 0, 10 * lease)
+
+
+def failure_lifetime(engine: Engine, name: str | None, wanted: Wanted) -> list[float | None]:
+    """Return a message's ``expires``, so that a sweep without this worker's settings obeys them."""
+    settings = engine.settings
+    if rule := settings.retention.rule_for(FAILURE, name, settings.expires):
+        return [rule.expires]
+    return [wanted.seconds] if isinstance(wanted, Fallback) else []
 
 
 def _id(run_id: int) -> str:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, TypedDict, Unpack
 
-from result_backends._engine import changes
+from result_backends._engine import changes, lifetimes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import DEFAULT_OPTIONS, OUTCOME, CallOptions
 from result_backends._engine.requests import REFUSED, SPOOLED, WriteResult
@@ -30,7 +30,9 @@ from result_backends._model import (
     check_id,
     new_token,
 )
+from result_backends._model.lifetimes import longest
 from result_backends._model.order import Numbering, Place
+from result_backends._retention import Fallback
 from result_backends._runs.callers import BLOCKING, Caller, call_unless_down, unless_down
 from result_backends._runs.held import HeldLease
 from result_backends._runs.leases import can_have_lease
@@ -40,7 +42,7 @@ from result_backends.codec.payload import Codec
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import BackendError, BackendStoreError, DecodeError, EncodeError
 from result_backends.events import logger
-from result_backends.meta import DEFAULT, Expires
+from result_backends.meta import DEFAULT
 
 _PLAIN_LIFETIME = int, float, type(None)
 
@@ -62,7 +64,7 @@ class WriteTerms(TypedDict, total=False):
     """Lists the ways in which one write may differ from its run's others."""
 
     extra: Mapping[str, Any] | None
-    expires: Expires
+    expires: lifetimes.Wanted
     if_absent: bool
     if_state: str | Iterable[str] | None
     #: These five are as in ``changes.Terms``.
@@ -114,12 +116,15 @@ class Run:
         self.attempt = attempt
         #: What each write carries, unless it is given another.
         self.extra = dict(extra or {})
-        self.expires = engine.settings.expires
         self.standing = Standing(engine, self.task_id, self.id, role is Role.CLAIM, shares_id)
         self.lease: HeldLease | None = None
         if lease:
             self.add_lease(lease, holder)
         self._name = name and name[:LONGEST_ID]
+        #: The name that its record has, if that is known.
+        self._known_name = self._name or None
+        #: The least lifetime of a write that has none of its own.
+        self._inherited: float | None = 0
         self._fields = {"worker": this_process(), **(fields or {})}
         self._numbering = Numbering(self.place, role is Role.SUPERVISOR)
         #: The state and the value of an outcome that the store has failed to take.
@@ -136,15 +141,21 @@ class Run:
         """Keep the ``extra`` of whoever queued the task, and its lifetime if that is longer."""
         if record is None:
             return
-        if record.expires_at is None:
-            self.expires = None
-        elif self.expires and record.state != RETRY:  # a RETRY's includes its delay
-            self.expires = max(self.expires, (record.expires_at - record.updated_at) / 1e6)
+        self._known_name = self._name or record.name
+        self._inherited = lifetimes.inherited(self.engine.settings, record)
         storable = self.engine.codec.storable
         with suppress(DecodeError):
             extra = self.engine.meta(self.task_id, record).extra
             self.extra = {key: item for key, item in extra.items() if storable([{key: item}])}
         self.extra.pop("next_attempt_at", None)
+
+    def lifetime(self, state: str, fallback: Fallback | None = None) -> float | None:
+        """Return the lifetime of a write that has none of its own, before a lease adds to it."""
+        settings = self.engine.settings
+        life = fallback.seconds if fallback else settings.expires
+        if settings.retention:
+            life = settings.retention.lifetime(state, self._known_name, life)
+        return life if self._inherited == 0 else longest([life, self._inherited])
 
     async def begin(self, caller: Caller = BLOCKING) -> None:
         """Count a worker's task as running, and start its heartbeat if it has one."""
@@ -157,7 +168,7 @@ class Run:
         self.standing.begin()
         if (lease := self.lease) is None:
             return False
-        lease.lifetime(self.expires)
+        lease.lifetime(self.lifetime(STARTED))
         return lease.take()
 
     async def start(
@@ -318,7 +329,10 @@ class Run:
         if self.role is Role.WORKER and not is_ready and "never" not in terms:
             never |= CANCELLED_STATES  # where they are not final, progress must not hide them
         expires = terms.get("expires", DEFAULT)
-        expires = self.expires if expires is DEFAULT else expires
+        # Any other run leaves its lifetime to the name that the store has.
+        knows_enough = self._known_name or self.lease or self._inherited != 0
+        if knows_enough and (expires is DEFAULT or isinstance(expires, Fallback)):
+            expires = self.lifetime(state, None if expires is DEFAULT else expires)
         if self.lease:
             self.lease.has_outcome = is_ready
             if not is_ready and isinstance(expires, _PLAIN_LIFETIME):
@@ -347,7 +361,8 @@ class Run:
         """Take note of one of the run's writes that was stored or spooled."""
         record, is_spooled = change.record, result is SPOOLED
         if record.state not in READY_STATES:
-            self.standing.progressed(change.ttl)
+            lives = [ttl for _, ttl in change.by_name if ttl] if change.by_name else ()
+            self.standing.progressed(min(lives) if lives else change.ttl)
         elif (is_spooled and self.role is Role.TRACKED) or len(record.payload) <= SMALL_PAYLOAD:
             self.standing.finished(record, is_spooled)
         else:

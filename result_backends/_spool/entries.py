@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 
 from result_backends._migrations import spool as format_2
 from result_backends._model import READY_STATES, Change, Record, digest, is_internal_id
+from result_backends._model.lifetimes import ByName
 from result_backends._model.packed_fields import pack_fields, unpack_fields
 from result_backends._runtime import clock
 
@@ -35,6 +36,8 @@ class SpooledOutcome(NamedTuple):
     never: frozenset[str]
     #: Microseconds for which its call went on trying the store, before it was spooled.
     tried_for: int = 0
+    #: As in ``Change``. The writer's rules count, whoever delivers it.
+    by_name: ByName | None = None
 
 
 class Owner(NamedTuple):
@@ -110,7 +113,8 @@ def dump(change: Change) -> bytes:
     record = change.record
     tried_for = max(0, clock.now() - record.updated_at)
     fields = record[:_PLAIN_FIELDS], pack_fields(record), sorted(change.never), tried_for
-    body: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
+    more = [change.by_name] if change.by_name else []
+    body: bytes = msgpack.packb([*fields, *more], unicode_errors="surrogatepass")
     return _MARKER + _checksum(body) + body
 
 
@@ -123,11 +127,19 @@ def load(data: bytes) -> SpooledOutcome:
         fields = msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
         if marker == format_2.MARKER:
             return SpooledOutcome(*format_2.unpack(fields))
-        plain, optional, never, *tried_for = fields
+        plain, optional, never, *more = fields
         record = Record._make((*plain, *unpack_fields(optional)))
-        return SpooledOutcome(record, frozenset(never), *map(int, tried_for))
+        by_name = _by_name(*more[1:]) if more[1:] else None
+        return SpooledOutcome(record, frozenset(never), int(more[0]) if more else 0, by_name)
     except (TypeError, ValueError, LookupError):
         raise Damaged("it holds no outcome") from None
+
+
+def _by_name(pairs: Any) -> ByName:
+    by_name = tuple((name and str(name), ttl and float(ttl)) for name, ttl in pairs)
+    if by_name[-1][0] is not None:
+        raise ValueError("no lifetime is for every name")
+    return by_name
 
 
 def _checksum(body: bytes) -> bytes:

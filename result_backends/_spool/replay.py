@@ -8,13 +8,23 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
-from result_backends._engine import changes
+from result_backends._engine import changes, lifetimes
 from result_backends._engine.batches import read_batches
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions, Need
 from result_backends._engine.requests import REFUSED, WriteResult, Writes
 from result_backends._engine.store import Skew
-from result_backends._model import FAILURE, Change, Record, internal_id, time_to_live
+from result_backends._model import (
+    DELETED,
+    FAILURE,
+    Change,
+    Record,
+    first_write_time,
+    internal_id,
+    time_to_live,
+)
+from result_backends._model.lifetimes import for_name, lasting
+from result_backends._runtime import clock
 from result_backends._spool.entries import Damaged, EntryFile, SpooledOutcome
 from result_backends._spool.folder import Folder
 from result_backends._spool.forgetting import announced
@@ -144,7 +154,8 @@ class Replay:
         self, file: EntryFile, outcome: SpooledOutcome, head: Record | None, skew: Skew | None
     ) -> Change | None:
         """Return the change that stores an entry over exactly that record, or drop the entry."""
-        record, ttl = outcome.record, time_to_live(outcome.record)
+        record = _with_its_end(outcome, head, skew.behind if skew else 0)
+        ttl = time_to_live(record)
         change = changes.late(self._engine, record, ttl, outcome.never)
         if skew and not (self._folder.is_local or record.made_at):
             skew = UNCHECKED
@@ -197,6 +208,22 @@ class _EntryWrites(Writes):
             waits = [self._folder.has(self._files[task_id]) for task_id in task_ids]
             results = iter(super()._store(list(compress(changes, waits))) if any(waits) else ())
         return [next(results) if still_waits else REFUSED for still_waits in waits]
+
+
+def _with_its_end(outcome: SpooledOutcome, head: Record | None, behind: int) -> Record:
+    """Return an entry's record, with the end that it is to have in the place of this head.
+
+    An outcome that has expired while its task's record has not gets its lifetime anew. Without it
+    that task would seem to run for as long as the record lasts, and a sweep would fail it.
+    """
+    record = outcome.record
+    if outcome.by_name:
+        record = lasting(record, for_name(outcome.by_name, head))
+    if head is None or head.state == DELETED or record.expires_at is None:
+        return record
+    if first_write_time(head) - behind < record.expires_at <= clock.now():
+        return changes.with_lifetime(record, lifetimes.stored(record))
+    return record
 
 
 def _with_distinct_tasks(batch: _Batch) -> list[_Batch]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from result_backends._config import parsing
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
+from result_backends._engine.lifetimes import Wanted
 from result_backends._engine.requests import REFUSED, WriteResult, Writes
 from result_backends._model import (
     FAILURE,
@@ -25,6 +26,7 @@ from result_backends._model import (
     time_to_live,
 )
 from result_backends._model.search import Search
+from result_backends._retention import Fallback
 from result_backends._runs import messages
 from result_backends._runs.leases import Lease, leases_of, live_among, require_leases, time_to_renew
 from result_backends._runtime import clock
@@ -33,7 +35,7 @@ from result_backends._search.listing import possible_states
 from result_backends._search.walking import batched, is_ordered, reread, walk
 from result_backends.errors import DecodeError, TaskStuck
 from result_backends.events import logger
-from result_backends.meta import DEFAULT, Duration, Expires
+from result_backends.meta import DEFAULT, Duration
 
 #: Seconds after an outage in which workers deliver what they had to hold back.
 _AFTER_AN_OUTAGE = 2.0
@@ -194,7 +196,7 @@ def sweep(
     older_than: Duration | None,
     states: str | Iterable[str] | None,
     dry_run: bool = False,
-    expires: Expires = DEFAULT,
+    expires: Wanted = DEFAULT,
 ) -> Swept:
     """Fail the stuck tasks, except those that would lose their extra.
 
@@ -206,14 +208,14 @@ def sweep(
     return _fail(engine, found, older_than is None, expires, dry_run)
 
 
-def fail_lost(engine: Engine, heads: list[Record], expires: Expires) -> Swept:
+def fail_lost(engine: Engine, heads: list[Record], expires: Wanted) -> Swept:
     """Fail these tasks as ``sweep`` would, for a caller who knows that their worker has died."""
     found = (_Suspects(engine, batch, clock.monotonic(), 0.0) for batch in batched(heads))
     return _fail(engine, found, True, expires, False)
 
 
 def _fail(
-    engine: Engine, found: Iterable[_Suspects], lapsed: bool, expires: Expires, dry_run: bool
+    engine: Engine, found: Iterable[_Suspects], lapsed: bool, expires: Wanted, dry_run: bool
 ) -> Swept:
     swept = Swept([], {})
     for suspects in found:
@@ -256,7 +258,7 @@ def fail_stuck(
     return failed
 
 
-def _failure(engine: Engine, record: Record, lapsed: bool, expires: Expires) -> Change:
+def _failure(engine: Engine, record: Record, lapsed: bool, expires: Wanted) -> Change:
     idle = timedelta(seconds=round((clock.now() - record.updated_at) / 1e6))
     why = "its worker stopped renewing the lease" if lapsed else f"no update for {idle}"
     error = TaskStuck(f"{why} in state {record.state}")
@@ -266,5 +268,5 @@ def _failure(engine: Engine, record: Record, lapsed: bool, expires: Expires) -> 
     return changes.ending(
         *(engine, record, FAILURE, error, not was_claimed),
         message=message and message.extra,
-        expires=message.expires[0] if message and message.expires else expires,
+        expires=Fallback(message.expires[0]) if message and message.expires else expires,
     )

@@ -79,7 +79,7 @@ def import_records(
     django = _django_results(src := src.strip())
     source, zone = _open_source(src, django)
     serializer = (serializer or (django.old_serializer() if django else "json")).strip().lower()
-    counts, expired, found = CopyCounts(), 0, False
+    counts, expired, found, has_rules = CopyCounts(), 0, False, False
     failed: dict[str, str] = {}
     for schema in django.old_schemas(src, to_the_project=dst is None) if django else [None]:
         with closing(rows_of(source, Where(**where, schema=schema, zone=zone))) as rows:
@@ -93,6 +93,7 @@ def import_records(
                     steps = map(job.batch, batched(chain(first, rows), _BATCH))
                     copy.show_progress(f"Importing {schema or ''}".strip(), steps, counts, None)
                     expired += job.expired
+                    has_rules = bool(destination.settings.retention)
             # Two tenants may use the same id.
             failed |= {f"{schema}: {k}" if schema else k: why for k, why in counts.failed.items()}
             counts.failed.clear()
@@ -103,7 +104,8 @@ def import_records(
             Exit.STORE_FAILED,
         )
     if expired:
-        output.note(f"Left out {output.counted(expired, 'record')} older than --expires.")
+        limit = "--expires or retention allows" if has_rules else "--expires"
+        output.note(f"Left out {output.counted(expired, 'record')} older than {limit}.")
     copy.report("Imported", "import", replace(counts, failed=failed), as_json)
 
 

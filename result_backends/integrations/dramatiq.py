@@ -7,8 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from result_backends._config import parsing
+from result_backends._engine.lifetimes import Wanted
 from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, REVOKED, SUCCESS
 from result_backends._model.order import Place
+from result_backends._retention import Fallback
 from result_backends._runs.callers import BLOCKING, run_now
 from result_backends._runs.run import Role, Run
 from result_backends._runs.task import leave_current, make_current
@@ -74,8 +77,7 @@ class _Processing:
     message: Any
     #: It is None if the message was revoked, and so is skipped.
     run: Run | None = None
-    #: The actor's function.
-    function: Any = None
+    actor: Any = None
     #: The actor's error, for its RETRY.
     error: BaseException | None = None
 
@@ -157,13 +159,11 @@ class DramatiqBackend(ResultBackend):
     def _finish(self, message: Message[Any], state: str, value: Any, ttl: int) -> None:
         processing = _processing_of(message)
         run = (processing and processing.run) or _new_run(self, message, Place.first())
-        # Dramatiq passes this very object only where nobody has set result_ttl.
-        expires = DEFAULT if ttl is DEFAULT_RESULT_TTL else ttl and ttl / 1000
+        actor = processing.actor if processing else _actor_of(message)
         kept = None
         if state == FAILURE and self.tracking:
-            function = processing.function if processing else _function_of(message)
-            kept = kept_arguments(function, message.args, message.kwargs, message.options)
-        run_now(run.finish(state, value, expires=expires, message=kept))
+            kept = kept_arguments(actor and actor.fn, message.args, message.kwargs, message.options)
+        run_now(run.finish(state, value, expires=_lifetime(message, actor, ttl), message=kept))
         _hold(run)
 
     def get_result(
@@ -226,7 +226,7 @@ class TrackStarted(Middleware):
             return
         place = Place.from_text(message.options.get(_PLACE))
         run = _new_run(results, message, place, lease_terms(results.heartbeat, results.tracking))
-        _processing.set(processing := _Processing(message, function=_function_of(message, broker)))
+        _processing.set(processing := _Processing(message, actor=_actor_of(message, broker)))
         if not run_now(run.start(codec=run.engine.root.codec)):
             run.end()
             raise SkipMessage("it was revoked")
@@ -276,10 +276,18 @@ def _new_run(
     )
 
 
-def _function_of(message: Any, broker: Broker | None = None) -> Any:
+def _actor_of(message: Any, broker: Broker | None = None) -> Any:
     broker = broker or dramatiq.broker.global_broker  # get_broker() would make one
-    actor = broker and broker.actors.get(message.actor_name)
-    return actor and actor.fn
+    return broker and broker.actors.get(message.actor_name)
+
+
+def _lifetime(message: Any, actor: Any, ttl: int) -> Wanted:
+    """Return an outcome's lifetime. The middleware's ``result_ttl`` gives way to the rules."""
+    if ttl is DEFAULT_RESULT_TTL:  # Dramatiq passes this very object only where nobody has set one
+        return DEFAULT
+    is_set = "result_ttl" in message.options or (actor and "result_ttl" in actor.options)
+    seconds = ttl and ttl / 1000
+    return seconds if is_set else Fallback(parsing.lifetime(seconds))
 
 
 def _hold(run: Run) -> None:

@@ -103,7 +103,12 @@ def test_an_entry_carries_every_field(spooling):
 def test_an_entry_need_not_say_how_long_its_call_tried():
     record = new_record("t", "SUCCESS", b"payload", 60)
     body = msgpack.packb(msgpack.unpackb(entries.dump(Change(record, 60))[8:])[:3])
-    assert entries.load(b"rbs3" + zlib.crc32(body).to_bytes(4) + body) == (record, frozenset(), 0)
+    assert entries.load(b"rbs3" + zlib.crc32(body).to_bytes(4) + body) == (
+        record,
+        frozenset(),
+        0,
+        None,
+    )
 
 
 class TestSweep:

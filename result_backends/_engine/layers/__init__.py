@@ -1,10 +1,11 @@
-"""Stores that wrap other stores. Tiers and offload are present only where they are configured."""
+"""Stores that wrap other stores. Tiers, offload and naming are there only where configured."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from result_backends._engine.layers.naming import Naming
 from result_backends._engine.layers.timing import Timing
 from result_backends._engine.layers.tombstones import Tombstones
 from result_backends._engine.layers.unanswered import Unanswered
@@ -22,6 +23,8 @@ def with_order(store: Store, settings: Callable[[], Settings]) -> Store:
 
 def for_engine(store: Store, settings: Settings) -> Store:
     """Return the store behind an engine's own layers, with any offloading that is asked for."""
+    if any(rule.name for rule in settings.retention):
+        store = Naming(store)
     if settings.offload is None:
         return Unanswered(store)
     from result_backends._engine.layers.offload import Offload

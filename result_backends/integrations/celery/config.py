@@ -13,10 +13,12 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from result_backends._config import parsing
 from result_backends._engine.engine import Engine, Spooling
+from result_backends._engine.lifetimes import Wanted
 from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
 from result_backends._model import READY_STATES, SUCCESS
 from result_backends._opening.celery_names import ADAPTER_OPTIONS, transport_options
 from result_backends._opening.opening import open_tiers, tiers_of
+from result_backends._retention import Fallback
 from result_backends._runs.leases import USUAL_LEASE
 from result_backends._spool import attach_spool
 from result_backends.backend import Backend
@@ -42,6 +44,7 @@ _MISPLACED = sorted(
     {f"result_backend_{name}" for name in (*READERS, *ADAPTER_OPTIONS)}
     - {*_SAME_MEANING, "result_backend_thread_safe"}
 )
+_CLEANUP = "celery.backend_cleanup"
 _READ = (
     *_SAME_MEANING,
     *("result_backend_transport_options", "result_serializer", "result_compression"),
@@ -63,7 +66,8 @@ class Setup:
     client_options: CallOptions
     #: The options for writes of a ready state, and for the steps of a chord.
     final_options: CallOptions
-    failure_expires: Expires
+    #: The setting ``result_failure_expires``, which gives way to the rules.
+    failure_expires: Wanted
     chord_expires: Expires
     migrate_from: str | None
     record_pending: bool
@@ -168,13 +172,14 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
     store = tenants.public
     if given.get("database_create_tables_at_setup"):
         store.health(store.settings.attempt_timeout)  # its first call creates them
+    _warn_if_never_purged(app, store)
     patient = chosen & {"always_retry", "max_retries"} and "call_timeout" not in chosen
     timeout = _read("client_timeout", own, parsing.positive_duration, None)
     return Setup(
         tenants,
         DEFAULT_OPTIONS if timeout is None else CallOptions(deadline=timeout),
         CallOptions({"call_timeout": None}) if patient else DEFAULT_OPTIONS,
-        _read("result_failure_expires", given, parsing.lifetime, DEFAULT),
+        _read("result_failure_expires", given, lambda v: Fallback(parsing.lifetime(v)), DEFAULT),
         _read("result_chord_expires", given, parsing.lifetime, DEFAULT),
         _read("migrate_from", own, lambda value: parsing.text(value).strip() or None, None),
         _read("record_pending", own, parsing.flag, False),
@@ -188,6 +193,18 @@ def _build(app: Any, given: Mapping[str, Any], url: str | None, schema: str | No
 
 def warn(notice: str) -> None:
     warnings.warn(f"result_backend: {notice}.", stacklevel=2)
+
+
+def _warn_if_never_purged(app: Any, store: Backend) -> None:
+    """Warn if rules let offloaded results expire, since beat purges only with result_expires."""
+    settings, conf = store.settings, app.conf
+    if conf.result_expires or not (settings.offload and any(r.expires for r in settings.retention)):
+        return
+    if all(entry.get("task") != _CLEANUP for entry in (conf.beat_schedule or {}).values()):
+        warn(
+            "without result_expires, beat does not remove the offloaded results that retention "
+            f"lets expire: add the task {_CLEANUP} to beat_schedule"
+        )
 
 
 def _retry_more_errors(store: Backend, listed: Any) -> None:

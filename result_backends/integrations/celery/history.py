@@ -45,7 +45,8 @@ _PICKLE = "application/x-python-serialize"
 class Converter:
     """Turns rows into records.
 
-    ``expires`` counts from when a task finished, for records whose store gives them no end.
+    ``expires`` counts from when a task finished, for records whose store gives them no end. Both
+    give way to the destination's ``retention``.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Converter:
         self._by_content_type = {form[0]: form for form in formats.values()}
         self._is_bson = serializer == "bson"
         self._unpickle = unpickle
-        self._expires = expires
+        self._expires, self._retention = expires, destination.settings.retention
         self._codec = destination.settings.codec()
         serializers.adapt(self._codec, {})
 
@@ -92,6 +93,9 @@ class Converter:
             name = (meta.get("name") or "")[:LONGEST_ID] or None
             payload = self._payload(row.id, meta)
             created_at = _microseconds(meta.get("date_created")) or at
+            otherwise = None if expires_at is None else (expires_at - at) / 1e6
+            if rule := self._retention.rule_for(state, name, otherwise):
+                expires_at = None if rule.expires is None else at + round(rule.expires * 1e6)
         token = _token(record_id, state, done)
         times = created_at, _microseconds(meta.get("date_started")), at, expires_at
         return Record(record_id, state, name, payload, *times, token, token)

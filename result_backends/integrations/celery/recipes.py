@@ -8,8 +8,8 @@ from typing import Any
 
 from celery import states
 
-from result_backends._runs.messages import Message
 from result_backends.codec.masking import SEQUEL
+from result_backends._runs.messages import Message, failure_lifetime
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError
 from result_backends.integrations._messages import has_credential
@@ -17,7 +17,7 @@ from result_backends.integrations.celery import deliveries, hiding, lineage, sig
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.steps import task_named
-from result_backends.meta import DEFAULT
+from result_backends.integrations.celery.translation import name_of
 
 #: The key of ``extra`` that holds the recipe.
 KEY = "rerun"
@@ -104,11 +104,10 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     then["chain"] = list(map(strip, request.chain or ()))
     then["chord"] = request.chord and strip(request.chord)
     then["errbacks"] = hiding.public_errbacks(backend.app, request.errbacks, redacted)
-    expires = setup.failure_expires
     return Message(
         {key: redacted(key, item) for key, item in extra.items()},
         then,
-        [] if expires is DEFAULT else [expires],
+        failure_lifetime(setup.engine, name_of(request), setup.failure_expires),
     )
 
 

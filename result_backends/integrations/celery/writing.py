@@ -12,6 +12,7 @@ from celery.result import ResultBase
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
+from result_backends._engine.lifetimes import Wanted
 from result_backends._engine.options import (
     BRIEF,
     BRIEFLY,
@@ -46,7 +47,7 @@ from result_backends.integrations.celery.translation import (
     translating,
 )
 from result_backends.integrations.celery.workers import has_hard_time_limit, in_worker
-from result_backends.meta import DEFAULT, Expires
+from result_backends.meta import DEFAULT
 
 T = TypeVar("T")
 
@@ -161,7 +162,7 @@ class Writing:
         request: Any,
         *,
         meta: Meta | None = None,
-        expires: Expires = DEFAULT,
+        expires: Wanted = DEFAULT,
         options: CallOptions | None = None,
     ) -> None:
         """Store a state, and mirror it. The extra comes from ``meta``, or else from the request."""
@@ -196,7 +197,7 @@ class Writing:
         state: str,
         traceback: str | None,
         request: Any,
-        expires: Expires,
+        expires: Wanted,
         extra: Meta,
         message: Meta | None,
         options: CallOptions,

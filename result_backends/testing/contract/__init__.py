@@ -10,6 +10,7 @@ from result_backends.testing.contract.order import OrderContract
 from result_backends.testing.contract.payloads import PayloadContract
 from result_backends.testing.contract.push import PushContract
 from result_backends.testing.contract.records import RecordContract
+from result_backends.testing.contract.retention import RetentionContract
 from result_backends.testing.contract.search import SearchContract
 from result_backends.testing.contract.sharing import SharingContract
 from result_backends.testing.contract.upkeep import UpkeepContract
@@ -35,6 +36,7 @@ class BackendContract(
     PayloadContract,
     LeaseContract,
     JournalContract,
+    RetentionContract,
 ):
     """Subclass this as ``TestYourStore`` and give it a fixture named ``backend``.
 

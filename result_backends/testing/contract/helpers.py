@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 #: For conditions that are sure to come; long enough for a busy machine.
 PATIENCE = 20.0
+HOUR, DAY = 3600, 86400
 
 
 def eventually(condition: Callable[[], T], patience: float = PATIENCE) -> T:
@@ -112,3 +113,12 @@ def listed(backend: Backend, **filters: Any) -> list[str]:
 def ago(seconds: float) -> Any:
     """Write as if it were that much earlier."""
     return patch.object(clock, "now", return_value=clock.now() - round(seconds * 1e6))
+
+
+def lifetime_of(backend: Backend, task_id: Any) -> int | None:
+    """Return the whole seconds from a stored task's last write to its end, or None for ever."""
+    meta = backend.get_task_meta(task_id)
+    assert meta.updated_at, f"{task_id!r} has no record"
+    if meta.expires_at is None:
+        return None
+    return round((meta.expires_at - meta.updated_at).total_seconds())
