@@ -8,8 +8,8 @@ from typing import Any
 
 from celery import states
 
-from result_backends.codec.masking import SEQUEL
 from result_backends._runs.messages import Message, failure_lifetime
+from result_backends.codec.masking import SEQUEL
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError
 from result_backends.integrations._messages import has_credential

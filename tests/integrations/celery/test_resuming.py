@@ -221,7 +221,9 @@ def test_a_rerun_that_cannot_be_made_changes_nothing(fleet):
     assert fleet.retry(result.id) == [f"it never ran, because {failing.id} failed. Retry that task"]
     fleet.store.forget(sibling.id)
     (reason,) = fleet.retry(failing.id)
-    assert reason == f"its chord needs the value of {sibling.id}, which has expired or is not stored"
+    assert (
+        reason == f"its chord needs the value of {sibling.id}, which has expired or is not stored"
+    )
     assert fleet.store.workflow(result.id).tasks == before[1:]
     assert (before[-1].name, type(before[-1].result)) == ("step", ChordError)
 
