@@ -43,6 +43,8 @@ class Job:
     #: When an operator began to cancel or delete it, and when that was reported as done.
     touched_at: float = math.inf
     cancelled_at: float = math.inf
+    #: Whether a worker may have died with it, or been taken for dead.
+    was_lost: bool = False
 
 
 @dataclass(eq=False)
@@ -50,6 +52,8 @@ class Delivery(Act):
     worker: object = None
     #: What its function is to do next, while that waits.
     orders: list | None = None
+    #: How that has ended: with success, failure or a retry.
+    ending: str | None = None
     returned_at: float = math.inf
     has_outcome: bool = False
     #: Whether it was killed, early acknowledged, before the store knew that it ran.
@@ -133,6 +137,7 @@ class Fleet(Simulation):
         run, job = self.world.thread.act, self.jobs[task.request.id]
         self._note("ran", f"{job.task_id} on {run.worker.name}")
         self._check_start(job, run)
+        self._check_repeat(job, run, task.request.args)
         job.runs.append(run)
         while True:
             orders = run.orders = []
@@ -143,6 +148,7 @@ class Fleet(Simulation):
             elif orders[0] != "look" or current_task().cancelled:
                 break
         run.returned_at, run.has_outcome = self.world.time, orders[0] != "retry"
+        run.ending = orders[0]
         if orders[0] == "retry":
             raise task.retry(countdown=0)
         if orders[0] == "fail":
@@ -166,8 +172,22 @@ class Fleet(Simulation):
             ]
             self.model.check("cancel", not (knew and all(knew)), "a step followed a cancelled one")
 
+    def _is_undisturbed(self, workflow):
+        """Return whether nothing but the store and the operator's process has failed it."""
+        return not any(job.was_lost or job.touched_at < math.inf for job in workflow)
+
+    def _check_repeat(self, job, run, arguments):
+        if len(job.workflow) == 4 and job is job.workflow[-1]:
+            values = [job.workflow[1].task_id, job.workflow[2].task_id]
+            self.model.check("resume", arguments == [values], f"a callback got {arguments}")
+        runs = [each for other in job.workflow for each in (*other.runs, run)]
+        if self._is_undisturbed(job.workflow) and all(self._could_ask(r, r.began_at) for r in runs):
+            is_due = all(each.ending in ("fail", "retry") for each in job.runs)
+            self.model.check("resume", is_due, "a task ran again that had not failed")
+
     def _check_stuck(self, task_id):
         job = self.jobs[task_id]
+        job.was_lost = True
         self.model.check("healthy", not job.is_late, "a task that is acknowledged late was failed")
         since = self.world.time - LEASE
         is_healthy = all(run.worker.has_answered_since(since) for run in job.deliveries)
@@ -244,7 +264,7 @@ class Fleet(Simulation):
 
     def _tell(self, choose):
         run = choose(self._waiting())
-        order = choose(["succeed"] * 4 + ["fail", "retry", "progress", "look"])
+        order = choose(["succeed"] * 4 + ["fail", "fail", "retry", "progress", "look"])
         if fault := choose([None] * 6 + list(FAULTS)):
             self.plan_fault(run.worker.name, fault, choose(range(3)))
         self._order(run, order)
@@ -272,6 +292,22 @@ class Fleet(Simulation):
         self._move(action, job.task_id)
         self._start(Act(action, action, self._operator, job.task_id, self.world.time), act)
 
+    def _rerun(self, choose):
+        """Retry a failure. The operator may meet a fault, and be killed while that lasts."""
+        targets = (internals.look_at(self._observer, task_id) for task_id in self.jobs)
+        target = choose(t for t in targets if t.state == "FAILURE" and not t.never_ran)
+        if fault := choose([None, None, *FAULTS]):
+            self.plan_fault("operator", fault, choose(range(5)))
+        app = self._operators_app
+        self._move("rerun", target.task_id)
+        act = Act("rerun", "rerun", self._operator, target.task_id, self.world.time)
+        self._start(act, lambda: internals.carry_out(app.backend.store, app, "retry", target))
+        if fault and choose([False, True]):
+            self._move("kill", "the operator")
+            self._operator.killed = True
+            self._operator = Process("operator", self._skews["operator"])
+            self._operators_app = self._new_app(self._operator)
+
     def _cut_off(self, choose):
         self.outage(choose([PROCESSES, PROCESSES, WORKERS, WORKERS[:1], WORKERS[1:]]))
 
@@ -291,7 +327,12 @@ class Fleet(Simulation):
     def _kill_child(self, choose):
         worker = choose(self._awake())
         self._move("kill the child", f"of {worker.name}")
+        self._note_losses(worker)
         worker.lose_child()
+
+    def _note_losses(self, worker):
+        for run in worker.runs:
+            self.jobs[run.task_id].was_lost = True
 
     def _kill(self, choose):
         self._replace(choose(self._awake()), is_graceful=False)
@@ -307,6 +348,7 @@ class Fleet(Simulation):
     def _replace(self, worker, is_graceful):
         self._move("kill", f"{worker.name}, and delete its disk")
         is_enrolled = worker.is_enrolled(self._observer)
+        self._note_losses(worker)
         for run in worker.runs:
             job, meta = self.jobs[run.task_id], self._observer.get_task_meta(run.task_id)
             is_copied = run.ended_at + 0.5 < self.world.time and worker.has_answered_since(
@@ -372,11 +414,17 @@ class Fleet(Simulation):
             text = f"{'a later step' if job is not job.workflow[0] else 'a task'} never ended"
             meta, excuse = self._observer.get_task_meta(job.task_id), is_unknown and "unknown run"
             self.model.check("ends", job not in still_open, text, excuse)
+            has_failed = any(each.runs and each.runs[-1].ending == "fail" for each in job.workflow)
+            if self._is_undisturbed(job.workflow) and meta.exists and not has_failed:
+                self.model.check(
+                    "resume", meta.status == "SUCCESS", f"a step ended in {meta.status}"
+                )
             if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:
                 has_arrived = meta.ready and meta.error_type != "TaskStuck"
                 self.model.check("arrives", has_arrived, f"an outcome was lost, for {meta.status}")
 
 
 _WEIGHTS = {"send": 4, "receive": 9, "tell": 8, "wait": 9, "cancel": 2, "cut_off": 2, "recover": 3}
+_WEIGHTS["rerun"] = 4
 _WEIGHTS |= dict.fromkeys(["deliver", "pause", "kill_child", "kill", "stop"], 1)
 _MOVES = [name for name, weight in _WEIGHTS.items() for _ in range(weight)]

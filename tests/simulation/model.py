@@ -45,6 +45,7 @@ RULES = {
     "healthy": "A healthy run is never failed, taken over or cancelled.",
     "outage": "A sweep fails nothing just after an outage.",
     "action": "An operator's action changes only what was shown, and sends a task only once.",
+    "resume": "A resumed workflow goes on to its end, with every value, and repeats no success.",
     "upkeep": "A write for a lease changes neither the state nor the result.",
     "purge": "A purge deletes no object of another store.",
     "search": "A search equals a filtered scan.",

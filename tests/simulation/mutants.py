@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from result_backends._actions import reruns
 from result_backends._actions.actions import Operator
 from result_backends._engine import changes
 from result_backends._engine.layers.offload import Offload
@@ -15,7 +16,8 @@ from result_backends._runs.run import Run
 from result_backends._spool import order, replay
 from result_backends._spool.folder import Folder
 from result_backends._spool.service import Spool
-from result_backends.integrations.celery import aftermath, deliveries
+from result_backends.integrations.celery import aftermath, deliveries, rerunning
+from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.running import Running
 from result_backends.integrations.celery.runs import CeleryRun
@@ -209,3 +211,14 @@ def no_worker_asks_before_a_start(patch):
 @_in_a_fleet_leads_to("cancel: a step followed", "cancel", "tell")
 def a_cancelled_step_sends_the_next(patch):
     patch.setattr(Running, "flags_for_next_step", lambda running: deliveries.RECORDED)
+
+
+@_in_a_fleet_leads_to("resume: a task ran again", "tell", "rerun")
+def a_worker_runs_each_message_of_a_rerun(patch):
+    patch.setattr(reruns, "is_the_one", lambda *args: True)
+
+
+@_in_a_fleet_leads_to("(resume|ends): ", "tell", "rerun")
+def a_rerun_reports_to_the_round_that_it_failed_in(patch):
+    patch.setattr(rerunning, "in_later_round", lambda found: found)
+    patch.setattr(Chord, "obstacle", lambda *args: None)
