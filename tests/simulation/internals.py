@@ -238,7 +238,7 @@ class _Remote(Layer):
         search = self.inner.search
         scan, listing, count = (each and partial(self._ask, each) for each in search[:3])
         finder = search.finder and _Routed(search.finder, self._ask)
-        return type(search)(scan, listing, count, finder)
+        return type(search)(scan, listing, count, finder, partial(self._ask, search.workflow))
 
     @cached_property
     def journal(self):

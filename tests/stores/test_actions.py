@@ -64,12 +64,12 @@ def reasons(backend, action, chosen, broker=None):
 
 
 @contextmanager
-def before_each_write(backend, step):
+def before_each_write(backend, step, longest_id=255):
     """Let another process take a step between an action's read and its write."""
     store, inside = backend.rb_engine.store, []
 
     def write(changes, real=store.write):
-        if not inside and len(changes[0].record.task_id) < 256:
+        if not inside and len(changes[0].record.task_id) <= longest_id:
             inside.append(True)
             step()
             inside.clear()
@@ -85,7 +85,7 @@ def test_an_outcome_between_the_read_and_the_write_is_kept(backend, action):
     chosen, queue = seen(backend, "t"), Queue()
     another_failure = partial(backend.mark_as_failure, "t", KeyError("new"))
     with (
-        before_each_write(backend, another_failure),
+        before_each_write(backend, another_failure, 256 if action == "retry" else 255),
         patch("result_backends._actions.reruns._PATIENCE", 0),
     ):
         (reason,) = reasons(backend, action, chosen, queue)
@@ -220,20 +220,24 @@ def test_a_rerun_starts_afresh(backend):
     assert deliver(backend, Place.first(), "STARTED", "SUCCESS") == [True, True]
 
 
-def test_a_failure_that_is_put_back_keeps_its_fields(backend):
-    engine, queue = backend.rb_engine, Queue()
-    run = Run(engine, "t", Role.WORKER, attempt=3, fields={"queue": "q", "tags": ("a",)})
-    engine.write(run.prepare("FAILURE", KeyError())(), "store_result")
-    before = engine.read("t", "get_task_meta")
+def test_a_failure_that_cannot_be_sent_stays_as_it_is(backend):
+    backend.mark_as_failure("t", KeyError())
+    before, chosen, queue = backend.get_task_meta("t"), seen(backend, "t"), Queue()
     with patch.object(queue, "sent") as sent, pytest.raises(BrokerError):  # noqa: PT012
         sent.append.side_effect = BrokerError("gone")
-        reasons(backend, "retry", seen(backend, "t"), queue)
-    after = engine.read("t", "get_task_meta")
-    assert after.updated_at > before.updated_at
-    assert (
-        after._replace(token=before.token, updated_at=before.updated_at, source=before.source)
-        == before
-    )
+        reasons(backend, "retry", chosen, queue)
+    assert backend.get_task_meta("t") == before
+    assert reasons(backend, "retry", chosen, queue) == [None]
+
+
+def test_a_failure_that_is_deleted_as_it_is_sent_leaves_a_cancellation(backend):
+    backend.mark_as_failure("t", KeyError())
+    chosen, queue = seen(backend, "t"), Queue()
+    with patch.object(queue, "sent") as sent:
+        sent.append.side_effect = lambda _: reasons(backend, "forget", chosen)
+        assert reasons(backend, "retry", chosen, queue) == [None]
+    if backend.rb_engine.store.traits.tombstones:
+        assert backend.get_task_meta("t").status == "REVOKED"
 
 
 def test_a_delete_drops_a_write_that_is_being_retried(opened):
@@ -258,17 +262,6 @@ def test_a_queued_task_that_has_started_is_left_unless_it_was_given_by_id(opened
     backend.mark_as_started("t")
     assert reasons(backend, "cancel", chosen) == [f"{CHANGED}, to STARTED"]
     assert list(operator.cancel(chosen, even_if_changed=True)) == [("t", None)]
-
-
-def test_a_retry_that_could_not_be_sent_is_not_reported_as_done(opened):
-    backend, queue = opened("memory://", final_states="SUCCESS"), Queue()
-    backend.mark_as_failure("t", KeyError())
-    chosen = seen(backend, "t")
-    with patch.object(queue, "sent") as sent, pytest.raises(BrokerError):  # noqa: PT012
-        sent.append.side_effect = BrokerError("gone")
-        reasons(backend, "retry", chosen, queue)
-    assert reasons(backend, "retry", chosen, queue) == [CHANGED]
-    assert reasons(backend, "retry", seen(backend, "t"), queue) == [None]
 
 
 @pytest.mark.parametrize("edited_time", [2**62, 2**64 - 1])

@@ -43,7 +43,7 @@ _OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"}
 _SEQUELS = {"chain": "chain", "chord": "chord", "link": "callbacks", "link_error": "errbacks"}
 
 
-def message(app: Any, setup: Setup, request: Any) -> dict[str, Any]:
+def message(app: Any, setup: Setup, task: Any, request: Any) -> dict[str, Any]:
     """Return what a failure keeps of its message without ``result_extended``: all, or why not."""
     if setup.extended is False:
         return {KEY: "its arguments were not stored, as result_extended is False"}
@@ -52,7 +52,7 @@ def message(app: Any, setup: Setup, request: Any) -> dict[str, Any]:
     if hiding.texts_shown(request):
         return {KEY: "its sender hid its arguments"}
     stamps = {name: (request.stamps or {}).get(name) for name in request.stamped_headers or ()}
-    task, headers = task_named(app, request.task), {**(request.headers or {}), **stamps}
+    headers = {**(request.headers or {}), **stamps}
     is_unnamed = _has_unnamed_arguments(task, request.args, request.kwargs)
     if is_unnamed or has_credential(task and task.run, request.args, request.kwargs, headers):
         return {KEY: _HAS_CREDENTIAL}
@@ -94,7 +94,7 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     redacted = setup.engine.codec.redacted
     extra = backend.rb_extra_for(request, states.FAILURE)
     if KEY not in extra:
-        extra |= message(backend.app, setup, request)
+        extra |= message(backend.app, setup, task, request)
     strip = partial(hiding.enough_to_fail, backend.app, redacted=redacted)
     then = {name: request.get(name) for name in ("task", "root_id", "group", "group_index")}
     then["ignore_result"] = ignores_result(task, request)

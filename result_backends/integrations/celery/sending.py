@@ -252,7 +252,8 @@ def beginning_chord(backend: Writing, header: Any, callback: Any) -> Iterator[No
         workflow_at = stores_time(setup.engine, str(callback.id))
     found = _inherited(callback.options.get("root_id"), _callbacks_of(steps))
     found = found.with_tags_in(callback.options.get("headers"))
-    inherited = Lineage(workflow_at, str(found.root_id or _first_in(header)), list(found.tags))
+    root_id = str(found.root_id or (_first_in(header) if header else callback.id))
+    inherited = Lineage(workflow_at, root_id, list(found.tags))
     callback.options[lineage.OPTION] = list(inherited)
     with lineage.passing_on(inherited):
         yield

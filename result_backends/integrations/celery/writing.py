@@ -171,7 +171,8 @@ class Writing:
         extra = self.rb_extra_for(request, state, run) if meta is None else _extra_in(meta)
         message = None
         if run and state == states.FAILURE and "args" not in extra:
-            message = recipes.message(self.app, setup, run.request)
+            task = task_named(self.app, run.request.task)
+            message = recipes.message(self.app, setup, task, run.request)
         if expires is DEFAULT and state == states.FAILURE:
             expires = self._setup.failure_expires
         text = None if traceback is None else str(traceback)

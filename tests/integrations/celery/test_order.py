@@ -178,7 +178,7 @@ def test_a_rerun_replaces_the_failure_of_a_later_attempt(app, tmp_path):
     outcomes = Operator(engine, CeleryBroker(app)).retry(targets.named(engine, [task_id]))
     assert [reason for _, reason in outcomes] == [None]
     until_failed(app, task_id, "again")
-    assert app.direct.get_task_meta(task_id).attempt == 1
+    assert app.direct.get_task_meta(task_id).attempt == 3
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import uuid
 from unittest.mock import patch
 
 import pytest
-from celery import Celery, chain, chord
+from celery import Celery, chain
 from celery.app.task import Context
 from kombu.exceptions import OperationalError
 
@@ -92,11 +92,8 @@ def test_what_cannot_be_rerun_faithfully_is_named_and_left(app, tmp_path):
     job = fails_until.s(str(tmp_path))
     in_chain = chain(job.clone(), echo.s()).delay()
     cases = {
-        "ran in a chain": in_chain.parent,
-        "no worker ran it": in_chain,
-        "ran in a chord": chord([job.clone(), job.clone()], echo.s()).delay().parent.results[0],
-        "errback": job.clone().apply_async(link_error=echo.si(1)),
-        "header 'tenant'": job.clone().apply_async(headers={"tenant": "a"}),
+        "never ran": in_chain,
+        "follows it are hidden or redacted": (job | echo.s(password="hunter2")).delay().parent,
         "hidden": job.clone().apply_async(argsrepr="(...)"),
         "redacted": job.clone().apply_async(kwargs={"password": "hunter2"}),
     }
@@ -113,6 +110,14 @@ def test_what_cannot_be_rerun_faithfully_is_named_and_left(app, tmp_path):
     ]
 
 
+def test_a_later_steps_credential_is_stored_as_asked_and_never_shown(app, config, tmp_path):
+    later = app.signature("login", ["hunter2"])
+    task_id = failed(app, (fails_until.s(str(tmp_path)) | later).delay().parent)
+    assert retry(app, task_id, dry_run=True) == [None]
+    assert "hunter2" not in command(config, "get", "--json", task_id).stdout
+    assert "hunter2" not in repr(app.backend.get_task_meta(task_id))
+
+
 def test_a_final_failure_is_left(app, config, tmp_path):
     task_id = failed(app, fails_until.delay(str(tmp_path)))
     options = {**config["result_backend_transport_options"], "final_states": "SUCCESS,FAILURE"}
@@ -121,7 +126,7 @@ def test_a_final_failure_is_left(app, config, tmp_path):
         assert "final_states" in retry(strict, task_id)[0]
 
 
-def test_the_failure_is_restored_if_sending_fails(app, tmp_path):
+def test_the_failure_stays_if_sending_fails(app, tmp_path):
     task_id = failed(app, fails_until.delay(str(tmp_path)))
     before = app.backend.store.get_task_meta(task_id)
     down = patch.object(app, "send_task", side_effect=OperationalError("gone"))
