@@ -19,6 +19,18 @@ from_debian() {
   done
 }
 
+# unpacked_from_debian PACKAGE PROGRAM...: links the programs of a package that needs no others.
+# Installing it would start its server.
+unpacked_from_debian() {
+  local folder="$tools/$1" program
+  if [ ! -x "$folder/usr/bin/$2" ]; then
+    mkdir -p "$folder"
+    as_root apt-get update -qq
+    (cd "$folder" && apt-get download -qq "$1" && dpkg-deb -x ./*.deb . && rm ./*.deb)
+  fi
+  for program in "${@:2}"; do ln -sf "$folder/usr/bin/$program" "$tools/bin/$program"; done
+}
+
 # from_conda NAME PACKAGE PROGRAM: links the package's program as NAME, unless NAME runs already.
 from_conda() {
   "$1" --version >/dev/null 2>&1 && return

@@ -29,6 +29,8 @@ class Event:
     cause: str | None = None
     #: For a call, how many of its writes were refused.
     refused: int = 0
+    #: For a call, how many of its writes gave a task each state, in the store or in the spool.
+    states: Mapping[str, int] = field(default_factory=dict)
     #: For a call, how many of the records that it read came from each store.
     sources: Mapping[str, int] = field(default_factory=dict)
     #: For a call, how many of its writes went to the spool.

@@ -6,6 +6,8 @@ import threading
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from result_backends._model import STATES
+from result_backends._monitoring.labels import OTHER
 from result_backends.errors import missing_driver
 from result_backends.events import Event
 
@@ -37,6 +39,7 @@ class _Metrics:
         self.retries = counter("retries", "Failed attempts that were retried.", *call)
         self.give_ups = counter("give_ups", "Failed attempts that were not retried.", *call)
         self.refusals = counter("refusals", "Writes that a guard refused.", *call)
+        self.writes = counter("writes", "Writes that gave a task that state.", "store", "state")
         self.hits = counter("hits", "Records read, by the store that held them.", "store", "source")
         self.spooled = counter("spooled", "Writes that went to the spool.", "store")
         self.backlog = gauge("backlog", "Results that wait in the spool.")
@@ -81,6 +84,8 @@ class PrometheusObserver:
             metrics.seconds.labels(*call).observe(event.duration)
             if event.refused:
                 metrics.refusals.labels(*call).inc(event.refused)
+            for state, count in event.states.items():
+                metrics.writes.labels(event.store, state if state in STATES else OTHER).inc(count)
             for source, count in event.sources.items():
                 metrics.hits.labels(event.store, source).inc(count)
             if event.backlog is not None:

@@ -16,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from result_backends._engine.batches import BatchSize, read_batches, write_batches
 from result_backends._engine.calls import Call, CallContext
-from result_backends._model import Change, Record, is_internal_id
+from result_backends._model import Change, Record, is_internal, is_internal_id
 from result_backends._model.past import token_mark, with_own_mark
 from result_backends._runtime import clock, deadline
 from result_backends.errors import BackendError, BackendGetMetaError, BackendStoreError
@@ -195,6 +195,14 @@ class Writes(Batched[list[WriteResult]]):
             refused = [change.record.task_id for change, result in pairs if not result]
             self.finished(refused=sum(not is_internal_id(task_id) for task_id in refused))
         return self.results
+
+    def finished(self, exc: BaseException | None = None, **outcome: Any) -> None:
+        if self.settings.on_event:
+            pairs = zip(self.changes, self.results, strict=True)
+            # A record that is copied or rewritten as it is gives its task no new state.
+            states = (c.record.state for c, result in pairs if result and not c.verbatim)
+            outcome["states"] = Counter(state for state in states if not is_internal(state))
+        super().finished(exc, **outcome)
 
     def error(self, reason: str) -> BackendError:
         record = self.changes[self.batch[0]].record

@@ -43,6 +43,9 @@ class Member(NamedTuple):
     sweeps: int = 0
     #: Names its app. Only that app's workers know how to send what follows its tasks.
     app: str = ""
+    #: How many results wait in its spool, and when the oldest came, or 0 if none does.
+    backlog: int = 0
+    backlog_since: int = 0
 
     @classmethod
     def from_list(cls, fields: Sequence[Any]) -> Member:
@@ -144,9 +147,16 @@ class Roster:
 
     def silent(self) -> dict[int, Member | None]:
         """Return the workers that show no sign of life, with None for one whose record is gone."""
-        engine, holders = self._engine, self.holders()
-        ids = {each: _member_id(each) for each in holders - living(engine, "roster", holders)}
-        found = engine.read_many(list(ids.values()), "roster") if ids else {}
+        holders = self.holders()
+        return self._read(holders - living(self._engine, "roster", holders))
+
+    def members(self) -> dict[int, Member]:
+        """Return every worker that has a record, living or not."""
+        return {holder: each for holder, each in self._read(self.holders()).items() if each}
+
+    def _read(self, holders: Iterable[int]) -> dict[int, Member | None]:
+        ids = {each: _member_id(each) for each in holders}
+        found = self._engine.read_many(list(ids.values()), "roster") if ids else {}
         return {holder: _member_in(found.get(key)) for holder, key in sorted(ids.items())}
 
     def take_turn(self, app: str, holder: int, seconds: float) -> bool:

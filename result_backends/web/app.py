@@ -11,7 +11,7 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
@@ -21,6 +21,7 @@ from result_backends.aio.backend import AsyncBackend, sync_of
 from result_backends.backend import Backend
 from result_backends.errors import BackendError, UnsupportedOperation
 from result_backends.web import acting, overview, safety, tasks
+from result_backends.web.monitoring import HEALTH_PATH, METRICS_PATH, Monitoring
 from result_backends.web.visit import Site, Visit
 
 Authorize = Callable[[Request], bool | Awaitable[bool]]
@@ -56,7 +57,7 @@ def create_app(
     Args:
         backend: The store to show.
         authorize: Takes each of Starlette's requests, and returns whether to answer it. It may be
-            a coroutine function.
+            a coroutine function. It guards ``/metrics`` too, and is not asked about ``/healthz``.
         read_only: Refuse to retry, cancel or delete.
         celery: The Celery app. With it tasks can be run again.
     """
@@ -77,13 +78,28 @@ def app_for(site: Site, authorize: Authorize) -> ASGIApp:
         Route(path, partial(_answer, site, authorize, page), methods=[method])
         for (method, path), page in _PAGES.items()
     ]
+    monitoring = Monitoring(site.viewer.engine)
+    routes += [
+        Route(HEALTH_PATH, monitoring.health),
+        Route(METRICS_PATH, partial(_scrape, monitoring, authorize)),
+    ]
     static = StaticFiles(directory=Path(__file__).with_name("static"))
     return safety.with_headers(Starlette(routes=[*routes, Mount("/static", static)]))
 
 
-async def _answer(site: Site, authorize: Authorize, page: Page, request: Request) -> Response:
+async def _is_allowed(authorize: Authorize, request: Request) -> bool:
     allowed = await run_in_threadpool(authorize, request)
-    if not (await allowed if inspect.isawaitable(allowed) else allowed):
+    return await allowed if inspect.isawaitable(allowed) else allowed
+
+
+async def _scrape(monitoring: Monitoring, authorize: Authorize, request: Request) -> Response:
+    if not await _is_allowed(authorize, request):
+        return PlainTextResponse("You may not see these metrics.\n", 403)
+    return await monitoring.metrics()
+
+
+async def _answer(site: Site, authorize: Authorize, page: Page, request: Request) -> Response:
+    if not await _is_allowed(authorize, request):
         return Visit(None, request).problem(403, "Not allowed", "You may not see this dashboard.")
     visit = Visit(site, request)
     try:

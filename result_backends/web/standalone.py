@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from result_backends._display.query import query_string
 from result_backends.web import safety
 from result_backends.web.app import app_for
+from result_backends.web.monitoring import HEALTH_PATH, METRICS_PATH
 from result_backends.web.visit import Site, Visit
 
 
@@ -45,15 +46,32 @@ class _Door:
     def is_signed_in(self, request: Request) -> bool:
         return safety.is_same(request.cookies.get(self._cookie, ""), self._session)
 
+    def is_scrape(self, request: Request) -> bool:
+        """Return whether this asks for the metrics as a bearer of the token."""
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        # Starlette has read the header's bytes as Latin-1.
+        given = given.encode("latin-1").decode(errors="replace").strip()
+        is_bearer = scheme.lower() == "bearer" and safety.is_same(given, self._token)
+        return is_bearer and request.scope["path"] == METRICS_PATH
+
+    def admits(self, request: Request) -> bool:
+        return self.is_signed_in(request) or self.is_scrape(request)
+
     async def stops(self, request: Request) -> Response | None:
         """Return the answer, unless the request may go on to the dashboard."""
+        path = request.scope["path"]
+        # These come under any name. One has no secret to tell, and the other has shown the token.
+        if path == HEALTH_PATH or self.is_scrape(request):
+            return None
+        if path == METRICS_PATH and not self.is_signed_in(request):
+            advice = "Send the dashboard's token in the header Authorization: Bearer TOKEN\n"
+            return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
         # A name that is not ours may be one that another site has pointed at this machine.
         name = _name_in(request.headers.get("host", ""))
         if name not in self._names and not _is_address(name):
             return PlainTextResponse("Unknown host name. If it is yours, add --allow-host.", 400)
         visit = Visit(None, request)
         given = visit.params.get("token")
-        path = request.scope["path"]
         if path.startswith("/static/") or (self.is_signed_in(request) and given is None):
             return None
         if request.method == "POST":
@@ -71,7 +89,7 @@ class _Door:
 def standalone_app(site: Site, token: str, port: int, hosts: Iterable[str]) -> ASGIApp:
     allowed = frozenset(map(_without_scheme, hosts))
     door = _Door(token, port, allowed)
-    dashboard = app_for(site._replace(hosts=allowed), door.is_signed_in)
+    dashboard = app_for(site._replace(hosts=allowed), door.admits)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -14,6 +14,7 @@ from result_backends._runs.callers import run_now
 from result_backends._runs.leases import SignOfLife
 from result_backends._runtime import clock
 from result_backends._runtime.process import process_mark
+from result_backends._spool import spool_of
 from result_backends._upkeep.roster import Member, Roster, RosterTask
 from result_backends.errors import BackendError
 from result_backends.integrations.celery.long_tasks import EndedRun, LongTask, by_tenant, start_over
@@ -92,9 +93,17 @@ class Monitor:
             self._sign.write(self._engine, "renew")
         if clock.monotonic() >= self._enrol_at:
             self._listed = None  # the store may have lost it, or a sweep have taken it for dead
+            self._count_backlog()
             self._store_list()
             if self._roster.enrol(self.member.holder):
                 self._enrol_at = clock.monotonic() + self._lease / 3
+
+    def _count_backlog(self) -> None:
+        """Note what waits in the spool, which then goes along with the list of tasks."""
+        if spool := spool_of(self._engine):
+            with suppress(OSError):
+                entries, _, oldest = spool.folder.estimate()
+                self.member = self.member._replace(backlog=entries, backlog_since=oldest or 0)
 
     def _store_list(self) -> None:
         for _ in range(MOST_TRIES):

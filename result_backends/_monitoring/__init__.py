@@ -1,0 +1,1 @@
+"""Figures for a monitoring system, read from the store at a bounded cost."""
