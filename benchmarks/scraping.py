@@ -4,6 +4,7 @@ Run it from the checkout: python -m benchmarks.scraping. It starts its own serve
 """
 
 import argparse
+import math
 import statistics
 import time
 
@@ -12,6 +13,7 @@ from starlette.testclient import TestClient
 from benchmarks.measure import VALUE
 from benchmarks.upkeep import INDEXED, filled, heading, row, url_of
 from result_backends import Backend, Write
+from result_backends._runtime import deadline
 from result_backends.web import create_app
 from tests.support.scrapes import figures_in, records_sent
 
@@ -31,6 +33,7 @@ def _add_live_tasks(backend):
 
 def measure(store, records):
     """Scrape once a second, from the start of one reading of the tasks to the end of the next."""
+    deadline.start(math.inf)  # the loader must not get the last store's
     with url_of(store) as url:
         filled(url, records).close()
         with Backend.from_url(url, namespace=f"n{records}", attempt_timeout=60) as backend:

@@ -142,6 +142,21 @@ def test_metrics_count_calls_retries_give_ups_and_refusals(registry):
     assert sample(registry, "refusals_total", store="memory", operation="store_many") == 2
 
 
+def test_metrics_count_each_write_that_is_taken_once_by_its_state(registry, opened, tmp_path):
+    backend = opened("memory://", on_event=PrometheusObserver(registry), spool=tmp_path)
+    for n in range(50):
+        backend.mark_as_failure(f"failed {n}", KeyError(n))
+    backend.store_many([Write("a", 1, "SUCCESS"), Write("b", 1, "row 1"), Write("b", 1, "row 2")])
+    assert not backend.mark_as_started("a")
+    backend.forget("b")
+    with inject_failures(backend, None):
+        asyncio.run(AsyncBackend(backend).mark_as_done("spooled"))
+    backend.wait("spooled", timeout=30)
+    samples = [each for metric in registry.collect() for each in metric.samples]
+    writes = {s.labels["state"]: s.value for s in samples if s.name.endswith("writes_total")}
+    assert writes == {"FAILURE": 50, "SUCCESS": 2, "(other)": 2}
+
+
 def test_latency_includes_the_backoff(registry):
     backend = Backend.from_url("memory://", on_event=PrometheusObserver(registry), backoff=[3])
     with inject_failures(backend, 1):

@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from result_backends._engine.engine import Engine
 from result_backends._model import Record
+from result_backends.testing.contract.helpers import eventually
 
 
 def figures_in(response):
@@ -31,3 +32,13 @@ def records_sent():
 
     with patch.object(Engine, "run", counting):
         yield sent
+
+
+def scraped(client, until=lambda figures: figures["reading_ok", "tasks"]):
+    """Scrape until the figures meet a condition, and return them."""
+
+    def meeting_it():
+        figures = figures_in(client.get("/metrics"))
+        return until(figures) and figures
+
+    return eventually(meeting_it, 60)
