@@ -14,19 +14,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from result_backends._engine.engine import Engine
-from result_backends._model import (
-    PENDING,
-    READY_STATES,
-    REVOKED,
-    STATES,
-    SUCCESS,
-    Record,
-    is_internal,
-    run_start,
-)
+from result_backends._model import READY_STATES, REVOKED, STATES, Record, is_internal, run_start
 from result_backends._model.search import Search, Tally
-from result_backends._model.unsent import workflow_time_of
 from result_backends._monitoring.labels import OTHER, Labels
+from result_backends._monitoring.queues import ENDED_STATES, Queues
 from result_backends._runs.leases import can_have_lease
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection, select
@@ -173,7 +164,7 @@ class _Count:
                 self._offer_times(name, record)
 
     def unfinished(self) -> Iterator[Record]:
-        states = self.by_state().keys() - READY_STATES
+        states = self.by_state().keys() - ENDED_STATES
         return walk(self._engine, _OPERATION, Selection(Search(STEP), states))
 
     # On any other.
@@ -187,9 +178,9 @@ class _Count:
                 continue
             figures = self.names[name := self._kept(record.name)]
             figures.tasks[record.state] += 1
-            if record.state not in READY_STATES:
+            if record.state not in ENDED_STATES:
                 yield record
-            elif record.updated_at >= self._since:
+            elif record.state in READY_STATES and record.updated_at >= self._since:
                 figures.finished[record.state] += 1
                 self._offer_times(name, record)
 
@@ -210,28 +201,16 @@ class _Count:
 
     def note_unfinished(self, records: Iterable[Record]) -> None:
         """Take note of the tasks that wait for a worker, and of those that have a lease."""
+        queues = Queues(self._engine)
         for batch in batched(records):
-            parents = self._parents_of(batch)
+            self._note_queued(queues.among(batch))
             for record in batch:
-                name, run = self._kept(record.name), record.run
-                if (since := _queued_since(record, parents)) is not None:
-                    figures = self.names[name]
-                    figures.queued += 1
-                    figures.longest_wait = max(figures.longest_wait, clock.now() - since)
-                elif run and run.lease and can_have_lease(record.state, run.claimed):
-                    self.leased[record.task_id] = name
+                if (run := record.run) and run.lease and can_have_lease(record.state, run.claimed):
+                    self.leased[record.task_id] = self._kept(record.name)
+        self._note_queued(queues.callbacks())
 
-    def _parents_of(self, records: Iterable[Record]) -> dict[str, Record]:
-        ids = {each.parent_id for each in records if each.parent_id and workflow_time_of(each)}
-        return self._engine.read_many(sorted(ids), _OPERATION, heads=True) if ids else {}
-
-
-def _queued_since(record: Record, parents: dict[str, Record]) -> int | None:
-    """Return since when a task has waited for a worker, or None if it does not."""
-    if record.state != PENDING:
-        return None
-    if not workflow_time_of(record):
-        return record.updated_at  # an operator's retry keeps created_at
-    # A later step's record stays as it is when the step is sent, so only its parent's can tell.
-    parent = parents.get(record.parent_id or "")
-    return max(parent.updated_at, record.updated_at) if parent and parent.state == SUCCESS else None
+    def _note_queued(self, waiting: Iterable[tuple[str | None, int]]) -> None:
+        for name, since in waiting:
+            figures = self.names[self._kept(name)]
+            figures.queued += 1
+            figures.longest_wait = max(figures.longest_wait, clock.now() - since)

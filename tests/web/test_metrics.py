@@ -109,6 +109,29 @@ def test_a_later_step_is_queued_from_when_its_parent_succeeded(listing, now):
     )
 
 
+@pytest.mark.parametrize("result", [1, "too large for a head" * 1000], ids=["small", "large"])
+def test_a_callback_is_queued_from_when_the_slowest_member_succeeded(listing, now, result):
+    engine, taker = listing.rb_engine, CensusTaker(listing.rb_engine)
+
+    def waits_after(task_id, state, ago):
+        with patch.object(clock, "now", return_value=now - ago * 10**6):
+            terms = changes.Terms({"root_id": "root", "run": RunInfo(1, 1, 1, 1000 - ago)})
+            about = {"extra": {"in_chord": True}, "terms": terms}
+            assert engine.write(changes.state(engine, task_id, result, state, **about), "store")
+        names = taker.take().names
+        return {name: each.longest_wait / 1e6 for name, each in names.items() if each.queued}
+
+    put(listing, "root", "SUCCESS", "root", 3000, 2000, 1000)
+    parents = {"slow": "root", "quick": "root", "callback": "quick", "later": "callback"}
+    with patch.object(clock, "now", return_value=now - 3000 * 10**6):
+        for step, parent in parents.items():
+            fields = {"root_id": "root", "parent_id": parent}
+            assert engine.write(queued.unsent(engine, step, step, clock.now(), fields), "store")
+    assert waits_after("quick", "SUCCESS", 900) == {"slow": 1000}
+    assert waits_after("slow", "STARTED", 800) == {}
+    assert waits_after("slow", "SUCCESS", 5) == {"callback": 5}
+
+
 def test_an_operators_retry_is_queued_from_then(url, opened, now):
     backend = opened(url, final_states=["SUCCESS"])
     put(backend, "t", "FAILURE", "export", 9000, 8000, 7000)

@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import pytest
+from celery import chord
 
 from result_backends._engine import changes
 from result_backends._spool.locating import folder_of
@@ -31,6 +32,28 @@ def test_a_prefork_workers_queue_tasks_and_death_show(fleet_of, url_of):
     worker.kill()
     figures = scraped(client, lambda figures: figures.get(("lost_tasks", "step")))
     assert (figures["workers", "alive"], figures["workers", "lost"]) == (0, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_a_chain", [False, True])
+def test_a_callback_is_not_queued_until_it_is_sent(fleet_of, url_of, in_a_chain):
+    fleet = fleet_of(url_of("redis"))
+    client = client_for(fleet.store)
+    members = fleet.step("slow", gate="go"), fleet.step("quick")
+    canvas = chord(members, fleet.step("sum", task="late step").set(queue="unread"))
+    fleet.worker()
+    (fleet.step("first") | canvas if in_a_chain else canvas).delay()
+
+    def once_done(count):
+        def is_so(figures):
+            done = figures.get(("tasks", "step", "SUCCESS")) == count + in_a_chain
+            return done and ("queued_tasks", "late step") in figures
+
+        return scraped(client, is_so)
+
+    assert once_done(1)["queued_tasks", "late step"] == 0
+    fleet.open("go")
+    assert once_done(2)["queued_tasks", "late step"] == 1
 
 
 @pytest.mark.slow
