@@ -22,6 +22,7 @@ from result_backends._runs.leases import can_have_lease
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection, select
 from result_backends._search.walking import batched, scan, searcher_of, store_search, walk
+from result_backends.errors import BackendError
 
 #: How many names have a label, and how many states besides the standard ones.
 MOST_NAMES, MOST_STATES = 200, 10
@@ -130,13 +131,17 @@ class _Count:
 
     def by_the_store(self) -> bool:
         """Have the store count, and return whether it can."""
-        if (every := self._tally(select({}), 0)) is None:
+        finished = Selection(Search(STEP, updated_since=self._since), READY_STATES)
+        try:
+            every, recent = self._tally(select({}), 0), self._tally(finished, _CREATION_STEP)
+        except BackendError:  # one query may take too long, where a page at a time does not
+            return False
+        if every is None or recent is None:
             return False
         for (name, state, _), tasks, *_ in sorted(every, key=lambda tally: -tally.tasks):
             if not is_internal(str(state)):
                 self.names[self._kept(str(name))].tasks[str(state)] += tasks
-        recent = Selection(Search(STEP, updated_since=self._since), READY_STATES)
-        for (name, state, start), tasks, *_ in self._tally(recent, _CREATION_STEP) or ():
+        for (name, state, start), tasks, *_ in recent:
             if state in READY_STATES:
                 name, start = self._kept(str(name)), int(start)
                 self.names[name].finished[str(state)] += tasks

@@ -201,6 +201,17 @@ def test_a_store_that_counts_sends_only_unfinished_tasks_and_a_sample(url_of, op
     assert 7 + 19 <= sum(sent) <= 7 + 21
 
 
+@pytest.mark.parametrize("kind", COUNTING)
+def test_a_store_that_cannot_count_in_time_is_listed(url_of, opened, kind, now):
+    backend = opened(url_of(kind), max_retries=0)
+    put(backend, "failed", "FAILURE", "export", 30, 20, 10)
+    put(backend, "waits", "PENDING", "export", 30)
+    counted = CensusTaker(backend.rb_engine).take()
+    with inject_failures(backend, on="upkeep", error=TimeoutError()) as seen:
+        assert CensusTaker(backend.rb_engine).take() == counted
+    assert (seen.failed, counted.names["export"].tasks.total()) == (1, 2)
+
+
 def test_a_scans_sample_is_bounded_and_from_all_its_tasks(now, monkeypatch):
     monkeypatch.setattr(census, "SAMPLE_SIZE", 100)
     backend = Backend.from_url("memory://")
