@@ -118,7 +118,7 @@ def moving_between_calls(backend):
     def after_a_move(method):
         return lambda *args: (put(backend, itertools.repeat(next(states))), method(*args))[1]
 
-    *functions, finder = store.search
+    *functions, finder, _ = store.search
     finder = finder and SimpleNamespace(
         find=after_a_move(finder.find), tally=after_a_move(finder.tally)
     )
