@@ -6,13 +6,15 @@ import json
 import math
 import multiprocessing
 import os
+import signal
 import statistics
 import tempfile
+import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import date
 from typing import Any
 from urllib.parse import quote
@@ -84,6 +86,20 @@ def _table(metas: list[TaskMeta]) -> Table:
     return table
 
 
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """Take the first SIGTERM as Ctrl-C, and let no later one cut the tidying up short."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
+        yield
+
+
 def _serve_a_shop(url: str, port: int | None) -> None:
     from result_backends.cli.demo_jobs import Shop
     from result_backends.cli.web import serve
@@ -106,7 +122,7 @@ def demo(url: str | None, web: bool, port: int | None) -> None:
 
     With no URL it uses a temporary SQLite file. It removes its records afterwards.
     """
-    with ExitStack() as stack:
+    with _interrupted_by_sigterm(), ExitStack() as stack:
         if url is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             url = f"sqlite:///{quote(folder)}/demo.db"
@@ -120,6 +136,8 @@ def demo(url: str | None, web: bool, port: int | None) -> None:
         backend.store_many(
             Write(i, None, "PENDING", name=job.__name__) for i, (job, _) in jobs.items()
         )
+        for task_id in jobs:
+            stack.callback(backend.forget, task_id)
 
         pool: Executor = (
             ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("spawn"))
@@ -138,5 +156,3 @@ def demo(url: str | None, web: bool, port: int | None) -> None:
             f"\nA late duplicate of {first} reported {count_primes(10)}. It was "
             f"{'stored' if stored else 'refused'}, and the result is {metas[first].result}."
         )
-        for task_id in jobs:
-            backend.forget(task_id)
