@@ -27,29 +27,31 @@ class EntryFields(NamedTuple):
     payload: bytes
 
 
-def _pack(at: int, kind: str, state: str | None, attempt: int | None, payload: bytes) -> bytes:
-    data: bytes = msgpack.packb(
-        [at, kind, state, this_process(), attempt, payload], unicode_errors="surrogatepass"
-    )
+def _pack(fields: EntryFields) -> bytes:
+    data: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
     return data
 
 
-def for_item(task_id: str, payload: bytes, attempt: int | None, limit: int) -> NewEntry:
+def for_item(
+    task_id: str, payload: bytes, worker: str | None, attempt: int | None, limit: int
+) -> NewEntry:
     """Return the entry for an item that a task emits."""
     if len(payload) > _LARGEST_VALUE:
         raise ResultTooLarge(
             f"an item of {task_id!r} is {len(payload):,} bytes once encoded; it may have "
             f"{_LARGEST_VALUE:,}. Emit it in parts."
         )
-    return NewEntry(new_token(), _pack(clock.now(), "item", None, attempt, payload), limit)
+    fields = EntryFields(clock.now(), "item", None, worker or this_process(), attempt, payload)
+    return NewEntry(new_token(), _pack(fields), limit)
 
 
 def for_write(record: Record, limit: int) -> NewEntry:
     """Return the entry that tells of this record's write."""
     payload = b"" if record.state == SUCCESS else record.payload
     kept = payload if len(payload) <= _LARGEST_VALUE else OMITTED
-    data = _pack(record.updated_at, "state", record.state, record.attempt, kept)
-    return NewEntry(record.token, data, limit)
+    worker = record.worker or this_process()
+    fields = EntryFields(record.updated_at, "state", record.state, worker, record.attempt, kept)
+    return NewEntry(record.token, _pack(fields), limit)
 
 
 def unpack(task_id: str, stored: StoredEntry) -> EntryFields:

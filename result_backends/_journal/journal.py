@@ -10,6 +10,7 @@ from result_backends._engine.engine import Engine
 from result_backends._engine.requests import SingleStep
 from result_backends._engine.store import Journal, JournalRange, StoredEntry
 from result_backends._model import NewEntry, TaskId, check_id
+from result_backends.codec.fields import field_text
 from result_backends.errors import BackendError, BackendStoreError, lacks_journal
 from result_backends.meta import Entry
 
@@ -44,11 +45,16 @@ def emit(
     value: object,
     if_run: int | None = None,
     attempt: int | None = None,
+    worker: str | None = None,
 ) -> bool:
     task_id = check_id(task_id)
     journal_of(engine)
     payload = engine.codec.encode(task_id, value, None, None)
-    entry = entries.for_item(task_id, payload, attempt, engine.settings.journal_limit)
+    if worker and engine.codec.redacts:
+        worker = engine.codec.redacted("worker", worker)
+    entry = entries.for_item(
+        task_id, payload, field_text(worker), attempt, engine.settings.journal_limit
+    )
     return engine.finish(_Append(engine, task_id, entry, if_run))
 
 

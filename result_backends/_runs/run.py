@@ -205,7 +205,8 @@ class Run:
 
     async def emit(self, value: Any, caller: Caller = BLOCKING) -> bool:
         """Add an item to the task's journal. Return False if the run must stop."""
-        add = partial(journal.emit, self.engine, self.task_id, value, self._fence, self.attempt)
+        writer = self._fence, self.attempt, self._fields["worker"]
+        add = partial(journal.emit, self.engine, self.task_id, value, *writer)
         if not await caller.call(self.engine, add):
             await self.standing.learn_why_refused(caller)
             if self._fence is not None:  # the refusal tells enough, even if the store says no more

@@ -27,7 +27,7 @@ def _line_of(meta: TaskMeta) -> Line:
     task = decoded(meta)
     value = DecodeError(task["decode_error"]) if task["decode_error"] else task["result"]
     known = {"at": meta.updated_at, "kind": "state", "state": meta.status, "value": value}
-    return {"seq": None, **known, "worker": None, "attempt": None}
+    return {"seq": None, **known, "worker": meta.worker, "attempt": meta.attempt}
 
 
 def _changes(backend: Backend, task_id: str, timeout: float | None) -> Iterator[Line]:
