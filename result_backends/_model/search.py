@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
+from result_backends._model.checks import LONGEST_FIELD
 from result_backends._model.record import Record, root_of
 
 Position = tuple[int, str]
 Field = Literal["name", "state", "error_type"]
 #: A prime, so that a clock which counts coarsely does not bias a sample.
 SAMPLE_MODULUS = 1_000_003
+#: Fewer characters, such as "add", would be the start of many a random id by chance.
+_SHORTEST_START = 4
 
 
 class Query(NamedTuple):
@@ -71,6 +74,10 @@ class Search(NamedTuple):
     sample: int | None = None
     #: Take only the tasks of this workflow, its root among them. No ``Finder`` is given this.
     root_id: str | None = None
+    #: What a person has typed to find tasks. ``TextMatch`` says what it takes.
+    text: str | None = None
+    #: Whether the steps of a tally are of ``updated_at``, in place of ``created_at``.
+    steps_of_updates: bool = False
 
     def query(self) -> Query:
         """Return as much of this search as a store's ``_list`` can apply."""
@@ -101,7 +108,35 @@ class Search(NamedTuple):
             and self.worker in (None, record.worker)
             and self.queue in (None, record.queue)
             and self.root_id in (None, root_of(record))
+            and (self.text is None or TextMatch.of(self.text).takes(record))
         )
+
+
+class TextMatch(NamedTuple):
+    """Takes the records whose name or id matches its pattern, or that have one of the tags."""
+
+    name_like: str
+    id_like: str
+    tags: tuple[str, str]
+
+    @classmethod
+    def of(cls, text: str) -> TextMatch:
+        """Return the match for part of a name, the start of an id, a tag or a periodic task."""
+        is_pattern = "*" in text
+        id_like = text if is_pattern or len(text) < _SHORTEST_START else f"{text}*"
+        return cls(text if is_pattern else f"*{text}*", id_like, (text, periodic_tag(text)))
+
+    def takes(self, record: Record) -> bool:
+        return bool(
+            (record.name and _pattern(self.name_like).match(record.name))
+            or _pattern(self.id_like).match(record.task_id)
+            or any(tag in self.tags for tag in record.tags or ())
+        )
+
+
+def periodic_tag(name: str) -> str:
+    """Return the tag of the tasks that a periodic task of this name has sent."""
+    return f"periodic:{name.strip()}"[:LONGEST_FIELD].rstrip()
 
 
 def is_in_sample(created_at: int, one_in: int) -> bool:
@@ -135,10 +170,11 @@ class Tally(NamedTuple):
     #: A value for each field, empty for none, and last the start of the time step, or 0.
     key: tuple[str | int, ...]
     tasks: int
-    #: The least and the greatest ``updated_at``, and the greatest ``created_at``.
+    #: The least and the greatest ``updated_at``, and the greatest and least ``created_at``.
     first: int
     last: int
     newest: int
+    oldest: int
 
 
 class Finder(Protocol):
@@ -148,7 +184,7 @@ class Finder(Protocol):
         """Return the newest matches, whole or as heads."""
 
     def tally(self, search: Search, by: Sequence[Field], step: int) -> Sequence[Tally] | None:
-        """Count all matches by fields and any ``step`` of ``created_at``, or return None.
+        """Count all matches by fields and any ``step`` of time, or return None.
 
         With ``search.states`` the state is among the fields, and other states may be counted too.
         """

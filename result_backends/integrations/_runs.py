@@ -7,6 +7,7 @@ from typing import Any
 
 from result_backends._config import parsing
 from result_backends._model import LONGEST_FIELD, MOST_TAGS
+from result_backends._model.search import periodic_tag
 from result_backends._runs.leases import USUAL_LEASE, check_lease, new_holder
 from result_backends._runtime.process import PerProcess
 from result_backends.backend import Backend
@@ -51,11 +52,17 @@ def warn_of_idle_heartbeat(system: str) -> None:
 
 
 def tags_in(headers: Mapping[str, Any] | None) -> tuple[str, ...] | None:
-    """Return a sender's ``tags``, a list or text with commas, without what cannot be a tag."""
+    """Return a sender's ``tags``, a list or text with commas, without what cannot be a tag.
+
+    A task that django-celery-beat has sent also gets a tag with the name of its schedule.
+    """
     given = headers.get("tags") if headers else None
     if isinstance(given, str):  # Taskiq turns a list into its repr
         given = [word.strip("'\" ") for word in given[:10_000].strip("[]()").split(",")]
-    if not isinstance(given, list | tuple | set | frozenset):
+    given = [*given] if isinstance(given, list | tuple | set | frozenset) else []
+    if headers and (periodic := headers.get("periodic_task_name")):
+        given.append(periodic_tag(str(periodic)))
+    if not given:
         return None
     words = (str(tag).strip()[:LONGEST_FIELD] for tag in given if isinstance(tag, str | int))
     return tuple(dict.fromkeys(filter(None, words)))[:MOST_TAGS] or None

@@ -30,6 +30,7 @@ from result_backends._model import (
 from result_backends._runtime import clock
 from result_backends.codec.exceptions import loaded_class, rebuild
 from result_backends.errors import ConfigurationError
+from result_backends.integrations._runs import tags_in
 from result_backends.integrations.celery import serializers
 from result_backends.integrations.celery.internals import kombu_formats
 from result_backends.meta import EPOCH
@@ -98,7 +99,8 @@ class Converter:
                 expires_at = None if rule.expires is None else at + round(rule.expires * 1e6)
         token = _token(record_id, state, done)
         times = created_at, _microseconds(meta.get("date_started")), at, expires_at
-        return Record(record_id, state, name, payload, *times, token, token)
+        tags = tags_in({"periodic_task_name": meta.get("periodic_task_name")})
+        return Record(record_id, state, name, payload, *times, token, token, tags=tags)
 
     def _payload(self, task_id: str, meta: Mapping[str, Any]) -> bytes:
         extra = {k: v for k, v in meta.items() if k not in _OWN_FIELDS and v is not None}
