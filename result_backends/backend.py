@@ -33,7 +33,7 @@ from result_backends._opening.celery_names import from_celery_names
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._runs.keeper import Keeper
 from result_backends._runs.queued import Queued
-from result_backends._search import listing, statistics
+from result_backends._search import listing, statistics, timings
 from result_backends._search.filters import Filters, MoreFilters, select
 from result_backends._spool import attach_spool, with_backlog
 from result_backends._upkeep import purging, sweeping
@@ -442,7 +442,7 @@ class Backend(Hooks):
         """
         with self.rb_engine.traced("stats"):
             wanted = select({"since": since, "until": until})
-            return statistics.stats(self.rb_engine, wanted, statistics.read_step(every))
+            return timings.stats(self.rb_engine, wanted, timings.read_step(every))
 
     def failures(
         self, *, since: Moment | None = None, until: Moment | None = None

@@ -354,7 +354,7 @@ class Entry(NamedTuple):
     #: The item, the progress or the error. None for a SUCCESS, whose result is in the record.
     #: A ``DecodeError`` stands in for a value that this process cannot read.
     value: Any
-    #: The writer, as ``host:pid``.
+    #: The worker that the write names, as in ``TaskMeta.worker``, or else its ``host:pid``.
     worker: str
     #: The number of the try, from 1, where the writer knew it.
     attempt: int | None
@@ -406,6 +406,8 @@ class Stats:
     queue_time: Timing | None
     #: From the last start to SUCCESS, where both were stored.
     run_time: Timing | None
+    #: From the last start to FAILURE, where both were stored.
+    failed_run_time: Timing | None = None
 
 
 @dataclass(frozen=True)

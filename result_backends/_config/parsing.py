@@ -36,6 +36,7 @@ _EARLIEST_UNIX_TIME = 1e8
 _AMOUNT = r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*([a-z]*)"
 #: No duration or time is longer, so no more than this is ever parsed.
 _LONGEST_TEXT = 200
+_TIME_OF_DAY = re.compile(r"(\d{1,2}):(\d\d(?::\d\d)?)\s*([ap]m)?")
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = _QUOTER.maxother = _LONGEST_TEXT
 
@@ -103,8 +104,8 @@ def _in_units(text: str) -> str:
     text = text.strip().lower()
     if iso := re.fullmatch(r"p((?:[\d.]+[wd])*)(?:t((?:[\d.]+[hms])+))?", text):
         return iso[1] + (iso[2] or "")
-    if clock := re.fullmatch(r"(?:(\d+) (?:days?, )?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", text):
-        return "{}d{}h{}m{}s".format(*clock.groups("0"))
+    if span := re.fullmatch(r"(?:(\d+) (?:days?, )?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", text):
+        return "{}d{}h{}m{}s".format(*span.groups("0"))
     return text
 
 
@@ -144,19 +145,63 @@ def lifetime(value: Any) -> float | None:
     return seconds
 
 
+def _time_of_day(value: Any) -> time | None:
+    """Return the time that text such as ``9:00``, ``17:00:30`` or ``5:00 pm`` gives, if any."""
+    match = _TIME_OF_DAY.fullmatch(value.strip().lower()) if _is_short_text(value) else None
+    if not match or (match[3] and not 1 <= int(match[1]) <= 12):
+        return None
+    hour = int(match[1]) % 12 + 12 * (match[3] == "pm") if match[3] else int(match[1])
+    with suppress(ValueError):
+        return time.fromisoformat(f"{hour:02}:{match[2]}")
+    return None
+
+
+def _on_the_calendar(value: Any, now: datetime) -> Any:
+    """Return the time that text names by the calendar or the clock, or else the value as it is.
+
+    What names no zone is in that of ``now``. A time of day is the latest one that has passed.
+    """
+    text = value.strip().lower() if _is_short_text(value) else ""
+    if typed := _time_of_day(text):
+        today = datetime.combine(now.date(), typed, now.tzinfo)
+        return today - timedelta(today > now)
+    if (days_ago := {"today": 0, "yesterday": 1}.get(text)) is not None:
+        return datetime.combine(now.date() - timedelta(days_ago), time(), now.tzinfo)
+    with suppress(ValueError):
+        if text[10:11] in (" ", "t") and (typed := _time_of_day(text[11:])):
+            return datetime.combine(date.fromisoformat(text[:10]), typed, now.tzinfo)
+        if not re.fullmatch(r"\d{9,}(\.\d*)?", text):  # as a Unix time is
+            exact = datetime.fromisoformat(text.upper())
+            return exact if exact.tzinfo else exact.replace(tzinfo=now.tzinfo)
+    return value
+
+
+def time_range(since: Any, until: Any, now: datetime) -> tuple[Any, Any]:
+    """Return a range's ends, with a datetime for each that is a day or a time of day.
+
+    Those are in the zone of ``now``. A time of day ends the range today, or if the range's start
+    has one too, at the next such time.
+    """
+    start, zone = _on_the_calendar(since, now), now.tzinfo
+    if (last := _time_of_day(until)) is None:
+        return start, _on_the_calendar(until, now)
+    if isinstance(start, datetime) and ":" in str(since):
+        with suppress(OverflowError):
+            begins = moment(start).astimezone(zone)
+            end = datetime.combine(begins.date(), last, zone)
+            return start, end + timedelta(end <= begins)
+    return start, datetime.combine(now.date(), last, zone)
+
+
 def moment(value: Any) -> datetime:
-    """A time, a day, a Unix time, or an age such as ``30m``. What names no zone is UTC."""
+    """Return the time for a date, a time of day, a Unix time, or an age such as ``30m``.
+
+    What names no zone is UTC.
+    """
     now = datetime.now(UTC)
     if _is_short_text(value):
         value = value.strip().lower().removesuffix("ago").strip()
-        days_ago = {"today": 0, "yesterday": 1}.get(value)
-        if days_ago is not None:
-            value = now.date() - timedelta(days_ago)
-        elif value == "now":
-            value = now
-        elif not re.fullmatch(r"\d{9,}(\.\d*)?", value):
-            with suppress(ValueError):
-                value = datetime.fromisoformat(value.upper())
+        value = now if value == "now" else _on_the_calendar(value, now)
     if isinstance(value, date):
         exact = value if isinstance(value, datetime) else datetime.combine(value, time())
         return exact if exact.utcoffset() is not None else exact.replace(tzinfo=UTC)
@@ -164,10 +209,11 @@ def moment(value: Any) -> datetime:
         if (seconds := number(value)) >= _EARLIEST_UNIX_TIME:
             return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC)
     with suppress(ValueError):
-        if ":" not in str(value) or isinstance(value, timedelta):  # 12:00:00 may be a time of day
+        if ":" not in str(value) or isinstance(value, timedelta):  # 25:00:00 is a mistyped time
             return now - timedelta(seconds=min(duration(value), now.timestamp()))
     raise ValueError(
-        f"expected an age such as 30m, or a time such as 2026-03-01T12:00, got {quoted(value)}"
+        "expected an age such as 30m, or a time such as 9:00 or 2026-03-01T12:00, "
+        f"got {quoted(value)}"
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from result_backends._model import STATES
 
 
@@ -14,6 +16,14 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(part: float, whole: float, places: int = 0) -> str:
+    """Return a share as a percentage. It is rounded down, so that 100% means all."""
+    # The error of floats is rounded off first, since 100 * 0.57 is a little under 57.
+    all_steps = 100 * 10**places
+    steps = min(math.floor(round(part / whole * all_steps, 9)), all_steps - (part < whole))
+    return f"{steps / 10**places:g}%"
 
 
 def span(seconds: float) -> str:

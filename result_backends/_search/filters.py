@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from datetime import date, timedelta
+from datetime import UTC, date, timedelta, tzinfo
 from typing import Any, TypedDict
 
 from result_backends._config import parsing
@@ -19,7 +19,8 @@ from result_backends._model import (
     check_text,
 )
 from result_backends._model.search import Search
-from result_backends.meta import EPOCH, Moment
+from result_backends._runtime import clock
+from result_backends.meta import EPOCH, Moment, time_of
 
 #: How many records a long job takes from the store at a time.
 STEP = 500
@@ -53,12 +54,20 @@ class Selection:
         self.states = None if states is None else frozenset(states)
 
 
+def with_times_in(zone: tzinfo, filters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the filters with a datetime for each day and time of day, as read in that zone."""
+    read, now = dict(filters), time_of(clock.now()).astimezone(zone)
+    for since, until in ("since", "until"), ("finished_since", "finished_until"):
+        read[since], read[until] = parsing.time_range(filters.get(since), filters.get(until), now)
+    return read
+
+
 def select(filters: Mapping[str, Any]) -> Selection:
     """Check a caller's filters, and return their selection."""
     known = Filters.__annotations__
     for name in filters.keys() - known.keys():
         raise TypeError(f"there is no filter {name!r}.{parsing.suggestion(name, known)}")
-    given = {name: value for name, value in filters.items() if value is not None}
+    given = {k: value for k, value in with_times_in(UTC, filters).items() if value is not None}
 
     def text(name: str, longest: int = LONGEST_ID) -> str | None:
         what = "a name" if name == "name" else name

@@ -26,7 +26,7 @@ _FILTERS = {
     "--worker": (_text("a worker"), "Only tasks of this worker."),
     "--queue": (_text("a queue"), "Only tasks from this queue."),
     "--root-id": (options.ID, "Only tasks of the workflow that began with this one."),
-    "--since": (options.TIME, "Created since 30m, yesterday or 2026-03-01T12:00."),
+    "--since": (options.TIME, "Created since 30m, 9:00, yesterday or 2026-03-01T12:00."),
     "--until": (options.TIME, "Created before then. Times are UTC by default."),
     "--finished-since": (options.TIME, "Finished since then."),
     "--finished-until": (options.TIME, "Finished before then."),

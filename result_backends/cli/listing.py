@@ -26,12 +26,13 @@ def _csv_row(meta: TaskMeta) -> list[object]:
     return [*map(meta.get, _COLUMNS), " ".join(meta.tags), run_time(meta), summary(meta)]
 
 
-def _row(meta: TaskMeta) -> list[output.Cell]:
+def _row(meta: TaskMeta, tagged: bool) -> list[output.Cell]:
     took = run_time(meta)
     return [
         meta.task_id,
         output.coloured(meta.status),
         meta.name or "-",
+        *[" ".join(meta.tags) or "-"] * tagged,
         output.moment(meta.created_at),
         "-" if took is None else output.span(took),
         summary(meta) or "-",
@@ -61,10 +62,11 @@ def list_tasks(
     if as_csv:
         output.say_csv([*_COLUMNS, "tags", "run_time", "result"], map(_csv_row, page.items))
     elif page.items:
+        tagged = any(meta.tags for meta in page.items)
         terminal.table(
-            ["id", "state", "name", "created", "run time", "result"],
-            [_row(meta) for meta in page.items],
-            spare=["run time", "created", "result", "name"],
+            ["id", "state", "name", *["tags"] * tagged, "created", "run time", "result"],
+            [_row(meta, tagged) for meta in page.items],
+            spare=[*["tags"] * tagged, "run time", "created", "result", "name"],
             cut="result",
             right=["run time"],
         )

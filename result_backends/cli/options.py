@@ -63,7 +63,8 @@ def read_states(text: str) -> list[str]:
 
 
 DURATION = Parsed("duration", _seconds)
-TIME = Parsed("when", parsing.moment)
+#: It stays text, since the end of a range may depend on its start.
+TIME = Parsed("when", lambda text: parsing.moment(text) and text)
 ID = Parsed("id", check_id)
 STATE_LIST = Parsed("states", read_states)
 UNFINISHED_STATES = Parsed("states", lambda text: sorted(check_unfinished(read_states(text))))

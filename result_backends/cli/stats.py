@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from result_backends._display.values import run_time
+from result_backends._display.words import percent
 from result_backends._model import FAILURE, STARTED, SUCCESS
-from result_backends._search import statistics
+from result_backends._search import timings
 from result_backends._upkeep import sweeping
 from result_backends.backend import Backend
 from result_backends.cli import options, output, stats_by_name, terminal
@@ -17,14 +18,21 @@ from result_backends.cli.filters import any_given, filter_options, selection
 _SAMPLE = 1000
 
 
-def _run_times(backend: Backend) -> dict[str, Any] | None:
-    newest = backend.list_tasks(state=SUCCESS, limit=_SAMPLE, payload=False).items
+def _run_times(backend: Backend, state: str) -> dict[str, Any] | None:
+    newest = backend.list_tasks(state=state, limit=_SAMPLE, payload=False).items
     times = sorted(seconds for seconds in map(run_time, newest) if seconds is not None)
     if not times:
         return None
     shares = {"median": 0.5, "p95": 0.95, "max": 1}
-    ranked = {name: statistics.percentile(times, share) for name, share in shares.items()}
+    ranked = {name: timings.percentile(times, share) for name, share in shares.items()}
     return {"tasks": len(times), **ranked}
+
+
+def _spread(times: dict[str, Any] | None) -> str:
+    if times is None:
+        return ""
+    spread = ", ".join(f"{k} {output.span(times[k])}" for k in ("median", "p95", "max"))
+    return f"{spread} ({output.counted(times['tasks'], 'task')})"
 
 
 @click.command()
@@ -38,7 +46,7 @@ def _run_times(backend: Backend) -> dict[str, Any] | None:
 @click.option("--by-name", is_flag=True, help="A row for each name.")
 @click.option(
     "--every",
-    type=options.Parsed("duration", statistics.read_step),
+    type=options.Parsed("duration", timings.read_step),
     help="A row for each name and each such step, such as 1h.",
 )
 @filter_options
@@ -60,7 +68,7 @@ def stats(
     """
     backend = options.check(options.open_for_long_steps(url))
     if by_name or every or as_csv or any_given(filters):
-        rows = statistics.stats(backend.rb_engine, selection(backend, filters), every or 0)
+        rows = timings.stats(backend.rb_engine, selection(backend, filters), every or 0)
         stats_by_name.show(rows, as_json, as_csv)
     else:
         _show_totals(backend, stuck_after, as_json)
@@ -71,7 +79,8 @@ def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
     total, successes = sum(counts.values()), counts.get(SUCCESS, 0)
     ended = successes + counts.get(FAILURE, 0)
     rate = successes / ended if ended else None
-    times = _run_times(backend) if successes else None
+    times = _run_times(backend, SUCCESS) if successes else None
+    failed_times = _run_times(backend, FAILURE) if FAILURE in counts else None
     stuck = sum(map(len, sweeping.find_stuck(backend.rb_engine, stuck_after, STARTED)))
     if as_json:
         output.say_json(
@@ -80,6 +89,7 @@ def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
                 "counts": counts,
                 "success_rate": rate,
                 "run_time": times,
+                "failed_run_time": failed_times,
                 "stuck": stuck,
                 "stuck_after": stuck_after,
             }
@@ -88,12 +98,13 @@ def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
     rows: list[list[output.Cell]] = [[output.coloured(s), f"{n:,}"] for s, n in counts.items()]
     terminal.table(["state", "tasks"], [*rows, ["total", f"{total:,}"]], right=["tasks"])
     output.say()
-    success, spread = "-", "- (no successful task was stored as STARTED)"
-    if ended:
-        # Rounded down, so that 100% means no failure.
-        success = f"{1000 * successes // ended / 10:g}% ({successes:,} of {ended:,})"
-    if times:
-        spread = ", ".join(f"{k} {output.span(times[k])}" for k in ("median", "p95", "max"))
-        spread += f" ({output.counted(times['tasks'], 'task')})"
+    success = f"{percent(successes, ended, 1)} ({successes:,} of {ended:,})" if ended else "-"
     idle = f"{stuck:,} (STARTED, with no update for {output.span(stuck_after)})"
-    output.fields([("success rate", success), ("run time", spread), ("stuck", idle)])
+    output.fields(
+        [
+            ("success rate", success),
+            ("run time", _spread(times) or "- (no successful task was stored as STARTED)"),
+            ("failed after", _spread(failed_times)),
+            ("stuck", idle),
+        ]
+    )

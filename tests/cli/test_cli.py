@@ -230,7 +230,8 @@ def test_stats(here):
     for n in range(20):
         with at(moment + timedelta(seconds=n + 1)):
             here.mark_as_done(f"t{n}")
-    here.mark_as_failure("t20", ValueError())
+    with at(moment + timedelta(seconds=90)):
+        here.mark_as_failure("t20", ValueError())
     here.mark_as_started("t21")
     here.mark_as_revoked("revoked")
     assert run_json("stats") == {
@@ -238,12 +239,14 @@ def test_stats(here):
         "counts": {"FAILURE": 1, "REVOKED": 1, "STARTED": 2, "SUCCESS": 20},
         "success_rate": 20 / 21,
         "run_time": {"tasks": 20, "median": 10, "p95": 19, "max": 20},
+        "failed_run_time": {"tasks": 1, "median": 90, "p95": 90, "max": 90},
         "stuck": 1,
         "stuck_after": 1800,
     }
-    assert run("stats", "--stuck-after", "2h").stdout.splitlines()[-3:] == [
+    assert run("stats", "--stuck-after", "2h").stdout.splitlines()[-4:] == [
         "success rate  95.2% (20 of 21)",
         "run time      median 10s, p95 19s, max 20s (20 tasks)",
+        "failed after  median 1m30s, p95 1m30s, max 1m30s (1 task)",
         "stuck         0 (STARTED, with no update for 2h)",
     ]
 

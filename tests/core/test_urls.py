@@ -393,4 +393,4 @@ class TestAsPeopleTypeIt:
         for age in "1h", timedelta(hours=1), "90 minutes ago", "yesterday":
             assert [len(backend.list_tasks(**{k: age}).items) for k in ("since", "until")] == [1, 0]
         with pytest.raises(ValueError, match="bad value for since"):
-            backend.list_tasks(since="12:00:00")
+            backend.list_tasks(since="25:00:00")

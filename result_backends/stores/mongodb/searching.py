@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from result_backends._model.search import (
     Found,
     Search,
     Tally,
+    TextMatch,
     found_of,
 )
 from result_backends.stores._shared.naming import escape, escape_all, unescape
@@ -31,19 +33,27 @@ _FILTERS = {name: name for name in ("state", "name", "worker", "queue", "error_t
 _FILTERS["tag"] = "tags"
 
 
-def _value_of(field: str) -> Document:
+def _value_of(field: str, empty: object = "") -> Document:
     """Return an expression for a field of a record, which is empty where that has none."""
     if path_of(field) == field:
-        return {"$ifNull": [f"${field}", ""]}
-    value = {"$ifNull": [f"$$latest.{field}", ""]}
+        return {"$ifNull": [f"${field}", empty]}
+    value = {"$ifNull": [f"$$latest.{field}", empty]}
     return {"$let": {"vars": {"latest": old_formats.CURRENT_LATEST}, "in": value}}
 
 
-def _regex(name_like: str) -> str:
-    """Return a regular expression for a pattern. It never backtracks, so no name takes long."""
-    first, *rest = (re.escape(part) for part in escape(name_like).split("*"))
+def _like(pattern: str) -> Document:
+    """Return the test for a pattern. It never backtracks, so no name takes long."""
+    first, *rest = (re.escape(part) for part in escape(pattern).split("*"))
     middle = "".join(f"(?>.*?{part})" for part in rest[:-1])
-    return f"^{first}{middle}{f'.*{rest[-1]}' if rest else ''}(?!.)"
+    return {"$regex": f"^{first}{middle}{f'.*{rest[-1]}' if rest else ''}(?!.)", "$options": "s"}
+
+
+def _found_by(text: str) -> Document:
+    """Return a filter that no index serves, so that a search still reads the newest first."""
+    name_like, id_like, tags = TextMatch.of(text)
+    has_tag = {"$setIntersection": [_value_of("tags", []), {"$literal": escape_all(tags)}]}
+    is_tagged = {"$expr": {"$gt": [{"$size": has_tag}, 0]}}
+    return {"$or": [{"name": _like(name_like)}, {"_id": _like(id_like)}, is_tagged]}
 
 
 def _where(db: Connection, search: Search) -> Document:
@@ -58,7 +68,9 @@ def _where(db: Connection, search: Search) -> Document:
         if not value or path_of(field) != field:  # no index says that ``latest`` is stale
             computed.append({"$eq": [_value_of(field), {"$literal": escape(value)}]})
     if search.name_like:
-        where["$and"] = [{"name": {"$regex": _regex(search.name_like), "$options": "s"}}]
+        where["$and"] = [{"name": _like(search.name_like)}]
+    if search.text:
+        where |= _found_by(search.text)
     for field, bounds in [
         ("created_at", {"$gte": search.since or 0, "$lt": search.until}),
         ("updated_at", {"$gte": search.updated_since, "$lt": search.updated_until}),
@@ -96,6 +108,26 @@ def find(db: Connection, search: Search, heads: bool) -> Found:
     return found_of(_newest_in_states(db, search, heads, where, search.states), search.limit)
 
 
+def _steady_index(search: Search) -> str | None:
+    """Return the index in which a task keeps its place among the search's states, if it helps."""
+    states = search.states
+    if (
+        not states or SUCCESS in states or search.tag
+    ):  # most tasks succeed, and few have any one tag
+        return None
+    return "not_success" if FAILURE in states else "no_outcome"
+
+
+@contextmanager
+def _unless_it_is_missing() -> Iterator[None]:
+    """Leave the block if the server refuses its hint of an index."""
+    try:
+        yield
+    except errors.OperationFailure as exc:
+        if faults.is_transient(exc, False):
+            raise
+
+
 def _newest_in_states(
     db: Connection, search: Search, heads: bool, where: Document, states: Sequence[str]
 ) -> list[Record]:
@@ -108,14 +140,10 @@ def _newest_in_states(
     in_states = {"$expr": {"$in": [_value_of("state"), {"$literal": escape_all(states)}]}}
     where = {"$and": [where, in_states]}
     newest = partial(_newest, db, search, heads)
-    if SUCCESS in states or search.tag:  # most tasks succeed, and few have any one tag
+    if (index := _steady_index(search)) is None:
         return newest(where)
-    index = "not_success" if FAILURE in states else "no_outcome"
-    try:
+    with _unless_it_is_missing():
         return newest(where | STATE_FILTERS[index], hint=index)
-    except errors.OperationFailure as exc:
-        if faults.is_transient(exc, False):
-            raise
     # That index is missing, so every task may have to be looked at.
     records: list[Record] = []
     for span in spans(db, search.below[0] + 1 if search.below else search.until):
@@ -126,17 +154,25 @@ def _newest_in_states(
 
 
 def tally(db: Connection, search: Search, by: Sequence[Field], step: int) -> list[Tally]:
-    """Count in one pass. It leaves out ``search.states``, whose index could show a task twice."""
+    """Count in one pass. It avoids the index of states, which could show a task twice."""
     key: Document = {name: _value_of(name) for name in by}
     if step:
-        key["start"] = {"$subtract": ["$created_at", {"$mod": ["$created_at", step]}]}
+        at = "$updated_at" if search.steps_of_updates else "$created_at"
+        key["start"] = {"$subtract": [at, {"$mod": [at, step]}]}
     totals = {
         "tasks": {"$sum": 1},
         "first": {"$min": "$updated_at"},
         "last": {"$max": "$updated_at"},
         "newest": {"$max": "$created_at"},
+        "oldest": {"$min": "$created_at"},
     }
-    rows = db.tasks.aggregate([{"$match": _where(db, search)}, {"$group": {"_id": key, **totals}}])
+    where, group, rows = _where(db, search), {"$group": {"_id": key, **totals}}, None
+    if index := _steady_index(search):
+        with _unless_it_is_missing():
+            match = {"$match": {"$and": [where, STATE_FILTERS[index]]}}
+            rows = db.tasks.aggregate([match, group], hint=index)
+    if rows is None:
+        rows = db.tasks.aggregate([{"$match": where}, group])
     return [
         Tally(
             (*(unescape(row["_id"][name]) for name in by), int(row["_id"].get("start", 0))),

@@ -17,6 +17,7 @@ from result_backends._model.search import (
     Found,
     Search,
     Tally,
+    TextMatch,
     as_glob,
     found_of,
 )
@@ -62,6 +63,13 @@ class SearchStatements(Builder):
         error_key = (
             c.error_type if self.family == "mysql" else sa.literal_column(ERROR_KEY, sa.Text)
         )
+        # With a name of its own, since a search by tag also joins that table.
+        tags = self.tags.alias("own_tags").c
+        is_tagged = sa.exists().where(
+            tags.task_id == c.task_id,
+            tags.created_at == c.created_at,
+            tags.tag.in_(series("text_tag", 2, tags.tag)),
+        )
         keys = {"worker": c.worker, "queue": c.queue, "error_type": error_key}
         return {
             **{field: c[field] == value(field, c[field]) for field in ("state", "name")},
@@ -74,6 +82,11 @@ class SearchStatements(Builder):
             "nameless": c.name.is_(None),
             "no_error_type": self._text("error_type") == literal(""),
             "name_like": c.name.bool_op(like)(value("name_like", c.name)),
+            "text": sa.or_(
+                c.name.bool_op(like)(value("text_name", c.name)),
+                c.task_id.bool_op(like)(value("text_id", c.task_id)),
+                stored(self.tasks, "tags").is_not(None) & is_tagged,
+            ),
             "updated_since": c.updated_at >= value("updated_since"),
             "updated_until": c.updated_at < value("updated_until"),
             "sample": c.created_at % literal(SAMPLE_MODULUS) % value("sample") == literal(0),
@@ -140,9 +153,11 @@ class SearchStatements(Builder):
         c, f = self.tasks.c, sa.func
         keys = [self._text(field) for field in by]
         if step:
-            keys.append(c.created_at - c.created_at % literal(step))
-        totals = f.count(), f.min(c.updated_at), f.max(c.updated_at), f.max(c.created_at)
-        select = self._filtered(sa.select(*keys, *totals).where(self.live), shape).group_by(*keys)
+            at = c.updated_at if "steps_of_updates" in shape else c.created_at
+            keys.append(at - at % literal(step))
+        ends = f.min(c.updated_at), f.max(c.updated_at), f.max(c.created_at), f.min(c.created_at)
+        select = sa.select(*keys, f.count(), *ends).where(self.live)
+        select = self._filtered(select, shape).group_by(*keys)
         return select.where(c.state.in_(series("s", states, c.state))) if states else select
 
 
@@ -164,9 +179,17 @@ class SQLFinder:
             )
         return self._is_indexed
 
+    def _pattern(self, pattern: str) -> str:
+        """Return a pattern whose only wildcard is ``*`` as this database spells it."""
+        if self._sql.family == "sqlite":
+            return as_glob(pattern)
+        return re.sub(r"[\\%_]", r"\\\g<0>", pattern).replace("*", "%")
+
     def _rows(self, search: Search, build: Callable[[frozenset[str]], Statement]) -> Sequence[Any]:
         values = {name: each for name, each in search._asdict().items() if each is not None}
         shape = {*values} - {"limit", "since", "until", "below"}
+        if not search.steps_of_updates:
+            shape.remove("steps_of_updates")
         for name, special, test in _SPECIAL_VALUES:
             if values.get(name) == special:
                 shape ^= {name, test}
@@ -175,10 +198,11 @@ class SQLFinder:
         if may_hint and self._has_search_indexes():
             shape.add("indexed")
         if search.name_like:
-            like = re.sub(r"[\\%_]", r"\\\g<0>", search.name_like).replace("*", "%")
-            values["name_like"] = (
-                as_glob(search.name_like) if self._sql.family == "sqlite" else like
-            )
+            values["name_like"] = self._pattern(search.name_like)
+        if search.text:
+            name_like, id_like, tags = TextMatch.of(search.text)
+            values |= {"text_name": self._pattern(name_like), "text_id": self._pattern(id_like)}
+            values |= {f"text_tag{index}": tag for index, tag in enumerate(tags)}
         latest, below = min(search.below or (2**62, ""), (values.get("until", 2**62), ""))
         values |= {
             "since": search.since or 0,
@@ -209,6 +233,6 @@ class SQLFinder:
         states = len(search.states or ())
         rows = self._rows(search, lambda shape: self._sql.tally(shape, tuple(by), step, states))
         return [
-            Tally((*map(text_of, row[: len(by)]), int(row[len(by)]) if step else 0), *row[-4:])
+            Tally((*map(text_of, row[: len(by)]), int(row[len(by)]) if step else 0), *row[-5:])
             for row in rows
         ]

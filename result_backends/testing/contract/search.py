@@ -124,6 +124,7 @@ class SearchContract:
         assert export.counts == {"FAILURE": 3, "SUCCESS": 3}
         assert export.queue_time == Timing(1, 1, 6, sampled=False)
         assert export.run_time == Timing(3, 6, 3, sampled=False)
+        assert mail.failed_run_time == Timing(7, 7, 1, sampled=False)
         steps = backend.stats(since=_time(10), until=_time(60), every="30s")
         assert [(step.start, step.counts) for step in steps] == [
             (_time(0), {"FAILURE": 1, "SUCCESS": 1}),
