@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import pprint
 import reprlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from result_backends._model import FAILURE, OMITTED
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.masking import masked_outline
-from result_backends.codec.printing import printed
+from result_backends.codec.printing import abridge, printed
+from result_backends.codec.sizes import size_over
 from result_backends.errors import DecodeError
 from result_backends.meta import TaskMeta, decoded, parts_of
 
@@ -17,6 +19,17 @@ _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 _brief.maxdict = _brief.maxlist = _brief.maxtuple = _brief.maxset = _brief.maxfrozenset = 20
 _brief.maxlevel = 3
+_outline = reprlib.Repr()
+_outline.maxlevel, _outline.maxstring, _outline.maxother = 3, 200, 1000
+_outline.maxdict = _outline.maxlist = _outline.maxtuple = _outline.maxset = 30
+
+#: The most characters that a page shows of a value, and of one line of output.
+_LONGEST, _LONGEST_LINE = 20_000, 500
+
+
+class Text(NamedTuple):
+    text: str
+    abridged: bool
 
 
 def shown(value: Any, *, brief: bool = False) -> str:
@@ -32,6 +45,28 @@ def shown(value: Any, *, brief: bool = False) -> str:
     return f"{text[:197]}..." if brief and len(text) > 200 else text
 
 
+def text_of(value: Any) -> Text:
+    """Return as much of a value as a page has room for."""
+    if isinstance(value, BaseException):
+        text = shown(value)
+    elif isinstance(value, str):
+        text = value
+    elif size_over(value, _LONGEST, repr):
+        start = value[: _LONGEST // 4] if isinstance(value, bytes) else value
+        outline = printed(_outline.repr, start)  # which cannot tell how much it leaves out
+        return Text(outline[:_LONGEST] + "..." * (len(outline) > _LONGEST), True)
+    else:
+        text = printed(lambda each: pprint.pformat(each, width=88, sort_dicts=False), value)
+    return Text(abridge(text, _LONGEST), len(text) > _LONGEST)
+
+
+def line_of(value: Any) -> str:
+    """Return a value as one line of output, which is empty for None."""
+    if isinstance(value, str):
+        return abridge(value.removesuffix("\n"), _LONGEST_LINE)
+    return "" if value is None else shown(value, brief=True)
+
+
 def has_value(meta: TaskMeta, value: Any) -> bool:
     """Return whether a task's result is more than the empty progress that a start has."""
     return value is not None and (meta.ready or type(value) is not dict or bool(value))
@@ -40,7 +75,7 @@ def has_value(meta: TaskMeta, value: Any) -> bool:
 def summary(meta: TaskMeta) -> str:
     """Return a task's result in one short line, which is empty if it has none."""
     if (record := parts_of(meta)[1]) and record.payload == OMITTED:
-        return "(large)"
+        return f"{record.error_type} (large)" if record.error_type else "(large)"
     task = decoded(meta)
     if has_value(meta, task["result"]):
         return shown(task["result"], brief=True)

@@ -12,7 +12,7 @@ from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
 from result_backends._engine.answering import check_that_it_answers
 from result_backends._engine.options import CallOptions
-from result_backends._model import LONGEST_ID, STATES, check_id
+from result_backends._model import LONGEST_ID, STATES, check_id, check_ids
 from result_backends._search import listing, statistics
 from result_backends.backend import Backend
 from result_backends.errors import BackendError
@@ -73,6 +73,12 @@ class Viewer:
 
     def page(self, query: TaskQuery, cursor: str | None) -> Page:
         return listing.list_tasks(self.engine, query.selection(), PAGE_SIZE, cursor, "small")
+
+    def heads(self, task_ids: Iterable[str]) -> list[TaskMeta]:
+        """Read up to a page of tasks as a listing shows them, without their large payloads."""
+        task_ids = check_ids(task_ids)[:PAGE_SIZE]
+        found = self.engine.read_many(task_ids, "get_many", heads=True)
+        return list(self.engine.metas(task_ids, found).values())
 
     def counts(self, query: TaskQuery) -> dict[str, int]:
         """Count the query's matches in each state, whichever state it asks for."""

@@ -30,10 +30,10 @@ Page = Callable[[Visit], Response]
 _PAGES: dict[tuple[str, str], Page] = {
     ("GET", "/"): overview.page,
     ("GET", "/part/activity"): overview.activity,
-    ("GET", "/part/failures"): overview.failures,
     ("GET", "/part/lapsed"): overview.lapsed,
     ("GET", "/tasks"): tasks.page,
     ("GET", "/part/tabs"): tasks.tabs,
+    ("GET", "/part/rows"): tasks.rows,
     ("GET", "/task"): tasks.one,
     ("GET", "/download"): tasks.download,
     ("POST", "/task"): partial(tasks.one, trusted=True),

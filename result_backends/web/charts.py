@@ -4,42 +4,47 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
-from result_backends._model import FAILURE, SUCCESS
+from result_backends._display.words import percent
+from result_backends._model import FAILURE, REVOKED, SUCCESS
 from result_backends.meta import Stats
+from result_backends.web.period import Period
 
 
 class Counts(NamedTuple):
     succeeded: int
     failed: int
-    other: int
+    revoked: int
 
     @classmethod
     def of(cls, rows: Sequence[Stats]) -> Counts:
         states = sum((Counter(row.counts) for row in rows), Counter[str]())
-        succeeded, failed = states[SUCCESS], states[FAILURE]
-        return cls(succeeded, failed, states.total() - succeeded - failed)
+        return cls(states[SUCCESS], states[FAILURE], states[REVOKED])
 
     @property
     def total(self) -> int:
         return sum(self)
 
     @property
+    def failed_share(self) -> float | None:
+        return self.failed / ended if (ended := self.failed + self.succeeded) else None
+
+    @property
     def failure_rate(self) -> str:
         """Return the share of failures among the tasks that ended. It is 0% only if none failed."""
-        if not self.failed:
-            return "0%" if self.succeeded else "-"
-        share = self.failed / (self.failed + self.succeeded)
-        return "<0.1%" if share < 0.001 else f"{int(1000 * share) / 10:g}%"
+        if (share := self.failed_share) is None:
+            return "-"
+        return "<0.1%" if 0 < share < 0.001 else percent(share, 1, 1)
 
 
 class Bar(NamedTuple):
     start: datetime
-    end: datetime
+    #: It is None for the last bar.
+    end: datetime | None
     counts: Counts
-    #: The run times of the name that was the slowest then, in seconds.
+    #: The run times of the name that was the slowest then, to succeed or to fail, in seconds.
     median: float
     p95: float
 
@@ -51,13 +56,16 @@ class Series(NamedTuple):
     longest: float
 
 
-def series(rows: Sequence[Stats], starts: Sequence[datetime], step: timedelta) -> Series:
-    by_start = defaultdict(list)
+def series(rows: Sequence[Stats], period: Period) -> Series:
+    """Return a bar for each step. The last also takes what a worker's clock has put after it."""
+    by_start, last = defaultdict(list), period.starts[-1]
     for row in rows:
-        by_start[row.start].append(row)
+        by_start[min(row.start or last, last)].append(row)
     bars = []
-    for start in starts:
-        timings = [(t.p95, t.median) for row in by_start[start] if (t := row.run_time)]
+    for start in period.starts:
+        own = by_start[start]
+        timings = [(t.p95, t.median) for r in own for t in (r.run_time, r.failed_run_time) if t]
         p95, median = max(timings, default=(0.0, 0.0))
-        bars.append(Bar(start, start + step, Counts.of(by_start[start]), median, p95))
+        end = None if start == last else start + period.step
+        bars.append(Bar(max(start, period.since), end, Counts.of(own), median, p95))
     return Series(bars, max(1, *(b.counts.total for b in bars)), max(1e-6, *(b.p95 for b in bars)))

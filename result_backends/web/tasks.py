@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from datetime import timedelta, timezone, tzinfo
+from urllib.parse import unquote
+from zoneinfo import ZoneInfo
+
 from starlette.responses import Response
 
 from result_backends._display import values
@@ -12,11 +17,23 @@ from result_backends.meta import Page
 from result_backends.web.visit import Visit
 
 
+def _zone(visit: Visit) -> tzinfo:
+    """Return the browser's zone by its name, or where that is unknown here by its offset."""
+    with suppress(KeyError, ValueError, OSError):
+        return ZoneInfo(visit.params["zone"])
+    try:
+        return timezone(timedelta(minutes=int(visit.params.get("offset", ""))))
+    except (ValueError, OverflowError):
+        raise ValueError("zone is a name such as Europe/Paris") from None
+
+
 def page(visit: Visit) -> Response:
     viewer, query = visit.site.viewer, TaskQuery(visit.params)
     cursor = visit.params.get("cursor")
     if task_id := viewer.id_in(visit.params.get("q", "")):
         return visit.redirect("/task", id=task_id)
+    if "zone" in visit.params:  # the address is to mean the same to every reader
+        return visit.redirect("/tasks", **query.in_zone(_zone(visit)).given)
     try:
         found, mistake = viewer.page(query, cursor), None
     except ValueError as exc:
@@ -25,6 +42,12 @@ def page(visit: Visit) -> Response:
     counts = dict.fromkeys(states_in_order(chosen))  # they follow, as they may be slow
     shown = {"query": query, "page": found, "cursor": cursor, "counts": counts, "mistake": mistake}
     return visit.page("tasks.html", 400 if mistake else 200, **shown)
+
+
+def rows(visit: Visit) -> Response:
+    """Show these tasks as rows, for a list that holds them although they have left its page."""
+    task_ids = [unquote(each, errors="surrogatepass") for each in visit.params.getlist("id")]
+    return visit.page("rows.html", metas=visit.site.viewer.heads(task_ids))
 
 
 def tabs(visit: Visit) -> Response:

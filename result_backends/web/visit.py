@@ -15,8 +15,8 @@ from starlette.responses import RedirectResponse, Response, StreamingResponse
 from result_backends._actions.actions import Broker
 from result_backends._display import values, words
 from result_backends._display.orders import field_of
-from result_backends._display.query import LABELS, TIMES, query_string
-from result_backends._display.viewer import Viewer
+from result_backends._display.query import CARRIED, FIELDS, LABELS, TIMES, exactly, query_string
+from result_backends._display.viewer import Viewer, states_in_order
 from result_backends.meta import Health
 from result_backends.web import safety
 
@@ -39,7 +39,8 @@ _templates.filters |= {
     "state_class": words.state_class,
     "sentence": words.sentence,
 }
-_templates.globals |= {"LABELS": LABELS, "TIMES": TIMES}
+_templates.globals |= {"LABELS": LABELS, "TIMES": TIMES, "FIELDS": FIELDS, "CARRIED": CARRIED}
+_templates.globals |= {"exactly": exactly, "states_in_order": states_in_order}
 
 
 class Site(NamedTuple):

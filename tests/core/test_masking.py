@@ -281,7 +281,8 @@ def test_a_failure_that_was_stored_unmasked_is_not_shown_so(tmp_path, kind):
         meta = backend.get_task_meta("t")
         view = TaskView(backend.rb_engine, meta, needs_trust=False)
     assert str(meta.result) == text
-    outputs = [meta.to_json(), summary(meta), download(meta)[0], view.result, view.traceback]
+    outputs = [meta.to_json(), summary(meta), download(meta)[0], view.result]
+    outputs.append(view.traceback and vars(view.traceback))
     for command in ["get", "t"], ["get", "t", "--json"], ["list", "--json"], ["watch", "t"]:
         outputs.append(CliRunner().invoke(main, [*command, "--url", url]).output)
     for output in map(str, outputs):

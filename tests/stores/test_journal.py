@@ -151,7 +151,7 @@ def test_a_user_with_no_right_to_the_table_is_told_the_mend(store, url, opened, 
     with pytest.raises(ConfigurationError, match="no right to it"):
         backend.history("t")
     view = TaskView(backend.rb_engine, backend.get_task_meta("t"), False)
-    assert "no right to it" in view.journal_error
+    assert "no right to it" in view.history.problem
     assert list(Updates(backend.rb_engine).before(backend.get_task_meta("t"))) == []
 
 

@@ -5,7 +5,8 @@ import pickle
 import pytest
 
 from result_backends import UnsupportedOperation, Write
-from result_backends._search import statistics
+from result_backends._display.query import TaskQuery
+from result_backends._search import listing, statistics, timings
 from result_backends.testing.contract.helpers import listed
 from tests.support.commands import run
 
@@ -31,12 +32,52 @@ def test_too_many_tags_are_refused_at_once(opened):
 
 @pytest.mark.parametrize("store", ["redis", "mongodb", "sqlite", "postgresql", "mariadb"])
 def test_times_come_from_a_sample_and_counts_do_not(backend, monkeypatch):
-    monkeypatch.setattr(statistics, "SAMPLE_SIZE", 50)
+    monkeypatch.setattr(timings, "SAMPLE_SIZE", 50)
     for state in "STARTED", "SUCCESS":
         backend.store_many(Write(str(n), None, state, name="n") for n in range(400))
     (row,) = backend.stats()
     assert (row.counts, row.run_time.sampled) == ({"SUCCESS": 400}, True)
     assert 0 < row.run_time.tasks < 200
+
+
+@pytest.mark.parametrize(
+    "kind", ["memory", "redis", "redis&index=true", "mongodb", "sqlite", "postgresql", "mariadb"]
+)
+def test_the_search_box_finds_the_same_on_every_store(url_of, opened, kind):
+    store, more, option = kind.partition("&")
+    backend = opened("memory://" if store == "memory" else url_of(store) + more + option)
+    tasks = [
+        ("add1f00d", "mail.send", ["customer:42"]),
+        ("Add1beef", None, ["customer:4", "periodic:Every night"]),
+        ("b", "math.add", ["50%_\\[x]", "customer:42"]),
+        ("50%_\\[x]\0\ud800!", "ad.d", None),
+        ("50x_\\x", "x" * 255, ["add"]),
+    ]
+    for task_id, name, tags in tasks:
+        backend.mark_as_started(task_id, name=name, tags=["old"])
+        backend.mark_as_done(task_id, name=name, tags=tags or [])
+    for params, numbers in [
+        ({"q": "add"}, "42"),
+        ({"q": "add1"}, "0"),
+        ({"q": "dd1f"}, ""),
+        ({"q": "old"}, ""),
+        ({"q": "customer:4"}, "1"),
+        ({"q": "customer:42"}, "20"),
+        ({"q": "Every night"}, "1"),
+        ({"q": "50%_\\[x]"}, "32"),
+        ({"q": "50%_\\[x]\0\ud800"}, "3"),
+        ({"q": "ma*d"}, "20"),
+        ({"q": "x" * 255}, "4"),
+        ({"q": "add", "tag": "customer:42"}, "2"),
+        ({"q": "customer:42", "finished_since": "1h"}, "20"),
+        ({"without": "name"}, "1"),
+    ]:
+        wanted, found, cursor = TaskQuery(params).selection(), [], ""
+        while cursor is not None:
+            page = listing.list_tasks(backend.rb_engine, wanted, 1, cursor)
+            found, cursor = [*found, *(meta.task_id for meta in page.items)], page.next_cursor
+        assert found == [tasks[int(n)][0] for n in numbers], params
+        assert sum(statistics.count_states(backend.rb_engine, wanted).values()) == len(found)
 
 
 @pytest.fixture

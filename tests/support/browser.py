@@ -43,3 +43,21 @@ def watched_page(browser, **options):
         page.on("console", lambda m: "Security Policy" in m.text and faults.append(m.text))
         yield page
     assert faults == []
+
+
+def copied_by(button):
+    """Press a button, and return what it has put on the clipboard."""
+    button.page.context.grant_permissions(["clipboard-read"])
+    button.click()
+    return button.page.evaluate("navigator.clipboard.readText()")
+
+
+def out_of_view(page, selector):
+    """Return the text of each such element that is hidden, or is not within the window's width."""
+    return page.locator(selector).evaluate_all(
+        """all => all.filter((each) => {
+            const box = each.getBoundingClientRect();
+            const isInView = box.width && box.left >= 0 && box.right <= innerWidth;
+            return each.textContent.trim() && !isInView;
+        }).map((each) => each.textContent)"""
+    )

@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
+from result_backends.testing.contract.helpers import eventually
 from result_backends.web import create_app
 
 
@@ -40,3 +41,9 @@ def serving(process):
 
 def go(page, path):
     page.goto(re.match(r"http://[^/]+", page.url)[0] + path)
+
+
+def shows(page, selector, text):
+    """Move the page's clock on, until a refresh has put this text in such an element."""
+    found = page.locator(selector, has_text=text).filter(visible=True)
+    eventually(lambda: found.count() or page.clock.run_for(500))

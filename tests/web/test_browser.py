@@ -131,7 +131,7 @@ def test_times_are_the_readers_own(backend, address, page):
     page.get_by_label("Created since").fill(f"{in_tokyo - timedelta(hours=1):%H:%M}")
     page.keyboard.press("Enter")
     expect(page.locator("tbody tr")).to_have_count(1)
-    assert re.fullmatch(r"since=[^&]+Z", page.url.partition("?")[2])
+    assert re.fullmatch(r"since=[^&]+%2B09%3A00", page.url.partition("?")[2])
 
 
 def test_an_outage_is_shown_and_ends(own_server, page):
@@ -140,7 +140,11 @@ def test_an_outage_is_shown_and_ends(own_server, page):
         page.goto(address)
         with server.paused():
             expect(page.locator("#banner")).to_contain_text("The store does not answer")
+            expect(page.locator("#banner")).to_contain_text("This page is old")
+            expect(page.locator("#live")).to_have_text("Not live")
+            assert "healthy" not in page.locator("body").inner_text()
         expect(page.locator("#banner")).to_be_hidden()
+        expect(page.locator("#live")).to_have_text("Live")
 
 
 def test_the_demo_is_alive_fits_a_phone_and_ends_cleanly(browser):
@@ -151,6 +155,6 @@ def test_the_demo_is_alive_fits_a_phone_and_ends_cleanly(browser):
         for step, sign in ("#by-name", "shop."), (".tasks", "SUCCESS"), ("#task", "Timeline"):
             expect(page.locator(step)).to_contain_text(sign)
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
-            page.locator(".tasks tbody a" if step == ".tasks" else ".top nav a").last.click()
+            page.locator(".tasks .task > a" if step == ".tasks" else ".top nav a").last.click()
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == 0

@@ -11,7 +11,7 @@ from tests.support.commands import run
 from tests.support.servers import PASSWORD, Redis
 from tests.web.dashboards import client_for, hidden_fields, post
 
-PAGES = "/", "/tasks", "/part/activity", "/part/failures", "/part/lapsed", "/part/tabs"
+PAGES = "/", "/tasks", "/part/activity", "/part/lapsed", "/part/tabs", "/part/rows?id=t"
 unpickled = []
 
 
@@ -40,7 +40,7 @@ def test_every_page_on_every_store_that_lists(url_of, opened, kind):
         assert all(
             link.startswith(("/ops/rb/", "#")) for link in re.findall('href="(.*?)"', response.text)
         )
-    assert "error_type=KeyError" in client.get("/part/failures").text
+    assert "error_type=KeyError" in client.get("/part/activity").text
     eventually(lambda: "stuck" in client.get("/part/lapsed").text)
 
 
@@ -160,10 +160,15 @@ def test_the_command_refuses_an_open_door(url, arguments, message):
 
 
 def test_a_tasks_page_says_when_it_leaves_entries_out(opened):
-    backend = opened("memory://", history=True)
+    backend = opened("memory://", history=True, journal_limit=600)
+    client = client_for(backend)
     backend.mark_as_started("t")
     backend.emit("t", "early output")
-    assert "may be left out" not in client_for(backend).get("/task?id=t").text
-    for done in range(500):
+    for done in range(510):
         backend.mark_as_started("t", {"done": float(done), "total": 10**400})
-    assert "may be left out" in client_for(backend).get("/task?id=t").text
+    text = client.get("/task?id=t").text
+    assert ("early output" in text, "may be missing" in text) == (True, False)
+    for line in range(600):
+        backend.emit("t", line)
+    text = client.get("/task?id=t").text
+    assert ("the first 100 lines" in text, "may be missing" in text) == (True, True)

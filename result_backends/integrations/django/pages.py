@@ -17,13 +17,13 @@ from django.utils import timezone
 from result_backends._display import values
 from result_backends._display.confirmation import LONGEST_FIELD
 from result_backends._display.orders import VERBS, Order, Report, obstacle_to_retry
-from result_backends._display.query import LABELS, TIMES, TaskQuery
+from result_backends._display.query import CARRIED, FIELDS, LABELS, TIMES, TaskQuery
 from result_backends._display.viewer import states_in_order
 from result_backends._display.words import counted, printable
 from result_backends.errors import UnsupportedOperation
 from result_backends.integrations.django.models import Task
 from result_backends.integrations.django.visit import AdminVisit
-from result_backends.meta import Page, TaskMeta, decoded
+from result_backends.meta import Page
 
 _PERIODS = {"": "Any time", "1h": "Past hour", "24h": "Past 24 hours", "7d": "Past 7 days"}
 _MOST_IN_A_MESSAGE, _MOST_IN_THE_LOG = 5, 200
@@ -41,10 +41,6 @@ class Choice(NamedTuple):
 def _query(visit: AdminVisit) -> TaskQuery:
     """Return the request's filters, with times in the admin's zone unless they name one."""
     return TaskQuery(visit.params).in_zone(timezone.get_current_timezone())
-
-
-def _periodic_task(meta: TaskMeta) -> str:
-    return str((decoded(meta)["extra"] or {}).get("periodic_task_name") or "")
 
 
 def tasks(visit: AdminVisit) -> HttpResponse:
@@ -67,13 +63,11 @@ def tasks(visit: AdminVisit) -> HttpResponse:
 
     seen = [*counts, *(meta.status for meta in page.items), *filter(None, [params.get("state")])]
     states = [choice("state", state, state, counts.get(state)) for state in states_in_order(seen)]
-    rows = [(meta, _periodic_task(meta)) for meta in page.items]
     return visit.page(
         "tasks",
         "Tasks",
         status,
-        rows=rows,
-        any_periodic=any(periodic for _, periodic in rows),
+        rows=page.items,
         mistake=mistake,
         query=query.given,
         typed=typed.given,
@@ -86,9 +80,9 @@ def tasks(visit: AdminVisit) -> HttpResponse:
         },
         fields=[
             (name, label, typed.given.get(name, ""), name in TIMES)
-            for name, label in LABELS.items()
-            if name not in ("q", "state")
+            for name, label in FIELDS.items()
         ],
+        carried=[(name, typed.given[name]) for name in CARRIED if name in typed.given],
         counts_link=link(counts=None if counting else "1"),
         confirm_link=visit.url("confirm", **typed.given),
         newest_link=params.get("cursor") and link(),
@@ -109,7 +103,15 @@ def task(visit: AdminVisit) -> HttpResponse:
         obstacle = obstacle_to_retry(engine, broker, view)
     # As pairs, since a template would take a key named "items" for the method.
     extra = list(view.extra.items())
-    return visit.page("task", title, task=view, meta=view.meta, extra=extra, obstacle=obstacle)
+    return visit.page(
+        "task",
+        title,
+        task=view,
+        meta=view.meta,
+        history=view.history,
+        extra=extra,
+        obstacle=obstacle,
+    )
 
 
 def _no_such_task(visit: AdminVisit) -> HttpResponse:

@@ -11,7 +11,8 @@ from result_backends import Write
 from result_backends.testing.contract.helpers import listed
 from tests.integrations.django.projects import Project
 from tests.support.arrivals import arriving
-from tests.support.browser import chromium, watched_page
+from tests.support.attempts import LONG_NAME, a_traceback, long_error, tried_three_times
+from tests.support.browser import chromium, copied_by, out_of_view, watched_page
 from tests.support.servers import eventually, free_port
 
 HOSTILE = "<img src=x onerror=alert(1)>/../\n&?"
@@ -138,6 +139,34 @@ def test_an_action_takes_what_it_named_while_tasks_arrive_and_change(project, ur
     assert sorted(listed(backend)) == sorted([*arrivals, "t0", "t2"])
 
 
+def test_searching_and_reading_every_attempt_in_any_window(project, url_of, opened):
+    backend = opened(url := url_of("sqlite"), history=True)
+    backend.mark_as_done("other")
+    backend.store_result("6f1c22ab", None, "PENDING", name=LONG_NAME, tags=["customer:42"])
+    tried_three_times(backend, "6f1c22ab")
+    worker = backend.get_task_meta("6f1c22ab").worker
+
+    def fits():
+        for width in 375, 900, 1280:
+            page.set_viewport_size({"width": width, "height": 800})
+            assert out_of_view(page, "#content :is(tbody th, td, h1, dd)") == []
+
+    with admin_page(project.without_celery().set(RESULT_BACKEND_URL=url)) as page:
+        for text in "customer:42", "6f1c":
+            page.get_by_label("Search").fill(text)
+            with page.expect_navigation():
+                press(page, "Search")
+            expect(page.locator("#result_list tbody tr")).to_contain_text([worker])
+            expect(page.locator("#result_list tbody th")).to_have_count(1)
+            expect(page.locator(".rb-tag")).to_have_text("customer:42")
+        fits()
+        page.get_by_role("link", name=LONG_NAME).click()
+        expect(page.locator("#errors > pre")).to_contain_text([long_error(1), long_error(2)])
+        expect(page.locator("#history .rb-who")).to_contain_text([worker] * 6)
+        assert copied_by(page.locator("#traceback [data-copy]")) == a_traceback()
+        fits()
+
+
 @pytest.mark.slow
 def test_the_example_with_a_real_worker_and_beat(tmp_path, shared_server):
     pytest.importorskip("django_celery_beat")
@@ -151,6 +180,11 @@ def test_the_example_with_a_real_worker_and_beat(tmp_path, shared_server):
         assert "DoesNotExist" in project.manage("result_backends", "failures")
         done = page.locator("tr", has_text="SUCCESS").filter(has_text="Count the customers")
         eventually(lambda: page.reload() and done.count())
+        page.get_by_label("Search").fill("Count the customers")
+        with page.expect_navigation():
+            press(page, "Search")
+        expect(page.locator(".rb-tag").first).to_have_text("periodic:Count the customers")
+        page.go_back()
 
         page.get_by_role("link", name=task_id).click()
         expect(page.locator("#args")).to_have_text("['ada']")
@@ -265,6 +299,10 @@ class Guards(TestCase):
         get_backend().mark_as_done("t", 1, name="found")
         earlier = datetime.now(ZoneInfo("Asia/Tokyo")) - timedelta(hours=1)
         self.assertContains(self.client.get(LIST, {"since": f"{earlier:%Y-%m-%d %H:%M}"}), "found")
+        hours = {"since": f"{earlier.hour}:00", "until": f"{(earlier.hour + 3) % 24}:00"}
+        self.assertContains(self.client.get(LIST, hours), "found")
+        today = self.client.get(LIST, {"since": "today"}).context["query"]["since"]
+        self.assertTrue(today.endswith("T00:00:00+09:00"))
 
     @override_settings(CELERY_RESULT_BACKEND=None, RESULT_BACKEND_URL=DEAD)
     def test_a_store_that_is_down(self):
