@@ -14,7 +14,7 @@ from result_backends._monitoring.census import Census
 from result_backends._monitoring.readings import Reading
 from result_backends._monitoring.workers import Spooled, Workers
 from result_backends._runtime import clock
-from result_backends._search.statistics import percentile
+from result_backends._search.timings import percentile
 
 #: The format that ``generate_latest`` writes, and that every Prometheus reads.
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
