@@ -117,6 +117,7 @@ def test_import_reads_django_celery_results(anywhere):
         assert done.created_at < done.date_done and done.started_at and packed.result == b"\\xff"
         assert [each.id for each in app.GroupResult.restore("g")] == ["done"]
         assert get_backend().count_tasks(worker="w1", error_type="KeyError") == 1
+        assert get_backend().get_task_meta("done").tags == ["periodic:Daily"]
         show(done.name, done.result, done.extra, repr(failed.result), failed.traceback,
              failed.extra["args"])
     """)
