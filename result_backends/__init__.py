@@ -61,7 +61,7 @@ else:
         return sorted({*globals(), *_MODULES})
 
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "FAILURE",

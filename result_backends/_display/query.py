@@ -21,6 +21,7 @@ LABELS = {
     "error_type": "Error",
     "worker": "Worker",
     "queue": "Queue",
+    "root_id": "Workflow",
     "since": "Created since",
     "until": "Created before",
     "finished_since": "Finished since",

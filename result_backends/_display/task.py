@@ -58,5 +58,6 @@ class TaskView:
         self.arguments = {key: text_of(extra[key]) for key in ("args", "kwargs") if key in extra}
         others = [(str(k), v) for k, v in extra.items() if k not in _NOT_LISTED]
         self.extra = {key: line_of(item) for key, item in others[:50]}
+        self.has_workflow = engine.store.search is not None
         self.run_time = run_time(meta)
         self.history = History(engine, meta)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from result_backends._display.query import TaskQuery
 from result_backends._display.task import TaskView
+from result_backends._display.workflow import WorkflowView
 from result_backends._engine.answering import check_that_it_answers
 from result_backends._engine.options import CallOptions
 from result_backends._model import LONGEST_ID, STATES, check_id, check_ids
@@ -106,6 +107,10 @@ class Viewer:
             return TaskView(self.trusting, meta, False)
         reads = [engine.codec.reads(record.payload) for engine in (self.engine, self.trusting)]
         return TaskView(self.engine, meta, reads == [False, True])
+
+    def workflow(self, task_id: str) -> WorkflowView:
+        task_id = check_id(task_id)
+        return self.kept(("workflow", task_id), lambda: WorkflowView(self.engine, task_id))
 
 
 def states_in_order(present: Iterable[str] = ()) -> list[str]:

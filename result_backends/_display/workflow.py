@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from result_backends._display.values import shown
+from result_backends._display.values import Text, text_of
+from result_backends._display.words import span
 from result_backends._engine import entries
 from result_backends._engine.engine import Engine
 from result_backends._journal.journal import Reader
 from result_backends._model import (
     FAILURE,
     IGNORED,
-    OMITTED,
     PENDING,
     READY_STATES,
     RETRY,
@@ -26,8 +27,8 @@ from result_backends._model import (
 )
 from result_backends._model.unsent import never_ran
 from result_backends._runtime import clock
-from result_backends._workflows import reading, tree
-from result_backends.errors import ConfigurationError, DecodeError
+from result_backends._workflows import reading, tree, turns
+from result_backends.errors import ConfigurationError
 from result_backends.meta import TaskMeta, decoded, time_of
 
 #: Where more tasks than this have one name and state, only the first few get a row of their own.
@@ -35,7 +36,6 @@ _FOLD_OVER, _UNFOLDED = 12, 3
 _MOST_ROWS, _DEEPEST = 300, 8
 #: So many tasks' earlier attempts are looked up, each among the last so many entries.
 _MOST_JOURNALS, _LAST_ENTRIES = 50, 50
-_LONGEST_ERROR = 2000
 _ENDED = READY_STATES | {IGNORED}
 
 
@@ -43,7 +43,7 @@ class Bar(NamedTuple):
     """Holds where a time lies on the timeline, in percent of its whole."""
 
     start: float
-    length: float
+    end: float
 
 
 @dataclass
@@ -77,6 +77,28 @@ class Row:
         if self.started_at is None or self.ended_at is None:
             return None
         return max(0, self.ended_at - self.started_at) / 1e6
+
+    @property
+    def key(self) -> str:
+        """What tells this row from the others, from one reading to the next."""
+        return self.meta.task_id if self.meta else f"{self.name} {self.state} {self.never_ran}"
+
+    @property
+    def words(self) -> str:
+        """What its bars show."""
+        if self.never_ran and self.state != PENDING:
+            return "never ran"
+        if self.queued_at is None and self.started_at is None:
+            return "waits for its turn"
+        if self.meta is None:
+            return "" if self.ran is None else f"ran within {span(self.ran)}"
+        times = {"queued": self.waited, "ran": self.ran}
+        parts = [
+            f"{word} {span(seconds)}" for word, seconds in times.items() if seconds is not None
+        ]
+        if (attempt := self.meta.attempt or 1) > 1:
+            parts.append(f"attempt {attempt}")
+        return ", ".join(parts)
 
     @property
     def branches(self) -> str:
@@ -119,21 +141,19 @@ class WorkflowView:
         for row in self.rows:
             _place(row, first, max(1, last - first))
 
-    @property
-    def error(self) -> str:
+    @cached_property
+    def error(self) -> Text:
         """The first failure's error."""
         task = decoded(self.first_failure) if self.first_failure else {}
-        text = shown(task["result"]) if task.get("result") else task.get("decode_error") or ""
-        return text if len(text) <= _LONGEST_ERROR else f"{text[:_LONGEST_ERROR]}..."
+        return text_of(
+            task.get("decode_error") or "" if task.get("result") is None else task["result"]
+        )
 
     def _whole(self, head: Record) -> TaskMeta:
         return self._engine.meta(head.task_id, self._engine.read_whole(head, "workflow") or head)
 
     def _in_chord(self, record: Record) -> bool:
-        with suppress(DecodeError):
-            is_small = record.payload != OMITTED
-            return is_small and "in_chord" in self._engine.meta(record.task_id, record).extra
-        return False
+        return bool(turns.is_in_chord(self._engine, record))
 
     def _row(self, node: tree.Node) -> Row:
         record = node.record
@@ -141,6 +161,9 @@ class WorkflowView:
         row = Row(record.name, record.state, min(node.depth, _DEEPEST), node.starts_branch, meta)
         row.never_ran = never_ran(record)
         row.queued_at = self._queued_at(record)
+        if row.queued_at and record.state == PENDING:
+            due_at = turns.due_at(self._engine, record, row.queued_at)
+            row.queued_at = due_at if due_at == row.queued_at or due_at < self._now else None
         if record.state not in (PENDING, RETRY) and not row.never_ran:
             row.started_at = run_start(record)
         if row.queued_at or row.started_at:
@@ -167,12 +190,12 @@ class WorkflowView:
         if journal is None or not rows:
             return
         with suppress(ConfigurationError):  # this user has no right to the journals
-            for span in engine.run("history", journal.ranges, list(rows)):
-                row, task_id = rows[span.record.task_id], span.record.task_id
-                stored = Reader("history", max(0, span.last - _LAST_ENTRIES)).rest(engine, span)
-                found = (entries.decode(task_id, each, engine.codec) for each in stored)
+            for found in engine.run("history", journal.ranges, list(rows)):
+                row, task_id = rows[found.record.task_id], found.record.task_id
+                stored = Reader("history", max(0, found.last - _LAST_ENTRIES)).rest(engine, found)
+                states = (entries.decode(task_id, each, engine.codec) for each in stored)
                 times = [
-                    round(e.at.timestamp() * 1e6) for e in found if e.state in (RETRY, FAILURE)
+                    round(e.at.timestamp() * 1e6) for e in states if e.state in (RETRY, FAILURE)
                 ]
                 row.failed_at = [at for at in times if at <= (row.started_at or self._now)]
                 if row.queued_at and row.failed_at:
@@ -213,9 +236,9 @@ def _place(row: Row, first: int, whole: int) -> None:
         return round(min(100.0, max(0.0, 100 * (at - first) / whole)), 2)
 
     def bar(start: int | None, end: int | None) -> Bar | None:
-        if start is None or end is None:
-            return None
-        return Bar(percent(start), round(max(0.0, percent(end) - percent(start)), 2))
+        return (
+            None if start is None or end is None else Bar(percent(start), percent(max(start, end)))
+        )
 
     row.wait_bar = bar(row.queued_at, row.started_at or row.ended_at)
     row.run_bar = bar(row.started_at, row.ended_at)

@@ -14,13 +14,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from result_backends._engine.engine import Engine
-from result_backends._model import READY_STATES, REVOKED, STATES, Record, is_internal, run_start
+from result_backends._model import READY_STATES, REVOKED, STATES, Record, is_internal
 from result_backends._model.search import Search, Tally
 from result_backends._monitoring.labels import OTHER, Labels
 from result_backends._monitoring.queues import ENDED_STATES, Queues
 from result_backends._runs.leases import can_have_lease
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection, select
+from result_backends._search.timings import queue_and_run_time
 from result_backends._search.walking import batched, scan, searcher_of, store_search, walk
 from result_backends.errors import BackendError
 
@@ -35,6 +36,8 @@ WINDOW, _LONGEST_WINDOW = 300, 3600
 _MOST_TOLD_APART = 10_000
 #: Microseconds to which the creation of the tasks that have just finished is narrowed down.
 _CREATION_STEP = 600 * 10**6
+#: Microseconds by which a task that is due may seem not to be, as its sender's clock is ahead.
+_CLOCKS_DIFFER = 10**6
 _OPERATION = "metrics"
 
 
@@ -196,8 +199,7 @@ class _Count:
         started_at = record.started_at
         if not started_at or record.state not in READY_STATES or record.state == REVOKED:
             return
-        queued = None if started_at == record.created_at else max(0, started_at - record.created_at)
-        ran = max(0, record.updated_at - (run_start(record) or started_at))
+        queued, ran = queue_and_run_time(record, started_at)
         self._offered[name] += 1
         if len(times := self.names[name].times) < SAMPLE_SIZE:
             times.append((queued, ran))
@@ -216,6 +218,8 @@ class _Count:
 
     def _note_queued(self, waiting: Iterable[tuple[str | None, int]]) -> None:
         for name, since in waiting:
+            if since > clock.now() + _CLOCKS_DIFFER:  # it is not due yet
+                continue
             figures = self.names[self._kept(name)]
             figures.queued += 1
             figures.longest_wait = max(figures.longest_wait, clock.now() - since)

@@ -6,13 +6,12 @@ A later step's record stays as it is when the step is sent, so only the records 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
 from result_backends._engine.engine import Engine
 from result_backends._model import (
     IGNORED,
-    OMITTED,
     PENDING,
     READY_STATES,
     SUCCESS,
@@ -23,7 +22,7 @@ from result_backends._model.search import Search
 from result_backends._model.unsent import workflow_time_of
 from result_backends._search.filters import STEP, Selection
 from result_backends._search.walking import walk
-from result_backends.errors import DecodeError
+from result_backends._workflows import turns
 
 #: A task in one of these states neither waits nor runs.
 ENDED_STATES = READY_STATES | {IGNORED}
@@ -37,8 +36,9 @@ class Queues:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        #: The steps that may be callbacks and due, by id: since when, their root and their name.
-        self._callbacks: dict[str, tuple[int, str, str | None]] = {}
+        #: The steps that may be callbacks and due, by id: since when, their root, their name, and
+        #: what adds any countdown to the time of their sending.
+        self._callbacks: dict[str, tuple[int, str, str | None, Callable[[int], int]]] = {}
         #: The roots of workflows that are seen to be under way, and so need not be read.
         self._busy: set[str] = set()
 
@@ -46,33 +46,34 @@ class Queues:
         """Yield the queued tasks among these, but keep chords' callbacks for ``callbacks``."""
         self._busy.update(r.root_id for r in records if r.root_id and _is_under_way(r, ()))
         pending = [each for each in records if each.state == PENDING]
-        ids = sorted({p for each in pending if (p := each.parent_id) and workflow_time_of(each)})
-        parents = self._engine.read_many(ids, _OPERATION, heads=True) if ids else {}
+        ids = {p for each in pending if (p := each.parent_id) and workflow_time_of(each)}
+        engine = self._engine
+        # A scan may have cut a payload short.
+        ids |= {each.task_id for each in pending if turns.is_in_chord(engine, each) is None}
+        heads = engine.read_many(sorted(ids), _OPERATION, heads=True) if ids else {}
         for record in pending:
-            since, parent = record.updated_at, parents.get(record.parent_id or "")
+            since, parent = record.updated_at, heads.get(record.parent_id or "")
+            due_at = partial(turns.due_at, engine, heads.get(record.task_id, record))
+            has_turn = parent is not None and parent.state == SUCCESS
             if not workflow_time_of(record):
-                yield record.name, since  # and not created_at, which an operator's retry keeps
-            elif parent and parent.state == SUCCESS and not self._may_be_in_chord(parent):
-                yield record.name, max(since, parent.updated_at)
-            elif not record.parent_id or (parent and parent.state == SUCCESS):
-                self._callbacks[record.task_id] = since, root_of(record), record.name
-
-    def _may_be_in_chord(self, head: Record) -> bool:
-        with suppress(DecodeError):
-            if head.payload != OMITTED:
-                return "in_chord" in self._engine.meta(head.task_id, head).extra
-        return True
+                yield record.name, due_at(since)  # and not created_at, which a rerun keeps
+            elif parent and has_turn and turns.is_in_chord(engine, parent) is False:
+                yield record.name, due_at(max(since, parent.updated_at))
+            elif has_turn or not record.parent_id:
+                self._callbacks[record.task_id] = since, root_of(record), record.name, due_at
 
     def callbacks(self) -> Iterator[tuple[str | None, int]]:
         """Yield the callbacks that wait for no member. A parent is only one of those."""
         due = (each for each in self._callbacks.values() if each[1] not in self._busy)
-        for since, root_id, name in heapq.nsmallest(MOST_CALLBACKS, due, key=lambda each: each[0]):
+        for since, root_id, name, due_at in heapq.nsmallest(
+            MOST_CALLBACKS, due, key=lambda each: each[0]
+        ):
             workflow = Selection(Search(STEP, root_id=root_id))
             records = list(walk(self._engine, _OPERATION, workflow))
             succeeded = {r.task_id: r.updated_at for r in records if r.state == SUCCESS}
             others = (each for each in records if each.task_id not in self._callbacks)
             if succeeded and not any(_is_under_way(each, succeeded) for each in others):
-                yield name, max(since, *succeeded.values())
+                yield name, due_at(max(since, *succeeded.values()))
 
 
 def _is_under_way(record: Record, succeeded: Collection[str]) -> bool:

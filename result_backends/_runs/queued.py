@@ -45,7 +45,7 @@ def pending(
 
     It is stored where there is no record, and with ``anew`` also over an earlier cancellation.
     """
-    change = _waiting(engine, task_id, name, RunInfo(new_token(), series, 0, SENDERS_SEQ), fields)
+    change = waiting(engine, task_id, name, RunInfo(new_token(), series, 0, SENDERS_SEQ), fields)
     return changes.also_over(change, REVOKED, change.record.updated_at) if anew else change
 
 
@@ -58,7 +58,7 @@ def unsent(
     """
     run = run_of_step(workflow_at or new_token(), SENDERS_SEQ)
     # No tombstone can tell whether it is from before or after this step.
-    change = changes.sparing(_waiting(engine, task_id, name, run, fields), DELETED)
+    change = changes.sparing(waiting(engine, task_id, name, run, fields), DELETED)
     if not workflow_at:
         return change
     return changes.also_over(change, REVOKED, workflow_at - engine.clock_lag(task_id))
@@ -68,16 +68,16 @@ def unsent_again(engine: Engine, failure: Record) -> Change:
     """Return the change that makes a step wait again, which had failed without being sent."""
     seq = max(failure.run.seq if failure.run else 0, END_SEQ) + 1
     run = run_of_step(workflow_time_of(failure) or new_token(), seq)
-    change = _waiting(engine, failure.task_id, failure.name, run, {"root_id": failure.root_id})
+    change = waiting(engine, failure.task_id, failure.name, run, {"root_id": failure.root_id})
     return changes.if_unchanged(change._replace(only=None), failure)
 
 
-def _waiting(
+def waiting(
     engine: Engine, task_id: str, name: str | None, run: RunInfo, fields: Mapping[str, Any]
 ) -> Change:
-    """Return a PENDING with these optional fields. With ``in_chord`` its extra says that."""
+    """Return a PENDING with these optional fields. Any under ``extra`` are its extra."""
     terms, name = changes.Terms({**fields, "run": run}), name and name[:LONGEST_ID]
-    extra = {"in_chord": True} if fields.get("in_chord") else None
+    extra = fields.get("extra")
     return changes.state(
         engine, task_id, None, PENDING, name=name, extra=extra, if_absent=True, terms=terms
     )

@@ -46,9 +46,14 @@ class _Sample:
     def offer(self, record: Record, start: int) -> None:
         created_at, started_at = record.created_at, record.started_at
         if started_at and is_in_sample(created_at, self.one_in):
-            ran = max(0, record.updated_at - (run_start(record) or started_at))
-            queued = max(0, started_at - created_at) if started_at != created_at else None
+            queued, ran = queue_and_run_time(record, started_at)
             self.times.append(_Times(created_at, start, record.state, queued, ran))
+
+
+def queue_and_run_time(record: Record, started_at: int) -> tuple[int | None, int]:
+    """Return the microseconds that a task waited, if that is known, and that its last run took."""
+    queued = None if started_at == record.created_at else max(0, started_at - record.created_at)
+    return queued, max(0, record.updated_at - (run_start(record) or started_at))
 
 
 def percentile(ordered: Sequence[float], share: float) -> float:

@@ -8,18 +8,21 @@ import random
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from typing import Any
 
 from result_backends._actions.actions import Refused, Sending
 from result_backends._runs.task import current_task
 from result_backends.backend import Backend
+from result_backends.cli.demo_pipeline import Pipeline
 from result_backends.meta import TaskMeta
 from result_backends.retry.policy import RetryPolicy
 from result_backends.tracking import Tracker
 
+_JOBS_FOR_A_PIPELINE = 300
 _over = threading.Event()
 
 
@@ -82,6 +85,7 @@ class Shop:
         self._tracker = Tracker(backend, RetryPolicy(2, retry_on=ConnectionError), lease=10)
         self._pool = ThreadPoolExecutor(12)
         self._task_ids: list[str] = []
+        self._pipelines: dict[str, Pipeline] = {}
 
     def _add(self) -> None:
         (job, kwargs), task_id, customer = _any_job(), str(uuid.uuid4()), random.randint(1, 20)
@@ -93,11 +97,26 @@ class Shop:
         )
         self._pool.submit(self._tracker.run, task_id, job, customer, **kwargs)
 
+    def _submit(self, task_id: str, job: Callable[..., Any], *args: Any) -> Future[Any]:
+        return (
+            Future()
+            if _over.is_set()
+            else self._pool.submit(self._tracker.run, task_id, job, *args)
+        )
+
+    def _add_pipeline(self) -> None:
+        pipeline = Pipeline(self._backend.rb_engine, self._submit, _over)
+        self._task_ids += pipeline.task_ids
+        self._pipelines |= dict.fromkeys(pipeline.task_ids, pipeline)
+        pipeline.start()
+
     def _keep_adding(self) -> None:
-        for _ in range(12):
+        for number in count():
+            if number % _JOBS_FOR_A_PIPELINE == 0:
+                self._add_pipeline()
             self._add()
-        while not _over.wait(random.expovariate(3)):
-            self._add()
+            if _over.wait(random.expovariate(3) if number > 12 else 0):
+                return
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -118,6 +137,8 @@ class Shop:
     def sending(self, meta: TaskMeta) -> Sending:
         if meta.task_id not in self._task_ids:
             raise Refused("it is not one of the demo's jobs")
+        if pipeline := self._pipelines.get(meta.task_id):
+            return partial(pipeline.resume, meta.task_id)
         job = _JOBS[str(meta.name)]
         run = partial(self._tracker.run, meta.task_id, job, *meta.extra["args"])
         return partial(self._pool.submit, run, **meta.extra["kwargs"])

@@ -211,7 +211,7 @@ class TrackStarted(Middleware):
         was_delayed = options.pop(_DELAYED, False)
         place = Place.from_text(options.get(_PLACE)) if was_delayed else Place.first()
         options[_PLACE] = place.to_text()
-        _record_waiting(results, message, place, RETRY if is_retry else PENDING)
+        _record_waiting(results, message, place, RETRY if is_retry else PENDING, delay)
 
     def before_delay_message(self, broker: Broker, message: MessageProxy) -> None:
         """Mark a message that waits out its delay, so that it keeps its place in its series."""
@@ -296,15 +296,18 @@ def _hold(run: Run) -> None:
         spool.hold(run.task_id)
 
 
-def _record_waiting(results: DramatiqBackend, message: Any, place: Place, state: str) -> None:
+def _record_waiting(
+    results: DramatiqBackend, message: Any, place: Place, state: str, delay: int | None
+) -> None:
     """Store PENDING or RETRY for a message that is being sent, as the attempt before its own."""
     sender = _new_run(results, message, place.previous(), worker=None)
     # No encoder writes what holds no data, so that the command line can end such a task.
     engine = sender.engine
     never = engine.settings.final_states | CANCELLED_STATES | {RETRY}
+    extra = {"countdown": delay / 1000} if delay else None
     try:
         write = sender.write(
-            state, if_absent=state == PENDING, never=never, codec=engine.root.codec
+            state, extra=extra, if_absent=state == PENDING, never=never, codec=engine.root.codec
         )
         run_now(write)
     except BackendStoreError as exc:

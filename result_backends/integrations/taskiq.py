@@ -302,6 +302,7 @@ class TrackStarted(TaskiqMiddleware):
             engine, labels = results.backend.sync.rb_engine, message.labels
             place = Place.from_text(str(labels.get(_PLACE)).removeprefix(_owner(task_id)))
             fields = {"tags": tags_in(labels), "queue": labels.get("queue_name")}
+            fields["extra"] = {"countdown": str(labels["delay"])} if labels.get("delay") else None
             change = pending(engine, task_id, message.task_name, place.series, fields)
             engine.service(Queued).get().add(change)
 

@@ -22,6 +22,8 @@ def _way_back(visit: Visit, to_the_list: bool = False) -> str:
     """Return the address of the page where the action began, as the form's own address tells."""
     if (task_id := visit.params.get("task")) and not to_the_list:
         return visit.url("/task", id=task_id)
+    if (task_id := visit.params.get("workflow")) and not to_the_list:
+        return visit.url("/workflow", id=task_id)
     return visit.url("/tasks", **TaskQuery(visit.params).given)
 
 

@@ -20,7 +20,7 @@ from result_backends._display.viewer import Viewer
 from result_backends.aio.backend import AsyncBackend, sync_of
 from result_backends.backend import Backend
 from result_backends.errors import BackendError, UnsupportedOperation
-from result_backends.web import acting, overview, safety, tasks
+from result_backends.web import acting, overview, safety, tasks, workflows
 from result_backends.web.monitoring import HEALTH_PATH, METRICS_PATH, Monitoring
 from result_backends.web.visit import Site, Visit
 
@@ -35,6 +35,7 @@ _PAGES: dict[tuple[str, str], Page] = {
     ("GET", "/part/tabs"): tasks.tabs,
     ("GET", "/part/rows"): tasks.rows,
     ("GET", "/task"): tasks.one,
+    ("GET", "/workflow"): workflows.page,
     ("GET", "/download"): tasks.download,
     ("POST", "/task"): partial(tasks.one, trusted=True),
     ("POST", "/download"): partial(tasks.download, trusted=True),

@@ -22,6 +22,7 @@ from result_backends.codec.masking import SEQUEL
 from result_backends.errors import BackendError, DecodeError
 from result_backends.integrations.celery import connections, lineage, recipes, resuming
 from result_backends.integrations.celery.deliveries import RERUN, Sent
+from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.sending import RERUN_HEADER
 from result_backends.integrations.celery.signatures import in_later_round
 from result_backends.integrations.celery.translation import Meta
@@ -107,7 +108,8 @@ class CeleryBroker:
 
         sequel, record = meta.extra.get(SEQUEL, {}), parts_of(meta)[1]
         assert record
-        options |= self._what_follows(task.backend, meta, options, sequel)
+        if sequel:
+            options |= self._what_follows(task.backend, meta, options, sequel)
         request = _request_for(meta, options)
         of_failure = meta.attempt or 1, record.token, root_of(record)
         sent = Sent(0, RERUN, sequel.get("workflow_at", 0), *of_failure)
@@ -123,7 +125,8 @@ class CeleryBroker:
             except Exception as exc:
                 raise self._failure(exc) from None
             with suppress(BackendError):  # its worker does the same
-                resuming.resume(task.backend, request, record.token)
+                if sequel:
+                    resuming.resume(task.backend, request, record.token)
 
         return send
 
@@ -131,6 +134,8 @@ class CeleryBroker:
         self, backend: Any, meta: TaskMeta, options: Meta, sequel: Mapping[str, Any]
     ) -> Meta:
         """Return the options by which the task's workflow goes on, or raise ``Refused``."""
+        if not isinstance(backend, Ending):
+            raise Refused("its workflow cannot go on, as this app's backend is not rb+")
         later = {name: in_later_round(each) for name, each in sequel.get("options", {}).items()}
         request, engine = _request_for(meta, options | later), backend.rb_setup.engine
         if request.chain and resuming.has_gone_on(engine, request, sequel["sent_at"]):

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from celery import current_app, signals
+from celery.utils.time import maybe_make_aware
 
 from result_backends._engine import changes
-from result_backends._model import LONGEST_ID, PENDING, Change, RunInfo, new_token
+from result_backends._model import Change, RunInfo, new_token
 from result_backends._model.order import Place
 from result_backends._runs import queued
 from result_backends._runs.sending_times import Sending, stores_time
@@ -189,7 +191,14 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
     sent_at, sending, anew = stores_time(engine, task_id), None, inherited.workflow_at is None
     if anew:
         inherited = inherited._replace(workflow_at=sent_at)
-    fields = _fields(task_id, inherited, headers.get("parent_id"), queue, in_chord)
+    fields = _fields(
+        task_id,
+        inherited,
+        headers.get("parent_id"),
+        queue,
+        in_chord=in_chord,
+        eta=headers.get("eta"),
+    )
     has_record = not headers.get("ignore_result") and (setup.tracking or setup.record_pending)
     # After the first, PENDING writes keep the store's time known.
     if setup.tracking and anew and not (has_record and engine.store.skew(task_id, may_ask=False)):
@@ -212,18 +221,15 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
     if pending or sending:
         _to_store.set(_Background(engine.service(queued.Queued).get(), pending, sending))
     if has_record and setup.record_pending:
-        terms = changes.Terms({**fields, "run": RunInfo(new_token(), *place.previous(), seq=1)})
-        backend.rb_send(
-            changes.state(
-                engine, task_id, None, PENDING, name=name[:LONGEST_ID], if_absent=True, terms=terms
-            )
-        )
+        run = RunInfo(new_token(), *place.previous(), seq=1)
+        backend.rb_send(queued.waiting(engine, task_id, name, run, fields))
     return bool(pending)
 
 
-def _fields(task_id: str, inherited: Lineage, parent_id: Any, queue: Any, in_chord: bool) -> Meta:
-    """Return the fields of a task's PENDING."""
-    own = {"tags": tuple(inherited.tags) or None, "queue": queue, "in_chord": in_chord}
+def _fields(task_id: str, inherited: Lineage, parent_id: Any, queue: Any, **extra: Any) -> Meta:
+    """Return the fields of a task's PENDING. Its extra says what else the task waits for."""
+    extra = {key: item for key, item in extra.items() if item}
+    own = {"tags": tuple(inherited.tags) or None, "queue": queue, "extra": extra}
     return own | workflow_fields(task_id, inherited.root_id, parent_id)
 
 
@@ -235,10 +241,16 @@ def _for_steps(backend: Writing, steps: Iterable[Step], inherited: Lineage) -> I
         if step.task_id and is_here and not stores_no_result(backend.app, step):
             queue = step.options.get("queue") or getattr(task, "queue", None)
             own = inherited.with_tags_in(step.options.get("headers"))
-            fields = _fields(
-                step.task_id, own, step.after, getattr(queue, "name", queue), step.in_chord
-            )
+            extra = {"in_chord": step.in_chord, **_delay_of(step)}
+            fields = _fields(step.task_id, own, step.after, getattr(queue, "name", queue), **extra)
             yield queued.unsent(setup.engine, step.task_id, step.name, own.workflow_at or 0, fields)
+
+
+def _delay_of(step: Step) -> Meta:
+    countdown, eta = map(step.options.get, ("countdown", "eta"))
+    if isinstance(countdown, int | float) and countdown:
+        return {"countdown": float(countdown)}
+    return {"eta": maybe_make_aware(eta).isoformat()} if isinstance(eta, datetime) else {}
 
 
 @contextmanager

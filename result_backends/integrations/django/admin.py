@@ -21,6 +21,7 @@ _PAGES: dict[str, tuple[str, Callable[..., HttpResponse]]] = {
     "changelist": ("", pages.tasks),
     "change": ("<path:object_id>/change/", pages.from_the_log),
     "detail": ("detail/", pages.task),
+    "workflow": ("workflow/", pages.workflow),
     "download": ("download/", pages.download),
     "confirm": ("confirm/", pages.confirm),
     "act": ("act/", pages.act),

@@ -114,6 +114,15 @@ def task(visit: AdminVisit) -> HttpResponse:
     )
 
 
+def workflow(visit: AdminVisit) -> HttpResponse:
+    view = visit.viewer.workflow(task_id := visit.params.get("id", ""))
+    if not view.rows:
+        return _no_such_task(visit)
+    return visit.page(
+        "workflow", f"Workflow {printable(view.root_id)}", workflow=view, task_id=task_id
+    )
+
+
 def _no_such_task(visit: AdminVisit) -> HttpResponse:
     cause = "It has expired or been deleted, or it is still in its queue."
     return visit.problem(404, "No such task", cause)
@@ -143,6 +152,8 @@ def _way_back(visit: AdminVisit, to_the_list: bool = False) -> str:
     """Return the address of the page where the action began, as the form's own address tells."""
     if (task_id := visit.params.get("task")) and not to_the_list:
         return visit.url("detail", id=task_id)
+    if (task_id := visit.params.get("workflow")) and not to_the_list:
+        return visit.url("workflow", id=task_id)
     return visit.url("changelist", **TaskQuery(visit.params).given)
 
 

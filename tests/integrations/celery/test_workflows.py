@@ -7,6 +7,8 @@ import pytest
 from celery import chain, chord, group
 
 from result_backends._display.workflow import WorkflowView
+from result_backends._monitoring.census import CensusTaker
+from result_backends._runtime import clock
 from result_backends._runtime.batching import Batcher
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE
@@ -146,3 +148,16 @@ def test_cancelling_a_workflow_ends_all_of_it_and_runs_no_errback(fleet):
     found = fleet.store.workflow(result.id)
     assert [meta.status for meta in found.tasks] == ["SUCCESS", *["REVOKED"] * 4]
     assert (found.status, sorted(fleet.notes())) == ("REVOKED", ["a", "b"])
+
+
+def test_a_task_with_a_countdown_is_not_queued_until_it_is_due(fleet):
+    def queued_after(seconds):
+        with patch.object(clock, "now", return_value=clock.now() + seconds * 10**6):
+            names = CensusTaker(fleet.store.rb_engine).take().names
+        return names["later"].queued, round(names["later"].longest_wait / 6e7)
+
+    later = fleet.app.signature("later", countdown=3600, queue="unserved")
+    fleet.until(later.clone().delay(), "PENDING")
+    fleet.until(chain(fleet.step("a"), later).delay().parent, "SUCCESS")
+    eventually(lambda: fleet.store.count_tasks(name="later") == 2, PATIENCE)
+    assert [queued_after(3000), queued_after(4200)] == [(0, 0), (2, 10)]
