@@ -204,7 +204,7 @@ class Operator:
         if not is_sent:
             raise self._too_late(target)
         with suppress(BackendError):  # the task has been sent, and the report must say so
-            engine.write(changes.requeuing(engine, failure), "retry")
+            reruns.requeue(engine, failure)
             reruns.confirm(engine, target)
 
     def cancel(

@@ -8,13 +8,15 @@ task has been sent, which its own record cannot: once it runs again, nothing nee
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from result_backends._actions.targets import Target
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import PENDING, Change, internal_id, internal_record
+from result_backends._model import PENDING, Change, Record, internal_id, internal_record
 from result_backends._runs import messages
 from result_backends._runtime import clock
+from result_backends.errors import ConfigurationError
 
 SENDING, SENT, _RUN = " sending", " sent", " run"
 #: Seconds for which a receipt is kept, and so for which a page's confirmation holds.
@@ -48,6 +50,16 @@ def give_up(engine: Engine, failure: Target) -> None:
     """Let another operator send the task at once."""
     change = _receipt(failure, SENDING, changes.AT_ONCE)
     engine.write(changes.sparing(change, SENT), "retry")
+
+
+def requeue(engine: Engine, failure: Record) -> None:
+    """Turn a failure into PENDING, if it is unchanged. Any journal that it has says when."""
+    change, journal = changes.requeuing(engine, failure), engine.store.journal
+    with suppress(ConfigurationError):  # this user has no right to the journals
+        ranges = engine.run("retry", journal.ranges, [failure.task_id]) if journal else ()
+        if change.entry is None and any(each.last for each in ranges):
+            change = changes.with_entry(engine, change)
+    engine.write(change, "retry")
 
 
 def confirm(engine: Engine, failure: Target) -> None:

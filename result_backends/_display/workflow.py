@@ -29,7 +29,7 @@ from result_backends._model.unsent import never_ran
 from result_backends._runtime import clock
 from result_backends._workflows import reading, tree, turns
 from result_backends.errors import ConfigurationError
-from result_backends.meta import TaskMeta, decoded, time_of
+from result_backends.meta import Entry, TaskMeta, decoded, time_of
 
 #: Where more tasks than this have one name and state, only the first few get a row of their own.
 _FOLD_OVER, _UNFOLDED = 12, 3
@@ -56,6 +56,7 @@ class Row:
     starts_branch: bool
     meta: TaskMeta | None
     never_ran: bool = False
+    was_retried: bool = False
     count: int = 1
     #: When it began to wait and to run, and when that ended or now. None has not come yet.
     queued_at: int | None = None
@@ -81,7 +82,7 @@ class Row:
     @property
     def key(self) -> str:
         """What tells this row from the others, from one reading to the next."""
-        return self.meta.task_id if self.meta else f"{self.name} {self.state} {self.never_ran}"
+        return self.meta.task_id if self.meta else str(_kind(self))
 
     @property
     def words(self) -> str:
@@ -159,7 +160,7 @@ class WorkflowView:
         record = node.record
         meta = self._engine.meta(record.task_id, record)
         row = Row(record.name, record.state, min(node.depth, _DEEPEST), node.starts_branch, meta)
-        row.never_ran = never_ran(record)
+        row.never_ran, row.was_retried = never_ran(record), _has_earlier_attempts(meta)
         row.queued_at = self._queued_at(record)
         if row.queued_at and record.state == PENDING:
             due_at = turns.due_at(self._engine, record, row.queued_at)
@@ -185,7 +186,7 @@ class WorkflowView:
     def _add_attempts(self) -> None:
         """Note when earlier attempts failed. The wait that is shown is the last attempt's."""
         engine, journal = self._engine, self._engine.store.journal
-        retried = (row for row in self.rows if row.meta and _has_earlier_attempts(row.meta))
+        retried = (row for row in self.rows if row.meta and row.was_retried)
         rows = {row.meta.task_id: row for row in islice(retried, _MOST_JOURNALS) if row.meta}
         if journal is None or not rows:
             return
@@ -193,18 +194,23 @@ class WorkflowView:
             for found in engine.run("history", journal.ranges, list(rows)):
                 row, task_id = rows[found.record.task_id], found.record.task_id
                 stored = Reader("history", max(0, found.last - _LAST_ENTRIES)).rest(engine, found)
-                states = (entries.decode(task_id, each, engine.codec) for each in stored)
-                times = [
-                    round(e.at.timestamp() * 1e6) for e in states if e.state in (RETRY, FAILURE)
-                ]
-                row.failed_at = [at for at in times if at <= (row.started_at or self._now)]
-                if row.queued_at and row.failed_at:
-                    row.queued_at = max(row.queued_at, row.failed_at[-1])
+                _note_attempts(
+                    row, (entries.decode(task_id, each, engine.codec) for each in stored)
+                )
+
+
+def _note_attempts(row: Row, journal: Iterable[Entry]) -> None:
+    for entry in journal:
+        at = round(entry.at.timestamp() * 1e6)
+        if entry.state in (PENDING, RETRY, FAILURE) and at <= (row.started_at or at):
+            row.failed_at += [at] * (entry.state != PENDING)
+            if row.queued_at and row.failed_at:
+                row.queued_at = max(row.queued_at, at)
 
 
 def _has_earlier_attempts(meta: TaskMeta) -> bool:
     is_waiting = meta.status in (PENDING, RETRY) and meta.started_at is not None
-    return is_waiting or (meta.attempt or 1) > 1
+    return is_waiting or (meta.attempt or 1) > 1 or meta.started_at != meta.run_started_at
 
 
 def _folded(rows: list[Row], asked_for: str) -> list[Row]:
@@ -228,7 +234,7 @@ def _folded(rows: list[Row], asked_for: str) -> list[Row]:
 
 
 def _kind(row: Row) -> object:
-    return row.name, row.state, row.never_ran
+    return row.name, row.state, row.never_ran, row.was_retried
 
 
 def _place(row: Row, first: int, whole: int) -> None:

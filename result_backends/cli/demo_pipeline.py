@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import FAILURE, SUCCESS
+from result_backends._model import FAILURE, PENDING, SUCCESS
 from result_backends._model.unsent import run_of_step
 from result_backends._runs import queued
 from result_backends._runtime import clock
+from result_backends.meta import EPOCH
 
 _PAGES = 24
 
@@ -106,15 +107,27 @@ class Pipeline:
                 self._end_after(number, stopped[0].status, f"{stopped[0].task_id} did not succeed")
                 return
             self._next_stage += 1
+            self._follow(max(metas.values(), key=lambda meta: meta.updated_at or EPOCH).task_id)
         for stage in self._stages[number + 1 : number + 2]:
             for step in stage:
                 self._run(step)
+
+    def _follow(self, parent_id: str) -> None:
+        """Name the step that has ended last as the parent of those that it sends."""
+        number, engine = self._stage_of[parent_id] + 1, self._engine
+        terms = changes.Terms({"parent_id": parent_id})
+        if len(self._stages[number - 1]) > 1:
+            (step,) = self._stages[number]
+            change = changes.state(
+                engine, step.task_id, None, PENDING, if_state=PENDING, terms=terms
+            )
+            engine.write(change, "store_pending")
 
     def _end_after(self, number: int, state: str, reason: str) -> None:
         engine, error = self._engine, RuntimeError(reason)
         terms = changes.Terms({"run": run_of_step(self._sent_at, clock.now())})
         ends = [
-            changes.state(engine, task_id, error, state, if_state="PENDING", terms=terms)
+            changes.state(engine, task_id, error, state, if_state=PENDING, terms=terms)
             for task_id in self._after(number)
         ]
         engine.write_many(ends, "store_result")

@@ -73,6 +73,13 @@ def test_a_killed_workers_chain_and_chord_fail_and_their_errbacks_run(fleet_of, 
     eventually(lambda: len(fleet.notes()) == 4)
     eventually(lambda: not Roster(fleet.store.rb_engine, LEASE).silent())
     assert sorted(fleet.notes()) == ["a", "c", "errback ChordError", "errback TaskStuck"]
+    fleet.open("go")
+    done = fleet.command("retry", first.id, joined.parent.results[0].id, program="plain -A")
+    assert fleet.until(last, "SUCCESS").result == [1]
+    if "groups" in fleet.store.capabilities:
+        assert fleet.until(joined, "SUCCESS").result == ["c"]
+    else:
+        assert "it ran in a chord, which cannot go on in memcached" in done.stdout
 
 
 def test_a_cold_shutdown_fails_the_tasks_that_no_broker_will_deliver_again(fleet_of, url_of):

@@ -17,7 +17,7 @@ from tests.support.celery_workers import broker_config, celery_command
 
 MODULE = "tests.support.default_tasks"
 BROKERS = ["redis", pytest.param("rabbitmq", marks=pytest.mark.slow)]
-PATIENCE = int(os.environ.get("P", 60))
+PATIENCE = 60
 _WITH_ANOTHER_CLOCK = """
 import runpy, time
 real = time.time_ns

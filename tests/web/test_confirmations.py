@@ -149,9 +149,11 @@ def test_so_is_a_broker_that_falls_silent_during_a_retry(backend, own_server):
     client = client_for(backend, celery=make_app(broker_url=server.url()))
     form = confirmation(client, "retry", id="t")
     with ExitStack() as silence:
+        was_paused = []
 
         def write(changes, real=backend._write):
-            if changes[0].record.task_id == "t" and changes[0].record.state != state:
+            if changes[0].record.state == " sending" and not was_paused:
+                was_paused.append(True)
                 silence.enter_context(server.paused())
             return real(changes)
 

@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 from result_backends._actions import reruns
-from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEF
 from result_backends._model import FAILURE, Record, last_write_time
@@ -87,7 +86,7 @@ def begin_rerun(backend: Any, run: CeleryRun, head: Record | None) -> bool:
     with suppress(BackendError):
         if head and head.token == token and (failure := engine.read_whole(head, "retry")):
             resume(backend, run.request, token)
-            engine.write(changes.requeuing(engine, failure), "retry")
+            reruns.requeue(engine, failure)
         if not reruns.is_the_one(engine, run.task_id, token, run.delivery.sent_series):
             return False
         for step in members_in(run.request):

@@ -48,6 +48,8 @@ def test_a_chain_goes_on_from_the_step_that_failed(fleet):
     assert (done.status, result.get(PATIENCE)) == ("SUCCESS", "a")
     assert [meta.attempt for meta in done.tasks] == [1, 4, 1, 1]
     assert fleet.notes() == ["a", *"bbbb", "c", "d"]
+    journal = [e.state for e in fleet.store.history(failed.task_id) if e.state != "STARTED"]
+    assert journal == [*["FAILURE", "PENDING"] * 3, "SUCCESS"]
 
 
 def test_a_chords_callback_fires_once_with_every_members_value(fleet):
