@@ -9,8 +9,10 @@ from time import monotonic
 from typing import Any, cast
 from urllib.parse import quote, unquote
 
-from result_backends._actions import actions, targets
-from result_backends._actions.actions import ActionResult, Broker, Operator
+from result_backends._actions import targets
+from result_backends._actions.actions import Operator
+from result_backends._actions.results import UNKNOWN, ActionResult
+from result_backends._actions.retrying import Broker
 from result_backends._actions.targets import Action, Target
 from result_backends._display import confirmation
 from result_backends._display.confirmation import LONGEST_FIELD, MOST_TASKS
@@ -169,7 +171,7 @@ class Order:
         if len(chosen) > MOST_TASKS:
             raise ValueError(f"a page acts on at most {MOST_TASKS:,} tasks at once. {too_many}")
         # An id without a record may be another tenant's, so not even a broker hears of it.
-        unknown = [ActionResult(each.task_id, actions.UNKNOWN) for each in chosen if not each.state]
+        unknown = [ActionResult(each.task_id, UNKNOWN) for each in chosen if not each.state]
         plan = Operator(engine, self._broker).plan(action, [each for each in chosen if each.state])
         seen = confirmation.pack(engine, action, plan.targets)
         if len(seen) > longest_field:

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from result_backends._actions import targets
-from result_backends._actions.actions import UNDECODABLE, ActionResult, Operator, Plan
+from result_backends._actions.actions import Operator, Plan
+from result_backends._actions.results import UNDECODABLE, ActionResult
 from result_backends._actions.targets import Action, Target
 from result_backends._display.words import DONE
 from result_backends._model import check_ids

@@ -14,7 +14,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from result_backends._actions.actions import Refused, Sending
+from result_backends._actions.results import Refused
+from result_backends._actions.retrying import Sending
 from result_backends._runs.task import current_task
 from result_backends.backend import Backend
 from result_backends.cli.demo_pipeline import Pipeline

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from result_backends._actions.actions import ENDED, ActionResult, Operator, keep_from_running
+from result_backends._actions.actions import Operator, keep_from_running
+from result_backends._actions.results import ENDED, ActionResult
 from result_backends._actions.targets import Target
 from result_backends._model import REVOKED
 from result_backends._search.walking import batched

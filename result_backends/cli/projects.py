@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import click
 
-from result_backends._actions.actions import Broker
+from result_backends._actions.retrying import Broker
 from result_backends._engine.proxy import pinned
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError, missing_driver

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from result_backends._actions.actions import Broker
+from result_backends._actions.retrying import Broker
 from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
 from result_backends.backend import Backend

@@ -12,7 +12,7 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
-from result_backends._actions.actions import Broker
+from result_backends._actions.retrying import Broker
 from result_backends._display import values, words
 from result_backends._display.orders import field_of
 from result_backends._display.query import CARRIED, FIELDS, LABELS, TIMES, exactly, query_string

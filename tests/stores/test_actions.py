@@ -12,7 +12,8 @@ import pytest
 
 from result_backends import BackendError, Write
 from result_backends._actions import targets
-from result_backends._actions.actions import BrokerError, Operator
+from result_backends._actions.actions import Operator
+from result_backends._actions.retrying import BrokerError
 from result_backends._model import DELETED
 from result_backends._model.order import Place
 from result_backends._runs.run import Role, Run

@@ -12,7 +12,7 @@ import signal
 import time
 from pathlib import Path
 
-from celery import shared_task
+from celery import Task, shared_task
 from celery.exceptions import Ignore
 
 from result_backends import current_task
@@ -97,7 +97,16 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
     return label if value is None else value
 
 
-step = shared_task(name="step", bind=True)(_step)
+class _Step(Task):
+    def apply_async(self, args=None, kwargs=None, **options):
+        """A worker cannot send a step with the label "unsendable", until that is mended."""
+        is_refused = kwargs and kwargs.get("label") == "unsendable"
+        if is_refused and not Path(kwargs["folder"], "mended").exists():
+            raise ConnectionError("the broker is down")
+        return super().apply_async(args, kwargs, **options)
+
+
+step = shared_task(name="step", bind=True, base=_Step)(_step)
 late_step = shared_task(name="late step", bind=True, acks_late=True)(_step)
 silent_step = shared_task(name="silent step", bind=True, ignore_result=True)(_step)
 quiet_step = shared_task(

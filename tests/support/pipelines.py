@@ -44,7 +44,8 @@ class Pipelines(Fleet):
         """Mend what has failed and retry it. Return the workflow once that has ended again."""
         failure = self.ended(result).first_failure
         self.open(mend)
-        assert self.retry(failure.task_id) == [None]
+        (refusal,) = self.retry(failure.task_id)
+        assert refusal is None, refusal
         return self.ended(result)
 
 

@@ -7,70 +7,37 @@ to, so a rerun need not know whether the chord has failed yet.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import states
 from celery.app.task import Context
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
-from celery.result import ResultSet, allow_join_result, result_from_tuple
+from celery.result import ResultSet
 
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import DEFAULT_OPTIONS, ESSENTIAL, OPTIONAL, CallOptions
 from result_backends._groups.groups import Group, GroupClaim
-from result_backends._runtime import clock
 from result_backends._runtime.threads import spawn
 from result_backends.errors import BackendError, DecodeError, EncodeError
 from result_backends.events import logger
-from result_backends.integrations.celery import lineage
+from result_backends.integrations.celery import lineage, members
 from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
 from result_backends.integrations.celery.internals import publisher
+from result_backends.integrations.celery.members import Finished, Member, Note
+from result_backends.integrations.celery.recipes import UNSENT_VALUES
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.resuming import wait_again
 from result_backends.integrations.celery.signatures import in_later_round
 from result_backends.integrations.celery.steps import Step, end_steps, steps_of
-from result_backends.integrations.celery.translation import celery_result
 from result_backends.meta import Expires
 
 #: Seconds between two tries of a report that neither the store nor the broker takes.
 _BETWEEN_TRIES = 1.0
-
-
-class _Member(NamedTuple):
-    #: The place in the header, then the time, which orders the members that were added later.
-    order: tuple[float, int]
-    task_id: str
-    state: str
-    value: Any
-
-    def as_finished(self) -> _Finished:
-        index, at = self.order
-        return _Finished(
-            self.task_id, None if index == _LAST else int(index), at, self.value is None
-        )
-
-
-class _Finished(NamedTuple):
-    """Stands for a member that has succeeded in an earlier round."""
-
-    task_id: str
-    place: int | None
-    at: int
-    #: Whether its value is None, which takes no record.
-    is_none: bool
-
-
-class _Note(NamedTuple):
-    #: How the header is nested, as ``GroupResult.as_tuple`` says, unless it is flat.
-    shape: Any = None
-    finished: Sequence[_Finished] = ()
-
-
-_LAST = float("inf")
 
 
 class Chord:
@@ -122,19 +89,17 @@ class Chord:
             shape = self._backend.app.GroupResult(*header_args).as_tuple()
             self.group.set_note(self._encoded(shape))
 
-    def _note(self, number: int, group: Group | None = None) -> _Note | None:
+    def _note(self, number: int, group: Group | None = None) -> Note | None:
         if (stored := (group or self.round(number)).note()) is None:
             return None
         found = self._codec.result(self._id, stored)
-        return _Note(found[0], [_Finished(*each) for each in found[1]]) if number else _Note(found)
+        return Note(found[0], [Finished(*each) for each in found[1]]) if number else Note(found)
 
     # Reports.
 
     def report(self, request: Any, state: str, result: Any) -> None:
         """Add a member's outcome, and send the callback if the chord is then complete."""
-        index = getattr(request, "group_index", None)
-        about = {"id": request.id, "state": state, "index": index, "at": clock.now()}
-        payload = self._codec.encode(request.id, result, None, None, own=about)
+        payload = members.report_of(self._codec, request, state, result)
         if self._relay is None:
             self.deliver(request.id, payload, request.chord, DEFAULT_OPTIONS)
         else:
@@ -178,23 +143,25 @@ class Chord:
         """Send the callback with the members' values, or fail it."""
         callback = maybe_signature(chord, app=self._backend.app)
         inherited = lineage.of_callback(callback)
-        payloads, note = claim.payloads(), self._note(inherited.round, group) or _Note()
-        stage = "Join"
+        payloads, note = claim.payloads(), self._note(inherited.round, group) or Note()
+        engine, values = self._engine.using(ESSENTIAL) if self._relay else self._engine, None
         try:
-            members = sorted(map(self._member, payloads), key=lambda member: member.order)
-            if all(member.state not in states.PROPAGATE_STATES for member in members):
-                values = self._values([*members, *self._from_records(note.finished)], note.shape)
+            reported = members.in_reports(self._codec, self._id, payloads)
+            if not any(member.has_failed for member in reported):
                 if callback.options.get(STRIPPED):
                     raise ChordError("the worker that was to send the callback has died")
-                stage = "Callback"
+                values = members.values_for_callback(self._backend.app, engine, reported, note)
                 with lineage.passing_on(inherited):
                     publisher(self._backend.app)(callback.delay, values)
                 return
+        except ChordError as exc:
+            self._fail_callback(callback, exc, None)
         except Exception as exc:
-            error = exc if isinstance(exc, ChordError) else ChordError(f"{stage} error: {exc!r}")
-            self._fail_callback(callback, error, exc.__cause__ if error is exc else exc)
-            return
-        self._open_next_round(callback, members, note)
+            stage = "Join" if values is None else "Callback"
+            callback.options[UNSENT_VALUES] = values
+            self._fail_callback(callback, ChordError(f"{stage} error: {exc!r}"), exc)
+        else:
+            self._open_next_round(callback, reported, note)
 
     def _fail_callback(self, callback: Any, error: ChordError, cause: object) -> None:
         try:
@@ -203,10 +170,12 @@ class Chord:
             logger.exception("chord %r raised: %r", self._id, error)
             self._backend.chord_error_from_stack(callback, error)
 
-    def _open_next_round(self, callback: Any, members: list[_Member], note: _Note) -> None:
+    def _open_next_round(self, callback: Any, reported: list[Member], note: Note) -> None:
         """Fail the callback, unless each member that failed has been sent again already."""
-        failed = [each for each in members if each.state in states.PROPAGATE_STATES]
-        done = [m.as_finished() for m in members if m.state not in states.PROPAGATE_STATES]
+        failed, done = (
+            [each for each in reported if each.has_failed],
+            members.finished_among(reported),
+        )
         inherited, later = lineage.of_callback(callback), in_later_round(callback)
         group = self.round(inherited.round + 1)
         with suppress(EncodeError):  # then it cannot be resumed
@@ -225,58 +194,17 @@ class Chord:
             with claim:
                 self._finish(later, claim, group)
 
-    def _from_records(self, finished: Sequence[_Finished]) -> Iterator[_Member]:
-        """Yield the members of earlier rounds, each with the value in its record."""
-        engine = self._engine.using(ESSENTIAL) if self._relay else self._engine
-        task_ids = [each.task_id for each in finished if not each.is_none]
-        records = engine.read_many(task_ids, "group", fresh=True) if task_ids else {}
-        for task_id, place, at, is_none in finished:
-            meta = engine.meta(task_id, records.get(task_id))
-            if not (is_none or meta.status == states.SUCCESS):
-                raise ChordError(f"the value of {task_id} is no longer stored")
-            yield _Member(
-                (_LAST if place is None else place, at), task_id, meta.status, meta.result
-            )
-
-    def _values(self, members: list[_Member], shape: Any) -> list[Any]:
-        values = {m.task_id: m.value for m in sorted(members, key=lambda member: member.order)}
-        if len(values) < len(members):  # so it has taken the place of one that was awaited
-            raise ChordError("a member that had succeeded was run again")
-        if shape is None:
-            return list(values.values())
-        nested = list(self._nest(result_from_tuple(shape, self._backend.app), values))
-        return nested + list(values.values())  # what is left came from add_to_chord
-
-    def _nest(self, header: Any, values: dict[str, Any]) -> Iterator[Any]:
-        for node in header.results:
-            if isinstance(node, ResultSet):
-                yield list(self._nest(node, values))
-            elif node.id in values:
-                yield values.pop(node.id)
-            else:
-                with allow_join_result():
-                    yield node.get(timeout=self._backend.app.conf.result_chord_join_timeout)
-
-    def _member(self, payload: bytes) -> _Member:
-        _, about = self._codec.details(self._id, payload)
-        value = celery_result(about["state"], self._codec.result(about["id"], payload))
-        index = _LAST if about["index"] is None else about["index"]
-        return _Member((index, about["at"]), about["id"], about["state"], value)
-
     # Resuming. A member that is sent again has a callback for the round that it is to report to.
 
     def obstacle(self, callback: Any) -> str | None:
         """Return why the chord could not go on if a member reported with this callback."""
         if (finished := self._finished_before(lineage.of_callback(callback).round)) is None:
             return "its chord has ended without it, or has expired"
-        task_ids = [each.task_id for each in finished if not each.is_none]
-        heads = self._engine.read_many(task_ids, "retry", heads=True, fresh=True)
-        for task_id in task_ids:
-            if task_id not in heads or heads[task_id].state != states.SUCCESS:
-                return f"its chord needs the value of {task_id}, which has expired or is not stored"
+        if task_id := members.first_missing(self._engine, finished):
+            return f"its chord needs the value of {task_id}, which has expired or is not stored"
         return None
 
-    def _finished_before(self, number: int) -> Sequence[_Finished] | None:
+    def _finished_before(self, number: int) -> Sequence[Finished] | None:
         for each in range(number, 0, -1):
             has_ended = self.round(each - 1).confirmed()  # first, since its note comes before that
             if note := self._note(each):
@@ -285,8 +213,8 @@ class Chord:
                 return None
         if not (number and self.group.is_open()):
             return None
-        members = map(self._member, self.group.read_members().values())
-        return [m.as_finished() for m in members if m.state not in states.PROPAGATE_STATES]
+        payloads = list(self.group.read_members().values())
+        return members.finished_among(members.in_reports(self._codec, self._id, payloads))
 
     def expect_again(self, member: Step) -> None:
         """Take note that a member has been sent again. Once all have, the callback waits again."""
@@ -298,8 +226,8 @@ class Chord:
     def _wait_again(self, callback: Any, group: Group) -> None:
         if group.is_under_way():
             steps = list(steps_of([callback]))
-            members = [step for step in steps if step.is_awaited]
-            wait_again(self._backend, steps, members, group.is_under_way)
+            awaited = [step for step in steps if step.is_awaited]
+            wait_again(self._backend, steps, awaited, group.is_under_way)
 
     def report_earlier_failure(self, member: Step) -> None:
         """Make sure that the round before has a member's failure, as a plain sweep leaves out."""

@@ -17,7 +17,7 @@ from result_backends._engine.options import BRIEF
 from result_backends._model import Record
 from result_backends._model.unsent import outlasts_failure
 from result_backends._runs.run import Role
-from result_backends.integrations.celery import cancelling, deliveries, lineage
+from result_backends.integrations.celery import cancelling, deliveries, lineage, recipes
 from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.runs import run_for
 from result_backends.integrations.celery.steps import (
@@ -182,11 +182,15 @@ class Ending(Writing):
 
     def chord_error_from_stack(self, callback: Any, exc: Any = None) -> Any:
         """Fail a chord's callback, and with it all that the callback holds or is followed by."""
+        values = callback.options.pop(recipes.UNSENT_VALUES, None)
         leave_errbacks_to_outer_chords(callback)
         if callback.subtask_type == "chain" and not callback.id:  # as on Celery 5.5
             for step in steps_of(callback.tasks[-1:]):
                 callback.options["task_id"] = step.task_id
         steps, inherited = list(steps_of([callback])), lineage.of_callback(callback)
+        if values is not None and steps:
+            message = recipes.for_callback(self.app, self._setup, callback, values)
+            steps[0] = steps[0]._replace(message=message)
         end = partial(end_steps, self, steps, lineage=inherited, if_pending=True)
         if self._is_cancelled(steps, inherited.workflow_at or 0):
             return end(TaskRevokedError(cancelling.AFTER_A_CANCELLED_STEP), states.REVOKED)

@@ -7,8 +7,11 @@ from functools import partial
 from typing import Any
 
 from celery import states
+from celery.app.task import Context
+from celery.utils.functional import maybe_list
 
 from result_backends._runs.messages import Message, failure_lifetime
+from result_backends._runtime.process import this_process
 from result_backends.codec.masking import SEQUEL
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError
@@ -21,6 +24,9 @@ from result_backends.integrations.celery.translation import name_of
 
 #: The key of ``extra`` that holds the recipe.
 KEY = "rerun"
+
+#: The option in which a callback that could not be sent has its members' values.
+UNSENT_VALUES = "rb_values"
 
 #: The beginnings of headers that tell of one delivery or one trace, and not of the task.
 _PASSING_HEADERS = (
@@ -86,6 +92,53 @@ def _follows_with_credential(app: Any, sequel: Mapping[str, Any]) -> bool:
         if hiding.passes_credential(app, each, option):
             return True
     return bool(sequel) and has_credential(None, (), sequel, None)
+
+
+def _first_task_of(callback: Any) -> Any:
+    """Return the signature that sending a callback begins with, holding all that follows it."""
+    if callback.subtask_type != "chain":
+        return callback
+    rest = dict(callback.options)
+    before = [rest.pop(name, None) for name in ("root_id", "parent_id", "link_error")]
+    after = [rest.pop(name, None) for name in ("task_id", "group_id", "chord")]
+    index = rest.pop("group_index", None)
+    steps, _ = callback.prepare_steps(
+        callback.args, {}, callback.tasks, *before, callback.app, *after, group_index=index
+    )
+    if link := rest.pop("link", None):
+        steps[0].extend_list_option("link", link)
+    first = steps.pop()
+    return first.set(**{**rest, "chain": [*(rest.get("chain") or ()), *steps]})
+
+
+def for_callback(
+    app: Any, setup: Setup, callback: Any, values: list[Any]
+) -> Mapping[str, Any] | None:
+    """Return what a chord's callback keeps of the one message that the broker did not take."""
+    inherited, callback = lineage.of_callback(callback), _first_task_of(callback)
+    if callback.subtask_type:  # of a group's messages, the broker may have taken some
+        return None
+    options = callback.options
+    sent = deliveries.Sent(inherited.workflow_at or 0, "", inherited.workflow_at or 0)
+    route = {name: options.get(name) for name in ("exchange", "routing_key", "priority")}
+    if not route["exchange"]:
+        route["routing_key"] = getattr(options.get("queue"), "name", options.get("queue"))
+    headers = {**(options.get("headers") or {}), deliveries.SENT: sent.to_text()}
+    request = Context(
+        {name: options.get(name) for name in (*_OPTIONS.values(), "chain", "chord")},
+        **{_SEQUELS[name]: maybe_list(options.get(name)) for name in ("link", "link_error")},
+        args=list(callback.args if callback.immutable else [values, *callback.args]),
+        kwargs=callback.kwargs,
+        options=options,
+        group=options.get("group_id"),
+        headers=headers | ({"tags": list(inherited.tags)} if inherited.tags else {}),
+        stamped_headers=options.get("stamped_headers"),
+        stamps=options,
+        timelimit=(options.get("time_limit"), options.get("soft_time_limit")),
+        hostname=this_process(),
+        delivery_info=route,
+    )
+    return message(app, setup, task_named(app, callback.task), request)
 
 
 def for_sweep(backend: Any, task: Any, request: Any) -> Message:

@@ -14,7 +14,8 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.exceptions import EncodeError
 from kombu.serialization import dumps
 
-from result_backends._actions.actions import BrokerError, Refused, Sending
+from result_backends._actions.results import Refused
+from result_backends._actions.retrying import BrokerError, Sending
 from result_backends._model import root_of
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn

@@ -27,6 +27,8 @@ class Step(NamedTuple):
     after: str | None = None
     #: Whether it is a member of a chord, begun or not.
     in_chord: bool = False
+    #: What it keeps of its message, if it fails because the broker did not take that.
+    message: Mapping[str, Any] | None = None
 
     @property
     def is_awaited(self) -> bool:
@@ -54,7 +56,7 @@ class Step(NamedTuple):
         request.id, request.group = self.task_id, request.get("group_id")
         request.parent_id = self.after or request.parent_id
         setattr(request, OPTION, lineage.with_tags_in(self.options.get("headers")))
-        request.rb_is_unsent = True
+        request.rb_is_unsent, request.rb_message = True, self.message
         return request
 
 

@@ -26,6 +26,7 @@ from result_backends._model import Change, Record
 from result_backends._model.unsent import outlasts_failure
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, warn_of_refusal
+from result_backends._runtime.process import this_process
 from result_backends._spool import spool_of
 from result_backends.codec.masking import SEQUEL
 from result_backends.codec.printing import sketched
@@ -169,7 +170,7 @@ class Writing:
         engine, setup = self._engine, self._setup
         run = run_for(engine, setup, task_id, request)
         extra = self.rb_extra_for(request, state, run) if meta is None else _extra_in(meta)
-        message = None
+        message = getattr(request, "rb_message", None)
         if run and state == states.FAILURE and "args" not in extra:
             task = task_named(self.app, run.request.task)
             message = recipes.message(self.app, setup, task, run.request)
@@ -226,6 +227,10 @@ class Writing:
                 engine.service(Thinning).get().add(task_id)  # which its child had no time for
             return record
         terms = self._terms_without_run(task_id, state, request, starts)
+        if message and state == states.FAILURE:  # of a callback that this worker could not send
+            terms = terms._replace(
+                fields={**terms.fields, "worker": this_process()}, message=message
+            )
         change = changes.state(
             *(engine, task_id, result, state, traceback, name_of(request), extra, expires),
             if_state=states.PENDING if getattr(request, "rb_if_pending", False) else None,

@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.loader import render_to_string
 from django.urls import reverse
 
-from result_backends._actions.actions import Broker
+from result_backends._actions.retrying import Broker
 from result_backends._display.query import query_string
 from result_backends._display.viewer import Viewer
 from result_backends._engine.proxy import pinned

@@ -14,6 +14,7 @@ from result_backends.stores.redis.scripts import GROUP_ADD, milliseconds
 def add(keyspace: Keyspace, group: str, member: str, payload: bytes, ttl: float | None) -> int:
     """Add a member unless it is there, and return the number of members."""
     key, field = keyspace.group_prefix + utf8(group), utf8(member)
+    keyspace.begin()
     return transactions.run_either(
         keyspace,
         GROUP_ADD,

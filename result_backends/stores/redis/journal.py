@@ -46,7 +46,7 @@ class RedisJournal:
     ) -> bool:
         """Add entries if the record passes ``guard``, which ``accepts`` is in Python."""
         keyspace = self._keyspace
-        key, channels = keyspace.key(task_id), keyspace.servers.get().channels
+        key, channels = keyspace.key(task_id), keyspace.begin().channels
         arguments = [channels, b"%d" % limit, *guard]
         for seq, token, data in entries:
             arguments += b"%d" % seq if seq else b"", token.to_bytes(8) + data

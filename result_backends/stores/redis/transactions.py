@@ -54,19 +54,7 @@ def run_either(
     transaction: Callable[[Watched], int],
     replicas: Replicas | None,
 ) -> int:
-    """Make one attempt with the script if this user may, or else with the transaction."""
-    keyspace.begin()
-    return run_within_attempt(keyspace, script, call, transaction, replicas)
-
-
-def run_within_attempt(
-    keyspace: Keyspace,
-    script: Script,
-    call: Command,
-    transaction: Callable[[Watched], int],
-    replicas: Replicas | None,
-) -> int:
-    """Do as ``run_either`` does, in the time of an attempt that has begun."""
+    """Run the script if this user may, or else the transaction, in an attempt that has begun."""
     servers = keyspace.servers.get()
     try:
         if keyspace.runs_scripts:

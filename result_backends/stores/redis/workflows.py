@@ -51,7 +51,7 @@ def enter(keyspace: Keyspace, steps: Iterable[Step]) -> None:
             transactions.enlist, key=key, members=members, oldest=oldest, ttl=lifetime
         )
         with suppress(NoPermissionError):
-            transactions.run_within_attempt(keyspace, ENLIST, call, instead, None)
+            transactions.run_either(keyspace, ENLIST, call, instead, None)
 
 
 def remove(keyspace: Keyspace, steps: Iterable[Step]) -> None:

@@ -11,7 +11,8 @@ from celery.app.task import Context
 from kombu.exceptions import OperationalError
 
 from result_backends._actions import targets
-from result_backends._actions.actions import BrokerError, Operator
+from result_backends._actions.actions import Operator
+from result_backends._actions.retrying import BrokerError
 from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.testing.contract.helpers import PATIENCE, eventually, together
 from tests.support.celery_tasks import echo, fails_until, make_app

@@ -11,7 +11,8 @@ from celery.exceptions import ChordError
 from kombu.exceptions import OperationalError
 
 from result_backends._actions import targets
-from result_backends._actions.actions import BrokerError, Operator
+from result_backends._actions.actions import Operator
+from result_backends._actions.retrying import BrokerError
 from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.testing.contract.helpers import eventually, together
 from tests.support.celery_workers import celery_command
@@ -297,3 +298,16 @@ def test_a_task_that_its_worker_lacked_can_be_retried_once_a_worker_has_it(fleet
     fleet.know("new")
     assert fleet.retry(failure.task_id) == [None]
     eventually(lambda: fleet.meta(result.parent).attempt == 2, PATIENCE)
+
+
+@on_one_store
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_a_callback_that_the_broker_did_not_take_is_sent_with_its_values(fleet, is_followed):
+    inner = chord([fleet.step("a"), fleet.step("b")], fleet.step("unsendable"))
+    member = inner | fleet.step("c") if is_followed else inner
+    result = chord([member, fleet.step("d")], fleet.step("sum")).delay()
+    failure = fleet.ended(result).first_failure
+    assert (failure.name, "Callback error" in str(failure.result)) == ("step", True)
+    assert fleet.resume(result).status == "SUCCESS"
+    assert fleet.meta(result).result == [["a", "b"], "d"]
+    assert set(runs(fleet).values()) == {1}
