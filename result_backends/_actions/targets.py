@@ -102,12 +102,19 @@ def matching(
 def of_workflows(engine: Engine, action: Action, task_ids: Iterable[str]) -> list[Target]:
     """Return the tasks that ``action`` applies to in these tasks' workflows, as they were sent."""
     found: dict[str, Target] = {}
+    sent_anew = set[str]()  # by the code of a task that is itself to be retried
     for task_id in task_ids:
         if task_id not in found:
             heads = reading.records(engine, task_id)[1]
             found |= {head.task_id: target_of(engine, head) for head in heads}
+            for head in heads:
+                parent = found.get(head.parent_id or "")
+                has_failed = parent and parent.state == FAILURE and not parent.never_ran
+                if has_failed or head.parent_id in sent_anew:
+                    sent_anew.add(head.task_id)
     if action == "retry":
-        return [target for target in found.values() if target.state == FAILURE]
+        failures = (target for target in found.values() if target.state == FAILURE)
+        return [each for each in failures if each.never_ran or each.task_id not in sent_anew]
     ended = ended_states(engine) if action == "cancel" else frozenset()
     return [target for target in found.values() if target.state not in ended]
 

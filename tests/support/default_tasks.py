@@ -92,6 +92,8 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         return app.signature(value).delay().id
     if then == "return random bytes":
         return random.Random(0).randbytes(value)
+    if then == "return an object":
+        return object()
     if then == "drop the chain":
         self.request.chain = None
     return label if value is None else value

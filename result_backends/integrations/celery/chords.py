@@ -7,7 +7,6 @@ to, so a rerun need not know whether the chord has failed yet.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -28,7 +27,7 @@ from result_backends.events import logger
 from result_backends.integrations.celery import lineage, members
 from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
 from result_backends.integrations.celery.internals import publisher
-from result_backends.integrations.celery.members import Finished, Member, Note
+from result_backends.integrations.celery.members import Member, Note
 from result_backends.integrations.celery.recipes import UNSENT_VALUES
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.resuming import wait_again
@@ -52,7 +51,6 @@ class Chord:
         self._id = group_id
         self._expires = expires
         self._relay = relay
-        self._finished = False
         self.group = self.round(0)
 
     def round(self, number: int, options: CallOptions | None = None) -> Group:
@@ -93,7 +91,7 @@ class Chord:
         if (stored := (group or self.round(number)).note()) is None:
             return None
         found = self._codec.result(self._id, stored)
-        return Note(found[0], [Finished(*each) for each in found[1]]) if number else Note(found)
+        return Note.from_data(found) if number else Note(found)
 
     # Reports.
 
@@ -109,19 +107,9 @@ class Chord:
         self, task_id: str, payload: bytes, chord: Any, options: CallOptions = OPTIONAL
     ) -> None:
         """Add a report to its round. By default this gives up soon in an outage."""
-        number = lineage.of_callback(chord).round
-        group = self.round(number, options)
-        try:
-            if claim := group.report(task_id, payload):
-                with claim:
-                    self._finish(chord, claim, group)
-                    self._finished = True
-        except BackendError:
-            if not (self._finished and self._relay):
-                raise
-            # Another report would send the callback again, so this waits for the store.
-            confirm = self.round(number).confirm_claim
-            spawn("chord", partial(self._backend.tenants.binding(), confirm))
+        group = self.round(lineage.of_callback(chord).round, options)
+        if claim := group.report(task_id, payload):
+            self._end_round(chord, claim, group)
 
     def _deliver_or_relay(self, relay: Relay, task_id: str, payload: bytes, chord: Any) -> None:
         """Go on until either the store or the broker has the report."""
@@ -139,8 +127,34 @@ class Chord:
 
     # The end of a round.
 
-    def _finish(self, chord: Any, claim: GroupClaim, group: Group) -> None:
-        """Send the callback with the members' values, or fail it."""
+    def _end_round(self, chord: Any, claim: GroupClaim, group: Group) -> None:
+        """Act on a full round just once, whatever the store does afterwards."""
+        has_acted, later = False, None
+
+        def complete() -> None:
+            self._catch_up(later)
+            self.round(lineage.of_callback(chord).round).confirm_claim()
+
+        try:
+            with claim:
+                later, has_acted = self._finish(chord, claim, group), True
+                self._catch_up(later)
+        except BackendError:
+            if not (has_acted and self._relay):
+                raise
+            # Another report would send the callback or its errbacks again, so this waits.
+            spawn("chord", partial(self._backend.tenants.binding(), complete))
+
+    def _catch_up(self, callback: Any) -> None:
+        """See to a round that has just been opened, if its members were sent again before that."""
+        if callback:
+            group = self.round(lineage.of_callback(callback).round)
+            self._wait_again(callback, group)
+            if claim := group.claim_if_full():
+                self._end_round(callback, claim, group)
+
+    def _finish(self, chord: Any, claim: GroupClaim, group: Group) -> Any:
+        """Send the callback with the values, or fail it. Return that of any next round."""
         callback = maybe_signature(chord, app=self._backend.app)
         inherited = lineage.of_callback(callback)
         payloads, note = claim.payloads(), self._note(inherited.round, group) or Note()
@@ -153,7 +167,7 @@ class Chord:
                 values = members.values_for_callback(self._backend.app, engine, reported, note)
                 with lineage.passing_on(inherited):
                     publisher(self._backend.app)(callback.delay, values)
-                return
+                return None
         except ChordError as exc:
             self._fail_callback(callback, exc, None)
         except Exception as exc:
@@ -161,7 +175,8 @@ class Chord:
             callback.options[UNSENT_VALUES] = values
             self._fail_callback(callback, ChordError(f"{stage} error: {exc!r}"), exc)
         else:
-            self._open_next_round(callback, reported, note)
+            return self._open_next_round(callback, reported, note)
+        return None
 
     def _fail_callback(self, callback: Any, error: ChordError, cause: object) -> None:
         try:
@@ -170,16 +185,13 @@ class Chord:
             logger.exception("chord %r raised: %r", self._id, error)
             self._backend.chord_error_from_stack(callback, error)
 
-    def _open_next_round(self, callback: Any, reported: list[Member], note: Note) -> None:
+    def _open_next_round(self, callback: Any, reported: list[Member], note: Note) -> Any:
         """Fail the callback, unless each member that failed has been sent again already."""
-        failed, done = (
-            [each for each in reported if each.has_failed],
-            members.finished_among(reported),
-        )
+        failed = [each for each in reported if each.has_failed]
         inherited, later = lineage.of_callback(callback), in_later_round(callback)
         group = self.round(inherited.round + 1)
         with suppress(EncodeError):  # then it cannot be resumed
-            group.set_note(self._encoded([note.shape, list(map(list, [*note.finished, *done]))]))
+            group.set_note(self._encoded(note.after(reported).to_data()))
             group.set_size(len(failed))
         error = ChordError(f"Dependency {failed[0].task_id} raised {failed[0].value!r}")
         if group.is_under_way():
@@ -189,32 +201,31 @@ class Chord:
             end_steps(self._backend, steps, error, states.FAILURE, lineage=inherited, stores=False)
         else:
             self._fail_callback(callback, error, failed[0].value)
-            self._wait_again(later, group)
-        if claim := group.claim_if_full():
-            with claim:
-                self._finish(later, claim, group)
+        return later
 
     # Resuming. A member that is sent again has a callback for the round that it is to report to.
 
     def obstacle(self, callback: Any) -> str | None:
         """Return why the chord could not go on if a member reported with this callback."""
-        if (finished := self._finished_before(lineage.of_callback(callback).round)) is None:
+        if (note := self._note_so_far(lineage.of_callback(callback).round)) is None:
             return "its chord has ended without it, or has expired"
-        if task_id := members.first_missing(self._engine, finished):
+        if note.cancelled:
+            return f"its chord cannot go on, as {note.cancelled} was cancelled"
+        if task_id := members.first_missing(self._engine, note.finished):
             return f"its chord needs the value of {task_id}, which has expired or is not stored"
         return None
 
-    def _finished_before(self, number: int) -> Sequence[Finished] | None:
+    def _note_so_far(self, number: int) -> Note | None:
         for each in range(number, 0, -1):
             has_ended = self.round(each - 1).confirmed()  # first, since its note comes before that
             if note := self._note(each):
-                return note.finished
+                return note
             if has_ended:
                 return None
         if not (number and self.group.is_open()):
             return None
         payloads = list(self.group.read_members().values())
-        return members.finished_among(members.in_reports(self._codec, self._id, payloads))
+        return Note().after(members.in_reports(self._codec, self._id, payloads))
 
     def expect_again(self, member: Step) -> None:
         """Take note that a member has been sent again. Once all have, the callback waits again."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from celery import states
 from celery.exceptions import BackendError, ChordError, Retry, TaskRevokedError, WorkerLostError
+from celery.result import GroupResult
 
 from result_backends import errors
 from result_backends._engine.changes import WAS_DELETED
@@ -43,6 +44,13 @@ def _is_stored(reason: Any, has_result: bool) -> bool:
     return has_result and reason != WAS_DELETED
 
 
+class _Unsent(GroupResult):  # type: ignore[misc]
+    """Stands for a group that was never sent, and that a resume may yet send."""
+
+    def revoke(self, *args: Any, **keywords: Any) -> None:
+        """Do nothing, or the workers would discard these tasks for hours."""
+
+
 class Ending(Writing):
     """Holds the methods by which Celery ends a task. They end every step that cannot run now.
 
@@ -53,6 +61,17 @@ class Ending(Writing):
     get_task_meta: Callable[..., Any]
     rb_chord: Callable[..., Any]
     _call_task_errbacks: Callable[..., None]
+
+    def mark_as_done(
+        self, task_id: Any, result: Any, request: Any = None, *args: Any, **keywords: Any
+    ) -> Any:
+        """Store a result. If that fails, a rerun must not repeat what Celery has sent before it."""
+        try:
+            return super().mark_as_done(task_id, result, request, *args, **keywords)  # type: ignore[misc]
+        except Exception:
+            if request and (run := run_for(self._engine, self._setup, task_id, request)):
+                run.request.rb_has_sent_on = True
+            raise
 
     def mark_as_failure(
         self,
@@ -179,6 +198,15 @@ class Ending(Writing):
 
     def _fail_chain(self, chain: Any, exc: Any, *args: Any, **keywords: Any) -> None:
         """Do nothing. Celery 5.7 calls this for a chord's error, which ends its steps below."""
+
+    def _handle_group_chord_error(self, group_callback: Any, *args: Any, **keywords: Any) -> Any:
+        """Fail the tasks of a callback that is a group, as Celery does from 5.6 on."""
+        unsent = _Unsent(None, group_callback.freeze().results, app=self.app)
+        group_callback.freeze = lambda: unsent
+        try:
+            return super()._handle_group_chord_error(group_callback, *args, **keywords)  # type: ignore[misc]
+        finally:
+            del group_callback.freeze
 
     def chord_error_from_stack(self, callback: Any, exc: Any = None) -> Any:
         """Fail a chord's callback, and with it all that the callback holds or is followed by."""

@@ -16,8 +16,8 @@ from result_backends.codec.jsonable import jsonable
 from result_backends.codec.masking import MASKED_ARGS
 from result_backends.codec.secret_texts import holds_secrets
 from result_backends.integrations._messages import masked_places, named_arguments
-from result_backends.integrations.celery import lineage
-from result_backends.integrations.celery.steps import steps_of, task_named
+from result_backends.integrations.celery import lineage, signatures
+from result_backends.integrations.celery.steps import task_named
 from result_backends.urls import MASK
 
 #: A message's header that holds what to show in place of ``args``, ``kwargs``, both or neither.
@@ -172,11 +172,12 @@ def enough_to_fail(
 
 def public_errbacks(app: Any, given: Any, redacted: Callable[[str, Any], Any]) -> list[Any]:
     """Return the errbacks that may be stored with their arguments, without which none can run."""
-    return [errback for errback in maybe_list(given) or () if _is_public(app, errback, redacted)]
+    errbacks = signatures.copied(maybe_list(given) or ())
+    return [errback for errback in errbacks if _is_public(app, errback, redacted)]
 
 
 def _is_public(app: Any, errback: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
-    parts = (step.signature for step in steps_of([errback]))
+    parts = (part for _, part in signatures.each_in({"link_error": errback}))
     return not holds_secrets([errback], ()) and not any(
         passes_credential(app, part, "link_error") or is_withheld(part, redacted) for part in parts
     )
@@ -192,9 +193,12 @@ def passes_credential(app: Any, signature: Mapping[str, Any], option: str) -> bo
 
 def is_withheld(signature: Mapping[str, Any], redacted: Callable[[str, Any], Any]) -> bool:
     """Return whether a signature has arguments that its sender hid, or that ``redact`` changes."""
-    return any(
-        signature["options"].get(f"{name}repr") is not None
-        or jsonable(redacted(name, signature[name])) != jsonable(signature[name])
-        for name in _PARTS
-        if signature[name]
-    )
+    own = signatures.own_parts(signature)
+    for name in _PARTS:
+        # A chain, a group or a chord passes its options on to its tasks.
+        is_hidden = own["options"].get(f"{name}repr") is not None
+        if is_hidden and (own.get(name) or own.get("subtask_type")):
+            return True
+        if own.get(name) and jsonable(redacted(name, own[name])) != jsonable(own[name]):
+            return True
+    return False

@@ -47,6 +47,21 @@ class Note(NamedTuple):
     #: How the header is nested, as ``GroupResult.as_tuple`` says, unless it is flat.
     shape: Any = None
     finished: Sequence[Finished] = ()
+    #: The id of a member that was cancelled, and so will never report again.
+    cancelled: str | None = None
+
+    def after(self, reported: Sequence[Member]) -> Note:
+        """Return the note for the round that follows these reports."""
+        done = [Finished(*each[:3], each.value is None) for each in reported if not each.has_failed]
+        cancelled = (each.task_id for each in reported if each.state == states.REVOKED)
+        return Note(self.shape, [*self.finished, *done], next(cancelled, self.cancelled))
+
+    def to_data(self) -> list[Any]:
+        return [self.shape, list(map(list, self.finished)), self.cancelled]
+
+    @classmethod
+    def from_data(cls, data: Sequence[Any]) -> Note:
+        return cls(data[0], [Finished(*each) for each in data[1]], data[2])
 
 
 def report_of(codec: Codec, request: Any, state: str, result: Any) -> bytes:
@@ -68,10 +83,6 @@ def in_reports(codec: Codec, group_id: str, payloads: Sequence[bytes]) -> list[M
 
 def _order(member: Member) -> tuple[float, int]:
     return math.inf if member.place is None else member.place, member.at
-
-
-def finished_among(members: Sequence[Member]) -> list[Finished]:
-    return [Finished(*each[:3], each.value is None) for each in members if not each.has_failed]
 
 
 def first_missing(engine: Engine, finished: Sequence[Finished]) -> str | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 from celery import states
 from celery.app.task import Context
@@ -22,6 +22,8 @@ from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.steps import task_named
 from result_backends.integrations.celery.translation import name_of
 
+_P = ParamSpec("_P")
+
 #: The key of ``extra`` that holds the recipe.
 KEY = "rerun"
 
@@ -38,6 +40,10 @@ _HAS_CREDENTIAL = (
     "its arguments were not stored, as one may be a credential. To store such, set "
     "result_extended = True"
 )
+_IS_UNKNOWN = (
+    "its worker had no task of that name, so its arguments were not stored. To store such, set "
+    "result_extended = True"
+)
 _SEQUEL_HAS_CREDENTIAL = (
     "what follows it was not stored, as an argument there may be a credential. To store such, set "
     "result_extended = True"
@@ -49,6 +55,20 @@ _OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"}
 _SEQUELS = {"chain": "chain", "chord": "chord", "link": "callbacks", "link_error": "errbacks"}
 
 
+def _or_why_not(make: Callable[_P, dict[str, Any]]) -> Callable[_P, dict[str, Any]]:
+    """Keep a message that is too deep or malformed from costing its task the outcome."""
+
+    @wraps(make)
+    def guarded(*args: _P.args, **keywords: _P.kwargs) -> dict[str, Any]:
+        try:
+            return make(*args, **keywords)
+        except (AttributeError, LookupError, RecursionError, TypeError) as exc:
+            return {KEY: f"its message could not be stored ({type(exc).__name__})"}
+
+    return guarded
+
+
+@_or_why_not
 def message(app: Any, setup: Setup, task: Any, request: Any) -> dict[str, Any]:
     """Return what a failure keeps of its message without ``result_extended``: all, or why not."""
     if setup.extended is False:
@@ -59,6 +79,8 @@ def message(app: Any, setup: Setup, task: Any, request: Any) -> dict[str, Any]:
         return {KEY: "its sender hid its arguments"}
     stamps = {name: (request.stamps or {}).get(name) for name in request.stamped_headers or ()}
     headers = {**(request.headers or {}), **stamps}
+    if task is None and request.args:
+        return {KEY: _IS_UNKNOWN}
     is_unnamed = _has_unnamed_arguments(task, request.args, request.kwargs)
     if is_unnamed or has_credential(task and task.run, request.args, request.kwargs, headers):
         return {KEY: _HAS_CREDENTIAL}
@@ -80,6 +102,8 @@ def _has_unnamed_arguments(task: Any, args: Any, kwargs: Any) -> bool:
 def _sequel_of(request: Any) -> dict[str, Any]:
     """Return the signatures that are to follow a task, as options of ``apply_async``."""
     found = {option: getattr(request, name, None) for option, name in _SEQUELS.items()}
+    if getattr(request, "rb_has_sent_on", False):
+        del found["chain"], found["link"]
     return {option: signatures.copied(each) for option, each in found.items() if each}
 
 
@@ -91,7 +115,9 @@ def _follows_with_credential(app: Any, sequel: Mapping[str, Any]) -> bool:
             return True
         if hiding.passes_credential(app, each, option):
             return True
-    return bool(sequel) and has_credential(None, (), sequel, None)
+        if has_credential(None, (), signatures.own_parts(each), None):
+            return True
+    return False
 
 
 def _first_task_of(callback: Any) -> Any:
@@ -164,6 +190,7 @@ def for_sweep(backend: Any, task: Any, request: Any) -> Message:
     )
 
 
+@_or_why_not
 def recipe(
     request: Any, extra: Mapping[str, Any], codec: Codec, sequel: dict[str, Any] | None = None
 ) -> dict[str, Any]:
@@ -174,8 +201,7 @@ def recipe(
         return {KEY: "no worker ran it"}
     items: dict[str, Any] = {KEY: _options_of(request, extra)}
     if sequel := _sequel_of(request) if sequel is None else sequel:
-        tasks = (each for _, each in signatures.each_in(sequel) if not each.get("subtask_type"))
-        if any(hiding.is_withheld(each, codec.redacted) for each in tasks):
+        if any(hiding.is_withheld(each, codec.redacted) for _, each in signatures.each_in(sequel)):
             return {KEY: "the arguments of what follows it are hidden or redacted"}
         sent = deliveries.sent_of(request)
         items[SEQUEL] = {"options": sequel, "sent_at": sent.at, "workflow_at": sent.workflow_at}

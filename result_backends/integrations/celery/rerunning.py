@@ -25,7 +25,7 @@ from result_backends.integrations.celery import connections, lineage, recipes, r
 from result_backends.integrations.celery.deliveries import RERUN, Sent
 from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.sending import RERUN_HEADER
-from result_backends.integrations.celery.signatures import in_later_round
+from result_backends.integrations.celery.signatures import LINKS, in_later_round
 from result_backends.integrations.celery.translation import Meta
 from result_backends.meta import TaskMeta, parts_of
 
@@ -137,7 +137,10 @@ class CeleryBroker:
         """Return the options by which the task's workflow goes on, or raise ``Refused``."""
         if not isinstance(backend, Ending):
             raise Refused("its workflow cannot go on, as this app's backend is not rb+")
-        later = {name: in_later_round(each) for name, each in sequel.get("options", {}).items()}
+        later = {
+            name: each if name in LINKS else in_later_round(each)
+            for name, each in sequel.get("options", {}).items()
+        }
         request, engine = _request_for(meta, options | later), backend.rb_setup.engine
         if request.chain and resuming.has_gone_on(engine, request, sequel["sent_at"]):
             return {name: later[name] for name in later.keys() - {"chain", "link"}}

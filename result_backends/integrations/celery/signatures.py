@@ -13,6 +13,23 @@ Signature = Mapping[str, Any]
 SEQUELS = "chain", "chord", "link", "link_error"
 #: The keywords under which a chain, a group or a chord holds its tasks.
 _PARTS = "tasks", "header", "body"
+#: The options whose tasks get no state when the task before them fails.
+LINKS = "link", "link_error"
+
+
+def whole(given: Signature | str) -> Signature:
+    """Return a signature, for which Celery also takes a task's name."""
+    if isinstance(given, str):
+        return {"task": given, "args": (), "kwargs": {}, "options": {}}
+    return given
+
+
+def own_parts(signature: Signature) -> dict[str, Any]:
+    """Return a signature without the signatures that it holds or is linked to."""
+    own = dict(signature)
+    for part, names in _holders(signature):
+        own[part] = {key: item for key, item in (own.get(part) or {}).items() if key not in names}
+    return own
 
 
 def _holders(signature: Signature) -> list[tuple[str, tuple[str, ...]]]:
@@ -30,13 +47,17 @@ def each_in(holder: Mapping[str, Any], names: tuple[str, ...] = SEQUELS) -> Iter
 
 
 def copied(found: Any, change: Callable[[dict[str, Any]], None] | None = None) -> Any:
-    """Return a signature, or a list of them, as plain data. ``change`` gets each one's options."""
-    if not isinstance(found, Mapping):
+    """Return a signature, or a list of them, as plain data.
+
+    ``change`` gets the options of each one that is not behind a link.
+    """
+    if not isinstance(found := whole(found), Mapping):
         return [copied(each, change) for each in found]
     copy = {**found, "args": list(found.get("args") or ())}
     for part, names in _holders(found):
         given = found.get(part) or {}
-        copy[part] = {**given, **{n: copied(given[n], change) for n in names if given.get(n)}}
+        inner = {n: copied(given[n], None if n in LINKS else change) for n in names if given.get(n)}
+        copy[part] = {**given, **inner}
     if change:
         change(copy["options"])
     return copy

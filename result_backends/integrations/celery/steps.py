@@ -11,7 +11,7 @@ from celery.utils.functional import maybe_list
 
 from result_backends._model import LONGEST_ID
 from result_backends.integrations.celery.lineage import OPTION, Lineage
-from result_backends.integrations.celery.signatures import Signature
+from result_backends.integrations.celery.signatures import Signature, whole
 
 #: The options by which a task reports to a chord.
 _MEMBERSHIP = "chord", "group_id", "group_index"
@@ -63,7 +63,7 @@ class Step(NamedTuple):
 def steps_of(signatures: Iterable[Signature] | None) -> Iterator[Step]:
     """Yield each task in these signatures, however deeply they are nested, in their order."""
     for signature in signatures or ():
-        yield from _steps(signature, Step({}, {}), True)
+        yield from _steps(whole(signature), Step({}, {}), True)
 
 
 def later_steps(chain: Any, after: str | None) -> Generator[Step, None, str | None]:
@@ -121,7 +121,8 @@ def leave_errbacks_to_outer_chords(callback: Signature) -> None:
     def holders(signature: Signature) -> list[Any]:
         return [signature.get("options") or {}, *(step.options for step in steps_of([signature]))]
 
-    def call(errback: Signature) -> tuple[Any, ...]:
+    def call(given: Signature) -> tuple[Any, ...]:
+        errback = whole(given)
         return errback["task"], list(errback["args"]), errback["kwargs"]
 
     outer = [step.membership["chord"] for step in steps_of([callback]) if step.membership]

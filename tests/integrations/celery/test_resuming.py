@@ -239,6 +239,7 @@ def test_a_rerun_that_cannot_be_made_changes_nothing(fleet):
         (lambda f: f.app.signature("sign_in", kwargs={"password": "hunter2"}), "a credential"),
         (lambda f: f.app.signature("elsewhere", ["hunter2"]), "may be a credential"),
         (lambda f: f.step("b", "hunter2").set(argsrepr="(...)"), "hidden or redacted"),
+        (lambda f: chord([f.step("b", "hunter2")], f.step("y")).set(argsrepr="()"), "hidden or"),
         (lambda f: f.step("b").set(headers={"authorization": "hunter2"}), "may be a credential"),
     ],
 )
