@@ -8,6 +8,7 @@ import reprlib
 from typing import Any, NamedTuple
 
 from result_backends._model import FAILURE, OMITTED
+from result_backends._model.unsent import failed_unsent
 from result_backends.codec.jsonable import jsonable
 from result_backends.codec.masking import masked_outline
 from result_backends.codec.printing import abridge, printed
@@ -80,6 +81,12 @@ def summary(meta: TaskMeta) -> str:
     if has_value(meta, task["result"]):
         return shown(task["result"], brief=True)
     return "(cannot decode)" if task["decode_error"] else ""
+
+
+def never_ran(meta: TaskMeta) -> bool:
+    """Return whether a task is a step that failed without running."""
+    record = parts_of(meta)[1]
+    return record is not None and failed_unsent(record)
 
 
 def run_time(meta: TaskMeta) -> float | None:

@@ -25,7 +25,7 @@ from result_backends._model import (
     Record,
     run_start,
 )
-from result_backends._model.unsent import never_ran
+from result_backends._model.unsent import first_queued_at, never_ran
 from result_backends._runtime import clock
 from result_backends._workflows import reading, tree, turns
 from result_backends.errors import ConfigurationError
@@ -58,7 +58,7 @@ class Row:
     never_ran: bool = False
     was_retried: bool = False
     count: int = 1
-    #: When it began to wait and to run, and when that ended or now. None has not come yet.
+    #: When it began to wait and to run, and when that ended or now. None is not known, or to come.
     queued_at: int | None = None
     started_at: int | None = None
     ended_at: int | None = None
@@ -90,7 +90,7 @@ class Row:
         if self.never_ran and self.state != PENDING:
             return "never ran"
         if self.queued_at is None and self.started_at is None:
-            return "waits for its turn"
+            return "" if self.state in _ENDED else "waits for its turn"
         if self.meta is None:
             return "" if self.ran is None else f"ran within {span(self.ran)}"
         times = {"queued": self.waited, "ran": self.ran}
@@ -161,7 +161,7 @@ class WorkflowView:
         meta = self._engine.meta(record.task_id, record)
         row = Row(record.name, record.state, min(node.depth, _DEEPEST), node.starts_branch, meta)
         row.never_ran, row.was_retried = never_ran(record), _has_earlier_attempts(meta)
-        row.queued_at = self._queued_at(record)
+        row.queued_at = self._queued_at(record, row.was_retried)
         if row.queued_at and record.state == PENDING:
             due_at = turns.due_at(self._engine, record, row.queued_at)
             row.queued_at = due_at if due_at == row.queued_at or due_at < self._now else None
@@ -171,17 +171,16 @@ class WorkflowView:
             row.ended_at = record.updated_at if record.state in _ENDED else self._now
         return row
 
-    def _queued_at(self, record: Record) -> int | None:
-        """Return when a task entered its queue, which for a later step is not its creation."""
+    def _queued_at(self, record: Record, was_retried: bool) -> int | None:
+        """Return when a task's present attempt entered its queue, if the records tell that."""
         parent, start = self._by_id.get(record.parent_id or ""), run_start(record)
         if never_ran(record):
             is_due = record.state == PENDING and parent and parent.state == SUCCESS
             return parent.updated_at if parent and is_due and not self._in_chord(parent) else None
         if record.state == RETRY or (record.state == PENDING and start):
             return record.updated_at  # it waits for its next attempt
-        is_step = parent and record.created_at < (run_start(parent) or 0)
-        sent_at = parent.updated_at if parent and is_step else record.created_at
-        return min(sent_at, start or sent_at)
+        sent_at = None if was_retried else first_queued_at(record, parent)
+        return sent_at and min(sent_at, start or sent_at)
 
     def _add_attempts(self) -> None:
         """Note when earlier attempts failed. The wait that is shown is the last attempt's."""
@@ -200,12 +199,18 @@ class WorkflowView:
 
 
 def _note_attempts(row: Row, journal: Iterable[Entry]) -> None:
+    """Note the earlier failures, and the start of the last wait if an entry marks that."""
+    queued_at = None
     for entry in journal:
         at = round(entry.at.timestamp() * 1e6)
         if entry.state in (PENDING, RETRY, FAILURE) and at <= (row.started_at or at):
             row.failed_at += [at] * (entry.state != PENDING)
-            if row.queued_at and row.failed_at:
-                row.queued_at = max(row.queued_at, at)
+            # A failure may have lain there for any time before it was retried.
+            queued_at = at if row.failed_at and entry.state != FAILURE else None
+        elif entry.state in (PENDING, RETRY):  # it was stored after the attempt had begun
+            queued_at = None
+    if row.started_at:
+        row.queued_at = queued_at
 
 
 def _has_earlier_attempts(meta: TaskMeta) -> bool:

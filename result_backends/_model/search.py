@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from result_backends._model.checks import LONGEST_FIELD
 from result_backends._model.record import Record, root_of
+from result_backends._model.unsent import failed_unsent
 
 Position = tuple[int, str]
 Field = Literal["name", "state", "error_type"]
@@ -17,6 +18,8 @@ Field = Literal["name", "state", "error_type"]
 SAMPLE_MODULUS = 1_000_003
 #: Fewer characters, such as "add", would be the start of many a random id by chance.
 _SHORTEST_START = 4
+#: The optional fields that say how long a task waited and ran.
+TIMING_FIELDS = "run_started_at", "parent_id", "attempt", "past"
 
 
 class Query(NamedTuple):
@@ -70,7 +73,7 @@ class Search(NamedTuple):
     error_type: str | None = None
     worker: str | None = None
     queue: str | None = None
-    #: Take only one record in so many. It needs no payload, and of its fields only its times.
+    #: Take only one record in so many. It needs no payload, and only its ``TIMING_FIELDS``.
     sample: int | None = None
     #: Take only the tasks of this workflow, its root among them. No ``Finder`` is given this.
     root_id: str | None = None
@@ -78,6 +81,8 @@ class Search(NamedTuple):
     text: str | None = None
     #: Whether the steps of a tally are of ``updated_at``, in place of ``created_at``.
     steps_of_updates: bool = False
+    #: Whether to leave out the failures of steps that never ran.
+    own_failures: bool = False
 
     def query(self) -> Query:
         """Return as much of this search as a store's ``_list`` can apply."""
@@ -108,6 +113,7 @@ class Search(NamedTuple):
             and self.worker in (None, record.worker)
             and self.queue in (None, record.queue)
             and self.root_id in (None, root_of(record))
+            and not (self.own_failures and failed_unsent(record))
             and (self.text is None or TextMatch.of(self.text).takes(record))
         )
 

@@ -6,8 +6,9 @@ tells one sending of a workflow from another with the same ids.
 
 from __future__ import annotations
 
-from result_backends._model.past import last_seq
-from result_backends._model.record import NOT_SENT, Record, RunInfo, last_write_time
+from result_backends._model.past import last_attempt, last_seq
+from result_backends._model.record import NOT_SENT, Record, RunInfo, last_write_time, run_start
+from result_backends._model.states import FAILURE, SUCCESS
 
 #: No write for an unsent step comes after this one. Those that end it are numbered by their time.
 LAST_UNSENT_SEQ = 2**58
@@ -26,6 +27,34 @@ def workflow_time_of(record: Record) -> int:
 def never_ran(record: Record) -> bool:
     """Return whether a record is that of a later step which no worker has had."""
     return bool(record.run and record.run.series == NOT_SENT and not record.worker)
+
+
+def failed_unsent(record: Record) -> bool:
+    """Return whether a record is the failure of a step that never ran."""
+    return record.state == FAILURE and never_ran(record)
+
+
+def was_planned(record: Record) -> bool:
+    """Return whether a record shows that it was made for a step which had yet to be sent."""
+    return bool(workflow_time_of(record)) or last_attempt(NOT_SENT, record.past) >= 0
+
+
+def first_queued_at(record: Record, parent: Record | None) -> int | None:
+    """Return when a task first entered its queue, or None if these records cannot tell.
+
+    That is its creation, but a later step is created with its workflow and sent by its parent.
+    """
+    start, parents_start = record.started_at, parent and parent.started_at
+    is_older = parents_start and record.created_at < parents_start <= (start or parents_start)
+    if not (is_older or was_planned(record)):
+        return record.created_at
+    if parent is None or parent.state != SUCCESS:
+        return None
+    if start and start < (run_start(parent) or 0):  # the parent has run again since
+        return None
+    if (record.attempt or 1) > 1 and start == run_start(record):  # an operator has sent it
+        return None
+    return parent.updated_at
 
 
 def is_of_workflow(record: Record, workflow_at: int) -> bool:

@@ -16,12 +16,13 @@ from typing import NamedTuple
 from result_backends._engine.engine import Engine
 from result_backends._model import READY_STATES, REVOKED, STATES, Record, is_internal
 from result_backends._model.search import Search, Tally
+from result_backends._model.unsent import failed_unsent
 from result_backends._monitoring.labels import OTHER, Labels
 from result_backends._monitoring.queues import ENDED_STATES, Queues
 from result_backends._runs.leases import can_have_lease
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection, select
-from result_backends._search.timings import queue_and_run_time
+from result_backends._search.timings import Times, settled, times_of
 from result_backends._search.walking import batched, scan, searcher_of, store_search, walk
 from result_backends.errors import BackendError
 
@@ -45,7 +46,8 @@ _OPERATION = "metrics"
 class Figures:
     """Describes the tasks of one name. Times are microseconds."""
 
-    #: By state: all of its tasks, and those that finished within the window.
+    #: By state: all of its tasks, and those that finished within the window. A step that failed
+    #: without running is not among the latter.
     tasks: Counter[str] = field(default_factory=Counter)
     finished: Counter[str] = field(default_factory=Counter)
     #: How many wait for a worker, and the longest of those waits.
@@ -102,7 +104,9 @@ class CensusTaker:
             total.finished += figures.finished
             total.queued += figures.queued
             total.longest_wait = max(total.longest_wait, figures.longest_wait)
-            total.times += figures.times if label != OTHER else ()
+            if label != OTHER:
+                known = settled(self._engine, _OPERATION, count.samples[name])
+                total.times += [(each.queued, each.ran) for each in known]
         return dict(labelled)
 
 
@@ -112,6 +116,7 @@ class _Count:
     def __init__(self, engine: Engine, since: int) -> None:
         self._engine, self._since = engine, since
         self.names = defaultdict[str, Figures](Figures)
+        self.samples = defaultdict[str, list[Times]](list)
         #: The name of each running task that has a lease, by task id.
         self.leased: dict[str, str] = {}
         #: By name: no task that finished within the window was created before this.
@@ -134,7 +139,8 @@ class _Count:
 
     def by_the_store(self) -> bool:
         """Have the store count, and return whether it can."""
-        finished = Selection(Search(STEP, updated_since=self._since), READY_STATES)
+        search = Search(STEP, updated_since=self._since, own_failures=True)
+        finished = Selection(search, READY_STATES)
         try:
             every, recent = self._tally(select({}), 0), self._tally(finished, _CREATION_STEP)
         except BackendError:  # one query may take too long, where a page at a time does not
@@ -167,6 +173,7 @@ class _Count:
                 since=self._created_since[name],
                 updated_since=self._since,
                 sample=one_in,
+                own_failures=True,
             )
             for record in walk(self._engine, _OPERATION, Selection(search)):
                 self._offer_times(name, record)
@@ -188,7 +195,9 @@ class _Count:
             figures.tasks[record.state] += 1
             if record.state not in ENDED_STATES:
                 yield record
-            elif record.state in READY_STATES and record.updated_at >= self._since:
+            elif record.updated_at < self._since or failed_unsent(record):
+                continue
+            elif record.state in READY_STATES:
                 figures.finished[record.state] += 1
                 self._offer_times(name, record)
 
@@ -196,15 +205,13 @@ class _Count:
 
     def _offer_times(self, name: str, record: Record) -> None:
         """Give a task that ran to its end the same chance of being in the sample as any other."""
-        started_at = record.started_at
-        if not started_at or record.state not in READY_STATES or record.state == REVOKED:
+        if not record.started_at or record.state not in READY_STATES or record.state == REVOKED:
             return
-        queued, ran = queue_and_run_time(record, started_at)
         self._offered[name] += 1
-        if len(times := self.names[name].times) < SAMPLE_SIZE:
-            times.append((queued, ran))
+        if len(times := self.samples[name]) < SAMPLE_SIZE:
+            times.append(times_of(record))
         elif (place := self._random.randrange(self._offered[name])) < SAMPLE_SIZE:
-            times[place] = queued, ran
+            times[place] = times_of(record)
 
     def note_unfinished(self, records: Iterable[Record]) -> None:
         """Take note of the tasks that wait for a worker, and of those that have a lease."""

@@ -84,8 +84,12 @@ def count_states(engine: Engine, selection: Selection) -> dict[str, int]:
 
 
 def failures(engine: Engine, selection: Selection) -> list[FailureGroup]:
-    """Return the failures in groups by name and class of error, the largest group first."""
-    selection = Selection(selection.search, {FAILURE} & (selection.states or {FAILURE}))
+    """Return the failures in groups by name and class of error, the largest group first.
+
+    Steps that never ran are left out, since each only repeats the failure that stopped it.
+    """
+    own = selection.search._replace(own_failures=True)
+    selection = Selection(own, {FAILURE} & (selection.states or {FAILURE}))
     groups, newest = Tallies(["name", "error_type"]), dict[Any, tuple[int, str]]()
 
     def offer(record: Record) -> None:
@@ -123,7 +127,8 @@ def _examples(engine: Engine, search: Search, created_at: int) -> list[Record]:
 def first_failures(engine: Engine, search: Search) -> dict[tuple[str | None, ...], datetime]:
     """Return when each name and class of error first failed, whatever times the search asks for."""
     ever = search._replace(since=None, until=None, updated_since=None, updated_until=None)
-    tallies = _tallied(engine, "failures", Selection(ever, [FAILURE]), ["name", "error_type"])
+    own = Selection(ever._replace(own_failures=True), [FAILURE])
+    tallies = _tallied(engine, "failures", own, ["name", "error_type"])
     return {(key[0] or None, key[1] or None): time_of(each.first) for key, each in tallies.items()}
 
 

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from result_backends._config import parsing
 from result_backends._engine.engine import Engine
 from result_backends._model import FAILURE, SUCCESS, Record, is_internal, run_start
 from result_backends._model.search import Tally, is_in_sample
+from result_backends._model.unsent import first_queued_at
 from result_backends._search.filters import Selection
 from result_backends._search.statistics import Tallies
-from result_backends._search.walking import walk
+from result_backends._search.walking import batched, walk
 from result_backends.meta import Duration, Stats, Timing, time_of
 
 #: The percentiles of one name come from about this many tasks at most.
 SAMPLE_SIZE = 5000
+
+
+class Times(NamedTuple):
+    """Holds the microseconds that a task waited, if that is known, and that its last run took."""
+
+    queued: int | None
+    ran: int
+    #: Its record, for as long as its wait depends on that of its parent.
+    child: Record | None = None
 
 
 class _Times(NamedTuple):
@@ -25,8 +35,7 @@ class _Times(NamedTuple):
     #: The start of its step.
     start: int
     state: str
-    queued: int | None
-    ran: int
+    times: Times
 
 
 class _Sample:
@@ -44,16 +53,35 @@ class _Sample:
             self.times = [t for t in self.times if is_in_sample(t.created_at, self.one_in)]
 
     def offer(self, record: Record, start: int) -> None:
-        created_at, started_at = record.created_at, record.started_at
-        if started_at and is_in_sample(created_at, self.one_in):
-            queued, ran = queue_and_run_time(record, started_at)
-            self.times.append(_Times(created_at, start, record.state, queued, ran))
+        if record.started_at and is_in_sample(record.created_at, self.one_in):
+            times = times_of(record)
+            self.times.append(_Times(record.created_at, start, record.state, times))
 
 
-def queue_and_run_time(record: Record, started_at: int) -> tuple[int | None, int]:
-    """Return the microseconds that a task waited, if that is known, and that its last run took."""
-    queued = None if started_at == record.created_at else max(0, started_at - record.created_at)
-    return queued, max(0, record.updated_at - (run_start(record) or started_at))
+def times_of(record: Record) -> Times:
+    """Return the times of a task that has started. A later step's wait is left to ``settled``."""
+    started_at = record.started_at or record.updated_at
+    ran = max(0, record.updated_at - (run_start(record) or started_at))
+    if record.parent_id:
+        return Times(None, ran, record._replace(payload=b""))
+    return Times(_queue_time(record, None), ran)
+
+
+def settled(engine: Engine, operation: str, sample: Iterable[Times]) -> Iterator[Times]:
+    """Yield the same times, with the waits that only a parent's record can tell."""
+    for batch in batched(sample):
+        ids = {each.child.parent_id for each in batch if each.child and each.child.parent_id}
+        parents = engine.read_many(sorted(ids), operation, heads=True) if ids else {}
+        for queued, ran, child in batch:
+            parent = parents.get(child.parent_id or "") if child else None
+            yield Times(_queue_time(child, parent) if child else queued, ran)
+
+
+def _queue_time(record: Record, parent: Record | None) -> int | None:
+    started_at, queued_at = record.started_at, first_queued_at(record, parent)
+    if started_at is None or queued_at is None or started_at == queued_at == record.created_at:
+        return None
+    return max(0, started_at - queued_at)
 
 
 def percentile(ordered: Sequence[float], share: float) -> float:
@@ -102,6 +130,11 @@ class Measured:
                 groups.count(record)
                 self._samples[record.name or ""].count(1)
                 self._samples[record.name or ""].offer(record, groups.start_of(record))
+        for sample in self._samples.values():
+            known = settled(engine, "stats", [each.times for each in sample.times])
+            sample.times = [
+                each._replace(times=times) for each, times in zip(sample.times, known, strict=True)
+            ]
         self._tallies = {k: each for k, each in groups.tallies.items() if not is_internal(k[1])}
         #: The time of the latest write that is counted.
         self.last_write = max((tally.last for tally in self._tallies.values()), default=0)
@@ -124,9 +157,9 @@ class Measured:
                     name or None,
                     time_of(start) if in_steps else None,
                     dict(sorted(by_state.items())),
-                    _timing((each.queued for each in own), sampled),
-                    _timing((each.ran for each in own if each.state == SUCCESS), sampled),
-                    _timing((each.ran for each in own if each.state == FAILURE), sampled),
+                    _timing((each.times.queued for each in own), sampled),
+                    _timing((each.times.ran for each in own if each.state == SUCCESS), sampled),
+                    _timing((each.times.ran for each in own if each.state == FAILURE), sampled),
                 )
             )
         return rows

@@ -24,6 +24,7 @@ from result_backends._runs.queued import Queued
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection
 from result_backends._search.walking import searcher_of, walk
+from result_backends._workflows.tree import relinked
 from result_backends.meta import Workflow
 
 #: Microseconds after its last write in which a workflow that looks complete may yet gain a task.
@@ -111,7 +112,8 @@ def in_order(found: Iterable[Record]) -> list[Record]:
     That is the order of their creation, but a step never comes before the one that it follows,
     and a chord's callback has its record before its members do.
     """
-    by_age = sorted(found, key=position)
+    stored = {record.task_id: record for record in found}
+    by_age = relinked(sorted(stored.values(), key=position))
     by_id = {record.task_id: record for record in by_age}
     keys: dict[str, tuple[float, int]] = {}
     for record in by_age:
@@ -127,4 +129,4 @@ def in_order(found: Iterable[Record]) -> list[Record]:
         elif workflow_time_of(record) and not record.parent_id:
             key = math.inf, -record.created_at  # an inner chord is begun after the outer one
         keys[record.task_id] = key
-    return sorted(by_age, key=lambda record: keys[record.task_id])
+    return [stored[task_id] for task_id in sorted(keys, key=keys.__getitem__)]

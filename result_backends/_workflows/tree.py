@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from result_backends._model import Record, run_start
-from result_backends._model.unsent import workflow_time_of
+from result_backends._model.order import SENDERS_SEQ
+from result_backends._model.unsent import failed_unsent, never_ran, was_planned, workflow_time_of
 
 
 class Node(NamedTuple):
@@ -27,15 +28,69 @@ class _Branch:
     items: list[Record | _Branch] = field(default_factory=list)
 
 
+def _children(records: Sequence[Record]) -> defaultdict[str | None, list[Record]]:
+    children = defaultdict[str | None, list[Record]](list)
+    for record in records:
+        children[record.parent_id].append(record)
+    return children
+
+
+def relinked(records: Sequence[Record]) -> list[Record]:
+    """Return the records, with each callback that has replaced a task put after its members.
+
+    Such a callback has the id of the task that sent them. Until it runs, it is their parent.
+    """
+    children, changed = _children(records), dict[str, Record]()
+    for callback in filter(failed_unsent, records):
+        members = [each for each in children[callback.task_id] if not was_planned(each)]
+        if not members:
+            continue
+        changed |= {each.task_id: each._replace(parent_id=callback.parent_id) for each in members}
+        last, seen = members[-1], {callback.task_id}
+        while steps := [
+            each
+            for each in children[last.task_id]
+            if was_planned(each) and each.task_id not in seen
+        ]:
+            seen.add((last := steps[-1]).task_id)
+        changed[callback.task_id] = callback._replace(
+            parent_id=last.task_id, started_at=None, run_started_at=None
+        )
+    return [changed.get(record.task_id, record) for record in records]
+
+
+def _likely_members(ordered: Sequence[Record], in_chord: Callable[[Record], bool]) -> set[str]:
+    """Return the ids of the steps that seem to end a chord's header, which was never sent.
+
+    The failure of such a step no longer says that it is a member, and the callback has the last
+    member as its parent. So the last branch is taken to be as long as the longest of the others.
+    """
+    unsent = [r for r in ordered if never_ran(r) and r.run and r.run.seq != SENDERS_SEQ]
+    children, lengths, found = _children(unsent), dict[str, int](), set[str]()
+    for record in reversed(unsent):
+        later = (lengths.get(each.task_id, 0) for each in children[record.task_id])
+        lengths[record.task_id] = 1 + max(later, default=0)
+    for parent_id, siblings in list(children.items()):
+        if parent_id is None or len(siblings) < 2 or any(map(in_chord, siblings)):
+            continue
+        *others, last = siblings
+        for _ in range(max(lengths[each.task_id] for each in others) - 1):
+            last = (children[last.task_id] or [last])[-1]
+        found.add(last.task_id)
+    return found
+
+
 def nodes(ordered: Sequence[Record], in_chord: Callable[[Record], bool]) -> Iterator[Node]:
     """Yield records that are in the order of sending, one branch after another."""
+    ordered = relinked(ordered)
+    likely = _likely_members(ordered, in_chord)
     seen: dict[str, Record] = {}
     parents: dict[str, str | None] = {}
     callbacks = set[str]()
     for record in ordered:
         parent = seen.get(record.parent_id or "")
         parents[record.task_id] = parent and parent.task_id
-        if _is_callback(record, parent, in_chord):
+        if _is_callback(record, parent, lambda each: each.task_id in likely or in_chord(each)):
             callbacks.add(record.task_id)
         seen[record.task_id] = record
     children = Counter(parent for key, parent in parents.items() if key not in callbacks)
@@ -59,8 +114,8 @@ def _is_callback(record: Record, parent: Record | None, in_chord: Callable[[Reco
     if parent is None:
         return bool(workflow_time_of(record)) and not record.parent_id
     # A task that the member's own code has sent was created while that ran.
-    was_planned = record.created_at < (run_start(parent) or record.created_at + 1)
-    return was_planned and in_chord(parent)
+    is_older = record.created_at < (run_start(parent) or record.created_at + 1)
+    return is_older and in_chord(parent)
 
 
 def _flattened(trunk: _Branch) -> Iterator[Node]:

@@ -34,7 +34,7 @@ def _note_what_is_left_out(engine: Engine, wanted: Selection) -> None:
     """Tell of the tasks that have failed too, and that a reader would expect among the groups."""
 
     def count(state: str, **changes: Any) -> int:
-        others = Selection(wanted.search._replace(**changes), [state])
+        others = Selection(wanted.search._replace(own_failures=True, **changes), [state])
         return sum(statistics.count_states(engine, others).values())
 
     since, of_any_time = wanted.search.since, wanted.search.updated_since is None

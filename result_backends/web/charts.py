@@ -17,23 +17,30 @@ class Counts(NamedTuple):
     succeeded: int
     failed: int
     revoked: int
+    #: How many of the failed are steps that never ran.
+    never_ran: int = 0
 
     @classmethod
     def of(cls, rows: Sequence[Stats]) -> Counts:
         states = sum((Counter(row.counts) for row in rows), Counter[str]())
         return cls(states[SUCCESS], states[FAILURE], states[REVOKED])
 
+    def with_own_failures(self, count: int) -> Counts:
+        """Return these counts, given that only so many of the failed tasks ran."""
+        return self._replace(never_ran=max(0, self.failed - count))
+
     @property
     def total(self) -> int:
-        return sum(self)
+        return self.succeeded + self.failed + self.revoked
 
     @property
     def failed_share(self) -> float | None:
-        return self.failed / ended if (ended := self.failed + self.succeeded) else None
+        failed = self.failed - self.never_ran
+        return failed / ended if (ended := failed + self.succeeded) else None
 
     @property
     def failure_rate(self) -> str:
-        """Return the share of failures among the tasks that ended. It is 0% only if none failed."""
+        """Return the share of failures among the tasks that ran. It is 0% only if none failed."""
         if (share := self.failed_share) is None:
             return "-"
         return "<0.1%" if 0 < share < 0.001 else percent(share, 1, 1)

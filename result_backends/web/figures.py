@@ -78,6 +78,10 @@ class Figures:
         # Without the tasks that have failed since those were counted.
         counted = Selection(finished.search._replace(updated_until=measured.last_write + 1))
         self.failures = statistics.failures(engine, counted) if self.counts.failed else []
+        own_failures = Counter[str | None]()
+        for group in self.failures:
+            own_failures[group.name] += group.count
+        self.counts = self.counts.with_own_failures(own_failures.total())
         self.first_failures = (
             statistics.first_failures(engine, of_any_time) if self.failures else {}
         )
@@ -88,11 +92,14 @@ class Figures:
         self.unfinished = sum(unfinished.values(), Counter[str]())
         self.retries = Counter({n: each[RETRY] for n, each in unfinished.items() if each[RETRY]})
         self.retry_errors = _retry_errors(engine, of_any_time) if self.retries else {}
-        self.names = list(_name_rows(totals, steps, unfinished))
+        self.names = list(_name_rows(totals, steps, unfinished, own_failures))
 
 
 def _name_rows(
-    totals: list[Stats], steps: list[Stats], unfinished: dict[str | None, Counter[str]]
+    totals: list[Stats],
+    steps: list[Stats],
+    unfinished: dict[str | None, Counter[str]],
+    own_failures: Counter[str | None],
 ) -> Iterator[NameRow]:
     steps_of = defaultdict(list)
     for row in steps:
@@ -100,7 +107,8 @@ def _name_rows(
     every = {name: Stats(name, None, {}, None, None) for name in unfinished}
     for name, row in (every | {row.name: row for row in totals}).items():
         waiting = unfinished.get(name, Counter()).total()
-        yield NameRow(row, steps_of[name], charts.Counts.of([row]), waiting)
+        counts = charts.Counts.of([row]).with_own_failures(own_failures[name])
+        yield NameRow(row, steps_of[name], counts, waiting)
 
 
 def _retry_errors(engine: Engine, search: Search) -> dict[str | None, list[RetryError]]:

@@ -107,7 +107,7 @@ def _of_tasks(census: Census) -> Iterator[Metric]:
     yield _gauge("window_seconds", "How far back a task counts as recent.", "", [(census.window,)])
     yield _gauge(
         "recent_tasks",
-        "Tasks that finished within the window.",
+        "Tasks that finished within the window, but for steps that failed without running.",
         "name state",
         ((name, state, each.finished[state]) for name, each in names for state in READY_STATES),
     )

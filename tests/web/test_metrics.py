@@ -312,6 +312,12 @@ def test_workers_and_their_spools_show_on_every_store(url_of, opened, kind, now)
     assert (figures["store_up",], figures["store_can_list",]) == (1, kind != "memcached")
 
 
+def test_a_dead_worker_is_still_lost_between_its_two_sweeps():
+    enrol(backend := Backend.from_url("memory://"), 1, False, sweeps=1)
+    figures = scraped(client_for(backend), lambda figures: figures["reading_ok", "workers"])
+    assert (of(figures, "workers"), of(figures, "lost_tasks")) == ({("lost",): 1}, {})
+
+
 def test_a_lapsed_lease_is_a_lost_task_until_it_is_taken_over(listing):
     engine = listing.rb_engine
     dead = changes.Terms({"run": RunInfo(1, 1, 1, 1, lease=50, holder=7, claimed=True)})

@@ -12,6 +12,7 @@ from pymongo import errors
 
 from result_backends._migrations import mongodb as old_formats
 from result_backends._model import FAILURE, OMITTED, SUCCESS, Record
+from result_backends._model.record import NOT_SENT
 from result_backends._model.search import (
     SAMPLE_MODULUS,
     Field,
@@ -67,6 +68,10 @@ def _where(db: Connection, search: Search) -> Document:
             where[path_of(field)] = escape(value)
         if not value or path_of(field) != field:  # no index says that ``latest`` is stale
             computed.append({"$eq": [_value_of(field), {"$literal": escape(value)}]})
+    if search.own_failures:
+        series = {"$ifNull": ["$run.series", ""]}
+        tests = ("$state", FAILURE), (series, NOT_SENT), (_value_of("worker"), "")
+        computed.append({"$or": [{"$ne": list(test)} for test in tests]})
     if search.name_like:
         where["$and"] = [{"name": _like(search.name_like)}]
     if search.text:

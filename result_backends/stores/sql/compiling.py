@@ -119,18 +119,18 @@ class Builder:
     def name_of(self, table: sa.Table) -> str:
         return self.dialect.identifier_preparer.format_table(table)
 
-    def record_columns(self, payload: Any, only: str | None = None) -> list[Any]:
-        """Return what ``records_of`` reads, with this payload, and all optional fields or one."""
+    def record_columns(self, payload: Any, only: tuple[str, ...] = ()) -> list[Any]:
+        """Return what ``records_of`` reads, with this payload, and all optional fields or some."""
         first = [payload if field == "payload" else self.tasks.c[field] for field in FIELDS]
         return [*first, self._optional_fields(only)]
 
-    def _optional_fields(self, only: str | None) -> Any:
+    def _optional_fields(self, only: tuple[str, ...]) -> Any:
         """Return the optional fields and the row's age as one text, or NULL if it has no field.
 
         Drivers take so long over each column that one for each field slows a read by a quarter.
         """
         c = self.tasks.c
-        parts: list[Any] = [c[f] if only in (None, f) else literal("") for f in OPTIONAL_FIELDS]
+        parts: list[Any] = [c[f] if f in only or not only else literal("") for f in OPTIONAL_FIELDS]
         parts.append(age(self.tasks))
         if self.family == "sqlite":
             joined = sa.func.printf(literal(SEPARATOR.join(["%s"] * len(parts))), *parts)
@@ -139,7 +139,8 @@ class Builder:
         else:
             texts = (sa.func.ifnull(part, literal("")) for part in parts)
             joined = sa.func.concat_ws(literal(SEPARATOR), *texts)
-        return sa.case((c[only].is_not(None) if only else may_have_fields(self.tasks), joined))
+        has_any = [c[f].is_not(None) for f in only]
+        return sa.case((sa.or_(*has_any) if only else may_have_fields(self.tasks), joined))
 
     def _select(self, heads: bool) -> Any:
         """Select live records. A head has NULL for a large payload."""

@@ -11,8 +11,10 @@ import sqlalchemy as sa
 
 from result_backends._migrations.sql import is_valid, stored
 from result_backends._model import FAILURE, OPTIONAL_FIELDS, position
+from result_backends._model.record import NOT_SENT
 from result_backends._model.search import (
     SAMPLE_MODULUS,
+    TIMING_FIELDS,
     Field,
     Found,
     Search,
@@ -30,6 +32,7 @@ from result_backends.stores.sql.compiling import (
     series,
     value,
 )
+from result_backends.stores.sql.past import run_part
 from result_backends.stores.sql.rows import records_of
 from result_backends.stores.sql.schema import ERROR_KEY, text_of
 from result_backends.stores.sql.tables import Tables
@@ -79,6 +82,11 @@ class SearchStatements(Builder):
             },
             # SQLite uses a partial index only where the text shows that it applies.
             "failures": c.state == literal(FAILURE),
+            "own_failures": sa.or_(
+                c.state != literal(FAILURE),
+                self._text("worker") != literal(""),
+                run_part(self._text("run"), "series") != literal(f"{NOT_SENT:016x}"),
+            ),
             "nameless": c.name.is_(None),
             "no_error_type": self._text("error_type") == literal(""),
             "name_like": c.name.bool_op(like)(value("name_like", c.name)),
@@ -137,7 +145,7 @@ class SearchStatements(Builder):
     def _page(self, shape: frozenset[str], heads: bool) -> Any:
         select, order = self._select(heads), self._ordered(shape)
         if "sample" in shape:
-            select = select.with_only_columns(*self.record_columns(sa.null(), "run_started_at"))
+            select = select.with_only_columns(*self.record_columns(sa.null(), TIMING_FIELDS))
         select = self._filtered(select, shape)
         if self.family == "mysql":
             select = self._with_hint(select, shape)
@@ -188,8 +196,7 @@ class SQLFinder:
     def _rows(self, search: Search, build: Callable[[frozenset[str]], Statement]) -> Sequence[Any]:
         values = {name: each for name, each in search._asdict().items() if each is not None}
         shape = {*values} - {"limit", "since", "until", "below"}
-        if not search.steps_of_updates:
-            shape.remove("steps_of_updates")
+        shape -= {flag for flag in ("steps_of_updates", "own_failures") if not values[flag]}
         for name, special, test in _SPECIAL_VALUES:
             if values.get(name) == special:
                 shape ^= {name, test}

@@ -68,6 +68,34 @@ def test_a_workflow_is_whole_from_its_sending_and_keeps_its_order(fleet, kind):
     check(("SUCCESS",))
 
 
+@on_one_store
+@pytest.mark.parametrize("kind", ["chord", "generator", "chains"])
+def test_a_chord_keeps_its_shape_when_the_step_before_it_fails(fleet, kind):
+    build, tree = CANVASES[kind]
+    canvas = chain(named(fleet, "first", then="fail"), build(lambda label: named(fleet, label)))
+    fleet.ended(result := canvas.delay())
+    assert shape(fleet, result.id) == ["first", *tree]
+
+
+@on_one_store
+@pytest.mark.parametrize("before", [[], ["first"]])
+def test_a_failed_chord_that_replaced_a_task_has_its_members_first(fleet, before):
+    members = [named(fleet, "a"), named(fleet, "b", then="fail")]
+    replaced = fleet.step("c", chord(members, fleet.fixed("sum")), then="replace")
+    replaced.set(task_id=f"{fleet.folder.name} c", immutable=True)
+    result = chain(*(named(fleet, label) for label in before), replaced, named(fleet, "d")).delay()
+    assert labels(fleet.ended(result).tasks).split() == [*before, *"abcd"]
+    assert shape(fleet, result.id) == [*before, "+ a", "+ b", "c", "d"]
+
+
+@on_one_store
+def test_a_callback_that_the_broker_did_not_take_counts_as_a_failure(fleet):
+    result = (chord([fleet.step("a")], fleet.step("unsendable")) | fleet.step("b")).delay()
+    failure = fleet.ended(result).first_failure
+    (group,) = fleet.store.failures(since=failure.date_done)
+    assert (group.count, group.example) == (1, failure.task_id)
+
+
 def test_the_tasks_that_a_step_sends_are_stored_before_it_succeeds(fleet):
     child = named(fleet, "child", gate="go").set(headers={"tags": ["own"]})
     sender = fleet.step("sender", child, then="send")
