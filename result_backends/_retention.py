@@ -25,10 +25,12 @@ _EXAMPLE = '[{"expires": "30d", "state": "FAILURE"}]'
 def _states(value: Any) -> tuple[str, ...] | None:
     if value is None:
         return None
-    if isinstance(value, Mapping) or not (states := read_states(value, STATES)):
+    if isinstance(value, Mapping) or not (states := read_states(value, STATES, other_words=True)):
         raise ValueError("expected a state, or a list of them. Leave it out for any state")
     if any("*" in state for state in states):
         raise ValueError("* is for names. Leave the state out for any, or list the states")
+    if any("," in state for state in states):
+        raise ValueError("an item of the list holds a comma. Give each state as an item of its own")
     return tuple(sorted(states))
 
 

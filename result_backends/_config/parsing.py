@@ -109,8 +109,23 @@ def _in_units(text: str) -> str:
     return text
 
 
+def refuse_months(value: Any) -> None:
+    """Raise ``ValueError`` for text such as ``1M``, which may mean a month or a minute.
+
+    Beside hours or seconds, as in ``1H30M``, and in ISO 8601's ``PT1M``, it can only be minutes.
+    """
+    if _is_short_text(value) and "M" in value and re.match(r"\s*[\d.]+\s*[A-Za-z]", value):
+        units = re.findall(r"[A-Za-z]+", value)
+        if "M" in units and not any(_SECONDS.get(unit.lower()) in (1, 3600) for unit in units):
+            raise ValueError(
+                f"the M in {quoted(value)} could mean months or minutes. "
+                "Write m for minutes, or days such as 30d for a month"
+            )
+
+
 def duration(value: Any) -> float:
     """Seconds from a number, a timedelta, or text such as ``90``, ``1h30m`` or ``PT1H``."""
+    refuse_months(value)
     try:
         if isinstance(value, timedelta):
             return number(value.total_seconds())
@@ -198,6 +213,7 @@ def moment(value: Any) -> datetime:
 
     What names no zone is UTC.
     """
+    refuse_months(value)
     now = datetime.now(UTC)
     if _is_short_text(value):
         value = value.strip().lower().removesuffix("ago").strip()

@@ -14,6 +14,7 @@ from result_backends._display.workflow import WorkflowView
 from result_backends._engine.answering import check_that_it_answers
 from result_backends._engine.options import CallOptions
 from result_backends._model import LONGEST_ID, STATES, check_id, check_ids
+from result_backends._model.checks import state_like
 from result_backends._search import listing, statistics
 from result_backends.backend import Backend
 from result_backends.errors import BackendError
@@ -89,6 +90,14 @@ class Viewer:
             lambda: statistics.count_states(self.engine, query.selection()),
         )
         return {state: counts.get(state, 0) for state in states_in_order(counts)}
+
+    def state_meant(self, query: TaskQuery) -> str | None:
+        """Return the state that a query may mean, if no task at all is in the one that it names."""
+        state = query.given.get("state")
+        if state is None or state.upper() in STATES:
+            return None
+        known = self.counts(TaskQuery({}))
+        return None if state in known else state_like(state, known)
 
     def id_in(self, search: str) -> str | None:
         """Return the task that a search names by its id, if there is one."""

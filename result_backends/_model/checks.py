@@ -17,6 +17,14 @@ LONGEST_STATE = 100
 #: The most characters in a tag, a worker, a queue or an error's class. MySQL can index no more.
 LONGEST_FIELD = 100
 MOST_TAGS = 32
+#: What people call the standard states, where the spelling is too far off to tell.
+_OTHER_WORDS = {
+    "ERROR": "FAILURE",
+    "ERRORED": "FAILURE",
+    "CANCELED": "REVOKED",
+    "CANCELLED": "REVOKED",
+    "SUCCEEDED": "SUCCESS",
+}
 
 
 def check_text(what: str, value: Any, longest: int) -> str:
@@ -61,10 +69,18 @@ def check_states(states: str | Iterable[str]) -> frozenset[str]:
     return frozenset(map(check_state, [states] if isinstance(states, str) else states))
 
 
-def read_states(value: Any, meant: frozenset[str]) -> frozenset[str]:
+def state_like(state: str, known: Iterable[str]) -> str | None:
+    """Return the known state that this one may be a slip or another word for."""
+    spellings = {each.lower(): each for each in sorted(known)}
+    word = state if state.lower() in spellings else _OTHER_WORDS.get(state.upper(), state)
+    return next((spellings[close] for close in parsing.closest(word, spellings, 0.6)), None)
+
+
+def read_states(value: Any, meant: frozenset[str], other_words: bool = False) -> frozenset[str]:
     """Return the states in a setting, and raise ``ValueError`` for a near miss of one of ``meant``.
 
-    Any string is a state, so a slip would make the setting do nothing, without a word.
+    Any string is a state, so a slip would make the setting do nothing, without a word. With
+    ``other_words``, a word such as CANCELLED for REVOKED is a near miss too.
     """
     states: set[str] = set()
     for word in parsing.words(value):
@@ -72,7 +88,8 @@ def read_states(value: Any, meant: frozenset[str]) -> frozenset[str]:
         states |= pieces if pieces and pieces <= STATES else {check_state(word)}
     missing = [state.lower() for state in meant - states]
     for custom in sorted(states - STATES):
-        for close in parsing.closest(custom, missing, 0.75):
+        word = _OTHER_WORDS.get(custom.upper(), custom) if other_words else custom
+        for close in parsing.closest(word, missing, 0.75):
             raise ValueError(
                 f"{custom!r} is no standard state. Did you mean {close.upper()!r}? "
                 "If it is a state of your own, list both."

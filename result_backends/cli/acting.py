@@ -18,8 +18,8 @@ from result_backends._model import check_ids
 from result_backends.backend import Backend
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
-from result_backends.cli.filters import any_given, filter_options, selection
-from result_backends.cli.tasks import named
+from result_backends.cli.filters import any_given, filter_options, pattern_hint, selection
+from result_backends.cli.tasks import named, whole_id_hint
 
 _MOST_NAMED = 20
 _NO_FILTERS = "yes", "as_json", "workflow"
@@ -78,7 +78,7 @@ def carry_out(
     chosen = _choose(action, backend, task_ids, filters, workflow)
     if not chosen:
         where = "is in that workflow" if task_ids else "matches"
-        output.note(f"No task to {action} {where}.")
+        output.note(f"No task to {action} {where}.{pattern_hint(filters)}")
         return 0, []
     if not (task_ids or yes or dry_run):
         plan = operator.plan(action, chosen)
@@ -120,7 +120,8 @@ def _choose(
     if workflow:
         absent = [each.task_id for each in chosen if each.state is None]
         if unknown := [each for each in absent if not backend.count_tasks(root_id=each)]:
-            raise Failure(f"unknown or expired: {named(unknown)}", Exit.UNKNOWN_TASK)
+            hint = whole_id_hint(unknown)
+            raise Failure(f"unknown or expired: {named(unknown)}{hint}", Exit.UNKNOWN_TASK)
         chosen = targets.of_workflows(engine, action, (each.task_id for each in chosen))
     return targets.without_followers(action, chosen)
 

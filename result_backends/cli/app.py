@@ -36,6 +36,8 @@ _COMMANDS = {
     "demo": "demo:demo",
 }
 _WITH_VALUE = "--url", "--app", "-A"
+#: The dashboard's words for what the commands call otherwise.
+_OTHER_WORDS = {"resume": "retry --workflow", "delete": "forget"}
 
 
 class _OnDemand(UserDict[str, Any]):
@@ -61,6 +63,13 @@ class _Commands(click.Group):
             if at and args[at] in ctx.help_option_names:
                 args, at = args[at:], 0
             return super().parse_args(ctx, args[at : at + 1] + args[:at] + args[at + 1 :] or ["-h"])
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if (meant := _OTHER_WORDS.get(args[0].lower())) and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {meant!r}?")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         for stream in sys.stdout, sys.stderr:

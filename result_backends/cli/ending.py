@@ -11,7 +11,7 @@ import click
 from result_backends._actions.actions import Operator, keep_from_running
 from result_backends._actions.results import ENDED, ActionResult
 from result_backends._actions.targets import Target
-from result_backends._model import REVOKED
+from result_backends._model import RETRY, REVOKED
 from result_backends._search.walking import batched
 from result_backends.cli import output, projects
 from result_backends.cli.acting import (
@@ -88,13 +88,49 @@ def cancel(
     missing = [meta.task_id for meta in metas if not (meta.exists or unknown)]
     as_found = cancels_as_found(task_ids, given)
     act = partial(operator.cancel, reason=reason, even_if_unknown=unknown, even_if_changed=as_found)
-    if terminate and not dry_run:
+    running: list[str] = []
+    if not terminate:
+        act = partial(_noting_the_running, running, act)
+    elif not dry_run:
         act = partial(_and_terminate, app, act)
     _, left = carry_out("cancel", operator, backend, act, task_ids, **given)
+    if running:
+        output.note(_still_running(running, dry_run, can_kill=app is not None))
     fail_if_undecodable(left)
     if missing:
         hint = "For a task that is queued and has no record, add --unknown"
         raise Failure(f"unknown or expired: {named(missing)}. {hint}", Exit.UNKNOWN_TASK)
+
+
+def _noting_the_running(
+    running: list[str],
+    cancel: Callable[[Iterable[Target]], Iterator[ActionResult]],
+    chosen: Iterable[Target],
+) -> Iterator[ActionResult]:
+    """Cancel tasks, and add to ``running`` each cancelled one that was running when chosen."""
+    targets = list(chosen)
+    for target, outcome in zip(targets, cancel(targets), strict=True):
+        if outcome.reason is None and target.run and target.state != RETRY:
+            running.append(target.task_id)
+        yield outcome
+
+
+def _still_running(task_ids: list[str], dry_run: bool, can_kill: bool) -> str:
+    """Return the warning that a cancellation interrupts no code.
+
+    It names the tasks, because no filter or ``--workflow`` takes one that is REVOKED already.
+    """
+    is_one = len(task_ids) == 1
+    were, go = ("was", "goes") if is_one else ("were", "go")
+    if dry_run:
+        were, go = "is" if is_one else "are", "would go"
+    until = "it ends or checks" if is_one else "they end or check"
+    line = (
+        f"{output.counted(len(task_ids), 'task')} {were} running, and {go} on until {until} "
+        f"for a cancellation: {named(task_ids)}."
+    )
+    how = "--terminate" if dry_run else "'cancel --terminate ID'"
+    return f"{line} {how} kills a running task." if can_kill else line
 
 
 def _and_terminate(

@@ -46,6 +46,12 @@ def any_given(filters: Mapping[str, Any]) -> bool:
     return any(filters.values())
 
 
+def pattern_hint(filters: Mapping[str, Any]) -> str:
+    """Return what to add to the news that nothing matches, if ``--name`` was given a pattern."""
+    is_pattern = "*" in (filters["name"] or "")
+    return " --name takes an exact name. For a pattern, use --name-like." if is_pattern else ""
+
+
 def selection(backend: Backend, filters: Mapping[str, Any]) -> Selection:
     rest = dict(filters)
     return select({"state": options.stored_spellings(backend, rest.pop("states")) or None, **rest})

@@ -9,7 +9,7 @@ import click
 from result_backends._display.values import run_time, summary
 from result_backends._search import listing
 from result_backends.cli import options, output, terminal
-from result_backends.cli.filters import filter_options, selection
+from result_backends.cli.filters import filter_options, pattern_hint, selection
 from result_backends.codec.jsonable import jsonable
 from result_backends.meta import TaskMeta, decoded
 
@@ -71,6 +71,6 @@ def list_tasks(
             right=["run time"],
         )
     else:
-        output.note("No tasks found.")
+        output.note(f"No tasks found.{pattern_hint(filters)}")
     if page.next_cursor:
         output.note(f"For more, add: --cursor {page.next_cursor}")

@@ -16,6 +16,7 @@ from result_backends._engine.answering import check_that_it_answers
 from result_backends._engine.proxy import pinned
 from result_backends._engine.store import Store
 from result_backends._model import STATES, check_id, check_state
+from result_backends._model.checks import state_like
 from result_backends._opening.opening import open_tiers, tiers_of
 from result_backends._upkeep.sweeping import check_unfinished
 from result_backends.backend import Backend
@@ -51,6 +52,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 def _seconds(text: str) -> float:
+    parsing.refuse_months(text)
     try:
         return parsing.number(parsing.duration(text))
     except ValueError:
@@ -160,6 +162,7 @@ def stored_spellings(backend: Backend, given: Sequence[Sequence[str]]) -> list[s
         spellings = [each for each in stored if each.casefold() == state.casefold()]
         states.update(spellings)
         if not spellings:
-            known = {each.lower() for each in [*STATES, *stored]}
-            note(f"No task is in the state {state!r}.{parsing.suggestion(state, known)}")
+            meant = state_like(state, {*STATES, *stored})
+            hint = f" Did you mean {meant.lower()!r}?" if meant else ""
+            note(f"No task is in the state {state!r}.{hint}")
     return sorted(states)

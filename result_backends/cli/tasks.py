@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 import click
@@ -71,9 +72,17 @@ def named(task_ids: list[str]) -> str:
     return ", ".join(map(repr, task_ids[:3])) + more
 
 
+def whole_id_hint(unknown: Iterable[str]) -> str:
+    """Return what to add to the news of unknown ids, if one looks like the start of a UUID."""
+    is_cut = any(re.fullmatch(r"[0-9a-f]{4}[0-9a-f-]{0,26}…?", each) for each in unknown)
+    return ". Give the whole id, not only its start" if is_cut else ""
+
+
 def fail_if_unknown(metas: Iterable[TaskMeta]) -> None:
     if unknown := [meta.task_id for meta in metas if not meta.exists]:
-        raise Failure(f"unknown or expired: {named(unknown)}", Exit.UNKNOWN_TASK)
+        raise Failure(
+            f"unknown or expired: {named(unknown)}{whole_id_hint(unknown)}", Exit.UNKNOWN_TASK
+        )
 
 
 @click.command()

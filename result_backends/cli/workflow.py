@@ -9,6 +9,7 @@ from result_backends._display.workflow import Row, WorkflowView
 from result_backends._model import FAILURE
 from result_backends.cli import options, output, terminal
 from result_backends.cli.exits import Exit, Failure
+from result_backends.cli.tasks import whole_id_hint
 from result_backends.codec.jsonable import jsonable
 from result_backends.meta import Workflow, decoded
 
@@ -57,4 +58,4 @@ def workflow(task_id: str, everything: bool, url: str | None, as_json: bool) -> 
             right=["waited", "ran", "attempt"],
         )
         return
-    raise Failure(f"unknown or expired: {task_id!r}", Exit.UNKNOWN_TASK)
+    raise Failure(f"unknown or expired: {task_id!r}{whole_id_hint([task_id])}", Exit.UNKNOWN_TASK)

@@ -41,7 +41,8 @@ def page(visit: Visit) -> Response:
     chosen = [query.given["state"]] if "state" in query.given else []
     counts = dict.fromkeys(states_in_order(chosen))  # they follow, as they may be slow
     shown = {"query": query, "page": found, "cursor": cursor, "counts": counts, "mistake": mistake}
-    return visit.page("tasks.html", 400 if mistake else 200, **shown)
+    meant = None if mistake or found.items else viewer.state_meant(query)
+    return visit.page("tasks.html", 400 if mistake else 200, meant=meant, **shown)
 
 
 def rows(visit: Visit) -> Response:

@@ -339,6 +339,11 @@ def test_a_dead_server_is_one_line_and_no_long_wait(store, silent):
     ("arguments", "message"),
     [
         (["lst"], "No such command 'lst'"),
+        (["resume", "t"], "Did you mean 'retry --workflow'?"),
+        (["--json", "Delete", "t"], "Did you mean 'forget'?"),
+        (["forget", "--until", "1M"], "could mean months or minutes"),
+        (["list", "--since", "1M ago"], "could mean months or minutes"),
+        (["sweep", "--older-than", "1M"], "could mean months or minutes"),
         (["--json"], "Missing command"),
         (["get"], "Missing argument"),
         (["get", "x" * 256], "1 to 255 characters"),
@@ -368,6 +373,43 @@ def test_bad_usage_is_one_line_that_names_the_cause(arguments, message):
     done = run(*arguments, code=2)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("command", ["list", "forget"])
+def test_a_pattern_given_as_a_name_is_pointed_to_its_option(here, command):
+    here.mark_as_done("t", name="shop.pay")
+    assert "use --name-like" in run(command, "--name", "shop.*").stderr
+    assert "--name-like" not in run(command, "--name", "shop").stderr
+
+
+def test_another_word_for_a_state_gets_a_suggestion(here):
+    assert "Did you mean 'revoked'?" in run("list", "--state", "cancelled").stderr
+
+
+@pytest.mark.parametrize("command", [["workflow"], ["get"], ["cancel", "--workflow"]])
+def test_the_start_of_an_id_is_told_from_a_whole_one(here, command):
+    whole = "6f1c2a9e-0c2e-41d7-90ab-7be0c4d1f3a5"
+    assert "Give the whole id" in run(*command, whole[:8], code=3).stderr
+    assert "whole id" not in run(*command, whole, code=3).stderr
+
+
+@pytest.mark.parametrize("choice", [["running", "queued", "between", "done"], ["--all", "--yes"]])
+def test_cancel_says_which_tasks_go_on_running(here, choice):
+    here.mark_as_started("running")
+    here.store_result("queued", None, "PENDING")
+    here.mark_as_retry("between", KeyError("k"))
+    here.mark_as_done("done")
+    assert "1 task is running, and would go on" in run("cancel", "--dry-run", *choice).stderr
+    assert run("cancel", *choice).stderr.splitlines()[-1] == (
+        "1 task was running, and goes on until it ends or checks for a cancellation: 'running'."
+    )
+    assert "was running" not in run("cancel", *choice).stderr
+
+
+def test_cancel_offers_to_kill_where_it_has_the_app(here):
+    here.mark_as_started("t")
+    with patch("result_backends.cli.projects.app_of", return_value=object()):
+        assert "'cancel --terminate ID' kills" in run("cancel", "--workflow", "t").stderr
 
 
 def test_a_url_given_as_an_id_keeps_its_password():

@@ -83,6 +83,10 @@ class TestReading:
     def test_no_rules(self, nothing):
         assert Backend.from_url("memory://", retention=nothing).settings.retention == ()
 
+    @pytest.mark.parametrize("states", ["FAILURE,SUCCESS", "ERROR,FAILURE", "PROGRESS,RECEIVED"])
+    def test_states_with_commas_and_of_ones_own(self, states):
+        assert Keep(1, state=states).state == tuple(states.split(","))
+
     def test_rules_pickle(self, file_url):
         backend = Backend.from_url(file_url, retention=list(RULES))
         assert pickle.loads(pickle.dumps(backend)).settings.retention == RULES
@@ -96,6 +100,11 @@ class TestReading:
             ({"state": "FAILURE"}, "rule 2: {'state': 'FAILURE'} lacks expires"),
             ({"expires": 1, "states": "X"}, "rule 2: .* key 'states'. Did you mean 'state'"),
             ({"expires": 1, "state": "FAILED"}, "rule 2: .*'FAILED'.* Did you mean 'FAILURE'"),
+            ({"expires": 1, "state": "error"}, "rule 2: .* Did you mean 'FAILURE'"),
+            ({"expires": 1, "state": "CANCELLED"}, "rule 2: .* Did you mean 'REVOKED'"),
+            ({"expires": 1, "state": "SUCCEEDED"}, "rule 2: .* Did you mean 'SUCCESS'"),
+            ({"expires": 1, "state": ["SUCCESS,PROGRESS"]}, "rule 2: .* holds a comma"),
+            ({"expires": "1M"}, "rule 2: .* could mean months or minutes"),
             ({"expires": 1, "state": []}, "rule 2: .* has a bad state"),
             ({"expires": 1, "state": "*"}, "rule 2: .* is for names"),
             ({"expires": 1, "name": "a\0"}, "rule 2: .* a control character"),

@@ -372,10 +372,14 @@ class TestAsPeopleTypeIt:
     def test_durations(self, typed, seconds):
         assert Backend.from_url("memory://", expires=typed).settings.expires == seconds
 
-    @pytest.mark.parametrize("typed", ["P1M", "P1Y", "01:30", "P"])
+    @pytest.mark.parametrize("typed", ["P1M", "P1Y", "01:30", "P", "1M", " 1.5 M", "1M15d"])
     def test_a_duration_that_is_ambiguous_is_refused(self, typed):
         with pytest.raises(ConfigurationError, match="bad value for expires"):
             Backend.from_url("memory://", expires=typed)
+
+    @pytest.mark.parametrize("typed", ["90m", "PT90M", "1H30M", "89M60S", "90 MIN", "90 Minutes"])
+    def test_a_duration_that_can_only_be_minutes(self, typed):
+        assert Backend.from_url("memory://", expires=typed).settings.expires == 5400
 
     def test_a_size_as_kubernetes_writes_it(self):
         settings = Backend.from_url("memory://", max_result_bytes="10Mi").settings

@@ -119,6 +119,14 @@ def test_users_text_stays_text_and_any_id_works_by_keyboard(backend, address, pa
     assert backend.count_tasks() == 0
 
 
+def test_the_slash_key_goes_from_the_overview_to_the_search_box(address, page):
+    page.goto(address)
+    page.keyboard.press("/")
+    expect(page.locator("#q")).to_be_focused()
+    expect(page.locator("#q")).to_have_value("")
+    assert page.url.endswith("/tasks")
+
+
 def test_times_are_the_readers_own(backend, address, page):
     with ago(7200):
         backend.mark_as_done("earlier")

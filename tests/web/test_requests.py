@@ -44,6 +44,17 @@ def test_every_page_on_every_store_that_lists(url_of, opened, kind):
     eventually(lambda: "stuck" in client.get("/part/lapsed").text)
 
 
+def test_a_state_that_no_task_is_in_gets_a_suggestion(opened):
+    backend = opened("memory://")
+    backend.store_result("t", None, "RECEIVED", name="a")
+    client = client_for(backend)
+    for typed, meant in ("FAILED", "FAILURE"), ("cancelled", "REVOKED"), ("received", "RECEIVED"):
+        link = f'Did you mean <a href="/ops/rb/tasks?state={meant}&amp;name=a">'
+        assert link in client.get(f"/tasks?state={typed}&name=a").text
+    for query in "state=failure", "state=RECEIVED&name=b", "state=xyz":
+        assert "Did you mean" not in client.get(f"/tasks?{query}").text
+
+
 def test_a_store_that_cannot_list_says_so_and_still_shows_a_task(url_of, opened):
     backend = opened(url_of("memcached"))
     backend.mark_as_done("t", "forty-two")

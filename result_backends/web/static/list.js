@@ -7,6 +7,8 @@ import { localise } from "./times.js";
 
 // Servers and proxies refuse a much longer address.
 const LONGEST_QUERY = 3000;
+// A page without the search box opens the list with this fragment.
+const TO_SEARCH = "#search";
 
 const ticks = () => all("input[type=checkbox][name=id]");
 
@@ -83,6 +85,7 @@ document.addEventListener("keydown", (event) => {
   const links = all(".tasks .task > a");
   const at = links.findIndex((link) => link.closest("tr").contains(document.activeElement));
   if (event.key === "/" && byId("q")) byId("q").focus();
+  else if (event.key === "/" && byId("to-tasks")) location.assign(byId("to-tasks").href + TO_SEARCH);
   else if (event.key === "j") links[at + 1]?.focus();
   else if (event.key === "k") links[at - 1]?.focus();
   else if (event.key === "x") links[at]?.closest("tr").querySelector("input")?.click();
@@ -91,3 +94,7 @@ document.addEventListener("keydown", (event) => {
 });
 
 showSelection();
+if (location.hash === TO_SEARCH) {
+  history.replaceState(history.state, "", location.pathname + location.search);
+  byId("q")?.focus();
+}
