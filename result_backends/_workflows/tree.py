@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from result_backends._model import Record, run_start
-from result_backends._model.order import SENDERS_SEQ
-from result_backends._model.unsent import failed_unsent, never_ran, was_planned, workflow_time_of
+from result_backends._model.unsent import failed_unsent, was_planned, workflow_time_of
 
 
 class Node(NamedTuple):
@@ -59,38 +58,16 @@ def relinked(records: Sequence[Record]) -> list[Record]:
     return [changed.get(record.task_id, record) for record in records]
 
 
-def _likely_members(ordered: Sequence[Record], in_chord: Callable[[Record], bool]) -> set[str]:
-    """Return the ids of the steps that seem to end a chord's header, which was never sent.
-
-    The failure of such a step no longer says that it is a member, and the callback has the last
-    member as its parent. So the last branch is taken to be as long as the longest of the others.
-    """
-    unsent = [r for r in ordered if never_ran(r) and r.run and r.run.seq != SENDERS_SEQ]
-    children, lengths, found = _children(unsent), dict[str, int](), set[str]()
-    for record in reversed(unsent):
-        later = (lengths.get(each.task_id, 0) for each in children[record.task_id])
-        lengths[record.task_id] = 1 + max(later, default=0)
-    for parent_id, siblings in list(children.items()):
-        if parent_id is None or len(siblings) < 2 or any(map(in_chord, siblings)):
-            continue
-        *others, last = siblings
-        for _ in range(max(lengths[each.task_id] for each in others) - 1):
-            last = (children[last.task_id] or [last])[-1]
-        found.add(last.task_id)
-    return found
-
-
 def nodes(ordered: Sequence[Record], in_chord: Callable[[Record], bool]) -> Iterator[Node]:
     """Yield records that are in the order of sending, one branch after another."""
     ordered = relinked(ordered)
-    likely = _likely_members(ordered, in_chord)
     seen: dict[str, Record] = {}
     parents: dict[str, str | None] = {}
     callbacks = set[str]()
     for record in ordered:
         parent = seen.get(record.parent_id or "")
         parents[record.task_id] = parent and parent.task_id
-        if _is_callback(record, parent, lambda each: each.task_id in likely or in_chord(each)):
+        if _is_callback(record, parent, in_chord):
             callbacks.add(record.task_id)
         seen[record.task_id] = record
     children = Counter(parent for key, parent in parents.items() if key not in callbacks)

@@ -86,7 +86,9 @@ class Pipeline:
         number = self._stage_of[task_id]
         later = self._engine.read_many(self._after(number), "retry", heads=True)
         failed = [head for head in later.values() if head.state == FAILURE]
-        self._engine.write_many([queued.unsent_again(self._engine, h) for h in failed], "retry")
+        pages = {step.task_id for stage in self._stages if stage[1:] for step in stage}
+        again = [queued.unsent_again(self._engine, head, head.task_id in pages) for head in failed]
+        self._engine.write_many(again, "retry")
         self._run(next(step for step in self._stages[number] if step.task_id == task_id))
 
     def _after(self, number: int) -> list[str]:

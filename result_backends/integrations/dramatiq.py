@@ -304,7 +304,7 @@ def _record_waiting(
     # No encoder writes what holds no data, so that the command line can end such a task.
     engine = sender.engine
     never = engine.settings.final_states | CANCELLED_STATES | {RETRY}
-    extra = {"countdown": delay / 1000} if delay else None
+    extra = sender.extra | ({"countdown": delay / 1000} if delay else {})
     try:
         write = sender.write(
             state, extra=extra, if_absent=state == PENDING, never=never, codec=engine.root.codec

@@ -20,11 +20,12 @@ def without_side_tables(backend):
             bulk.sql(backend, f"DROP TRIGGER IF EXISTS {table}_ends")
 
 
-def without_search_indexes(backend):
+def without_search_indexes(backend, prefix="ix_"):
     table = f"rb_tasks_{backend.settings.namespace}"
     on = f" ON {table}" * (backend.store_name in ("mariadb", "mysql"))
     for name in search_indexes(table, "postgresql"):
-        bulk.sql(backend, f"DROP INDEX {name}{on}")
+        if name.startswith(prefix):
+            bulk.sql(backend, f"DROP INDEX {name}{on}")
 
 
 def _without_columns(backend, columns):
@@ -43,4 +44,5 @@ def as_the_first_release_left_it(backend):
 def as_the_second_release_left_it(backend):
     table = f"rb_tasks_{backend.settings.namespace}"
     bulk.sql(backend, f"UPDATE {table} SET facts_token = token WHERE facts_first_token IS NOT NULL")
+    without_search_indexes(backend, "ix_root_")
     _without_columns(backend, [name for name in _SINCE_FORMAT_1 if name not in _NEW_IN_FORMAT_2])

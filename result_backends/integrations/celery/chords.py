@@ -169,6 +169,7 @@ class Chord:
                     publisher(self._backend.app)(callback.delay, values)
                 return None
         except ChordError as exc:
+            callback.options[UNSENT_VALUES] = None
             self._fail_callback(callback, exc, None)
         except Exception as exc:
             stage = "Join" if values is None else "Callback"

@@ -210,13 +210,14 @@ class Ending(Writing):
 
     def chord_error_from_stack(self, callback: Any, exc: Any = None) -> Any:
         """Fail a chord's callback, and with it all that the callback holds or is followed by."""
+        is_own_failure = recipes.UNSENT_VALUES in callback.options
         values = callback.options.pop(recipes.UNSENT_VALUES, None)
         leave_errbacks_to_outer_chords(callback)
         if callback.subtask_type == "chain" and not callback.id:  # as on Celery 5.5
             for step in steps_of(callback.tasks[-1:]):
                 callback.options["task_id"] = step.task_id
         steps, inherited = list(steps_of([callback])), lineage.of_callback(callback)
-        if values is not None and steps:
+        if is_own_failure and steps:
             message = recipes.for_callback(self.app, self._setup, callback, values)
             steps[0] = steps[0]._replace(message=message)
         end = partial(end_steps, self, steps, lineage=inherited, if_pending=True)

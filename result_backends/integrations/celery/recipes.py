@@ -27,7 +27,7 @@ _P = ParamSpec("_P")
 #: The key of ``extra`` that holds the recipe.
 KEY = "rerun"
 
-#: The option in which a callback that could not be sent has its members' values.
+#: The option of a callback that fails though no member has. It holds their values, or None.
 UNSENT_VALUES = "rb_values"
 
 #: The beginnings of headers that tell of one delivery or one trace, and not of the task.
@@ -137,13 +137,14 @@ def _first_task_of(callback: Any) -> Any:
     return first.set(**{**rest, "chain": [*(rest.get("chain") or ()), *steps]})
 
 
-def for_callback(
-    app: Any, setup: Setup, callback: Any, values: list[Any]
-) -> Mapping[str, Any] | None:
-    """Return what a chord's callback keeps of the one message that the broker did not take."""
+@_or_why_not
+def for_callback(app: Any, setup: Setup, callback: Any, values: list[Any] | None) -> dict[str, Any]:
+    """Return what a chord's callback keeps of the message that was not sent: all, or why not."""
+    if values is None:
+        return {KEY: "its chord has failed with no failed member"}
     inherited, callback = lineage.of_callback(callback), _first_task_of(callback)
-    if callback.subtask_type:  # of a group's messages, the broker may have taken some
-        return None
+    if callback.subtask_type:
+        return {KEY: "it is one of a group, of which the broker may have taken a part"}
     options = callback.options
     sent = deliveries.Sent(inherited.workflow_at or 0, "", inherited.workflow_at or 0)
     route = {name: options.get(name) for name in ("exchange", "routing_key", "priority")}

@@ -70,7 +70,9 @@ def wait_again(
         return
     failed = [head for head in heads.values() if head.state == FAILURE and not head.worker]
     if failed:
-        engine.write_many([queued.unsent_again(engine, head) for head in failed], "retry")
+        in_chord = {step.task_id for step in steps if step.in_chord}
+        again = [queued.unsent_again(engine, head, head.task_id in in_chord) for head in failed]
+        engine.write_many(again, "retry")
     for step in members:
         backend.rb_chord(step.membership["group_id"]).expect_again(step)
 

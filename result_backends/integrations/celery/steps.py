@@ -57,6 +57,7 @@ class Step(NamedTuple):
         request.parent_id = self.after or request.parent_id
         setattr(request, OPTION, lineage.with_tags_in(self.options.get("headers")))
         request.rb_is_unsent, request.rb_message = True, self.message
+        request.rb_in_chord = self.in_chord
         return request
 
 

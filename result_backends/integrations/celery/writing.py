@@ -314,6 +314,8 @@ class Writing:
         extra = _extra_in(self._get_result_meta(None, states.STARTED, None, request))
         if not extra["children"]:
             del extra["children"]
+        if getattr(request, "rb_in_chord", False):  # which may not have begun
+            extra["in_chord"] = True
         if self._has_groups and (callback := getattr(request, "chord", None)):
             extra["in_chord"] = True
             if number := lineage.of_callback(callback).round:

@@ -110,3 +110,20 @@ def test_a_store_error_after_a_rounds_end_does_not_repeat_it(fleet, has_gone_on)
         eventually(rounds.round(int(has_gone_on)).confirmed, PATIENCE)
     fleet.until(result, "SUCCESS" if has_gone_on else "FAILURE")
     assert (fleet.notes(), errbacks.call_count) == ((["sum"], 0) if has_gone_on else ([], 1))
+
+
+def test_a_chord_that_fails_with_no_failed_member_counts_as_a_failure(fleet):
+    fleet.open("go")
+    members = [fleet.step("a", then="fail", gate="go"), fleet.step("b")]
+    result = (chord(members, fleet.step("sum")) | fleet.step("c")).delay()
+    failure = fleet.ended(result).first_failure
+    (other,) = [meta for meta in fleet.store.workflow(result.id).tasks if meta.status == "SUCCESS"]
+    (fleet.folder / "go").unlink()
+    fleet.open("mended")
+    assert fleet.retry(failure.task_id) == [None]
+    fleet.store.forget(other.task_id)
+    fleet.open("go")
+    callback = fleet.ended(result).first_failure
+    (found,) = fleet.store.failures(since=callback.date_done)
+    assert (found.count, found.example) == (1, callback.task_id)
+    assert fleet.retry(callback.task_id) == ["its chord has failed with no failed member"]

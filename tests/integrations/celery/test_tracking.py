@@ -51,7 +51,8 @@ def test_a_task_is_queued_then_running_then_timed_and_can_be_run_again(
     assert fleet.command("retry", result.id, program="plain -A").returncode == 0
     done = fleet.until(result, "SUCCESS")
     assert (done.result, "args" in done.extra) == ([1], False)
-    assert [entry.state for entry in fleet.store.history(result.id)] == ["FAILURE", "SUCCESS"]
+    journal = [entry.state for entry in fleet.store.history(result.id)]
+    assert journal == ["FAILURE", "PENDING", "SUCCESS"]
 
 
 @pytest.fixture

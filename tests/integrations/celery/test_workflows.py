@@ -78,6 +78,13 @@ def test_a_chord_keeps_its_shape_when_the_step_before_it_fails(fleet, kind):
 
 
 @on_one_store
+def test_uneven_branches_keep_their_shape_when_the_step_before_them_fails(fleet):
+    b, c, d, e = (named(fleet, label) for label in "bcde")
+    fleet.ended(result := chain(named(fleet, "a", then="fail"), chord([b | c, d], e)).delay())
+    assert shape(fleet, result.id) == ["a", "+ b", "| c", "+ d", "e"]
+
+
+@on_one_store
 @pytest.mark.parametrize("before", [[], ["first"]])
 def test_a_failed_chord_that_replaced_a_task_has_its_members_first(fleet, before):
     members = [named(fleet, "a"), named(fleet, "b", then="fail")]
