@@ -161,11 +161,11 @@ def end_steps(
     if_pending: bool = False,
 ) -> None:
     """Give steps that will never be sent this state, and tell the chords that wait for them."""
-    for step in steps:
+    for place, step in enumerate(steps, 1):
         if step.task_id is None:
             continue
         request = step.request(lineage)
-        request.rb_if_pending = if_pending
+        request.rb_if_pending, request.rb_place = if_pending, place
         if stores:
             backend.store_result(step.task_id, error, state, traceback=traceback, request=request)
         if request.chord:

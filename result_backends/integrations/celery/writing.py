@@ -269,6 +269,9 @@ class Writing:
         fields = fields_of(request, task_id)
         if (workflow_at := _workflow_if_unsent(request)) is not None:
             fields["run"] = cancelling.run_of_unsent(self._engine, task_id, state, workflow_at)
+            if workflow_at and state == states.FAILURE and (place := request.get("rb_place")):
+                # Where this outruns the sender's PENDING, the steps still keep their order.
+                fields["created_at"] = workflow_at - self._engine.clock_lag(task_id) + place
         return changes.Terms(
             fields,
             starts=starts if "worker" in fields else None,
