@@ -99,8 +99,13 @@ def matching(
     return [found[key][1] for key in sorted(found, key=lambda key: (found[key][0], key))]
 
 
-def of_workflows(engine: Engine, action: Action, task_ids: Iterable[str]) -> list[Target]:
-    """Return the tasks that ``action`` applies to in these tasks' workflows, as they were sent."""
+def of_workflows(
+    engine: Engine, action: Action, task_ids: Iterable[str], kills: bool = False
+) -> list[Target]:
+    """Return the tasks that ``action`` applies to in these tasks' workflows, as they were sent.
+
+    A cancel that ``kills`` also takes those that were cancelled before, which may still run.
+    """
     found: dict[str, Target] = {}
     sent_anew = set[str]()  # by the code of a task that is itself to be retried
     for task_id in task_ids:
@@ -116,7 +121,11 @@ def of_workflows(engine: Engine, action: Action, task_ids: Iterable[str]) -> lis
         failures = (target for target in found.values() if target.state == FAILURE)
         return [each for each in failures if each.never_ran or each.task_id not in sent_anew]
     ended = ended_states(engine) if action == "cancel" else frozenset()
-    return [target for target in found.values() if target.state not in ended]
+    return [
+        each
+        for each in found.values()
+        if each.state not in ended or (kills and each.state == REVOKED and not each.never_ran)
+    ]
 
 
 def without_followers(action: Action, chosen: list[Target]) -> list[Target]:

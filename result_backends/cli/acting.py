@@ -71,11 +71,12 @@ def carry_out(
     workflow: bool,
     yes: bool,
     as_json: bool,
+    kills: bool = False,
     **filters: Any,
 ) -> tuple[int, list[ActionResult]]:
     """Return how many tasks it acted on, and those that it could not. ``act`` is the operator's."""
     dry_run, refused = operator.dry_run, list[ActionResult]()
-    chosen = _choose(action, backend, task_ids, filters, workflow)
+    chosen = _choose(action, backend, task_ids, filters, workflow, kills)
     if not chosen:
         where = "is in that workflow" if task_ids else "matches"
         output.note(f"No task to {action} {where}.{pattern_hint(filters)}")
@@ -107,7 +108,12 @@ def carry_out(
 
 
 def _choose(
-    action: Action, backend: Backend, task_ids: Sequence[str], filters: Any, workflow: bool
+    action: Action,
+    backend: Backend,
+    task_ids: Sequence[str],
+    filters: Any,
+    workflow: bool,
+    kills: bool,
 ) -> list[Target]:
     engine = backend.rb_engine
     if not task_ids:
@@ -122,7 +128,7 @@ def _choose(
         if unknown := [each for each in absent if not backend.count_tasks(root_id=each)]:
             hint = whole_id_hint(unknown)
             raise Failure(f"unknown or expired: {named(unknown)}{hint}", Exit.UNKNOWN_TASK)
-        chosen = targets.of_workflows(engine, action, (each.task_id for each in chosen))
+        chosen = targets.of_workflows(engine, action, (each.task_id for each in chosen), kills)
     return targets.without_followers(action, chosen)
 
 

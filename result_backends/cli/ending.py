@@ -93,7 +93,7 @@ def cancel(
         act = partial(_noting_the_running, running, act)
     elif not dry_run:
         act = partial(_and_terminate, app, act)
-    _, left = carry_out("cancel", operator, backend, act, task_ids, **given)
+    _, left = carry_out("cancel", operator, backend, act, task_ids, kills=terminate, **given)
     if running:
         output.note(_still_running(running, dry_run, can_kill=app is not None))
     fail_if_undecodable(left)

@@ -1,6 +1,7 @@
 """Seeing and acting on a pipeline as one thing, with a real worker on default settings."""
 
 import json
+import os
 from unittest.mock import patch
 
 import pytest
@@ -183,6 +184,18 @@ def test_cancelling_a_workflow_ends_all_of_it_and_runs_no_errback(fleet):
     found = fleet.store.workflow(result.id)
     assert [meta.status for meta in found.tasks] == ["SUCCESS", *["REVOKED"] * 4]
     assert (found.status, sorted(fleet.notes())) == ("REVOKED", ["a", "b"])
+
+
+@on_one_store
+def test_a_workflow_that_was_cancelled_can_still_be_killed(fleet):
+    result = chain(fleet.step("a", gate="never"), fleet.step("b")).delay()
+    fleet.until(result.parent, "STARTED")
+    assert fleet.command("cancel", "--workflow", result.id).returncode == 0
+    done = fleet.command("cancel", "--workflow", "--terminate", result.id, program="plain -A")
+    assert done.returncode == 0, done.stderr
+    process_id = int((fleet.folder / "a.pid").read_text())
+    with pytest.raises(ProcessLookupError):
+        eventually(lambda: os.kill(process_id, 0), PATIENCE)
 
 
 def test_a_task_with_a_countdown_is_not_queued_until_it_is_due(fleet):
