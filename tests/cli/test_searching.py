@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from result_backends._actions import actions
+from result_backends._actions import actions, targets
 from result_backends.testing.contract.helpers import listed
 from tests.support.commands import run, run_json, start
 
@@ -100,7 +100,7 @@ def test_import_makes_a_users_type_known(backend, url, tmp_path, monkeypatch):
 def test_forgetting_spares_an_outcome_that_came_after_the_choice(opened):
     backend = opened("memory://", final_states="SUCCESS")
     backend.mark_as_failure("t", KeyError())
-    chosen = actions.named(backend.rb_engine, ["t"])
+    chosen = targets.named(backend.rb_engine, ["t"])
     backend.mark_as_failure("t", ValueError())
     (outcome,) = actions.Operator(backend.rb_engine).forget(chosen)
     assert outcome.reason == "it has changed meanwhile"
