@@ -9,6 +9,7 @@ from result_backends._actions.actions import Operator
 from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE, Fleet
+from tests.support.workers import quick_on
 
 
 def _stand_in(*args, **kwargs):
@@ -49,7 +50,7 @@ class Pipelines(Fleet):
         return self.ended(result)
 
 
-@pytest.fixture(scope="module", params=["redis", "postgresql", "mongodb"])
+@pytest.fixture(scope="module", params=quick_on("redis", among=["redis", "postgresql", "mongodb"]))
 def pipelines_on(request, shared_server, tmp_path_factory):
     url = f"{shared_server(request.param).url()}?namespace=w{uuid.uuid4().hex[:12]}"
     with Pipelines(tmp_path_factory.mktemp("fleet"), url, shared_server("redis")) as fleet:
