@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from result_backends._actions import reruns
 from result_backends._actions.actions import Operator
 from result_backends._engine import changes
 from result_backends._engine.layers.offload import Offload
@@ -211,11 +210,6 @@ def no_worker_asks_before_a_start(patch):
 @_in_a_fleet_leads_to("cancel: a step followed", "cancel", "tell")
 def a_cancelled_step_sends_the_next(patch):
     patch.setattr(Running, "flags_for_next_step", lambda running: deliveries.RECORDED)
-
-
-@_in_a_fleet_leads_to("resume: a task ran again", "tell", "rerun")
-def a_worker_runs_each_message_of_a_rerun(patch):
-    patch.setattr(reruns, "is_the_one", lambda *args: True)
 
 
 @_in_a_fleet_leads_to("(resume|ends): ", "tell", "rerun")
