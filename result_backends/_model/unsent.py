@@ -6,9 +6,10 @@ tells one sending of a workflow from another with the same ids.
 
 from __future__ import annotations
 
+from result_backends._model.order import SENDERS_SEQ
 from result_backends._model.past import last_attempt, last_seq
 from result_backends._model.record import NOT_SENT, Record, RunInfo, last_write_time, run_start
-from result_backends._model.states import FAILURE, SUCCESS
+from result_backends._model.states import FAILURE, PENDING, SUCCESS
 
 #: No write for an unsent step comes after this one. Those that end it are numbered by their time.
 LAST_UNSENT_SEQ = 2**58
@@ -32,6 +33,12 @@ def never_ran(record: Record) -> bool:
 def failed_unsent(record: Record) -> bool:
     """Return whether a record is the failure of a step that never ran."""
     return record.state == FAILURE and never_ran(record)
+
+
+def is_first_wait(record: Record) -> bool:
+    """Return whether a step waits as its sender left it, so that nothing before it has failed."""
+    is_senders = bool(record.run and record.run.seq == SENDERS_SEQ)
+    return record.state == PENDING and never_ran(record) and is_senders
 
 
 def was_planned(record: Record) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from result_backends._engine.engine import Engine
 from result_backends._model import (
@@ -116,17 +116,27 @@ def in_order(found: Iterable[Record]) -> list[Record]:
     by_age = relinked(sorted(stored.values(), key=position))
     by_id = {record.task_id: record for record in by_age}
     keys: dict[str, tuple[float, int]] = {}
-    for record in by_age:
+    for record in _parents_first(by_id):
         parent, start = by_id.get(record.parent_id or ""), run_start(record)
         key: tuple[float, int] = record.created_at, 0
-        if parent and parent.task_id in keys:
+        if parent:
+            after = keys.get(parent.task_id, (parent.created_at, 0))
+            if position(record) < position(parent):
+                key = (start, 0) if start else (after[0], after[1] + 1)
             if not start or start >= (run_start(parent) or 0):
-                key = max(key, keys[parent.task_id])
-        elif parent and start:
-            key = start, 0
-        elif parent:
-            key = parent.created_at, 1
+                key = max(key, after)
         elif workflow_time_of(record) and not record.parent_id:
             key = math.inf, -record.created_at  # an inner chord is begun after the outer one
         keys[record.task_id] = key
     return [stored[task_id] for task_id in sorted(keys, key=keys.__getitem__)]
+
+
+def _parents_first(by_id: Mapping[str, Record]) -> Iterator[Record]:
+    """Yield the records in their order, but each after its ancestors, unless those form a loop."""
+    left = dict(by_id)
+    for task_id in by_id:
+        line, record = [], left.pop(task_id, None)
+        while record:
+            line.append(record)
+            record = left.pop(record.parent_id or "", None)
+        yield from reversed(line)

@@ -24,6 +24,8 @@ _GRACE = 2 * ATTEMPT_TIMEOUT + 5
 #: Seconds after its last hindrance by which a process asks the store again.
 _CALM = 3.0
 _MOST_WORKFLOWS = 6
+#: Seconds after which a killed operator no longer holds up the next.
+_RECEIPT_LAPSES = 11
 #: Seconds by which a dead worker has been swept for the second time.
 _TO_SETTLE = 15 * LEASE + 2 * sweeper.IN_FLIGHT
 
@@ -181,7 +183,10 @@ class Fleet(Simulation):
             values = [job.workflow[1].task_id, job.workflow[2].task_id]
             self.model.check("resume", arguments == [values], f"a callback got {arguments}")
         runs = [each for other in job.workflow for each in (*other.runs, run)]
-        if self._is_undisturbed(job.workflow) and all(self._could_ask(r, r.began_at) for r in runs):
+        # The broker delivers a late task again, and with it what follows.
+        is_lost = any(each.was_lost for each in (job.workflow if job.is_late else [job]))
+        is_touched = any(each.touched_at < math.inf for each in job.workflow)
+        if not (is_lost or is_touched) and all(self._could_ask(r, r.began_at) for r in runs):
             is_due = all(each.ending in ("fail", "retry") for each in job.runs)
             self.model.check("resume", is_due, "a task ran again that had not failed")
 
@@ -292,21 +297,48 @@ class Fleet(Simulation):
         self._move(action, job.task_id)
         self._start(Act(action, action, self._operator, job.task_id, self.world.time), act)
 
+    def _failures(self):
+        targets = (internals.look_at(self._observer, task_id) for task_id in self.jobs)
+        return [each for each in targets if each.state == "FAILURE" and not each.never_ran]
+
     def _rerun(self, choose):
         """Retry a failure. The operator may meet a fault, and be killed while that lasts."""
-        targets = (internals.look_at(self._observer, task_id) for task_id in self.jobs)
-        target = choose(t for t in targets if t.state == "FAILURE" and not t.never_ran)
+        target = choose(self._failures())
         if fault := choose([None, None, *FAULTS]):
             self.plan_fault("operator", fault, choose(range(5)))
+        self._retry(target)
+        if fault and choose([False, True]):
+            self._replace_operator()
+
+    def _rerun_twice(self, choose):
+        """Kill an operator just after its sending, and have another retry the same failure."""
+        target = choose(self._failures())
+        self.broker.doomed = self._operator
+        self._retry(target)
+        self._replace_operator()
+        self.pass_time(_RECEIPT_LAPSES)
+        self._retry(target)
+
+    def _retry(self, target):
         app = self._operators_app
         self._move("rerun", target.task_id)
         act = Act("rerun", "rerun", self._operator, target.task_id, self.world.time)
         self._start(act, lambda: internals.carry_out(app.backend.store, app, "retry", target))
-        if fault and choose([False, True]):
-            self._move("kill", "the operator")
-            self._operator.killed = True
-            self._operator = Process("operator", self._skews["operator"])
-            self._operators_app = self._new_app(self._operator)
+
+    def _replace_operator(self):
+        self._move("kill", "the operator")
+        self._operator.killed = True
+        self._operator = Process("operator", self._skews["operator"])
+        self._operators_app = self._new_app(self._operator)
+
+    def _kill_after_sending(self, choose):
+        """Kill a child between its sending of a next step and the storing of its result."""
+        run = choose(run for run in self._waiting() if self.jobs[run.task_id].later)
+        if (worker := run.worker).main.paused:
+            raise Impossible
+        self.broker.doomed = worker.child
+        self._order(run, "succeed")
+        self._lose_child(worker)
 
     def _cut_off(self, choose):
         self.outage(choose([PROCESSES, PROCESSES, WORKERS, WORKERS[:1], WORKERS[1:]]))
@@ -325,7 +357,9 @@ class Fleet(Simulation):
         worker.pause_or_resume()
 
     def _kill_child(self, choose):
-        worker = choose(self._awake())
+        self._lose_child(choose(self._awake()))
+
+    def _lose_child(self, worker):
         self._move("kill the child", f"of {worker.name}")
         self._note_losses(worker)
         worker.lose_child()
@@ -425,6 +459,6 @@ class Fleet(Simulation):
 
 
 _WEIGHTS = {"send": 4, "receive": 9, "tell": 8, "wait": 9, "cancel": 2, "cut_off": 2, "recover": 3}
-_WEIGHTS["rerun"] = 4
+_WEIGHTS |= {"rerun": 4, "rerun_twice": 1, "kill_after_sending": 1}
 _WEIGHTS |= dict.fromkeys(["deliver", "pause", "kill_child", "kill", "stop"], 1)
 _MOVES = [name for name, weight in _WEIGHTS.items() for _ in range(weight)]

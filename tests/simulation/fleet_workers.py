@@ -49,10 +49,15 @@ class Broker:
         self.queued = []
         #: The relay's messages, each with the process that has taken it, if any.
         self.relayed = {}
+        #: The process that is killed as soon as it has sent a task.
+        self.doomed = None
 
     def publish(self, body, headers, correlation_id, reply_to, **options):
         properties = {"correlation_id": correlation_id, "reply_to": reply_to}
         self.queued.append(Message(json.dumps([body, headers, properties]), headers["id"]))
+        if self._world.thread.process is self.doomed:
+            self.doomed.killed = True
+            self._world.raise_if_ended()
 
     def relay(self, body):
         self.relayed[Message(json.dumps(body), "")] = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from result_backends._actions import reruns
 from result_backends._actions.actions import Operator
 from result_backends._engine import changes
 from result_backends._engine.layers.offload import Offload
@@ -15,7 +16,7 @@ from result_backends._runs.run import Run
 from result_backends._spool import order, replay
 from result_backends._spool.folder import Folder
 from result_backends._spool.service import Spool
-from result_backends.integrations.celery import aftermath, deliveries, rerunning
+from result_backends.integrations.celery import aftermath, deliveries, rerunning, sequels
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.running import Running
@@ -212,7 +213,17 @@ def a_cancelled_step_sends_the_next(patch):
     patch.setattr(Running, "flags_for_next_step", lambda running: deliveries.RECORDED)
 
 
+@_in_a_fleet_leads_to("resume: a task ran again", "tell", "rerun_twice")
+def a_worker_runs_each_message_of_a_rerun(patch):
+    patch.setattr(reruns, "is_the_one", lambda *args: True)
+
+
+@_in_a_fleet_leads_to("resume: a task ran again", "kill_after_sending", "rerun")
+def a_step_that_a_killed_run_has_sent_runs_too(patch):
+    patch.setattr(sequels, "may_begin", lambda *args: True)
+
+
 @_in_a_fleet_leads_to("(resume|ends): ", "tell", "rerun")
 def a_rerun_reports_to_the_round_that_it_failed_in(patch):
-    patch.setattr(rerunning, "in_later_round", lambda found: found)
+    patch.setattr(rerunning, "sequels_in_later_round", dict)
     patch.setattr(Chord, "obstacle", lambda *args: None)

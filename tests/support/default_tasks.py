@@ -41,14 +41,15 @@ def _until(folder, gate):
 
 
 def _step(self, value=None, *, folder, label, gate=None, then=None):
-    """Note that it runs, wait for the gate, and then do as told."""
+    """Note that it runs, wait for the gate, and then do as told. The gate "first" holds one run."""
+    is_first = not Path(folder, f"{label}.pid").exists()
     Path(folder, f"{label}.pid").write_text(str(os.getpid()))
     _note(folder, label)
     if then == "hold the lock":
         ctypes.PyDLL(None).sleep(value)
     while str(then).startswith("look") and not current_task().cancelled:
         time.sleep(0.01)
-    _until(folder, gate)
+    _until(folder, gate if is_first or gate != "first" else None)
     is_mended = any(Path(folder, name).exists() for name in ("mended", f"mended {label}"))
     if then in ("fail", "look and fail") and not is_mended:
         raise KeyError(label)
@@ -90,10 +91,22 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         _until(folder, "end")
     if then == "send":
         return app.signature(value).delay().id
+    if then == "send and fail":
+        app.signature(value).delay()
+        if not is_mended:
+            raise KeyError(label)
     if then == "return random bytes":
         return random.Random(0).randbytes(value)
     if then == "return an object":
         return object()
+    if then == "return a pair":
+        return label, 1
+    if then == "return an object, until mended" and not is_mended:
+        return object()
+    if then == "die before its result" and not is_mended:
+        self.backend.mark_as_done = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    if then == "fail the first time" and is_first:
+        raise KeyError(label)
     if then == "drop the chain":
         self.request.chain = None
     return label if value is None else value

@@ -26,13 +26,13 @@ from result_backends.errors import BackendError, DecodeError, EncodeError
 from result_backends.events import logger
 from result_backends.integrations.celery import lineage, members
 from result_backends.integrations.celery.hiding import STRIPPED, enough_to_fail
-from result_backends.integrations.celery.internals import publisher
+from result_backends.integrations.celery.internals import ignores_result, publisher
 from result_backends.integrations.celery.members import Member, Note
 from result_backends.integrations.celery.recipes import UNSENT_VALUES
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.resuming import wait_again
 from result_backends.integrations.celery.signatures import in_later_round
-from result_backends.integrations.celery.steps import Step, end_steps, steps_of
+from result_backends.integrations.celery.steps import Step, end_steps, steps_of, task_named
 from result_backends.meta import Expires
 
 #: Seconds between two tries of a report that neither the store nor the broker takes.
@@ -97,7 +97,9 @@ class Chord:
 
     def report(self, request: Any, state: str, result: Any) -> None:
         """Add a member's outcome, and send the callback if the chord is then complete."""
-        payload = members.report_of(self._codec, request, state, result)
+        task = task_named(self._backend.app, getattr(request, "task", ""))
+        is_ignored = bool(state == states.SUCCESS and task and ignores_result(task, request))
+        payload = members.report_of(self._codec, request, state, result, is_ignored)
         if self._relay is None:
             self.deliver(request.id, payload, request.chord, DEFAULT_OPTIONS)
         else:

@@ -28,7 +28,8 @@ _DELIVERY, ARGUMENTS = "rb_delivery", "rb_arguments"
 #: the step before it was cancelled.
 RECORDED, RERUN, AFTER_CANCELLED = "p", "r", "c"
 _SENT_TEXT = re.compile(
-    r"([0-9]{1,17}):([a-z]{0,20})(?::([0-9]{1,17})(?::([0-9]{1,9}):([0-9]{1,19}):(.{0,255}))?)?",
+    r"([0-9]{1,17}):([a-z]{0,20})"
+    r"(?::([0-9]{1,17})(?::([0-9]{1,9}):([0-9]{1,19}):([0-9]{1,19}):(.{0,255}))?)?",
     re.DOTALL,
 )
 
@@ -48,11 +49,13 @@ class Sent(NamedTuple):
     #: For an operator's rerun: the attempt that had failed, and the token of that failure.
     attempts_before: int = 0
     rerun_of: int = 0
+    #: The key of the sequel that it belongs to. For a rerun: the series of the failed message.
+    follows: int = 0
     #: The root of its workflow, where that is not the one that Celery names.
     root_id: str = ""
 
     def to_text(self) -> str:
-        if self.attempts_before or self.rerun_of or self.root_id:
+        if self.attempts_before or self.rerun_of or self.follows or self.root_id:
             return ":".join(map(str, self))
         own = f"{self.at}:{self.flags}"
         return own if self.workflow_at == self.at else f"{own}:{self.workflow_at}"
@@ -61,9 +64,9 @@ class Sent(NamedTuple):
     def from_text(cls, text: object) -> Sent:
         if not (isinstance(text, str) and (match := _SENT_TEXT.fullmatch(text))):
             return cls()
-        at, flags, workflow_at, attempts, token, root_id = match.groups("")
-        rerun = int(attempts or 0), int(token or 0)
-        return cls(int(at), flags, int(workflow_at or at), *rerun, root_id)
+        at, flags, workflow_at, attempts, token, follows, root_id = match.groups("")
+        numbers = int(attempts or 0), int(token or 0), int(follows or 0)
+        return cls(int(at), flags, int(workflow_at or at), *numbers, root_id)
 
     @classmethod
     def in_headers(cls, headers: Mapping[str, Any] | None) -> Sent:
@@ -84,6 +87,7 @@ class Delivery(NamedTuple):
     workflow_at: int
     attempts_before: int
     rerun_of: int
+    follows: int
     root_id: str
     #: Names the sign of life that its worker gives for it, or is 0.
     holder: int

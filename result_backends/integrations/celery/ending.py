@@ -11,6 +11,7 @@ from typing import Any
 from celery import states
 from celery.exceptions import BackendError, ChordError, Retry, TaskRevokedError, WorkerLostError
 from celery.result import GroupResult
+from kombu.exceptions import EncodeError
 
 from result_backends import errors
 from result_backends._engine.changes import WAS_DELETED
@@ -20,7 +21,6 @@ from result_backends._model.unsent import outlasts_failure
 from result_backends._runs.run import Role
 from result_backends.integrations.celery import cancelling, deliveries, lineage, recipes
 from result_backends.integrations.celery.internals import ignores_result
-from result_backends.integrations.celery.runs import run_for
 from result_backends.integrations.celery.steps import (
     Step,
     end_steps,
@@ -44,6 +44,14 @@ def _is_stored(reason: Any, has_result: bool) -> bool:
     return has_result and reason != WAS_DELETED
 
 
+def _note_if_returned(arrived: Any, request: Any, error: Any) -> None:
+    """See to a failure that has come after its task had returned, as when the broker is down."""
+    if returned := getattr(arrived, "rb_returned", None):
+        request.chain = returned.chain  # Celery 5.5 takes the next step off before it sends that
+        if isinstance(error, EncodeError):  # the fault lies in the value, so a rerun makes another
+            arrived.rb_returned = None
+
+
 class _Unsent(GroupResult):  # type: ignore[misc]
     """Stands for a group that was never sent, and that a resume may yet send."""
 
@@ -62,17 +70,6 @@ class Ending(Writing):
     rb_chord: Callable[..., Any]
     _call_task_errbacks: Callable[..., None]
 
-    def mark_as_done(
-        self, task_id: Any, result: Any, request: Any = None, *args: Any, **keywords: Any
-    ) -> Any:
-        """Store a result. If that fails, a rerun must not repeat what Celery has sent before it."""
-        try:
-            return super().mark_as_done(task_id, result, request, *args, **keywords)  # type: ignore[misc]
-        except Exception:
-            if request and (run := run_for(self._engine, self._setup, task_id, request)):
-                run.request.rb_has_sent_on = True
-            raise
-
     def mark_as_failure(
         self,
         task_id: Any,
@@ -84,6 +81,8 @@ class Ending(Writing):
         state: str = states.FAILURE,
     ) -> None:
         def fail() -> None:
+            if request and (run := self._run_of(task_id, request)):
+                _note_if_returned(run.request, request, exc)
             if store_result:
                 own = request or _callbacks.get({}).get(task_id)
                 self.store_result(task_id, exc, state, traceback=traceback, request=own)
@@ -103,7 +102,7 @@ class Ending(Writing):
     def _cancellation_that_stays(self, task_id: Any, request: Any, stores: bool) -> Record | None:
         """Return the REVOKED that a failed task keeps, if it does and anything was to follow it."""
         has_sequel = request.errbacks or request.chord or getattr(request, "chain", None)
-        if not (has_sequel and (run := run_for(self._engine, self._setup, task_id, request))):
+        if not (has_sequel and (run := self._run_of(task_id, request))):
             return None
         if stores:
             return run.cut_short_by()
@@ -170,7 +169,7 @@ class Ending(Writing):
             end(steps, for_steps, state, traceback, stores=state in states.PROPAGATE_STATES)
             return
         # Its own result is ignored, but a sender may have stored that it or its steps wait.
-        run = run_for(self._engine, self._setup, task_id, request)
+        run = self._run_of(task_id, request)
         if run and run.role is Role.SUPERVISOR:
             run.leave_no_record(run.read_head())
         are_recorded = bool(run and deliveries.RECORDED in run.delivery.flags)

@@ -5,6 +5,7 @@ Neither has a public way to do these things. A test checks each against the inst
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -62,6 +63,17 @@ def kombu_formats() -> dict[str, tuple[str, str]]:
     """Return the content type and encoding of each serializer that kombu has registered."""
     encoders = serialization.registry._encoders  # noqa: SLF001 (only this has the encodings)
     return {name: (found.content_type, found.content_encoding) for name, found in encoders.items()}
+
+
+def wrap_function(tracer: Any, wrap: Callable[[Any], Any]) -> None:
+    """Make a tracer call ``wrap(function)`` in place of its task's function.
+
+    Celery has no hook between that function's return and the sending of the next step.
+    """
+    inner = inspect.unwrap(tracer)
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+    if cell := cells.get("fun"):  # an add-on's tracer may hide Celery's
+        cell.cell_contents = wrap(cell.cell_contents)
 
 
 def publisher(app: Any) -> Callable[..., Any]:

@@ -25,6 +25,8 @@ class Member(NamedTuple):
     at: int
     state: str
     value: Any
+    #: Whether its result is ignored, so that only this report has the value.
+    is_ignored: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -37,8 +39,8 @@ class Finished(NamedTuple):
     task_id: str
     place: int | None
     at: int
-    #: Whether its value is None, which takes no record.
-    is_none: bool
+    #: Its value, as a list of one, if that is None or its result is ignored.
+    kept: Sequence[Any]
 
 
 class Note(NamedTuple):
@@ -52,7 +54,11 @@ class Note(NamedTuple):
 
     def after(self, reported: Sequence[Member]) -> Note:
         """Return the note for the round that follows these reports."""
-        done = [Finished(*each[:3], each.value is None) for each in reported if not each.has_failed]
+        done = [
+            Finished(*each[:3], [each.value] * (each.value is None or each.is_ignored))
+            for each in reported
+            if not each.has_failed
+        ]
         cancelled = (each.task_id for each in reported if each.state == states.REVOKED)
         return Note(self.shape, [*self.finished, *done], next(cancelled, self.cancelled))
 
@@ -64,10 +70,11 @@ class Note(NamedTuple):
         return cls(data[0], [Finished(*each) for each in data[1]], data[2])
 
 
-def report_of(codec: Codec, request: Any, state: str, result: Any) -> bytes:
+def report_of(codec: Codec, request: Any, state: str, result: Any, is_ignored: bool) -> bytes:
     """Return a member's report as a payload."""
     index = getattr(request, "group_index", None)
     about = {"id": request.id, "state": state, "index": index, "at": clock.now()}
+    about |= {"ignored": True} if is_ignored else {}
     return codec.encode(request.id, result, None, None, own=about)
 
 
@@ -77,7 +84,8 @@ def in_reports(codec: Codec, group_id: str, payloads: Sequence[bytes]) -> list[M
     for payload in payloads:
         _, about = codec.details(group_id, payload)
         value = celery_result(about["state"], codec.result(about["id"], payload))
-        members.append(Member(about["id"], about["index"], about["at"], about["state"], value))
+        who = about["id"], about["index"], about["at"], about["state"]
+        members.append(Member(*who, value, "ignored" in about))
     return sorted(members, key=_order)
 
 
@@ -87,7 +95,7 @@ def _order(member: Member) -> tuple[float, int]:
 
 def first_missing(engine: Engine, finished: Sequence[Finished]) -> str | None:
     """Return the id of a member whose value is needed and is no longer stored, if there is one."""
-    task_ids = [each.task_id for each in finished if not each.is_none]
+    task_ids = [each.task_id for each in finished if not each.kept]
     heads = engine.read_many(task_ids, "retry", heads=True, fresh=True) if task_ids else {}
     stored = {task_id for task_id, head in heads.items() if head.state == states.SUCCESS}
     return next((task_id for task_id in task_ids if task_id not in stored), None)
@@ -104,13 +112,13 @@ def values_for_callback(app: Any, engine: Engine, members: list[Member], note: N
 
 
 def _from_records(engine: Engine, finished: Sequence[Finished]) -> Iterator[Member]:
-    task_ids = [each.task_id for each in finished if not each.is_none]
+    task_ids = [each.task_id for each in finished if not each.kept]
     records = engine.read_many(task_ids, "group", fresh=True) if task_ids else {}
-    for task_id, place, at, is_none in finished:
+    for task_id, place, at, kept in finished:
         meta = engine.meta(task_id, records.get(task_id))
-        if not (is_none or meta.status == states.SUCCESS):
+        if not (kept or meta.status == states.SUCCESS):
             raise ChordError(f"the value of {task_id} is no longer stored")
-        yield Member(task_id, place, at, states.SUCCESS, meta.result)
+        yield Member(task_id, place, at, states.SUCCESS, kept[0] if kept else meta.result)
 
 
 def _nested(app: Any, header: Any, values: dict[str, Any]) -> Iterator[Any]:

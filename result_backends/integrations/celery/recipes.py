@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 from celery import states
 from celery.app.task import Context
@@ -16,7 +17,7 @@ from result_backends.codec.masking import SEQUEL
 from result_backends.codec.payload import Codec
 from result_backends.errors import BackendError
 from result_backends.integrations._messages import has_credential
-from result_backends.integrations.celery import deliveries, hiding, lineage, signatures
+from result_backends.integrations.celery import deliveries, hiding, lineage, sequels, signatures
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.internals import ignores_result
 from result_backends.integrations.celery.steps import task_named
@@ -29,6 +30,9 @@ KEY = "rerun"
 
 #: The option of a callback that fails though no member has. It holds their values, or None.
 UNSENT_VALUES = "rb_values"
+
+#: The option of a rerun's first sequel that holds what the task had returned, as a list of one.
+_RETURNED = "rb_returned"
 
 #: The beginnings of headers that tell of one delivery or one trace, and not of the task.
 _PASSING_HEADERS = (
@@ -53,6 +57,16 @@ _OPTIONS = {"root_id": "root_id", "parent_id": "parent_id", "group_id": "group"}
     name: name for name in ("group_index", "shadow", "expires")
 }
 _SEQUELS = {"chain": "chain", "chord": "chord", "link": "callbacks", "link_error": "errbacks"}
+
+
+class Returned(NamedTuple):
+    """Holds what a task has returned. If it fails after that, its rerun only sends the value on."""
+
+    value: Any
+    #: It may not if its result is ignored, or if its code has changed what is to follow it.
+    may_be_kept: bool
+    #: The chain that Celery is about to go on with.
+    chain: list[Any]
 
 
 def _or_why_not(make: Callable[_P, dict[str, Any]]) -> Callable[_P, dict[str, Any]]:
@@ -102,8 +116,6 @@ def _has_unnamed_arguments(task: Any, args: Any, kwargs: Any) -> bool:
 def _sequel_of(request: Any) -> dict[str, Any]:
     """Return the signatures that are to follow a task, as options of ``apply_async``."""
     found = {option: getattr(request, name, None) for option, name in _SEQUELS.items()}
-    if getattr(request, "rb_has_sent_on", False):
-        del found["chain"], found["link"]
     return {option: signatures.copied(each) for option, each in found.items() if each}
 
 
@@ -204,12 +216,39 @@ def recipe(
     if sequel := _sequel_of(request) if sequel is None else sequel:
         if any(hiding.is_withheld(each, codec.redacted) for _, each in signatures.each_in(sequel)):
             return {KEY: "the arguments of what follows it are hidden or redacted"}
-        sent = deliveries.sent_of(request)
+        sent, delivery = deliveries.sent_of(request), deliveries.delivery_of(request)
         items[SEQUEL] = {"options": sequel, "sent_at": sent.at, "workflow_at": sent.workflow_at}
+        items[SEQUEL]["series"] = delivery.sent_series if delivery else 0
     whole = {"args": list(request.args or ()), "kwargs": request.kwargs, **items}
     if hiding.texts_shown(request) or not _comes_back(whole, codec):
         return {KEY: "its arguments are hidden, redacted or not stored whole"}
+    if sequel and (returned := getattr(request, "rb_returned", None)):
+        items[SEQUEL]["returned"] = kept = _as_stored(returned, codec)
+        if not (kept and _comes_back(items, codec)):
+            return {KEY: "it had finished, and its value could not be kept for what follows it"}
     return items
+
+
+def _as_stored(returned: Returned, codec: Codec) -> list[Any]:
+    """Return a value as its SUCCESS would have had it, or nothing if that is not all of it."""
+    with suppress(BackendError, ValueError):  # an array cannot say whether it is equal
+        whole, shown = (
+            each.result("", each.encode("", returned.value, None, None))
+            for each in (codec.unredacted(), codec)
+        )
+        return [whole] if returned.may_be_kept and whole == shown else []
+    return []
+
+
+def put_returned(request: Any, returned: Sequence[Any]) -> None:
+    """Give a rerun's message what its task had returned. No header could hold every value."""
+    next(iter(sequels.of(request).values()))["options"][_RETURNED] = returned
+
+
+def take_returned(request: Any) -> Sequence[Any]:
+    """Take what ``put_returned`` has put out of a message that has arrived."""
+    first = next(iter(sequels.of(request).values()), None)
+    return first["options"].pop(_RETURNED, ()) if first else ()
 
 
 def _options_of(request: Any, extra: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,11 +21,11 @@ from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._runtime.threads import spawn
 from result_backends.codec.masking import SEQUEL
 from result_backends.errors import BackendError, DecodeError
-from result_backends.integrations.celery import connections, lineage, recipes, resuming
+from result_backends.integrations.celery import connections, lineage, recipes, resuming, sequels
 from result_backends.integrations.celery.deliveries import RERUN, Sent
 from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.sending import RERUN_HEADER
-from result_backends.integrations.celery.signatures import LINKS, in_later_round
+from result_backends.integrations.celery.signatures import sequels_in_later_round
 from result_backends.integrations.celery.translation import Meta
 from result_backends.meta import TaskMeta, parts_of
 
@@ -109,14 +109,18 @@ class CeleryBroker:
 
         sequel, record = meta.extra.get(SEQUEL, {}), parts_of(meta)[1]
         assert record
-        if sequel:
-            options |= self._what_follows(task.backend, meta, options, sequel)
-        request = _request_for(meta, options)
-        of_failure = meta.attempt or 1, record.token, root_of(record)
+        options |= sequels_in_later_round(sequel.get("options", {}))
+        request, series = _request_for(meta, options), sequel.get("series", 0)
+        has_gone_on = bool(sequel) and self._check_sequel(task.backend, request, sequel)
+        if returned := sequel.get("returned"):
+            recipes.put_returned(request, returned)
+        of_failure = meta.attempt or 1, record.token, series, root_of(record)
         sent = Sent(0, RERUN, sequel.get("workflow_at", 0), *of_failure)
         options["headers"] = {**options.get("headers", {}), RERUN_HEADER: sent.to_text()}
 
         def send() -> None:
+            if has_gone_on:
+                sequels.note_gone_on(task.backend.rb_setup.engine, series)
             # On this thread, whose state may say what to send, as a tenant's schema does.
             own = {"task_id": meta.task_id, "retry": False, "connection": self.connection}
             try:
@@ -127,23 +131,19 @@ class CeleryBroker:
                 raise self._failure(exc) from None
             with suppress(BackendError):  # its worker does the same
                 if sequel:
-                    resuming.resume(task.backend, request, record.token)
+                    resuming.resume(task.backend, request, sent)
 
         return send
 
-    def _what_follows(
-        self, backend: Any, meta: TaskMeta, options: Meta, sequel: Mapping[str, Any]
-    ) -> Meta:
-        """Return the options by which the task's workflow goes on, or raise ``Refused``."""
+    def _check_sequel(self, backend: Any, request: Any, sequel: Mapping[str, Any]) -> bool:
+        """Return whether the task's chain has gone on without it, or raise ``Refused``."""
         if not isinstance(backend, Ending):
             raise Refused("its workflow cannot go on, as this app's backend is not rb+")
-        later = {
-            name: each if name in LINKS else in_later_round(each)
-            for name, each in sequel.get("options", {}).items()
-        }
-        request, engine = _request_for(meta, options | later), backend.rb_setup.engine
-        if request.chain and resuming.has_gone_on(engine, request, sequel["sent_at"]):
-            return {name: later[name] for name in later.keys() - {"chain", "link"}}
+        engine, request = backend.rb_setup.engine, copy.copy(request)
+        if has_gone_on := resuming.has_gone_on(engine, request, sequel["sent_at"]):
+            if task_id := resuming.first_left_behind(engine, request):
+                raise Refused(f"only a part of its next step has run, and not {task_id}")
+            sequels.leave_out(request, {sequels.CHAIN})
         for group_id, callback in resuming.chords_above(resuming.members_in(request)):
             if engine.store.groups is None:
                 raise Refused(
@@ -154,7 +154,7 @@ class CeleryBroker:
                 self.obstacles[key] = backend.rb_chord(group_id).obstacle(callback)
             if obstacle := self.obstacles[key]:
                 raise Refused(obstacle)
-        return later
+        return has_gone_on
 
 
 def _message_in(meta: TaskMeta) -> tuple[Any, Any, Meta]:
@@ -180,4 +180,5 @@ def _message_in(meta: TaskMeta) -> tuple[Any, Any, Meta]:
 
 def _request_for(meta: TaskMeta, options: Meta) -> Any:
     """Return as much of the request that a worker will have as says what follows the task."""
-    return Context(options, id=meta.task_id, task=meta.name, group=options.get("group_id"))
+    renamed = {"group": options.get("group_id"), "callbacks": options.get("link")}
+    return Context(options, id=meta.task_id, task=meta.name, **renamed)

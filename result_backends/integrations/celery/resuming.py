@@ -6,28 +6,45 @@ operator is slow or has been killed, and the worker does the same.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from result_backends._actions import reruns
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEF
-from result_backends._model import FAILURE, Record, last_write_time
+from result_backends._model import FAILURE, SUCCESS, Record, last_write_time
+from result_backends._model.unsent import failed_unsent, is_first_wait
 from result_backends._runs import queued
 from result_backends._runs.sending_times import true_time
 from result_backends.errors import BackendError
+from result_backends.integrations.celery import sequels
+from result_backends.integrations.celery.bodies import Body
+from result_backends.integrations.celery.deliveries import Sent
 from result_backends.integrations.celery.runs import CeleryRun
 from result_backends.integrations.celery.steps import Step, steps_after, steps_of
+from result_backends.integrations.celery.translation import workflow_fields
+
+
+def _heads(engine: Engine, steps: Iterable[Step]) -> Collection[Record]:
+    task_ids = list(dict.fromkeys(step.task_id for step in steps if step.task_id))
+    return (
+        engine.read_many(task_ids, "get_many", heads=True, fresh=True).values() if task_ids else ()
+    )
 
 
 def has_gone_on(engine: Engine, request: Any, sent_at: int) -> bool:
     """Return whether a worker has begun the next step of a task's chain, or any after that."""
-    task_ids = [step.task_id for step in steps_after(request) if step.task_id]
-    heads = engine.read_many(list(dict.fromkeys(task_ids)), "get_many", heads=True, fresh=True)
-    begun = [last_write_time(head) for head in heads.values() if head.worker]
+    begun = [last_write_time(head) for head in _heads(engine, steps_after(request)) if head.worker]
     # A chain that is sent again has the records of its last time.
     return bool(begun) and max(begun) > true_time(engine, request.id, sent_at)
+
+
+def first_left_behind(engine: Engine, request: Any) -> str | None:
+    """Return the id of a task that a chain's next step begins with, and that has failed unsent."""
+    heads = _heads(engine, (step for step in steps_of(request.chain[-1:]) if not step.after))
+    return next((head.task_id for head in heads if failed_unsent(head)), None)
 
 
 def members_in(request: Any) -> list[Step]:
@@ -45,30 +62,41 @@ def chords_above(members: Sequence[Step]) -> Iterator[tuple[str, Any]]:
         yield from chords_above([step for step in steps_of([callback]) if step.is_awaited])
 
 
-def resume(backend: Any, request: Any, failure_token: int) -> None:
+def resume(backend: Any, request: Any, rerun: Sent) -> None:
     """Make all that follows a rerun wait again, unless its task is past that failure."""
-    engine = backend.rb_setup.engine
+    engine, request = backend.rb_setup.engine, copy.copy(request)
 
     def is_still_failed() -> bool:
         head = engine.read_head(request.id, "retry")
-        return bool(head and head.token == failure_token)
+        return bool(head and head.token == rerun.rerun_of)
 
-    wait_again(backend, list(steps_after(request)), members_in(request), is_still_failed)
+    if rerun.follows and (places := sequels.of(request)):
+        if not is_still_failed():
+            return
+        sequels.leave_out(request, sequels.take_over(engine, rerun.follows, places))
+    wait_again(
+        backend, list(steps_after(request)), members_in(request), is_still_failed, request.id
+    )
 
 
 def wait_again(
-    backend: Any, steps: Sequence[Step], members: Sequence[Step], is_due: Callable[[], bool]
+    backend: Any,
+    steps: Sequence[Step],
+    members: Sequence[Step],
+    is_due: Callable[[], bool],
+    rerun_id: str = "",
 ) -> None:
     """Turn these steps' failures into PENDING, and tell the members' chords to expect them.
 
     ``is_due`` is asked once the steps have been read, and says that none has failed anew.
+    The steps next to ``rerun_id`` are marked even if a plain sweep has left them PENDING.
     """
     engine = backend.rb_setup.engine
-    task_ids = list(dict.fromkeys(step.task_id for step in steps if step.task_id))
-    heads = engine.read_many(task_ids, "retry", heads=True, fresh=True) if task_ids else {}
+    heads = _heads(engine, steps)
     if not ((heads or members) and is_due()):
         return
-    failed = [head for head in heads.values() if head.state == FAILURE and not head.worker]
+    failed = [head for head in heads if head.state == FAILURE and not head.worker]
+    failed += [head for head in heads if is_first_wait(head) and head.parent_id == rerun_id]
     if failed:
         in_chord = {step.task_id for step in steps if step.in_chord}
         again = [queued.unsent_again(engine, head, head.task_id in in_chord) for head in failed]
@@ -77,20 +105,37 @@ def wait_again(
         backend.rb_chord(step.membership["group_id"]).expect_again(step)
 
 
-def begin_rerun(backend: Any, run: CeleryRun, head: Record | None) -> bool:
-    """Finish what the operator has left undone. Return False if this message is a duplicate.
-
-    In an outage the task runs all the same.
-    """
-    engine, token = run.engine.using(BRIEF), run.delivery.rerun_of
-    if engine.counts_as_down():
+def may_begin(backend: Any, run: CeleryRun, body: Body, head: Record | None) -> bool:
+    """Return False if a retry has left this message over. In an outage every task runs."""
+    engine, delivery = run.engine.using(BRIEF), run.delivery
+    if run.place.attempt > 1 or engine.counts_as_down():
         return True
     with suppress(BackendError):
-        if head and head.token == token and (failure := engine.read_whole(head, "retry")):
-            resume(backend, run.request, token)
-            reruns.requeue(engine, failure)
-        if not reruns.is_the_one(engine, run.task_id, token, run.delivery.sent_series):
-            return False
-        for step in members_in(run.request):
-            backend.rb_chord(step.membership["group_id"]).report_earlier_failure(step)
+        if delivery.rerun_of:
+            return _begin_rerun(backend, run, body, head)
+        if not (head and is_first_wait(head)):
+            sender_id = workflow_fields(run.task_id, None, run.request.parent_id).get("parent_id")
+            return sequels.may_begin(engine, delivery.follows, sender_id)
+    return True
+
+
+def _begin_rerun(backend: Any, run: CeleryRun, body: Body, head: Record | None) -> bool:
+    """Finish what the operator has left undone. Return False if this message is a duplicate."""
+    engine, delivery = run.engine.using(BRIEF), run.delivery
+    if head and head.token == delivery.rerun_of and (failure := engine.read_whole(head, "retry")):
+        resume(backend, run.request, delivery.sent)
+        reruns.requeue(engine, failure)
+    if not reruns.is_the_one(engine, run.task_id, delivery.rerun_of, delivery.sent_series):
+        return False
+    places = set(sequels.of(run.request) if delivery.follows else ())
+    if head and head.state == SUCCESS:  # the run that was taken for dead has ended since
+        body.earlier_value = [engine.meta(run.task_id, engine.read(run.task_id, "retry")).result]
+        body.begun = places - sequels.void_among(engine, delivery.follows, places)
+    else:
+        body.begun = sequels.take_over(engine, delivery.follows, places)
+    if sequels.CHAIN in body.begun:  # in case this run is retried in turn
+        sequels.note_gone_on(engine, delivery.sent_series)
+    sequels.leave_out(request := copy.copy(run.request), body.begun)
+    for step in members_in(request):
+        backend.rb_chord(step.membership["group_id"]).report_earlier_failure(step)
     return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -37,15 +36,14 @@ from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
 from result_backends.integrations.celery import cancelling, deliveries, hiding, recipes, resuming
+from result_backends.integrations.celery.bodies import Body
 from result_backends.integrations.celery.ending import Ending
-from result_backends.integrations.celery.internals import ignores_result
+from result_backends.integrations.celery.internals import ignores_result, wrap_function
 from result_backends.integrations.celery.runs import CeleryRun, announce
 from result_backends.integrations.celery.steps import steps_of, stores_no_result
 from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.workers import shortest_time_limit
 
-#: Seconds for which one answer on a cancellation serves all the steps that a task sends.
-_ANSWER_HOLDS = 0.5
 _NO_OUTCOME = states.IGNORED, states.REJECTED
 
 _current: ContextVar[Running | None] = ContextVar("running", default=None)
@@ -74,11 +72,17 @@ class _Arrived(Context):  # type: ignore[misc]
         return Context(self._given).headers
 
 
+def _call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    running = current()
+    return running.body.call(function, args, kwargs) if running else function(*args, **kwargs)
+
+
 class Tracer:
     """Takes the place of the function by which Celery runs a task, and calls that."""
 
     def __init__(self, task: Any, inner: Callable[..., Any]) -> None:
         self._task, self._inner = task, inner
+        wrap_function(inner, lambda function: partial(_call_function, function))
 
     def __call__(self, task_id: Any, args: Any, kwargs: Any, request: Any = None) -> Any:
         task, call = self._task, partial(self._inner, task_id, args, kwargs, request)
@@ -108,10 +112,16 @@ class Running:
         #: Whether it has sent what takes its place, and whether it has sent its next step.
         self.is_replaced = self._has_continued = False
         self._has_kept_message = self._was_recorded = False
-        self._asked_at = -math.inf
+        keeps_message = (
+            self._setup.tracking if self._setup.extended is None else self._setup.extended
+        )
+        stores_failure = task.store_errors_even_if_ignored or not self._ignores_result
+        self.body = Body(task, run, bool(keeps_message and stores_failure))
 
     def perform(self, call: Callable[[], Any]) -> Any:
         run = self.run
+        if run.delivery.rerun_of:
+            self.body.earlier_value = recipes.take_returned(run.request)
         if deliveries.AFTER_CANCELLED in run.delivery.flags:
             return _not_run(cancelling.Discarded(cancelling.AFTER_A_CANCELLED_STEP))
         # The task's time limits are running already, and an outage must not use them up.
@@ -123,10 +133,11 @@ class Running:
                     self._use_up(head, reason)
                 return _not_run(cancelling.Discarded(reason))
             head = self._end_cancellation(head)
-        if run.delivery.rerun_of and run.place.attempt == 1:
-            if not resuming.begin_rerun(self._backend, run, head):
-                return _not_run(exceptions.Ignore("another message has run it again"))
-            head = run.read_head()
+        if run.delivery.rerun_of or run.delivery.follows:
+            if not resuming.may_begin(self._backend, run, self.body, head):
+                self._drop_own_pending(head)
+                return _not_run(exceptions.Ignore("another message has taken its place"))
+            head = run.read_head() if run.delivery.rerun_of else head
         self._was_recorded = head is not None
         run.acks_late = self._task.acks_late
         run.spares_failure = run.acks_late and not (head and head.state == states.FAILURE)
@@ -155,6 +166,13 @@ class Running:
             run.before_lease = None
             run_now(run.end_now())
             self._tidy_up()
+
+    def _drop_own_pending(self, head: Record | None) -> None:
+        """Delete what says that a void link waits. The retry sends it under another id."""
+        delivery = self.run.delivery
+        is_own = head is None or (head.run and head.run.series == delivery.sent_series)
+        if is_own and not (delivery.rerun_of or delivery.workflow_at):
+            self.run.leave_no_record(head)
 
     def _end_cancellation(self, head: Record) -> Record | None:
         """Replace the cancellation of an earlier sending, so that a new one can be told from it."""
@@ -235,12 +253,8 @@ class Running:
 
     def flags_for_next_step(self) -> str:
         """Return the flags that a next step inherits. Celery sends it before it stores a result."""
-        run = self.run
-        if clock.monotonic() > self._asked_at + _ANSWER_HOLDS:
-            run.was_cancelled()
-            self._asked_at = clock.monotonic()
-        flags = deliveries.RECORDED if deliveries.RECORDED in run.delivery.flags else ""
-        return flags + deliveries.AFTER_CANCELLED if run.cancellation else flags
+        flags = deliveries.RECORDED if deliveries.RECORDED in self.run.delivery.flags else ""
+        return flags + deliveries.AFTER_CANCELLED if self.body.was_cancelled() else flags
 
     # The end.
 

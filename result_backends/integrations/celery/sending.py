@@ -141,7 +141,8 @@ def _before_publish(
     )
     if parent and (is_step or replaces):
         parent.is_replaced |= replaces
-        sent = sent._replace(flags=parent.flags_for_next_step())
+        follows = parent.body.key_for(sender, task_id)
+        sent = sent._replace(flags=parent.flags_for_next_step(), follows=follows)
     if backend is None and not headers.get("ignore_result"):
         return
     hiding.mark(backend.app if backend else current_app, body, headers, properties)
@@ -215,8 +216,8 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
     root_id = fields.get("root_id", task_id)
     own_root = "" if root_id == (headers.get("root_id") or task_id) else root_id
     headers[deliveries.PLACE] = place.to_text()
-    headers[deliveries.SENT] = Sent(
-        sent_at, flags, inherited.workflow_at or 0, sent.attempts_before, sent.rerun_of, own_root
+    headers[deliveries.SENT] = sent._replace(
+        at=sent_at, flags=flags, workflow_at=inherited.workflow_at or 0, root_id=own_root
     ).to_text()
     if pending or sending:
         _to_store.set(_Background(engine.service(queued.Queued).get(), pending, sending))

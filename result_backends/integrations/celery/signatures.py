@@ -8,13 +8,14 @@ from typing import Any
 from result_backends.integrations.celery import lineage
 
 Signature = Mapping[str, Any]
+_Change = Callable[[dict[str, Any]], None]
 
 #: The options that hold what is to follow a task. ``apply_async`` takes them by the same names.
 SEQUELS = "chain", "chord", "link", "link_error"
 #: The keywords under which a chain, a group or a chord holds its tasks.
 _PARTS = "tasks", "header", "body"
 #: The options whose tasks get no state when the task before them fails.
-LINKS = "link", "link_error"
+_LINKS = "link", "link_error"
 
 
 def whole(given: Signature | str) -> Signature:
@@ -46,7 +47,7 @@ def each_in(holder: Mapping[str, Any], names: tuple[str, ...] = SEQUELS) -> Iter
                 yield from each_in(signature.get(part) or {}, inner)
 
 
-def copied(found: Any, change: Callable[[dict[str, Any]], None] | None = None) -> Any:
+def copied(found: Any, change: _Change | None = None) -> Any:
     """Return a signature, or a list of them, as plain data.
 
     ``change`` gets the options of each one that is not behind a link.
@@ -56,7 +57,9 @@ def copied(found: Any, change: Callable[[dict[str, Any]], None] | None = None) -
     copy = {**found, "args": list(found.get("args") or ())}
     for part, names in _holders(found):
         given = found.get(part) or {}
-        inner = {n: copied(given[n], None if n in LINKS else change) for n in names if given.get(n)}
+        inner = {
+            n: copied(given[n], None if n in _LINKS else change) for n in names if given.get(n)
+        }
         copy[part] = {**given, **inner}
     if change:
         change(copy["options"])
@@ -72,3 +75,8 @@ def in_later_round(found: Any, rounds: int = 1) -> Any:
             options[lineage.OPTION] = list(old._replace(round=old.round + rounds))
 
     return copied(found, move_on)
+
+
+def sequels_in_later_round(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return ``in_later_round`` of the sequels in these options."""
+    return dict(in_later_round({"options": options})["options"])

@@ -29,6 +29,9 @@ class Step(NamedTuple):
     in_chord: bool = False
     #: What it keeps of its message, if it fails because the broker did not take that.
     message: Mapping[str, Any] | None = None
+    #: For ``end_steps``: its place among those that end, from 1, and whether it must be PENDING.
+    place: int = 0
+    if_pending: bool = False
 
     @property
     def is_awaited(self) -> bool:
@@ -56,9 +59,13 @@ class Step(NamedTuple):
         request.id, request.group = self.task_id, request.get("group_id")
         request.parent_id = self.after or request.parent_id
         setattr(request, OPTION, lineage.with_tags_in(self.options.get("headers")))
-        request.rb_is_unsent, request.rb_message = True, self.message
-        request.rb_in_chord = self.in_chord
+        request.rb_step = self
         return request
+
+
+def step_of(request: Any) -> Step | None:
+    """Return the unsent step that a request stands for, if it does."""
+    return getattr(request, "rb_step", None)
 
 
 def steps_of(signatures: Iterable[Signature] | None) -> Iterator[Step]:
@@ -164,8 +171,7 @@ def end_steps(
     for place, step in enumerate(steps, 1):
         if step.task_id is None:
             continue
-        request = step.request(lineage)
-        request.rb_if_pending, request.rb_place = if_pending, place
+        request = step._replace(place=place, if_pending=if_pending).request(lineage)
         if stores:
             backend.store_result(step.task_id, error, state, traceback=traceback, request=request)
         if request.chord:

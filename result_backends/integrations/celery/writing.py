@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ from result_backends.integrations.celery.internals import current_worker_task
 from result_backends.integrations.celery.migration import OldBackend
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.runs import CeleryRun, run_for, states_to_spare
-from result_backends.integrations.celery.steps import task_named
+from result_backends.integrations.celery.steps import step_of, task_named
 from result_backends.integrations.celery.translation import (
     Meta,
     Originals,
@@ -71,10 +71,8 @@ def _is_start(state: str, result: Any, request: Any) -> bool:
     return state == states.STARTED and request is not None and names_a_worker
 
 
-def _workflow_if_unsent(request: Any) -> int | None:
-    """Return the ``workflow_at`` of a step that ``end_steps`` ends, or None for any other task."""
-    is_unsent = getattr(request, "rb_is_unsent", False)
-    return lineage.of_request(request).workflow_at or 0 if is_unsent else None
+def _workflow_of(request: Any) -> int:
+    return lineage.of_request(request).workflow_at or 0
 
 
 class Writing:
@@ -97,6 +95,9 @@ class Writing:
     @property
     def _engine(self) -> Engine:
         return self._setup.engine
+
+    def _run_of(self, task_id: str, request: Any) -> CeleryRun | None:
+        return run_for(self._engine, self._setup, task_id, request)
 
     def _spools(self) -> bool:
         """Return whether this is a worker with a spool, which lets no outage fail a task."""
@@ -168,9 +169,9 @@ class Writing:
     ) -> None:
         """Store a state, and mirror it. The extra comes from ``meta``, or else from the request."""
         engine, setup = self._engine, self._setup
-        run = run_for(engine, setup, task_id, request)
+        run = self._run_of(task_id, request)
         extra = self.rb_extra_for(request, state, run) if meta is None else _extra_in(meta)
-        message = getattr(request, "rb_message", None)
+        message = (step := step_of(request)) and step.message
         if run and state == states.FAILURE and "args" not in extra:
             task = task_named(self.app, run.request.task)
             message = recipes.message(self.app, setup, task, run.request)
@@ -201,7 +202,7 @@ class Writing:
         request: Any,
         expires: Wanted,
         extra: Meta,
-        message: Meta | None,
+        message: Mapping[str, Any] | None,
         options: CallOptions,
     ) -> Record | None:
         """Return the record that was stored or spooled, or None if it was refused or dropped."""
@@ -233,11 +234,12 @@ class Writing:
             )
         change = changes.state(
             *(engine, task_id, result, state, traceback, name_of(request), extra, expires),
-            if_state=states.PENDING if getattr(request, "rb_if_pending", False) else None,
+            if_state=states.PENDING if (step := step_of(request)) and step.if_pending else None,
             terms=terms,
         )
-        if state == states.FAILURE and (workflow_at := _workflow_if_unsent(request)) is not None:
-            return change.record if self._fail_unsent(change, workflow_at, options) else None
+        if state == states.FAILURE and step:
+            is_stored = self._fail_unsent(change, _workflow_of(request), options)
+            return change.record if is_stored else None
         if self.rb_send(change, options):
             return change.record
         if request is not None and not change.only and state in (states.SUCCESS, states.FAILURE):
@@ -267,11 +269,12 @@ class Writing:
         elif state == states.REVOKED:  # each worker repeats a revoke, knowing nothing of the task
             never |= {states.REVOKED}
         fields = fields_of(request, task_id)
-        if (workflow_at := _workflow_if_unsent(request)) is not None:
+        if step := step_of(request):
+            workflow_at = _workflow_of(request)
             fields["run"] = cancelling.run_of_unsent(self._engine, task_id, state, workflow_at)
-            if workflow_at and state == states.FAILURE and (place := request.get("rb_place")):
+            if workflow_at and state == states.FAILURE and step.place:
                 # Where this outruns the sender's PENDING, the steps still keep their order.
-                fields["created_at"] = workflow_at - self._engine.clock_lag(task_id) + place
+                fields["created_at"] = workflow_at - self._engine.clock_lag(task_id) + step.place
         return changes.Terms(
             fields,
             starts=starts if "worker" in fields else None,
@@ -317,7 +320,7 @@ class Writing:
         extra = _extra_in(self._get_result_meta(None, states.STARTED, None, request))
         if not extra["children"]:
             del extra["children"]
-        if getattr(request, "rb_in_chord", False):  # which may not have begun
+        if (step := step_of(request)) and step.in_chord:  # which may not have begun
             extra["in_chord"] = True
         if self._has_groups and (callback := getattr(request, "chord", None)):
             extra["in_chord"] = True
