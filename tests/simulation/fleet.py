@@ -179,12 +179,13 @@ class Fleet(Simulation):
         return not any(job.was_lost or job.touched_at < math.inf for job in workflow)
 
     def _check_repeat(self, job, run, arguments):
-        if len(job.workflow) == 4 and job is job.workflow[-1]:
+        if is_callback := len(job.workflow) == 4 and job is job.workflow[-1]:
             values = [job.workflow[1].task_id, job.workflow[2].task_id]
             self.model.check("resume", arguments == [values], f"a callback got {arguments}")
         runs = [each for other in job.workflow for each in (*other.runs, run)]
-        # The broker delivers a late task again, and with it what follows.
-        is_lost = any(each.was_lost for each in (job.workflow if job.is_late else [job]))
+        # The broker delivers a late task again, and a member may die having sent the callback.
+        causes = job.workflow if job.is_late or is_callback else [job]
+        is_lost = any(each.was_lost for each in causes)
         is_touched = any(each.touched_at < math.inf for each in job.workflow)
         if not (is_lost or is_touched) and all(self._could_ask(r, r.began_at) for r in runs):
             is_due = all(each.ending in ("fail", "retry") for each in job.runs)
@@ -315,8 +316,8 @@ class Fleet(Simulation):
         target = choose(self._failures())
         self.broker.doomed = self._operator
         self._retry(target)
-        self._replace_operator()
         self.pass_time(_RECEIPT_LAPSES)
+        self._replace_operator()
         self._retry(target)
 
     def _retry(self, target):
@@ -361,11 +362,11 @@ class Fleet(Simulation):
 
     def _lose_child(self, worker):
         self._move("kill the child", f"of {worker.name}")
-        self._note_losses(worker)
+        self._note_losses(run for run in worker.runs if run.ended_at == math.inf)
         worker.lose_child()
 
-    def _note_losses(self, worker):
-        for run in worker.runs:
+    def _note_losses(self, runs):
+        for run in runs:
             self.jobs[run.task_id].was_lost = True
 
     def _kill(self, choose):
@@ -382,7 +383,7 @@ class Fleet(Simulation):
     def _replace(self, worker, is_graceful):
         self._move("kill", f"{worker.name}, and delete its disk")
         is_enrolled = worker.is_enrolled(self._observer)
-        self._note_losses(worker)
+        self._note_losses(worker.runs)
         for run in worker.runs:
             job, meta = self.jobs[run.task_id], self._observer.get_task_meta(run.task_id)
             is_copied = run.ended_at + 0.5 < self.world.time and worker.has_answered_since(
@@ -453,7 +454,9 @@ class Fleet(Simulation):
                 self.model.check(
                     "resume", meta.status == "SUCCESS", f"a step ended in {meta.status}"
                 )
-            if job.runs and job.runs[-1].has_outcome and job.touched_at == math.inf:
+            # A retry may have been lost with its worker before it reached its function.
+            is_last = job.runs and not (job.was_lost and job.deliveries[-1] is not job.runs[-1])
+            if is_last and job.runs[-1].has_outcome and job.touched_at == math.inf:
                 has_arrived = meta.ready and meta.error_type != "TaskStuck"
                 self.model.check("arrives", has_arrived, f"an outcome was lost, for {meta.status}")
 

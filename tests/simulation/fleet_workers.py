@@ -57,7 +57,7 @@ class Broker:
         self.queued.append(Message(json.dumps([body, headers, properties]), headers["id"]))
         if self._world.thread.process is self.doomed:
             self.doomed.killed = True
-            self._world.raise_if_ended()
+            self._world.wait(bool)
 
     def relay(self, body):
         self.relayed[Message(json.dumps(body), "")] = None

@@ -105,6 +105,8 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         return object()
     if then == "die before its result" and not is_mended:
         self.backend.mark_as_done = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    if then == "die before its report":
+        self.backend.on_chord_part_return = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
     if then == "fail the first time" and is_first:
         raise KeyError(label)
     if then == "drop the chain":

@@ -63,7 +63,7 @@ class Body:
     def _taken_over(self) -> set[int]:
         """Return the places of the sequels that a retry is to send, and not this run."""
         run = self._run
-        if not (self._may_be_retried and (places := sequels.of(run.request))):
+        if not (self._may_be_retried and (places := sequels.places_in(run.request))):
             return set()
         head, self._asked_at = run.read_head(), clock.monotonic()
         run.is_cancelled_by(head)

@@ -30,7 +30,7 @@ from result_backends.integrations.celery.steps import (
     stores_no_result,
     task_named,
 )
-from result_backends.integrations.celery.translation import translating
+from result_backends.integrations.celery.translation import our_id, translating
 from result_backends.integrations.celery.writing import Writing
 
 #: What a worker gives as the reason for a RETRY when it kills a task, as in a cold shutdown.
@@ -160,7 +160,7 @@ class Ending(Writing):
         stores: bool,
         for_steps: Any,
     ) -> None:
-        if request.chord:
+        if request.chord and not getattr(request, "rb_has_reported", False):
             self.on_chord_part_return(request, state, error)
         if not (steps := list(steps_after(request))) and stores:
             return
@@ -194,6 +194,21 @@ class Ending(Writing):
             if self.rb_is_awaited(request):
                 meta = self.get_task_meta(request.id, cache=False)
                 self.on_chord_part_return(request, meta["status"], meta["result"])
+
+    def rb_report_success(self, request: Any) -> None:
+        """Report to its chord for a task whose process has died, if its SUCCESS is stored."""
+
+        def report() -> None:
+            if self._engine.counts_as_down():
+                return
+            with suppress(errors.BackendError):
+                engine, task_id = self._engine.using(BRIEF), our_id(request.id)
+                meta = engine.meta(task_id, engine.read(task_id, "get_task_meta"))
+                if meta.status == states.SUCCESS:
+                    value, request.rb_has_reported = meta.result, True
+                    self.on_chord_part_return(request, states.SUCCESS, value)
+
+        self._off_the_main_loop(request, request.id, report)
 
     def _fail_chain(self, chain: Any, exc: Any, *args: Any, **keywords: Any) -> None:
         """Do nothing. Celery 5.7 calls this for a chord's error, which ends its steps below."""

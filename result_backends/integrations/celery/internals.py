@@ -53,6 +53,11 @@ def discard_as_revoked(request: Any, reason: str) -> None:
     request._announce_revoked(reason, False, None, False)  # noqa: SLF001 (``revoked`` goes by id)
 
 
+def context_of(request: Any) -> Any:
+    """Return what a worker's main process passes to the backend for one of its requests."""
+    return request._context  # noqa: SLF001 (it is the same object each time)
+
+
 def without_defaults(conf: Any) -> Any:
     """Return an app's settings as the user gave them, under whichever names."""
     # The last of the maps is Celery's own defaults.

@@ -9,7 +9,7 @@ from typing import Any
 
 from celery import signals
 from celery.app.task import Context
-from celery.exceptions import NotRegistered
+from celery.exceptions import NotRegistered, WorkerLostError
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from result_backends._journal.thinning import Thinning
@@ -21,6 +21,9 @@ from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.running import wrap_tracers
 from result_backends.integrations.celery.workers import Worker, worker_of, workers
 from result_backends.integrations.celery.writing import Writing
+
+#: What a worker's pool raises for a child that has died.
+_LOSSES = WorkerLostError, SystemExit, KeyboardInterrupt
 
 
 def on_worker_init(sender: Any, **_: Any) -> None:
@@ -78,12 +81,18 @@ def _on_received(sender: Any, request: Any, **_: Any) -> None:
 
 
 def _discarding(on_failure: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a request's ``on_failure``, which also treats a discarded task as a revoked one."""
+    """Return a request's ``on_failure``, which also treats a discarded task as a revoked one.
+
+    A chord's member whose child was lost after storing its value still counts as a success.
+    """
 
     def either(request: Any, exc_info: Any, *args: Any, **keywords: Any) -> Any:
         error = getattr(exc_info.exception, "exc", exc_info.exception)
         if isinstance(error, cancelling.Discarded):
             return internals.discard_as_revoked(request, str(error))
+        backend = request.task.backend
+        if isinstance(error, _LOSSES) and request.chord and isinstance(backend, Ending):
+            backend.rb_report_success(internals.context_of(request))
         return on_failure(request, exc_info, *args, **keywords)
 
     return either

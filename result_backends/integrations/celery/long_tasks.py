@@ -13,6 +13,7 @@ from result_backends._engine import changes
 from result_backends._engine.options import BRIEF
 from result_backends._model import CANCELLED_STATES, PENDING, READY_STATES, STARTED, Change, Record
 from result_backends._model.order import START_SEQ
+from result_backends._model.unsent import is_of_workflow
 from result_backends._runs import messages
 from result_backends._upkeep.roster import RosterTask
 from result_backends.codec.masking import PREVIOUS
@@ -103,6 +104,8 @@ def start_over(run: CeleryRun, head: Record | None, is_first_try: bool = True) -
         return None
     if head and head.state in CANCELLED_STATES | run.engine.settings.final_states:
         return None
+    if head and _is_of_a_twin(run, head):
+        return None
     if head and run.lease and not _gives_way(run, head):
         run.lease.repair_soon()
         return None
@@ -114,6 +117,21 @@ def start_over(run: CeleryRun, head: Record | None, is_first_try: bool = True) -
             guard = changes.late_over if is_first_try else changes.if_unchanged
             return guard(start, head)._replace(durable=False)
     return None
+
+
+def _is_of_a_twin(run: CeleryRun, head: Record) -> bool:
+    """Return whether a retry has left two messages, of which the other has run.
+
+    The child is then about to drop this one, and a slow store only makes it look long.
+    """
+    sent = run.delivery
+    if not (head.run and head.worker) or head.run.series == sent.sent_series or sent.attempt > 1:
+        return False
+    if sent.is_redelivery or head.state == PENDING:
+        return False
+    if sent.rerun_of:
+        return (head.attempt or 1) > sent.attempts_before
+    return bool(sent.follows and sent.workflow_at) and is_of_workflow(head, sent.workflow_at)
 
 
 def _gives_way(run: CeleryRun, head: Record) -> bool:

@@ -70,7 +70,7 @@ def resume(backend: Any, request: Any, rerun: Sent) -> None:
         head = engine.read_head(request.id, "retry")
         return bool(head and head.token == rerun.rerun_of)
 
-    if rerun.follows and (places := sequels.of(request)):
+    if rerun.follows and (places := sequels.places_in(request)):
         if not is_still_failed():
             return
         sequels.leave_out(request, sequels.take_over(engine, rerun.follows, places))

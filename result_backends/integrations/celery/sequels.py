@@ -17,14 +17,19 @@ from result_backends._model import SUCCESS, internal_id
 from result_backends._runs import messages
 
 _BEGUN, _VOID = " begun", " void"
-#: The place of a task's chain among its sequels. Its links come after that.
-CHAIN = 0
+#: The places of a task's chord and chain among its sequels. Its links come after these.
+CHORD, CHAIN = range(2)
 
 
 def of(request: Any) -> dict[int, Any]:
     """Return by its place each signature that Celery sends once a task has returned."""
     found = dict(enumerate(request.callbacks or (), CHAIN + 1))
     return found | {CHAIN: request.chain[-1]} if request.chain else found
+
+
+def places_in(request: Any) -> set[int]:
+    """Return the place of each of a task's sequels. Nothing begins its chord, which has rounds."""
+    return {*of(request), *[CHORD] * bool(request.chord)}
 
 
 def leave_out(request: Any, places: Collection[int]) -> None:

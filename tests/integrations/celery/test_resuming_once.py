@@ -4,9 +4,13 @@ from collections import Counter
 
 import pytest
 from celery import chain, chord, group
+from celery.app.task import Context
 
 from result_backends._upkeep import sweeping
 from result_backends.integrations.celery import aftermath
+from result_backends.integrations.celery.deliveries import RERUN, Delivery, Sent
+from result_backends.integrations.celery.long_tasks import start_over
+from result_backends.integrations.celery.runs import CeleryRun
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE
 from tests.support.pipelines import fleet, on_one_store, pipelines_on
@@ -49,6 +53,16 @@ def take_for_dead(fleet, result):
     head = engine.read_head(result.id, "get_task_meta")
     assert sweeping.fail_lost(engine, [head], 1000).failed == [result.id]
     aftermath.after_sweep(fleet.app.backend, [result.id])
+
+
+def retry_and_end_the_first_run(fleet, failing, result):
+    """Retry a task whose queue no worker takes any more, and let its first run end."""
+    queue = fleet.folder.name
+    assert fleet.app.control.cancel_consumer(queue, reply=True, limit=1, timeout=PATIENCE)
+    fleet.ended(result)
+    assert fleet.retry(failing.id) == [None]
+    fleet.open("first")
+    eventually(lambda: not any(fleet.app.control.inspect(limit=1).active().values()), PATIENCE)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -137,17 +151,12 @@ def test_a_step_that_was_sent_just_before_a_kill_runs_once(fleet, shape, is_queu
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("then", [None, "fail the first time"])
 def test_a_run_that_was_taken_for_dead_gives_way_to_its_retry(fleet, shape, then):
-    """The retry waits in a queue, and the first run ends meanwhile."""
     queue = fleet.folder.name
     first = fleet.step("a", gate="first", then=then).set(queue=queue)
     fleet.app.control.add_consumer(queue)
     failing, result = send(fleet, shape, first, fleet.step("b"))
     take_for_dead(fleet, failing)
-    assert fleet.app.control.cancel_consumer(queue, reply=True, limit=1, timeout=PATIENCE)
-    fleet.ended(result)
-    assert fleet.retry(failing.id) == [None]
-    fleet.open("first")
-    eventually(lambda: not any(fleet.app.control.inspect(limit=1).active().values()), PATIENCE)
+    retry_and_end_the_first_run(fleet, failing, result)
     assert "b" not in runs(fleet)
     assert fleet.meta(failing).status == ("PENDING" if then else "SUCCESS")
     fleet.app.control.add_consumer(queue)
@@ -169,6 +178,31 @@ def test_nothing_follows_a_run_that_ends_after_its_retry(fleet, shape):
 
 
 @on_one_store
+def test_a_member_that_was_taken_for_dead_does_not_fail_over_its_retry(fleet):
+    first = fleet.step("a", gate="first", then="fail the first time").set(queue=fleet.folder.name)
+    fleet.app.control.add_consumer(fleet.folder.name)
+    result = chord([first, fleet.step("b")], fleet.step("sum")).delay()
+    take_for_dead(fleet, failing := result.parent.results[0])
+    retry_and_end_the_first_run(fleet, failing, result)
+    assert fleet.meta(failing).status == "PENDING"
+    fleet.app.control.add_consumer(fleet.folder.name)
+    assert fleet.until(result, "SUCCESS").result == ["a", "b"]
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_member_that_is_killed_once_its_value_is_stored_needs_no_retry(fleet, is_last):
+    members = [fleet.step("a", then="die before its report", gate="a"), fleet.step("b", gate="b")]
+    result = chord(members, fleet.step("sum").on_error(fleet.errback())).delay()
+    for label, member in list(zip("ab", result.parent.results, strict=True))[
+        :: -1 if is_last else 1
+    ]:
+        fleet.open(label)
+        fleet.until(member, "SUCCESS")
+    assert fleet.store.wait(result.id, PATIENCE).result == ["a", "b"]
+    assert runs(fleet) == {"a": 1, "b": 1, "sum": 1}
+
+
+@on_one_store
 @pytest.mark.parametrize("is_running", [True, False])
 def test_a_chord_keeps_the_value_of_a_member_that_ignores_its_result(fleet, is_running):
     members = [fleet.step("a", then="fail"), fleet.step("b", task="silent step", gate="go")]
@@ -182,3 +216,18 @@ def test_a_chord_keeps_the_value_of_a_member_that_ignores_its_result(fleet, is_r
     fleet.until(failing, "SUCCESS")
     fleet.open("go")
     assert fleet.until(result, "SUCCESS").result == ["a", "b"]
+
+
+@on_one_store
+def test_a_duplicate_that_is_slow_to_be_dropped_leaves_the_failure_of_its_twin(fleet):
+    result = fleet.step("a", then="fail").delay()
+    fleet.ended(result)
+    setup = fleet.app.backend.rb_setup
+    first = setup.engine.read_head(result.id, "get_task_meta")
+    fleet.resume(result, mend="nothing")
+    second = setup.engine.read_head(result.id, "get_task_meta")
+    delivery = Delivery(7, 8, 1, 8, *Sent(1, RERUN, 1, 1, first.token), holder=0)
+    request = Context(id=result.id, task="step", hostname="worker")
+    run = CeleryRun(setup.engine, setup, request, delivery)
+    assert start_over(run, first).record.state == "STARTED"
+    assert start_over(run, second) is None

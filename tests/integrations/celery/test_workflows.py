@@ -2,15 +2,18 @@
 
 import json
 import os
+from itertools import permutations
 from unittest.mock import patch
 
 import pytest
 from celery import chain, chord, group
 
+from result_backends import Backend
 from result_backends._display.workflow import WorkflowView
 from result_backends._monitoring.census import CensusTaker
 from result_backends._runtime import clock
 from result_backends._runtime.batching import Batcher
+from result_backends._workflows.reading import in_order
 from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import PATIENCE
 from tests.support.pipelines import fleet, on_one_store, pipelines_on
@@ -94,6 +97,18 @@ def test_a_failed_chord_that_replaced_a_task_has_its_members_first(fleet, before
     result = chain(*(named(fleet, label) for label in before), replaced, named(fleet, "d")).delay()
     assert labels(fleet.ended(result).tasks).split() == [*before, *"abcd"]
     assert shape(fleet, result.id) == [*before, "+ a", "+ b", "c", "d"]
+
+
+@pytest.mark.parametrize("ages", list(permutations(range(3))))
+def test_steps_that_never_ran_keep_their_order_whichever_was_stored_first(ages):
+    with Backend.from_url("memory://") as backend:
+        backend.mark_as_done("first", 1)
+        first = backend.rb_engine.read_head("first", "workflow")
+    steps = [
+        first._replace(task_id=task_id, parent_id=parent_id, created_at=first.created_at + age + 1)
+        for task_id, parent_id, age in zip("abc", ["first", "a", "b"], ages, strict=True)
+    ]
+    assert [each.task_id for each in in_order([*steps, first])] == ["first", *"abc"]
 
 
 @on_one_store
