@@ -109,6 +109,8 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         self.backend.on_chord_part_return = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
     if then == "fail the first time" and is_first:
         raise KeyError(label)
+    if then == "return more than is stored":
+        return "x" * 5000
     if then == "drop the chain":
         self.request.chain = None
     return label if value is None else value

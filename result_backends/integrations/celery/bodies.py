@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from celery.exceptions import Ignore, TaskPredicate
+from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskPredicate
 
 from result_backends._engine.options import BRIEF
 from result_backends._model import FAILURE, PENDING, is_of_run
@@ -22,6 +22,7 @@ from result_backends.integrations.celery.translation import is_senders
 
 #: Seconds for which one answer on a cancellation serves all the steps that a task sends.
 _ANSWER_HOLDS = 0.5
+_TAKEN_OVER = "a retry has taken its place"
 
 
 class Body:
@@ -31,41 +32,45 @@ class Body:
         self._task, self._run, self._may_be_retried = task, run, may_be_retried
         #: What an earlier run has returned, as a list of one. It takes the function's place.
         self.earlier_value: Sequence[Any] = ()
-        #: The places of the sequels that an earlier run has sent, and that have begun.
-        self.begun: Collection[int] = ()
         #: Once it has returned: the keys of the sequels that each id, or else each name, is in.
         self._keys: dict[str, list[int]] = {}
         self._asked_at = -math.inf
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Return the task's value. If a retry has taken this run's place, nothing follows it."""
-        self._leave_out(self.begun)
         try:
             value = self.earlier_value[0] if self.earlier_value else function(*args, **kwargs)
         except Exception as exc:
             if not isinstance(exc, TaskPredicate) and self._taken_over():
-                raise Ignore("a retry has taken its place") from exc
+                raise Ignore(_TAKEN_OVER) from exc
             raise
-        request, arrived = self._task.request, self._run.request
-        if to_send := sequels.of(request):
-            is_stored = value is None or not ignores_result(self._task, arrived)
-            may_be_kept = is_stored and to_send == sequels.of(arrived)
-            if self._may_be_retried:
-                self._note_keys(void := self._taken_over())
-                self._leave_out(void)
-            arrived.rb_returned = Returned(value, may_be_kept, list(request.chain or ()))
+        if sequels.of(self._task.request) or sequels.of(self._run.request):
+            self._before_sending(value)
         return value
 
-    def _leave_out(self, places: Collection[int]) -> None:
-        for request in self._task.request, self._run.request:
-            sequels.leave_out(request, places)
+    def _before_sending(self, value: Any) -> None:
+        request, arrived, void = self._task.request, self._run.request, set[int]()
+        is_unchanged = sequels.of(request) == sequels.of(arrived)
+        with suppress(SoftTimeLimitExceeded):  # the task has returned in time
+            void = self._taken_over()
+        if void and not is_unchanged:  # the retry could not tell that from a stored value
+            raise Ignore(_TAKEN_OVER)
+        if self._may_be_retried:
+            self._note_keys(void)
+        for each in request, arrived:
+            sequels.leave_out(each, void)
+        is_stored = value is None or not ignores_result(self._task, arrived)
+        arrived.rb_returned = Returned(value, is_stored and is_unchanged, list(request.chain or ()))
 
     def _taken_over(self) -> set[int]:
         """Return the places of the sequels that a retry is to send, and not this run."""
         run = self._run
         if not (self._may_be_retried and (places := sequels.places_in(run.request))):
             return set()
-        head, self._asked_at = run.read_head(), clock.monotonic()
+        try:
+            head = run.read_head()
+        finally:
+            self._asked_at = clock.monotonic()
         run.is_cancelled_by(head)
         is_running = head and is_of_run(head, run.id) and head.state not in (PENDING, FAILURE)
         if head and not (is_running or is_senders(head)):

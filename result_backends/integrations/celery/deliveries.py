@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from celery.app.task import Context
 
-from result_backends._model import new_token
+from result_backends._model import Record, new_token
 from result_backends._model.order import Place
 from result_backends.integrations.celery.workers import in_worker
 
@@ -103,6 +103,11 @@ class Delivery(NamedTuple):
     @property
     def is_redelivery(self) -> bool:
         return self.series != self.sent_series
+
+    def is_same_task(self, record: Record) -> bool:
+        """Return whether this message's task wrote a record, and not an earlier one with its id."""
+        own = self.series, self.sent_series, self.follows if self.rerun_of else None
+        return bool(record.run and record.run.series in own)
 
 
 def is_rerun(headers: Mapping[str, Any] | None) -> bool:

@@ -195,18 +195,25 @@ class Ending(Writing):
                 meta = self.get_task_meta(request.id, cache=False)
                 self.on_chord_part_return(request, meta["status"], meta["result"])
 
-    def rb_report_success(self, request: Any) -> None:
-        """Report to its chord for a task whose process has died, if its SUCCESS is stored."""
+    def rb_report_lost(self, request: Any) -> None:
+        """Report to its chord for a task whose process has died, if its id has a SUCCESS.
+
+        Celery 5.7 then reports nothing, even if that is from an earlier use of the id.
+        """
 
         def report() -> None:
             if self._engine.counts_as_down():
                 return
             with suppress(errors.BackendError):
                 engine, task_id = self._engine.using(BRIEF), our_id(request.id)
-                meta = engine.meta(task_id, engine.read(task_id, "get_task_meta"))
-                if meta.status == states.SUCCESS:
-                    value, request.rb_has_reported = meta.result, True
-                    self.on_chord_part_return(request, states.SUCCESS, value)
+                record = engine.read(task_id, "get_task_meta")
+                if not (record and record.state == states.SUCCESS):
+                    return
+                outcome = states.FAILURE, WorkerLostError("its process died")
+                if (delivery := deliveries.delivery_of(request)) and delivery.is_same_task(record):
+                    outcome = states.SUCCESS, engine.meta(task_id, record).result
+                request.rb_has_reported = True
+                self.on_chord_part_return(request, *outcome)
 
         self._off_the_main_loop(request, request.id, report)
 

@@ -70,15 +70,18 @@ def kombu_formats() -> dict[str, tuple[str, str]]:
     return {name: (found.content_type, found.content_encoding) for name, found in encoders.items()}
 
 
-def wrap_function(tracer: Any, wrap: Callable[[Any], Any]) -> None:
-    """Make a tracer call ``wrap(function)`` in place of its task's function.
+def wrap_function(tracer: Any, wrap: Callable[[Any], Any]) -> bool:
+    """Make a tracer call ``wrap(function)`` in place of its task's function. Return if it does.
 
     Celery has no hook between that function's return and the sending of the next step.
     """
     inner = inspect.unwrap(tracer)
-    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
-    if cell := cells.get("fun"):  # an add-on's tracer may hide Celery's
+    if not (inspect.isfunction(inner) and inner.__module__ == trace.__name__):
+        return False
+    cell = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True)).get("fun")
+    if cell:
         cell.cell_contents = wrap(cell.cell_contents)
+    return bool(cell)
 
 
 def publisher(app: Any) -> Callable[..., Any]:

@@ -92,7 +92,7 @@ def _discarding(on_failure: Callable[..., Any]) -> Callable[..., Any]:
             return internals.discard_as_revoked(request, str(error))
         backend = request.task.backend
         if isinstance(error, _LOSSES) and request.chord and isinstance(backend, Ending):
-            backend.rb_report_success(internals.context_of(request))
+            backend.rb_report_lost(internals.context_of(request))
         return on_failure(request, exc_info, *args, **keywords)
 
     return either

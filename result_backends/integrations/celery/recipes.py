@@ -65,7 +65,7 @@ class Returned(NamedTuple):
     value: Any
     #: It may not if its result is ignored, or if its code has changed what is to follow it.
     may_be_kept: bool
-    #: The chain that Celery is about to go on with.
+    #: The chain that Celery has yet to go on with.
     chain: list[Any]
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from result_backends._actions import reruns
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import BRIEF
 from result_backends._model import FAILURE, SUCCESS, Record, last_write_time
 from result_backends._model.unsent import failed_unsent, is_first_wait
 from result_backends._runs import queued
@@ -105,23 +104,27 @@ def wait_again(
         backend.rb_chord(step.membership["group_id"]).expect_again(step)
 
 
-def may_begin(backend: Any, run: CeleryRun, body: Body, head: Record | None) -> bool:
+def may_begin(
+    backend: Any, engine: Engine, run: CeleryRun, body: Body, head: Record | None
+) -> bool:
     """Return False if a retry has left this message over. In an outage every task runs."""
-    engine, delivery = run.engine.using(BRIEF), run.delivery
+    delivery = run.delivery
     if run.place.attempt > 1 or engine.counts_as_down():
         return True
     with suppress(BackendError):
         if delivery.rerun_of:
-            return _begin_rerun(backend, run, body, head)
+            return _begin_rerun(backend, engine, run, body, head)
         if not (head and is_first_wait(head)):
             sender_id = workflow_fields(run.task_id, None, run.request.parent_id).get("parent_id")
             return sequels.may_begin(engine, delivery.follows, sender_id)
     return True
 
 
-def _begin_rerun(backend: Any, run: CeleryRun, body: Body, head: Record | None) -> bool:
+def _begin_rerun(
+    backend: Any, engine: Engine, run: CeleryRun, body: Body, head: Record | None
+) -> bool:
     """Finish what the operator has left undone. Return False if this message is a duplicate."""
-    engine, delivery = run.engine.using(BRIEF), run.delivery
+    delivery = run.delivery
     if head and head.token == delivery.rerun_of and (failure := engine.read_whole(head, "retry")):
         resume(backend, run.request, delivery.sent)
         reruns.requeue(engine, failure)
@@ -129,13 +132,15 @@ def _begin_rerun(backend: Any, run: CeleryRun, body: Body, head: Record | None) 
         return False
     places = set(sequels.of(run.request) if delivery.follows else ())
     if head and head.state == SUCCESS:  # the run that was taken for dead has ended since
-        body.earlier_value = [engine.meta(run.task_id, engine.read(run.task_id, "retry")).result]
-        body.begun = places - sequels.void_among(engine, delivery.follows, places)
+        begun = places - sequels.void_among(engine, delivery.follows, places)
+        if not engine.codec.redacts:  # or what is stored may not be what it returned
+            success = engine.meta(run.task_id, engine.read(run.task_id, "retry"))
+            body.earlier_value = [success.result]
     else:
-        body.begun = sequels.take_over(engine, delivery.follows, places)
-    if sequels.CHAIN in body.begun:  # in case this run is retried in turn
+        begun = sequels.take_over(engine, delivery.follows, places)
+    sequels.leave_out(run.request, begun)
+    if sequels.CHAIN in begun:  # in case this run is retried in turn
         sequels.note_gone_on(engine, delivery.sent_series)
-    sequels.leave_out(request := copy.copy(run.request), body.begun)
-    for step in members_in(request):
+    for step in members_in(run.request):
         backend.rb_chord(step.membership["group_id"]).report_earlier_failure(step)
     return True

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -16,7 +16,7 @@ from celery.app import trace
 from celery.app.task import Context
 
 from result_backends._engine import changes
-from result_backends._engine.options import BRIEF
+from result_backends._engine.options import BRIEF, BRIEFLY, CallOptions
 from result_backends._engine.store import NEWEST_ENTRIES
 from result_backends._journal.thinning import Thinning
 from result_backends._model import (
@@ -35,6 +35,7 @@ from result_backends._runs.task import as_current
 from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
+from result_backends.events import logger
 from result_backends.integrations.celery import cancelling, deliveries, hiding, recipes, resuming
 from result_backends.integrations.celery.bodies import Body
 from result_backends.integrations.celery.ending import Ending
@@ -71,10 +72,30 @@ class _Arrived(Context):  # type: ignore[misc]
         """Its sender's own headers, which take Celery long to pick out."""
         return Context(self._given).headers
 
+    def hand_on_sequels(self) -> None:
+        """Make Celery send only the chain and the links that this request still has."""
+        self._given.update(chain=list(self.chain) or None, callbacks=copy.copy(self.callbacks))
+
 
 def _call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     running = current()
-    return running.body.call(function, args, kwargs) if running else function(*args, **kwargs)
+    try:
+        return running.body.call(function, args, kwargs) if running else function(*args, **kwargs)
+    except Exception as exc:  # its traceback is to be the same as under any other backend
+        while (own := exc.__traceback__) and own.tb_frame.f_code in _OWN_FRAMES:
+            exc.__traceback__ = own.tb_next
+        raise
+
+
+_OWN_FRAMES = _call_function.__code__, Body.call.__code__
+
+
+@cache
+def _warn_of_hidden_function() -> None:
+    logger.warning(
+        "An add-on has wrapped Celery's tracer without functools.wraps. So a retry may run a task "
+        "again that had returned, and may repeat what follows it."
+    )
 
 
 class Tracer:
@@ -82,7 +103,8 @@ class Tracer:
 
     def __init__(self, task: Any, inner: Callable[..., Any]) -> None:
         self._task, self._inner = task, inner
-        wrap_function(inner, lambda function: partial(_call_function, function))
+        if not wrap_function(inner, lambda function: partial(_call_function, function)):
+            _warn_of_hidden_function()
 
     def __call__(self, task_id: Any, args: Any, kwargs: Any, request: Any = None) -> Any:
         task, call = self._task, partial(self._inner, task_id, args, kwargs, request)
@@ -124,8 +146,7 @@ class Running:
             self.body.earlier_value = recipes.take_returned(run.request)
         if deliveries.AFTER_CANCELLED in run.delivery.flags:
             return _not_run(cancelling.Discarded(cancelling.AFTER_A_CANCELLED_STEP))
-        # The task's time limits are running already, and an outage must not use them up.
-        head = run.read_head(within=shortest_time_limit(self._task, run.request) / 4)
+        head = run.read_head(options=(brief := self._options_before_start()))
         if head and head.state == REVOKED:
             if run.is_cancelled_by(head):
                 reason = cancelling.reason_in(run.engine, head)
@@ -134,10 +155,12 @@ class Running:
                 return _not_run(cancelling.Discarded(reason))
             head = self._end_cancellation(head)
         if run.delivery.rerun_of or run.delivery.follows:
-            if not resuming.may_begin(self._backend, run, self.body, head):
+            if not resuming.may_begin(self._backend, run.engine.using(brief), run, self.body, head):
                 self._drop_own_pending(head)
                 return _not_run(exceptions.Ignore("another message has taken its place"))
-            head = run.read_head() if run.delivery.rerun_of else head
+            if run.delivery.rerun_of:
+                run.request.hand_on_sequels()
+                head = run.read_head(options=brief)
         self._was_recorded = head is not None
         run.acks_late = self._task.acks_late
         run.spares_failure = run.acks_late and not (head and head.state == states.FAILURE)
@@ -147,6 +170,11 @@ class Running:
             traced = call()
             self._close_records(traced.info, head)
             return traced
+
+    def _options_before_start(self) -> CallOptions:
+        """Return options that keep an outage from using up the time limits, which run already."""
+        within = shortest_time_limit(self._task, self.run.request) / 4
+        return BRIEF if within >= BRIEFLY else CallOptions({"call_timeout": within}).over(BRIEF)
 
     @contextmanager
     def _as_current(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from celery.exceptions import TaskRevokedError
 
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import BRIEF, BRIEFLY, DEFAULT_OPTIONS, CallOptions
+from result_backends._engine.options import BRIEF, DEFAULT_OPTIONS, CallOptions
 from result_backends._engine.requests import REFUSED
 from result_backends._model import (
     ABORTED,
@@ -105,9 +105,10 @@ class CeleryRun(Run):
 
     # Cancellations.
 
-    def read_head(self, has_just_answered: bool = False, within: float = BRIEFLY) -> Record | None:
+    def read_head(
+        self, has_just_answered: bool = False, options: CallOptions = BRIEF
+    ) -> Record | None:
         """Return the task's head, or None if it has none or the store is down."""
-        options = BRIEF if within >= BRIEFLY else CallOptions({"call_timeout": within}).over(BRIEF)
         with suppress(BackendError):
             read = partial(self.engine.read_head, self.task_id, "get_task_meta", options)
             return (
@@ -191,6 +192,8 @@ class CeleryRun(Run):
         elif self.before_lease and not self.lease and can_have_lease(state, False):
             await self.take_lease(caller)
             await caller.call(self.engine, self.before_lease)
+        if state == SUCCESS and (returned := getattr(self.request, "rb_returned", None)):
+            returned.chain.clear()  # which Celery has sent, and which goes on even if this fails
         if state == SUCCESS and self.has_new_steps:
             await caller.call(self.engine, self.engine.service(Queued).get().flush)
         send = partial(super().write, state, result, traceback, caller=caller, options=options)

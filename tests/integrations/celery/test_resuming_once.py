@@ -1,6 +1,7 @@
 """A retry repeats nothing that has finished, however late in its run the task failed."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 from celery import chain, chord, group
@@ -9,13 +10,14 @@ from celery.app.task import Context
 from result_backends._upkeep import sweeping
 from result_backends.integrations.celery import aftermath
 from result_backends.integrations.celery.deliveries import RERUN, Delivery, Sent
+from result_backends.integrations.celery.internals import wrap_function
 from result_backends.integrations.celery.long_tasks import start_over
 from result_backends.integrations.celery.runs import CeleryRun
 from result_backends.testing.contract.helpers import eventually
-from tests.support.fleets import PATIENCE
+from tests.support.fleets import PATIENCE, fleet_of
 from tests.support.pipelines import fleet, on_one_store, pipelines_on
 
-__all__ = ["fleet", "pipelines_on"]
+__all__ = ["fleet", "fleet_of", "pipelines_on"]
 
 SHAPES = ["chain", "link", "chain in a chord", "chord"]
 
@@ -175,6 +177,48 @@ def test_nothing_follows_a_run_that_ends_after_its_retry(fleet, shape):
     eventually(lambda: not any(fleet.app.control.inspect(limit=1).active().values()), PATIENCE)
     assert {label: n for label, n in runs(fleet).items() if n > 1} == {"a": 2}
     assert fleet.store.workflow(result.id).status == "SUCCESS"
+
+
+@on_one_store
+def test_a_chain_that_the_first_run_has_dropped_is_not_sent_by_its_retry(fleet):
+    first = fleet.step("a", gate="first", then="drop the chain").set(queue=fleet.folder.name)
+    fleet.app.control.add_consumer(fleet.folder.name)
+    failing, result = send(fleet, "chain", first, fleet.step("b"))
+    take_for_dead(fleet, failing)
+    retry_and_end_the_first_run(fleet, failing, result)
+    fleet.app.control.add_consumer(fleet.folder.name)
+    fleet.until(result, "IGNORED")
+    assert runs(fleet) == {"a": 2}
+
+
+def test_a_chord_goes_on_if_a_step_was_sent_a_value_that_could_not_be_stored(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"), options={"max_result_bytes": 4000, "compression": None})
+    fleet.worker()
+    first, later = fleet.step("a", then="return more than is stored"), fleet.step("b", gate="b")
+    failing, result = send(fleet, "chain in a chord", first, later.set(immutable=True))
+    fleet.until(failing, "FAILURE")
+    fleet.open("b")
+    assert fleet.store.wait(result.id, PATIENCE).result == ["b", "c"]
+
+
+@on_one_store
+def test_a_killed_member_does_not_pass_on_the_value_of_an_earlier_use_of_its_id(fleet):
+    earlier = fleet.step("old").delay()
+    fleet.until(earlier, "SUCCESS")
+    members = [fleet.step("a", then="die").set(task_id=earlier.id), fleet.step("b")]
+    result = chord(members, fleet.step("sum")).delay()
+    assert fleet.store.wait(result.id, PATIENCE).error_type == "ChordError"
+
+
+@on_one_store
+def test_a_traceback_has_none_of_our_frames(fleet):
+    traceback = fleet.until(fleet.step("a", then="fail").delay(), "FAILURE").traceback
+    assert "in _step" in traceback
+    assert "result_backends/" not in traceback
+
+
+def test_a_tracer_that_hides_celerys_is_left_as_it_is():
+    assert not wrap_function(partial(print), partial)
 
 
 @on_one_store
