@@ -82,7 +82,9 @@ class _Cursor(NamedTuple):
 
 
 class Conversion:
-    """Converts all older records. With an index, it writes every task again and then trims that.
+    """Converts all older records, and writes others again so that searches find them.
+
+    Those are each workflow's steps, and with an index every task. It then trims the index.
 
     ``begin`` starts an attempt, ``scan`` gives a page of ids, and ``trim`` is the index's.
     """
@@ -128,7 +130,7 @@ class Conversion:
 
     def _is_due(self, stored: Stored) -> bool:
         is_task = not (is_internal(stored.record.state) or stored.record.state == UNREADABLE)
-        return stored.is_older or (is_task and self._trim is not None)
+        return stored.is_older or (is_task and bool(self._trim or stored.record.root_id))
 
     def _rewrite(self, task_ids: list[str]) -> int:
         """Write these records again, and return how many were converted."""

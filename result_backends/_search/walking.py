@@ -80,9 +80,10 @@ def reread(
     return [found[task_id] for task_id in task_ids if task_id in found]
 
 
-def _of_workflow(engine: Engine, operation: str, root_id: str, heads: bool) -> Iterator[Record]:
-    """Yield a workflow's records newest first, and perhaps some others."""
-    task_ids = engine.run(operation, searcher_of(engine).workflow, root_id)
+def walk_workflow(
+    engine: Engine, operation: str, root_id: str, task_ids: Iterable[str] | None, heads: bool
+) -> Iterator[Record]:
+    """Yield the records of a root and of these tasks, newest first. With None, find the tasks."""
     if task_ids is None:
         every = walk(engine, operation, Selection(Search(STEP)))
         task_ids = [record.task_id for record in every if record.root_id == root_id]
@@ -120,7 +121,8 @@ def walk(
     finder = None if search.root_id else searcher.finder
     records: Iterator[Record]
     if search.root_id:
-        records = _of_workflow(engine, operation, search.root_id, heads)
+        task_ids = engine.run(operation, searcher.workflow, search.root_id)
+        records = walk_workflow(engine, operation, search.root_id, task_ids, heads)
     elif finder:
         records = _pages(search, lambda page: engine.run(operation, finder.find, page, heads))
     else:

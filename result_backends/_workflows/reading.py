@@ -23,7 +23,7 @@ from result_backends._model.unsent import never_ran, workflow_time_of
 from result_backends._runs.queued import Queued
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection
-from result_backends._search.walking import searcher_of, walk
+from result_backends._search.walking import searcher_of, walk, walk_workflow
 from result_backends._workflows.tree import relinked
 from result_backends.meta import Workflow
 
@@ -58,6 +58,9 @@ def records(engine: Engine, task_id: str, heads: bool = True) -> tuple[str, list
         if not (is_recent and status_of(found) == SUCCESS and _has_grown(engine, root_id, found)):
             break
         found = list(walk(engine, "workflow", wanted, heads=heads))
+    is_missed = head and all(each.task_id != task_id for each in found)
+    if is_missed and engine.read_head(task_id, "workflow"):  # the store has yet to be migrated
+        found = list(walk_workflow(engine, "workflow", root_id, None, heads))
     return root_id, in_order(found)
 
 

@@ -7,6 +7,7 @@ import pytest
 from redis import Redis
 
 from result_backends._runtime import clock
+from result_backends._upkeep.migrating import convert_old_records
 from result_backends.stores.redis import scanning
 from result_backends.testing.contract.workflows import store_step
 
@@ -84,3 +85,17 @@ def test_a_user_with_a_right_to_the_records_alone_scans(user_with):
     backend, sets = user_with("~*rb:task:* +@all")
     store_step(backend, "step", "PENDING", "root")
     assert (ids(backend), sets()) == (["step"], [])
+
+
+def test_steps_that_an_earlier_release_stored_are_found_by_migrate(user, server):
+    backend, sets = user
+    backend.store_result("root", 1, "SUCCESS")
+    for task_id in "ab":
+        store_step(backend, task_id, "FAILURE", "root", "root")
+    before = backend.get_many(["a", "b"])
+    server.delete(*sets())
+    assert [meta.task_id for meta in backend.workflow("b").tasks] == ["root", "a", "b"]
+    assert not any(convert_old_records(backend.rb_engine))
+    with patch.object(scanning, "scan", side_effect=AssertionError):
+        assert ids(backend) == ["root", "a", "b"]
+    assert backend.get_many(["a", "b"]) == before
