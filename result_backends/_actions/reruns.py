@@ -23,7 +23,7 @@ SENDING, SENT, _RUN = " sending", " sent", " run"
 LIFETIME = 3600.0
 #: Seconds that an operator has for a sending, which is longer than a broker is given.
 _PATIENCE = 10.0
-PAUSE = 0.02
+_PAUSE = 0.02
 
 
 def _receipt_id(task_id: str) -> str:
@@ -44,6 +44,14 @@ def take(engine: Engine, failure: Target) -> str | None:
         return old.state
     change = _receipt(failure, SENDING, _PATIENCE)._replace(before=None)
     return None if engine.write(changes.if_unchanged(change, old), "retry") else SENDING
+
+
+def take_in_turn(engine: Engine, failure: Target) -> str | None:
+    """Do as ``take`` does, but wait for another operator until that one's receipt has lapsed."""
+    end = clock.monotonic() + 1.5 * _PATIENCE
+    while (state := take(engine, failure)) == SENDING and clock.monotonic() < end:
+        engine.sleep(_PAUSE)
+    return state
 
 
 def give_up(engine: Engine, failure: Target) -> None:
@@ -84,7 +92,7 @@ def was_sent(engine: Engine, failure: Target, state_now: str | None) -> bool:
     while (
         state := since(engine, [failure]).get(failure.task_id)
     ) == SENDING and clock.monotonic() < end:
-        engine.sleep(PAUSE)
+        engine.sleep(_PAUSE)
     return state == SENT
 
 

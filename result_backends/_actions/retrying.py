@@ -73,10 +73,9 @@ class Retrying:
     def send(self, failure: Record, send: Sending) -> None:
         """Send a task, unless it has changed or another operator sends it. ``reruns`` says how."""
         engine, target = self._engine, target_of(self._engine, failure)
-        while (receipt := reruns.take(engine, target)) == reruns.SENDING:
-            engine.sleep(reruns.PAUSE)
-        if receipt == reruns.SENT:
-            raise Refused(ALREADY["retry"])
+        if receipt := reruns.take_in_turn(engine, target):
+            is_done = receipt == reruns.SENT
+            raise Refused(ALREADY["retry"] if is_done else "another operator is still sending it")
         is_sent = False
         try:
             head = engine.read_head(target.task_id, "retry")

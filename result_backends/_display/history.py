@@ -18,6 +18,8 @@ from result_backends.errors import ConfigurationError
 from result_backends.meta import TaskMeta, decoded, parts_of
 
 _LAST_ITEMS = 500
+#: So many of the last states are shown, and so many of the last errors with their tracebacks.
+_LAST_STATES, _LAST_ERRORS = 200, 20
 _ERROR_STATES = RETRY, FAILURE
 
 
@@ -55,10 +57,12 @@ class History:
         self.output: list[OutputLine] = []
         #: How many items come before ``output``.
         self.earlier_output = 0
+        #: How many states come before ``timeline``, and how many errors before ``errors``.
+        self.earlier_states = self.earlier_errors = 0
         points: list[TimelinePoint] = []
         try:
             if self.has_journal and (record := parts_of(meta)[1]):
-                points = list(self._read(record))
+                points = self._points(list(self._read()), record)
         except ConfigurationError as exc:  # this user has no right to its table
             self.problem = str(exc)
         self.has_states = bool(points)
@@ -70,27 +74,42 @@ class History:
         for span in engine.run("history", journal_of(engine).ranges, [self._task_id]):
             yield from Reader("history").rest(engine, span)
 
-    def _read(self, record: Record) -> Iterator[TimelinePoint]:
+    def _read(self) -> Iterator[tuple[StoredEntry, str | None]]:
         """Fill in the output, and yield each error, and the first and last of a run of progress."""
-        output = deque[OutputLine](maxlen=_LAST_ITEMS)
-        kind, latest, items = None, None, 0
+        items = deque[StoredEntry](maxlen=_LAST_ITEMS)
+        kind, latest, count = None, None, 0
         for n, stored in enumerate(self._stored()):
             fields = entries.unpack(self._task_id, stored)
             self.has_lost_its_start |= n == 0 and stored.seq > 1 and fields.attempt != 1
             if fields.kind == "item":
-                entry = entries.decode(self._task_id, stored, self._engine.codec)
-                output.append(OutputLine(entry.seq, entry.at, line_of(entry.value)))
-                items += 1
+                items.append(stored)
+                count += 1
             elif (fields.state, fields.attempt) == kind and fields.state not in _ERROR_STATES:
-                latest = stored
+                latest = stored, fields.state
             else:
-                yield from (self._point(each, record) for each in (latest, stored) if each)
+                yield from filter(None, [latest, (stored, fields.state)])
                 kind, latest = (fields.state, fields.attempt), None
         if latest:
-            yield self._point(latest, record)
-        self.output, self.earlier_output = list(output), items - len(output)
+            yield latest
+        shown = (entries.decode(self._task_id, each, self._engine.codec) for each in items)
+        self.output = [OutputLine(entry.seq, entry.at, line_of(entry.value)) for entry in shown]
+        self.earlier_output = count - len(items)
 
-    def _point(self, stored: StoredEntry, record: Record) -> TimelinePoint:
+    def _points(
+        self, states: list[tuple[StoredEntry, str | None]], record: Record
+    ) -> list[TimelinePoint]:
+        """Return the last states. An error that the record itself holds is not given again."""
+        errors = [
+            e.seq for e, state in states if state in _ERROR_STATES and e.token != record.token
+        ]
+        whole, shown = errors[-_LAST_ERRORS:], states[-_LAST_STATES:]
+        self.earlier_states, self.earlier_errors = (
+            len(states) - len(shown),
+            len(errors) - len(whole),
+        )
+        return [self._point(stored, record, stored.seq in whole) for stored, _ in shown]
+
+    def _point(self, stored: StoredEntry, record: Record, with_error: bool) -> TimelinePoint:
         entry = entries.decode(self._task_id, stored, self._engine.codec)
         state, value, traceback = entry.state or "", entry.value, None
         if (payload := entries.unpack(self._task_id, stored).payload) not in (b"", OMITTED):
@@ -102,8 +121,7 @@ class History:
         point = TimelinePoint(
             entry.at, state, entry.attempt, entry.worker, line_of(value), entry.seq
         )
-        is_earlier_error = state in _ERROR_STATES and stored.token != record.token
-        if not is_earlier_error or (value is None and not traceback):
+        if not with_error or (value is None and not traceback):
             return point
         error = text_of("" if value is None else value)
         return point._replace(error=error, traceback=Traceback(traceback) if traceback else None)

@@ -83,7 +83,7 @@ def summary(meta: TaskMeta) -> str:
     return "(cannot decode)" if task["decode_error"] else ""
 
 
-def never_ran(meta: TaskMeta) -> bool:
+def has_failed_unsent(meta: TaskMeta) -> bool:
     """Return whether a task is a step that failed without running."""
     record = parts_of(meta)[1]
     return record is not None and failed_unsent(record)

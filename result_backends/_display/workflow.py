@@ -16,10 +16,9 @@ from result_backends._engine import entries
 from result_backends._engine.engine import Engine
 from result_backends._journal.journal import Reader
 from result_backends._model import (
+    ENDED_STATES,
     FAILURE,
-    IGNORED,
     PENDING,
-    READY_STATES,
     RETRY,
     SUCCESS,
     Record,
@@ -36,7 +35,6 @@ _FOLD_OVER, _UNFOLDED = 12, 3
 _MOST_ROWS, _DEEPEST = 300, 8
 #: So many tasks' earlier attempts are looked up, each among the last so many entries.
 _MOST_JOURNALS, _LAST_ENTRIES = 50, 50
-_ENDED = READY_STATES | {IGNORED}
 
 
 class Bar(NamedTuple):
@@ -81,16 +79,16 @@ class Row:
 
     @property
     def key(self) -> str:
-        """What tells this row from the others, from one reading to the next."""
+        """Return what tells this row from the others, from one reading to the next."""
         return self.meta.task_id if self.meta else str(_kind(self))
 
     @property
     def words(self) -> str:
-        """What its bars show."""
+        """Return in words what its bars show."""
         if self.never_ran and self.state != PENDING:
             return "never ran"
         if self.queued_at is None and self.started_at is None:
-            return "" if self.state in _ENDED else "waits for its turn"
+            return "" if self.state in ENDED_STATES else "waits for its turn"
         if self.meta is None:
             return "" if self.ran is None else f"ran within {span(self.ran)}"
         times = {"queued": self.waited, "ran": self.ran}
@@ -103,7 +101,7 @@ class Row:
 
     @property
     def branches(self) -> str:
-        """The lines that a terminal shows before its name."""
+        """Return the lines that a terminal shows before its name."""
         return "| " * (self.depth - self.starts_branch) + "+ " * self.starts_branch
 
     def take_in(self, other: Row) -> None:
@@ -120,17 +118,18 @@ class WorkflowView:
     def __init__(self, engine: Engine, task_id: str, folds: bool = True) -> None:
         self._engine = engine
         self.root_id, records = reading.records(engine, task_id)
-        self._by_id = {record.task_id: record for record in records}
         self.status, self.size = reading.status_of(records), len(records)
         self.name = records[0].name if records else None
         self.counts = Counter(record.state for record in records).most_common()
-        self.is_over = all(record.state in _ENDED for record in records)
+        self.is_over = all(record.state in ENDED_STATES for record in records)
         failure = reading.first_failure(records)
         self.first_failure = failure and self._whole(failure)
         #: How many tasks have failed by themselves, and so are what a resume sends.
         self.failures = sum(each.state == FAILURE and not never_ran(each) for each in records)
         self._now = clock.now()
-        rows = [self._row(node) for node in tree.nodes(records, self._in_chord)]
+        by_id = {record.task_id: record for record in records}
+        nodes = tree.nodes(records, self._in_chord)
+        rows = [self._row(node, by_id.get(node.record.parent_id or "")) for node in nodes]
         self.rows = _folded(rows, task_id) if folds else rows
         #: How many tasks no row stands for.
         self.left_out = sum(row.count for row in self.rows[_MOST_ROWS:]) if folds else 0
@@ -144,7 +143,7 @@ class WorkflowView:
 
     @cached_property
     def error(self) -> Text:
-        """The first failure's error."""
+        """Return the first failure's error."""
         task = decoded(self.first_failure) if self.first_failure else {}
         return text_of(
             task.get("decode_error") or "" if task.get("result") is None else task["result"]
@@ -156,24 +155,24 @@ class WorkflowView:
     def _in_chord(self, record: Record) -> bool:
         return bool(turns.is_in_chord(self._engine, record))
 
-    def _row(self, node: tree.Node) -> Row:
+    def _row(self, node: tree.Node, parent: Record | None) -> Row:
         record = node.record
         meta = self._engine.meta(record.task_id, record)
         row = Row(record.name, record.state, min(node.depth, _DEEPEST), node.starts_branch, meta)
         row.never_ran, row.was_retried = never_ran(record), _has_earlier_attempts(meta)
-        row.queued_at = self._queued_at(record, row.was_retried)
+        row.queued_at = self._queued_at(record, parent, row.was_retried)
         if row.queued_at and record.state == PENDING:
             due_at = turns.due_at(self._engine, record, row.queued_at)
             row.queued_at = due_at if due_at == row.queued_at or due_at < self._now else None
         if record.state not in (PENDING, RETRY) and not row.never_ran:
             row.started_at = run_start(record)
         if row.queued_at or row.started_at:
-            row.ended_at = record.updated_at if record.state in _ENDED else self._now
+            row.ended_at = record.updated_at if record.state in ENDED_STATES else self._now
         return row
 
-    def _queued_at(self, record: Record, was_retried: bool) -> int | None:
+    def _queued_at(self, record: Record, parent: Record | None, was_retried: bool) -> int | None:
         """Return when a task's present attempt entered its queue, if the records tell that."""
-        parent, start = self._by_id.get(record.parent_id or ""), run_start(record)
+        start = run_start(record)
         if never_ran(record):
             is_due = record.state == PENDING and parent and parent.state == SUCCESS
             return parent.updated_at if parent and is_due and not self._in_chord(parent) else None

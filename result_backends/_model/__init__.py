@@ -55,6 +55,7 @@ from result_backends._model.search import Query, position
 from result_backends._model.states import (
     ABORTED,
     CANCELLED_STATES,
+    ENDED_STATES,
     FAILURE,
     IGNORED,
     PENDING,
@@ -73,6 +74,7 @@ __all__ = [
     "CLOSED_STATES",
     "DEFAULT_TAIL",
     "DELETED",
+    "ENDED_STATES",
     "FAILURE",
     "FIRST_OPTIONAL",
     "FORGOTTEN",

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from result_backends._engine.engine import Engine
-from result_backends._model import READY_STATES, REVOKED, STATES, Record, is_internal
+from result_backends._model import ENDED_STATES, READY_STATES, REVOKED, STATES, Record, is_internal
 from result_backends._model.search import Search, Tally
 from result_backends._model.unsent import failed_unsent
 from result_backends._monitoring.labels import OTHER, Labels
-from result_backends._monitoring.queues import ENDED_STATES, Queues
+from result_backends._monitoring.queues import Queues
 from result_backends._runs.leases import can_have_lease
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection, select

@@ -11,9 +11,8 @@ from functools import partial
 
 from result_backends._engine.engine import Engine
 from result_backends._model import (
-    IGNORED,
+    ENDED_STATES,
     PENDING,
-    READY_STATES,
     SUCCESS,
     Record,
     root_of,
@@ -24,8 +23,6 @@ from result_backends._search.filters import STEP, Selection
 from result_backends._search.walking import walk
 from result_backends._workflows import turns
 
-#: A task in one of these states neither waits nor runs.
-ENDED_STATES = READY_STATES | {IGNORED}
 #: For how many chords' callbacks one census reads the whole workflow.
 MOST_CALLBACKS = 200
 _OPERATION = "metrics"

@@ -76,8 +76,9 @@ def carry_out(
 ) -> tuple[int, list[ActionResult]]:
     """Return how many tasks it acted on, and those that it could not. ``act`` is the operator's."""
     dry_run, refused = operator.dry_run, list[ActionResult]()
-    chosen = _choose(action, backend, task_ids, filters, workflow, kills)
+    chosen, unknown = _choose(action, backend, task_ids, filters, workflow, kills)
     if not chosen:
+        _fail_for_unknown(unknown)
         where = "is in that workflow" if task_ids else "matches"
         output.note(f"No task to {action} {where}.{pattern_hint(filters)}")
         return 0, []
@@ -104,6 +105,7 @@ def carry_out(
         rest = {"left": len(left), "did not reach": total - done - len(left)}
         others = "".join(f"; {what} {count:,}" for what, count in rest.items() if count)
         output.note(f"{verb} {output.counted(done, 'task')}{others}.")
+    _fail_for_unknown(unknown)
     return done, [outcome for outcome in left if not outcome.was_done_already]
 
 
@@ -114,8 +116,9 @@ def _choose(
     filters: Any,
     workflow: bool,
     kills: bool,
-) -> list[Target]:
-    engine = backend.rb_engine
+) -> tuple[list[Target], list[str]]:
+    """Return the tasks to act on, and the ids that name no workflow."""
+    engine, unknown = backend.rb_engine, []
     if not task_ids:
         # A workflow is chosen by any of its tasks, whatever that one's state.
         chosen = targets.matching(
@@ -125,11 +128,15 @@ def _choose(
         chosen = targets.named(engine, check_ids(task_ids))
     if workflow:
         absent = [each.task_id for each in chosen if each.state is None]
-        if unknown := [each for each in absent if not backend.count_tasks(root_id=each)]:
-            hint = whole_id_hint(unknown)
-            raise Failure(f"unknown or expired: {named(unknown)}{hint}", Exit.UNKNOWN_TASK)
+        unknown = [each for each in absent if not backend.count_tasks(root_id=each)]
         chosen = targets.of_workflows(engine, action, (each.task_id for each in chosen), kills)
-    return targets.without_followers(action, chosen)
+    return targets.without_followers(action, chosen), unknown
+
+
+def _fail_for_unknown(task_ids: list[str]) -> None:
+    if task_ids:
+        hint = whole_id_hint(task_ids)
+        raise Failure(f"unknown or expired: {named(task_ids)}{hint}", Exit.UNKNOWN_TASK)
 
 
 def fail_if_undecodable(left: Iterable[ActionResult]) -> None:

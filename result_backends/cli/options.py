@@ -60,7 +60,7 @@ def _seconds(text: str) -> float:
         raise ValueError(f"expected a duration such as 90s, 30m or 1h30m, got {got}") from None
 
 
-def read_states(text: str) -> list[str]:
+def _states_in(text: str) -> list[str]:
     return [check_state(state) for state in parsing.words(text) or [""]]
 
 
@@ -68,8 +68,8 @@ DURATION = Parsed("duration", _seconds)
 #: It stays text, since the end of a range may depend on its start.
 TIME = Parsed("when", lambda text: parsing.moment(text) and text)
 ID = Parsed("id", check_id)
-STATE_LIST = Parsed("states", read_states)
-UNFINISHED_STATES = Parsed("states", lambda text: sorted(check_unfinished(read_states(text))))
+STATE_LIST = Parsed("states", _states_in)
+UNFINISHED_STATES = Parsed("states", lambda text: sorted(check_unfinished(_states_in(text))))
 
 
 def _import_modules(ctx: click.Context, param: click.Parameter, names: Sequence[str]) -> None:

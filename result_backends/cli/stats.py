@@ -9,7 +9,9 @@ import click
 from result_backends._display.values import run_time
 from result_backends._display.words import percent
 from result_backends._model import FAILURE, STARTED, SUCCESS
-from result_backends._search import timings
+from result_backends._model.search import Search
+from result_backends._search import statistics, timings
+from result_backends._search.filters import STEP, Selection
 from result_backends._upkeep import sweeping
 from result_backends.backend import Backend
 from result_backends.cli import options, output, stats_by_name, terminal
@@ -74,10 +76,16 @@ def stats(
         _show_totals(backend, stuck_after, as_json)
 
 
+def _own_failures(backend: Backend) -> int:
+    """Count the failures, but for the steps that never ran."""
+    wanted = Selection(Search(STEP, own_failures=True), [FAILURE])
+    return statistics.count_states(backend.rb_engine, wanted).get(FAILURE, 0)
+
+
 def _show_totals(backend: Backend, stuck_after: float, as_json: bool) -> None:
     counts = backend.count_by_state()
     total, successes = sum(counts.values()), counts.get(SUCCESS, 0)
-    ended = successes + counts.get(FAILURE, 0)
+    ended = successes + (_own_failures(backend) if FAILURE in counts else 0)
     rate = successes / ended if ended else None
     times = _run_times(backend, SUCCESS) if successes else None
     failed_times = _run_times(backend, FAILURE) if FAILURE in counts else None

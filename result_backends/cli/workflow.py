@@ -57,5 +57,7 @@ def workflow(task_id: str, everything: bool, url: str | None, as_json: bool) -> 
             cut="result",
             right=["waited", "ran", "attempt"],
         )
+        if view.left_out:
+            output.say(f"And {view.left_out:,} more, which --all lists.")
         return
     raise Failure(f"unknown or expired: {task_id!r}{whole_id_hint([task_id])}", Exit.UNKNOWN_TASK)

@@ -40,7 +40,6 @@ groups:
         annotations:
           summary: '{{ $value | humanizePercentage }} of the recent runs of {{ or $labels.name "unnamed tasks" }} have failed.'
 
-      # To leave out tasks that are sent with a long countdown, add {name!~"reminders.*"}.
       - alert: ResultBackendsQueueStalled
         expr: result_backends_oldest_queued_age_seconds > 900
         for: 5m

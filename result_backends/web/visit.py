@@ -33,7 +33,7 @@ _templates.filters |= {
     "span": words.span,
     "line": words.printable,
     "summary": values.summary,
-    "never_ran": values.never_ran,
+    "has_failed_unsent": values.has_failed_unsent,
     "run_time": values.run_time,
     "iso": datetime.isoformat,
     "quoted": field_of,

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import BackendError, Write
-from result_backends._actions import targets
+from result_backends._actions import reruns, targets
 from result_backends._actions.actions import Operator
 from result_backends._actions.retrying import BrokerError
 from result_backends._model import DELETED
@@ -92,6 +92,16 @@ def test_an_outcome_between_the_read_and_the_write_is_kept(backend, action):
         (reason,) = reasons(backend, action, chosen, queue)
     assert reason.startswith(CHANGED)
     assert (backend.get_task_meta("t").result.args, queue.sent) == (("new",), [])
+
+
+def test_a_retry_gives_up_on_a_receipt_that_never_lapses(backend):
+    backend.store_result("t", None, "FAILURE")
+    chosen, queue = seen(backend, "t"), Queue()
+    with patch.object(reruns, "_PATIENCE", 3600):
+        assert reruns.take(backend.rb_engine, chosen[0]) is None
+    with patch.object(reruns, "_PATIENCE", 0):
+        assert reasons(backend, "retry", chosen, queue) == ["another operator is still sending it"]
+    assert queue.sent == []
 
 
 def test_a_delete_leaves_nothing_and_spares_what_comes_after_it(backend):

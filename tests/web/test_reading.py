@@ -41,6 +41,16 @@ def test_every_attempt_is_shown_whole_under_its_workers_one_name(tasks, reader, 
     assert {each["worker"] for each in run_json("history", "t", "--url", dashboard.url)} == {worker}
 
 
+def test_a_task_with_very_many_attempts_shows_only_the_last(tasks):
+    for n in range(230):
+        tasks.mark_as_retry("t", OSError(f"<{n}>"), a_traceback())
+    page = client_for(tasks).get("/task?id=t").text
+    errors = page.partition('id="errors"')[2].partition('class="timeline"')[0]
+    assert [n for n in range(230) if f"&lt;{n}&gt;</pre>" in errors] == list(range(209, 229))
+    assert "the first 209 errors" in page
+    assert "leaves out 30 early states" in page
+
+
 def test_errors_without_an_attempts_number_are_all_kept_and_masked(tasks):
     tasks.mark_as_retry("t", OSError("first"))
     tasks.mark_as_retry("t", OSError("second"), "cannot reach redis://app:hunter2@db/0")

@@ -9,6 +9,7 @@ from result_backends._model import RunInfo, new_token
 from result_backends._model.unsent import run_of_step
 from result_backends._monitoring.census import CensusTaker
 from result_backends._runtime import clock
+from tests.support.commands import run_json
 from tests.web.dashboards import client_for
 from tests.web.test_metrics import listing
 
@@ -112,3 +113,9 @@ def test_retrying_a_parent_leaves_the_waits_of_the_tasks_that_it_had_sent(play):
     play(backend, (3, "a", "FAILURE", {}), (7, "c", "STARTED", {}), (8, "c", "SUCCESS", {}))
     play(backend, *RESUMED[:2])
     assert waits(backend)["c"] == backend.stats()[-1].queue_time.median == 5
+
+
+def test_the_commands_success_rate_leaves_out_steps_that_never_ran(play, url_of, opened):
+    play(opened(url := url_of("sqlite")), *FAILED, (4, "b3", "SUCCESS", {}))
+    figures = run_json("stats", "--url", url)
+    assert (figures["counts"]["FAILURE"], figures["success_rate"]) == (3, 0.5)
