@@ -57,7 +57,7 @@ class History:
         self.output: list[OutputLine] = []
         #: How many items come before ``output``.
         self.earlier_output = 0
-        #: How many states come before ``timeline``, and how many errors before ``errors``.
+        #: How many early states and errors ``timeline`` and ``errors`` leave out.
         self.earlier_states = self.earlier_errors = 0
         points: list[TimelinePoint] = []
         try:
@@ -102,7 +102,8 @@ class History:
         errors = [
             e.seq for e, state in states if state in _ERROR_STATES and e.token != record.token
         ]
-        whole, shown = errors[-_LAST_ERRORS:], states[-_LAST_STATES:]
+        whole, cut = errors[-_LAST_ERRORS:], max(0, len(states) - _LAST_STATES)
+        shown = [each for each in states[:cut] if each[0].seq in whole] + states[cut:]
         self.earlier_states, self.earlier_errors = (
             len(states) - len(shown),
             len(errors) - len(whole),

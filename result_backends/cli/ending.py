@@ -93,9 +93,11 @@ def cancel(
         act = partial(_noting_the_running, running, act)
     elif not dry_run:
         act = partial(_and_terminate, app, act)
-    _, left = carry_out("cancel", operator, backend, act, task_ids, kills=terminate, **given)
-    if running:
-        output.note(_still_running(running, dry_run, can_kill=app is not None))
+    try:
+        _, left = carry_out("cancel", operator, backend, act, task_ids, kills=terminate, **given)
+    finally:
+        if running:
+            output.note(_still_running(running, dry_run, can_kill=app is not None))
     fail_if_undecodable(left)
     if missing:
         hint = "For a task that is queued and has no record, add --unknown"

@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from celery import Task, shared_task
@@ -28,6 +29,11 @@ if os.environ.get("TEST_OWN_MACHINE"):
     monitor.process_mark = str
 if seconds := os.environ.get("TEST_MONITORS_PATIENCE"):
     monitor.BRIEF = CallOptions({"call_timeout": float(seconds), "max_retries": 10**6})
+
+
+@dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
 
 
 def _note(folder, text):
@@ -111,6 +117,8 @@ def _step(self, value=None, *, folder, label, gate=None, then=None):
         raise KeyError(label)
     if then == "return more than is stored":
         return "x" * 5000
+    if then == "fail with a frozen error":
+        raise FrozenError(3)
     if then == "drop the chain":
         self.request.chain = None
     return label if value is None else value

@@ -51,6 +51,13 @@ def test_a_task_with_very_many_attempts_shows_only_the_last(tasks):
     assert "leaves out 30 early states" in page
 
 
+def test_an_error_before_very_many_states_is_still_shown(tasks):
+    tasks.mark_as_retry("t", OSError("<early>"))
+    for n in range(210):
+        tasks.store_result("t", None, ["FETCH", "PARSE"][n % 2])
+    assert "&lt;early&gt;</pre>" in client_for(tasks).get("/task?id=t").text
+
+
 def test_errors_without_an_attempts_number_are_all_kept_and_masked(tasks):
     tasks.mark_as_retry("t", OSError("first"))
     tasks.mark_as_retry("t", OSError("second"), "cannot reach redis://app:hunter2@db/0")

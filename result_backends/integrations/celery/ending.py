@@ -210,7 +210,11 @@ class Ending(Writing):
                 if not (record and record.state == states.SUCCESS):
                     return
                 outcome = states.FAILURE, WorkerLostError("its process died")
-                if (delivery := deliveries.delivery_of(request)) and delivery.is_same_task(record):
+                delivery, keeps_runs = (
+                    deliveries.delivery_of(request),
+                    engine.store.traits.whole_records,
+                )
+                if not keeps_runs or (delivery and delivery.is_same_task(record)):
                     outcome = states.SUCCESS, engine.meta(task_id, record).result
                 request.rb_has_reported = True
                 self.on_chord_part_return(request, *outcome)

@@ -133,7 +133,7 @@ def _begin_rerun(
     places = set(sequels.of(run.request) if delivery.follows else ())
     if head and head.state == SUCCESS:  # the run that was taken for dead has ended since
         begun = places - sequels.void_among(engine, delivery.follows, places)
-        if not engine.codec.redacts:  # or what is stored may not be what it returned
+        if begun == places or not engine.codec.redacts:  # a next step needs the real value
             success = engine.meta(run.task_id, engine.read(run.task_id, "retry"))
             body.earlier_value = [success.result]
     else:

@@ -83,7 +83,7 @@ def _call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         return running.body.call(function, args, kwargs) if running else function(*args, **kwargs)
     except Exception as exc:  # its traceback is to be the same as under any other backend
         while (own := exc.__traceback__) and own.tb_frame.f_code in _OWN_FRAMES:
-            exc.__traceback__ = own.tb_next
+            exc.with_traceback(own.tb_next)
         raise
 
 

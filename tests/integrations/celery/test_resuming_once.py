@@ -211,10 +211,14 @@ def test_a_killed_member_does_not_pass_on_the_value_of_an_earlier_use_of_its_id(
 
 
 @on_one_store
-def test_a_traceback_has_none_of_our_frames(fleet):
-    traceback = fleet.until(fleet.step("a", then="fail").delay(), "FAILURE").traceback
-    assert "in _step" in traceback
-    assert "result_backends/" not in traceback
+@pytest.mark.parametrize(
+    ("then", "error_type"), [("fail", "KeyError"), ("fail with a frozen error", "FrozenError")]
+)
+def test_a_traceback_has_none_of_our_frames(fleet, then, error_type):
+    failure = fleet.until(fleet.step("a", then=then).delay(), "FAILURE")
+    assert f"raise {error_type}(" in failure.traceback
+    assert "cannot assign" not in failure.traceback
+    assert "result_backends/" not in failure.traceback
 
 
 def test_a_tracer_that_hides_celerys_is_left_as_it_is():
