@@ -193,9 +193,8 @@ def test_a_task_that_holds_the_interpreters_lock_is_not_failed(
     ends_well(fleet, last)
 
 
-@pytest.mark.parametrize(
-    "pool", ["threads", *(pytest.param(p, marks=slow) for p in ("solo", "gevent"))]
-)
+@slow
+@pytest.mark.parametrize("pool", ["threads", "solo", "gevent"])
 @pytest.mark.parametrize("heartbeat", [None, LEASE])
 def test_where_a_task_could_starve_its_lease_it_is_failed_only_with_heartbeat(
     fleet_of, url_of, pool, heartbeat
@@ -334,6 +333,7 @@ def test_only_an_earlier_deliverys_outcome_replaces_a_redeliverys_failure(fleet_
     assert fleet.until(result, "SUCCESS").result == "a"
 
 
+@slow
 @pytest.mark.timeout(600)
 def test_of_twenty_workers_one_sweeps(fleet_of, url_of):
     fleet = fleet_of(url_of("redis"), lease=10)

@@ -160,6 +160,7 @@ def test_a_late_task_is_not_acknowledged_while_only_the_spool_has_its_result(fle
     assert (values(fleet, [result]), fleet.notes()) == (["a"], ["a", "a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["step", "late step"])
 def test_a_spool_that_was_asked_for_is_trusted(fleet_of, server, tmp_path, task):
     fleet = fleet_of(server.url(), options={"spool": str(tmp_path / "volume")})
@@ -174,6 +175,7 @@ def test_a_spool_that_was_asked_for_is_trusted(fleet_of, server, tmp_path, task)
     assert values(fleet, [result]) == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broker", BROKERS)
 @pytest.mark.parametrize("task", ["step", "late step"])
 def test_chords_end_after_an_outage_that_their_worker_does_not_outlast(
@@ -206,6 +208,7 @@ def test_chords_end_after_an_outage_that_their_worker_does_not_outlast(
     assert sorted(fleet.notes()) == [*"abc", *["errback ChordError"] * 2, "good"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead", [-3600, 3600])
 def test_a_step_arrives_from_a_worker_that_never_compared_its_clock(fleet_of, server, ahead):
     fleet = fleet_of(server.url())

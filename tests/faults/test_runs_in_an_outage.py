@@ -18,6 +18,7 @@ from tests.support.workers import quick_on
 __all__ = ["fleet_of", "server"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["stopped", "killed", "killed with its outcome"])
 def test_a_task_that_has_gone_on_in_an_outage_is_not_failed_with_its_worker(fleet_of, server, end):
     is_lost = end == "killed with its outcome"
@@ -75,6 +76,7 @@ def test_a_task_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(
     eventually(lambda: fleet.notes().count("errback TaskStuck") == 2)
 
 
+@pytest.mark.slow
 def test_a_retry_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(fleet_of, server):
     fleet = fleet_of(server.url(), lease=3)
     worker = fleet.worker()
@@ -89,6 +91,7 @@ def test_a_retry_that_starts_in_an_outage_ends_if_its_worker_dies_in_it(fleet_of
     assert (failure.error_type, failure.attempt) == ("TaskStuck", 2)
 
 
+@pytest.mark.slow
 def test_a_worker_that_reaches_only_the_broker_keeps_its_task(fleet_of, server):
     """With no remote control, nothing but the relay tells the others that it lives."""
     fleet = fleet_of(server.url(), lease=3, worker_enable_remote_control=False)
@@ -113,6 +116,7 @@ def test_a_worker_that_reaches_only_the_broker_keeps_its_task(fleet_of, server):
     assert values(fleet, [result]) == ["a"]
 
 
+@pytest.mark.slow
 def test_a_silent_store_keeps_no_news_from_the_broker(fleet_of, server):
     """The monitor's call never ends here."""
     fleet = fleet_of(server.url(), lease=3)
@@ -133,6 +137,7 @@ def test_a_silent_store_keeps_no_news_from_the_broker(fleet_of, server):
     assert "errback TaskStuck" not in fleet.notes()
 
 
+@pytest.mark.slow
 def test_a_slow_errback_hides_the_end_of_no_other_task(fleet_of, server):
     fleet = fleet_of(server.url(), lease=3, worker_lost_wait=0.1)
     worker = fleet.worker()
@@ -177,6 +182,7 @@ def test_a_cancellation_outlasts_the_loss_of_its_tasks_process(fleet_of, server,
     assert sorted(fleet.notes()) == ["a", "b", "last"]
 
 
+@pytest.mark.slow
 def test_a_task_ends_even_if_its_result_is_too_large_for_the_broker(fleet_of, server, own_server):
     fleet = fleet_of(server.url(), own_server(Redis("--proto-max-bulk-len", "1mb")), lease=3)
     worker = fleet.worker()
@@ -190,6 +196,7 @@ def test_a_task_ends_even_if_its_result_is_too_large_for_the_broker(fleet_of, se
     assert fleet.until(result, "FAILURE").error_type == "TaskStuck"
 
 
+@pytest.mark.slow
 def test_the_broker_gets_only_so_many_bytes_of_arguments(fleet_of, server):
     fleet = fleet_of(server.url(), options={"heartbeat": 3})
     worker = fleet.worker("threads", 40)

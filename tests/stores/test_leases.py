@@ -44,6 +44,7 @@ def test_a_task_that_is_revoked_and_forgotten_does_not_come_back(backend, url):
     assert not backend.get_task_meta("t").exists
 
 
+@pytest.mark.slow
 def test_a_long_task_is_never_swept_and_a_killed_one_is(backend, url):
     if "listing" not in backend.capabilities:
         pytest.skip("Memcached cannot list")

@@ -95,6 +95,7 @@ def test_the_steps_after_a_cancelled_one_never_start(fleet_of, url, then):
     assert fleet.meta(last.parent).status == "REVOKED"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["redis", "postgresql", "mongodb", "memcached"])
 def test_a_cancelled_step_stays_so_when_an_earlier_one_fails_and_then_goes_on(fleet_of, url):
     fleet = fleet_of(url, lease=3)

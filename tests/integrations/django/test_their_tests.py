@@ -69,13 +69,14 @@ def test_djangos_runner(anywhere):
     assert anywhere.python(_REAL) == [{"FAILURE": 1}, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["sqlite", "postgresql"])
 @pytest.mark.parametrize(
     ("command", "ending"),
     [
         ((*_DJANGO, "--parallel", "2"), "Ran 9 tests"),
         ((*_DJANGO, "shop.test_all.TestWithoutDatabase"), "Ran 3 tests"),
-        pytest.param(_PYTEST, "11 passed", marks=pytest.mark.slow),
+        (_PYTEST, "11 passed"),
         ((*_PYTEST, "-n", "2"), "11 passed"),
     ],
     ids=["parallel", "no test database", "pytest", "xdist"],
