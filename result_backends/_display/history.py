@@ -19,7 +19,7 @@ from result_backends.meta import TaskMeta, decoded, parts_of
 
 _LAST_ITEMS = 500
 #: So many of the last states are shown, and so many of the last errors with their tracebacks.
-_LAST_STATES, _LAST_ERRORS = 200, 20
+_LAST_STATES, _LAST_ERRORS = 200, 100
 _ERROR_STATES = RETRY, FAILURE
 
 

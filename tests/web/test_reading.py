@@ -46,8 +46,8 @@ def test_a_task_with_very_many_attempts_shows_only_the_last(tasks):
         tasks.mark_as_retry("t", OSError(f"<{n}>"), a_traceback())
     page = client_for(tasks).get("/task?id=t").text
     errors = page.partition('id="errors"')[2].partition('class="timeline"')[0]
-    assert [n for n in range(230) if f"&lt;{n}&gt;</pre>" in errors] == list(range(209, 229))
-    assert "the first 209 errors" in page
+    assert [n for n in range(230) if f"&lt;{n}&gt;</pre>" in errors] == list(range(129, 229))
+    assert "the first 129 errors" in page
     assert "leaves out 30 early states" in page
 
 
