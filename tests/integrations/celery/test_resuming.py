@@ -209,7 +209,8 @@ def test_a_command_that_is_killed_at_any_step_leaves_a_failure_or_a_message(flee
         fleet.open(f"free{n}")
         assert fleet.until(results[-1], "SUCCESS").result == [f"a{n}", f"c{n}"]
     fleet.step("last").delay().get(PATIENCE)  # behind any duplicate
-    assert codes == [9] * 7 + [0]
+    # A receipt, the message, a mark, the step, the round, the callback, the task and a receipt.
+    assert codes == [9] * 8 + [0]
     counts = {label: count for label, count in runs(fleet).items() if label != "busy"}
     assert counts == {label: 1 + label.startswith("a") for label in counts}
 
