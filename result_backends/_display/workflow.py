@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,8 +20,8 @@ from result_backends._model import (
     FAILURE,
     PENDING,
     RETRY,
-    SUCCESS,
     Record,
+    is_internal_id,
     run_start,
 )
 from result_backends._model.unsent import first_queued_at, never_ran
@@ -128,7 +128,8 @@ class WorkflowView:
         self.failures = sum(each.state == FAILURE and not never_ran(each) for each in records)
         self._now = clock.now()
         by_id = {record.task_id: record for record in records}
-        nodes = tree.nodes(records, self._in_chord)
+        self._sent_at = self._sendings(by_id)
+        nodes = tree.nodes(records, partial(turns.is_in_chord, engine))
         rows = [self._row(node, by_id.get(node.record.parent_id or "")) for node in nodes]
         self.rows = _folded(rows, task_id) if folds else rows
         #: How many tasks no row stands for.
@@ -152,8 +153,13 @@ class WorkflowView:
     def _whole(self, head: Record) -> TaskMeta:
         return self._engine.meta(head.task_id, self._engine.read_whole(head, "workflow") or head)
 
-    def _in_chord(self, record: Record) -> bool:
-        return bool(turns.is_in_chord(self._engine, record))
+    def _sendings(self, by_id: dict[str, Record]) -> dict[str, int | None]:
+        """Return when each of the steps that wait was sent."""
+        steps = [each for each in by_id.values() if each.state == PENDING and never_ran(each)]
+        ids = [turns.witness_of(self._engine, step) or "" for step in steps]
+        marks = sorted(filter(is_internal_id, ids))
+        known = {**by_id, **self._engine.read_many(marks, "workflow")} if marks else by_id
+        return {s.task_id: turns.sent_at(s, known.get(i)) for s, i in zip(steps, ids, strict=True)}
 
     def _row(self, node: tree.Node, parent: Record | None) -> Row:
         record = node.record
@@ -174,8 +180,7 @@ class WorkflowView:
         """Return when a task's present attempt entered its queue, if the records tell that."""
         start = run_start(record)
         if never_ran(record):
-            is_due = record.state == PENDING and parent and parent.state == SUCCESS
-            return parent.updated_at if parent and is_due and not self._in_chord(parent) else None
+            return self._sent_at.get(record.task_id)
         if record.state == RETRY or (record.state == PENDING and start):
             return record.updated_at  # it waits for its next attempt
         sent_at = None if was_retried else first_queued_at(record, parent)

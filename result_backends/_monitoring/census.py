@@ -18,7 +18,7 @@ from result_backends._model import ENDED_STATES, READY_STATES, REVOKED, STATES, 
 from result_backends._model.search import Search, Tally
 from result_backends._model.unsent import failed_unsent
 from result_backends._monitoring.labels import OTHER, Labels
-from result_backends._monitoring.queues import Queues
+from result_backends._monitoring.queues import queued_among
 from result_backends._runs.leases import can_have_lease
 from result_backends._runtime import clock
 from result_backends._search.filters import STEP, Selection, select
@@ -215,13 +215,11 @@ class _Count:
 
     def note_unfinished(self, records: Iterable[Record]) -> None:
         """Take note of the tasks that wait for a worker, and of those that have a lease."""
-        queues = Queues(self._engine)
         for batch in batched(records):
-            self._note_queued(queues.among(batch))
+            self._note_queued(queued_among(self._engine, batch))
             for record in batch:
                 if (run := record.run) and run.lease and can_have_lease(record.state, run.claimed):
                     self.leased[record.task_id] = self._kept(record.name)
-        self._note_queued(queues.callbacks())
 
     def _note_queued(self, waiting: Iterable[tuple[str | None, int]]) -> None:
         for name, since in waiting:

@@ -64,11 +64,11 @@ def unsent(
     return changes.also_over(change, REVOKED, workflow_at - engine.clock_lag(task_id))
 
 
-def unsent_again(engine: Engine, failure: Record, in_chord: bool) -> Change:
+def unsent_again(engine: Engine, failure: Record, extra: Mapping[str, Any]) -> Change:
     """Return the change that makes a step wait again, which had failed without being sent."""
     seq = max(failure.run.seq if failure.run else 0, END_SEQ) + 1
     run = run_of_step(workflow_time_of(failure) or new_token(), seq)
-    fields = {"root_id": failure.root_id, "extra": {"in_chord": True} if in_chord else None}
+    fields = {"root_id": failure.root_id, "extra": extra}
     change = waiting(engine, failure.task_id, failure.name, run, fields)
     return changes.if_unchanged(change._replace(only=None), failure)
 

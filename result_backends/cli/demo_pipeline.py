@@ -70,11 +70,7 @@ class Pipeline:
         pending, links = [], dict[str, str]()
         for stage in self._stages:
             for task_id, job, _ in stage:
-                fields = {
-                    **links,
-                    "queue": "reports",
-                    "extra": {"in_chord": True} if stage[1:] else None,
-                }
+                fields = {**links, "queue": "reports", "extra": self._turn(task_id)}
                 name = f"report.{job.__name__}"
                 pending.append(queued.unsent(self._engine, task_id, name, self._sent_at, fields))
             links = {"root_id": self.task_ids[0], "parent_id": stage[-1].task_id}
@@ -86,10 +82,15 @@ class Pipeline:
         number = self._stage_of[task_id]
         later = self._engine.read_many(self._after(number), "retry", heads=True)
         failed = [head for head in later.values() if head.state == FAILURE]
-        pages = {step.task_id for stage in self._stages if stage[1:] for step in stage}
-        again = [queued.unsent_again(self._engine, head, head.task_id in pages) for head in failed]
+        again = [queued.unsent_again(self._engine, h, self._turn(h.task_id)) for h in failed]
         self._engine.write_many(again, "retry")
         self._run(next(step for step in self._stages[number] if step.task_id == task_id))
+
+    def _turn(self, task_id: str) -> dict[str, bool]:
+        """Return the extra of a step's PENDING. A stage of several steps is a chord's header."""
+        number = self._stage_of[task_id]
+        stages = {"in_chord": number, "after_chord": max(0, number - 1)}
+        return {name: True for name, each in stages.items() if self._stages[each][1:]}
 
     def _after(self, number: int) -> list[str]:
         return [task_id for task_id, stage in self._stage_of.items() if stage > number]

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from result_backends import Backend, Write
+from result_backends._display.workflow import WorkflowView
 from result_backends._engine import changes
 from result_backends._model import RunInfo, new_record
 from result_backends._monitoring import census, readings
@@ -16,6 +17,7 @@ from result_backends._runs import queued
 from result_backends._runs.leases import SignOfLife
 from result_backends._runtime import clock
 from result_backends._upkeep.roster import Member, Roster
+from result_backends._workflows import turns
 from result_backends.testing import inject_failures
 from result_backends.testing.contract.helpers import eventually
 from tests.support.scrapes import figures_in, records_sent, scraped
@@ -110,26 +112,25 @@ def test_a_later_step_is_queued_from_when_its_parent_succeeded(listing, now):
 
 
 @pytest.mark.parametrize("result", [1, "too large for a head" * 1000], ids=["small", "large"])
-def test_a_callback_is_queued_from_when_the_slowest_member_succeeded(listing, now, result):
+@pytest.mark.parametrize("parent", [None, "quick"])
+def test_a_callback_is_queued_from_when_it_was_sent(listing, now, result, parent):
+    """Its slow member has no record, as when that ignores its result or its PENDING is late."""
     engine, taker = listing.rb_engine, CensusTaker(listing.rb_engine)
 
-    def waits_after(task_id, state, ago):
+    def waits_after(ago, change, *args, **keywords):
         with patch.object(clock, "now", return_value=now - ago * 10**6):
-            terms = changes.Terms({"root_id": "root", "run": RunInfo(1, 1, 1, 1000 - ago)})
-            about = {"extra": {"in_chord": True}, "terms": terms}
-            assert engine.write(changes.state(engine, task_id, result, state, **about), "store")
-        names = taker.take().names
-        return {name: each.longest_wait / 1e6 for name, each in names.items() if each.queued}
+            assert engine.write(change(engine, *args, **keywords), "store")
+        counted = {name: f.longest_wait / 1e6 for name, f in taker.take().names.items() if f.queued}
+        rows = WorkflowView(engine, "callback").rows
+        assert counted == {r.name: r.waited for r in rows if r.state == "PENDING" and r.queued_at}
+        return counted
 
-    put(listing, "root", "SUCCESS", "root", 3000, 2000, 1000)
-    parents = {"slow": "root", "quick": "root", "callback": "quick", "later": "callback"}
-    with patch.object(clock, "now", return_value=now - 3000 * 10**6):
-        for step, parent in parents.items():
-            fields = {"root_id": "root", "parent_id": parent}
-            assert engine.write(queued.unsent(engine, step, step, clock.now(), fields), "store")
-    assert waits_after("quick", "SUCCESS", 900) == {"slow": 1000}
-    assert waits_after("slow", "STARTED", 800) == {}
-    assert waits_after("slow", "SUCCESS", 5) == {"callback": 5}
+    fields = {"root_id": "slow", "parent_id": parent, "extra": {"after_chord": True}}
+    assert waits_after(3000, queued.unsent, "callback", "callback", 7, fields) == {}
+    about = {"extra": {"in_chord": True}, "terms": changes.Terms({"root_id": "slow"})}
+    assert waits_after(900, changes.state, "quick", result, "SUCCESS", **about) == {}
+    assert waits_after(800, turns.mark_as_sent, "callback", 6) == {}  # of an earlier workflow
+    assert waits_after(5, turns.mark_as_sent, "callback", 7) == {"callback": 5}
 
 
 def test_an_operators_retry_is_queued_from_then(url, opened, now):

@@ -97,8 +97,8 @@ def wait_again(
     failed = [head for head in heads if head.state == FAILURE and not head.worker]
     failed += [head for head in heads if is_first_wait(head) and head.parent_id == rerun_id]
     if failed:
-        in_chord = {step.task_id for step in steps if step.in_chord}
-        again = [queued.unsent_again(engine, head, head.task_id in in_chord) for head in failed]
+        by_id = {step.task_id: step for step in steps}
+        again = [queued.unsent_again(engine, head, by_id[head.task_id].turn()) for head in failed]
         engine.write_many(again, "retry")
     for step in members:
         backend.rb_chord(step.membership["group_id"]).expect_again(step)

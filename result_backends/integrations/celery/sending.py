@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import datetime
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from celery import current_app, signals
-from celery.utils.time import maybe_make_aware
 
 from result_backends._engine import changes
 from result_backends._model import Change, RunInfo, new_token
@@ -18,6 +16,7 @@ from result_backends._model.order import Place
 from result_backends._runs import queued
 from result_backends._runs.sending_times import Sending, stores_time
 from result_backends._runtime import clock
+from result_backends._workflows import turns
 from result_backends.integrations._runs import tags_in
 from result_backends.integrations.celery import deliveries, hiding, lineage, running
 from result_backends.integrations.celery.config import Setup
@@ -64,6 +63,8 @@ class _Message(NamedTuple):
     #: All that its ``Sent`` says, but for the times and the root.
     sent: Sent
     in_chord: bool
+    #: Whether a chord sends it, as its callback or a first step of that.
+    after_chord: bool
 
 
 def announce(backend: Writing, task_id: Any) -> None:
@@ -127,7 +128,8 @@ def _before_publish(
     _to_store.set(None)
     for header in deliveries.PLACE, deliveries.SENT:
         headers.pop(header, None)  # its sender may have copied another message's headers
-    properties.pop(lineage.OPTION, None)  # Celery passes on any option of a callback
+    # Celery passes on any option of a callback, to each task that it starts with.
+    after_chord = bool(properties.pop(lineage.OPTION, None))
     sent = Sent.from_text(headers.pop(RERUN_HEADER, None))
     backend, parent = _backend_for(task_id, sender, headers), running.current()
     if earlier := _delivery_that_sends(task_id):
@@ -164,7 +166,8 @@ def _before_publish(
     with backend.rb_setup.tenants.of_message(headers):
         message = _Message(
             *(our_id(task_id), sender, headers, routing_key, properties.get("expiration")),
-            *(inherited._replace(workflow_at=workflow_at), sent, bool(embedded.get("chord"))),
+            *(inherited._replace(workflow_at=workflow_at), sent),
+            *(bool(embedded.get("chord")), after_chord),
         )
         has_pending = _describe(backend, message, None if is_step else embedded.get("chain"))
     if parent and has_pending:
@@ -186,7 +189,7 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
 
     Returns whether there is any such PENDING.
     """
-    task_id, name, headers, queue, expires_in, inherited, sent, in_chord = message
+    task_id, name, headers, queue, expires_in, inherited, sent, in_chord, after_chord = message
     setup, place, flags = backend.rb_setup, Place.first(), sent.flags
     engine, pending = setup.engine, list[Change]()
     sent_at, sending, anew = stores_time(engine, task_id), None, inherited.workflow_at is None
@@ -209,6 +212,8 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
         if expires_in is not None:  # after which the broker may drop it, and tell nobody
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
         pending.append(change)
+    if setup.tracking and has_record and after_chord:
+        pending.append(turns.mark_as_sent(engine, task_id, inherited.workflow_at or 0))
     if setup.tracking and later:
         pending += _for_steps(backend, later_steps(later, task_id), inherited)
     if (has_record or pending) and deliveries.RECORDED not in flags:
@@ -242,16 +247,9 @@ def _for_steps(backend: Writing, steps: Iterable[Step], inherited: Lineage) -> I
         if step.task_id and is_here and not stores_no_result(backend.app, step):
             queue = step.options.get("queue") or getattr(task, "queue", None)
             own = inherited.with_tags_in(step.options.get("headers"))
-            extra = {"in_chord": step.in_chord, **_delay_of(step)}
-            fields = _fields(step.task_id, own, step.after, getattr(queue, "name", queue), **extra)
+            queue_name = getattr(queue, "name", queue)
+            fields = _fields(step.task_id, own, step.after, queue_name, **step.turn())
             yield queued.unsent(setup.engine, step.task_id, step.name, own.workflow_at or 0, fields)
-
-
-def _delay_of(step: Step) -> Meta:
-    countdown, eta = map(step.options.get, ("countdown", "eta"))
-    if isinstance(countdown, int | float) and countdown:
-        return {"countdown": float(countdown)}
-    return {"eta": maybe_make_aware(eta).isoformat()} if isinstance(eta, datetime) else {}
 
 
 @contextmanager

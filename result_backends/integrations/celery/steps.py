@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from datetime import datetime
 from itertools import chain
 from typing import Any, NamedTuple
 
 from celery.app.task import Context
 from celery.utils.functional import maybe_list
+from celery.utils.time import maybe_make_aware
 
 from result_backends._model import LONGEST_ID
 from result_backends.integrations.celery.lineage import OPTION, Lineage
@@ -27,6 +29,8 @@ class Step(NamedTuple):
     after: str | None = None
     #: Whether it is a member of a chord, begun or not.
     in_chord: bool = False
+    #: Whether the callback of a chord that has not begun starts with it.
+    after_chord: bool = False
     #: What it keeps of its message, if it fails because the broker did not take that.
     message: Mapping[str, Any] | None = None
     #: For ``end_steps``: its place among those that end, from 1, and whether it must be PENDING.
@@ -51,6 +55,18 @@ class Step(NamedTuple):
         """Its id, if it has been given one that can be stored."""
         given = self.options.get("task_id")
         return str(given) if given and len(str(given)) <= LONGEST_ID else None
+
+    def turn(self) -> dict[str, Any]:
+        """Return the extra of its PENDING, which says what it waits for and who waits for it."""
+        # Only the callback of a chord that has begun is listed with no step before it.
+        flags = {"in_chord": self.in_chord, "after_chord": self.after_chord or not self.after}
+        extra: dict[str, Any] = {name: True for name, is_so in flags.items() if is_so}
+        countdown, eta = map(self.options.get, ("countdown", "eta"))
+        if isinstance(countdown, int | float) and countdown:
+            extra["countdown"] = float(countdown)
+        elif isinstance(eta, datetime):
+            extra["eta"] = maybe_make_aware(eta).isoformat()
+        return extra
 
     def request(self, lineage: Lineage) -> Any:
         """Return the request that stands for it, unsent, in a call to the backend."""
@@ -101,15 +117,19 @@ def _steps(signature: Signature, outer: Step, reports: bool) -> Generator[Step, 
         tasks = list(parts.get("tasks") or ())
         for place, task in enumerate(tasks, 1):
             around = outer if place == len(tasks) else Step({}, {})
-            last = yield from _steps(task, around._replace(after=last), reports)
+            around = around._replace(after=last, after_chord=outer.after_chord and place == 1)
+            last = yield from _steps(task, around, reports)
     elif kind == "group":
         for task in _members(parts.get("tasks")):
             last = yield from _steps(task, outer, reports)
     elif kind == "chord":  # which has not begun, so nothing waits for its members
+        header = Step({}, {}, outer.after, True, outer.after_chord)
         for task in _members(parts.get("header")):
-            last = yield from _steps(task, Step({}, {}, outer.after, True), False)
+            last = yield from _steps(task, header, False)
         if body := parts.get("body"):
-            last = yield from _steps(body, outer._replace(after=last), reports)
+            after_chord = outer.after_chord or last != outer.after  # unless it has no member
+            around = outer._replace(after=last, after_chord=after_chord)
+            last = yield from _steps(body, around, reports)
     elif kind != "chunks":  # whose tasks are made when it is sent
         yield (step := outer._replace(signature=signature))
         last = step.task_id or last

@@ -3,10 +3,12 @@
 from unittest.mock import patch
 
 import pytest
-from celery import chord
+from celery import chord, group
 
 from result_backends._engine import changes
+from result_backends._monitoring.census import CensusTaker
 from result_backends._spool.locating import folder_of
+from result_backends.testing.contract.helpers import eventually
 from tests.support.fleets import fleet_of
 from tests.support.scrapes import scraped
 from tests.web.dashboards import client_for
@@ -34,26 +36,51 @@ def test_a_prefork_workers_queue_tasks_and_death_show(fleet_of, url_of):
     assert (figures["workers", "alive"], figures["workers", "lost"]) == (0, 1)
 
 
+#: Each makes a callback of steps that no worker takes, and says how many of those it starts with.
+CALLBACKS = {
+    "task": (lambda late: late(), 1),
+    "chain": (lambda late: late() | late(), 1),
+    "group": (lambda late: group(late(), late() | late()), 2),
+    "chord": (lambda late: chord([late(), late()], late()), 2),
+}
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", CALLBACKS)
 @pytest.mark.parametrize("in_a_chain", [False, True])
-def test_a_callback_is_not_queued_until_it_is_sent(fleet_of, url_of, in_a_chain):
+def test_a_callback_is_not_queued_until_it_is_sent(fleet_of, url_of, in_a_chain, kind):
     fleet = fleet_of(url_of("redis"))
-    client = client_for(fleet.store)
-    members = fleet.step("slow", gate="go"), fleet.step("quick")
-    canvas = chord(members, fleet.step("sum", task="late step").set(queue="unread"))
+    taker, (make, count) = CensusTaker(fleet.store.rb_engine), CALLBACKS[kind]
+    slow = fleet.step("slow", task="silent step", gate="go")  # which has no record
+    quick = fleet.step("quick")
+    callback = make(lambda: fleet.step("sum", task="late step").set(queue="unread"))
+    canvas = chord([slow, quick], callback)
     fleet.worker()
     (fleet.step("first") | canvas if in_a_chain else canvas).delay()
 
-    def once_done(count):
-        def is_so(figures):
-            done = figures.get(("tasks", "step", "SUCCESS")) == count + in_a_chain
-            return done and ("queued_tasks", "late step") in figures
-
-        return scraped(client, is_so)
-
-    assert once_done(1)["queued_tasks", "late step"] == 0
+    eventually(lambda: fleet.store.count_by_state().get("SUCCESS") == 1 + in_a_chain, 60)
+    eventually(lambda: "late step" in taker.take().names, 60)
+    assert taker.take().names["late step"].queued == 0
     fleet.open("go")
-    assert once_done(2)["queued_tasks", "late step"] == 1
+    eventually(lambda: taker.take().names["late step"].queued == count, 60)
+
+
+@pytest.mark.slow
+def test_a_resumed_chords_callback_is_queued_once_it_is_sent(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"))
+    taker = CensusTaker(fleet.store.rb_engine)
+    members = fleet.step("a", then="fail"), fleet.step("b")
+    callback = fleet.step("sum", task="late step").set(queue="unread")
+    worker = fleet.worker()
+    result = (fleet.step("first") | chord(members, callback)).delay()
+    fleet.until(result, "FAILURE")
+    failure = fleet.store.workflow(result.id).first_failure
+    fleet.open("mended a")
+    with worker.paused():
+        assert fleet.command("retry", failure.task_id, program="plain -A").returncode == 0
+        late = taker.take().names["late step"]
+        assert (late.tasks, late.queued) == ({"PENDING": 1}, 0)
+    eventually(lambda: taker.take().names["late step"].queued == 1, 60)
 
 
 @pytest.mark.slow
