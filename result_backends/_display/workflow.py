@@ -21,7 +21,6 @@ from result_backends._model import (
     PENDING,
     RETRY,
     Record,
-    is_internal_id,
     run_start,
 )
 from result_backends._model.unsent import first_queued_at, never_ran
@@ -128,7 +127,8 @@ class WorkflowView:
         self.failures = sum(each.state == FAILURE and not never_ran(each) for each in records)
         self._now = clock.now()
         by_id = {record.task_id: record for record in records}
-        self._sent_at = self._sendings(by_id)
+        pending = [record for record in records if record.state == PENDING]
+        self._sent_at = turns.sendings(engine, "workflow", pending, by_id)
         nodes = tree.nodes(records, partial(turns.is_in_chord, engine))
         rows = [self._row(node, by_id.get(node.record.parent_id or "")) for node in nodes]
         self.rows = _folded(rows, task_id) if folds else rows
@@ -153,14 +153,6 @@ class WorkflowView:
     def _whole(self, head: Record) -> TaskMeta:
         return self._engine.meta(head.task_id, self._engine.read_whole(head, "workflow") or head)
 
-    def _sendings(self, by_id: dict[str, Record]) -> dict[str, int | None]:
-        """Return when each of the steps that wait was sent."""
-        steps = [each for each in by_id.values() if each.state == PENDING and never_ran(each)]
-        ids = [turns.witness_of(self._engine, step) or "" for step in steps]
-        marks = sorted(filter(is_internal_id, ids))
-        known = {**by_id, **self._engine.read_many(marks, "workflow")} if marks else by_id
-        return {s.task_id: turns.sent_at(s, known.get(i)) for s, i in zip(steps, ids, strict=True)}
-
     def _row(self, node: tree.Node, parent: Record | None) -> Row:
         record = node.record
         meta = self._engine.meta(record.task_id, record)
@@ -179,7 +171,7 @@ class WorkflowView:
     def _queued_at(self, record: Record, parent: Record | None, was_retried: bool) -> int | None:
         """Return when a task's present attempt entered its queue, if the records tell that."""
         start = run_start(record)
-        if never_ran(record):
+        if never_ran(record) or (record.state == PENDING and record.task_id not in self._sent_at):
             return self._sent_at.get(record.task_id)
         if record.state == RETRY or (record.state == PENDING and start):
             return record.updated_at  # it waits for its next attempt

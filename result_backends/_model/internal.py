@@ -55,8 +55,8 @@ def is_internal_id(record_id: str) -> bool:
 
 
 def is_chord_id(record_id: str) -> bool:
-    """Return whether this is a chord's record that nothing which scans a store wants."""
-    kinds = "claim-", "note-", "callback-", "owner-"
+    """Return whether this is a workflow's record that nothing which scans a store wants."""
+    kinds = "claim-", "note-", "callback-", "owner-", "wait-"
     return is_internal_id(record_id) and record_id.startswith(kinds)
 
 

@@ -1,21 +1,36 @@
 """When a task's turn comes.
 
-A later step's record stays as it is when the step is sent, so another record has to tell of that:
-its parent's, or for a chord's callback a mark, since no one member's record speaks for them all.
+A PENDING stays as it is until its task has a state of its own, so other records tell whether a
+message waits in a queue. For a chain's step, that is its parent's. A worker leaves a mark where no
+parent can tell: for a chord's callback, and for a task whose id has passed to a later step.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._model import OMITTED, SUCCESS, Change, Record, internal_id
+from result_backends._model import (
+    OMITTED,
+    SUCCESS,
+    Change,
+    Record,
+    internal_id,
+    internal_record,
+    last_write_time,
+)
 from result_backends._model.unsent import workflow_time_of
 from result_backends._runs import messages
 from result_backends.errors import DecodeError
+
+#: The states of a mark.
+SENT, REPLACED = " sent", " replaced"
+#: Microseconds by which two machines may differ on the store's time.
+_CLOCKS_DIFFER = 10**6
 
 
 def _extra(engine: Engine, head: Record) -> dict[str, Any]:
@@ -30,29 +45,42 @@ def is_in_chord(engine: Engine, head: Record) -> bool:
 
 
 def _mark_id(task_id: str) -> str:
-    return internal_id("callback", task_id)
+    return internal_id("wait", task_id)
 
 
-def _marked(workflow_at: int) -> str:
-    return f" sent {workflow_at}"
-
-
-def mark_as_sent(engine: Engine, task_id: str, workflow_at: int) -> Change:
-    """Return the change that says that a chord has sent this step of its callback."""
+def marking(engine: Engine, task_id: str, state: str, at: int) -> Change:
+    """Return the change that says ``SENT`` or ``REPLACED`` of a task, unless a later one has."""
     ttl = messages.lifetime(engine, 0)
-    return changes.internal(_mark_id(task_id), _marked(workflow_at), b"", ttl, durable=False)
+    mark = internal_record(_mark_id(task_id), state, b"", ttl)._replace(updated_at=at)
+    return changes.copying(mark, ttl)._replace(durable=False)
 
 
-def witness_of(engine: Engine, step: Record) -> str | None:
-    """Return the id of the record that tells whether a waiting step has been sent."""
-    return _mark_id(step.task_id) if "after_chord" in _extra(engine, step) else step.parent_id
+def sendings(
+    engine: Engine, operation: str, pending: Collection[Record], known: Mapping[str, Record]
+) -> dict[str, int]:
+    """Return since when each of these PENDING tasks has had a message, leaving out the others.
 
-
-def sent_at(step: Record, witness: Record | None) -> int | None:
-    """Return when a waiting step was sent, or None if it is not known to have been."""
-    # A chord that is sent as a link has no workflow's time to give.
-    states = SUCCESS, _marked(workflow_time_of(step)), _marked(0)
-    return witness.updated_at if witness and witness.state in states else None
+    Parents that are not ``known`` are read.
+    """
+    parents = {
+        step.task_id: step.parent_id
+        for step in filter(workflow_time_of, pending)
+        if step.parent_id and "after_chord" not in _extra(engine, step)
+    }
+    marks = {each.task_id: _mark_id(each.task_id) for each in pending}
+    ids = [*marks.values(), *set(parents.values()).difference(known)]
+    heads = {**known, **engine.read_many(ids, operation, heads=True)} if ids else {}
+    found = dict[str, int]()
+    for record in pending:
+        witness = heads.get(marks[record.task_id])
+        is_current = witness and witness.updated_at >= last_write_time(record) - _CLOCKS_DIFFER
+        if not is_current:
+            witness = heads.get(parents.get(record.task_id, ""))
+        if witness and witness.state in (SENT, SUCCESS):
+            found[record.task_id] = max(witness.updated_at, record.updated_at)
+        elif not (witness or workflow_time_of(record)):
+            found[record.task_id] = record.updated_at  # and not created_at, which a rerun keeps
+    return found
 
 
 def due_at(engine: Engine, pending: Record, sent_at: int) -> int:

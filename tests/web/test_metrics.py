@@ -117,20 +117,31 @@ def test_a_callback_is_queued_from_when_it_was_sent(listing, now, result, parent
     """Its slow member has no record, as when that ignores its result or its PENDING is late."""
     engine, taker = listing.rb_engine, CensusTaker(listing.rb_engine)
 
-    def waits_after(ago, change, *args, **keywords):
-        with patch.object(clock, "now", return_value=now - ago * 10**6):
-            assert engine.write(change(engine, *args, **keywords), "store")
+    def waits_after(change, ago):
+        at = now - ago * 10**6
+        record = change.record._replace(created_at=at, updated_at=at)
+        assert engine.write(changes.copying(record, 600), "copy")
+        return waits()
+
+    def waits_after_mark(state, ago):
+        engine.write(turns.marking(engine, "callback", state, now - ago * 10**6), "store_pending")
+        return waits()
+
+    def waits():
         counted = {name: f.longest_wait / 1e6 for name, f in taker.take().names.items() if f.queued}
         rows = WorkflowView(engine, "callback").rows
         assert counted == {r.name: r.waited for r in rows if r.state == "PENDING" and r.queued_at}
         return counted
 
     fields = {"root_id": "slow", "parent_id": parent, "extra": {"after_chord": True}}
-    assert waits_after(3000, queued.unsent, "callback", "callback", 7, fields) == {}
+    assert waits_after(queued.unsent(engine, "callback", "callback", 7, fields), 3000) == {}
     about = {"extra": {"in_chord": True}, "terms": changes.Terms({"root_id": "slow"})}
-    assert waits_after(900, changes.state, "quick", result, "SUCCESS", **about) == {}
-    assert waits_after(800, turns.mark_as_sent, "callback", 6) == {}  # of an earlier workflow
-    assert waits_after(5, turns.mark_as_sent, "callback", 7) == {"callback": 5}
+    assert waits_after(changes.state(engine, "quick", result, "SUCCESS", **about), 900) == {}
+    assert waits_after_mark(turns.SENT, 4000) == {}  # of an earlier sending
+    assert waits_after_mark(turns.SENT, 800) == {"callback": 800}
+    assert waits_after_mark(turns.REPLACED, 700) == {}
+    assert waits_after_mark(turns.SENT, 800) == {}  # which is stored late
+    assert waits_after_mark(turns.SENT, 5) == {"callback": 5}
 
 
 def test_an_operators_retry_is_queued_from_then(url, opened, now):

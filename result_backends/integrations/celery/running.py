@@ -31,8 +31,10 @@ from result_backends._model import (
 from result_backends._model.order import END_SEQ
 from result_backends._runs import messages, queued
 from result_backends._runs.callers import run_now, unless_down
+from result_backends._runs.sending_times import stores_time
 from result_backends._runs.task import as_current
 from result_backends._runtime import clock
+from result_backends._workflows import turns
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
 from result_backends.events import logger
@@ -132,7 +134,7 @@ class Running:
         self._ignores_result = ignores_result(task, run.request)
         self.nesting: int = run.request.replaced_task_nesting or 0
         #: Whether it has sent what takes its place, and whether it has sent its next step.
-        self.is_replaced = self._has_continued = False
+        self._is_replaced = self._has_continued = False
         self._has_kept_message = self._was_recorded = False
         keeps_message = (
             self._setup.tracking if self._setup.extended is None else self._setup.extended
@@ -275,6 +277,15 @@ class Running:
             return self.run.delivery.workflow_at
         return next((self._sequels[k] for k in map(str, task_ids) if k in self._sequels), None)
 
+    def note_replaced(self, is_sent_again: bool) -> None:
+        """Take note of what takes its place. If that has several steps, the last gets its id."""
+        run, is_recorded = self.run, self._setup.tracking and not self._ignores_result
+        if is_recorded and not (is_sent_again or self._is_replaced):
+            at = max(stores_time(run.engine, run.task_id), run.delivery.sent_at + 1)
+            mark = turns.marking(run.engine, run.task_id, turns.REPLACED, at)
+            run.engine.service(queued.Queued).get().add(mark)
+        self._is_replaced = True
+
     def note_sent(self, is_planned: bool) -> None:
         """Take note that a PENDING waits to be stored. A planned step had one with this task."""
         self.run.has_new_steps |= not (is_planned and self._was_recorded)
@@ -289,7 +300,7 @@ class Running:
     def _close_records(self, info: Any, head: Record | None) -> None:
         """See to the records that Celery leaves open. ``info`` is None after a success."""
         run, state = self.run, info.state if info else states.SUCCESS
-        goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
+        goes_on = self._is_replaced or (state == states.REJECTED and info.retval.requeue)
         if goes_on or state == states.RETRY:
             return
         if state in _NO_OUTCOME and run.was_cancelled() and (cancellation := run.cancellation):

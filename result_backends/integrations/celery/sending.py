@@ -63,8 +63,8 @@ class _Message(NamedTuple):
     #: All that its ``Sent`` says, but for the times and the root.
     sent: Sent
     in_chord: bool
-    #: Whether a chord sends it, as its callback or a first step of that.
-    after_chord: bool
+    #: Whether it may have a PENDING from which nobody can tell that it has now been sent.
+    needs_mark: bool
 
 
 def announce(backend: Writing, task_id: Any) -> None:
@@ -138,11 +138,11 @@ def _before_publish(
         if parent and (shown := hiding.texts_shown(parent.run.request)):
             headers.setdefault(hiding.HEADER, shown)
     is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id))
-    replaces = bool(
-        parent and not is_step and headers.get("replaced_task_nesting", 0) > parent.nesting
-    )
+    nesting = headers.get("replaced_task_nesting", 0)
+    replaces = bool(parent and not is_step and nesting > parent.nesting)
+    if parent and replaces:
+        parent.note_replaced(is_sent_again=earlier is not None)
     if parent and (is_step or replaces):
-        parent.is_replaced |= replaces
         follows = parent.body.key_for(sender, task_id)
         sent = sent._replace(flags=parent.flags_for_next_step(), follows=follows)
     if backend is None and not headers.get("ignore_result"):
@@ -167,7 +167,7 @@ def _before_publish(
         message = _Message(
             *(our_id(task_id), sender, headers, routing_key, properties.get("expiration")),
             *(inherited._replace(workflow_at=workflow_at), sent),
-            *(bool(embedded.get("chord")), after_chord),
+            *(bool(embedded.get("chord")), after_chord or bool(is_step and nesting)),
         )
         has_pending = _describe(backend, message, None if is_step else embedded.get("chain"))
     if parent and has_pending:
@@ -189,7 +189,7 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
 
     Returns whether there is any such PENDING.
     """
-    task_id, name, headers, queue, expires_in, inherited, sent, in_chord, after_chord = message
+    task_id, name, headers, queue, expires_in, inherited, sent, in_chord, needs_mark = message
     setup, place, flags = backend.rb_setup, Place.first(), sent.flags
     engine, pending = setup.engine, list[Change]()
     sent_at, sending, anew = stores_time(engine, task_id), None, inherited.workflow_at is None
@@ -212,8 +212,8 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
         if expires_in is not None:  # after which the broker may drop it, and tell nobody
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
         pending.append(change)
-    if setup.tracking and has_record and after_chord:
-        pending.append(turns.mark_as_sent(engine, task_id, inherited.workflow_at or 0))
+    if setup.tracking and has_record and needs_mark:
+        pending.append(turns.marking(engine, task_id, turns.SENT, sent_at))
     if setup.tracking and later:
         pending += _for_steps(backend, later_steps(later, task_id), inherited)
     if (has_record or pending) and deliveries.RECORDED not in flags:

@@ -66,6 +66,40 @@ def test_a_callback_is_not_queued_until_it_is_sent(fleet_of, url_of, in_a_chain,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["chain", "chord"])
+@pytest.mark.parametrize("place", ["alone", "step", "callback"])
+def test_a_replaced_task_is_not_queued_until_its_last_step_is_sent(fleet_of, url_of, place, kind):
+    fleet = fleet_of(url_of("redis"))
+    taker = CensusTaker(fleet.store.rb_engine)
+    slow, last = fleet.step("slow", gate="go"), fleet.step("last").set(queue="unread")
+    canvas = slow | last if kind == "chain" else chord([slow, fleet.step("quick")], last)
+    replaced = fleet.step("old", canvas, task="late step", then="replace").set(immutable=True)
+    before = fleet.step("a"), fleet.step("b")
+    fleet.worker()
+    places = {"alone": replaced, "step": before[0] | replaced, "callback": chord(before, replaced)}
+    result = places[place].delay()
+
+    def queued():
+        return sum(figures.queued for figures in taker.take().names.values())
+
+    eventually(lambda: "slow" in fleet.notes() and fleet.meta(result).exists, 60)
+    eventually(lambda: queued() == 0, 60)
+    fleet.open("go")
+    eventually(lambda: fleet.meta(result).status == "STARTED" or queued() == 1, 60)
+
+
+@pytest.mark.slow
+def test_a_callback_may_have_the_id_of_its_chord(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"), result_expires=None)
+    taker = CensusTaker(fleet.store.rb_engine)
+    callback = fleet.step("sum", task="late step").set(queue="unread")
+    fleet.worker()
+    chord([fleet.step("a"), fleet.step("b")], callback).apply_async(task_id="both")
+    eventually(lambda: taker.take().names["late step"].queued == 1, 60)
+    eventually(lambda: not fleet.app.backend.rb_chord("both").group.is_open(), 60)
+
+
+@pytest.mark.slow
 def test_a_resumed_chords_callback_is_queued_once_it_is_sent(fleet_of, url_of):
     fleet = fleet_of(url_of("redis"))
     taker = CensusTaker(fleet.store.rb_engine)
