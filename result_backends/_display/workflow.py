@@ -171,9 +171,9 @@ class WorkflowView:
     def _queued_at(self, record: Record, parent: Record | None, was_retried: bool) -> int | None:
         """Return when a task's present attempt entered its queue, if the records tell that."""
         start = run_start(record)
-        if never_ran(record) or (record.state == PENDING and record.task_id not in self._sent_at):
+        if record.state == PENDING or never_ran(record):
             return self._sent_at.get(record.task_id)
-        if record.state == RETRY or (record.state == PENDING and start):
+        if record.state == RETRY:
             return record.updated_at  # it waits for its next attempt
         sent_at = None if was_retried else first_queued_at(record, parent)
         return sent_at and min(sent_at, start or sent_at)

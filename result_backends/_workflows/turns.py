@@ -2,12 +2,13 @@
 
 A PENDING stays as it is until its task has a state of its own, so other records tell whether a
 message waits in a queue. For a chain's step, that is its parent's. A worker leaves a mark where no
-parent can tell: for a chord's callback, and for a task whose id has passed to a later step.
+parent can tell: for a chord's callback, after a parent that stores no result, and for a task whose
+id has passed to a later step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -27,10 +28,10 @@ from result_backends._model.unsent import workflow_time_of
 from result_backends._runs import messages
 from result_backends.errors import DecodeError
 
-#: The states of a mark.
-SENT, REPLACED = " sent", " replaced"
+#: The states of a mark. That of a replaced task holds the id of its last step's parent, if any.
+_SENT, _REPLACED = " sent", " replaced"
 #: Microseconds by which two machines may differ on the store's time.
-_CLOCKS_DIFFER = 10**6
+_CLOCKS_DIFFER = 100_000
 
 
 def _extra(engine: Engine, head: Record) -> dict[str, Any]:
@@ -48,11 +49,21 @@ def _mark_id(task_id: str) -> str:
     return internal_id("wait", task_id)
 
 
-def marking(engine: Engine, task_id: str, state: str, at: int) -> Change:
-    """Return the change that says ``SENT`` or ``REPLACED`` of a task, unless a later one has."""
+def _marking(engine: Engine, task_id: str, state: str, at: int, payload: bytes = b"") -> Change:
+    """Return the change that stores a mark of that time, unless there is a later one."""
     ttl = messages.lifetime(engine, 0)
-    mark = internal_record(_mark_id(task_id), state, b"", ttl)._replace(updated_at=at)
+    mark = internal_record(_mark_id(task_id), state, payload, ttl)._replace(updated_at=at)
     return changes.copying(mark, ttl)._replace(durable=False)
+
+
+def sent(engine: Engine, task_id: str, at: int) -> Change:
+    """Return the change that says that a later step has been sent."""
+    return _marking(engine, task_id, _SENT, at)
+
+
+def replaced(engine: Engine, task_id: str, at: int, after: str | None) -> Change:
+    """Return the change that says that a task now waits for that step, or else for a chord."""
+    return _marking(engine, task_id, _REPLACED, at, (after or "").encode())
 
 
 def sendings(
@@ -62,24 +73,28 @@ def sendings(
 
     Parents that are not ``known`` are read.
     """
-    parents = {
-        step.task_id: step.parent_id
-        for step in filter(workflow_time_of, pending)
-        if step.parent_id and "after_chord" not in _extra(engine, step)
-    }
-    marks = {each.task_id: _mark_id(each.task_id) for each in pending}
-    ids = [*marks.values(), *set(parents.values()).difference(known)]
-    heads = {**known, **engine.read_many(ids, operation, heads=True)} if ids else {}
-    found = dict[str, int]()
+
+    def read(ids: Iterable[str]) -> Mapping[str, Record]:
+        wanted = list(ids)
+        return engine.read_many(wanted, operation, heads=True) if wanted else {}
+
+    marks = read(_mark_id(each.task_id) for each in pending)
+    found, waiting = dict[str, int](), list[tuple[Record, str]]()
     for record in pending:
-        witness = heads.get(marks[record.task_id])
-        is_current = witness and witness.updated_at >= last_write_time(record) - _CLOCKS_DIFFER
-        if not is_current:
-            witness = heads.get(parents.get(record.task_id, ""))
-        if witness and witness.state in (SENT, SUCCESS):
-            found[record.task_id] = max(witness.updated_at, record.updated_at)
-        elif not (witness or workflow_time_of(record)):
+        mark = marks.get(_mark_id(record.task_id))
+        if mark and mark.updated_at >= last_write_time(record) - _CLOCKS_DIFFER:  # of this sending
+            if mark.state == _SENT:
+                found[record.task_id] = max(mark.updated_at, record.updated_at)
+            elif mark.payload:
+                waiting.append((record, mark.payload.decode()))
+        elif not workflow_time_of(record):
             found[record.task_id] = record.updated_at  # and not created_at, which a rerun keeps
+        elif record.parent_id and "after_chord" not in _extra(engine, record):
+            waiting.append((record, record.parent_id))
+    parents = {**known, **read({parent_id for _, parent_id in waiting}.difference(known))}
+    for record, parent_id in waiting:
+        if (parent := parents.get(parent_id)) and parent.state == SUCCESS:
+            found[record.task_id] = max(parent.updated_at, record.updated_at)
     return found
 
 

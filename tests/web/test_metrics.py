@@ -123,8 +123,8 @@ def test_a_callback_is_queued_from_when_it_was_sent(listing, now, result, parent
         assert engine.write(changes.copying(record, 600), "copy")
         return waits()
 
-    def waits_after_mark(state, ago):
-        engine.write(turns.marking(engine, "callback", state, now - ago * 10**6), "store_pending")
+    def waits_after_mark(mark, ago, *args):
+        engine.write(mark(engine, "callback", now - ago * 10**6, *args), "store_pending")
         return waits()
 
     def waits():
@@ -137,11 +137,13 @@ def test_a_callback_is_queued_from_when_it_was_sent(listing, now, result, parent
     assert waits_after(queued.unsent(engine, "callback", "callback", 7, fields), 3000) == {}
     about = {"extra": {"in_chord": True}, "terms": changes.Terms({"root_id": "slow"})}
     assert waits_after(changes.state(engine, "quick", result, "SUCCESS", **about), 900) == {}
-    assert waits_after_mark(turns.SENT, 4000) == {}  # of an earlier sending
-    assert waits_after_mark(turns.SENT, 800) == {"callback": 800}
-    assert waits_after_mark(turns.REPLACED, 700) == {}
-    assert waits_after_mark(turns.SENT, 800) == {}  # which is stored late
-    assert waits_after_mark(turns.SENT, 5) == {"callback": 5}
+    assert waits_after_mark(turns.sent, 4000) == {}  # of an earlier sending
+    assert waits_after_mark(turns.sent, 800) == {"callback": 800}
+    assert waits_after_mark(turns.replaced, 700, None) == {}
+    assert waits_after_mark(turns.sent, 800) == {}  # which is stored late
+    assert waits_after_mark(turns.sent, 5) == {"callback": 5}
+    assert waits_after_mark(turns.replaced, 4, "next") == {}
+    assert waits_after(changes.state(engine, "next", result, "SUCCESS"), 3) == {"callback": 3}
 
 
 def test_an_operators_retry_is_queued_from_then(url, opened, now):

@@ -31,10 +31,8 @@ from result_backends._model import (
 from result_backends._model.order import END_SEQ
 from result_backends._runs import messages, queued
 from result_backends._runs.callers import run_now, unless_down
-from result_backends._runs.sending_times import stores_time
 from result_backends._runs.task import as_current
 from result_backends._runtime import clock
-from result_backends._workflows import turns
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
 from result_backends.events import logger
@@ -131,15 +129,15 @@ class Running:
     def __init__(self, task: Any, backend: Ending, run: CeleryRun) -> None:
         self._task, self._backend, self.run = task, backend, run
         self._setup = backend.rb_setup
-        self._ignores_result = ignores_result(task, run.request)
+        self.ignores_result = ignores_result(task, run.request)
         self.nesting: int = run.request.replaced_task_nesting or 0
         #: Whether it has sent what takes its place, and whether it has sent its next step.
-        self._is_replaced = self._has_continued = False
+        self.is_replaced = self._has_continued = False
         self._has_kept_message = self._was_recorded = False
         keeps_message = (
             self._setup.tracking if self._setup.extended is None else self._setup.extended
         )
-        stores_failure = task.store_errors_even_if_ignored or not self._ignores_result
+        stores_failure = task.store_errors_even_if_ignored or not self.ignores_result
         self.body = Body(task, run, bool(keeps_message and stores_failure))
 
     def perform(self, call: Callable[[], Any]) -> Any:
@@ -152,7 +150,7 @@ class Running:
         if head and head.state == REVOKED:
             if run.is_cancelled_by(head):
                 reason = cancelling.reason_in(run.engine, head)
-                if self._ignores_result and cancelling.awaits_a_sending(head, run.delivery):
+                if self.ignores_result and cancelling.awaits_a_sending(head, run.delivery):
                     self._use_up(head, reason)
                 return _not_run(cancelling.Discarded(reason))
             head = self._end_cancellation(head)
@@ -167,7 +165,7 @@ class Running:
         run.acks_late = self._task.acks_late
         run.spares_failure = run.acks_late and not (head and head.state == states.FAILURE)
         with self._as_current():
-            if self._setup.heartbeat and not (self._ignores_result or self._task.track_started):
+            if self._setup.heartbeat and not (self.ignores_result or self._task.track_started):
                 self._store_start()
             traced = call()
             self._close_records(traced.info, head)
@@ -256,9 +254,10 @@ class Running:
             s.task_id or s.name for s in steps_of([*request.chain[-1:], *(request.callbacks or ())])
         }
 
-    def takes_as_next_step(self, name: str, task_id: Any) -> bool:
+    def takes_as_next_step(self, name: str, task_id: Any, nesting: int) -> bool:
         """Return whether a message is the next step of this task's chain, or a callback of it."""
-        is_next = str(task_id) in self._next_steps or name in self._next_steps
+        may_be_link = nesting <= self.nesting  # a replacement may have the name of one
+        is_next = str(task_id) in self._next_steps or (may_be_link and name in self._next_steps)
         self._has_continued |= is_next
         return is_next
 
@@ -277,15 +276,6 @@ class Running:
             return self.run.delivery.workflow_at
         return next((self._sequels[k] for k in map(str, task_ids) if k in self._sequels), None)
 
-    def note_replaced(self, is_sent_again: bool) -> None:
-        """Take note of what takes its place. If that has several steps, the last gets its id."""
-        run, is_recorded = self.run, self._setup.tracking and not self._ignores_result
-        if is_recorded and not (is_sent_again or self._is_replaced):
-            at = max(stores_time(run.engine, run.task_id), run.delivery.sent_at + 1)
-            mark = turns.marking(run.engine, run.task_id, turns.REPLACED, at)
-            run.engine.service(queued.Queued).get().add(mark)
-        self._is_replaced = True
-
     def note_sent(self, is_planned: bool) -> None:
         """Take note that a PENDING waits to be stored. A planned step had one with this task."""
         self.run.has_new_steps |= not (is_planned and self._was_recorded)
@@ -300,20 +290,20 @@ class Running:
     def _close_records(self, info: Any, head: Record | None) -> None:
         """See to the records that Celery leaves open. ``info`` is None after a success."""
         run, state = self.run, info.state if info else states.SUCCESS
-        goes_on = self._is_replaced or (state == states.REJECTED and info.retval.requeue)
+        goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
         if goes_on or state == states.RETRY:
             return
         if state in _NO_OUTCOME and run.was_cancelled() and (cancellation := run.cancellation):
             reason, stores = (
                 cancelling.reason_in(run.engine, cancellation),
-                not self._ignores_result,
+                not self.ignores_result,
             )
             self._backend.mark_as_revoked(run.task_id, reason, run.request, stores)
             return
         if state == states.IGNORED and run.standing.outcome and run.request.chord:
             self._backend.rb_report_stored(run.request)
         has_ended = state == states.SUCCESS
-        if self._ignores_result:
+        if self.ignores_result:
             if not (run.standing.outcome or run.updates):
                 run.leave_no_record(head)
         elif state in _NO_OUTCOME and self._setup.tracking and not run.standing.outcome:

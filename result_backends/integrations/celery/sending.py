@@ -63,7 +63,7 @@ class _Message(NamedTuple):
     #: All that its ``Sent`` says, but for the times and the root.
     sent: Sent
     in_chord: bool
-    #: Whether it may have a PENDING from which nobody can tell that it has now been sent.
+    #: Whether it is a later step, and no parent's record will tell that it has been sent.
     needs_mark: bool
 
 
@@ -137,12 +137,11 @@ def _before_publish(
         headers[deliveries.SENT] = earlier.sent.to_text()
         if parent and (shown := hiding.texts_shown(parent.run.request)):
             headers.setdefault(hiding.HEADER, shown)
-    is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id))
     nesting = headers.get("replaced_task_nesting", 0)
+    is_step = bool(parent and not earlier and parent.takes_as_next_step(sender, task_id, nesting))
     replaces = bool(parent and not is_step and nesting > parent.nesting)
-    if parent and replaces:
-        parent.note_replaced(is_sent_again=earlier is not None)
     if parent and (is_step or replaces):
+        parent.is_replaced |= replaces
         follows = parent.body.key_for(sender, task_id)
         sent = sent._replace(flags=parent.flags_for_next_step(), follows=follows)
     if backend is None and not headers.get("ignore_result"):
@@ -163,11 +162,12 @@ def _before_publish(
     is_linked = is_step or (headers.get("parent_id") and not parent)  # as a link or an errback
     if workflow_at is None and is_linked and deliveries.RERUN not in sent.flags:
         workflow_at = 0
+    after_unrecorded = bool(parent and parent.ignores_result and is_step and workflow_at)
     with backend.rb_setup.tenants.of_message(headers):
         message = _Message(
             *(our_id(task_id), sender, headers, routing_key, properties.get("expiration")),
             *(inherited._replace(workflow_at=workflow_at), sent),
-            *(bool(embedded.get("chord")), after_chord or bool(is_step and nesting)),
+            *(bool(embedded.get("chord")), after_chord or after_unrecorded),
         )
         has_pending = _describe(backend, message, None if is_step else embedded.get("chain"))
     if parent and has_pending:
@@ -213,7 +213,7 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
         pending.append(change)
     if setup.tracking and has_record and needs_mark:
-        pending.append(turns.marking(engine, task_id, turns.SENT, sent_at))
+        pending.append(turns.sent(engine, task_id, sent_at))
     if setup.tracking and later:
         pending += _for_steps(backend, later_steps(later, task_id), inherited)
     if (has_record or pending) and deliveries.RECORDED not in flags:
@@ -241,7 +241,12 @@ def _fields(task_id: str, inherited: Lineage, parent_id: Any, queue: Any, **extr
 
 def _for_steps(backend: Writing, steps: Iterable[Step], inherited: Lineage) -> Iterator[Change]:
     setup: Setup = backend.rb_setup
+    run = parent.run if (parent := running.current()) else None
     for step in steps:
+        if run and step.task_id == run.task_id:  # which has replaced itself
+            at = max(stores_time(setup.engine, run.task_id), run.delivery.sent_at + 1)
+            after = None if step.after_chord else step.after
+            yield turns.replaced(setup.engine, run.task_id, at, after)
         task = task_named(backend.app, step.name)
         is_here = task is None or getattr(task.backend, "rb_setup", None) is setup
         if step.task_id and is_here and not stores_no_result(backend.app, step):

@@ -66,13 +66,14 @@ def test_a_callback_is_not_queued_until_it_is_sent(fleet_of, url_of, in_a_chain,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["chain", "chord"])
+@pytest.mark.parametrize("kind", ["chain", "chord", "chord of a chain"])
 @pytest.mark.parametrize("place", ["alone", "step", "callback"])
 def test_a_replaced_task_is_not_queued_until_its_last_step_is_sent(fleet_of, url_of, place, kind):
     fleet = fleet_of(url_of("redis"))
     taker = CensusTaker(fleet.store.rb_engine)
     slow, last = fleet.step("slow", gate="go"), fleet.step("last").set(queue="unread")
-    canvas = slow | last if kind == "chain" else chord([slow, fleet.step("quick")], last)
+    body = last if kind == "chord" else fleet.step("body") | last
+    canvas = slow | last if kind == "chain" else chord([slow, fleet.step("quick")], body)
     replaced = fleet.step("old", canvas, task="late step", then="replace").set(immutable=True)
     before = fleet.step("a"), fleet.step("b")
     fleet.worker()
@@ -86,6 +87,28 @@ def test_a_replaced_task_is_not_queued_until_its_last_step_is_sent(fleet_of, url
     eventually(lambda: queued() == 0, 60)
     fleet.open("go")
     eventually(lambda: fleet.meta(result).status == "STARTED" or queued() == 1, 60)
+
+
+@pytest.mark.slow
+def test_a_replacement_is_not_taken_for_a_link_of_its_name(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"))
+    fleet.worker(concurrency=1)
+    canvas = fleet.step("x").set(queue="unread") | fleet.step("y")
+    result = fleet.step("old", canvas, then="replace").set(link=fleet.step("link")).delay()
+    fleet.step("behind it").delay().get(60)
+    assert fleet.meta(result).status in ("PENDING", "STARTED")
+
+
+@pytest.mark.slow
+def test_a_step_is_queued_after_one_that_stores_no_result(fleet_of, url_of):
+    fleet = fleet_of(url_of("redis"))
+    taker = CensusTaker(fleet.store.rb_engine)
+    first = fleet.step("a", gate="go").set(ignore_result=True)
+    fleet.worker()
+    fleet.until((first | fleet.step("b").set(queue="unread")).delay(), "PENDING")
+    assert taker.take().names["step"].queued == 0
+    fleet.open("go")
+    eventually(lambda: taker.take().names["step"].queued == 1, 60)
 
 
 @pytest.mark.slow
