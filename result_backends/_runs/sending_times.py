@@ -16,7 +16,7 @@ from result_backends._runtime import clock
 
 _CORRECTION = " sent"
 #: Microseconds by which a message's time may be off, and need no correction.
-_NEAR_ENOUGH = 100_000
+NEAR_ENOUGH = 100_000
 
 
 class Sending(NamedTuple):
@@ -32,7 +32,7 @@ class Sending(NamedTuple):
         if (skew := engine.skew(self.task_id, "store_pending")) is None:
             return None
         actual = clock.now() + skew.behind - round((clock.monotonic() - self.moment) * 1e6)
-        if abs(actual - self.at) <= skew.error + _NEAR_ENOUGH:
+        if abs(actual - self.at) <= skew.error + NEAR_ENOUGH:
             return None
         ttl = messages.lifetime(engine, 0)
         return changes.internal(_id(self.task_id, self.at), _CORRECTION, b"%d" % actual, ttl)

@@ -26,12 +26,11 @@ from result_backends._model import (
 )
 from result_backends._model.unsent import workflow_time_of
 from result_backends._runs import messages
+from result_backends._runs.sending_times import NEAR_ENOUGH
 from result_backends.errors import DecodeError
 
 #: The states of a mark. That of a replaced task holds the id of its last step's parent, if any.
 _SENT, _REPLACED = " sent", " replaced"
-#: Microseconds by which two machines may differ on the store's time.
-_CLOCKS_DIFFER = 100_000
 
 
 def _extra(engine: Engine, head: Record) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def sendings(
     found, waiting = dict[str, int](), list[tuple[Record, str]]()
     for record in pending:
         mark = marks.get(_mark_id(record.task_id))
-        if mark and mark.updated_at >= last_write_time(record) - _CLOCKS_DIFFER:  # of this sending
+        if mark and mark.updated_at >= last_write_time(record) - NEAR_ENOUGH:  # of this sending
             if mark.state == _SENT:
                 found[record.task_id] = max(mark.updated_at, record.updated_at)
             elif mark.payload:
