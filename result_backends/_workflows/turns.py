@@ -24,6 +24,7 @@ from result_backends._model import (
     internal_record,
     last_write_time,
 )
+from result_backends._model.past import last_delete_time
 from result_backends._model.unsent import workflow_time_of
 from result_backends._runs import messages
 from result_backends._runs.sending_times import NEAR_ENOUGH
@@ -81,7 +82,8 @@ def sendings(
     found, waiting = dict[str, int](), list[tuple[Record, str]]()
     for record in pending:
         mark = marks.get(_mark_id(record.task_id))
-        if mark and mark.updated_at >= last_write_time(record) - NEAR_ENOUGH:  # of this sending
+        began = max(last_write_time(record) - NEAR_ENOUGH, last_delete_time(record.past))
+        if mark and mark.updated_at >= began:  # an older one is of an earlier sending
             if mark.state == _SENT:
                 found[record.task_id] = max(mark.updated_at, record.updated_at)
             elif mark.payload:

@@ -15,6 +15,7 @@ from result_backends._monitoring.census import CensusTaker
 from result_backends._monitoring.readings import Reader
 from result_backends._runs import queued
 from result_backends._runs.leases import SignOfLife
+from result_backends._runs.sending_times import stores_time
 from result_backends._runtime import clock
 from result_backends._upkeep.roster import Member, Roster
 from result_backends._workflows import turns
@@ -144,6 +145,16 @@ def test_a_callback_is_queued_from_when_it_was_sent(listing, now, result, parent
     assert waits_after_mark(turns.sent, 5) == {"callback": 5}
     assert waits_after_mark(turns.replaced, 4, "next") == {}
     assert waits_after(changes.state(engine, "next", result, "SUCCESS"), 3) == {"callback": 3}
+
+
+def test_an_id_that_is_forgotten_and_sent_again_at_once_is_queued(listing):
+    engine = listing.rb_engine
+    assert engine.write(queued.pending(engine, "t", "old", 1, {}), "store_pending")
+    assert engine.write(turns.replaced(engine, "t", stores_time(engine, "t"), None), "store")
+    assert CensusTaker(engine).take().names["old"].queued == 0
+    listing.forget("t")
+    assert engine.write(queued.pending(engine, "t", "new", 2, {}, anew=True), "store_pending")
+    assert CensusTaker(engine).take().names["new"].queued == 1
 
 
 def test_an_operators_retry_is_queued_from_then(url, opened, now):
