@@ -128,7 +128,7 @@ class Engine:
         bound = copy.copy(self)
         bound.codec = codec or self.codec
         bound.options = options.over(self.options)
-        if options.retry or options.deadline is not None:
+        if options.retry or options.deadline is not None or options.final_states is not None:
             bound.settings = bound.options.applied_to(self.given_settings)
         return bound
 

@@ -36,6 +36,8 @@ class CallOptions:
     #: Seconds that replace ``call_timeout``, and that bound each attempt too.
     deadline: float | None = None
     need: Need | None = None
+    #: The states that are final for these calls, in place of the setting.
+    final_states: frozenset[str] | None = None
 
     def over(self, base: CallOptions) -> CallOptions:
         """Return these options, with those of ``base`` wherever they say nothing."""
@@ -43,12 +45,15 @@ class CallOptions:
             return self
         has_own_limit = self.deadline is not None or "call_timeout" in self.retry
         deadline = self.deadline if has_own_limit else base.deadline
-        return CallOptions({**base.retry, **self.retry}, deadline, self.need or base.need)
+        final = base.final_states if self.final_states is None else self.final_states
+        return CallOptions({**base.retry, **self.retry}, deadline, self.need or base.need, final)
 
     def applied_to(self, settings: Settings) -> Settings:
         """Return the settings under these options. Raises ``ConfigurationError`` for a bad one."""
         if self.retry:
             settings = settings.overridden(self.retry)
+        if self.final_states is not None:
+            settings = replace(settings, final_states=self.final_states)
         if self.deadline is None:
             return settings
         attempt_timeout = min(self.deadline or settings.attempt_timeout, settings.attempt_timeout)

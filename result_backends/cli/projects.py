@@ -42,6 +42,8 @@ class Project(NamedTuple):
     app: Any
     #: What ``import django-db`` reads, under ``manage.py``.
     django_results: DjangoResults | None = None
+    #: What sends its tasks again, where that is not the Celery app alone.
+    broker: Broker | None = None
 
 
 def of_app(app: Any) -> Project:
@@ -91,6 +93,8 @@ def app_of(url: object) -> Any:
 
 def broker_of(url: object) -> Broker | None:
     """Return what sends that app's tasks again, or None."""
+    if (found := project(url)) and found.broker:
+        return found.broker
     if (app := app_of(url)) is None:
         return None
     from result_backends.integrations.celery.rerunning import CeleryBroker
