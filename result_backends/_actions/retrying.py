@@ -46,7 +46,7 @@ class Retrying:
         if target.state != FAILURE:
             raise Refused(f"it is {target.state}, not FAILURE" if target.state else UNKNOWN)
         if self._broker is None:
-            raise Refused("that needs the Celery app: start the command with -A yourapp")
+            raise Refused("that needs its app: start the command with -A yourapp")
         if FAILURE in self._engine.settings.final_states:
             raise Refused("FAILURE is among final_states, so a new result would be refused")
         if record is None or record.token != target.token:

@@ -97,7 +97,7 @@ def _lower(name: str) -> str:
 
 main = _group(
     "Task states and results in Redis, MongoDB, SQL, Memcached or Cosmos DB.\n\n"
-    "The store is --url, that of the Celery app -A, $RESULT_BACKEND_URL, or else "
+    "The store is --url, that of the app -A, $RESULT_BACKEND_URL, or else "
     "sqlite:///results.db."
 )
 

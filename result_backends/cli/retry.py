@@ -33,12 +33,10 @@ def _per_second(text: str) -> float:
 def retry(
     task_ids: tuple[str, ...], dry_run: bool, rate: float | None, url: str | None, **given: Any
 ) -> None:
-    """Run failed tasks again, by id or by filter. This needs their Celery app."""
+    """Run failed tasks again, by id or by filter. This needs their app."""
     check_choice(task_ids, given)
     if (broker := projects.broker_of(url)) is None:
-        raise click.UsageError(
-            "only their Celery app can send tasks: give -A yourapp, and no --url."
-        )
+        raise click.UsageError("only their app can send tasks: give -A yourapp, and no --url.")
     backend = options.check(options.open_for_long_steps(url))
     operator = Operator(backend.rb_engine, broker, dry_run)
     act = partial(operator.retry, per_second=rate)

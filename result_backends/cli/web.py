@@ -109,5 +109,5 @@ def serve(
 @web_options
 @options.url_option
 def web(url: str | None, **given: Any) -> None:
-    """Serve the dashboard. With a Celery app, it can also run tasks again."""
+    """Serve the dashboard. With an app, it can also run tasks again."""
     serve(options.open_for_long_steps(url), projects.broker_of(url), **given)

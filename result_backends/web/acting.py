@@ -35,7 +35,7 @@ def without_a_form(visit: Visit) -> Response:
 def confirm(visit: Visit) -> Response:
     order = _order(visit)
     needs_app = order.action == "retry" or (order.action == "cancel" and visit.site.broker)
-    preview = order.preview("celery -A yourapp result-backend" if needs_app else "result-backends")
+    preview = order.preview("result-backends -A yourapp" if needs_app else "result-backends")
     shown = {"preview": preview, "order": order, "origin": dict(visit.params)}
     return visit.page("confirm.html", back=_way_back(visit), **shown)
 

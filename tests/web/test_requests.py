@@ -133,7 +133,7 @@ def test_without_the_app_retry_says_what_is_missing(backend):
     backend.mark_as_failure("failed", KeyError())
     backend.mark_as_started("running")
     client = client_for(backend)
-    assert "needs the Celery app" in post(client, "/confirm", action="retry", id="failed").text
+    assert "needs its app" in post(client, "/confirm", action="retry", id="failed").text
     assert "Cancel 1 task?" in post(client, "/confirm", action="cancel", id="running").text
 
 
