@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypedDict, TypeVar, Unpack
+from uuid import UUID
 
 from result_backends import urls
 from result_backends._engine import changes
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     from result_backends._runs.task import RunningTask
 
 B = TypeVar("B", bound="Backend")
+F = TypeVar("F", bound=Callable[..., Any])
 
 #: The default of ``fail_stuck``, which it can tell from the same states given by a caller.
 USUAL_STATES = (STARTED,)
@@ -349,6 +351,34 @@ class Backend(Hooks):
         from result_backends._runs.task import claim  # here, since it needs asyncio
 
         return claim(self.rb_engine, task_id, lease, name)
+
+    def once(
+        self,
+        *,
+        key: Callable[..., str | int | UUID],
+        name: str | None = None,
+        lease: Duration = 30,
+        timeout: Duration | None = None,
+        expires: Expires = DEFAULT,
+        returns: Any = DEFAULT,
+    ) -> Callable[[F], F]:
+        """Decorate a function, so that it runs for one caller of a key and all get its value.
+
+        An error reaches those who were waiting, and the next call runs it again. The same key with
+        other arguments raises ``KeyConflict``. It takes coroutine functions too.
+
+        Args:
+            key: Takes the function's arguments, and returns the key.
+            name: The task's id is ``<name>:<key>``. By default it is the function's dotted name.
+            lease: How long after the runner's process dies a waiter takes over.
+            timeout: How long a caller waits for another, before it raises ``WaitTimeout``.
+            expires: How long the value is kept, in place of the setting. None is for ever.
+            returns: The type to give the value back as, as in ``TaskMeta.unwrap``.
+        """
+        from result_backends._runs import once  # here, since it needs asyncio
+
+        terms = once.read_terms(self.rb_engine, key, name, lease, timeout, expires, returns)
+        return partial(once.decorate, lambda: self.rb_engine, terms)
 
     def emit(self, task_id: TaskId, value: Any) -> bool:
         """Add an item of up to 1 MiB to the task's journal. False if it is absent or ready.

@@ -85,7 +85,11 @@ class NotReady(_Picklable):
 
 
 class TaskRevoked(_Picklable):
-    """``unwrap()`` was called on a task that was revoked."""
+    """The task was revoked. ``step`` also raises this in a run that has lost its task."""
+
+
+class KeyConflict(_Picklable):
+    """A function under ``once`` was called with a key that other arguments have used."""
 
 
 class TaskStuck(_Picklable):
@@ -115,8 +119,8 @@ def lacks(store: str, ability: str) -> UnsupportedOperation:
 
 def lacks_journal(store: str) -> UnsupportedOperation:
     return UnsupportedOperation(
-        f"the {store} store keeps no journal, which history, emit and stream need. Redis, "
-        "MongoDB and SQL stores do."
+        f"the {store} store keeps no journal, which history, emit, stream and step need. "
+        "Redis, MongoDB and SQL stores do."
     )
 
 

@@ -25,6 +25,7 @@ from result_backends._model import (
     SUCCESS,
     TaskId,
     check_id,
+    check_text,
 )
 from result_backends._model.order import Place
 from result_backends._runs import claiming
@@ -54,6 +55,7 @@ class Tracker:
 
     Without a ``policy`` a function gets one try. A tracker pickles if its backend and policy do.
     With a ``lease`` each run claims its task, as ``Backend.claim`` does, so one runs at a time.
+    ``name`` is that of every task, in place of its function's.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Tracker:
         policy: RetryPolicy | None = None,
         *,
         lease: Duration | None = None,
+        name: str | None = None,
     ) -> None:
         if not isinstance(backend, Backend | AsyncBackend):
             raise TypeError("Tracker takes a backend; for a URL pass Backend.from_url(url)")
@@ -72,6 +75,7 @@ class Tracker:
         self._policy = policy or RetryPolicy(1)
         engine = unproxied(sync_of(backend)).rb_engine
         self._lease = None if lease is None else check_lease(engine, lease)
+        self._name = name if name is None else check_text("a name", name, LONGEST_ID)
 
     def run(
         self, task_id: TaskId, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
@@ -106,8 +110,8 @@ class Tracker:
             raise TypeError(f"submit takes an executor first, not {type(executor).__name__}")
         backend, place = pinned(sync_of(self.backend)), Place.first()
         # A pool knows nothing of the caller's tenant, so the job's tracker stays with that one.
-        tracker = Tracker(backend, self._policy, lease=self._lease)
-        task_id, name = check_id(task_id), _name(fun)
+        tracker = Tracker(backend, self._policy, lease=self._lease, name=self._name)
+        task_id, name = check_id(task_id), self._name_for(fun)
         self._policy.tries_of(fun)  # which raises here for what is no function
         queued = backend.store_result(task_id, None, PENDING, name=name, if_absent=True)
         try:
@@ -121,11 +125,14 @@ class Tracker:
         future.add_done_callback(partial(_record_if_lost, supervisor, self._lease is not None))
         return future
 
+    def _name_for(self, fun: _Function) -> str:
+        return self._name or name_of(fun)[-LONGEST_ID:]
+
     def _job(self, place: Place | None, task_id: TaskId, fun: _Function, caller: Caller) -> _Job:
         engine = sync_of(self.backend).rb_engine
         role = Role.TRACKED if self._lease is None else Role.CLAIM
         task_id = check_id(task_id)  # first, in case the two were given the wrong way round
-        run = Run(engine, task_id, role, name=_name(fun), lease=self._lease, place=place)
+        run = Run(engine, task_id, role, name=self._name_for(fun), lease=self._lease, place=place)
         return _Job(run, self._policy.tries_of(fun), caller)
 
     def _run(
@@ -148,15 +155,11 @@ class Tracker:
         return await job.perform(call if is_async(fun) else on_a_thread)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (pickle.dumps(sync_of(self.backend)), self._policy, self._lease)
+        return _revive, (pickle.dumps(sync_of(self.backend)), self._policy, self._lease, self._name)
 
 
-def _name(fun: _Function) -> str:
-    return name_of(fun)[-LONGEST_ID:]
-
-
-def _revive(backend: bytes, policy: RetryPolicy, lease: float | None) -> Tracker:
-    return Tracker(_reopen(backend), policy, lease=lease)
+def _revive(backend: bytes, policy: RetryPolicy, lease: float | None, name: str | None) -> Tracker:
+    return Tracker(_reopen(backend), policy, lease=lease, name=name)
 
 
 @lru_cache(maxsize=32)

@@ -65,6 +65,10 @@ class BackendProxy:
         self.backends.public.using(**policy)  # a bad setting is raised here
         return BackendProxy(self.backends, (*self._policies, policy))
 
+    def once(self, **terms: Any) -> Any:
+        """Return a decorator whose function follows the tenant of each call."""
+        return type(self.backends.public).once(self, **terms)
+
     def close(self) -> None:
         """Close every tenant's backend."""
         self.backends.close()

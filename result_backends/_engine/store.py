@@ -124,6 +124,8 @@ class JournalRange(NamedTuple):
     first: int = 1
     #: It is 0 if there are no entries.
     last: int = 0
+    #: Whether the record has steps. It may stay True once they have been removed.
+    has_steps: bool = False
 
 
 class StoredEntry(NamedTuple):
@@ -139,7 +141,10 @@ NEWEST_ENTRIES = 16
 
 
 class Journal(Protocol):
-    """Keeps each task's entries. They belong to a record's ``first_token``, and end with it."""
+    """Keeps each task's entries and steps. They belong to a ``first_token``, and end with it.
+
+    A step is data under a key of 63 bits. It is no entry, so no limit drops it.
+    """
 
     def append(self, task_id: str, entry: NewEntry, if_run: int | None, is_retry: bool) -> bool:
         """Add an entry if ``takes_items`` allows it, and return whether the journal has it.
@@ -158,6 +163,18 @@ class Journal(Protocol):
 
     def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
         """Remove these entries, whose data is left out. The others keep their numbers."""
+
+    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+        """Add a step durably, unless there is one. Return the data under that key, if any.
+
+        It is refused unless the live record has this ``first_token``, and any run ``if_run``.
+        """
+
+    def steps(self, record: Record, cursor: Any, most: int) -> tuple[Mapping[int, bytes], Any]:
+        """Return about so many steps by key, and the next cursor. None starts and ends."""
+
+    def remove_steps(self, record: Record, keys: Sequence[int]) -> None:
+        """Remove the steps with these keys."""
 
 
 class Schema(Protocol):

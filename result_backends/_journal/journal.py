@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from result_backends._engine import entries
@@ -15,7 +15,7 @@ from result_backends.errors import BackendError, BackendStoreError, lacks_journa
 from result_backends.meta import Entry
 
 #: A page starts small, since entries may be large, and grows while it stays under so many bytes.
-_FIRST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 16, 1024, 2**20
+FIRST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 16, 1024, 2**20
 
 
 def journal_of(engine: Engine) -> Journal:
@@ -23,6 +23,12 @@ def journal_of(engine: Engine) -> Journal:
     if (journal := engine.store.journal) is None:
         raise lacks_journal(engine.store.traits.name)
     return journal
+
+
+def next_page_size(last_size: int, last_page: Collection[bytes]) -> int:
+    size = sum(map(len, last_page))
+    fits = _PAGE_BYTES * len(last_page) // size if size else _LARGEST_PAGE
+    return max(1, min(4 * last_size, fits, _LARGEST_PAGE))
 
 
 class _Append(SingleStep[bool]):
@@ -63,7 +69,7 @@ class Reader:
 
     def __init__(self, operation: str, after: int = 0) -> None:
         self._operation = operation
-        self._page = _FIRST_PAGE
+        self._page = FIRST_PAGE
         self.after = after
 
     def page(self, engine: Engine, span: JournalRange) -> list[StoredEntry]:
@@ -74,9 +80,7 @@ class Reader:
             engine.run(self._operation, journal_of(engine).entries, span.record, after, last)
         )
         self.after = last
-        size = sum(len(entry.data) for entry in found)
-        fits = _PAGE_BYTES * len(found) // size if size else _LARGEST_PAGE
-        self._page = max(1, min(4 * self._page, fits, _LARGEST_PAGE))
+        self._page = next_page_size(self._page, [entry.data for entry in found])
         return found
 
     def rest(self, engine: Engine, span: JournalRange) -> Iterator[StoredEntry]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import DEFAULT_OPTIONS
@@ -27,11 +29,21 @@ def claim(run: Run) -> bool:
 
     The lease then lasts for its length, unless ``keep`` is called.
     """
+    return _holding(run, _take)
+
+
+def claim_over(run: Run, old: Record | None) -> bool:
+    """Do as ``claim`` does, if the task is still this record, which the caller has found free."""
+    run.attempt = _tries_so_far(run, old) + 1 if old else 1
+    return _holding(run, lambda run, lease: _start_over(run, lease, old, clock.monotonic()))
+
+
+def _holding(run: Run, take: Callable[[Run, HeldLease], bool]) -> bool:
     lease = run.lease
     assert lease is not None
     with run.engine.traced("claim"):
         try:
-            claimed = _take(run, lease)
+            claimed = take(run, lease)
         except BaseException as exc:
             run.end()  # the start may have been stored all the same
             raise_as_failed_start(run.task_id, exc)
@@ -65,14 +77,10 @@ def _take(run: Run, lease: HeldLease) -> bool:
                 continue
             run.inherit(old)
             run.attempt = _tries_so_far(run, old) + 1
-        if lease.take():  # the sign goes first, so that nobody can find the claim without it
-            lease.write_sign("claim", DEFAULT_OPTIONS)
+        if _start_over(run, lease, old, asked_at):
+            return True
         if engine.forgotten.since(asked_at, run.task_id):
             return False
-        start = changes.if_unchanged(run.prepare(STARTED, None, starts=True)(), old)
-        if result := engine.write(start, "claim"):
-            run.accepted(start, result)
-            return True
         if was_refused and head == refused_over:  # so it was no other writer that came between
             if head and old is None:
                 raise DecodeError(
@@ -80,6 +88,17 @@ def _take(run: Run, lease: HeldLease) -> bool:
                 )
             return False
         was_refused, refused_over = was_read, head
+
+
+def _start_over(run: Run, lease: HeldLease, old: Record | None, asked_at: float) -> bool:
+    if lease.take():  # the sign goes first, so that nobody can find the claim without it
+        lease.write_sign("claim", DEFAULT_OPTIONS)
+    if run.engine.forgotten.since(asked_at, run.task_id):
+        return False
+    start = changes.if_unchanged(run.prepare(STARTED, None, starts=True)(), old)
+    if result := run.engine.write(start, "claim"):
+        run.accepted(start, result)
+    return bool(result)
 
 
 def _tries_so_far(run: Run, old: Record) -> int:

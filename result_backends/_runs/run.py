@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
 from result_backends._engine import changes, lifetimes
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import DEFAULT_OPTIONS, OUTCOME, CallOptions
+from result_backends._engine.options import BRIEF, DEFAULT_OPTIONS, OUTCOME, CallOptions
 from result_backends._engine.requests import REFUSED, SPOOLED, WriteResult
+from result_backends._groups.keys import set_lifetime
 from result_backends._journal import journal
 from result_backends._model import (
     CANCELLED_STATES,
@@ -42,7 +43,7 @@ from result_backends.codec.payload import Codec
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.errors import BackendError, BackendStoreError, DecodeError, EncodeError
 from result_backends.events import logger
-from result_backends.meta import DEFAULT
+from result_backends.meta import DEFAULT, Expires
 
 _PLAIN_LIFETIME = int, float, type(None)
 
@@ -84,11 +85,22 @@ class Written(NamedTuple):
     record: Record | None
 
 
+class StepsTaken(Protocol):
+    """Lists what a run tells its ``Steps`` as it ends."""
+
+    async def before_ending(self, change: Change, caller: Caller) -> None: ...
+
+    async def after_ending(self, change: Change, caller: Caller) -> None: ...
+
+    async def make_void(self, caller: Caller) -> None: ...
+
+
 class Run:
-    """Makes one run's writes. Its steps are coroutines, for the reason that ``callers`` gives.
+    """Makes one run's writes. Its calls are coroutines, for the reason that ``callers`` gives.
 
     ``lease`` is in seconds, and ``holder`` is as in ``HeldLease``. ``place`` comes from the task's
     message, and ``fields`` are as in ``changes.Terms``. ``Standing`` explains ``shares_id``.
+    ``expires`` is the lifetime of all its writes, in place of the settings.
     """
 
     def __init__(
@@ -106,6 +118,7 @@ class Run:
         attempt: int = 1,
         shares_id: bool = False,
         fields: Mapping[str, Any] | None = None,
+        expires: Expires = DEFAULT,
     ) -> None:
         self.engine = engine
         self.task_id = check_id(task_id)
@@ -120,6 +133,10 @@ class Run:
         self.lease: HeldLease | None = None
         if lease:
             self.add_lease(lease, holder)
+        #: It is None until the task takes a step. Only runs with one scope share their steps.
+        self.steps: StepsTaken | None = None
+        self.step_scope = f"series {self.place.series}" if shares_id else ""
+        self._expires = expires
         self._name = name and name[:LONGEST_ID]
         #: The name that its record has, if that is known.
         self._known_name = self._name or None
@@ -130,7 +147,7 @@ class Run:
         #: The state and the value of an outcome that the store has failed to take.
         self._unstored: tuple[str, Any] | None = None
 
-    # The steps of a run.
+    # The course of a run.
 
     def add_lease(self, seconds: float, holder: int) -> None:
         """Give the run a lease, which it holds from ``begin`` on."""
@@ -152,6 +169,8 @@ class Run:
     def lifetime(self, state: str, fallback: Fallback | None = None) -> float | None:
         """Return the lifetime of a write that has none of its own, before a lease adds to it."""
         settings = self.engine.settings
+        if self._expires is not DEFAULT:
+            return lifetimes.chosen(settings, self._expires, state, None)[0]
         life = fallback.seconds if fallback else settings.expires
         if settings.retention:
             life = settings.retention.lifetime(state, self._known_name, life)
@@ -205,13 +224,19 @@ class Run:
 
     async def emit(self, value: Any, caller: Caller = BLOCKING) -> bool:
         """Add an item to the task's journal. Return False if the run must stop."""
-        writer = self._fence, self.attempt, self._fields["worker"]
+        writer = self.fence, self.attempt, self._fields["worker"]
         add = partial(journal.emit, self.engine, self.task_id, value, *writer)
         if not await caller.call(self.engine, add):
             await self.standing.learn_why_refused(caller)
-            if self._fence is not None:  # the refusal tells enough, even if the store says no more
+            if self.fence is not None:  # the refusal tells enough, even if the store says no more
                 return False
         return not self.standing.tell(self.standing.is_over)
+
+    def make_record(self) -> None:
+        """Give a task that has no record one, for its steps to belong to. This blocks."""
+        start = self.prepare(STARTED, None, if_absent=True, codec=self.engine.root.codec)()
+        if result := self.engine.write(start, "step"):
+            self.accepted(start, result)
 
     async def finish(
         self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
@@ -243,6 +268,13 @@ class Run:
         if self._unstored and _is_from_the_store(error):
             return await self.finish(*self._unstored, caller)
         return await self.finish(FAILURE, error, caller)
+
+    def outlast(self, delay: float) -> None:
+        """Keep the record, and so its steps, for a retry that is this far off. This blocks."""
+        life = self.lifetime(RETRY)
+        if life and delay > life / 2:
+            with suppress(BackendError):  # which has been logged
+                set_lifetime(self.engine.using(BRIEF), self.task_id, life + delay, only_longer=True)
 
     def next_attempt(self) -> None:
         """Count another try within this run."""
@@ -277,12 +309,16 @@ class Run:
         """Make one write, whatever the run's state. It raises as ``store_result`` does."""
         engine, made = self.engine, list[Change]()
         prepared = self.prepare(state, result, traceback, **terms)
-        is_conditional = self._fence or terms.get("if_absent") or terms.get("if_state")
+        is_conditional = self.fence or terms.get("if_absent") or terms.get("if_state")
         is_outcome = state in READY_STATES and not is_conditional
 
         def build() -> Change:
-            made.append(prepared())
+            if not made:
+                made.append(prepared())
             return made[-1]
+
+        if steps := self.steps if state in READY_STATES or state == RETRY else None:
+            await steps.before_ending(await caller.call(engine, build), caller)
 
         def send(need: CallOptions) -> Awaitable[WriteResult]:
             return caller.write(engine, self.task_id, build, is_outcome, options.over(need))
@@ -301,6 +337,8 @@ class Run:
             )
         if answer:
             self.accepted(made[-1], answer)
+            if steps:
+                await steps.after_ending(made[-1], caller)
         elif answer is REFUSED and state in READY_STATES and not terms.get("if_absent"):
             self.standing.lose()
             if self.role is Role.WORKER and state != REVOKED:
@@ -355,7 +393,7 @@ class Run:
             changes.state,
             *(engine, self.task_id, result, state, traceback, self._name, extra, expires),
             *(terms.get("if_absent", False), terms.get("if_state"), None),
-            changes.Terms(fields, starts, never, self._fence, history, exact, terms.get("message")),
+            changes.Terms(fields, starts, never, self.fence, history, exact, terms.get("message")),
         )
 
     def accepted(self, change: Change, result: WriteResult) -> None:
@@ -380,7 +418,8 @@ class Run:
             return None
 
     @property
-    def _fence(self) -> int | None:
+    def fence(self) -> int | None:
+        """The run that the record must have for the store to take a write, if any."""
         return self.id if self.standing.is_fenced else None
 
     def _info(self, attempt: int, seq: int, with_lease: bool = True) -> RunInfo:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions
@@ -59,7 +60,7 @@ class Standing:
         self._engine = engine
         self._claims = claims
         self._shares_id = shares_id
-        self._has_ended = False
+        self.has_ended = False
         #: Until then, by ``clock.monotonic``, only a ``forget`` can remove the run's record.
         self._record_ends_at = -math.inf
 
@@ -110,7 +111,7 @@ class Standing:
         Returns whether the record may still show the lease, which the keeper then puts right.
         A spooled outcome keeps the lease until it has been delivered.
         """
-        self._has_ended = True
+        self.has_ended = True
         if keeper := self._engine.service(Keeper).peek():
             keeper.unwatch(self)
         lease = self.lease
@@ -124,7 +125,7 @@ class Standing:
 
     def watch(self) -> None:
         """Have the keeper look out for the loss of the task, for as long as that runs."""
-        if self.state is RunState.RUNNING and not self._has_ended:
+        if self.state is RunState.RUNNING and not self.has_ended:
             self._engine.service(Keeper).get().watch(self)
 
     # What its record shows.
@@ -166,14 +167,14 @@ class Standing:
             self.lose()
 
     async def look(self, caller: Caller) -> Record | None:
-        """Read the task's head and observe it. Return None if it is absent or cannot be read."""
-
-        def look(options: CallOptions) -> Record | None:
-            was_expected = self.expects_record()
-            head = self._engine.read_head(self.task_id, "get_task_meta", options)
-            self.observe(head, was_expected)
-            return head
-
+        """Do as ``read`` does, but return None if the store fails."""
         with suppress(BackendError):
-            return await call_unless_down(caller, self._engine, look)
+            return await call_unless_down(caller, self._engine, partial(self.read, "get_task_meta"))
         return None
+
+    def read(self, operation: str, options: CallOptions) -> Record | None:
+        """Read the task's head, observe it and return it."""
+        was_expected = self.expects_record()
+        head = self._engine.read_head(self.task_id, operation, options)
+        self.observe(head, was_expected)
+        return head

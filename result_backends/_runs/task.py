@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, ParamSpec, Self
 
 from result_backends._engine.engine import Engine
 from result_backends._model import FAILURE, LONGEST_ID, STARTED, SUCCESS, TaskId, check_text
-from result_backends._runs import claiming
+from result_backends._runs import claiming, steps
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease
 from result_backends._runs.run import Role, Run
 from result_backends.errors import BackendError
 from result_backends.events import logger
 from result_backends.meta import Duration
+
+P = ParamSpec("P")
 
 
 class Current(NamedTuple):
@@ -36,9 +38,9 @@ def current_task() -> RunningTask:
     """
     if (running := current.get()) is None:
         raise RuntimeError(
-            "current_task() works only in a function that a Tracker runs, in a claim's with "
-            "block, in a Celery worker or one with TrackStarted, or under "
-            "result_backends.testing.fake_task()"
+            "current_task() works only in a function that a Tracker or once runs, in a claim's "
+            "with block, in a task system's worker (Dramatiq's and Taskiq's need TrackStarted), "
+            "or under result_backends.testing.fake_task()"
         )
     return running.task
 
@@ -121,6 +123,26 @@ class RunningTask:
     async def emit_async(self, value: Any) -> bool:
         """Add an item as ``emit`` does, from a coroutine."""
         return await self._run.emit(value, AWAITED)
+
+    def step(
+        self, name: str, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Any:
+        """Call ``fun`` and store its value, unless an earlier attempt has. Return the stored value.
+
+        If the process dies before the value is stored, the next attempt calls ``fun`` again.
+
+        Raises:
+            ValueError: This attempt has had a step of that name.
+            TaskRevoked: The task has been cancelled, forgotten or taken over.
+            BackendError: The store failed, or cannot take the value. The step is not done.
+        """
+        return run_now(steps.perform(self._run, name, fun, args, kwargs, BLOCKING))
+
+    async def step_async(
+        self, name: str, fun: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Any:
+        """Take a step as ``step`` does, from a coroutine. A plain function gets a thread."""
+        return await steps.perform(self._run, name, fun, args, kwargs, AWAITED)
 
     def done(self, value: Any = None) -> bool:
         """Store SUCCESS, or FAILURE if ``value`` cannot be stored. Return False if refused."""

@@ -11,6 +11,7 @@ from result_backends._engine.engine import Engine
 from result_backends._engine.store import JournalRange
 from result_backends._groups.groups import count_open
 from result_backends._groups.keys import KEY
+from result_backends._journal import steps
 from result_backends._journal.journal import Reader, journal_of
 from result_backends._model import (
     FIRST_OPTIONAL,
@@ -145,23 +146,34 @@ def _tags_left(copy: Copy, destination: Engine) -> str | None:
 def _journals(
     engine: Engine, records: Iterable[Record], with_entries: bool = False
 ) -> dict[str, JournalRange]:
-    """Return the range of each live record's journal, or only of those that have entries."""
+    """Return the range of each live record's journal, or only of those that hold anything."""
     task_ids = [record.task_id for record in records]
     journal = engine.store.journal
     found = engine.run("copy", journal.ranges, task_ids) if journal and task_ids else ()
-    return {span.record.task_id: span for span in found if span.last or not with_entries}
+    return {span.record.task_id: span for span in found if _has_any(span) or not with_entries}
+
+
+def _has_any(span: JournalRange) -> bool:
+    return bool(span.last or span.has_steps)
 
 
 def _copy_journal(
     source: Engine, ours: JournalRange, destination: Engine, theirs: JournalRange | None
 ) -> str | None:
-    """Add the entries that the destination lacks. Return why that cannot be done."""
+    """Add the steps and entries that the destination lacks. Return why that cannot be done."""
+    what = "journal and steps" if ours.has_steps else "journal"
+    left = "are left behind" if ours.has_steps else "is left behind"
     if (journal := destination.store.journal) is None:
-        return "its journal is left behind, since DST keeps none"
+        return f"its {what} {left}, since DST keeps none"
     if theirs is None:  # it has just expired or been forgotten
         return None
     if theirs.record.first_token != ours.record.first_token:
-        return "the journal of its run in SRC is left behind"
+        return f"the {what} of its run in SRC {left}"
+    if ours.has_steps:
+        there = steps.read(destination, theirs.record, "copy") if theirs.has_steps else {}
+        for key, data in steps.read(source, ours.record, "copy").items():
+            if key not in there:
+                destination.run("copy", journal.add_step, theirs.record, key, data, None)
     if _have_diverged(source, ours, destination, theirs):
         return "its journal has grown in both stores, so each keeps its own"
     reader, limit = Reader("copy", theirs.last), ours.last - ours.first + 1

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mappi
 from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from uuid import UUID
 
 from result_backends import urls
 from result_backends._engine import changes
@@ -29,8 +30,8 @@ from result_backends._model import (
     check_state,
 )
 from result_backends._search.filters import Filters, MoreFilters
+from result_backends._waiting.awaiting import readings
 from result_backends._waiting.waiting import Wait
-from result_backends.aio.waiting import readings
 from result_backends.backend import USUAL_STATES, Backend, WriteOptions
 from result_backends.codec.tracebacks import format_traceback
 from result_backends.meta import (
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from result_backends._runs.task import RunningTask
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class AsyncBackend:
@@ -266,6 +268,21 @@ class AsyncBackend:
         ``Backend.claim``.
         """
         return await self._on_a_thread(self.sync.claim, task_id, lease=lease, name=name)
+
+    def once(
+        self,
+        *,
+        key: Callable[..., str | int | UUID],
+        name: str | None = None,
+        lease: Duration = 30,
+        timeout: Duration | None = None,
+        expires: Expires = DEFAULT,
+        returns: Any = DEFAULT,
+    ) -> Callable[[F], F]:
+        """Decorate a function as ``Backend.once`` does. There is nothing to await in that."""
+        return self.sync.once(
+            key=key, name=name, lease=lease, timeout=timeout, expires=expires, returns=returns
+        )
 
     async def emit(self, task_id: TaskId, value: Any) -> bool:
         """Add an item of up to 1 MiB to the task's journal. False if it is absent or ready."""

@@ -206,6 +206,7 @@ class TrackStarted(Middleware):
             options[_PLACE] = run.place.next().to_text()
             keeps_error = journals_unasked(results.backend) or None
             run_now(run.progress(processing.error, RETRY, history=keeps_error))
+            run.outlast((delay or 0) / 1000)
             return
         # Dramatiq sends a message once more at the end of its delay. Any other is sent anew.
         was_delayed = options.pop(_DELAYED, False)

@@ -19,8 +19,6 @@ from result_backends._runs.queued import Queued, pending
 from result_backends._runs.run import Role, Run, WriteTerms
 from result_backends._runs.task import current_run, leave_current, make_current
 from result_backends._runtime import clock
-from result_backends._spool import spool_of
-from result_backends._spool.hooks import HOLD
 from result_backends.aio.backend import AsyncBackend
 from result_backends.backend import Backend, with_engine
 from result_backends.codec.tracebacks import format_traceback
@@ -38,6 +36,7 @@ from result_backends.integrations._runs import (
     check_tracking,
     lease_terms,
     tags_in,
+    until_safe,
     warn_of_idle_heartbeat,
 )
 from result_backends.meta import Duration, TaskMeta, parts_of
@@ -126,11 +125,8 @@ class TaskiqBackend(AsyncResultBackend[T]):
 
     async def set_result(self, task_id: str, result: TaskiqResult[T]) -> None:
         """Record the outcome. A value that cannot be stored becomes a FAILURE."""
-        run = await self._store(task_id, result)
-        # Taskiq acknowledges next, if its broker does that at all.
-        if run and run.standing.is_spooled and (spool := spool_of(run.engine)):
-            while spool.would_lose(task_id):
-                await asyncio.sleep(HOLD)
+        if run := await self._store(task_id, result):
+            await until_safe(run)  # Taskiq acknowledges next, if its broker does that at all
 
     async def _store(self, task_id: str, result: TaskiqResult[T]) -> Run | None:
         """Store an outcome, and return the run that did, if it took one."""

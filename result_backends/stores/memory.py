@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, Unpack
 
 from result_backends._engine.store import Journal, JournalRange, StoredEntry
-from result_backends._model import Change, NewEntry, Record, takes_items
+from result_backends._model import Change, NewEntry, Record, is_of_run, takes_items
 from result_backends._runtime import clock
 from result_backends.backend import Backend
 from result_backends.settings import BackendOptions
@@ -48,6 +48,7 @@ class _Log:
         #: The numbers of the entries by their tokens, the oldest first.
         self.numbers: OrderedDict[int, int] = OrderedDict()
         self.first, self.last = 1, 0
+        self.steps: dict[int, bytes] = {}
 
     def add(self, entry: StoredEntry, limit: int) -> None:
         if entry.seq > self.last and entry.token not in self.numbers:
@@ -114,7 +115,7 @@ class _Tables:
     def ranges(self, task_ids: Sequence[str]) -> list[JournalRange]:
         with _lock:
             logs = [(record, self._log(record)) for record in map(self.live, task_ids) if record]
-            return [JournalRange(record, log.first, log.last) for record, log in logs]
+            return [JournalRange(r, log.first, log.last, bool(log.steps)) for r, log in logs]
 
     def entries(self, record: Record, after: int, last: int) -> list[StoredEntry]:
         with _lock:
@@ -134,6 +135,22 @@ class _Tables:
             for entry in entries:
                 if (seq := log.numbers.pop(entry.token, None)) is not None:
                     del log.entries[seq]
+
+    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+        with _lock:
+            live, log = self.live(record.task_id), self._log(record)
+            is_same = live and live.first_token == record.first_token
+            if live and is_same and (if_run is None or is_of_run(live, if_run)):
+                self.logs[record.task_id] = log
+                log.steps.setdefault(key, data)
+            return log.steps.get(key)
+
+    def steps(self, record: Record, cursor: Any, most: int) -> tuple[dict[int, bytes], None]:
+        return self._log(record).steps.copy(), None
+
+    def remove_steps(self, record: Record, keys: Sequence[int]) -> None:
+        for key in keys:
+            self._log(record).steps.pop(key, None)
 
 
 _named: dict[tuple[Any, ...], _Tables] = {}

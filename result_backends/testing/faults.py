@@ -15,9 +15,9 @@ from result_backends.backend import Backend
 
 #: The methods of a store and of its parts that each value of ``on`` covers.
 _METHODS = {
-    "write": {"write", "add", "append", "restore"},
-    "read": {"read", "heads", "tombstones", "size", "ranges", "entries"},
-    "delete": {"delete", "drop"},
+    "write": {"write", "add", "append", "restore", "add_step"},
+    "read": {"read", "heads", "tombstones", "size", "ranges", "entries", "steps"},
+    "delete": {"delete", "drop", "remove_steps"},
     "upkeep": {"scan", "list", "find", "tally", "count_by_state", "purge", "ping"},
 }
 _PARTS = "search", "journal", "groups", "expiry"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
+from typing import Any
 
 from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
@@ -124,3 +125,12 @@ class _LiveJournal:
 
     def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
         self.inner.remove(record, entries)
+
+    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+        return self.inner.add_step(record, key, data, if_run)
+
+    def steps(self, record: Record, cursor: Any, most: int) -> tuple[Mapping[int, bytes], Any]:
+        return self.inner.steps(record, cursor, most)
+
+    def remove_steps(self, record: Record, keys: Sequence[int]) -> None:
+        self.inner.remove_steps(record, keys)

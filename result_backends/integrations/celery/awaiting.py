@@ -10,8 +10,8 @@ from typing import Any
 from celery import states
 from celery.result import ResultSet
 
+from result_backends._waiting.awaiting import readings
 from result_backends._waiting.waiting import Wait
-from result_backends.aio.waiting import readings
 from result_backends.errors import ConfigurationError, WaitTimeout
 from result_backends.integrations.celery.backend import CeleryBackend
 from result_backends.integrations.celery.internals import cache_meta, cached_meta

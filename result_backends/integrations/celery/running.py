@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -30,7 +31,7 @@ from result_backends._model import (
 )
 from result_backends._model.order import END_SEQ
 from result_backends._runs import messages, queued
-from result_backends._runs.callers import run_now, unless_down
+from result_backends._runs.callers import BLOCKING, run_now, unless_down
 from result_backends._runs.task import as_current
 from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments
@@ -291,6 +292,8 @@ class Running:
         """See to the records that Celery leaves open. ``info`` is None after a success."""
         run, state = self.run, info.state if info else states.SUCCESS
         goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
+        if state == states.RETRY:
+            run.outlast(_seconds_until(getattr(info.retval, "when", None)))
         if goes_on or state == states.RETRY:
             return
         if state in _NO_OUTCOME and run.was_cancelled() and (cancellation := run.cancellation):
@@ -305,7 +308,9 @@ class Running:
         has_ended = state == states.SUCCESS
         if self.ignores_result:
             if not (run.standing.outcome or run.updates):
-                run.leave_no_record(head)
+                run.leave_no_record(run.read_head() if run.has_made_record else head)
+            elif run.steps and has_ended:
+                run_now(run.steps.make_void(BLOCKING))
         elif state in _NO_OUTCOME and self._setup.tracking and not run.standing.outcome:
             has_ended = self._store_ignored()
         has_dropped_chain = run.request.chain and has_ended and not self._has_continued
@@ -339,6 +344,11 @@ class Running:
             drop = partial(messages.drop, run.engine.using(BRIEF), [run.id])
             with suppress(BackendError):
                 run_now(unless_down(run.engine, lambda _: drop()))
+
+
+def _seconds_until(when: datetime | float | None) -> float:
+    """Return the delay of a retry, which has a time or a countdown."""
+    return when.timestamp() - clock.now() / 1e6 if isinstance(when, datetime) else float(when or 0)
 
 
 def _not_run(reason: Exception) -> Any:

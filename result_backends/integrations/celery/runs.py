@@ -26,10 +26,11 @@ from result_backends._model import (
     SUCCESS,
     Change,
     Record,
+    new_token,
 )
 from result_backends._runs.callers import BLOCKING, Caller, run_now, unless_down
 from result_backends._runs.leases import can_have_lease
-from result_backends._runs.queued import Queued
+from result_backends._runs.queued import Queued, pending
 from result_backends._runs.run import Role, Run, WriteTerms, Written
 from result_backends.errors import BackendError
 from result_backends.integrations.celery import cancelling, deliveries
@@ -100,6 +101,10 @@ class CeleryRun(Run):
         self.spares_failure = False
         #: Whether it has sent a task whose PENDING may be all that shows its workflow to go on.
         self.has_new_steps = False
+        #: Whether its steps have needed a record, where nothing else had made one.
+        self.has_made_record = False
+        if nesting := getattr(request, "replaced_task_nesting", None):  # another task had this id
+            self.step_scope = f"replacement {nesting}"
         self._cancellation: Record | None = None
         self._heeds_cancellations = True
 
@@ -167,6 +172,15 @@ class CeleryRun(Run):
         if self._setup.lease and self.delivery.holder:
             self.add_lease(self._setup.lease, self.delivery.holder)
             await self.begin(caller)
+
+    def make_record(self) -> None:
+        """Store the sender's PENDING, which Celery does not see, if that has yet to come."""
+        fields = {**self._fields, "worker": None, "attempt": None, "run_started_at": None}
+        series = self.delivery.sent_series
+        if self.has_made_record:  # so the tombstone of an earlier delivery refuses that series
+            series = new_token()
+        self.has_made_record = True
+        self.engine.write(pending(self.engine, self.task_id, self._name, series, fields), "step")
 
     async def write(
         self,

@@ -14,7 +14,15 @@ from result_backends._model.search import Finder, Search
 from result_backends.backend import Backend
 from result_backends.settings import BackendOptions
 from result_backends.stores._shared.naming import escape, escape_all
-from result_backends.stores.mongodb import faults, journal, queries, schema, searching, writes
+from result_backends.stores.mongodb import (
+    faults,
+    journal,
+    queries,
+    schema,
+    searching,
+    steps,
+    writes,
+)
 from result_backends.stores.mongodb.changes import ChangeStream
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import check_size
@@ -29,6 +37,9 @@ class _Journal:
         self.entries: Any = partial(server.attempt, journal.entries)
         self.restore: Any = partial(server.attempt, journal.restore)
         self.remove: Any = partial(server.attempt, journal.remove)
+        self.add_step: Any = partial(server.attempt, steps.add)
+        self.steps: Any = partial(server.attempt, steps.read)
+        self.remove_steps: Any = partial(server.attempt, steps.remove)
 
 
 class _Finder:

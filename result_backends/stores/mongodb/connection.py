@@ -78,6 +78,7 @@ class Connection:
             self._find_one["readConcern"] = read_concern
         self.members = durable[table_name(namespace, "members")]
         self.journal = db[table_name(namespace, "journal")]
+        self.durable_journal = durable[self.journal.name]
 
     def _read_clock(self) -> Mapping[str, Any]:
         try:

@@ -6,7 +6,7 @@ few. From time to time they move to a collection of their own, so that the docum
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from time import monotonic
 
@@ -73,8 +73,13 @@ def _recent(document: Document) -> list[StoredEntry]:
     ]
 
 
+def id_prefix(key: str, first_token: int) -> str:
+    """Return how the ids of a record's entries and steps start."""
+    return f"{digest(key)[:32]}:{first_token:016x}:"
+
+
 def _id(key: str, first_token: int, seq: int) -> str:
-    return f"{digest(key)[:32]}:{first_token:016x}:{seq:012}"
+    return f"{id_prefix(key, first_token)}{seq:012}"
 
 
 def _between(key: str, first_token: int, after: int, last: int) -> Document:
@@ -82,7 +87,24 @@ def _between(key: str, first_token: int, after: int, last: int) -> Document:
 
 
 def _all_of(document: Document) -> Document:
-    return _between(document["_id"], document["first_token"], 0, 10**12 - 1)
+    prefix = id_prefix(document["_id"], document["first_token"])
+    return {"_id": {"$gt": prefix, "$lt": f"{prefix}z"}}
+
+
+def of_run(run_id: int) -> Document:
+    """Return a filter for a task's document that has this run."""
+    return {"$or": [{"latest.run.id": run_id}, {"run.id": run_id}]}
+
+
+def owner_fields(db: Connection, document: Document) -> Document:
+    """Return the fields by which what has moved out of a document is removed once that ends."""
+    check_at = document.get("evict_at") or db.now() + _CHECK_AFTER
+    return {"task": document["_id"], "first_token": document["first_token"], "check_at": check_at}
+
+
+def is_due_to_move(recent: Collection[bytes]) -> bool:
+    """Return whether these are enough entries or steps to move them out of their document."""
+    return len(recent) >= _MOST_RECENT or sum(map(len, recent)) > _MOST_BYTES
 
 
 def has_entry(db: Connection, document: Document, token: int, is_retry: bool) -> bool:
@@ -94,9 +116,7 @@ def has_entry(db: Connection, document: Document, token: int, is_retry: bool) ->
 
 
 def _put(db: Connection, document: Document, entries: Sequence[StoredEntry], limit: int) -> None:
-    key, first_token = document["_id"], document["first_token"]
-    check_at = document.get("evict_at") or db.now() + _CHECK_AFTER
-    owner = {"task": key, "first_token": first_token, "check_at": check_at}
+    key, first_token, owner = document["_id"], document["first_token"], owner_fields(db, document)
     requests = [
         UpdateOne(
             {"_id": _id(key, first_token, seq)},
@@ -114,7 +134,7 @@ def _put(db: Connection, document: Document, entries: Sequence[StoredEntry], lim
 def move_out(db: Connection, document: Document) -> None:
     """Move the recent entries out if they are enough. It copies first, so a crash loses none."""
     recent = _recent(document)
-    if len(recent) >= _MOST_RECENT or sum(len(entry.data) for entry in recent) > _MOST_BYTES:
+    if is_due_to_move([entry.data for entry in recent]):
         _put(db, document, recent, document["journal"]["limit"])
         moved = {"token": {"$in": [entry.token for entry in recent]}}
         first = {"journal.first": _first(document["journal"])}
@@ -140,7 +160,7 @@ def append(
     where = {"_id": key, "state": {"$nin": sorted(CLOSED_STATES)}, **db.live()}
     where["journal.recent.token"] = {"$ne": entry.token}
     if if_run is not None:
-        where["$or"] = [{"latest.run.id": if_run}, {"run.id": if_run}]
+        where |= of_run(if_run)
     update = with_entry({}, entry)
     if new := db.tasks.find_one_and_update(where, update, _FOR_MOVING, return_document=True):
         move_out(db, new)
@@ -152,15 +172,15 @@ def append(
 
 def ranges(db: Connection, task_ids: Sequence[str]) -> list[JournalRange]:
     """Return the numbers of the entries of each live record."""
-    found = db.find(
-        list(map(escape, task_ids)), projection={"payload": 0, "journal.recent.data": 0}
-    )
+    left_out = {"payload": 0, "journal.recent.data": 0, "journal.steps.data": 0}
+    found = db.find(list(map(escape, task_ids)), projection=left_out)
     now, result = db.now(), []
     for document in found:
         if is_live(document, now):
             journal = document.get("journal", {})
             head = to_record({**document, "payload": b""})
-            result.append(JournalRange(head, _first(journal), journal.get("last", 0)))
+            span = _first(journal), journal.get("last", 0)
+            result.append(JournalRange(head, *span, "steps" in journal))
     return result
 
 
@@ -195,10 +215,12 @@ def restore(db: Connection, record: Record, given: Sequence[StoredEntry], limit:
         new = [entry for entry in given if entry.seq > journal.get("last", 0)]
         if new and document["first_token"] == record.first_token:
             _put(db, document, [*_recent(document), *new], limit)
-            first = max(_first(journal) if journal else new[0].seq, new[-1].seq - limit + 1)
+            first = _first(journal) if "last" in journal else new[0].seq
+            first = max(first, new[-1].seq - limit + 1)
             whole = {"first": first, "last": new[-1].seq, "limit": limit, "recent": []}
             unchanged = {"_id": document["_id"], "journal.last": journal.get("last")}
-            db.durable_tasks.update_one(unchanged, {"$set": {"journal": whole}})
+            fields = {f"journal.{name}": each for name, each in whole.items()}
+            db.durable_tasks.update_one(unchanged, {"$set": fields})
             db.has_journals = True
 
 

@@ -1,6 +1,7 @@
 -- A journal is a hash with these fields:
 --   stamp: the first_token of its record;  first, last: the numbers of its entries;
---   <number>: a token and the entry's data;  t<token>: that number.
+--   <number>: a token and the entry's data;  t<token>: that number;
+--   s<key in hex>: a step's data;  has_steps: 1 once it has had one.
 
 -- Adds an entry to a journal, unless its token is there. With no `seq`, the entry goes last.
 local function add_entry(journal, first_token, entry, limit, seq)

@@ -11,16 +11,14 @@ from result_backends.stores._shared.packing import HEAD_BYTES, unpack_all
 from result_backends.stores.redis import transactions
 from result_backends.stores.redis.connections import Command, checked
 from result_backends.stores.redis.keys import journal_key
-from result_backends.stores.redis.keyspace import Keyspace, script_call, send, unless_foreign
+from result_backends.stores.redis.keyspace import script_call, send, unless_foreign
 from result_backends.stores.redis.reading import older_records
 from result_backends.stores.redis.scripts import APPEND
+from result_backends.stores.redis.steps import RedisSteps
 
 
-class RedisJournal:
+class RedisJournal(RedisSteps):
     """Keeps each task's entries, as ``Journal`` describes."""
-
-    def __init__(self, keyspace: Keyspace) -> None:
-        self._keyspace = keyspace
 
     def append(self, task_id: str, entry: NewEntry, if_run: int | None, is_retry: bool) -> bool:
         guard = b"" if if_run is None else if_run.to_bytes(8, signed=True), b""
@@ -64,7 +62,7 @@ class RedisJournal:
         for key in map(self._keyspace.key, task_ids):
             # The record goes first, so that its journal is no older than it.
             commands.append((b"GETRANGE", key, b"0", b"%d" % HEAD_BYTES))
-            commands.append((b"HMGET", journal_key(key), b"stamp", b"first", b"last"))
+            commands.append((b"HMGET", journal_key(key), b"stamp", b"first", b"last", b"has_steps"))
         replies = unless_foreign(send(self._keyspace.begin(), commands))
         journals = dict(zip(task_ids, replies[1::2], strict=True))
         records, unmarked = unpack_all(task_ids, replies[::2])
@@ -97,5 +95,5 @@ class RedisJournal:
 
 def _range_of(record: Record, journal: list[bytes] | None) -> JournalRange:
     if journal and journal[0] == record.first_token.to_bytes(8):
-        return JournalRange(record, int(journal[1]), int(journal[2]))
+        return JournalRange(record, int(journal[1]), int(journal[2]), bool(journal[3]))
     return JournalRange(record)

@@ -41,7 +41,7 @@ class Script:
 
 WRITE, GROUP_ADD, TOUCH = Script("write.lua"), Script("group_add.lua"), Script("touch.lua")
 APPEND, HEADS, TRIM = Script("append.lua"), Script("heads.lua"), Script("trim.lua")
-FIND, ENLIST = Script("find.lua"), Script("enlist.lua")
+FIND, ENLIST, ADD_STEP = Script("find.lua"), Script("enlist.lua"), Script("add_step.lua")
 
 
 def milliseconds(ttl: float | None) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from redis.exceptions import NoPermissionError, TryAgainError
 
 from result_backends._engine.store import StoredEntry
-from result_backends._model import UNREADABLE, Change, Record
+from result_backends._model import UNREADABLE, Change, Record, is_of_run
 from result_backends._runtime import deadline
 from result_backends.stores._shared.packing import HEAD_BYTES, flag_offset, pack, unpack, unpack_all
 from result_backends.stores.redis.connections import Command, checked, exchange_on
@@ -156,7 +156,7 @@ def append(
         if record.state == UNREADABLE or not accepts(record):
             ask = b"HEXISTS", journal, b"t" + entries[0].token.to_bytes(8)
             return int(checked(link.change([(b"UNWATCH",), ask]))[1])
-        end = (b"PERSIST", journal) if left < 0 else (b"PEXPIRE", journal, left + 1)
+        end = _ending_with(journal, left)
         commands = [*_flagging(key, head), *_adding(link, journal, record, entries, limit), end]
         if _commit(link, commands, [channels + key]):
             return 1
@@ -184,6 +184,35 @@ def _adding(
         commands.append((b"HDEL", journal, *dropped, *(b"t" + each[:8] for each in old if each)))
     ends = b"stamp", owner, b"first", first + len(dropped), b"last", last
     return [*commands, (b"HSET", journal, *ends)]
+
+
+def add_step(
+    link: Watched, key: bytes, first_token: int, if_run: int | None, field: bytes, data: bytes
+) -> int:
+    """Do what add_step.lua does."""
+    journal, owner = journal_key(key), first_token.to_bytes(8)
+    look: list[Command] = [(b"WATCH", key, journal), (b"GETRANGE", key, 0, HEAD_BYTES)]
+    look += (b"PTTL", key), (b"HMGET", journal, b"stamp", field)
+    while deadline.left() > 0:
+        _, head, left, (known, old) = checked(link.ask(look))
+        record = unpack("", head)
+        is_fenced = if_run is not None and not is_of_run(record, if_run)
+        if record.first_token != first_token or is_fenced or (known == owner and old):
+            checked(link.change([(b"UNWATCH",)]))
+            return 0
+        commands = _flagging(key, head)
+        if known != owner:
+            commands.append((b"UNLINK", journal))
+            commands.append((b"HSET", journal, b"stamp", owner, b"first", 1, b"last", 0))
+        commands += (b"HSET", journal, b"has_steps", 1, field, data), _ending_with(journal, left)
+        if _commit(link, commands, []):
+            return 1
+    raise TryAgainError("other writers kept changing the journal")
+
+
+def _ending_with(journal: bytes, left: int) -> Command:
+    """Return the command that makes a journal end with a record that has this PTTL."""
+    return (b"PERSIST", journal) if left < 0 else (b"PEXPIRE", journal, left + 1)
 
 
 def group_add(link: Watched, key: bytes, member: bytes, payload: bytes, ttl: float | None) -> int:

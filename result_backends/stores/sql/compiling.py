@@ -149,6 +149,12 @@ class Builder:
             payload = sa.case((sa.func.length(payload) <= literal(SMALL_PAYLOAD), payload))
         return sa.select(*self.record_columns(payload)).where(self.live)
 
+    def unless_there(self, insert: Any) -> Any:
+        """Return the insert, so that it passes over a row whose key is taken."""
+        if self.family == "mysql":
+            return insert.prefix_with("IGNORE")
+        return insert.on_conflict_do_nothing()
+
     def _limited(self, select: Any) -> Any:
         # SQLite's compiler would add a parameter of its own to limit().
         return select.suffix_with(sa.text("LIMIT :most").bindparams(value("most")))

@@ -14,6 +14,7 @@ from result_backends._runtime import deadline
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import Builder, compiled, literal, value
 from result_backends.stores.sql.rows import records_of
+from result_backends.stores.sql.steps import SQLSteps, has_steps
 from result_backends.stores.sql.tables import Tables
 from result_backends.stores.sql.writes import is_of_run, run_id_digits
 
@@ -31,8 +32,8 @@ class JournalStatements(Builder):
         self._own = c.task_id == self._given["task_id"], c.first_token == self._given["first_token"]
 
     @compiled
-    def ranges(self, length: int) -> Any:
-        """Select each live record, with ``seq`` and ``kept`` of its last entry."""
+    def ranges(self, length: int, with_steps: bool) -> Any:
+        """Select each live record, its last entry's ``seq`` and ``kept``, and if it has steps."""
         task, entry = self.tasks.c, self.journal.c
 
         def of_the_last(column: Any) -> Any:
@@ -42,19 +43,13 @@ class JournalStatements(Builder):
             return newest.suffix_with("LIMIT 1").correlate(self.tasks).scalar_subquery()
 
         last = map(of_the_last, (entry.seq, entry.kept))
-        select = sa.select(*self.record_columns(sa.null()), *last)
+        steps = has_steps(self) if with_steps else sa.null()
+        select = sa.select(*self.record_columns(sa.null()), *last, steps)
         return select.where(self.live, self._among(task.task_id, length))
-
-    def _unless_there(self, insert: Any) -> Any:
-        return (
-            insert.prefix_with("IGNORE")
-            if self.family == "mysql"
-            else insert.on_conflict_do_nothing()
-        )
 
     @compiled
     def add(self) -> Any:
-        return self._unless_there(self.insert(self.journal).values(self._given).inline())
+        return self.unless_there(self.insert(self.journal).values(self._given).inline())
 
     @compiled
     def add_if_open(self, if_run: bool) -> Any:
@@ -69,7 +64,7 @@ class JournalStatements(Builder):
         if if_run:
             is_open = is_open.where(is_of_run(self.tasks))
         insert = self.insert(self.journal)
-        return self._unless_there(insert.from_select(given, is_open.with_for_update(read=True)))
+        return self.unless_there(insert.from_select(given, is_open.with_for_update(read=True)))
 
     @compiled
     def find_token(self) -> Any:
@@ -107,25 +102,27 @@ def _next_row(span: JournalRange, new: NewEntry) -> dict[str, Any]:
     return _row(span.record, entry, max(span.first, entry.seq - new.limit + 1))
 
 
-class SQLJournal:
+class SQLJournal(SQLSteps):
     """Keeps each task's entries. ``Journal`` says what each method does."""
 
     def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+        super().__init__(tables)
         self._database = tables.database
         sql = tables.sql
         self._sql = JournalStatements(sql.namespace, sql.dialect, sql.tasks.schema)
 
-    def _ranges(self, cursor: Any, task_ids: Sequence[str]) -> list[JournalRange]:
+    def _ranges(
+        self, cursor: Any, task_ids: Sequence[str], with_steps: bool = False
+    ) -> list[JournalRange]:
         length, keys = self._sql.keys(task_ids)
-        rows = self._sql.ranges(length).rows(cursor, keys)
+        rows = self._sql.ranges(length, with_steps).rows(cursor, keys)
         return [
-            JournalRange(record) if last is None else JournalRange(record, last - kept + 1, last)
-            for record, (*_, last, kept) in zip(records_of(rows), rows, strict=True)
+            JournalRange(record, last - kept + 1 if last else 1, last or 0, bool(steps))
+            for record, (*_, last, kept, steps) in zip(records_of(rows), rows, strict=True)
         ]
 
     def ranges(self, task_ids: Sequence[str]) -> Sequence[JournalRange]:
-        return self._tables.read(self._ranges, task_ids)
+        return self._tables.read(self._ranges, task_ids, True)
 
     def entries(self, record: Record, after: int, last: int) -> list[StoredEntry]:
         values = _owner(record) | {"after": after, "last": last}

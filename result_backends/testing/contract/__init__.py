@@ -6,6 +6,7 @@ from result_backends.testing.contract.guards import GuardContract
 from result_backends.testing.contract.ids import IdContract
 from result_backends.testing.contract.journal import JournalContract
 from result_backends.testing.contract.leases import LeaseContract
+from result_backends.testing.contract.once import OnceContract
 from result_backends.testing.contract.order import OrderContract
 from result_backends.testing.contract.payloads import PayloadContract
 from result_backends.testing.contract.push import PushContract
@@ -13,6 +14,7 @@ from result_backends.testing.contract.records import RecordContract
 from result_backends.testing.contract.retention import RetentionContract
 from result_backends.testing.contract.search import SearchContract
 from result_backends.testing.contract.sharing import SharingContract
+from result_backends.testing.contract.steps import StepContract
 from result_backends.testing.contract.upkeep import UpkeepContract
 from result_backends.testing.contract.values import ValueContract
 from result_backends.testing.contract.waiting import WaitingContract
@@ -36,6 +38,8 @@ class BackendContract(
     PayloadContract,
     LeaseContract,
     JournalContract,
+    StepContract,
+    OnceContract,
     RetentionContract,
 ):
     """Subclass this as ``TestYourStore`` and give it a fixture named ``backend``.
