@@ -8,6 +8,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
@@ -38,13 +39,16 @@ class TaskAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def get_urls(self) -> list[URLPattern]:
         return [
-            path(
-                route,
-                self.admin_site.admin_view(partial(self._answer, page)),
-                name=f"result_backends_task_{name}",
-            )
+            path(route, self._view(page), name=f"result_backends_task_{name}")
             for name, (route, page) in _PAGES.items()
         ]
+
+    def _view(self, page: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+        view = self.admin_site.admin_view(partial(self._answer, page))
+        # A rollback would take a rerun out of a queue in the database, and leave it PENDING.
+        for alias in connections if page is pages.act else ():
+            view = transaction.non_atomic_requests(alias)(view)
+        return view
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

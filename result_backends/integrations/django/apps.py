@@ -13,7 +13,7 @@ from django.db.models.signals import post_delete, post_migrate
 from result_backends.integrations._tenants import tenancy
 from result_backends.integrations._tenants.alias_urls import alias_in
 from result_backends.integrations._tenants.tenant_stores import forget_all
-from result_backends.integrations.django import old_rows, project, sandbox
+from result_backends.integrations.django import old_rows, project, sandbox, task_api
 from result_backends.integrations.django.checks import (
     check_settings,
     check_store_for_deployment,
@@ -36,6 +36,7 @@ class ResultBackendsConfig(AppConfig):
         checks.register(check_store_for_deployment, self.label, deploy=True)
         post_migrate.connect(_after_migrate, sender=self)
         old_rows.watch()
+        task_api.watch()
         if tenancy.separates():
             for model in apps.get_models():
                 if issubclass(model, tenancy.model()):  # a proxy model sends as itself

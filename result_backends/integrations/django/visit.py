@@ -17,10 +17,13 @@ from result_backends._display.viewer import Viewer
 from result_backends._engine.proxy import pinned
 from result_backends.backend import Backend
 from result_backends.integrations._tenants import tenancy
-from result_backends.integrations.django import project, sessions
+from result_backends.integrations.django import project, retrying, sessions
 from result_backends.integrations.django.models import Task
 
-_viewer_of = lru_cache(128)(Viewer)
+
+@lru_cache(128)
+def _viewer_of(backend: Backend) -> Viewer:
+    return Viewer(retrying.replacing_failures(backend))
 
 
 def _backend() -> Backend:
@@ -40,11 +43,7 @@ class AdminVisit:
         request.current_app = site.name  # type: ignore[attr-defined, unused-ignore]
 
     def broker(self) -> Broker | None:
-        if (app := project.app_of_store()) is None:
-            return None
-        from result_backends.integrations.django.broker import broker_of
-
-        return broker_of(app)
+        return retrying.broker(in_a_request=True)
 
     def url(self, page: str, /, **params: object) -> str:
         name = f"admin:result_backends_task_{page}"
@@ -54,7 +53,7 @@ class AdminVisit:
         return HttpResponseRedirect(address)
 
     def page(self, name: str, title: str, status: int = 200, /, **context: Any) -> HttpResponse:
-        offered = [each for each in self.allowed if each != "retry" or project.app_of_store()]
+        offered = [each for each in self.allowed if each != "retry" or retrying.is_possible()]
         shared = {"opts": Task._meta, "title": title, "visit": self, "offered": offered}  # noqa: SLF001 (Django's public name)
         context = self._site.each_context(self.request) | shared | context
         text = render_to_string(f"admin/result_backends/{name}.html", context, self.request)

@@ -62,7 +62,6 @@ def test_finding_cancelling_and_deleting_on_another_store(project, url_of, opene
     with admin_page(project.without_celery().set(RESULT_BACKEND_URL=url)) as page:
         rows = page.locator("#result_list tbody tr")
         expect(rows).to_have_count(50)
-        expect(page.get_by_role("button", name="Retry")).to_have_count(0)
         page.get_by_role("link", name="Older").click()
         expect(rows).to_have_count(12)
         page.get_by_role("link", name="Show counts").click()

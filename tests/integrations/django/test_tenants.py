@@ -6,6 +6,7 @@ import pytest
 
 from tests.integrations.django import tenant_projects
 from tests.integrations.django.projects import new_database
+from tests.integrations.django.task_projects import WORKER, with_a_queue
 from tests.integrations.django.tenant_projects import OURS, copy_of, with_tenants
 from tests.support.servers import Redis, eventually
 
@@ -394,3 +395,39 @@ def test_a_projects_tests_may_make_tenants_in_a_transaction(project):
     )
     project.manage("makemigrations", "shop")
     assert "Ran 1 test" in project.manage("test", "--noinput")
+
+
+@pytest.mark.slow
+def test_a_task_of_djangos_own_api_stays_with_the_tenant_that_enqueued_it(on_each_store):
+    pytest.importorskip("django_tasks_db")
+    project = with_a_queue(on_each_store)
+    project.manage("migrate_schemas", "--shared")
+    with project.running(*WORKER):
+        project.python("""
+            import time
+            from pathlib import Path
+            from django.db.models.signals import post_save
+            from django_tasks_db.models import DBTaskResult
+            from operating import act
+            from shop.jobs import calls, order
+            from tools import *
+
+            def until_a_worker_has_it(instance, **_):
+                while DBTaskResult.objects.get(id=instance.id).status == "READY":
+                    time.sleep(0.01)
+
+            post_save.connect(until_a_worker_has_it, sender=DBTaskResult)
+            ids = {}
+            for name in "acme", "globex", "public":
+                with schema_context(name):
+                    ids[name] = order.enqueue([name]).id
+                    assert get_backend().wait(ids[name], 60).extra["args"] == [[name]]
+            Path("mended").touch()
+            assert "Retried" not in act("retry", ids["acme"], client=admin_of("globex"))
+            assert "Retried 1 task" in act("retry", ids["acme"], client=admin_of("acme"))
+            rerun = get_backend("acme").wait(ids["acme"], 60)
+            assert rerun.result == ["pay", "acme", ids["acme"], 2]
+            for name, task_id in ids.items():
+                assert states(name) == {task_id: "SUCCESS" if name == "acme" else "FAILURE"}
+            assert calls() == ["pay"] * 3
+        """)

@@ -1,0 +1,292 @@
+"""Turning the signals of Django's tasks into a sender's PENDING and a worker's ``Run``."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+from django.db import connections
+
+from result_backends._actions import reruns
+from result_backends._engine import changes
+from result_backends._engine.engine import Engine
+from result_backends._engine.options import BRIEF, CallOptions
+from result_backends._model import FAILURE, REVOKED, SUCCESS, digest
+from result_backends._model.order import Place
+from result_backends._runs import queued
+from result_backends._runs.callers import run_now, unless_down
+from result_backends._runs.run import Role, Run
+from result_backends._runs.task import Current, RunningTask, current, leave_current
+from result_backends._spool import attach_spool, spool_of
+from result_backends.backend import Backend
+from result_backends.errors import BackendError, BackendGetMetaError, RemoteError, TaskRevoked
+from result_backends.events import logger
+from result_backends.integrations._messages import has_credential
+from result_backends.integrations._runs import lease_terms
+from result_backends.integrations._tenants import tenancy
+from result_backends.integrations.django import project, sandbox, task_api
+from result_backends.integrations.django.task_api import links
+
+#: The key of ``extra`` that holds Django's id for the task, its backend and its priority.
+KEY = "django_task"
+#: The key that says why a failure's arguments cannot be sent again.
+OBSTACLE = "rerun"
+
+
+class _Running:
+    """Holds a task from its start to its end. ``result`` is Django's ``TaskResult``."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+        #: The arguments as they were before the task could change them.
+        self.arguments = copy.deepcopy({"args": result.args, "kwargs": result.kwargs})
+        #: It is None until the task's record is known.
+        self.run: Run | None = None
+        #: The run that was made current, which may be a stand-in.
+        self.entered: Run | None = None
+
+    def start(self, link: links.Link) -> None:
+        """Store STARTED, or raise ``TaskRevoked`` if the task is not to run."""
+        run = _new_run(engine_of(link.schema), self.result, link)
+        if not (_is_the_one(run, link) and run_now(run.start())):
+            run.end()
+            raise TaskRevoked(f"{run.task_id} was cancelled, or has been run again already")
+        self.run = run
+
+
+class _Unlinked(RunningTask):
+    """Stands for a task that has started in an outage, and so may be a rerun without knowing it.
+
+    It looks for its record before a step, which would otherwise be repeated.
+    """
+
+    def __init__(self, stand_in: Run, running: _Running) -> None:
+        super().__init__(stand_in)
+        self._running = running
+
+    def _linked(self) -> RunningTask:
+        if self._running.run is None:
+            self._running.start(links.find(engine_of(), self._running.result))
+        assert self._running.run
+        return RunningTask(self._running.run)
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._linked().step(*args, **kwargs)
+
+    async def step_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        return await (await asyncio.to_thread(self._linked)).step_async(*args, **kwargs)
+
+
+#: The tasks that this process is running, by Django's id.
+_running: dict[str, _Running] = {}
+
+
+@contextmanager
+def _harmless(result: Any) -> Iterator[None]:
+    """Log an error in the block, which would otherwise fail the task or its sender."""
+    try:
+        yield
+    except TaskRevoked:
+        raise
+    except Exception as exc:
+        is_explained = isinstance(exc, BackendError)
+        logger.error("cannot record the task %r: %s", result.id, exc, exc_info=not is_explained)
+
+
+def engine_of(schema: str | None = None) -> Engine:
+    """Return a tenant's engine or the public one, in which a rerun can replace a failure."""
+    engine = project.get_backend(schema or tenancy.public()).rb_engine
+    if not engine.spool and (spool := attach_spool(engine, for_workers=True)):
+        spool.check()
+        if spool.has_entries():
+            spool.start()
+    final = engine.settings.final_states - {FAILURE} | {REVOKED}
+    return engine.using(CallOptions(final_states=final))
+
+
+@cache
+def _stand_in() -> Engine:
+    """Return what serves ``current_task()`` where the task's record is out of reach."""
+    return Backend.from_url("memory://", namespace="unrecorded", expires="1h").rb_engine
+
+
+def _is_immediate(result: Any) -> bool:
+    immediate = task_api.classes("backends.immediate", "ImmediateBackend")
+    return isinstance(result.task.get_backend(), immediate)
+
+
+def _series(result: Any) -> int:
+    return int(digest(str(result.id))[:15], 16)
+
+
+def _extra(result: Any) -> dict[str, Any]:
+    task = result.task
+    extra = {KEY: {"id": str(result.id), "backend": result.backend, "priority": task.priority}}
+    return extra | ({"eta": task.run_after.isoformat()} if task.run_after else {})
+
+
+def _fields(result: Any) -> dict[str, Any]:
+    sent_at = result.enqueued_at and round(result.enqueued_at.timestamp() * 1e6)
+    return {"queue": result.task.queue_name, "created_at": sent_at}
+
+
+def enqueued(result: Any) -> None:
+    """Have PENDING stored in the background, once the sender's transactions have committed."""
+    with _harmless(result):
+        is_immediate = _is_immediate(result)
+        link = links.store(engine_of(), result, is_immediate)
+        if is_immediate or link.failure:  # its start follows at once, or its operator stores this
+            return
+        engine, fields = engine_of(link.schema), {**_fields(result), "extra": _extra(result)}
+
+        def store() -> None:
+            with _harmless(result):
+                name = result.task.module_path
+                change = queued.pending(engine, link.task_id, name, _series(result), fields)
+                if change.ttl:  # so that the record, and any cancellation, lasts until its turn
+                    ttl = change.ttl + links.delay_of(result)
+                    change = change._replace(record=changes.with_lifetime(change.record, ttl))
+                    change = change._replace(ttl=ttl)
+                engine.service(queued.Queued).get().add(change)
+
+        _after_commits(store)
+
+
+def _after_commits(call: Callable[[], None]) -> None:
+    """Call once no transaction is open. A test's own never commits, so there it calls at once."""
+    for connection in () if sandbox.in_tests() else connections.all(initialized_only=True):
+        if connection.in_atomic_block:
+            return connection.on_commit(partial(_after_commits, call))
+    return call()
+
+
+def _new_run(engine: Engine, result: Any, link: links.Link) -> Run:
+    attempt = max(1, result.attempts)
+    if _is_immediate(result) and not engine.spool:  # a request waits, and nothing cuts calls short
+        engine = engine.using(BRIEF)
+    return Run(
+        engine,
+        link.task_id,
+        Role.WORKER,
+        name=result.task.module_path,
+        extra=_extra(result),
+        place=Place(_series(result), attempt),
+        attempt=link.attempts + attempt,
+        fields=_fields(result),
+        **lease_terms(None, engine.store.traits.whole_records),
+    )
+
+
+def _link_of(result: Any) -> links.Link | None:
+    """Return the link to a task's record, or None if the store is down."""
+    if _is_immediate(result):
+        return links.own(result)
+    with suppress(BackendGetMetaError):
+        return run_now(unless_down(public := engine_of(), partial(links.find, public, result)))
+    return None
+
+
+def started(result: Any) -> None:
+    """Store STARTED. Raise ``TaskRevoked`` for a task that is not to run, which Django fails."""
+    running, is_down = _Running(result), False
+    with _harmless(result):
+        if link := _link_of(result):
+            running.start(link)
+        is_down = link is None
+    run = running.run or Run(_stand_in(), str(result.id), Role.WORKER)
+    running.entered, _running[result.id] = run, running
+    task = _Unlinked(run, running) if is_down else RunningTask(run)
+    current.set(Current(task, run, current.get()))
+
+
+def _is_the_one(run: Run, link: links.Link) -> bool:
+    """Return False for the second of two reruns of one failure, which a killed operator leaves."""
+
+    def ask(options: CallOptions) -> bool:
+        engine = run.engine.using(options)
+        return reruns.is_the_one(engine, run.task_id, link.failure, run.place.series)
+
+    return not link.failure or run_now(unless_down(run.engine, ask)) is not False
+
+
+def finished(result: Any) -> None:
+    """Store the outcome. Backends send a failure's signal while they handle its exception."""
+    error, running = sys.exception(), _running.pop(result.id, None)
+    if running is None and isinstance(error, TaskRevoked):
+        return
+    with _harmless(result):
+        running = running or _Running(result)  # another receiver has kept it from starting
+        if result.status == "FAILED":
+            _end(running, FAILURE, _error(result.errors[-1], error))
+        else:
+            _end(running, SUCCESS, result.return_value)
+
+
+def _error(reported: Any, handled: BaseException | None) -> BaseException:
+    """Return the exception that Django's ``TaskError`` tells of, or one with its traceback."""
+    kind = type(handled)
+    if handled is not None and reported.exception_class_path == (
+        f"{kind.__module__}.{kind.__qualname__}"
+    ):
+        return handled
+    module, _, name = reported.exception_class_path.rpartition(".")
+    return RemoteError(name, reported.traceback, module)
+
+
+@contextmanager
+def failing_what_is_interrupted() -> Iterator[None]:
+    """Store the block's error as the failure of any task that it has started and not ended."""
+    outer = current.get()
+    try:
+        yield
+    except BaseException as exc:
+        inner = current.get()
+        for running in list(_running.values()):
+            if inner and inner is not outer and inner.run is running.entered:
+                with _harmless(running.result):
+                    _end(_running.pop(running.result.id), FAILURE, exc)
+        raise
+
+
+def _end(running: _Running, state: str, value: Any) -> None:
+    result, run = running.result, running.run
+    if running.entered:
+        leave_current(running.entered)
+    if run is None:
+        if not (link := _link_of(result)) and tenancy.separates():
+            raise BackendError("the store is down, so its tenant is not known")
+        link = link or links.own(result)
+        run = _new_run(engine_of(link.schema), result, link)
+    try:
+        terms: dict[str, Any] = {"message": _message(running, run) if state == FAILURE else None}
+        if _is_immediate(result):
+            terms["options"] = _without_holding_up(run.engine)
+        run_now(run.finish(state, value, **terms))
+    finally:
+        run_now(run.end_now())
+
+
+def _without_holding_up(engine: Engine) -> CallOptions:
+    """Return the options for an outcome that a request waits for: a brief try, then any spool."""
+    with suppress(OSError):
+        if spool := spool_of(engine):
+            spool.folder.check()
+            return CallOptions(BRIEF.retry)
+    return BRIEF
+
+
+def _message(running: _Running, run: Run) -> dict[str, Any]:
+    """Return what a failure keeps of its arguments, and any reason why they cannot be sent."""
+    task, kept, codec = running.result.task, running.arguments, run.engine.codec
+    # The function's first parameter may be the context, which is not among the arguments.
+    if has_credential(task.func, [None] * task.takes_context + kept["args"], kept["kwargs"], None):
+        return {OBSTACLE: "its arguments were not stored, as one may be a credential"}
+    with suppress(BackendError):
+        if codec.details("", codec.encode("", None, None, kept))[1] == kept:
+            return kept
+    return {**kept, OBSTACLE: "its arguments are redacted or not stored whole"}
