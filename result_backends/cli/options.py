@@ -91,7 +91,7 @@ app_option = click.option(
     metavar="APP",
     expose_value=False,
     callback=projects.load_app,
-    help="A Celery app, as for 'celery -A'. Its store is used, with its settings.",
+    help="A Celery or Procrastinate app, or its module. Its store and settings are used.",
 )
 
 

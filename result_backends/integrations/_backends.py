@@ -9,11 +9,16 @@ from typing import Any
 
 from result_backends._engine.proxy import unproxied
 from result_backends._model import FAILURE, REVOKED, SUCCESS
+from result_backends._opening.opening import tiers_of
 from result_backends._spool import attach_spool
 from result_backends.aio.backend import AsyncBackend, sync_of
 from result_backends.backend import Backend, with_engine
 from result_backends.errors import ConfigurationError
 from result_backends.meta import TaskMeta
+from result_backends.settings import overridden_by_query
+
+#: Opens an app's store for a command, with any settings on top.
+Reopen = Callable[..., Backend]
 
 
 def open_backend(
@@ -28,6 +33,18 @@ def open_backend(
         if spool.has_entries():
             spool.start()
     return backend
+
+
+def reopen(
+    target: str | Backend | AsyncBackend | None, settings: Mapping[str, Any], /, **overrides: Any
+) -> Backend:
+    """Open an adapter's store once more, with settings on top that only its URL wins over.
+
+    An open backend is returned as it is.
+    """
+    if not isinstance(target, Backend | AsyncBackend):
+        settings = {**settings, **overridden_by_query(overrides, tiers_of(target)[-1])}
+    return unproxied(_replacing_failures(target, settings))
 
 
 def trace_with_the_app(backend: Backend) -> None:

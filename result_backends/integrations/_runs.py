@@ -1,15 +1,30 @@
-"""Setting up an adapter's ``Run``: ``heartbeat`` and ``tracking``, and a message's tags."""
+"""Setting up an adapter's ``Run``: ``heartbeat`` and ``tracking``, tags, delays and the spool."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from result_backends._config import parsing
-from result_backends._model import LONGEST_FIELD, MOST_TAGS
+from result_backends._engine import changes
+from result_backends._engine.options import CallOptions
+from result_backends._model import FAILURE, LONGEST_FIELD, MOST_TAGS
 from result_backends._model.search import periodic_tag
-from result_backends._runs.leases import USUAL_LEASE, check_lease, new_holder
+from result_backends._runs.callers import Caller, call_unless_down
+from result_backends._runs.leases import (
+    USUAL_LEASE,
+    check_lease,
+    leases_of,
+    new_holder,
+    time_to_renew,
+)
+from result_backends._runs.run import Run
+from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
+from result_backends._spool import spool_of
+from result_backends._spool.hooks import HOLD
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.events import logger
@@ -41,6 +56,42 @@ def lease_terms(heartbeat: float | None, tracking: bool) -> dict[str, Any]:
     if heartbeat or not tracking:
         return {"lease": heartbeat}
     return {"lease": USUAL_LEASE, "holder": -_holder.get()}
+
+
+def lifetime_past(run: Run, state: str, due: datetime | None) -> float | None:
+    """Return the lifetime of a task that waits until ``due``, which counts from then."""
+    life = run.lifetime(state)
+    return life + max(0.0, due.timestamp() - clock.now() / 1e6) if life and due else life
+
+
+async def until_safe(run: Run) -> None:
+    """Wait for as long as the only copy of a run's outcome is in a default spool."""
+    if run.standing.is_spooled and (spool := spool_of(run.engine)):
+        while spool.would_lose(run.task_id):
+            await asyncio.sleep(HOLD)
+
+
+class LostTask:
+    """Fails one task as a sweep would, for a caller that looks at it now and then."""
+
+    def __init__(self) -> None:
+        #: Since when each look has found its lease lapsed. After an outage, a live one is too.
+        self._since: float | None = None
+
+    async def look(self, run: Run, error: Exception, caller: Caller) -> None:
+        """Store ``error`` if the lease in the run's record has stayed lapsed."""
+        since, self._since = self._since, None
+
+        def look(options: CallOptions) -> None:
+            engine, now = run.engine.using(options), clock.monotonic()
+            record = engine.read(run.task_id, "fail_stuck")
+            lease = leases_of(engine, "fail_stuck", filter(None, [record])).get(run.task_id)
+            if record and lease and not lease.live:
+                self._since = now if since is None else since
+                if now - self._since > time_to_renew(lease.seconds):
+                    engine.write(changes.ending(engine, record, FAILURE, error, True), "fail_stuck")
+
+        await call_unless_down(caller, run.engine, look)
 
 
 def warn_of_idle_heartbeat(system: str) -> None:

@@ -20,6 +20,7 @@ from result_backends._display.viewer import Viewer
 from result_backends.aio.backend import AsyncBackend, sync_of
 from result_backends.backend import Backend
 from result_backends.errors import BackendError, UnsupportedOperation
+from result_backends.integrations._apps import broker_for
 from result_backends.web import acting, overview, safety, tasks, workflows
 from result_backends.web.monitoring import HEALTH_PATH, METRICS_PATH, Monitoring
 from result_backends.web.visit import Site, Visit
@@ -51,6 +52,7 @@ def create_app(
     *,
     authorize: Authorize,
     read_only: bool = False,
+    app: Any = None,
     celery: Any = None,
 ) -> ASGIApp:
     """Return the dashboard, to mount under any prefix.
@@ -60,17 +62,17 @@ def create_app(
         authorize: Takes each of Starlette's requests, and returns whether to answer it. It may be
             a coroutine function. It guards ``/metrics`` too, and is not asked about ``/healthz``.
         read_only: Refuse to retry, cancel or delete.
-        celery: The Celery app. With it tasks can be run again.
+        app: The Celery or Procrastinate app. With it tasks can be run again.
+        celery: Another name for ``app``.
     """
     if not isinstance(backend, Backend | AsyncBackend):
         raise TypeError("create_app takes a backend: Backend.from_url(url), or app.backend.store")
     if not callable(authorize):
         raise TypeError("authorize is a function that takes a request and returns a bool")
-    broker = None
-    if celery is not None:
-        from result_backends.integrations.celery.rerunning import CeleryBroker
-
-        broker = CeleryBroker(celery)
+    if app is not None and celery is not None:
+        raise TypeError("give app or celery, not both")
+    app = celery if app is None else app
+    broker = None if app is None else broker_for(app)
     return app_for(Site(Viewer(sync_of(backend)), broker, read_only), authorize)
 
 
