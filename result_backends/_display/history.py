@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from result_backends._display.steps import StepList
 from result_backends._display.tracebacks import Traceback
 from result_backends._display.values import Text, has_value, line_of, text_of
 from result_backends._engine import entries
@@ -55,6 +56,7 @@ class History:
         #: Whether the journal no longer reaches back to the first attempt.
         self.has_lost_its_start = False
         self.output: list[OutputLine] = []
+        self.steps: StepList | None = None
         #: How many items come before ``output``.
         self.earlier_output = 0
         #: How many early states and errors ``timeline`` and ``errors`` leave out.
@@ -72,6 +74,7 @@ class History:
     def _stored(self) -> Iterator[StoredEntry]:
         engine = self._engine
         for span in engine.run("history", journal_of(engine).ranges, [self._task_id]):
+            self.steps = StepList(engine, span.record) if span.has_steps else None
             yield from Reader("history").rest(engine, span)
 
     def _read(self) -> Iterator[tuple[StoredEntry, str | None]]:

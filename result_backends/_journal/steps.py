@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -68,15 +69,19 @@ def unpack(task_id: str, data: bytes) -> Fact:
         raise DecodeError(f"a step of {task_id!r} is damaged") from None
 
 
-def read(engine: Engine, record: Record, operation: str) -> dict[int, bytes]:
-    """Return the data of all of a record's steps, by key."""
-    found, cursor, most = dict[int, bytes](), None, 4 * FIRST_PAGE
+def each(engine: Engine, record: Record, operation: str) -> Iterator[tuple[int, bytes]]:
+    """Yield the key and the data of each of a record's steps, in no order."""
+    cursor, most = None, 4 * FIRST_PAGE
     while True:
         page, cursor = engine.run(operation, journal_of(engine).steps, record, cursor, most)
-        found |= page
+        yield from page.items()
         if cursor is None:
-            return found
+            return
         most = next_page_size(most, page.values())
+
+
+def read(engine: Engine, record: Record, operation: str) -> dict[int, bytes]:
+    return dict(each(engine, record, operation))
 
 
 class _Add(SingleStep[bytes | None]):

@@ -170,8 +170,8 @@ def _copy_journal(
     if theirs.record.first_token != ours.record.first_token:
         return f"the {what} of its run in SRC {left}"
     if ours.has_steps:
-        there = steps.read(destination, theirs.record, "copy") if theirs.has_steps else {}
-        for key, data in steps.read(source, ours.record, "copy").items():
+        there = {key for key, _ in steps.each(destination, theirs.record, "copy")}
+        for key, data in steps.each(source, ours.record, "copy"):
             if key not in there:
                 destination.run("copy", journal.add_step, theirs.record, key, data, None)
     if _have_diverged(source, ours, destination, theirs):

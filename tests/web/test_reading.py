@@ -166,3 +166,18 @@ def test_the_demo_removes_its_records_after_sigterm(backend, url):
         eventually(backend.count_tasks)
         process.send_signal(signal.SIGTERM)
         assert (process.wait(PATIENCE), backend.count_tasks()) == (0, 0)
+
+
+def test_a_tasks_steps_are_listed_with_their_replays_and_without_their_values(tasks, reader):
+    for names in ["reserve", "<b>pay</b>"], ["reserve"], ["reserve", "<b>pay</b>", "mail"]:
+        with tasks.claim("t") as run:
+            for name in names:
+                run.step(name, str, "tok_private")
+            run.fail(ConnectionError())
+    go(reader, "/task?id=t")
+    rows = reader.locator("#steps tbody tr")
+    expect(rows.locator("th")).to_have_text(["reserve", "<b>pay</b>", "mail"])
+    expect(rows.locator("td:nth-of-type(3)")).to_have_text(["1", "1", "3"])
+    expect(rows.locator("td:last-child")).to_have_text(["in attempts 2, 3", "in attempt 3", ""])
+    expect(rows.locator("time")).to_have_count(3)
+    assert "tok_private" not in reader.content()
