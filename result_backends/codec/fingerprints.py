@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 from result_backends.codec import plain, values
@@ -73,6 +74,8 @@ class _Digests:
             return _hash("set", sorted(map(self.of, value)))
         if isinstance(value, Sequence) and not isinstance(value, range):
             return _hash("list", map(self.of, value))
+        if isinstance(value, PurePath):
+            return self.of(value.as_posix())
         if isinstance(value, datetime) and value.tzinfo:
             return _hash(f"moment {value.astimezone(UTC)}", ())
         if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):

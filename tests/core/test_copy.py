@@ -293,3 +293,26 @@ def test_a_copy_has_every_field_but_no_lease_and_no_identity(pair):
         assert destination.claim("claimed").attempt == 2
     assert target.read("t", "copy") == origin.read("t", "copy")
     assert stored_identity(target.store) is None
+
+
+@pytest.mark.parametrize(
+    "stores", ["sqlite>redis", "redis>mongodb", "mongodb>postgresql", "postgresql>mariadb"]
+)
+def test_steps_are_copied_with_their_task(pair, stores):
+    source, destination, copy = pair(stores)
+    for names in range(20), range(20, 40):
+        with source.claim("t") as run:
+            for name in names:
+                run.step(str(name), int, name)
+                run.emit(name)
+        assert copy() == {**NOTHING, "copied": 1}
+    with destination.claim("t") as run:
+        assert [run.step(str(name), pytest.fail) for name in range(40)] == list(range(40))
+    assert journal(destination) == list(range(40))
+
+
+def test_steps_that_the_destination_cannot_keep_are_named(pair):
+    source, _, copy = pair("sqlite>memcached")
+    with source.claim("t") as run:
+        run.step("pay", int)
+    assert "steps are left behind" in copy(code=1)["failed"]["t"]

@@ -25,6 +25,7 @@ def build():
     actor = partial(dramatiq.actor, broker=broker, max_retries=0)
     actor(functions.until_cancelled)
     actor(functions.killed_at)
+    actor(functions.in_steps, max_retries=3, min_backoff=1, max_backoff=10)
 
     @actor
     def add(x, y):

@@ -66,6 +66,10 @@ def build():
     def killed_at(gate):
         functions.killed_at(gate)
 
+    @broker.task("in_steps", retry_on_error=True, max_retries=4)
+    def in_steps(folder, then):
+        return functions.in_steps(folder, then)
+
     @broker.task("add")
     def add(x, y):
         return x + y

@@ -19,9 +19,10 @@ from celery.exceptions import Ignore
 from result_backends import current_task
 from result_backends._engine.options import CallOptions
 from result_backends.integrations.celery import config, monitor, sweeper
+from tests.support import tasks_in_steps
 from tests.support.celery_tasks import app
 
-__all__ = ["app"]
+__all__ = ["app", "tasks_in_steps"]
 
 if lease := os.environ.get("TEST_USUAL_LEASE"):
     config.USUAL_LEASE = sweeper.USUAL_LEASE = sweeper.IN_FLIGHT = float(lease)

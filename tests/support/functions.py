@@ -67,3 +67,23 @@ def killed_at(gate):
     while not Path(gate).exists():
         time.sleep(0.01)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+STEPS = "reserve", "pay", "mail"
+
+
+def in_steps(folder, then="die"):
+    """Takes three steps. After each that it has really run, it is killed, or else it fails."""
+    values = []
+    for name in STEPS:
+        before = runs(folder)
+        values.append(current_task().step(name, tallied, name.upper(), folder, name))
+        if runs(folder) != before and then == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if runs(folder) != before and then == "fail":
+            raise ConnectionError(name)
+    return values
+
+
+def has_run_each_step_once(folder, values):
+    return (runs(folder), values) == (Counter(STEPS), [name.upper() for name in STEPS])
