@@ -62,7 +62,7 @@ else:
         return sorted({*globals(), *_MODULES})
 
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 __all__ = [
     "FAILURE",
