@@ -36,8 +36,9 @@ from result_backends._model import (
     last_write_time,
     new_record,
     new_token,
+    time_to_live,
 )
-from result_backends._model.lifetimes import for_name, lasting
+from result_backends._model.lifetimes import for_name, lasting, longest
 from result_backends._model.past import delete_mark, joined, run_marks, token_mark, with_own_mark
 from result_backends._model.unsent import LAST_UNSENT_SEQ, run_of_step, workflow_time_of
 from result_backends._runtime import clock
@@ -215,6 +216,12 @@ def at_most(change: Change, ttl: float) -> Change:
     return change._replace(record=with_lifetime(change.record, ttl), ttl=ttl)
 
 
+def outlasting(change: Change, delay: float) -> Change:
+    """Return the change with a lifetime that outlasts its task's delay, as a cancellation will."""
+    ttl = lifetimes.past(change.ttl, delay)
+    return change._replace(record=lasting(change.record, ttl), ttl=ttl)
+
+
 def named(change: Change, head: Record | None) -> Change:
     """Return the change with the lifetime for this head's name, if that is to decide."""
     if change.by_name is None:
@@ -369,6 +376,8 @@ def bare_cancellation(engine: Engine, deleted: Record) -> Change:
         run = run_of_step(workflow_at, LAST_UNSENT_SEQ)
     terms = Terms({"run": run}, history=False)
     life = engine.settings.lifetime(REVOKED, deleted.name)
+    if lifetimes.outlasts_its_state(engine.settings, deleted):
+        life = longest([life, time_to_live(deleted)])  # it may be due after a long delay
     return state(
         engine, deleted.task_id, WAS_DELETED, REVOKED, expires=life, if_absent=True, terms=terms
     )

@@ -18,6 +18,8 @@ LEASES_IN_A_LIFE = 3
 _ROUNDING = 0.001
 #: Seconds by which the clock of a process that renewed a record may be ahead of ours.
 _SKEW = 60.0
+#: Seconds. A task that is due later than this never is.
+_LONGEST_DELAY = 10 * 365 * 86400.0
 
 
 def chosen(
@@ -41,6 +43,16 @@ def chosen(
 def stored(record: Record) -> float | None:
     """Return the time from a record's last write to its end."""
     return None if record.expires_at is None else (record.expires_at - record.updated_at) / 1e6
+
+
+def past(life: float | None, delay: float) -> float | None:
+    """Return the lifetime for a task that is due after a delay. A short one changes nothing."""
+    return life + min(delay, _LONGEST_DELAY) if life and delay > life / 2 else life
+
+
+def outlasts_its_state(settings: Settings, record: Record) -> bool:
+    """Return whether a record has more time left than the settings give one in its state."""
+    return outlasts(time_to_live(record), settings.lifetime(record.state, record.name))
 
 
 def inherited(settings: Settings, record: Record) -> float | None:

@@ -271,10 +271,10 @@ class Run:
 
     def outlast(self, delay: float) -> None:
         """Keep the record, and so its steps, for a retry that is this far off. This blocks."""
-        life = self.lifetime(RETRY)
-        if life and delay > life / 2:
+        usual = self.lifetime(RETRY)
+        if (life := lifetimes.past(usual, delay)) and life != usual:
             with suppress(BackendError):  # which has been logged
-                set_lifetime(self.engine.using(BRIEF), self.task_id, life + delay, only_longer=True)
+                set_lifetime(self.engine.using(BRIEF), self.task_id, life, only_longer=True)
 
     def next_attempt(self) -> None:
         """Count another try within this run."""

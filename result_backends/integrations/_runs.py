@@ -9,6 +9,7 @@ from typing import Any
 
 from result_backends._config import parsing
 from result_backends._engine import changes
+from result_backends._engine.lifetimes import past
 from result_backends._engine.options import CallOptions
 from result_backends._model import FAILURE, LONGEST_FIELD, MOST_TAGS
 from result_backends._model.search import periodic_tag
@@ -59,9 +60,8 @@ def lease_terms(heartbeat: float | None, tracking: bool) -> dict[str, Any]:
 
 
 def lifetime_past(run: Run, state: str, due: datetime | None) -> float | None:
-    """Return the lifetime of a task that waits until ``due``, which counts from then."""
-    life = run.lifetime(state)
-    return life + max(0.0, due.timestamp() - clock.now() / 1e6) if life and due else life
+    """Return the lifetime of a task that waits until ``due``."""
+    return past(run.lifetime(state), due.timestamp() - clock.now() / 1e6 if due else 0)
 
 
 async def until_safe(run: Run) -> None:

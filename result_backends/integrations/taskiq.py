@@ -300,6 +300,8 @@ class TrackStarted(TaskiqMiddleware):
             fields = {"tags": tags_in(labels), "queue": labels.get("queue_name")}
             fields["extra"] = {"countdown": str(labels["delay"])} if labels.get("delay") else None
             change = pending(engine, task_id, message.task_name, place.series, fields)
+            with suppress(TypeError, ValueError):
+                change = changes.outlasting(change, float(labels.get("delay") or 0))
             engine.service(Queued).get().add(change)
 
     async def pre_execute(self, message: TaskiqMessage) -> TaskiqMessage:

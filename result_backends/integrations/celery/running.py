@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from datetime import datetime
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -43,7 +42,7 @@ from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.internals import ignores_result, wrap_function
 from result_backends.integrations.celery.runs import CeleryRun, announce
 from result_backends.integrations.celery.steps import steps_of, stores_no_result
-from result_backends.integrations.celery.translation import is_background
+from result_backends.integrations.celery.translation import is_background, seconds_until
 from result_backends.integrations.celery.workers import shortest_time_limit
 
 _NO_OUTCOME = states.IGNORED, states.REJECTED
@@ -293,7 +292,7 @@ class Running:
         run, state = self.run, info.state if info else states.SUCCESS
         goes_on = self.is_replaced or (state == states.REJECTED and info.retval.requeue)
         if state == states.RETRY:
-            run.outlast(_seconds_until(getattr(info.retval, "when", None)))
+            run.outlast(seconds_until(getattr(info.retval, "when", None)))
         if goes_on or state == states.RETRY:
             return
         if state in _NO_OUTCOME and run.was_cancelled() and (cancellation := run.cancellation):
@@ -344,11 +343,6 @@ class Running:
             drop = partial(messages.drop, run.engine.using(BRIEF), [run.id])
             with suppress(BackendError):
                 run_now(unless_down(run.engine, lambda _: drop()))
-
-
-def _seconds_until(when: datetime | float | None) -> float:
-    """Return the delay of a retry, which has a time or a countdown."""
-    return when.timestamp() - clock.now() / 1e6 if isinstance(when, datetime) else float(when or 0)
 
 
 def _not_run(reason: Exception) -> Any:

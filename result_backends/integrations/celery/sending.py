@@ -30,7 +30,12 @@ from result_backends.integrations.celery.steps import (
     stores_no_result,
     task_named,
 )
-from result_backends.integrations.celery.translation import Meta, our_id, workflow_fields
+from result_backends.integrations.celery.translation import (
+    Meta,
+    our_id,
+    seconds_until,
+    workflow_fields,
+)
 from result_backends.integrations.celery.writing import Writing
 
 #: The header in which an operator's retry gives what its ``Sent`` is to say.
@@ -209,6 +214,8 @@ def _describe(backend: Writing, message: _Message, later: Any) -> bool:
         sending = Sending(task_id, sent_at, clock.monotonic())
     if has_record and not (setup.record_pending or deliveries.RERUN in flags):
         change = queued.pending(engine, task_id, name, place.series, fields, anew=anew)
+        if eta := headers.get("eta"):
+            change = changes.outlasting(change, seconds_until(eta))
         if expires_in is not None:  # after which the broker may drop it, and tell nobody
             change = changes.at_most(change, float(expires_in) + _AFTER_EXPIRY)
         pending.append(change)
