@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks import celery_tasks, chart, floors, report, running, stores, waking
+from benchmarks import celery_tasks, chart, floors, report, running, steps, stores, waking
 from benchmarks.growth import growth
 from benchmarks.measure import one_core
 from benchmarks.start_up import start_up
@@ -18,6 +18,7 @@ from tests.support.servers import SERVERS, LoneReplicaSet, Redis
 REPLICA_SET = "MongoDB replica set"
 NAMES = {name.lower(): name for name in ("Redis", "PostgreSQL", "MongoDB", "SQLite", "Memcached")}
 NAMES["replica-set"] = REPLICA_SET
+NAMES["mariadb"] = "MariaDB"
 
 
 @contextmanager
@@ -92,8 +93,16 @@ def jobs(store: str) -> dict[str, Any]:
         return {"running": found}
 
 
+def stepping(store: str) -> dict[str, Any]:
+    if store in ("memcached", "replica-set"):
+        return {}
+    with serving(store) as url:
+        found = {"dbos": steps.beside_dbos(url)} if store == "postgresql" else {}
+        return found | {"steps": steps.beside_a_write(url) | steps.resuming(url)}
+
+
 PARTS = {"calls": calls, "waits": waits, "growth": sizes, "celery": celery, "start-up": starting}
-PARTS |= {"running": jobs, "floor": floor}
+PARTS |= {"running": jobs, "floor": floor, "steps": stepping}
 
 
 def main() -> None:
@@ -107,6 +116,8 @@ def main() -> None:
     results: dict[str, dict[str, Any]] = {NAMES[store]: {} for store in arguments.store or NAMES}
     for part in arguments.part or PARTS:
         for store in arguments.store or NAMES:
+            if store == "mariadb" and part != "steps":
+                continue
             print(f"measuring {part} on {NAMES[store]}", file=sys.stderr)
             results[NAMES[store]] |= PARTS[part](store)
     sections = report.sections(results)

@@ -198,13 +198,42 @@ def _running(results: Results) -> str:
     return table(["", *calls.values(), "a death is found in", "state of 200 MB"], rows)
 
 
+def _steps(results: Results) -> str:
+    header = ["", "write, µs", "step, µs", "step over write", "resuming 1,000 steps, ms"]
+    header += ["round trips of the replay", "with its claim and outcome"]
+    rows = [
+        [
+            store,
+            *(f"{found[call].seconds * 1e6:,.0f}" for call in ("write", "step")),
+            times(found["step"].seconds / found["write"].seconds),
+            f"{found['resume'] * 1000:.0f}",
+            *(found["round trips"] or ("", "")),
+        ]
+        for store, found in _of(results, "steps").items()
+    ]
+    return table(header, rows)
+
+
+def _dbos(results: Results) -> str:
+    header = [f"DBOS {version('dbos')} with", "threads", "our jobs a second", "its jobs a second"]
+    rows = [
+        [
+            *setting,
+            *(f"{1 / cost.seconds:.0f}" for cost in found.values()),
+            times(found["DBOS"].seconds / found["ours"].seconds),
+        ]
+        for setting, found in results["PostgreSQL"]["dbos"].items()
+    ]
+    return table([*header, "ours over theirs"], rows)
+
+
 def sections(results: Results) -> dict[str, str]:
     """The text for each marked place in the docs, as far as it was measured."""
     found = _calls(results) if _of(results, "pinned") else {}
     if _of(results, "bulk"):
         found["redis"] = _redis(results["Redis"])
     rest = {"writers": _waits, "growth": _growth, "celery": _celery, "start-up": _start_up}
-    rest |= {"running": _running, "floor": _floor}
+    rest |= {"running": _running, "floor": _floor, "steps": _steps, "dbos": _dbos}
     return found | {name: show(results) for name, show in rest.items() if _of(results, name)}
 
 
