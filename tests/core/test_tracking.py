@@ -430,3 +430,45 @@ def test_progress_that_cannot_be_stored_is_dropped_with_a_warning(memory, run, c
     meta = run(Tracker(memory), "t", lambda: current_task().progress(object()))
     assert (meta.status, meta.result) == ("SUCCESS", True)
     assert "the task goes on" in caplog.text
+
+
+def test_a_claimed_task_has_its_trackers_name(run, opened):
+    tracker = Tracker(opened("memory://"), lease=30, name="report")
+    assert run(tracker, "t", sum, [1, 2]).name == "report"
+
+
+def test_a_trackers_name_replaces_the_functions_and_the_queued_records(run, memory):
+    memory.store_result("t", None, "PENDING", name="queued")
+    run(Tracker(memory, POLICY, name="report"), "t", functions.second_time_lucky, 7)
+    named = {(meta.status, meta.name) for meta in memory.history[1:]}
+    assert named == {(state, "report") for state in ("STARTED", "RETRY", "SUCCESS")}
+
+
+def test_a_submitted_job_has_its_trackers_name_from_when_it_is_queued(memory):
+    with ThreadPoolExecutor(1) as pool:
+        Tracker(memory, name="report").submit(pool, "t", lambda: 7)
+    named = [(meta.status, meta.name) for meta in memory.history]
+    assert named == [(state, "report") for state in ("PENDING", "STARTED", "SUCCESS")]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("store", ["sqlite"])
+def test_a_trackers_name_reaches_a_process_pool(backend, method):
+    tracker = Tracker(backend, name="report")
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        tracker.submit(pool, "submitted", sum, [1, 2]).result()
+        pool.submit(tracker.run, "run", sum, [1, 2]).result()
+        tracker.submit(pool, "dies", functions.die)
+    backend.wait("dies", PATIENCE)
+    found = {meta.task_id: meta.status for meta in backend.list_tasks(name="report").items}
+    assert found == {"submitted": "SUCCESS", "run": "SUCCESS", "dies": "FAILURE"}
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("", ValueError), ("x" * 256, ValueError), (7, TypeError)],
+    ids=["empty", "long", "number"],
+)
+def test_a_bad_name_is_refused_when_the_tracker_is_made(memory, name, error):
+    with pytest.raises(error, match="a name"):
+        Tracker(memory, name=name)
