@@ -222,6 +222,17 @@ class Run:
             await self.standing.learn_why_refused(caller)
         return not self.standing.tell(self.standing.is_lost)
 
+    async def retry_after(
+        self,
+        error: BaseException | None,
+        delay: float,
+        caller: Caller = BLOCKING,
+        history: bool | None = None,
+    ) -> None:
+        """Store RETRY, in a record that outlasts the delay and so keeps the task's steps."""
+        life = lifetimes.past(self.lifetime(RETRY), delay)
+        await self.progress(error, RETRY, caller, expires=life, history=history)
+
     async def emit(self, value: Any, caller: Caller = BLOCKING) -> bool:
         """Add an item to the task's journal. Return False if the run must stop."""
         writer = self.fence, self.attempt, self._fields["worker"]
@@ -239,7 +250,12 @@ class Run:
             self.accepted(start, result)
 
     async def finish(
-        self, state: str, value: Any, caller: Caller = BLOCKING, **terms: Unpack[WriteTerms]
+        self,
+        state: str,
+        value: Any,
+        caller: Caller = BLOCKING,
+        options: CallOptions = DEFAULT_OPTIONS,
+        **terms: Unpack[WriteTerms],
     ) -> bool:
         """Store the outcome, or FAILURE if ``value`` cannot be stored. Return False if refused."""
         if self.standing.outcome and self.role is not Role.WORKER:
@@ -248,16 +264,18 @@ class Run:
             return False
         traceback = format_traceback(value, None) if state == FAILURE else None
         try:
-            written = await self.write(state, value, traceback, caller=caller, **terms)
+            written = await self.write(
+                state, value, traceback, caller=caller, options=options, **terms
+            )
         except BackendStoreError:
             self._unstored = state, value
             raise
         except EncodeError as exc:
             if terms.pop("message", None):  # which must not cost the outcome
-                return await self.finish(state, value, caller, **terms)
+                return await self.finish(state, value, caller, options, **terms)
             if state == FAILURE:
                 raise
-            return await self.finish(FAILURE, exc, caller, **terms)  # so that waiters learn why
+            return await self.finish(FAILURE, exc, caller, options, **terms)  # to tell waiters why
         return bool(written.result)
 
     async def fail(self, error: Exception, caller: Caller = BLOCKING) -> bool:
@@ -270,7 +288,7 @@ class Run:
         return await self.finish(FAILURE, error, caller)
 
     def outlast(self, delay: float) -> None:
-        """Keep the record, and so its steps, for a retry that is this far off. This blocks."""
+        """Keep the record as ``retry_after`` does, however the retry was stored. This blocks."""
         usual = self.lifetime(RETRY)
         if (life := lifetimes.past(usual, delay)) and life != usual:
             with suppress(BackendError):  # which has been logged

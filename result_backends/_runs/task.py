@@ -55,12 +55,12 @@ def as_current(run: Run, task: RunningTask | None = None) -> Iterator[None]:
         current.reset(token)
 
 
-def make_current(run: Run) -> None:
+def make_current(run: Run, task: RunningTask | None = None) -> None:
     """Make ``current_task()`` give this run's task, until ``leave_current``.
 
     It is for a task system whose hooks before and after a task are separate calls.
     """
-    current.set(Current(RunningTask(run), run, current.get()))
+    current.set(Current(task or RunningTask(run), run, current.get()))
 
 
 def leave_current(run: Run) -> None:

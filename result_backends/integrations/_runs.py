@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from result_backends._config import parsing
 from result_backends._engine import changes
-from result_backends._engine.lifetimes import past
+from result_backends._engine.engine import Engine
 from result_backends._engine.options import CallOptions
 from result_backends._model import FAILURE, LONGEST_FIELD, MOST_TAGS
 from result_backends._model.search import periodic_tag
@@ -21,6 +22,7 @@ from result_backends._runs.leases import (
     new_holder,
     time_to_renew,
 )
+from result_backends._runs.queued import Queued, pending
 from result_backends._runs.run import Run
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
@@ -59,9 +61,20 @@ def lease_terms(heartbeat: float | None, tracking: bool) -> dict[str, Any]:
     return {"lease": USUAL_LEASE, "holder": -_holder.get()}
 
 
-def lifetime_past(run: Run, state: str, due: datetime | None) -> float | None:
-    """Return the lifetime of a task that waits until ``due``."""
-    return past(run.lifetime(state), due.timestamp() - clock.now() / 1e6 if due else 0)
+def seconds_until(when: datetime | str | float | None) -> float:
+    """Return the delay of a message or a retry, which has a time or a countdown."""
+    with suppress(TypeError, ValueError, OverflowError):
+        when = datetime.fromisoformat(when) if isinstance(when, str) else when
+        return when.timestamp() - clock.now() / 1e6 if isinstance(when, datetime) else when or 0
+    return 0
+
+
+def note_sent(
+    engine: Engine, task_id: str, name: str, series: int, fields: Mapping[str, Any], delay: float
+) -> None:
+    """Have a task's PENDING stored in the background. The arguments are as in ``pending``."""
+    change = changes.outlasting(pending(engine, task_id, name, series, fields), delay)
+    engine.service(Queued).get().add(change)
 
 
 async def until_safe(run: Run) -> None:

@@ -205,8 +205,7 @@ class TrackStarted(Middleware):
         if is_retry and processing and (run := processing.run):
             options[_PLACE] = run.place.next().to_text()
             keeps_error = journals_unasked(results.backend) or None
-            run_now(run.progress(processing.error, RETRY, history=keeps_error))
-            run.outlast((delay or 0) / 1000)
+            run_now(run.retry_after(processing.error, (delay or 0) / 1000, history=keeps_error))
             return
         # Dramatiq sends a message once more at the end of its delay. Any other is sent anew.
         was_delayed = options.pop(_DELAYED, False)

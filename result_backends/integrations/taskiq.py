@@ -15,7 +15,6 @@ from result_backends._engine.options import CallOptions
 from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, STARTED, SUCCESS, digest
 from result_backends._model.order import Place
 from result_backends._runs.callers import AWAITED, unless_down
-from result_backends._runs.queued import Queued, pending
 from result_backends._runs.run import Role, Run, WriteTerms
 from result_backends._runs.task import current_run, leave_current, make_current
 from result_backends._runtime import clock
@@ -35,6 +34,7 @@ from result_backends.integrations._runs import (
     check_heartbeat,
     check_tracking,
     lease_terms,
+    note_sent,
     tags_in,
     until_safe,
     warn_of_idle_heartbeat,
@@ -299,10 +299,7 @@ class TrackStarted(TaskiqMiddleware):
             place = Place.from_text(str(labels.get(_PLACE)).removeprefix(_owner(task_id)))
             fields = {"tags": tags_in(labels), "queue": labels.get("queue_name")}
             fields["extra"] = {"countdown": str(labels["delay"])} if labels.get("delay") else None
-            change = pending(engine, task_id, message.task_name, place.series, fields)
-            with suppress(TypeError, ValueError):
-                change = changes.outlasting(change, float(labels.get("delay") or 0))
-            engine.service(Queued).get().add(change)
+            note_sent(engine, task_id, message.task_name, place.series, fields, _delay_in(labels))
 
     async def pre_execute(self, message: TaskiqMessage) -> TaskiqMessage:
         """Record the start. If the store is down, the task runs all the same."""
@@ -338,6 +335,12 @@ class TrackStarted(TaskiqMiddleware):
         if run := current_run(message.task_id):
             run.end()
             leave_current(run)
+
+
+def _delay_in(labels: dict[str, Any]) -> float:
+    with suppress(TypeError, ValueError):
+        return float(labels.get("delay") or 0)
+    return 0
 
 
 def _owner(task_id: str) -> str:

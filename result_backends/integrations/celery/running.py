@@ -36,13 +36,14 @@ from result_backends._runtime import clock
 from result_backends.codec.masking import task_arguments
 from result_backends.errors import BackendError
 from result_backends.events import logger
+from result_backends.integrations._runs import seconds_until
 from result_backends.integrations.celery import cancelling, deliveries, hiding, recipes, resuming
 from result_backends.integrations.celery.bodies import Body
 from result_backends.integrations.celery.ending import Ending
 from result_backends.integrations.celery.internals import ignores_result, wrap_function
 from result_backends.integrations.celery.runs import CeleryRun, announce
 from result_backends.integrations.celery.steps import steps_of, stores_no_result
-from result_backends.integrations.celery.translation import is_background, seconds_until
+from result_backends.integrations.celery.translation import is_background
 from result_backends.integrations.celery.workers import shortest_time_limit
 
 _NO_OUTCOME = states.IGNORED, states.REJECTED

@@ -17,7 +17,7 @@ from result_backends._runs import queued
 from result_backends._runs.sending_times import Sending, stores_time
 from result_backends._runtime import clock
 from result_backends._workflows import turns
-from result_backends.integrations._runs import tags_in
+from result_backends.integrations._runs import seconds_until, tags_in
 from result_backends.integrations.celery import deliveries, hiding, lineage, running
 from result_backends.integrations.celery.config import Setup
 from result_backends.integrations.celery.deliveries import Delivery, Sent
@@ -33,7 +33,6 @@ from result_backends.integrations.celery.steps import (
 from result_backends.integrations.celery.translation import (
     Meta,
     our_id,
-    seconds_until,
     workflow_fields,
 )
 from result_backends.integrations.celery.writing import Writing

@@ -6,7 +6,6 @@ from base64 import b64decode
 from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from typing import Any, cast
 
 from celery import exceptions, states
@@ -15,7 +14,6 @@ from kombu.exceptions import EncodeError as KombuEncodeError
 from result_backends._model import LONGEST_ID, Record, check_id
 from result_backends._model.order import END_SEQ, SENDERS_SEQ, START_SEQ
 from result_backends._model.unsent import never_ran
-from result_backends._runtime import clock
 from result_backends.codec.error_data import outline
 from result_backends.codec.exceptions import loaded_class
 from result_backends.codec.jsonable import jsonable
@@ -154,14 +152,6 @@ def celery_result(state: str, value: Any) -> Any:
 def celery_meta(meta: TaskMeta) -> Meta:
     task_id, record, codec, _ = parts_of(meta)
     return meta_of_record(task_id, record, codec)
-
-
-def seconds_until(when: datetime | str | float | None) -> float:
-    """Return the delay of a message or a retry, which has a time or a countdown."""
-    with suppress(TypeError, ValueError, OverflowError):
-        when = datetime.fromisoformat(when) if isinstance(when, str) else when
-        return when.timestamp() - clock.now() / 1e6 if isinstance(when, datetime) else when or 0
-    return 0
 
 
 def is_senders(record: Record) -> bool:

@@ -17,10 +17,9 @@ from procrastinate.exceptions import JobAborted, TaskNotFound
 from procrastinate.jobs import Job, Status
 from procrastinate.manager import JobManager
 
-from result_backends._model import FAILURE, PENDING, RETRY, REVOKED, SUCCESS
-from result_backends._model.order import SENDERS_SEQ, Place
+from result_backends._model import FAILURE, REVOKED, SUCCESS
+from result_backends._model.order import Place
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
-from result_backends._runs.queued import Queued
 from result_backends._runs.run import Role, Run
 from result_backends._runs.task import as_current
 from result_backends.backend import Backend
@@ -28,7 +27,13 @@ from result_backends.errors import TaskStuck
 from result_backends.events import logger
 from result_backends.integrations._backends import Reopen, journals_unasked
 from result_backends.integrations._messages import kept_arguments
-from result_backends.integrations._runs import LostTask, lease_terms, lifetime_past, until_safe
+from result_backends.integrations._runs import (
+    LostTask,
+    lease_terms,
+    note_sent,
+    seconds_until,
+    until_safe,
+)
 from result_backends.integrations.procrastinate.ids import TaskIds
 
 #: A job is sent once and counts all its attempts, so they are one series.
@@ -93,13 +98,10 @@ class RecordingManager(JobManager):
                 may_be_anew, self._last_deferred = job.id <= self._last_deferred, job.id
                 task_id = await self.ids.of(job.id, self.connector, caller, may_be_anew, connection)
                 if self._tracking:
-                    run, due = self._run(task_id, job, 0, fields={"worker": None}), job.scheduled_at
-                    run.extra = {"eta": due.isoformat()} if due else {}
-                    life = lifetime_past(run, PENDING, due)
-                    build = run.prepare(
-                        PENDING, None, if_absent=True, expires=life, seq=SENDERS_SEQ
-                    )
-                    self._engine.service(Queued).get().add(build())
+                    due = job.scheduled_at
+                    fields = {"queue": job.queue, "extra": due and {"eta": due.isoformat()}}
+                    name, delay = job.task_name, seconds_until(due)
+                    note_sent(self._engine, task_id, name, _SERIES, fields, delay)
 
     # Running.
 
@@ -173,10 +175,8 @@ class RecordingManager(JobManager):
     ) -> None:
         if attempt := self._ended.pop(job_id, None):
             with _logging_errors():
-                run, life = attempt.run, lifetime_past(attempt.run, RETRY, retry_at)
-                await run.progress(
-                    attempt.error, RETRY, AWAITED, history=self._history, expires=life
-                )
+                delay = seconds_until(retry_at)
+                await attempt.run.retry_after(attempt.error, delay, AWAITED, self._history)
             await attempt.run.end_now(AWAITED)
         await super().retry_job_by_id_async(job_id, retry_at, *args, **kwargs)
         await self.follow(job_id, AWAITED, retried=attempt is None)
@@ -225,8 +225,7 @@ class RecordingManager(JobManager):
                 error = TaskStuck("the job has failed, and its worker died before it stored why")
                 await lost.look(run, error, caller)
             elif retried and job.status in ("todo", "doing"):
-                life = lifetime_past(run, RETRY, job.scheduled_at)
-                await run.progress(None, RETRY, caller, expires=life)
+                await run.retry_after(None, seconds_until(job.scheduled_at), caller)
 
 
 @contextmanager

@@ -312,6 +312,20 @@ def test_a_rerun_that_starts_in_an_outage_repeats_no_step(queued, own_server):
 
 
 @pytest.mark.slow
+def test_a_rerun_that_ends_in_an_outage_reaches_its_own_record(queued, own_server):
+    server = own_server(Redis())
+    queued.set(RESULT_BACKEND_URL=server.url(), RESULT_BACKEND_OPTIONS={"call_timeout": 1})
+    code = "result = add.enqueue(1, 'x'); work(); act('retry', result.id); show(result.id)"
+    task_id = run(queued, code)
+    with ExitStack() as stack:
+        with server.paused():
+            log = stack.enter_context(queued.running(*WORKER))
+            eventually(lambda: "TypeError" in log.read_text() and "spool" in log.read_text())
+        code = f"meta = get_backend().wait({task_id!r}, 60); show(meta.error_type, meta.attempt)"
+        assert run(queued, code) == ["TypeError", 2]
+
+
+@pytest.mark.slow
 def test_the_dashboard_runs_a_task_again(queued):
     pytest.importorskip("uvicorn")
     import httpx

@@ -24,6 +24,7 @@ from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.queued import Queued
 from result_backends._runtime import clock
 from result_backends.errors import BackendError, UnsupportedOperation
+from result_backends.integrations._runs import seconds_until
 from result_backends.integrations._tenants import tenancy
 
 _LINK, _SHUT, _OPEN = " link", " shut", " open"
@@ -58,12 +59,6 @@ _rerun: ContextVar[_Rerun | None] = ContextVar("result_backends.rerun", default=
 def callers_schema() -> str | None:
     """Return the caller's tenant, or None if the project has one store."""
     return tenancy.current() if tenancy.separates() else None
-
-
-def delay_of(result: Any) -> float:
-    """Return the seconds until a task may start."""
-    run_after = result.task.run_after
-    return max(0.0, run_after.timestamp() - time.time()) if run_after else 0.0
 
 
 def _gate_id(name: str) -> str:
@@ -101,7 +96,9 @@ def store(public: Engine, result: Any, is_immediate: bool) -> Link:
         rerun.new_id, link = result.id, rerun.link
         due = [changes.internal(_gate_id(rerun.name), _OPEN, b"", 1.0)]
     if (link.failure or link.schema) and not is_immediate:
-        life = max(messages.lifetime(public, 0), _SHORTEST_LIFE) + delay_of(result)
+        life = max(messages.lifetime(public, 0), _SHORTEST_LIFE) + max(
+            0, seconds_until(result.task.run_after)
+        )
         due.insert(0, changes.internal(_link_id(result), _LINK, json.dumps(link).encode(), life))
     for change in due:
         with suppress(BackendError):

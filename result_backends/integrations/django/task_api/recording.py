@@ -13,21 +13,20 @@ from typing import Any
 from django.db import connections
 
 from result_backends._actions import reruns
-from result_backends._engine import changes
 from result_backends._engine.engine import Engine
-from result_backends._engine.options import BRIEF, CallOptions
+from result_backends._engine.options import BRIEF, DEFAULT_OPTIONS, CallOptions
 from result_backends._model import FAILURE, REVOKED, SUCCESS, digest
 from result_backends._model.order import Place
-from result_backends._runs import queued
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, Run
-from result_backends._runs.task import Current, RunningTask, current, leave_current
+from result_backends._runs.task import RunningTask, current, leave_current, make_current
+from result_backends._runtime.batching import Batcher, Waiting
 from result_backends._spool import attach_spool, spool_of
 from result_backends.backend import Backend
 from result_backends.errors import BackendError, BackendGetMetaError, RemoteError, TaskRevoked
 from result_backends.events import logger
 from result_backends.integrations._messages import has_credential
-from result_backends.integrations._runs import lease_terms
+from result_backends.integrations._runs import lease_terms, note_sent, seconds_until
 from result_backends.integrations._tenants import tenancy
 from result_backends.integrations.django import project, sandbox, task_api
 from result_backends.integrations.django.task_api import links
@@ -146,13 +145,8 @@ def enqueued(result: Any) -> None:
 
         def store() -> None:
             with _harmless(result):
-                name = result.task.module_path
-                change = queued.pending(engine, link.task_id, name, _series(result), fields)
-                if change.ttl:  # so that the record, and any cancellation, lasts until its turn
-                    ttl = change.ttl + links.delay_of(result)
-                    change = change._replace(record=changes.with_lifetime(change.record, ttl))
-                    change = change._replace(ttl=ttl)
-                engine.service(queued.Queued).get().add(change)
+                name, delay = result.task.module_path, seconds_until(result.task.run_after)
+                note_sent(engine, link.task_id, name, _series(result), fields, delay)
 
         _after_commits(store)
 
@@ -200,8 +194,7 @@ def started(result: Any) -> None:
         is_down = link is None
     run = running.run or Run(_stand_in(), str(result.id), Role.WORKER)
     running.entered, _running[result.id] = run, running
-    task = _Unlinked(run, running) if is_down else RunningTask(run)
-    current.set(Current(task, run, current.get()))
+    make_current(run, _Unlinked(run, running) if is_down else None)
 
 
 def _is_the_one(run: Run, link: links.Link) -> bool:
@@ -254,21 +247,48 @@ def failing_what_is_interrupted() -> Iterator[None]:
 
 
 def _end(running: _Running, state: str, value: Any) -> None:
-    result, run = running.result, running.run
     if running.entered:
         leave_current(running.entered)
-    if run is None:
-        if not (link := _link_of(result)) and tenancy.separates():
-            raise BackendError("the store is down, so its tenant is not known")
-        link = link or links.own(result)
-        run = _new_run(engine_of(link.schema), result, link)
+    result, store = running.result, partial(_store_outcome, running, state, value)
+    if running.run:
+        store(running.run)
+    elif link := _link_of(result):
+        store(_new_run(engine_of(link.schema), result, link))
+    else:
+        engine_of().service(_AfterTheOutage).get().add(result, store)
+        if not tenancy.separates():  # it is most likely no rerun, and the spool outlives us
+            store(_new_run(engine_of(), result, links.own(result)))
+
+
+def _store_outcome(running: _Running, state: str, value: Any, run: Run) -> None:
     try:
-        terms: dict[str, Any] = {"message": _message(running, run) if state == FAILURE else None}
-        if _is_immediate(result):
-            terms["options"] = _without_holding_up(run.engine)
-        run_now(run.finish(state, value, **terms))
+        message = _message(running, run) if state == FAILURE else None
+        is_awaited = _is_immediate(running.result)
+        options = _without_holding_up(run.engine) if is_awaited else DEFAULT_OPTIONS
+        run_now(run.finish(state, value, options=options, message=message))
     finally:
         run_now(run.end_now())
+
+
+class _AfterTheOutage:
+    """Holds the outcomes whose links could not be read, and stores them once those can be."""
+
+    def __init__(self, public: Engine) -> None:
+        self._batcher = Batcher("links", self._store_each)
+
+    def add(self, result: Any, store: Callable[[Run], None]) -> None:
+        self._batcher.add([result, store])
+
+    def _store_each(self, batch: list[Waiting[list[Any]]]) -> bool:
+        for _, item in filter(lambda each: each.item, batch):
+            result, store = item
+            with _harmless(result):
+                if (link := _link_of(result)) is None:
+                    return False
+                if link.failure or link.schema:
+                    store(_new_run(engine_of(link.schema), result, link))
+            item.clear()
+        return True
 
 
 def _without_holding_up(engine: Engine) -> CallOptions:
