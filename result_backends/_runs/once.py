@@ -154,6 +154,7 @@ class _Call:
         self._engine, self._task_id, self._arguments = engine, task_id, arguments
         self._call, self._terms, self._caller = call, terms, caller
         self._deadline = None if terms.timeout is None else monotonic() + terms.timeout
+        self._began_at = clock.monotonic()
         #: The function's value or error. Even a call that loses its claim runs it only once.
         self._outcome: tuple[str, Any] | None = None
 
@@ -282,9 +283,13 @@ class _Call:
         """Store a value and return its record, or an error and raise it. Return None if refused."""
         if state == SUCCESS:
             try:
-                return (await run.write(SUCCESS, value, caller=self._caller)).record
+                record = (await run.write(SUCCESS, value, caller=self._caller)).record
             except EncodeError as error:
                 value = error
+            else:
+                # A tombstone names this process's unanswered writes, which then pass for stored.
+                was_forgotten = self._engine.forgotten.since(self._began_at, self._task_id)
+                return None if was_forgotten else record
         try:
             if not await run.finish(FAILURE, value, self._caller):
                 return None

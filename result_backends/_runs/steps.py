@@ -137,7 +137,11 @@ class Steps:
             StoredStep(self._scope, run.attempt, ended_at, shown, started_at, payload)
         )
         for _ in range(_MOST_TRIES):
-            stored = steps.add(self._engine, self._head or self._look(), key, data, run.fence)
+            try:
+                stored = steps.add(self._engine, self._head or self._look(), key, data, run.fence)
+            except BaseException:
+                self._has_read = False  # the store may have taken it all the same
+                raise
             if stored != data:
                 self._look()
             if stored and isinstance(step := steps.unpack(run.task_id, stored), StoredStep):
