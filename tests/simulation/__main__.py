@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--store", choices=NAMES, default="memory")
     parser.add_argument("--shrink", metavar="PATTERN", help="stop at a violation that starts so")
     parser.add_argument("--excuses", action="store_true", help="print a run for each excuse too")
+    parser.add_argument("--resumes", action="store_true", help="make only runs with once or steps")
     options = parser.parse_args()
     report, started = Report(), time.monotonic()
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -33,6 +34,7 @@ def main():
                     store,
                     options.shrink,
                     shrink=True,
+                    resumes=options.resumes or part % 3 == 1,
                 )
             except RuleBroken as error:
                 sys.exit(str(error))

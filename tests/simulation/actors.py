@@ -28,6 +28,8 @@ class Features:
     switches: tuple[str, ...]
     #: The only moves that whole workers make, or empty for all.
     moves: tuple[str, ...] = ()
+    #: Whether tasks take steps. Only then may ``runners`` be ``once``.
+    resumes: bool = False
 
 
 class Again(Exception):

@@ -22,10 +22,13 @@ from result_backends._engine.layers import offload
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.layers.tiers import Tiers
 from result_backends._engine.store import Fault, Skew
+from result_backends._journal import steps
 from result_backends._model import DELETED, READY_STATES, internal_id
+from result_backends._runs import claiming, once
 from result_backends._runtime import clock, threads
 from result_backends._runtime.inbox import Empty, Inbox
 from result_backends._spool import replay
+from result_backends._waiting import polling, waiting, watcher
 from result_backends.integrations.celery import config
 from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.integrations.celery.translation import celery_meta
@@ -36,6 +39,10 @@ HOT_URL = "memory://hot"
 FORGET_HOLDS_FOR = TOMBSTONE_LIFETIME
 #: The lifetime of a record that expires before the reply to its write arrives.
 AT_ONCE = 0.001
+#: More steps and notes than any record of the simulation has.
+_MOST_STEPS = 1000
+#: The modules that time a wait by the standard library's clock.
+_WAITING = once, polling, waiting, watcher
 
 
 class Sent(NamedTuple):
@@ -104,6 +111,7 @@ def running_in(world, network, model, folder, on_crash):
         for owner, name, simulated, applies in [
             (clock, "now", world.now, is_here),
             (clock, "monotonic", world.monotonic, is_here),
+            *((each, "monotonic", world.monotonic, is_in_a_process) for each in _WAITING),
             (random, "_urandom", world.random.randbytes, is_here),
             (threads.Workers, "submit", lambda workers, job: job(), is_here),
             (clock, "sleep", world.sleep, is_in_a_process),
@@ -120,6 +128,10 @@ def running_in(world, network, model, folder, on_crash):
             replay, "why_too_late", _either(is_in_a_process, why_too_late, replay.why_too_late)
         )
         patch.setattr("result_backends._model.record._tokens", random.Random(0))
+        # Short pauses would spend most of a search on polling. These are exact as floats, since
+        # a read that is rounded to the present moment would repeat for ever while time stands.
+        patch.setattr(watcher, "_FASTEST", 0.25)
+        patch.setattr(watcher, "_SLOWEST", 0.5)
         patch.setattr("os.fsync", lambda descriptor: None)
         no_exit_handler = SimpleNamespace(cancel=lambda: None)
         patch.setattr("multiprocessing.util.Finalize", lambda *args, **kwargs: no_exit_handler)
@@ -128,6 +140,19 @@ def running_in(world, network, model, folder, on_crash):
         patch.setattr(memory, "_named", {})
         patch.setattr(memory.MemoryBackend, "store_name", "simulated")
         patch.setattr(memory.MemoryBackend, "_shareable", True)
+        yield
+
+
+@contextmanager
+def hearing_of_claims(on_claim):
+    """Call ``on_claim`` before each claim that ``once`` tries, as one call may make several."""
+
+    def claim_over(*args, claim=claiming.claim_over):
+        on_claim()
+        return claim(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(claiming, "claim_over", claim_over)
         yield
 
 
@@ -165,6 +190,9 @@ def _watching_logs(on_crash):
 
 class _Remote(Layer):
     """Puts the network between a process and its store, and tells the model what arrives."""
+
+    #: A real store's notices would come in real time, so waiters poll.
+    push = None
 
     def __init__(self, inner, world, network, model):
         super().__init__(inner)
@@ -244,7 +272,25 @@ class _Remote(Layer):
     def journal(self):
         journal = _Routed(self.inner.journal, self._ask)
         journal.append = partial(self._change, "append", self.inner.journal.append)
+        journal.add_step = self._add_step
+        journal.remove_steps = partial(self._change, "removal", self.inner.journal.remove_steps)
         return journal
+
+    def _add_step(self, record, key, data, if_run):
+        journal = self.inner.journal
+        add = partial(journal.add_step, record, key, data, if_run)
+        if not isinstance(step := steps.unpack(record.task_id, data), steps.StoredStep):
+            return self._change(f"note on the steps of {record.task_id}", add)
+        replies = []
+
+        def apply():
+            was_there = key in journal.steps(record, None, _MOST_STEPS)[0]
+            replies.append(add())
+            return replies[-1] == data and not was_there
+
+        land = self._model.sending_step(record.task_id, self._world.thread, apply)
+        self._change(f"step {step.name} for {record.task_id}", land)
+        return replies[-1]
 
     @cached_property
     def groups(self):
@@ -321,6 +367,16 @@ def purge_long_after(backend):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(offload, "_UNUSED_AFTER", -60.0)
         backend.purge_expired()
+
+
+def is_in_memory(task_id):
+    """Return whether the memory store behind any hot tier has a record that has not expired."""
+    return any(each.live(task_id) for key, each in memory._named.items() if "hot" not in str(key))
+
+
+def has_steps_in_memory(task_id):
+    """Return whether a memory store holds any step under this id, whatever its record is."""
+    return any(task_id in each.logs and each.logs[task_id].steps for each in memory._named.values())
 
 
 def left_in_memory():

@@ -16,7 +16,9 @@ from hypothesis.internal.conjecture.providers import HypothesisProvider
 
 from tests.simulation.actors import RUNNERS, Features
 from tests.simulation.fleet import Fleet
-from tests.simulation.moves import CHOICES, OPTIONAL, make_move
+from tests.simulation.moves import CHOICES, MOVES, OPTIONAL, make_move
+from tests.simulation.resuming import ONCE, Resuming
+from tests.simulation.resuming_moves import RESUMING_MOVES
 from tests.simulation.simulation import MEMORY, PROCESSES, Simulation
 
 _RULES_IN_A_RUN = 30
@@ -109,7 +111,11 @@ class Machine(stateful.RuleBasedStateMachine):
     def boot(self, features, left_out):
         self._left_out = left_out
         features = replace(features, **self._fixed)
-        if features.runners != FLEET:
+        if features.resumes:
+            takes_no_steps = features.runners in (FLEET, ("plain",))
+            runners = ONCE if takes_no_steps else features.runners
+            self._sim = Resuming(replace(features, runners=runners), self._store)
+        elif features.runners != FLEET:
             self._sim = Simulation(features, self._store)
         elif self._store.contents:
             self._sim = Fleet(features, self._store)
@@ -125,7 +131,8 @@ class Machine(stateful.RuleBasedStateMachine):
                 if isinstance(self._sim, Fleet):
                     self._steps += self._sim.make_move(dice)
                 else:
-                    self._steps += make_move(self._sim, dice, self._left_out)
+                    choice = RESUMING_MOVES if self._sim.features.resumes else MOVES
+                    self._steps += make_move(self._sim, dice, self._left_out, choice)
 
     def teardown(self):
         if (sim := self._sim) is None:

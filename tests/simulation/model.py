@@ -15,7 +15,8 @@ from tests.simulation.internals import FORGET_HOLDS_FOR
 from tests.simulation.network import ATTEMPT_TIMEOUT
 from tests.simulation.world import Process
 
-TASK_IDS = tuple("abcdef")
+#: Each is also the id of a key of a function under ``once``.
+TASK_IDS = tuple(f"job:{key}" for key in "abcdef")
 LEASE = 6.0
 _OUTCOMES = "SUCCESS", "FAILURE"
 _READY = *_OUTCOMES, "REVOKED"
@@ -55,6 +56,16 @@ RULES = {
     "ends": "Every task of a workflow ends, whichever workers die.",
     "view": "Celery sees no STARTED that it has not asked for.",
     "sender": "A sender never waits for the store.",
+    "step replay": "A stored step is never called again while its task's record lasts.",
+    "step value": "All attempts get one value for a step.",
+    "step stored": "A step that was not stored never counts as done.",
+    "step fence": "A run that has lost its claim stores no step.",
+    "step end": "Nothing of a task's steps is left after a forget, expiry or the end of a use.",
+    "key value": "A caller of a key gets the one value that its record had during the call.",
+    "key error": "A caller of a key gets no error from before its call.",
+    "key fence": "A runner's late value reaches nobody once another has run.",
+    "key call": "One call runs the function at most once.",
+    "key conflict": "Other arguments get KeyConflict while the record lasts, and no others do.",
     "crash": "No thread raises an unexpected error, or hangs.",
 }
 #: What the library cannot promise. The model lets these cases pass, and counts them.
@@ -71,6 +82,11 @@ EXCUSES = {
     "unknown run": "A worker died before the store knew of it, its task's start or its task's end.",
     "expired": "An outcome's lifetime ended before it could be delivered.",
     "late delete": "A hot tier kept its copy, having heard nothing of a delete that landed late.",
+    "gone anyway": "An operator's unanswered delete counted as done, as its record had gone.",
+    "skewed expiry": "A run took its record's expiry for a forget, by its writer's wrong clock.",
+    "raced step": "A step was called again, as another run stored it after this one had looked.",
+    "unnoticed forget": "A run with no claim stored a step in the record that followed a forget.",
+    "second claim": "A runner stored its late value under a new claim, as its successor had none.",
     "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",
 }
 
@@ -282,7 +298,9 @@ class Model:
         """Hear what a run has learnt from ``cancelled``."""
         expired = not self._is_healthy(run, run.began_at) and run.claims
         if not (run.disturbed or expired):
-            self.check("healthy", not cancelled, f"{run.name} was told to stop, for no reason")
+            is_gone = None in self._history[run.task_id][-2:] and any(self._features.skews)
+            text = f"{run.name} was told to stop, for no reason"
+            self.check("healthy", not cancelled, text, is_gone and "skewed expiry")
 
     def swept(self, act):
         """Count the healthy runs that a sweep has passed over."""
@@ -351,6 +369,10 @@ class Model:
             return accepted
 
         return land
+
+    def sending_step(self, task_id, thread, apply):
+        """Hear that a step leaves a thread. Return what applies it, and judges the result."""
+        raise NotImplementedError("only the runs of resuming.py take steps")
 
     def _check_own_forget(self, process, task_id, copy):
         excuse = None
@@ -470,9 +492,9 @@ class Model:
         if not (new.act and new.act.kind.endswith("action")):
             return
         if new.act.kind == "forget action" and new.state == "REVOKED":
-            self.check(
-                "action", new.act in self._first_deletes and not old, f"{new} replaced {old}"
-            )
+            was_in_doubt = not old and new.act.process.hindered_until >= new.act.began_at
+            holds = new.act in self._first_deletes and not old
+            self.check("action", holds, f"{new} replaced {old}", was_in_doubt and "gone anyway")
             return
         seen = new.act.seen
         holds, excuse = old is seen, None
@@ -553,6 +575,8 @@ class Model:
         first = writes[0]
         if self._is_final(writes[-1]):
             return True
+        if outcome.run.child and writes[-1].state == "REVOKED":  # a loss hides no cancellation
+            return True
         # Celery's PENDING names its sending. A plain one may be the outcome's own, stored late.
         is_waiting = all(not write.run and write.state == "PENDING" for write in writes)
         may_be_own = is_waiting and "celery" not in self._features.runners
@@ -602,6 +626,8 @@ class Model:
     def _was_stopped(self, run):
         """Return whether a run has stopped when it was cancelled, or an operator has deleted it."""
         acts = [w.act for w in self._history[run.task_id] if w and w.act and w.state == "REVOKED"]
+        if run.kind not in ("celery", "report"):
+            return any(act.kind == "forget action" for act in acts)
         is_final = "REVOKED" in self._features.final_states  # so its own REVOKED is refused
         return any(is_final or act is run or act.kind == "forget action" for act in acts)
 
@@ -612,7 +638,7 @@ class Model:
                 continue
             has_expired = run.outcome_at + self._expires < self._world.time
             was_fenced = run.claims and (run.disturbed or not self.holds_record(run))
-            was_fenced |= run.kind in ("celery", "report") and self._was_stopped(run)
+            was_fenced |= run.kind != "plain" and self._was_stopped(run)
             rule, text = run.refusal or ("arrives", f"the outcome of {run.name} never arrived")
             excuse = has_expired and not run.refusal and "expired"
             self.check(rule, run.accounted_for or was_fenced, text, excuse)

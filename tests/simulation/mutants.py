@@ -1,6 +1,7 @@
 """Faults to put into the library, which prove that the simulation can find them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from result_backends._actions import reruns
@@ -10,17 +11,22 @@ from result_backends._engine.layers.offload import Offload
 from result_backends._engine.layers.tiers import Tiers
 from result_backends._engine.layers.timing import Timing
 from result_backends._engine.store import Skew
+from result_backends._journal import steps
 from result_backends._model import Change, RunInfo, change
+from result_backends._runs import once
 from result_backends._runs.leases import SignOfLife
 from result_backends._runs.run import Run
+from result_backends._runs.steps import Steps
 from result_backends._spool import order, replay
 from result_backends._spool.folder import Folder
 from result_backends._spool.service import Spool
+from result_backends.errors import BackendError
 from result_backends.integrations.celery import aftermath, deliveries, rerunning, sequels
 from result_backends.integrations.celery.chords import Chord
 from result_backends.integrations.celery.relay import Relay
 from result_backends.integrations.celery.running import Running
 from result_backends.integrations.celery.runs import CeleryRun
+from result_backends.stores import memory
 from result_backends.stores.memory import MemoryBackend
 from tests.simulation import fleet_workers
 
@@ -142,7 +148,7 @@ def a_sign_of_life_never_expires(patch):
 
 @_leads_to("fence: ", runners=("claim",))
 def a_claim_has_no_fence(patch):
-    patch.setattr(Run, "_fence", None)
+    patch.setattr(Run, "fence", None)
 
 
 @_leads_to("healthy: TaskStuck", runners=("claim",))
@@ -164,6 +170,110 @@ def the_spool_writes_nothing(patch):
 @_leads_to("action: ", runners=("tracker",))
 def an_action_takes_whatever_is_there(patch):
     patch.setattr(Operator, "_changed", lambda *args: set())
+
+
+def _in_steps_leads_to(violation, runner="claim", final_states=("SUCCESS",)):
+    return _leads_to(violation, resumes=True, runners=(runner,), final_states=final_states)
+
+
+@_in_steps_leads_to("step replay: ")
+def no_run_reads_the_steps(patch):
+    patch.setattr(Steps, "_read", lambda *args: {})
+
+
+@_in_steps_leads_to("step replay: ")
+def a_step_in_doubt_counts_as_absent(patch):
+    def store(self, *args, store=Steps._store):
+        try:
+            return store(self, *args)
+        finally:
+            self._has_read = True
+
+    patch.setattr(Steps, "_store", store)
+
+
+@_in_steps_leads_to("step value: ", "tracker")
+def the_last_value_of_a_step_wins(patch):
+    add = memory._Tables.add_step
+
+    def overwrite(tables, record, key, data, if_run):
+        tables.remove_steps(record, [key])
+        return add(tables, record, key, data, if_run)
+
+    patch.setattr(memory._Tables, "add_step", overwrite)
+
+
+@_in_steps_leads_to("step stored: ")
+def a_step_is_done_though_the_store_fails(patch):
+    def add(engine, record, key, data, if_run, add=steps.add):
+        with suppress(BackendError):
+            return add(engine, record, key, data, if_run) or data
+        return data
+
+    patch.setattr(steps, "add", add)
+
+
+@_in_steps_leads_to("step fence: ")
+def a_step_has_no_fence(patch):
+    add = steps.add
+    patch.setattr(steps, "add", lambda *args: add(*args[:-1], None))
+
+
+@_in_steps_leads_to("step end: steps outlived a forget")
+def forget_leaves_the_steps(patch):
+    def write(tables, change, write=memory._Tables.write):
+        logs, is_accepted = dict(tables.logs), write(tables, change)
+        tables.logs = logs | tables.logs
+        return is_accepted
+
+    patch.setattr(memory._Tables, "write", write)
+
+
+@_leads_to("step end: .* of an earlier use", resumes=True, runners=("claim",), expires=20)
+def steps_belong_to_an_id(patch):
+    def log(tables, record):
+        return tables.logs.get(record.task_id) or memory._Log(record.first_token)
+
+    patch.setattr(memory._Tables, "_log", log)
+
+
+@_in_steps_leads_to("step end: .* of an earlier use", final_states=())
+def a_success_leaves_its_steps_to_the_next_use(patch):
+    patch.setattr("result_backends._runs.steps._ends_a_use", lambda change: False)
+
+
+@_in_steps_leads_to("key value: .* second value", "once", ())
+def a_value_gives_way_to_the_next_call(patch):
+    patch.setattr(once, "_FINAL", frozenset())
+    patch.setattr(once, "_OPTIONS", once.CallOptions(final_states=frozenset()))
+
+
+@_in_steps_leads_to("key fence: .* which was refused", "once")
+def a_runner_keeps_its_late_value(patch):
+    async def store(call, run, state, value, store=once._Call._store):
+        stored = await store(call, run, state, value)
+        return stored or (state == "SUCCESS" and run.prepare(state, value)().record)
+
+    patch.setattr(once._Call, "_store", store)
+
+
+@_in_steps_leads_to("key call: ", "once")
+def each_claim_runs_the_function(patch):
+    def run_over(call, old, run_over=once._Call._run_over):
+        call._outcome = None
+        return run_over(call, old)
+
+    patch.setattr(once._Call, "_run_over", run_over)
+
+
+@_in_steps_leads_to("key error: ", "once")
+def a_failure_stays(patch):
+    patch.setattr(once, "_FINAL", frozenset(_ALL_FINAL))
+
+
+@_in_steps_leads_to("key conflict: ", "once")
+def all_arguments_are_alike(patch):
+    patch.setattr(once, "fingerprint", lambda *args: "alike")
 
 
 def _in_a_fleet_leads_to(violation, *moves):

@@ -43,6 +43,8 @@ MEMORY = Store(lambda folder: "memory://store", internals.left_in_memory)
 
 
 class Simulation:
+    _actor_class = Actor
+
     def __init__(self, features, store=MEMORY):
         self.features, self._store = features, store
         #: What has happened, in words, and how often each kind of thing has.
@@ -97,7 +99,8 @@ class Simulation:
         return settings
 
     def _boot(self, process):
-        actor = self.actors[process.name] = Actor(process, self.world, self.model, self.features)
+        actor = self._actor_class(process, self.world, self.model, self.features)
+        self.actors[process.name] = actor
         spool = {"off": False, "named": self._folder / process.name, "default": None}
         settings = {**self._settings(), "spool": spool[self.features.spool]}
 

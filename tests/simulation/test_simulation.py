@@ -11,6 +11,7 @@ pytest.importorskip("greenlet")
 from tests.simulation.machine import FLEET, Report, RuleBroken, search
 from tests.simulation.model import RULES
 from tests.simulation.mutants import MUTANTS
+from tests.simulation.resuming import ONCE
 from tests.simulation.stores import SERVERS, open_store
 
 ANY_VIOLATION = "."
@@ -36,12 +37,30 @@ def test_no_rule_is_broken_by_whole_workers():
     assert rules_met(report) >= {"cancel", "ends", "arrives", "healthy", "view", "sender", "expiry"}
 
 
+def test_no_rule_is_broken_by_steps():
+    report = search(seed=0, runs=10, report=Report(), stop_at=ANY_VIOLATION, resumes=True)
+    assert rules_met(report) >= {rule for rule in RULES if rule.startswith("step ")}
+
+
+def test_no_rule_is_broken_by_once():
+    report = search(0, 8, Report(), stop_at=ANY_VIOLATION, resumes=True, runners=ONCE)
+    assert rules_met(report) >= {rule for rule in RULES if rule.startswith("key ")}
+
+
 @pytest.mark.parametrize("name", [slow_if(name in SERVERS, name) for name in ("sqlite", *SERVERS)])
 def test_no_rule_is_broken_on_a_real_store(name):
     with ExitStack() as stack:
         store = open_store(name, stack)
         report = search(seed=0, runs=8, report=Report(), store=store, stop_at=ANY_VIOLATION)
     assert rules_met(report) >= {"final", "arrives", "run-order", "read"}
+
+
+@pytest.mark.parametrize("name", [slow_if(name in SERVERS, name) for name in ("sqlite", *SERVERS)])
+def test_no_rule_is_broken_by_steps_or_once_on_a_real_store(name):
+    with ExitStack() as stack:
+        store = open_store(name, stack)
+        report = search(1, 3, Report(), store, ANY_VIOLATION, resumes=True, runners=ONCE)
+    assert rules_met(report) >= {"step value", "step stored", "key value"}
 
 
 @pytest.mark.timeout(600)
