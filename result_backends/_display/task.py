@@ -18,7 +18,7 @@ from result_backends.meta import TaskMeta, decoded, parts_of
 
 #: Keys of ``extra`` that have a place of their own, or are bookkeeping.
 _NOT_LISTED = {"args", "kwargs", "worker", "queue", "attempt", "retries", "rerun", "children"}
-_NOT_LISTED |= {MASKED_ARGS, "fingerprint"}
+_NOT_LISTED |= {MASKED_ARGS}
 
 
 def share_done(progress: Any) -> float | None:

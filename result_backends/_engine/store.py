@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from result_backends._model import Change, NewEntry, Query, Record
+from result_backends._model import Change, NewEntry, NewStep, Query, Record
 from result_backends._model.search import Finder
 
 
@@ -164,11 +164,14 @@ class Journal(Protocol):
     def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
         """Remove these entries, whose data is left out. The others keep their numbers."""
 
-    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
-        """Add a step durably, unless there is one. Return the data under that key, if any.
+    def add_step(self, record: Record, step: NewStep) -> bytes | None:
+        """Add a step durably, unless there is one. Return the data under its key, if any.
 
-        It is refused unless the live record has this ``first_token``, and any run ``if_run``.
+        It is refused unless the live record has this ``first_token``, and ``step.is_taken_by`` it.
         """
+
+    def find_step(self, record: Record, key: int) -> tuple[bool, bytes | None]:
+        """Return whether the record is live and has the same ``token``, and any such step."""
 
     def steps(self, record: Record, cursor: Any, most: int) -> tuple[Mapping[int, bytes], Any]:
         """Return about so many steps by key, and the next cursor. None starts and ends."""

@@ -11,7 +11,7 @@ import msgpack
 from result_backends._engine.engine import Engine
 from result_backends._engine.requests import SingleStep
 from result_backends._journal.journal import FIRST_PAGE, journal_of, next_page_size
-from result_backends._model import Record, digest
+from result_backends._model import NewStep, Record, digest
 from result_backends.errors import BackendError, BackendStoreError, DecodeError
 
 
@@ -85,11 +85,8 @@ def read(engine: Engine, record: Record, operation: str) -> dict[int, bytes]:
 
 
 class _Add(SingleStep[bytes | None]):
-    def __init__(
-        self, engine: Engine, record: Record, key: int, data: bytes, if_run: int | None
-    ) -> None:
-        add_step = partial(journal_of(engine).add_step, record, key, data, if_run)
-        super().__init__(engine, "step", add_step)
+    def __init__(self, engine: Engine, record: Record, step: NewStep) -> None:
+        super().__init__(engine, "step", partial(journal_of(engine).add_step, record, step))
         self._task_id = record.task_id
 
     def error(self, reason: str) -> BackendError:
@@ -98,6 +95,6 @@ class _Add(SingleStep[bytes | None]):
         return error
 
 
-def add(engine: Engine, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+def add(engine: Engine, record: Record, step: NewStep) -> bytes | None:
     """Add a step as ``Journal.add_step`` does, with retries."""
-    return engine.finish(_Add(engine, record, key, data, if_run))
+    return engine.finish(_Add(engine, record, step))

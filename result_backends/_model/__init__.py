@@ -1,6 +1,13 @@
 """The plain data that every part shares: states, records, changes and searches."""
 
-from result_backends._model.change import CLOSED_STATES, Change, NewEntry, is_of_run, takes_items
+from result_backends._model.change import (
+    CLOSED_STATES,
+    Change,
+    NewEntry,
+    NewStep,
+    is_of_run,
+    takes_items,
+)
 from result_backends._model.checks import (
     LONGEST_FIELD,
     LONGEST_ID,
@@ -103,6 +110,7 @@ __all__ = [
     "UNREADABLE",
     "Change",
     "NewEntry",
+    "NewStep",
     "Query",
     "Record",
     "RunInfo",

@@ -33,6 +33,21 @@ class NewEntry(NamedTuple):
     limit: int
 
 
+class NewStep(NamedTuple):
+    """A step that is to be added to a task's journal."""
+
+    key: int
+    #: A store never looks inside.
+    data: bytes
+    #: The run and the state that the record must have, where they are given.
+    if_run: int | None = None
+    if_state: str | None = None
+
+    def is_taken_by(self, record: Record) -> bool:
+        is_fenced = self.if_run is not None and not is_of_run(record, self.if_run)
+        return not is_fenced and self.if_state in (None, record.state)
+
+
 class Change(NamedTuple):
     """One guarded write. A store must do, in one atomic step, what ``apply`` does."""
 

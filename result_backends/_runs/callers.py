@@ -6,6 +6,7 @@ A run's steps are coroutines, so that they are written once. With ``AWAITED``, a
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -37,6 +38,9 @@ class Caller(Protocol):
     async def call(self, engine: Engine, work: Callable[[], T]) -> T:
         """Do any other work that blocks."""
 
+    async def to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """Finish the work even if the caller is cancelled, and only then pass that on."""
+
 
 class _Blocking:
     async def write(
@@ -54,6 +58,9 @@ class _Blocking:
 
     async def call(self, engine: Engine, work: Callable[[], T]) -> T:
         return work()
+
+    async def to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
+        return await work
 
 
 class _Awaited:
@@ -73,6 +80,17 @@ class _Awaited:
 
     async def call(self, engine: Engine, work: Callable[[], T]) -> T:
         return await engine.service(Dispatcher).get().whole(engine, work)
+
+    async def to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
+        task, cancellation = asyncio.ensure_future(work), None
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as exc:
+                cancellation = exc
+        if cancellation:
+            raise cancellation from None if task.cancelled() else task.exception()
+        return task.result()
 
 
 BLOCKING: Caller = _Blocking()

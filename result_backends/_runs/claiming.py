@@ -98,6 +98,7 @@ def _start_over(run: Run, lease: HeldLease, old: Record | None, asked_at: float)
     start = changes.if_unchanged(run.prepare(STARTED, None, starts=True)(), old)
     if result := run.engine.write(start, "claim"):
         run.accepted(start, result)
+        run.new_record = None if old else start.record
     return bool(result)
 
 

@@ -30,11 +30,12 @@ from result_backends._runs import claiming
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, leases_of, time_to_renew
 from result_backends._runs.run import Role, Run
-from result_backends._runs.steps import value_of
+from result_backends._runs.steps import blocking_value
 from result_backends._runs.task import as_current
 from result_backends._runtime import clock
 from result_backends._waiting import awaiting, waiting
 from result_backends.codec.fingerprints import fingerprint
+from result_backends.codec.masking import DIGEST
 from result_backends.errors import (
     BackendError,
     EncodeError,
@@ -49,8 +50,6 @@ from result_backends.retry.policy import check_function, is_async, name_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: The item of ``extra`` that tells one call's arguments from another's.
-FINGERPRINT = "fingerprint"
 #: Whatever the settings say, a value stays and a failure may be run again.
 _FINAL = frozenset({SUCCESS, REVOKED})
 _OPTIONS = CallOptions(final_states=_FINAL)
@@ -58,6 +57,8 @@ _OPTIONS = CallOptions(final_states=_FINAL)
 _LOOK_EVERY = 2.0
 #: The seconds that a look at the store has, however near the caller's timeout is.
 _SHORTEST_LOOK = 1.0
+#: A call whose function is stopped this often by the loss of its claim gives up.
+_MOST_RUNS = 3
 
 #: The runs that this thread or coroutine is inside.
 _enclosing: ContextVar[tuple[Run, ...]] = ContextVar("result_backends.once", default=())
@@ -110,13 +111,14 @@ def decorate(get_engine: Callable[[], Engine], terms: Terms, fun: F) -> F:
     signature, name = inspect.signature(fun), terms.name or name_of(fun)
     if name.endswith("<lambda>"):
         raise TypeError("a lambda has no name to tell its keys from another's; give once a name=")
+    key_of = _caller_of(terms.key, signature)
 
     def begin(caller: Caller, args: Any, kwargs: Any) -> _Call:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        task_id = _task_id(name, terms.key(*bound.args, **bound.kwargs))
+        task_id = _task_id(name, key_of(bound))
         engine, call = get_engine().using(_OPTIONS), partial(fun, *args, **kwargs)
-        arguments = fingerprint(task_id, bound.arguments)
+        arguments = fingerprint(task_id, bound)
         return _Call(engine, task_id, arguments, call, terms._replace(name=name), caller)
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
@@ -126,6 +128,26 @@ def decorate(get_engine: Callable[[], Engine], terms: Terms, fun: F) -> F:
         return await begin(AWAITED, args, kwargs).value()
 
     return cast("F", wraps(fun)(awaited if is_async(fun) else blocking))
+
+
+def _caller_of(
+    key: Callable[..., object], of_fun: inspect.Signature
+) -> Callable[[inspect.BoundArguments], object]:
+    """Return what gives ``key`` its arguments: by name if it has only the function's names."""
+    own: list[inspect.Parameter] = []
+    with suppress(ValueError):  # a built-in has no signature
+        own += inspect.signature(key).parameters.values()
+    names = [each.name for each in own if each.kind is not each.VAR_KEYWORD]
+    takes_more = len(names) < len(own)
+    by_place = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL
+    if not own or set(names) - set(of_fun.parameters) or any(p.kind in by_place for p in own):
+        return lambda call: key(*call.args, **call.kwargs)
+
+    def by_name(call: inspect.BoundArguments) -> object:
+        given = {**call.arguments, **call.kwargs}
+        return key(**(given if takes_more else {name: given[name] for name in names}))
+
+    return by_name
 
 
 def _task_id(name: str, key: object) -> str:
@@ -155,8 +177,9 @@ class _Call:
         self._call, self._terms, self._caller = call, terms, caller
         self._deadline = None if terms.timeout is None else monotonic() + terms.timeout
         self._began_at = clock.monotonic()
-        #: The function's value or error. Even a call that loses its claim runs it only once.
+        #: The function's value or error. A call that loses its claim does not work that out again.
         self._outcome: tuple[str, Any] | None = None
+        self._runs = 0
 
     async def value(self) -> Any:
         self._refuse_recursion()
@@ -168,7 +191,7 @@ class _Call:
             has_failed = meta.status == FAILURE and meta.error_type != TaskStuck.__name__
             if meta.status in _FINAL or (is_news and has_failed):
                 return meta.unwrap(self._terms.returns)
-            if record is None and self._outcome:
+            if record is None and self._runs:
                 raise TaskRevoked(f"task {self._task_id!r} was forgotten while it ran")
             if await self._caller.call(self._engine, partial(self._is_held, record)):
                 record = await self._wait(record)
@@ -192,8 +215,8 @@ class _Call:
     def _checked(self, record: Record | None) -> TaskMeta:
         """Return the record's meta, or raise if it is damaged or that of other arguments."""
         meta = self._engine.meta(self._task_id, record)
-        own = self._engine.codec.redacted(FINGERPRINT, self._arguments)
-        if meta.extra.get(FINGERPRINT, own) != own:
+        own = self._engine.codec.redacted(DIGEST, self._arguments)
+        if meta.extra.get(DIGEST, own) != own:
             raise KeyConflict(
                 f"{self._task_id!r} has been called with other arguments. Use another key, or "
                 "forget that task."
@@ -218,9 +241,7 @@ class _Call:
     def _is_held(self, record: Record | None) -> bool:
         """Return whether the task's runner lives, or may do so for all that the store can show."""
         try:
-            lease = leases_of(self._in_time(), "once", [record] if record else []).get(
-                self._task_id
-            )
+            lease = record and leases_of(self._in_time(), "once", [record]).get(self._task_id)
         except BackendError as error:
             if error.transient:
                 return True
@@ -265,17 +286,22 @@ class _Call:
             self._task_id,
             Role.CLAIM,
             name=terms.name,
-            extra={FINGERPRINT: self._arguments},
+            extra={DIGEST: self._arguments},
             lease=terms.lease,
             expires=terms.expires,
         )
-        if not await caller.call(self._engine, partial(claiming.claim_over, run, old)):
-            return None
-        assert run.lease
-        run.lease.keep()
+        claim = partial(claiming.claim_over, run, old)
         try:
-            self._outcome = self._outcome or await self._call_as(run)
-            return await self._store(run, *self._outcome)
+            if not await caller.to_the_end(caller.call(self._engine, claim)):
+                return None
+            assert run.lease
+            run.lease.keep()
+            state, value = self._outcome or await self._call_as(run)
+            # An error that only tells of the lost claim is no outcome. The steps go on later.
+            if state == FAILURE and run.standing.was_told and self._runs < _MOST_RUNS:
+                return None
+            self._outcome = state, value
+            return await caller.to_the_end(self._store(run, state, value))
         finally:
             await run.end_now(caller)
 
@@ -298,10 +324,13 @@ class _Call:
         raise value
 
     async def _call_as(self, run: Run) -> tuple[str, Any]:
-        token = _enclosing.set((*_enclosing.get(), run))
+        token, call = _enclosing.set((*_enclosing.get(), run)), self._call
+        self._runs += 1
         try:
             with as_current(run):
-                return SUCCESS, await value_of(self._call, self._caller, "make it an async def")
+                if self._caller is BLOCKING:
+                    return SUCCESS, blocking_value(call, "make it an async def")
+                return SUCCESS, await call()
         except Exception as error:
             return FAILURE, error
         finally:

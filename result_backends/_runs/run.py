@@ -136,6 +136,8 @@ class Run:
         #: It is None until the task takes a step. Only runs with one scope share their steps.
         self.steps: StepsTaken | None = None
         self.step_scope = f"series {self.place.series}" if shares_id else ""
+        #: The record as its claim has created it, if it has. That one has no steps yet.
+        self.new_record: Record | None = None
         self._expires = expires
         self._name = name and name[:LONGEST_ID]
         #: The name that its record has, if that is known.

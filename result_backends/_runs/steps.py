@@ -4,28 +4,42 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
+from result_backends._groups.keys import set_lifetime
 from result_backends._journal import steps
 from result_backends._journal.journal import journal_of
 from result_backends._journal.steps import End, Fact, Replays, StoredStep
-from result_backends._model import LONGEST_ID, SUCCESS, Change, Record, check_text, new_token
+from result_backends._model import (
+    LONGEST_ID,
+    SUCCESS,
+    Change,
+    NewStep,
+    Record,
+    check_text,
+    new_token,
+    time_to_live,
+)
 from result_backends._model.past import token_mark
 from result_backends._runs.callers import BLOCKING, Caller, call_unless_down
 from result_backends._runs.run import Run
 from result_backends._runtime import clock
 from result_backends.errors import BackendError, BackendStoreError, ResultTooLarge, TaskRevoked
-from result_backends.retry.policy import check_function, is_async, name_of, settled
+from result_backends.retry.policy import check_function, is_async, name_of
 
 _LARGEST_VALUE = 2**20
 #: Microseconds after which another use of a shared id counts as over, though it never succeeded.
 _ABANDONED_AFTER = 7 * 86400 * 10**6
 #: A record that is replaced under this many tries takes no step.
 _MOST_TRIES = 3
+#: A step that follows another within these seconds, and sooner than the store took to answer, is
+#: called without asking again. No cancellation can be sent and answered in less time.
+_SURE_FOR = 0.00015
 
 
 async def perform(
@@ -47,12 +61,16 @@ class Steps:
         self._run, self._engine, self._scope = run, run.engine, run.step_scope
         #: Each stored step's payload by its key.
         self._stored: dict[int, bytes] = {}
-        self._has_read = False
         #: The steps that each attempt has begun, and has not failed.
         self._begun: dict[tuple[int, int], object] = {}
+        #: The steps that have raised. The store may have taken one all the same.
+        self._failed: set[int] = set()
         #: The keys that have been replayed since the store was last told.
         self._replayed: list[int] = []
-        self._head: Record | None = None
+        #: The task's head as it was last read. It is None until its steps have been.
+        self._head = run.new_record
+        #: Until then, by ``clock.monotonic``, the store's last answer is as good as a new one.
+        self._sure_until = -math.inf
 
     async def perform(self, name: str, call: partial[Any], caller: Caller) -> Any:
         run, key = self._run, steps.key_of(self._scope, name)
@@ -63,19 +81,37 @@ class Steps:
             )
         try:
             self._stop_if_lost()
-            prepare = partial(self._prepare, key)
-            payload = self._stored.get(key) or await caller.call(self._engine, prepare)
+            payload = self._stored.get(key)
+            is_sure = clock.monotonic() < self._sure_until and key not in self._failed
+            if not payload and (self._replayed or not is_sure):
+                payload = await caller.call(self._engine, partial(self._prepare, key))
             if payload:
                 self._replayed.append(key)
             else:
-                started_at = clock.now()
-                value = await value_of(call, caller, "await step_async instead")
-                store = partial(self._store, key, name, started_at, value)
-                payload = await caller.call(self._engine, store)
+                store = partial(self._store, key, name, clock.now())
+                payload = await self._call_and_store(call, store, caller)
             return self._engine.codec.result(run.task_id, payload)
         except BaseException:
+            self._failed.add(key)
             del self._begun[use]
             raise
+
+    async def _call_and_store(
+        self, call: partial[Any], store: Callable[[object], bytes], caller: Caller
+    ) -> bytes:
+        """Return the step's payload. No cancellation comes between a value and its storing."""
+        if caller is BLOCKING:
+            return store(blocking_value(call, "await step_async instead"))
+
+        def on_a_thread() -> Any:  # which nothing can stop
+            return value if inspect.isawaitable(value := call()) else store(value)
+
+        result = (
+            call() if is_async(call) else await caller.to_the_end(asyncio.to_thread(on_a_thread))
+        )
+        if isinstance(result, bytes):
+            return result
+        return await caller.to_the_end(caller.call(self._engine, partial(store, await result)))
 
     def _stop_if_lost(self) -> None:
         if self._run.standing.tell(self._run.standing.is_lost):
@@ -91,20 +127,31 @@ class Steps:
             head = run.standing.read("step", DEFAULT_OPTIONS)
             self._stop_if_lost()
             if head:
-                self._head = head
                 return head
             run.make_record()
         raise BackendStoreError(run.task_id, "step", "the store refuses to make its task's record")
 
     def _prepare(self, key: int) -> bytes | None:
         """Return a step's payload, or else None once the store has shown that it may be called."""
-        head = self._look()
-        if not self._has_read:
+        if self._head is None:
+            head = self._look()
             self._stored |= self._read(head)
-            self._has_read = True
+            self._head = head
+        else:
+            find = journal_of(self._engine).find_step
+            is_unchanged, data = self._engine.run("step", find, self._head, key)
+            if not is_unchanged:
+                self._head = self._look()
+            if data:  # another delivery has stored it, or a call that had no answer
+                self._keep(key, data)
         if (payload := self._stored.get(key)) is None:
             self._note_replays(DEFAULT_OPTIONS)
         return payload
+
+    def _keep(self, key: int, data: bytes) -> bytes:
+        step = steps.unpack(self._run.task_id, data)
+        assert isinstance(step, StoredStep)
+        return self._stored.setdefault(key, step.payload)
 
     def _read(self, head: Record) -> dict[int, bytes]:
         """Return the steps to replay, and remove those of the id's earlier uses."""
@@ -136,17 +183,34 @@ class Steps:
         data = steps.pack(
             StoredStep(self._scope, run.attempt, ended_at, shown, started_at, payload)
         )
+        self._keep_record_alive()
+        return self._keep(key, self._add(key, data))
+
+    def _add(self, key: int, data: bytes) -> bytes:
+        """Return the data that the store has for this step. A cancelled worker's is stored too."""
+        run = self._run
         for _ in range(_MOST_TRIES):
-            try:
-                stored = steps.add(self._engine, self._head or self._look(), key, data, run.fence)
-            except BaseException:
-                self._has_read = False  # the store may have taken it all the same
-                raise
-            if stored != data:
-                self._look()
-            if stored and isinstance(step := steps.unpack(run.task_id, stored), StoredStep):
-                return self._stored.setdefault(key, step.payload)
-        raise BackendStoreError(run.task_id, "step", "its task's record keeps being replaced")
+            head, asked_at = self._head or self._look(), clock.monotonic()
+            # Either guard shows a cancellation, so the next step need not ask.
+            step = NewStep(key, data, run.fence, None if run.fence else head.state)
+            if (stored := steps.add(self._engine, head, step)) == data:
+                now = clock.monotonic()
+                self._sure_until = now + min(now - asked_at, _SURE_FOR)
+                return data
+            new = run.standing.read("step", DEFAULT_OPTIONS)
+            is_same_task = new and new.first_token == head.first_token
+            self._head = new if is_same_task and not run.fence else self._look()
+            if stored:
+                return stored
+        raise BackendStoreError(run.task_id, "step", "its task's record keeps changing")
+
+    def _keep_record_alive(self) -> None:
+        """Renew a record that is past half its life, where no lease does that."""
+        run, head = self._run, self._head
+        left = time_to_live(head) if head and not run.lease else None
+        if head and left is not None and (life := run.lifetime(head.state)) and left < life / 2:
+            set_lifetime(self._engine, run.task_id, life, only_longer=True)
+            self._head = run.standing.read("step", DEFAULT_OPTIONS) or head
 
     # What the run calls as it ends.
 
@@ -176,7 +240,7 @@ class Steps:
     def _note(self, fact: Fact, options: CallOptions) -> None:
         if self._head:
             engine = self._engine.using(options)
-            steps.add(engine, self._head, new_token(), steps.pack(fact), self._run.fence)
+            steps.add(engine, self._head, NewStep(new_token(), steps.pack(fact), self._run.fence))
 
 
 def _has_ended(fact: Fact, head: Record) -> bool:
@@ -191,10 +255,8 @@ def _ends_a_use(change: Change) -> bool:
     return change.record.state == SUCCESS and SUCCESS not in change.never
 
 
-async def value_of(call: partial[Any], caller: Caller, mend: str) -> Any:
-    """Make a user's call. ``mend`` says what to do if a blocking one returns a coroutine."""
-    if caller is not BLOCKING:
-        return await settled(call() if is_async(call) else await asyncio.to_thread(call))
+def blocking_value(call: partial[Any], mend: str) -> Any:
+    """Make a user's call. ``mend`` says what to do if it returns a coroutine."""
     if inspect.iscoroutine(value := call()):
         value.close()
         raise TypeError(f"{name_of(call)} returned a coroutine, which has not run; {mend}")

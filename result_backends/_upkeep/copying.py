@@ -22,6 +22,7 @@ from result_backends._model import (
     SUCCESS,
     UNREADABLE,
     Change,
+    NewStep,
     Record,
     is_internal,
     time_to_live,
@@ -173,7 +174,7 @@ def _copy_journal(
         there = {key for key, _ in steps.each(destination, theirs.record, "copy")}
         for key, data in steps.each(source, ours.record, "copy"):
             if key not in there:
-                destination.run("copy", journal.add_step, theirs.record, key, data, None)
+                destination.run("copy", journal.add_step, theirs.record, NewStep(key, data))
     if _have_diverged(source, ours, destination, theirs):
         return "its journal has grown in both stores, so each keeps its own"
     reader, limit = Reader("copy", theirs.last), ours.last - ours.first + 1

@@ -24,6 +24,8 @@ MASKED_ARGS = "masked_args"
 PREVIOUS = "celery_sees"
 #: The key that holds what is to follow a failed task, with the arguments. It is never shown.
 SEQUEL = "rerun_sequel"
+#: The key of the digest of a call's arguments. It is never shown, as a short one could be guessed.
+DIGEST = "arguments_digest"
 _ARGUMENTS = "args", "kwargs", "labels", "rerun"
 #: Gives the arguments, by name, of the task that is running. Its failure may quote them.
 task_arguments: ContextVar[Callable[[], Any] | None] = ContextVar("arguments", default=None)
@@ -170,7 +172,7 @@ def masked_failure(
 
 def masked_arguments(extra: Mapping[str, Any]) -> dict[str, Any]:
     """Return an ``extra`` with a mask for each credential among a task's arguments and headers."""
-    extra = {key: item for key, item in extra.items() if key not in (PREVIOUS, SEQUEL)}
+    extra = {key: item for key, item in extra.items() if key not in (PREVIOUS, SEQUEL, DIGEST)}
     shown = {key: extra[key] for key in _ARGUMENTS if key in extra}
     if isinstance(args := shown.get("args"), list | tuple) and (places := extra.get(MASKED_ARGS)):
         shown["args"] = [MASK if place in places else arg for place, arg in enumerate(args)]

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from result_backends._config import parsing
@@ -23,7 +24,7 @@ from result_backends._runs.leases import (
     time_to_renew,
 )
 from result_backends._runs.queued import Queued, pending
-from result_backends._runs.run import Run
+from result_backends._runs.run import Role, Run
 from result_backends._runtime import clock
 from result_backends._runtime.process import PerProcess
 from result_backends._spool import spool_of
@@ -75,6 +76,18 @@ def note_sent(
     """Have a task's PENDING stored in the background. The arguments are as in ``pending``."""
     change = changes.outlasting(pending(engine, task_id, name, series, fields), delay)
     engine.service(Queued).get().add(change)
+
+
+def unrecorded_run(task_id: str, attempt: int = 1) -> Run:
+    """Return a run that serves ``current_task()`` from this process's memory alone."""
+    run = Run(_stand_in(), task_id, Role.WORKER, attempt=attempt)
+    run.standing.begin()
+    return run
+
+
+@cache
+def _stand_in() -> Engine:
+    return Backend.from_url("memory://", namespace="unrecorded", expires="1h").rb_engine
 
 
 async def until_safe(run: Run) -> None:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, Unpack
 
 from result_backends._engine.store import Journal, JournalRange, StoredEntry
-from result_backends._model import Change, NewEntry, Record, is_of_run, takes_items
+from result_backends._model import Change, NewEntry, NewStep, Record, takes_items
 from result_backends._runtime import clock
 from result_backends.backend import Backend
 from result_backends.settings import BackendOptions
@@ -136,14 +136,17 @@ class _Tables:
                 if (seq := log.numbers.pop(entry.token, None)) is not None:
                     del log.entries[seq]
 
-    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+    def add_step(self, record: Record, step: NewStep) -> bytes | None:
         with _lock:
             live, log = self.live(record.task_id), self._log(record)
-            is_same = live and live.first_token == record.first_token
-            if live and is_same and (if_run is None or is_of_run(live, if_run)):
+            if live and live.first_token == record.first_token and step.is_taken_by(live):
                 self.logs[record.task_id] = log
-                log.steps.setdefault(key, data)
-            return log.steps.get(key)
+                log.steps.setdefault(step.key, step.data)
+            return log.steps.get(step.key)
+
+    def find_step(self, record: Record, key: int) -> tuple[bool, bytes | None]:
+        live = self.live(record.task_id)
+        return bool(live and live.token == record.token), self._log(record).steps.get(key)
 
     def steps(self, record: Record, cursor: Any, most: int) -> tuple[dict[int, bytes], None]:
         return self._log(record).steps.copy(), None

@@ -16,7 +16,7 @@ from result_backends.backend import Backend
 #: The methods of a store and of its parts that each value of ``on`` covers.
 _METHODS = {
     "write": {"write", "add", "append", "restore", "add_step"},
-    "read": {"read", "heads", "tombstones", "size", "ranges", "entries", "steps"},
+    "read": {"read", "heads", "tombstones", "size", "ranges", "entries", "steps", "find_step"},
     "delete": {"delete", "drop", "remove_steps"},
     "upkeep": {"scan", "list", "find", "tally", "count_by_state", "purge", "ping"},
 }

@@ -2,15 +2,19 @@
 
 import asyncio
 import enum
+import inspect
+import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +23,7 @@ import pytest
 import sqlalchemy as sa
 from pydantic import BaseModel, SecretStr
 from sqlalchemy import orm
+from starlette.datastructures import QueryParams
 
 from result_backends import (
     AsyncBackend,
@@ -27,13 +32,16 @@ from result_backends import (
     KeyConflict,
     TaskRevoked,
     TaskStuck,
+    Tracker,
     current_task,
 )
 from result_backends._engine.proxy import BackendProxy
 from result_backends._journal import steps
+from result_backends._runs import claiming
+from result_backends._runtime import clock
 from result_backends.codec.fingerprints import fingerprint
 from result_backends.testing import fake_task
-from result_backends.testing.contract.helpers import eventually
+from result_backends.testing.contract.helpers import PATIENCE, eventually
 from tests.support import ROOT
 
 
@@ -200,6 +208,29 @@ def test_a_function_on_a_proxy_follows_the_tenant_of_each_call():
     assert report("may") == "b"
 
 
+def digest(**arguments):
+    return fingerprint("t", inspect.signature(lambda **_: 0).bind(**arguments))
+
+
+class Cart:
+    def __init__(self, cents, is_summed=False):
+        self.cents = cents
+        assert not is_summed or self.total == cents
+
+    @cached_property
+    def total(self):
+        return self.cents
+
+    def pay(self):
+        pass
+
+
+@dataclass
+class Stamped:
+    cents: int
+    at: int = field(compare=False)
+
+
 NOON = datetime(2026, 1, 2, 12, tzinfo=UTC)
 
 
@@ -218,7 +249,13 @@ NOON = datetime(2026, 1, 2, 12, tzinfo=UTC)
         (Order(1), Order(1), Order(2)),
         (SimpleNamespace(a=1, b=2), SimpleNamespace(b=2, a=1), SimpleNamespace(a=1, b=3)),
         (Login(password="a"), Login(password="a"), Login(password="b")),
-        (Colour.RED, "red", Colour.BLUE),
+        (Colour.RED, Colour.RED, enum.Enum("Wine", {"RED": "red"}).RED),
+        (QueryParams("a=1&a=9"), QueryParams("a=1&a=9"), QueryParams("a=2&a=9")),
+        (Cart(1), Cart(1, is_summed=True), Cart(2)),
+        (Cart(1).pay, Cart(1).pay, Cart(2).pay),
+        (json.dumps, json.dumps, pickle.dumps),
+        (Stamped(1, 1), Stamped(1, 2), Stamped(2, 1)),
+        (10**40, Decimal("1e40"), Decimal("1e999999999")),
         (Fraction(1, 3), Fraction(2, 6), Fraction(1, 4)),
         (Path("a"), Path("a/"), Path("b")),
         (range(10**18), range(10**18), range(5)),
@@ -227,7 +264,7 @@ NOON = datetime(2026, 1, 2, 12, tzinfo=UTC)
     ],
 )
 def test_arguments_are_compared_by_value(one, equal, other):
-    first, second, third = (fingerprint("t", {"x": each}) for each in (one, equal, other))
+    first, second, third = (digest(x=each) for each in (one, equal, other))
     assert first == second != third
 
 
@@ -244,16 +281,17 @@ def test_a_saved_row_is_compared_by_its_primary_key():
     with orm.Session(engine) as session:
         session.add_all(rows := [Row(id=1), Row(id=2)])
         session.commit()
-        before = [fingerprint("t", {"order": row}) for row in rows]
+        before = [digest(order=row) for row in rows]
         rows[0].status = "paid"
-        assert fingerprint("t", {"order": rows[0]}) == before[0] != before[1]
+        assert digest(order=rows[0]) == before[0] != before[1]
     engine.dispose()
 
 
 def test_every_process_has_the_same_fingerprint():
     source = (
-        "from result_backends.codec.fingerprints import fingerprint\n"
-        "print(fingerprint('t', {'x': [{*'abcdefg'}, dict.fromkeys({*'hijk'})]}))"
+        "import inspect; from result_backends.codec.fingerprints import fingerprint\n"
+        "call = inspect.signature(lambda x: 0).bind([{*'abcdefg'}, dict.fromkeys({*'hijk'})])\n"
+        "print(fingerprint('t', call))"
     )
     printed = {
         subprocess.check_output(
@@ -275,7 +313,89 @@ def test_an_argument_that_cannot_be_compared_is_refused_unless_it_is_left_out(ba
 
     with pytest.raises(TypeError, match=r"argument 'client' .* name the parameter _client"):
         Shop().charge("a", Shop())
+    with pytest.raises(TypeError, match="<lambda> has no name of its own"):
+        Shop().charge("a", lambda: 1)
     assert Shop().charge("a", _client=Shop()) == Shop().charge("a") == "a"
+
+
+def test_a_function_may_gain_a_parameter_that_has_a_default(backend):
+    once = backend.once(key=lambda order: order, name="charge")
+    before, after = (
+        once(lambda cents, order: 1),
+        once(lambda cents, order, tip=0, *more, **others: 2),
+    )
+    assert before(5, "a") == after(5, "a") == after(5, "a", tip=0.0, _session=sys.stdin) == 1
+    with pytest.raises(KeyConflict):
+        after(5, "a", tip=1)
+
+
+@pytest.mark.parametrize(
+    "key", [lambda b, a: b, lambda b: b, lambda **k: k["b"], lambda x, y: y, lambda *p: p[1]]
+)
+def test_a_key_takes_its_arguments_by_name_or_else_by_place(backend, key):
+    backend.once(key=key, name="job")(lambda a, b: None)("first", b="second")
+    assert backend.get_task_meta("job:second").ready
+
+
+def test_no_output_shows_the_digest_of_the_arguments(backend):
+    backend.once(key=lambda card: card, name="unlock")(lambda card, pin: None)("a", 1234)
+    meta = backend.get_task_meta("unlock:a")
+    assert meta.extra["arguments_digest"] not in meta.to_json()
+
+
+def test_a_runner_that_is_stopped_by_a_lost_claim_goes_on_if_nobody_else_does(backend):
+    @backend.once(key=str, name="job")
+    def job(key):
+        task = current_task()
+        first = task.step("first", int, task.attempt)
+        if task.attempt == 1:
+            backend.mark_as_failure("job:a", TaskStuck(), extra={"attempt": 1})
+        return first, task.step("second", int, task.attempt)
+
+    assert job("a") == (1, 2)
+
+
+@pytest.mark.parametrize("during", ["its claim", "a step on a thread"])
+def test_a_cancelled_call_leaves_nothing_half_done(backend, monkeypatch, during):
+    begun, may_end, calls = threading.Event(), threading.Event(), []
+
+    def held(when, fun, *args):
+        if when == during:
+            begun.set()
+            assert may_end.wait(PATIENCE)
+        return fun(*args)
+
+    @backend.once(key=str, timeout=PATIENCE, lease=600)
+    async def charge(key):
+        return await current_task().step_async("pay", held, "a step on a thread", calls.append, key)
+
+    async def main():
+        call = asyncio.create_task(charge("a"))
+        await asyncio.to_thread(begun.wait, PATIENCE)
+        call.cancel()
+        asyncio.get_running_loop().call_soon(may_end.set)
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        await charge("a")
+
+    monkeypatch.setattr(claiming, "claim_over", partial(held, "its claim", claiming.claim_over))
+    asyncio.run(main())
+    assert calls == ["a"]
+
+
+def test_steps_keep_alive_a_record_that_has_no_lease(opened, monkeypatch):
+    backend, now = opened("memory://", expires=100, final_states=[]), [0]
+    for name, unit in ("now", 10**6), ("monotonic", 1):
+        start = getattr(clock, name)()
+        monkeypatch.setattr(clock, name, lambda start=start, unit=unit: start + now[0] * unit)
+
+    def job(fun):
+        for number in range(8):
+            current_task().step(str(number), fun)
+        raise ConnectionError
+
+    Tracker(backend).run("t", job, lambda: now.insert(0, now[0] + 30))
+    assert Tracker(backend).run("t", job, pytest.fail).error_type == "ConnectionError"
 
 
 def test_a_steps_name_is_used_once_in_an_attempt():
@@ -313,7 +433,7 @@ def test_what_is_stored_never_changes():
     """A later release must replay these steps, and must not take these arguments for others."""
     arguments = {"order": Receipt(5), "when": NOON, "lines": [{"a": 1.5}, {b"x"}, None, True]}
     arguments |= {"id": uuid.UUID(int=1), "path": Path("a/b"), "day": date(2026, 1, 2)}
-    assert fingerprint("charge:7", arguments) == "1775733d071ef5df1a416bc9d7178b88"
+    assert digest(**arguments) == "c6d7f5888113feaffca42c13949517ab"
     assert steps.key_of("", "pay") == 4958352252653992298
     golden = {
         b"\x97\xa4step\xa0\x01\x09\xa3pay\x08\xc4\x01p": steps.StoredStep("", 1, 9, "pay", 8, b"p"),

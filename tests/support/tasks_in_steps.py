@@ -1,6 +1,7 @@
 """Celery tasks that take steps."""
 
 from celery import shared_task
+from celery.exceptions import Ignore
 
 from result_backends import current_task
 from tests.support import functions
@@ -45,3 +46,20 @@ def replaced(self, folder, left):
 def put_off(self, countdown):
     current_task().step("first", int)
     raise self.retry(countdown=countdown)
+
+
+@shared_task(name="in steps, reused", ignore_result=True, store_errors_even_if_ignored=True)
+def reused(folder, use, then):
+    functions.tallied(None, folder, current_task().step("count", str, use))
+    if then:
+        raise Ignore if then == "ignore" else KeyError
+
+
+@shared_task(name="in steps, inner")
+def inner(number):
+    return current_task().step("count", int, number)
+
+
+@shared_task(name="in steps, outer")
+def outer():
+    return [current_task().step("count", int, 0), *(inner.apply([n]).result for n in (1, 2))]

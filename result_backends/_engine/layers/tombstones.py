@@ -12,7 +12,7 @@ from result_backends._engine import changes
 from result_backends._engine.batches import read_batches, write_batches
 from result_backends._engine.layers.layer import Layer
 from result_backends._engine.store import DeleteCall, Journal, JournalRange, Store, StoredEntry
-from result_backends._model import DELETED, Change, NewEntry, Record, is_internal_id
+from result_backends._model import DELETED, Change, NewEntry, NewStep, Record, is_internal_id
 from result_backends._model.past import token_mark
 from result_backends.settings import Settings
 
@@ -126,8 +126,11 @@ class _LiveJournal:
     def remove(self, record: Record, entries: Sequence[StoredEntry]) -> None:
         self.inner.remove(record, entries)
 
-    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
-        return self.inner.add_step(record, key, data, if_run)
+    def add_step(self, record: Record, step: NewStep) -> bytes | None:
+        return self.inner.add_step(record, step)
+
+    def find_step(self, record: Record, key: int) -> tuple[bool, bytes | None]:
+        return self.inner.find_step(record, key)
 
     def steps(self, record: Record, cursor: Any, most: int) -> tuple[Mapping[int, bytes], Any]:
         return self.inner.steps(record, cursor, most)

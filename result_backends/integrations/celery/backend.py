@@ -20,6 +20,7 @@ from result_backends._runs.callers import run_now, unless_down
 from result_backends.backend import Backend
 from result_backends.errors import ConfigurationError
 from result_backends.integrations.celery import (  # noqa: F401
+    eager,
     hiding,
     lifecycle,
     lineage,

@@ -306,11 +306,11 @@ class Running:
         if state == states.IGNORED and run.standing.outcome and run.request.chord:
             self._backend.rb_report_stored(run.request)
         has_ended = state == states.SUCCESS
+        if run.steps and (state == states.IGNORED or (has_ended and self.ignores_result)):
+            run_now(run.steps.make_void(BLOCKING))  # nothing final keeps its id from further use
         if self.ignores_result:
             if not (run.standing.outcome or run.updates):
                 run.leave_no_record(run.read_head() if run.has_made_record else head)
-            elif run.steps and has_ended:
-                run_now(run.steps.make_void(BLOCKING))
         elif state in _NO_OUTCOME and self._setup.tracking and not run.standing.outcome:
             has_ended = self._store_ignored()
         has_dropped_chain = run.request.chain and has_ended and not self._has_continued

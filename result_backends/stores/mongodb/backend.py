@@ -38,6 +38,7 @@ class _Journal:
         self.restore: Any = partial(server.attempt, journal.restore)
         self.remove: Any = partial(server.attempt, journal.remove)
         self.add_step: Any = partial(server.attempt, steps.add)
+        self.find_step: Any = partial(server.attempt, steps.find)
         self.steps: Any = partial(server.attempt, steps.read)
         self.remove_steps: Any = partial(server.attempt, steps.remove)
 

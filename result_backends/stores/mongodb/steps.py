@@ -11,13 +11,19 @@ from typing import Any
 
 from pymongo import UpdateOne
 
-from result_backends._model import Record
+from result_backends._model import NewStep, Record
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import journal
 from result_backends.stores.mongodb.connection import Connection
-from result_backends.stores.mongodb.documents import Document
+from result_backends.stores.mongodb.documents import Document, is_live
 
-_FIELDS = {"journal.steps": 1, "journal.steps_moved": 1, "first_token": 1, "evict_at": 1}
+_FIELDS = {
+    "journal.steps": 1,
+    "journal.steps_moved": 1,
+    "first_token": 1,
+    "token": 1,
+    "evict_at": 1,
+}
 _LAST_KEY = 2**63 - 1
 
 
@@ -40,24 +46,37 @@ def _document(db: Connection, record: Record) -> Document:
     return {"journal": {}, **(found[0] if is_same else {})}
 
 
-def add(db: Connection, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+def add(db: Connection, record: Record, step: NewStep) -> bytes | None:
     """Add a step, and return the data that the record has under its key."""
     journal.tidy(db)
+    key, data, if_run, if_state = step
     where = {**_task(record), **db.live(), "journal.steps.key": {"$ne": key}}
     if if_run is not None:
         where |= journal.of_run(if_run)
+    if if_state is not None:
+        where["state"] = escape(if_state)
     update = {"$push": {"journal.steps": {"key": key, "data": data}}}
     document = db.durable_tasks.find_one_and_update(where, update, _FIELDS, return_document=True)
     if document is None:
         # An earlier attempt may have yet to reach the disk. A write that changes nothing waits too.
         db.durable_tasks.update_one(_task(record), {"$max": {"updated_at": 0}})
         document = _document(db, record)
-    newest = _newest(document)
-    if journal.is_due_to_move(newest.values()):
+    if journal.is_due_to_move(_newest(document).values()):
         _move_out(db, record, document)
+    return _stored(db, record, document, key)
+
+
+def find(db: Connection, record: Record, key: int) -> tuple[bool, bytes | None]:
+    """Return whether the record is unchanged, and any step with this key."""
+    document = _document(db, record)
+    is_unchanged = document.get("token") == record.token and is_live(document, db.now())
+    return is_unchanged, _stored(db, record, document, key)
+
+
+def _stored(db: Connection, record: Record, document: Document, key: int) -> bytes | None:
     if document["journal"].get("steps_moved") and (moved := db.journal.find_one(_id(record, key))):
         return bytes(moved["data"])
-    return newest.get(key)
+    return _newest(document).get(key)
 
 
 def _move_out(db: Connection, record: Record, document: Document) -> None:

@@ -1,7 +1,7 @@
 -- Adds a step to the journal KEYS[2] of the record KEYS[1]. Returns 1, or 0 if the record refuses it
 -- or has one in that field.
 -- ARGV: the first_token that the record must have; the id of the run that it must have, or nothing;
--- the step's field; and its data.
+-- the step's field; its data; and the state that the record must have, or nothing.
 
 -- include record.lua
 -- include journal.lua
@@ -9,6 +9,8 @@
 
 local record = parse(redis.call('GETRANGE', KEYS[1], '0', $HEAD_BYTES))
 if not record or sub(record.value, 34, 41) ~= ARGV[1] then
+  return 0
+elseif ARGV[5] ~= '' and record.state ~= ARGV[5] then
   return 0
 elseif ARGV[2] ~= '' and sub(run_of(record) or '', 1, 8) ~= ARGV[2] then
   return 0

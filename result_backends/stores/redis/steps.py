@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from result_backends._model import Record
+from result_backends._model import NewStep, Record
+from result_backends.stores._shared.packing import utf8
 from result_backends.stores.redis import transactions
 from result_backends.stores.redis.connections import Command, checked
 from result_backends.stores.redis.keys import journal_key
 from result_backends.stores.redis.keyspace import Keyspace, script_call, send, unless_foreign
 from result_backends.stores.redis.scripts import ADD_STEP
+
+#: The first and the last byte of the token in a record's value.
+_TOKEN_BYTES = 41, 48
 
 
 def _field(key: int) -> bytes:
@@ -23,21 +27,35 @@ class RedisSteps:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
 
-    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
-        keyspace, field = self._keyspace, _field(key)
+    def add_step(self, record: Record, step: NewStep) -> bytes | None:
+        keyspace, field = self._keyspace, _field(step.key)
         task = keyspace.key(record.task_id)
-        run = b"" if if_run is None else if_run.to_bytes(8, signed=True)
-        guard = record.first_token.to_bytes(8), run
+        run = b"" if step.if_run is None else step.if_run.to_bytes(8, signed=True)
+        arguments = [
+            record.first_token.to_bytes(8),
+            run,
+            field,
+            step.data,
+            utf8(step.if_state or ""),
+        ]
         keyspace.begin()
         added = transactions.run_either(
             keyspace,
             ADD_STEP,
-            script_call(ADD_STEP, [task, journal_key(task)], [*guard, field, data]),
-            lambda link: transactions.add_step(link, task, record.first_token, if_run, field, data),
+            script_call(ADD_STEP, [task, journal_key(task)], arguments),
+            lambda link: transactions.add_step(link, task, record.first_token, field, step),
             keyspace.replicas_for(True),
         )
-        stored: bytes | None = data if added else self._ask(record, b"HGET", field)
+        stored: bytes | None = step.data if added else self._ask(record, b"HGET", field)
         return stored
+
+    def find_step(self, record: Record, key: int) -> tuple[bool, bytes | None]:
+        task = self._keyspace.key(record.task_id)
+        commands: list[Command] = [(b"GETRANGE", task, *_TOKEN_BYTES)]
+        commands.append((b"HMGET", journal_key(task), b"stamp", _field(key)))
+        token, found = unless_foreign(send(self._keyspace.begin(), commands))
+        is_own = found and found[0] == record.first_token.to_bytes(8)
+        return token == record.token.to_bytes(8), found[1] if is_own else None
 
     def steps(self, record: Record, cursor: Any, most: int) -> tuple[dict[int, bytes], Any]:
         self._keyspace.begin()

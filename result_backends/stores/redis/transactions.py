@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from redis.exceptions import NoPermissionError, TryAgainError
 
 from result_backends._engine.store import StoredEntry
-from result_backends._model import UNREADABLE, Change, Record, is_of_run
+from result_backends._model import UNREADABLE, Change, NewStep, Record
 from result_backends._runtime import deadline
 from result_backends.stores._shared.packing import HEAD_BYTES, flag_offset, pack, unpack, unpack_all
 from result_backends.stores.redis.connections import Command, checked, exchange_on
@@ -186,9 +186,7 @@ def _adding(
     return [*commands, (b"HSET", journal, *ends)]
 
 
-def add_step(
-    link: Watched, key: bytes, first_token: int, if_run: int | None, field: bytes, data: bytes
-) -> int:
+def add_step(link: Watched, key: bytes, first_token: int, field: bytes, step: NewStep) -> int:
     """Do what add_step.lua does."""
     journal, owner = journal_key(key), first_token.to_bytes(8)
     look: list[Command] = [(b"WATCH", key, journal), (b"GETRANGE", key, 0, HEAD_BYTES)]
@@ -196,15 +194,18 @@ def add_step(
     while deadline.left() > 0:
         _, head, left, (known, old) = checked(link.ask(look))
         record = unpack("", head)
-        is_fenced = if_run is not None and not is_of_run(record, if_run)
-        if record.first_token != first_token or is_fenced or (known == owner and old):
+        is_taken = record.first_token == first_token and step.is_taken_by(record)
+        if not is_taken or (known == owner and old):
             checked(link.change([(b"UNWATCH",)]))
             return 0
         commands = _flagging(key, head)
         if known != owner:
             commands.append((b"UNLINK", journal))
             commands.append((b"HSET", journal, b"stamp", owner, b"first", 1, b"last", 0))
-        commands += (b"HSET", journal, b"has_steps", 1, field, data), _ending_with(journal, left)
+        commands += (
+            (b"HSET", journal, b"has_steps", 1, field, step.data),
+            _ending_with(journal, left),
+        )
         if _commit(link, commands, []):
             return 1
     raise TryAgainError("other writers kept changing the journal")

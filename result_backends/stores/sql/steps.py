@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from result_backends._model import Record
+from result_backends._model import NewStep, Record
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.sql.compiling import Builder, compiled, literal, series, value
 from result_backends.stores.sql.tables import Tables
@@ -36,19 +36,23 @@ class _Statements(Builder):
         self._own = c.task_id == self._given["task_id"], c.first_token == self._given["first_token"]
 
     @compiled
-    def add(self, if_run: bool) -> Any:
+    def add(self, if_run: bool, if_state: bool) -> Any:
         """Add a step to a live record. The lock keeps a takeover from coming between."""
         c, given = self.tasks.c, self._given
         is_same = c.task_id == given["task_id"], c.first_token == value("owner")
         row = sa.select(*given.values()).where(*is_same, self.live)
         row = row.where(is_of_run(self.tasks)) if if_run else row
+        row = row.where(c.state == value("if_state", c.state)) if if_state else row
         insert = self.insert(self.journal).from_select(given, row.with_for_update(read=True))
         return self.unless_there(insert)
 
     @compiled
     def find(self) -> Any:
-        c = self.journal.c
-        return sa.select(c.data).where(*self._own, c.seq == self._given["seq"])
+        """Select the live record's token and the step's data. Either may be NULL."""
+        task, step = self.tasks.c, self.journal.c
+        token = sa.select(task.token).where(task.task_id == self._given["task_id"], self.live)
+        data = sa.select(step.data).where(*self._own, step.seq == self._given["seq"])
+        return sa.select(token.scalar_subquery(), data.scalar_subquery())
 
     @compiled
     def page(self) -> Any:
@@ -74,17 +78,25 @@ class SQLSteps:
         self._tables, sql = tables, tables.sql
         self._step_sql = _Statements(sql.namespace, sql.dialect, sql.tasks.schema)
 
-    def add_step(self, record: Record, key: int, data: bytes, if_run: int | None) -> bytes | None:
+    def add_step(self, record: Record, step: NewStep) -> bytes | None:
+        key, data, if_run, if_state = step
         row = _owner(record) | {"new_seq": key, "new_token": key, "new_kept": 0, "new_data": data}
         row |= {"owner": record.first_token, "if_run": run_id_digits(if_run)}
+        row["if_state"] = if_state and escape(if_state)
+        insert = self._step_sql.add(if_run is not None, if_state is not None)
 
         def add(cursor: Any) -> bytes | None:
             self._tables.database.check_size(cursor, record.task_id, data)
-            if self._step_sql.add(if_run is not None).run(cursor, row).rowcount:
-                return data
-            return next((bytes(old) for (old,) in self._step_sql.find().rows(cursor, row)), None)
+            return data if insert.run(cursor, row).rowcount else self._find(cursor, record, key)[1]
 
         return self._tables.change(add)
+
+    def find_step(self, record: Record, key: int) -> tuple[bool, bytes | None]:
+        return self._tables.attempt(self._find, record, key)
+
+    def _find(self, cursor: Any, record: Record, key: int) -> tuple[bool, bytes | None]:
+        ((token, data),) = self._step_sql.find().rows(cursor, _owner(record) | {"new_seq": key})
+        return token == record.token, data and bytes(data)
 
     def steps(self, record: Record, cursor: Any, most: int) -> tuple[dict[int, bytes], Any]:
         values = _owner(record) | {"after": -1 if cursor is None else cursor, "most": most}

@@ -134,15 +134,38 @@ class StepContract:
                 run.step("mail", _never)
         assert _stored(backend, head) == {}
 
-    def test_a_cancelled_task_calls_no_further_step(self, backend: Backend) -> None:
+    @pytest.mark.parametrize("when", ["during a step", "between steps"])
+    def test_a_cancelled_task_calls_no_further_step(self, backend: Backend, when: str) -> None:
         needs(backend, "journal")
 
+        def cancel(now: str) -> None:
+            if now == when:
+                backend.mark_as_revoked("t")
+
         def job() -> None:
-            current_task().step("first", int)
-            backend.mark_as_revoked("t")
+            current_task().step("first", cancel, "during a step")
+            cancel("between steps")
             current_task().step("second", _never)
 
         assert Tracker(backend).run("t", job).status == "REVOKED"
+        assert len(_stored(backend, _head(backend))) == 1
+
+    def test_a_slow_delivery_replays_what_another_has_stored_meanwhile(
+        self, backend: Backend
+    ) -> None:
+        needs(backend, "journal")
+        seen = list[str]()
+
+        def job(is_slow: bool) -> None:
+            current_task().step("first", int)
+            if is_slow:
+                Tracker(backend).run("t", job, False)
+            for number in range(20):
+                fun = _never if is_slow else lambda: "paid"
+                seen.append(current_task().step(f"pay {number}", fun))
+
+        Tracker(backend).run("t", job, True)
+        assert seen == ["paid"] * 40
 
     def test_a_step_that_fails_or_is_not_stored_runs_again(self, backend: Backend) -> None:
         with _claim(backend) as run:

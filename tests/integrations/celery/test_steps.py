@@ -2,6 +2,7 @@
 
 import pytest
 
+from result_backends import current_task
 from result_backends._actions import targets
 from result_backends._actions.actions import Operator
 from result_backends.integrations.celery.rerunning import CeleryBroker
@@ -51,7 +52,7 @@ def test_no_stored_step_runs_again(fleet_of, url):
 @pytest.mark.parametrize("tracking", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_steps_change_nothing_that_celery_promises(fleet_of, url_of, tracking):
     fleet = fleet_of(url_of("redis"), options={"tracking": tracking})
-    fleet.worker()
+    fleet.worker(concurrency=1)
     send = sender(fleet)
 
     for use in 1, 2:  # an ignored result leaves no record, so its id starts afresh
@@ -59,6 +60,11 @@ def test_steps_change_nothing_that_celery_promises(fleet_of, url_of, tracking):
         eventually(lambda: runs(folder)["ended"] == use, PATIENCE)  # noqa: B023
         eventually(lambda: not fleet.meta(result).exists)  # noqa: B023
         assert runs(folder) == dict.fromkeys([*STEPS, "ended"], use)
+
+    for use, then in enumerate(["ignore", "ignore", None, "fail", None, None]):
+        folder, _ = send("in steps, reused", use, then, task_id="reused")
+        assert fleet.app.signature("in steps, outer").delay().get(PATIENCE) == [0, 1, 2]
+    assert runs(folder) == {"0": 1, "1": 1, "2": 1, "3": 2, "5": 1}  # only a failure is resumed
 
     folder, result = send("in steps, gated")
     eventually(lambda: runs(folder), PATIENCE)
@@ -70,3 +76,16 @@ def test_steps_change_nothing_that_celery_promises(fleet_of, url_of, tracking):
     eventually(lambda: lifetime_of(fleet.store, later.id) > 3 * DAY)
     eventually(lambda: fleet.meta(result).worker and fleet.meta(result).status == "REVOKED")
     assert runs(folder) == {"first": 1}
+
+
+def test_an_eager_task_replays_its_steps_and_stores_nothing(configured, tmp_path):
+    backend = configured(task_always_eager=True)
+    task = backend.app.task(name="eager", shared=False, autoretry_for=(ConnectionError,))(in_steps)
+    for use in "ab":
+        (folder := tmp_path / use).mkdir()
+        assert has_run_each_step_once(
+            folder, task.apply_async([str(folder), "fail"], task_id="t").get()
+        )
+    assert backend.store.count_by_state() == {}
+    with pytest.raises(RuntimeError):
+        current_task()

@@ -7,7 +7,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from django.db import connections
@@ -22,11 +22,10 @@ from result_backends._runs.run import Role, Run
 from result_backends._runs.task import RunningTask, current, leave_current, make_current
 from result_backends._runtime.batching import Batcher, Waiting
 from result_backends._spool import attach_spool, spool_of
-from result_backends.backend import Backend
 from result_backends.errors import BackendError, BackendGetMetaError, RemoteError, TaskRevoked
 from result_backends.events import logger
 from result_backends.integrations._messages import has_credential
-from result_backends.integrations._runs import lease_terms, note_sent, seconds_until
+from result_backends.integrations._runs import lease_terms, note_sent, seconds_until, unrecorded_run
 from result_backends.integrations._tenants import tenancy
 from result_backends.integrations.django import project, sandbox, task_api
 from result_backends.integrations.django.task_api import links
@@ -108,12 +107,6 @@ def engine_of(schema: str | None = None) -> Engine:
     return engine.using(CallOptions(final_states=final))
 
 
-@cache
-def _stand_in() -> Engine:
-    """Return what serves ``current_task()`` where the task's record is out of reach."""
-    return Backend.from_url("memory://", namespace="unrecorded", expires="1h").rb_engine
-
-
 def _is_immediate(result: Any) -> bool:
     immediate = task_api.classes("backends.immediate", "ImmediateBackend")
     return isinstance(result.task.get_backend(), immediate)
@@ -192,7 +185,7 @@ def started(result: Any) -> None:
         if link := _link_of(result):
             running.start(link)
         is_down = link is None
-    run = running.run or Run(_stand_in(), str(result.id), Role.WORKER)
+    run = running.run or unrecorded_run(str(result.id))
     running.entered, _running[result.id] = run, running
     make_current(run, _Unlinked(run, running) if is_down else None)
 
