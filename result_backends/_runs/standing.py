@@ -59,7 +59,7 @@ class Standing:
         self.lease: HeldLease | None = None
         self._engine = engine
         self._claims = claims
-        self._shares_id = shares_id
+        self.shares_id = shares_id
         self.has_ended = False
         #: Until then, by ``clock.monotonic``, only a ``forget`` can remove the run's record.
         self._record_ends_at = -math.inf
@@ -143,7 +143,7 @@ class Standing:
         if self._claims:
             is_lost = was_expected and not (head and is_of_run(head, self.id))
         elif head is None:
-            is_lost = was_expected and self.expects_record() and not self._shares_id
+            is_lost = was_expected and self.expects_record() and not self.shares_id
         else:
             is_lost = head.state in CANCELLED_STATES
             self.cancellation = head if is_lost else None
@@ -163,7 +163,7 @@ class Standing:
         """Lose the task after a refusal, unless a later write or a sweep was the reason."""
         head, final_states = await self.look(caller), self._engine.settings.final_states
         is_final = head and head.state in final_states and not head.provisional
-        if is_final and not (self._shares_id or self.outcome):
+        if is_final and not (self.shares_id or self.outcome):
             self.lose()
 
     async def look(self, caller: Caller) -> Record | None:

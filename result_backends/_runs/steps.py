@@ -120,11 +120,21 @@ class Steps:
                 "takes no further step"
             )
 
+    def _read_head(self) -> Record | None:
+        """Read the task's head. The run is lost if its id has been forgotten and used again."""
+        standing, old = self._run.standing, self._head
+        cannot_have_expired = standing.expects_record()
+        head = standing.read("step", DEFAULT_OPTIONS)
+        is_another = old and head and head.first_token != old.first_token
+        if is_another and cannot_have_expired and not standing.shares_id:
+            standing.lose()
+        return head
+
     def _look(self) -> Record:
         """Return the task's head, after making a record if there is none. Raise if it is lost."""
         run = self._run
         for _ in range(_MOST_TRIES):
-            head = run.standing.read("step", DEFAULT_OPTIONS)
+            head = self._read_head()
             self._stop_if_lost()
             if head:
                 return head
@@ -197,7 +207,7 @@ class Steps:
                 now = clock.monotonic()
                 self._sure_until = now + min(now - asked_at, _SURE_FOR)
                 return data
-            new = run.standing.read("step", DEFAULT_OPTIONS)
+            new = self._read_head()
             is_same_task = new and new.first_token == head.first_token
             self._head = new if is_same_task and not run.fence else self._look()
             if stored:
@@ -210,7 +220,8 @@ class Steps:
         left = time_to_live(head) if head and not run.lease else None
         if head and left is not None and (life := run.lifetime(head.state)) and left < life / 2:
             set_lifetime(self._engine, run.task_id, life, only_longer=True)
-            self._head = run.standing.read("step", DEFAULT_OPTIONS) or head
+            if (renewed := self._read_head()) and renewed.first_token == head.first_token:
+                self._head = renewed
 
     # What the run calls as it ends.
 

@@ -276,9 +276,9 @@ class _Remote(Layer):
         journal.remove_steps = partial(self._change, "removal", self.inner.journal.remove_steps)
         return journal
 
-    def _add_step(self, record, key, data, if_run):
-        journal = self.inner.journal
-        add = partial(journal.add_step, record, key, data, if_run)
+    def _add_step(self, record, new):
+        journal, key, data = self.inner.journal, new.key, new.data
+        add = partial(journal.add_step, record, new)
         if not isinstance(step := steps.unpack(record.task_id, data), steps.StoredStep):
             return self._change(f"note on the steps of {record.task_id}", add)
         replies = []

@@ -85,7 +85,7 @@ EXCUSES = {
     "gone anyway": "An operator's unanswered delete counted as done, as its record had gone.",
     "skewed expiry": "A run took its record's expiry for a forget, by its writer's wrong clock.",
     "raced step": "A step was called again, as another run stored it after this one had looked.",
-    "unnoticed forget": "A run with no claim stored a step in the record that followed a forget.",
+    "unnoticed forget": "A run with no claim took a forget for an expiry, and stored its step.",
     "second claim": "A runner stored its late value under a new claim, as its successor had none.",
     "skew in tier": "A hot copy outlived its record, as it expires by its writers' clocks.",
 }

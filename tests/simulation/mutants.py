@@ -10,6 +10,7 @@ from result_backends._engine import changes
 from result_backends._engine.layers.offload import Offload
 from result_backends._engine.layers.tiers import Tiers
 from result_backends._engine.layers.timing import Timing
+from result_backends._engine.options import DEFAULT_OPTIONS
 from result_backends._engine.store import Skew
 from result_backends._journal import steps
 from result_backends._model import Change, RunInfo, change
@@ -183,32 +184,34 @@ def no_run_reads_the_steps(patch):
 
 @_in_steps_leads_to("step replay: ")
 def a_step_in_doubt_counts_as_absent(patch):
-    def store(self, *args, store=Steps._store):
-        try:
-            return store(self, *args)
-        finally:
-            self._has_read = True
+    find = memory._Tables.find_step
+    patch.setattr(memory._Tables, "find_step", lambda *args: (find(*args)[0], None))
 
-    patch.setattr(Steps, "_store", store)
+
+@_in_steps_leads_to("step end: .* outlived a forget", "tracker")
+def any_record_will_do_for_a_step(patch):
+    patch.setattr(
+        Steps, "_read_head", lambda self: self._run.standing.read("step", DEFAULT_OPTIONS)
+    )
 
 
 @_in_steps_leads_to("step value: ", "tracker")
 def the_last_value_of_a_step_wins(patch):
     add = memory._Tables.add_step
 
-    def overwrite(tables, record, key, data, if_run):
-        tables.remove_steps(record, [key])
-        return add(tables, record, key, data, if_run)
+    def overwrite(tables, record, step):
+        tables.remove_steps(record, [step.key])
+        return add(tables, record, step)
 
     patch.setattr(memory._Tables, "add_step", overwrite)
 
 
 @_in_steps_leads_to("step stored: ")
 def a_step_is_done_though_the_store_fails(patch):
-    def add(engine, record, key, data, if_run, add=steps.add):
+    def add(engine, record, step, add=steps.add):
         with suppress(BackendError):
-            return add(engine, record, key, data, if_run) or data
-        return data
+            return add(engine, record, step) or step.data
+        return step.data
 
     patch.setattr(steps, "add", add)
 
@@ -216,7 +219,7 @@ def a_step_is_done_though_the_store_fails(patch):
 @_in_steps_leads_to("step fence: ")
 def a_step_has_no_fence(patch):
     add = steps.add
-    patch.setattr(steps, "add", lambda *args: add(*args[:-1], None))
+    patch.setattr(steps, "add", lambda *args: add(*args[:-1], args[-1]._replace(if_run=None)))
 
 
 @_in_steps_leads_to("step end: steps outlived a forget")

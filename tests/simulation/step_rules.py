@@ -80,12 +80,7 @@ class StepRules(LivesModel):
         old = self._stored_steps.get((step.called_in, step.name))
         if old is None or self._may_be_void(run.task_id):
             return
-        # A run reads the steps of others once, at the first of its own.
-        looked_at = (step if old.run is run else self._steps_of[run][0]).began_at
-        excuse = old.stored_at >= looked_at and "raced step"
-        if old.run is run and not excuse:
-            asked_at = [each.began_at for each in self._steps_of[run] if each.name == step.name]
-            excuse = any(old.began_at < at <= old.stored_at for at in asked_at) and "raced step"
+        excuse = old.stored_at >= step.began_at and "raced step"
         self.check("step replay", False, f"{step} was called, though {old} is stored", excuse)
 
     def sending_step(self, task_id, thread, apply):
@@ -102,7 +97,8 @@ class StepRules(LivesModel):
             self.check("step end", life, f"{step} was stored without a record")
             if step.called_in and step.called_in.was_forgotten:
                 excuse = "repeated" if self._has_come_back(life) else None
-                excuse = excuse or (not run.claims and "unnoticed forget")
+                may_expire = self._features.expires is not None and not run.claims
+                excuse = excuse or (may_expire and "unnoticed forget")
                 self.check("step end", False, f"{step} outlived a forget", excuse)
             if not self._may_be_void(task_id):
                 old = self._stored_steps.get((life, step.name))

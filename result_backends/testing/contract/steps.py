@@ -150,6 +150,21 @@ class StepContract:
         assert Tracker(backend).run("t", job).status == "REVOKED"
         assert len(_stored(backend, _head(backend))) == 1
 
+    def test_no_step_passes_to_the_task_that_follows_a_forget(self, backend: Backend) -> None:
+        needs(backend, "journal")
+
+        def send_anew() -> str:
+            backend.forget("t")
+            backend.mark_as_started("t")
+            return "old"
+
+        def job() -> None:
+            with pytest.raises(TaskRevoked):
+                current_task().step("pay", send_anew)
+
+        Tracker(backend).run("t", job)
+        assert _stored(backend, _head(backend)) == {}
+
     def test_a_slow_delivery_replays_what_another_has_stored_meanwhile(
         self, backend: Backend
     ) -> None:
