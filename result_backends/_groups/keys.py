@@ -7,7 +7,6 @@ from collections.abc import Callable
 from result_backends._engine import changes
 from result_backends._engine.engine import Engine
 from result_backends._model import Change, Record, internal_id, new_token, time_to_live
-from result_backends._model.lifetimes import outlasts
 from result_backends.errors import format_size, too_large
 
 KEY = " key"
@@ -37,12 +36,12 @@ def increment(engine: Engine, key: bytes) -> int:
     return int(change.record.payload) if change else 0
 
 
-def set_lifetime(engine: Engine, record_id: str, ttl: float, only_longer: bool = False) -> bool:
-    """Make a record end in ``ttl`` seconds, even a final one. Return whether that was done."""
+def set_lifetime(engine: Engine, record_id: str, ttl: float) -> bool:
+    """Make a record end in ``ttl`` seconds, even a final one. Return False if there is none."""
     ttl = max(ttl, changes.AT_ONCE)
 
     def renewal(old: Record | None) -> Change | None:
-        if old is None or (only_longer and not outlasts(ttl, time_to_live(old))):
+        if old is None:
             return None
         new = old._replace(token=new_token(), updated_at=old.updated_at + 1)
         return changes.rewriting(old, changes.with_lifetime(new, ttl), ttl)

@@ -298,7 +298,8 @@ class _Call:
             run.lease.keep()
             state, value = self._outcome or await self._call_as(run)
             # An error that only tells of the lost claim is no outcome. The steps go on later.
-            if state == FAILURE and run.standing.was_told and self._runs < _MOST_RUNS:
+            was_stopped = isinstance(value, TaskRevoked) and run.standing.was_told
+            if was_stopped and self._runs < _MOST_RUNS:
                 return None
             self._outcome = state, value
             return await caller.to_the_end(self._store(run, state, value))

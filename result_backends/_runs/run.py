@@ -12,7 +12,6 @@ from result_backends._engine import changes, lifetimes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEF, DEFAULT_OPTIONS, OUTCOME, CallOptions
 from result_backends._engine.requests import REFUSED, SPOOLED, WriteResult
-from result_backends._groups.keys import set_lifetime
 from result_backends._journal import journal
 from result_backends._model import (
     CANCELLED_STATES,
@@ -30,8 +29,9 @@ from result_backends._model import (
     TaskId,
     check_id,
     new_token,
+    time_to_live,
 )
-from result_backends._model.lifetimes import longest
+from result_backends._model.lifetimes import longest, outlasts
 from result_backends._model.order import Numbering, Place
 from result_backends._retention import Fallback
 from result_backends._runs.callers import BLOCKING, Caller, call_unless_down, unless_down
@@ -293,8 +293,16 @@ class Run:
         """Keep the record as ``retry_after`` does, however the retry was stored. This blocks."""
         usual = self.lifetime(RETRY)
         if (life := lifetimes.past(usual, delay)) and life != usual:
-            with suppress(BackendError):  # which has been logged
-                set_lifetime(self.engine.using(BRIEF), self.task_id, life, only_longer=True)
+            self.keep_record(life)
+
+    def keep_record(self, life: float) -> None:
+        """Try to make an unfinished record last for so long at the least. This blocks."""
+        engine = self.engine.using(BRIEF)
+        with suppress(BackendError):  # which has been logged
+            old = engine.read_many([self.task_id], "renew", fresh=True).get(self.task_id)
+            if old and old.state not in READY_STATES and outlasts(life, time_to_live(old)):
+                new = changes.with_lifetime(old, life)  # with the same token, so no waiter wakes
+                engine.write(changes.rewriting(old, new, life), "renew")
 
     def next_attempt(self) -> None:
         """Count another try within this run."""

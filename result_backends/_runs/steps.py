@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from result_backends._engine.options import DEFAULT_OPTIONS, CallOptions
-from result_backends._groups.keys import set_lifetime
 from result_backends._journal import steps
 from result_backends._journal.journal import journal_of
 from result_backends._journal.steps import End, Fact, Replays, StoredStep
 from result_backends._model import (
     LONGEST_ID,
+    READY_STATES,
     SUCCESS,
     Change,
     NewStep,
@@ -25,6 +25,7 @@ from result_backends._model import (
     new_token,
     time_to_live,
 )
+from result_backends._model.lifetimes import outlasts
 from result_backends._model.past import token_mark
 from result_backends._runs.callers import BLOCKING, Caller, call_unless_down
 from result_backends._runs.run import Run
@@ -123,7 +124,7 @@ class Steps:
     def _read_head(self) -> Record | None:
         """Read the task's head. The run is lost if its id has been forgotten and used again."""
         standing, old = self._run.standing, self._head
-        cannot_have_expired = standing.expects_record()
+        cannot_have_expired = old and standing.expects_record() and outlasts(time_to_live(old), 0)
         head = standing.read("step", DEFAULT_OPTIONS)
         is_another = old and head and head.first_token != old.first_token
         if is_another and cannot_have_expired and not standing.shares_id:
@@ -143,17 +144,17 @@ class Steps:
 
     def _prepare(self, key: int) -> bytes | None:
         """Return a step's payload, or else None once the store has shown that it may be called."""
-        if self._head is None:
-            head = self._look()
-            self._stored |= self._read(head)
-            self._head = head
-        else:
+        old, is_unchanged = self._head, False
+        if old:
             find = journal_of(self._engine).find_step
-            is_unchanged, data = self._engine.run("step", find, self._head, key)
-            if not is_unchanged:
-                self._head = self._look()
+            is_unchanged, data = self._engine.run("step", find, old, key)
             if data:  # another delivery has stored it, or a call that had no answer
                 self._keep(key, data)
+        if not is_unchanged:
+            head = self._look()
+            if not (old and old.first_token == head.first_token):
+                self._stored |= self._read(head)
+            self._head = head
         if (payload := self._stored.get(key)) is None:
             self._note_replays(DEFAULT_OPTIONS)
         return payload
@@ -217,9 +218,11 @@ class Steps:
     def _keep_record_alive(self) -> None:
         """Renew a record that is past half its life, where no lease does that."""
         run, head = self._run, self._head
-        left = time_to_live(head) if head and not run.lease else None
-        if head and left is not None and (life := run.lifetime(head.state)) and left < life / 2:
-            set_lifetime(self._engine, run.task_id, life, only_longer=True)
+        if run.lease or head is None or head.state in READY_STATES:
+            return
+        left, life = time_to_live(head), run.lifetime(head.state)
+        if life and left is not None and left < life / 2:
+            run.keep_record(life)
             if (renewed := self._read_head()) and renewed.first_token == head.first_token:
                 self._head = renewed
 

@@ -127,6 +127,8 @@ class Run(Act):
     entered_at: float = math.inf
     outcome_at: float = math.inf
     ended: bool = False
+    #: Whether a step has told it that it has lost its task.
+    was_stopped: bool = False
     #: When the call that stores its outcome returned.
     acknowledged_at: float = math.inf
     #: Whether its outcome has landed, or was refused or dropped for a good reason.

@@ -57,7 +57,8 @@ class OnceRules(LivesModel):
         return {self._calls[write.run].argument for write in writes if write.run}
 
     def function_called(self, call):
-        self.check("key call", not call.runner, f"{call} ran its function twice")
+        may_go_on = not call.runner or call.runner.was_stopped
+        self.check("key call", may_go_on, f"{call} ran its function twice")
         call.runner = call.runs[-1]
 
     def _has_landed(self, life, write):

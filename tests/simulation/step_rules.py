@@ -126,6 +126,7 @@ class StepRules(LivesModel):
         self._log("step refused", step)
         self.life_of(step.run.task_id)  # which notices an expiry
         self.looked(step.run, True)
+        step.run.was_stopped = True
         step.run.accounted_for |= step.run.kind == "celery"
 
     def _deleted_by(self, task_id, delete):
