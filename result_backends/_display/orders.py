@@ -30,7 +30,7 @@ VERBS = {
     "forget": ("Delete", "Deleted"),
 }
 _EFFECTS = {
-    "retry": "Each is sent to its queue again, with the same id and arguments. Any chain or "
+    "retry": "Each is sent to its queue again, with the same record and arguments. Any chain or "
     "chord goes on from there.",
     "cancel": "One that is queued never starts. One that is running is not interrupted.",
     "forget": "Results and history are removed for good. A task that may still run is cancelled.",

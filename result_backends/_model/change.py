@@ -42,6 +42,8 @@ class NewStep(NamedTuple):
     #: The run and the state that the record must have, where they are given.
     if_run: int | None = None
     if_state: str | None = None
+    #: Whether the record is known to have no other data under this key, so a store need not look.
+    is_first: bool = False
 
     def is_taken_by(self, record: Record) -> bool:
         is_fenced = self.if_run is not None and not is_of_run(record, self.if_run)

@@ -7,10 +7,12 @@ lease.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
+from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar, cast
 from uuid import UUID
@@ -26,7 +28,7 @@ from result_backends._model import (
     Record,
     check_text,
 )
-from result_backends._runs import claiming
+from result_backends._runs import claiming, transactions
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, leases_of, time_to_renew
 from result_backends._runs.run import Role, Run
@@ -108,7 +110,7 @@ def _setting(name: str, read: Callable[[Any], float | None], value: object) -> f
 def decorate(get_engine: Callable[[], Engine], terms: Terms, fun: F) -> F:
     """Return ``fun`` as a function that runs once for each key, on the engine of each call."""
     check_function(fun)
-    signature, name = inspect.signature(fun), terms.name or name_of(fun)
+    signature, name = inspect.signature(fun), terms.name or _name_of(fun)
     if name.endswith("<lambda>"):
         raise TypeError("a lambda has no name to tell its keys from another's; give once a name=")
     key_of = _caller_of(terms.key, signature)
@@ -130,6 +132,15 @@ def decorate(get_engine: Callable[[], Engine], terms: Terms, fun: F) -> F:
     return cast("F", wraps(fun)(awaited if is_async(fun) else blocking))
 
 
+def _name_of(fun: Callable[..., object]) -> str:
+    """Return a function's dotted name. That of a script's is the same as if it were imported."""
+    name, module = name_of(fun), inspect.getmodule(fun)
+    if module is None or module.__name__ not in ("__main__", "__mp_main__"):
+        return name
+    script = module.__spec__.name if module.__spec__ else Path(getattr(module, "__file__", "")).stem
+    return f"{script}.{name}" if script else name
+
+
 def _caller_of(
     key: Callable[..., object], of_fun: inspect.Signature
 ) -> Callable[[inspect.BoundArguments], object]:
@@ -141,13 +152,21 @@ def _caller_of(
     takes_more = len(names) < len(own)
     by_place = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL
     if not own or set(names) - set(of_fun.parameters) or any(p.kind in by_place for p in own):
-        return lambda call: key(*call.args, **call.kwargs)
+        return partial(_by_place, key)
 
     def by_name(call: inspect.BoundArguments) -> object:
         given = {**call.arguments, **call.kwargs}
         return key(**(given if takes_more else {name: given[name] for name in names}))
 
     return by_name
+
+
+def _by_place(key: Callable[..., object], call: inspect.BoundArguments) -> object:
+    try:
+        return key(*call.args, **call.kwargs)
+    except TypeError as exc:
+        exc.add_note(f"key takes some of {', '.join(call.arguments)} by name, or else all of them")
+        raise
 
 
 def _task_id(name: str, key: object) -> str:
@@ -175,6 +194,9 @@ class _Call:
     ) -> None:
         self._engine, self._task_id, self._arguments = engine, task_id, arguments
         self._call, self._terms, self._caller = call, terms, caller
+        self._transactions = transactions.open_ones() if caller is BLOCKING else []
+        if self._transactions and terms.timeout is None:  # the runner may wait for its row locks
+            terms = self._terms = terms._replace(timeout=terms.lease)
         self._deadline = None if terms.timeout is None else monotonic() + terms.timeout
         self._began_at = clock.monotonic()
         #: The function's value or error. A call that loses its claim does not work that out again.
@@ -328,11 +350,28 @@ class _Call:
         token, call = _enclosing.set((*_enclosing.get(), run)), self._call
         self._runs += 1
         try:
-            with as_current(run):
+            with as_current(run), transactions.before_each_write(self._transactions, self._refuse):
                 if self._caller is BLOCKING:
                     return SUCCESS, blocking_value(call, "make it an async def")
                 return SUCCESS, await call()
         except Exception as error:
+            if _steers_celery(
+                error
+            ):  # it is meant for this caller's own task, so another takes over
+                raise
             return FAILURE, error
         finally:
             _enclosing.reset(token)
+
+    def _refuse(self, connection: Any) -> None:
+        raise RuntimeError(
+            f"{self._terms.name} writes to the database {connection.alias!r} in its caller's "
+            "transaction, so its stored value could outlive a rollback. Call it outside "
+            "atomic(), as from transaction.on_commit or a view with non_atomic_requests."
+        )
+
+
+def _steers_celery(error: Exception) -> bool:
+    """Return whether this is Celery's ``Retry``, ``Ignore`` or ``Reject``."""
+    celery = sys.modules.get("celery.exceptions")
+    return celery is not None and isinstance(error, celery.TaskPredicate)

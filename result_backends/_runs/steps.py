@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from result_backends._model import (
 )
 from result_backends._model.lifetimes import outlasts
 from result_backends._model.past import token_mark
+from result_backends._runs import transactions
 from result_backends._runs.callers import BLOCKING, Caller, call_unless_down
 from result_backends._runs.run import Run
 from result_backends._runtime import clock
@@ -98,14 +99,17 @@ class Steps:
             raise
 
     async def _call_and_store(
-        self, call: partial[Any], store: Callable[[object], bytes], caller: Caller
+        self, call: partial[Any], store: Callable[..., bytes], caller: Caller
     ) -> bytes:
         """Return the step's payload. No cancellation comes between a value and its storing."""
         if caller is BLOCKING:
-            return store(blocking_value(call, "await step_async instead"))
+            written: dict[Any, None] = {}
+            with transactions.before_each_write(transactions.open_ones(), written.setdefault):
+                value = blocking_value(call, "await step_async instead")
+            return store(value, list(written))
 
         def on_a_thread() -> Any:  # which nothing can stop
-            return value if inspect.isawaitable(value := call()) else store(value)
+            return result if inspect.isawaitable(result := call()) else store(result)
 
         result = (
             call() if is_async(call) else await caller.to_the_end(asyncio.to_thread(on_a_thread))
@@ -179,8 +183,13 @@ class Steps:
         kept = ((key, fact) for key, fact in facts.items() if fact.scope not in void)
         return {key: fact.payload for key, fact in kept if isinstance(fact, StoredStep)}
 
-    def _store(self, key: int, name: str, started_at: int, value: object) -> bytes:
-        """Store a value, and return the step's payload. That is another run's if it came first."""
+    def _store(
+        self, key: int, name: str, started_at: int, value: object, uncommitted: Sequence[Any] = ()
+    ) -> bytes:
+        """Store a value, and return the step's payload. That is another run's if it came first.
+
+        A step that has written on connections which are ``uncommitted`` is stored if they commit.
+        """
         run, codec, ended_at = self._run, self._engine.codec, clock.now()
         about = f"{run.task_id}, step {name}"
         payload = codec.encode(about, value, None, None)
@@ -194,6 +203,9 @@ class Steps:
         data = steps.pack(
             StoredStep(self._scope, run.attempt, ended_at, shown, started_at, payload)
         )
+        if uncommitted:
+            transactions.after_commits(list(uncommitted), partial(self._add, key, data))
+            return payload
         self._keep_record_alive()
         return self._keep(key, self._add(key, data))
 
@@ -203,7 +215,9 @@ class Steps:
         for _ in range(_MOST_TRIES):
             head, asked_at = self._head or self._look(), clock.monotonic()
             # Either guard shows a cancellation, so the next step need not ask.
-            step = NewStep(key, data, run.fence, None if run.fence else head.state)
+            step = NewStep(key, data, if_state=head.state)
+            if run.fence:
+                step = NewStep(key, data, run.fence, is_first=key not in self._failed)
             if (stored := steps.add(self._engine, head, step)) == data:
                 now = clock.monotonic()
                 self._sure_until = now + min(now - asked_at, _SURE_FOR)

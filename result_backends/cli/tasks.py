@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable
 
 import click
@@ -73,7 +74,10 @@ def named(task_ids: list[str]) -> str:
 
 
 def whole_id_hint(unknown: Iterable[str]) -> str:
-    """Return what to add to the news of unknown ids, if one looks like the start of a UUID."""
+    """Return what to add to the news of unknown ids, if one looks like the start of an id."""
+    unknown = list(unknown)
+    if "procrastinate" in sys.modules and any(map(str.isdecimal, unknown)):
+        return ". A job's record has an id such as 42-9f3c01ab, which the command list shows"
     is_cut = any(re.fullmatch(r"[0-9a-f]{4}[0-9a-f-]{0,26}…?", each) for each in unknown)
     return ". Give the whole id, not only its start" if is_cut else ""
 

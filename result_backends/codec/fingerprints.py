@@ -18,8 +18,6 @@ from typing import Any
 from result_backends.codec import plain, values
 from result_backends.codec.printing import printed
 
-#: These stand for who is called, and not for what is asked.
-_RECEIVERS = "self", "cls"
 #: A whole number below this is written as an integer, whatever its type.
 _LARGE = 10**30
 
@@ -31,7 +29,7 @@ def fingerprint(task_id: str, call: inspect.BoundArguments) -> str:
     """
     digests, parts = _Digests(), {}
     for name, value, default in _arguments(call):
-        if value is default or name in _RECEIVERS or name.startswith("_"):
+        if value is default or name.startswith("_") or (name == "self" and not _is_value(value)):
             continue
         try:
             parts[name] = digests.of(value)
@@ -44,6 +42,13 @@ def fingerprint(task_id: str, call: inspect.BoundArguments) -> str:
             if parts[name] == digests.of(default):
                 del parts[name]
     return _hash(task_id, (digests.of(name) + parts[name] for name in sorted(parts))).hex()
+
+
+def _is_value(instance: object) -> bool:
+    """Return whether this stands for a value or a row, and is no service whose state changes."""
+    kind: Any = type(instance)
+    is_frozen = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
+    return is_frozen or _row_identity(instance) is not None
 
 
 def _arguments(call: inspect.BoundArguments) -> Iterator[tuple[str, Any, Any]]:
@@ -125,7 +130,8 @@ def _name_and_owner(named: Any) -> list[Any]:
     name = getattr(named, "__qualname__", named.__name__)
     if "<" in name and inspect.isroutine(named):
         raise TypeError(f"{name} has no name of its own")
-    return [getattr(named, "__module__", None), name, getattr(named, "__self__", None)]
+    module = getattr(named, "__module__", None) if inspect.isroutine(named) else None
+    return [module, name, getattr(named, "__self__", None)]
 
 
 def _contents(value: Any) -> Any:

@@ -21,6 +21,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import sqlalchemy as sa
+from celery.exceptions import Retry
 from pydantic import BaseModel, SecretStr
 from sqlalchemy import orm
 from starlette.datastructures import QueryParams
@@ -396,6 +397,47 @@ def test_steps_keep_alive_a_record_that_has_no_lease(opened, monkeypatch):
 
     Tracker(backend).run("t", job, lambda: now.insert(0, now[0] + 30))
     assert Tracker(backend).run("t", job, pytest.fail).error_type == "ConnectionError"
+
+
+def test_two_scripts_share_no_value_and_one_shares_it_with_its_import(tmp_path):
+    for name in "invoices", "reminders":
+        (tmp_path / f"{name}.py").write_text(
+            "import os; from result_backends import Backend\n"
+            "@Backend.from_url('sqlite:///r.db').once(key=str)\n"
+            "def main(day): return os.getpid()\n"
+            "print(main('today'))"
+        )
+    first, other, *again = (
+        subprocess.check_output([sys.executable, *arguments], cwd=tmp_path)
+        for arguments in (["invoices.py"], ["reminders.py"], ["-minvoices"], ["-cimport invoices"])
+    )
+    assert (first != other, again) == (True, [first, first])
+
+
+def test_a_frozen_self_is_compared(backend):
+    @dataclass(frozen=True)
+    class Account:
+        owner: str
+
+        @backend.once(key=lambda month: month)
+        def bill(self, month):
+            return self.owner
+
+    assert Account("a").bill("may") == Account("a").bill("may") == "a"
+    with pytest.raises(KeyConflict):
+        Account("b").bill("may")
+
+
+def test_celerys_retry_reaches_no_other_caller(backend):
+    @backend.once(key=str, name="job")
+    def job(key):
+        if current_task().attempt == 1:
+            raise Retry
+        return "second"
+
+    with pytest.raises(Retry):
+        job("a")
+    assert (backend.get_task_meta("job:a").ready, job("a")) == (False, "second")
 
 
 def test_a_steps_name_is_used_once_in_an_attempt():

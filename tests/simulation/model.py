@@ -631,6 +631,8 @@ class Model:
         if run.kind not in ("celery", "report"):
             return any(act.kind == "forget action" for act in acts)
         is_final = "REVOKED" in self._features.final_states  # so its own REVOKED is refused
+        stored = self.stored.get(run.task_id)
+        is_final |= bool(stored and stored.state in self._features.final_states)
         return any(is_final or act is run or act.kind == "forget action" for act in acts)
 
     def check_outcomes(self):

@@ -36,6 +36,8 @@ class TaskIds:
         self, job_id: int, connector: Any, caller: Caller, fresh: bool = False, on: Any = None
     ) -> str:
         """Return a job's task id. ``on`` is a connection to use in place of the app's pool."""
+        if not hasattr(job_id, "__index__"):
+            raise TypeError(f"a job's id is the int that defer returns, not {job_id!r}")
         return f"{index(job_id)}-{self._given or await self._name(connector, caller, fresh, on)}"
 
     async def _name(self, connector: Any, caller: Caller, fresh: bool, on: Any) -> str:

@@ -147,8 +147,15 @@ class Connection:
         if len(keys) != 1:
             where = {"_id": {"$in": list(keys)}}
             return list(self.tasks.find(where, batch_size=len(keys) + 1, **options)) if keys else []
+        return self._find_by_key(keys[0], options)
+
+    def find_in_journal(self, key: str) -> list[Document]:
+        """Return any document of the journals' collection that has this key."""
+        return self._find_by_key(key, {"find": self.journal.name})
+
+    def _find_by_key(self, key: str, options: Document) -> list[Document]:
         # Not find_one. Its cursor is slow, and has a finalizer, which swallows an interruption.
-        reply = self.send(self._command, {**self._find_one, "filter": {"_id": keys[0]}, **options})
+        reply = self.send(self._command, {**self._find_one, "filter": {"_id": key}, **options})
         found: list[Document] = reply["cursor"]["firstBatch"]
         return found
 

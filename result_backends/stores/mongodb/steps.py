@@ -7,15 +7,17 @@ collection. A step that has moved wins over a later one with its key.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from pymongo import UpdateOne
+from pymongo import errors
 
 from result_backends._model import NewStep, Record
 from result_backends.stores._shared.naming import escape
 from result_backends.stores.mongodb import journal
 from result_backends.stores.mongodb.connection import Connection
 from result_backends.stores.mongodb.documents import Document, is_live
+from result_backends.stores.mongodb.faults import problems
 
 _FIELDS = {
     "journal.steps": 1,
@@ -49,21 +51,23 @@ def _document(db: Connection, record: Record) -> Document:
 def add(db: Connection, record: Record, step: NewStep) -> bytes | None:
     """Add a step, and return the data that the record has under its key."""
     journal.tidy(db)
-    key, data, if_run, if_state = step
+    key, data, if_run, if_state, is_first = step
     where = {**_task(record), **db.live(), "journal.steps.key": {"$ne": key}}
     if if_run is not None:
         where |= journal.of_run(if_run)
     if if_state is not None:
         where["state"] = escape(if_state)
     update = {"$push": {"journal.steps": {"key": key, "data": data}}}
-    document = db.durable_tasks.find_one_and_update(where, update, _FIELDS, return_document=True)
+    push = partial(db.durable_tasks.find_one_and_update, return_document=True)
+    document = db.send(push, where, update, _FIELDS)
     if document is None:
+        is_first = False
         # An earlier attempt may have yet to reach the disk. A write that changes nothing waits too.
         db.durable_tasks.update_one(_task(record), {"$max": {"updated_at": 0}})
         document = _document(db, record)
     if journal.is_due_to_move(_newest(document).values()):
         _move_out(db, record, document)
-    return _stored(db, record, document, key)
+    return data if is_first else _stored(db, record, document, key)
 
 
 def find(db: Connection, record: Record, key: int) -> tuple[bool, bytes | None]:
@@ -74,19 +78,20 @@ def find(db: Connection, record: Record, key: int) -> tuple[bool, bytes | None]:
 
 
 def _stored(db: Connection, record: Record, document: Document, key: int) -> bytes | None:
-    if document["journal"].get("steps_moved") and (moved := db.journal.find_one(_id(record, key))):
-        return bytes(moved["data"])
+    if document["journal"].get("steps_moved") and (moved := db.find_in_journal(_id(record, key))):
+        return bytes(moved[0]["data"])
     return _newest(document).get(key)
 
 
 def _move_out(db: Connection, record: Record, document: Document) -> None:
     """Move the document's steps to the collection. It copies first, so a crash loses none."""
     newest, owner = _newest(document), journal.owner_fields(db, document)
-    requests = [
-        UpdateOne({"_id": _id(record, key)}, {"$setOnInsert": {**owner, "data": data}}, upsert=True)
-        for key, data in newest.items()
-    ]
-    db.durable_journal.bulk_write(requests, ordered=False)
+    moved = [{"_id": _id(record, key), **owner, "data": data} for key, data in newest.items()]
+    try:
+        db.durable_journal.insert_many(moved, ordered=False)
+    except errors.BulkWriteError as exc:
+        if problems(exc):  # which a step that has moved already is not
+            raise
     db.tasks.update_one(
         _task(record), {**_pulling(list(newest)), "$set": {"journal.steps_moved": 1}}
     )

@@ -79,7 +79,7 @@ class SQLSteps:
         self._step_sql = _Statements(sql.namespace, sql.dialect, sql.tasks.schema)
 
     def add_step(self, record: Record, step: NewStep) -> bytes | None:
-        key, data, if_run, if_state = step
+        key, data, if_run, if_state, _ = step
         row = _owner(record) | {"new_seq": key, "new_token": key, "new_kept": 0, "new_data": data}
         row |= {"owner": record.first_token, "if_run": run_id_digits(if_run)}
         row["if_state"] = if_state and escape(if_state)

@@ -372,3 +372,48 @@ def test_each_kind_of_task_is_sent_through_its_own_system(on, shared_server):
         )
     project.environment["BROKER_URL"] = f"redis://127.0.0.1:{free_port()}"
     assert "Retried 1 task" in project.manage("result_backends", "retry", task_id)
+
+
+def test_no_stored_value_outlives_the_rollback_of_its_rows(queued):
+    seen = run(
+        queued,
+        """
+        from contextlib import suppress
+        from django.contrib.auth.models import Group
+        from django.db import transaction
+        from result_backends import WaitTimeout, current_task
+
+        backend, calls = get_backend(), []
+
+        def create(name):
+            return Group.objects.create(name=name).name
+
+        for fails in True, False, False:
+            with backend.claim("t") as task, suppress(KeyError), transaction.atomic():
+                task.step("call", calls.append, "called")
+                task.step("row", create, "by a step")
+                if fails:
+                    raise KeyError
+
+        @backend.once(key=str, name="create", lease=0.3)
+        def create_once(name):
+            with transaction.atomic():
+                return create(name)
+
+        errors = []
+        with backend.claim("create:held"):
+            for name in "by once", "held":
+                try:
+                    with transaction.atomic():
+                        create_once(name)
+                except (RuntimeError, WaitTimeout) as error:
+                    errors.append(str(error)[:39])
+        create_once("by once")
+        show(calls, sorted(Group.objects.values_list("name", flat=True)), errors)
+        """,
+    )
+    assert seen[:2] == [["called"], ["by a step", "by once"]]
+    assert seen[2] == [
+        "create writes to the database 'default'",
+        "'create:held' not ready after 0.3 s",
+    ]
