@@ -12,10 +12,8 @@ from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
-from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar, cast
-from uuid import UUID
 
 from result_backends._config import parsing
 from result_backends._engine.engine import Engine
@@ -31,6 +29,7 @@ from result_backends._model import (
 from result_backends._runs import claiming, transactions
 from result_backends._runs.callers import AWAITED, BLOCKING, Caller, run_now
 from result_backends._runs.leases import check_lease, leases_of, time_to_renew
+from result_backends._runs.once_ids import caller_of, dotted_name, task_id_of
 from result_backends._runs.run import Role, Run
 from result_backends._runs.steps import blocking_value
 from result_backends._runs.task import as_current
@@ -48,7 +47,7 @@ from result_backends.errors import (
 )
 from result_backends.events import logger
 from result_backends.meta import DEFAULT, Duration, Expires, TaskMeta, parts_of
-from result_backends.retry.policy import check_function, is_async, name_of
+from result_backends.retry.policy import check_function, is_async
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -110,15 +109,15 @@ def _setting(name: str, read: Callable[[Any], float | None], value: object) -> f
 def decorate(get_engine: Callable[[], Engine], terms: Terms, fun: F) -> F:
     """Return ``fun`` as a function that runs once for each key, on the engine of each call."""
     check_function(fun)
-    signature, name = inspect.signature(fun), terms.name or _name_of(fun)
+    signature, name = inspect.signature(fun), terms.name or dotted_name(fun)
     if name.endswith("<lambda>"):
         raise TypeError("a lambda has no name to tell its keys from another's; give once a name=")
-    key_of = _caller_of(terms.key, signature)
+    key_of = caller_of(terms.key, signature)
 
     def begin(caller: Caller, args: Any, kwargs: Any) -> _Call:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        task_id = _task_id(name, key_of(bound))
+        task_id = task_id_of(name, key_of(bound))
         engine, call = get_engine().using(_OPTIONS), partial(fun, *args, **kwargs)
         arguments = fingerprint(task_id, bound)
         return _Call(engine, task_id, arguments, call, terms._replace(name=name), caller)
@@ -130,54 +129,6 @@ def decorate(get_engine: Callable[[], Engine], terms: Terms, fun: F) -> F:
         return await begin(AWAITED, args, kwargs).value()
 
     return cast("F", wraps(fun)(awaited if is_async(fun) else blocking))
-
-
-def _name_of(fun: Callable[..., object]) -> str:
-    """Return a function's dotted name. That of a script's is the same as if it were imported."""
-    name, module = name_of(fun), inspect.getmodule(fun)
-    if module is None or module.__name__ not in ("__main__", "__mp_main__"):
-        return name
-    script = module.__spec__.name if module.__spec__ else Path(getattr(module, "__file__", "")).stem
-    return f"{script}.{name}" if script else name
-
-
-def _caller_of(
-    key: Callable[..., object], of_fun: inspect.Signature
-) -> Callable[[inspect.BoundArguments], object]:
-    """Return what gives ``key`` its arguments: by name if it has only the function's names."""
-    own: list[inspect.Parameter] = []
-    with suppress(ValueError):  # a built-in has no signature
-        own += inspect.signature(key).parameters.values()
-    names = [each.name for each in own if each.kind is not each.VAR_KEYWORD]
-    takes_more = len(names) < len(own)
-    by_place = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL
-    if not own or set(names) - set(of_fun.parameters) or any(p.kind in by_place for p in own):
-        return partial(_by_place, key)
-
-    def by_name(call: inspect.BoundArguments) -> object:
-        given = {**call.arguments, **call.kwargs}
-        return key(**(given if takes_more else {name: given[name] for name in names}))
-
-    return by_name
-
-
-def _by_place(key: Callable[..., object], call: inspect.BoundArguments) -> object:
-    try:
-        return key(*call.args, **call.kwargs)
-    except TypeError as exc:
-        exc.add_note(f"key takes some of {', '.join(call.arguments)} by name, or else all of them")
-        raise
-
-
-def _task_id(name: str, key: object) -> str:
-    if isinstance(key, bool) or not isinstance(key, str | int | UUID):
-        raise TypeError(
-            f"the key of {name} is a string, an integer or a UUID, not {type(key).__name__}"
-        )
-    text = str.__str__(key) if isinstance(key, str) else str(key)
-    if not text.strip():
-        raise ValueError(f"the key of {name} is blank, so unrelated calls would share it")
-    return f"{name}:{check_text(f'the key of {name}', text, LONGEST_ID - len(name) - 1)}"
 
 
 class _Call:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -40,7 +41,7 @@ _ABANDONED_AFTER = 7 * 86400 * 10**6
 #: A record that is replaced under this many tries takes no step.
 _MOST_TRIES = 3
 #: A step that follows another within these seconds, and sooner than the store took to answer, is
-#: called without asking again. No cancellation can be sent and answered in less time.
+#: called without asking again. The last answer is then as fresh as a new one would be.
 _SURE_FOR = 0.00015
 
 
@@ -71,6 +72,8 @@ class Steps:
         self._replayed: list[int] = []
         #: The task's head as it was last read. It is None until its steps have been.
         self._head = run.new_record
+        #: Steps that begin side by side wait for one reading. No other run needs this lock.
+        self._reading = threading.RLock()
         #: Until then, by ``clock.monotonic``, the store's last answer is as good as a new one.
         self._sure_until = -math.inf
 
@@ -148,20 +151,27 @@ class Steps:
 
     def _prepare(self, key: int) -> bytes | None:
         """Return a step's payload, or else None once the store has shown that it may be called."""
-        old, is_unchanged = self._head, False
-        if old:
+        with self._reading:
+            if is_first := self._head is None:
+                self._follow_record()
+        if not (is_first or key in self._stored):
+            assert self._head
             find = journal_of(self._engine).find_step
-            is_unchanged, data = self._engine.run("step", find, old, key)
+            is_unchanged, data = self._engine.run("step", find, self._head, key)
             if data:  # another delivery has stored it, or a call that had no answer
                 self._keep(key, data)
-        if not is_unchanged:
-            head = self._look()
-            if not (old and old.first_token == head.first_token):
-                self._stored |= self._read(head)
-            self._head = head
+            if not is_unchanged:
+                self._follow_record()
         if (payload := self._stored.get(key)) is None:
             self._note_replays(DEFAULT_OPTIONS)
         return payload
+
+    def _follow_record(self) -> None:
+        """Read the task's head, and all the steps of a record that is new to this run."""
+        old, head = self._head, self._look()
+        if not (old and old.first_token == head.first_token):
+            self._stored |= self._read(head)
+        self._head = head
 
     def _keep(self, key: int, data: bytes) -> bytes:
         step = steps.unpack(self._run.task_id, data)

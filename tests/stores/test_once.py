@@ -1,5 +1,6 @@
 """``once`` and steps among real processes, on each real server."""
 
+import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -116,3 +117,16 @@ def test_a_thousand_steps_are_resumed_in_a_few_calls(url, opened):
     Tracker(backend).run("t", job, str)
     values, calls = Tracker(backend).run("t", job, pytest.fail).unwrap()
     assert (values, 0 < calls <= 5) == (list(map(str, range(1000))), True)
+
+
+def test_steps_that_begin_side_by_side_are_resumed_in_one_reading(opened):
+    events = []
+    backend = opened("memory://", on_event=events.append, final_states=["SUCCESS"])
+
+    async def job(fun):
+        events.clear()
+        await asyncio.gather(*(current_task().step_async(str(n), fun) for n in range(200)))
+        raise ConnectionError(len(events))
+
+    Tracker(backend).run("t", job, int)
+    assert Tracker(backend).run("t", job, pytest.fail).result.args == (2,)

@@ -12,9 +12,9 @@ from result_backends._engine.store import JournalRange, StoredEntry
 from result_backends._model import CLOSED_STATES, NewEntry, Record, takes_items
 from result_backends._runtime import deadline
 from result_backends.stores._shared.naming import escape
-from result_backends.stores.sql.compiling import Builder, compiled, literal, value
+from result_backends.stores.sql.compiling import compiled, literal, value
 from result_backends.stores.sql.rows import records_of
-from result_backends.stores.sql.steps import SQLSteps, has_steps
+from result_backends.stores.sql.steps import JournalRows, SQLSteps, has_steps
 from result_backends.stores.sql.tables import Tables
 from result_backends.stores.sql.writes import is_of_run, run_id_digits
 
@@ -22,14 +22,8 @@ from result_backends.stores.sql.writes import is_of_run, run_id_digits
 _TRIM_EVERY = 100
 
 
-class JournalStatements(Builder):
+class JournalStatements(JournalRows):
     """Builds the statements on journals."""
-
-    def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None) -> None:
-        super().__init__(namespace, dialect, schema)
-        c = self.journal.c
-        self._given = {column.name: value(f"new_{column.name}", column) for column in c}
-        self._own = c.task_id == self._given["task_id"], c.first_token == self._given["first_token"]
 
     @compiled
     def ranges(self, length: int, with_steps: bool) -> Any:

@@ -28,13 +28,17 @@ def has_steps(sql: Builder) -> Any:
     return sa.exists().where(*own).correlate(sql.tasks)
 
 
-class _Statements(Builder):
+class JournalRows(Builder):
+    """Names the values of one row of the journals' table, and the test for its owner's rows."""
+
     def __init__(self, namespace: str, dialect: sa.Dialect, schema: str | None) -> None:
         super().__init__(namespace, dialect, schema)
         c = self.journal.c
         self._given = {column.name: value(f"new_{column.name}", column) for column in c}
         self._own = c.task_id == self._given["task_id"], c.first_token == self._given["first_token"]
 
+
+class _Statements(JournalRows):
     @compiled
     def add(self, if_run: bool, if_state: bool) -> Any:
         """Add a step to a live record. The lock keeps a takeover from coming between."""
