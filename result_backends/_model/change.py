@@ -46,6 +46,7 @@ class NewStep(NamedTuple):
     is_first: bool = False
 
     def is_taken_by(self, record: Record) -> bool:
+        """Return whether the record has the run and the state that this step asks for."""
         is_fenced = self.if_run is not None and not is_of_run(record, self.if_run)
         return not is_fenced and self.if_state in (None, record.state)
 
