@@ -219,7 +219,7 @@ def test_misuse_is_explained_and_records_nothing(memory):
         tracker.submit("t", print, 1)
     with pytest.raises(TypeError, match="from_url"):
         Tracker("memory://")
-    with pytest.raises(RuntimeError, match="Tracker runs"):
+    with pytest.raises(RuntimeError, match="a Tracker or once runs"):
         current_task()
     assert memory.history == []
 

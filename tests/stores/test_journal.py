@@ -163,7 +163,9 @@ def test_finding_the_end_of_a_new_journal_goes_through_none_of_it(backend, share
     sql = backend._open_journal()._sql
     length, keys = sql.keys(["t"])
     with shared_server("postgresql").client() as client:
-        plan = str(client.execute(f"EXPLAIN ANALYZE {sql.ranges(length).text}", keys).fetchall())
+        plan = str(
+            client.execute(f"EXPLAIN ANALYZE {sql.ranges(length, True).text}", keys).fetchall()
+        )
     assert max(map(int, re.findall(r"(?:Filter: |actual \S+ rows=|loops=)(\d+)", plan))) == 1
 
 

@@ -13,10 +13,9 @@ from result_backends.testing.contract.helpers import eventually, in_processes, n
 from tests.support import functions
 from tests.support.once_callers import caller, charge_on
 from tests.support.runs import LEASE, script
-from tests.support.servers import STORES
 from tests.support.workers import quick_on
 
-on_two_quickly = pytest.mark.parametrize("store", quick_on("redis", "postgresql", among=STORES))
+on_each_store = pytest.mark.parametrize("store", quick_on("redis"))
 
 
 def test_twenty_processes_get_the_value_of_one_run(backend, tmp_path):
@@ -30,7 +29,7 @@ def test_twenty_processes_get_the_value_of_one_run(backend, tmp_path):
         charge("a", cents=2)
 
 
-@on_two_quickly
+@on_each_store
 def test_one_waiter_takes_over_from_a_killed_runner(url, tmp_path):
     with ExitStack() as stack:
         runner = stack.enter_context(caller(url, tmp_path))
@@ -44,7 +43,7 @@ def test_one_waiter_takes_over_from_a_killed_runner(url, tmp_path):
     assert functions.runs(tmp_path) == {str(runner.pid): 1, value: 1}
 
 
-@on_two_quickly
+@on_each_store
 def test_a_runner_that_is_paused_past_its_lease_gets_the_others_value(backend, url, tmp_path):
     with caller(url, tmp_path) as runner:
         eventually(lambda: functions.runs(tmp_path))
@@ -58,7 +57,7 @@ def test_a_runner_that_is_paused_past_its_lease_gets_the_others_value(backend, u
     assert functions.runs(tmp_path) == {str(runner.pid): 1, str(os.getpid()): 1}
 
 
-@on_two_quickly
+@on_each_store
 def test_a_runners_error_reaches_a_waiter_in_another_process(backend, url, tmp_path):
     (tmp_path / "declined").touch()
     charge = charge_on(backend, tmp_path, lease=30)
@@ -92,7 +91,7 @@ else:
 
 
 @pytest.mark.parametrize("how", quick_on("Tracker", among=["Tracker", "claim", "once"]))
-@on_two_quickly
+@on_each_store
 def test_a_process_that_is_killed_after_each_step_repeats_none(backend, url, tmp_path, how):
     needs(backend, "journal")
     for code in *[-signal.SIGKILL] * len(functions.STEPS), 0:

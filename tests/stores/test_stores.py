@@ -3,6 +3,7 @@
 import itertools
 import os
 import sqlite3
+import threading
 import traceback
 from contextlib import closing, contextmanager, nullcontext
 from unittest.mock import patch
@@ -41,11 +42,12 @@ def counting(store):
         "memcached": (pymemcache.Client, ["_fetch_cmd", "_store_cmd"]),
     }.get(store, (Statement, ["run"]))
     reader = database_class(store) if store in SQL else None
-    calls = []
+    calls, others = [], set(threading.enumerate()) - {threading.current_thread()}
 
     def spy(method):
         def counted(self, *args, **keywords):
-            if not getattr(self, "performed_handshake", False) or self.is_sdam is False:
+            is_request = not getattr(self, "performed_handshake", False) or self.is_sdam is False
+            if is_request and threading.current_thread() not in others:  # an earlier test's
                 calls.append(method.__name__)
             return method(self, *args, **keywords)
 

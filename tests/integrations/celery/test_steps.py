@@ -9,7 +9,6 @@ from result_backends.integrations.celery.rerunning import CeleryBroker
 from result_backends.testing.contract.helpers import DAY, eventually, lifetime_of
 from tests.support.fleets import PATIENCE, fleet_of
 from tests.support.functions import STEPS, has_run_each_step_once, in_steps, runs
-from tests.support.workers import quick_on
 
 __all__ = ["fleet_of"]
 
@@ -25,7 +24,8 @@ def sender(fleet):
     return send
 
 
-@pytest.mark.parametrize("store", quick_on("redis", among=LISTED))
+@pytest.mark.slow
+@pytest.mark.parametrize("store", LISTED)
 def test_no_stored_step_runs_again(fleet_of, url):
     fleet = fleet_of(url)
     fleet.worker()
