@@ -289,12 +289,6 @@ class Run:
             return await self.finish(*self._unstored, caller)
         return await self.finish(FAILURE, error, caller)
 
-    def outlast(self, delay: float) -> None:
-        """Keep the record as ``retry_after`` does, however the retry was stored. This blocks."""
-        usual = self.lifetime(RETRY)
-        if (life := lifetimes.past(usual, delay)) and life != usual:
-            self.keep_record(life)
-
     def keep_record(self, life: float) -> None:
         """Try to make an unfinished record last for so long at the least. This blocks."""
         engine = self.engine.using(BRIEF)

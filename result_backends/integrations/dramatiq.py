@@ -13,7 +13,7 @@ from result_backends._model import CANCELLED_STATES, FAILURE, PENDING, RETRY, RE
 from result_backends._model.order import Place
 from result_backends._retention import Fallback
 from result_backends._runs.callers import BLOCKING, run_now
-from result_backends._runs.run import Role, Run, WriteTerms
+from result_backends._runs.run import Role, Run
 from result_backends._runs.task import leave_current, make_current
 from result_backends._spool import spool_of
 from result_backends.backend import Backend
@@ -305,10 +305,15 @@ def _record_waiting(
     engine = sender.engine
     never = engine.settings.final_states | CANCELLED_STATES | {RETRY}
     extra = sender.extra | ({"countdown": delay / 1000} if delay else {})
-    terms: WriteTerms = {"extra": extra, "never": never, "codec": engine.root.codec}
-    terms["expires"] = past(sender.lifetime(state), (delay or 0) / 1000)
     try:
-        write = sender.write(state, **(terms | {"if_absent": state == PENDING}))
+        write = sender.write(
+            state,
+            extra=extra,
+            expires=past(sender.lifetime(state), (delay or 0) / 1000),
+            if_absent=state == PENDING,
+            never=never,
+            codec=engine.root.codec,
+        )
         run_now(write)
     except BackendStoreError as exc:
         logger.warning("%s; the task is sent all the same", exc)

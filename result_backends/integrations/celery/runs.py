@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery.exceptions import TaskRevokedError
 
+from result_backends._engine import lifetimes
 from result_backends._engine.engine import Engine
 from result_backends._engine.options import BRIEF, DEFAULT_OPTIONS, CallOptions
 from result_backends._engine.requests import REFUSED
@@ -172,6 +173,12 @@ class CeleryRun(Run):
         if self._setup.lease and self.delivery.holder:
             self.add_lease(self._setup.lease, self.delivery.holder)
             await self.begin(caller)
+
+    def outlast(self, delay: float) -> None:
+        """Keep the record for a retry's delay. Celery stores RETRY itself, if at all."""
+        usual = self.lifetime(RETRY)
+        if (life := lifetimes.past(usual, delay)) and life != usual:
+            self.keep_record(life)
 
     def make_record(self) -> None:
         """Store the sender's PENDING, which Celery does not see, if that has yet to come."""

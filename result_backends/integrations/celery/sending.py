@@ -30,11 +30,7 @@ from result_backends.integrations.celery.steps import (
     stores_no_result,
     task_named,
 )
-from result_backends.integrations.celery.translation import (
-    Meta,
-    our_id,
-    workflow_fields,
-)
+from result_backends.integrations.celery.translation import Meta, our_id, workflow_fields
 from result_backends.integrations.celery.writing import Writing
 
 #: The header in which an operator's retry gives what its ``Sent`` is to say.

@@ -20,6 +20,7 @@ from result_backends._model.order import Place
 from result_backends._runs.callers import run_now, unless_down
 from result_backends._runs.run import Role, Run
 from result_backends._runs.task import RunningTask, current, leave_current, make_current
+from result_backends._runs.transactions import after_commits
 from result_backends._runtime.batching import Batcher, Waiting
 from result_backends._spool import attach_spool, spool_of
 from result_backends.errors import BackendError, BackendGetMetaError, RemoteError, TaskRevoked
@@ -141,15 +142,9 @@ def enqueued(result: Any) -> None:
                 name, delay = result.task.module_path, seconds_until(result.task.run_after)
                 note_sent(engine, link.task_id, name, _series(result), fields, delay)
 
-        _after_commits(store)
-
-
-def _after_commits(call: Callable[[], None]) -> None:
-    """Call once no transaction is open. A test's own never commits, so there it calls at once."""
-    for connection in () if sandbox.in_tests() else connections.all(initialized_only=True):
-        if connection.in_atomic_block:
-            return connection.on_commit(partial(_after_commits, call))
-    return call()
+        # A test's own transaction never commits.
+        mine = () if sandbox.in_tests() else connections.all(initialized_only=True)
+        after_commits([each for each in mine if each.in_atomic_block], store)
 
 
 def _new_run(engine: Engine, result: Any, link: links.Link) -> Run:
